@@ -1,0 +1,1 @@
+"""Compare network-layer and application-layer scheduling on real gloo traffic."""

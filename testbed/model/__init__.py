@@ -1,0 +1,1 @@
+"""Predictions: closed forms and an event simulator."""

@@ -1,0 +1,1 @@
+"""The sandbox, and the emulated hosts and links inside it."""

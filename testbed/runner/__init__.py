@@ -1,0 +1,1 @@
+"""Run a comparison: ranks, watchdog, scaling and trust."""

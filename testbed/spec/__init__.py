@@ -1,0 +1,1 @@
+"""What to run: typed scenarios, units and file readers."""

@@ -1,0 +1,14 @@
+"""The largest inputs that the testbed accepts. docs/scenarios.md lists them."""
+
+MAX_FILE_BYTES = 16 * 2**20
+MAX_LAYERS = 20_000
+MAX_WORKLOAD_BYTES = 2**42
+MAX_LAYER_MS = 3_600_000.0
+MAX_WORKERS = 64
+MIN_RATE_BPS = 1e6
+MAX_RATE_BPS = 1e13
+MAX_ITERATIONS = 1000
+MAX_REPEATS = 100
+MAX_SCALE = 100_000.0
+MAX_DURATION_S = 6 * 3600.0
+MAX_MEMORY_SHARE = 0.7

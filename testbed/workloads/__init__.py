@@ -1,0 +1,1 @@
+"""Workloads: profile files and built-in models."""
