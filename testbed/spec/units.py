@@ -12,7 +12,7 @@ _RATE_UNIT = re.compile(
     r"(?P<prefix>[kmgt]i?|kilo|mega|giga|tera|) ?(?P<what>bits?|bytes?|b)(?P<per>ps|/s|/sec|)", re.IGNORECASE
 )
 _FLOPS_UNIT = re.compile(r"(?P<prefix>[kmgtp]|kilo|mega|giga|tera|peta|) ?flop(?:s|s?/s|s?/sec)")
-_PREFIXES = {
+_PREFIXES: dict[str, int] = {
     "": 1,
     **{letter: 1000**power for power, letter in enumerate("kmgtp", 1)},
     **{word: 1000**power for power, word in enumerate(("kilo", "mega", "giga", "tera", "peta"), 1)},

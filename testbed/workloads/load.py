@@ -1,0 +1,57 @@
+"""From what the user typed to a workload."""
+
+import os
+import re
+from pathlib import Path
+
+from testbed.errors import InputError, suggest
+from testbed.spec.text import nearest_file, read_text
+from testbed.spec.workload import Workload
+from testbed.workloads.builtin import BUILTINS, build_builtin
+from testbed.workloads.pipedream import is_graph, parse_graph
+from testbed.workloads.rows import quote
+from testbed.workloads.table import parse_table
+
+# Letters only, so that llama-3.1-8b.csv keeps its version.
+_EXTENSION = re.compile(r"\.[A-Za-z]+")
+
+
+def load_workload(
+    name_or_path: str, *, base: Path = Path(), flops_per_s: float | None = None, batch: int | None = None
+) -> Workload:
+    """A built-in by its name, or else a table or PipeDream graph at a path relative to `base`."""
+    # Unlike Path's, these two functions never raise, whatever the user typed.
+    path = base / os.path.expanduser(name_or_path)  # noqa: PTH111
+    exists = os.path.exists(path) and bool(name_or_path)  # noqa: PTH110
+    spelling = name_or_path.strip().lower()
+    if name_or_path in BUILTINS or (spelling in BUILTINS and not exists):
+        return build_builtin(spelling, flops_per_s=flops_per_s, batch=batch)
+    if not exists and not re.search(r"[./\\]", name_or_path):
+        nearest = nearest_file(path) if name_or_path else None
+        advice = f"There is a file {nearest!r}." if nearest else "Or give the path of a workload file."
+        raise InputError(f"Unknown workload {quote(name_or_path)}. {suggest(spelling, BUILTINS)} {advice}")
+    text = read_text(path)
+    if flops_per_s is not None or batch is not None:
+        setting = "a device speed" if flops_per_s is not None else "a batch"
+        raise InputError(
+            f"{path} holds its own compute times, so {setting} would be ignored. "
+            f"Leave it out, or use a built-in workload: {', '.join(BUILTINS)}."
+        )
+    if not text.strip():
+        raise InputError(
+            f"{path} is empty. A workload table has the header layer,bytes,forward_ms,backward_ms."
+        )
+    parse = parse_graph if is_graph(text) else parse_table
+    layers = parse(text, str(path))
+    return Workload(name=_storable(_without_extensions(path)), source=_storable(name_or_path), layers=layers)
+
+
+def _storable(name: str) -> str:
+    """A file's name need not be valid Unicode, but JSON must be."""
+    return os.fsencode(name).decode(errors="replace")
+
+
+def _without_extensions(path: Path) -> str:
+    while _EXTENSION.fullmatch(path.suffix):
+        path = Path(path.stem)
+    return path.name

@@ -1,0 +1,111 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from testbed.errors import InputError
+from testbed.spec.limits import MAX_LAYERS
+from testbed.workloads.table import parse_table
+
+COMMAS = "layer,bytes,forward_ms,backward_ms\n"
+SEMICOLONS = COMMAS.replace(",", ";")
+ROWS = "conv,7168,0.5,1.234\nfc,411058176,2,1200.25\n"
+LAYERS = [("conv", 7168, 0.5, 1.234), ("fc", 411_058_176, 2, 1200.25)]
+
+
+def read(text):
+    layers = parse_table(text, "m.csv")
+    return [(layer.name, layer.bytes, layer.forward_ms, layer.backward_ms) for layer in layers]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        COMMAS + ROWS,
+        *((COMMAS + ROWS).replace(",", delimiter) for delimiter in ("\t", ";", " | ", "   ", " , ")),
+        "sep=;\n" + SEMICOLONS + "conv;7168;0,5;1,234\nfc;411058176;2;1200,25",
+        SEMICOLONS + "conv;7.168;0,5;1,234\nfc;411.058.176;2;1.200,25",
+        SEMICOLONS + "conv;7\u202f168;0,5;1,234\nfc;411\xa0058\xa0176;2;1 200,25",
+        SEMICOLONS + "conv;7'168;0.5;1.234\nfc;411'058'176;2;1'200.25",
+        COMMAS + '"conv","7,168",0.5,1.234\nfc,"411,058,176",2,"1,200.25"',
+        COMMAS + 'conv,"7,168",0.5,1.234\nfc,"41,10,58,176",2,1200.25',
+        COMMAS + 'conv,7168,"0,5","1,234"\nfc,411058176,2,"1200,25"',
+        COMMAS + "conv,7168.000,5e-1,1.234\nfc,4.11058176E+08,2,1200.25",
+        'My "model, by layer\n,,,\n\n' + COMMAS + ",,,\n# a note\n" + ROWS + "\n,,,\n",
+        ",Backward (ms),,LAYER,Forward ms,Bytes,note,\n0,1.234,,conv,0.5,7168,hi,\n1,1200.25,,fc,2,411058176",
+        COMMAS + ROWS + "Total,411065344,2.5,1201.5",
+        COMMAS + ROWS + ",411065344,,",
+    ],
+)
+def test_every_spelling_gives_the_same_layers(text):
+    assert read(text) == LAYERS
+
+
+def test_three_decimals_need_no_proof_in_a_plain_csv():
+    assert read(COMMAS + "a,4,1.234,2.468") == [("a", 4, 1.234, 2.468)]
+
+
+def test_names_stay_text():
+    text = COMMAS + '007,4,1,1\n"a, ""b""",4,1,1\n$(x) [red],4,1,1\n#1,4,1,1\nNA,4,1,1\nNA,4,1,1'
+    assert [row[0] for row in read(text)] == ["007", 'a, "b"', "$(x) [red]", "#1", "NA", "NA"]
+
+
+def test_rows_without_bytes_fold_into_the_layer_before():
+    text = COMMAS + "scale,0,1,2\na,4,10,20\nrelu,0,100,200\nb,8,5,5\nsum,0,1,1"
+    assert read(text) == [("a", 4, 111, 222), ("b", 8, 6, 6)]
+
+
+def test_a_layer_may_equal_the_sum_of_those_before():
+    assert len(read(COMMAS + "a,1,1,1\nb,2,2,2\nc,3,3,3")) == 3
+    assert len(read(COMMAS + "a,1,1,1\nb,1,1,1\nc,1,1,1\nd,3,3,3\nend,0,0,0")) == 4
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (SEMICOLONS + "a;1.234;1;2", "line 2, bytes: '1.234' is ambiguous.*1234 or 1.234"),
+        (SEMICOLONS + "a;1,234;1;2", "line 2, bytes: '1,234' is ambiguous"),
+        (SEMICOLONS + "a;4;1,234;2", "line 2, forward_ms: '1,234' is ambiguous"),
+        (SEMICOLONS + "a;4;0,5;2\nb;4;1.234;2", "line 3, forward_ms: '1.234' is ambiguous"),
+        (SEMICOLONS + "a;4;0,5;2\nb;4;2,345;2\nc;4;1.234;2", "line 4, forward_ms: '1.234' is ambiguous"),
+        (COMMAS + "a,1.234,0.5,2", "line 2, bytes: '1.234'.*not a whole number"),
+        (SEMICOLONS + "a;4,11E+08;1;2", "line 2, bytes: .*rounded"),
+        (COMMAS + "a,1,234,0.5,2", "line 2: .*more cells"),
+        (COMMAS.strip() + ",note\na,1,234,0.5,2,", "line 2: .*more cells"),
+        (COMMAS + "\na,4,1", "line 3: .*no backward_ms"),
+        (COMMAS + "a,4,-1,2", "negative"),
+        *((COMMAS + f"a,4,{cell},2", "not a number") for cell in ("nan", "inf", "1 ms", "#REF!", "1.2.2024")),
+        (COMMAS + ROWS + "Total,5,1,1", "line 4: 'Total' looks like a summary"),
+        (COMMAS + "Total,411065344,2.5,1201.5\n" + ROWS, "line 2: 'Total'"),
+        (COMMAS + "a,1,1,1\nb,2,1,1\nc,4,1,1\nYhteensä,7,3,3", "line 5: .*sum of the rows"),
+        (COMMAS + ",4,1,1", "line 2: the layer has no name"),
+        (COMMAS + '"a,4,1,1\n"b,4,1,1', "line 2: a quote is not closed"),
+        (COMMAS + '"' + "a" * 200_000, "line 2: a cell is too long"),
+        ("a,4,1,1\n" + COMMAS + ROWS, "line 1: .*above the header"),
+        (COMMAS.replace("bytes", "bytse") + ROWS, "line 1: .*'bytse'. Did you mean 'bytes'"),
+        (COMMAS.replace("_ms", "_s") + ROWS, "'forward_s'.*milliseconds: convert"),
+        ("layer,bytes,backward_ms\na,4,1", "'forward_ms' is missing"),
+        (COMMAS.strip() + ",Bytes\n", "appears 2 times"),
+        (ROWS, "starts with the header"),
+        (COMMAS, "no rows"),
+        (COMMAS + "a,0,1,1", "nothing to send"),
+        (COMMAS + "a,1e999,1,1", "line 2: .*limit of 4 TiB"),
+        (COMMAS + "a,4e12,1,1\nb,4e12,1,1", "line 3: .*limit of 4 TiB"),
+        (COMMAS + "a,4,1e999,1", "line 2: .*limit"),
+        (COMMAS + "a,4,3e6,1\nb,0,3e6,1", "line 2: .*limit"),
+        (COMMAS + "a,4,1,1\n" * (MAX_LAYERS + 1), "limit of 20,000 layers"),
+    ],
+    ids=lambda value: value[-30:],
+)
+def test_refusal_names_the_place_and_the_fault(text, message):
+    with pytest.raises(InputError, match=f"^m.csv.*{message}"):
+        read(text)
+
+
+@settings(deadline=None, database=None)
+@given(st.lists(st.lists(st.text('0123456789.,eE+- "', max_size=7), min_size=3, max_size=3), max_size=3))
+def test_any_cells_give_layers_or_an_input_error(rows):
+    try:
+        layers = read(SEMICOLONS + "\n".join(";".join(["a", *row]) for row in rows))
+    except InputError:
+        return
+    assert layers
