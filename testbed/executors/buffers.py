@@ -1,0 +1,111 @@
+"""Replay's tensors: gradients with known values, so that every update can be checked."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from testbed.schedulers.actions import GRADIENT, Move, Slice, Transfer, Update
+from testbed.schedulers.base import Plan
+from testbed.spec.scaling import VALUE_BYTES, thinned_values
+
+Values = NDArray[np.float32]
+
+_PROBES = 1024
+_PATTERN = 251
+
+
+class Buffers:
+    """Flat float32 buffers, each holding every bucket.
+
+    The first iteration's gradients are dense, and are checked value by value. Writing and reading that
+    much would disturb the timed iterations, so theirs are zero but for evenly spread probes. A value depends
+    on its rank, iteration and position, and is a small whole number, so that sums are exact in any order.
+    """
+
+    def __init__(self, plan: Plan, rank: int, thin: float) -> None:
+        self._rank = rank
+        self._workers = plan.workers
+        self._bytes = [bucket.bytes for bucket in plan.buckets]
+        self._edges = [0, *itertools.accumulate(thinned_values(size, thin) for size in self._bytes)]
+        self._buffers = {name: np.empty(self._edges[-1], np.float32) for name in plan.buffers}
+        for name, buffer in self._buffers.items():
+            # The dense part of the first gradients. Filling also touches every page before timing begins.
+            buffer.fill(rank + 1 if name == GRADIENT and rank in self._workers else 0)
+        self._pattern = (np.arange(2 * _PROBES) % _PATTERN).astype(np.float32)
+        self.checked = 0
+        self.wrong: list[str] = []
+
+    @property
+    def bytes(self) -> int:
+        return len(self._buffers) * self._edges[-1] * VALUE_BYTES
+
+    def add_gradient(self, iteration: int, bucket: int) -> None:
+        probes = _probes(self._bucket(GRADIENT, bucket))
+        probes += self._pattern[: len(probes)] + _salt(self._rank, iteration, bucket)
+
+    def apply(self, action: Move | Update) -> None:
+        for bucket in action.buckets:
+            if isinstance(action, Move):
+                source, target = self._bucket(action.source, bucket), self._bucket(action.target, bucket)
+                target += source
+                source.fill(0)
+            elif not self._update(self._bucket(action.buffer, bucket), bucket, action.iterations):
+                self.wrong.append(f"bucket {bucket} in update {action.name}")
+
+    def stage(self, transfer: Transfer) -> tuple[Values, Callable[[], None]]:
+        """The values to hand to gloo, and what to do when it has finished with them."""
+        buffer = self._buffers[transfer.buffer]
+        ranges = _join([self._range(piece) for piece in transfer.slices])
+        adding = transfer.kind == "push" and self._rank == transfer.members[1]
+        if len(ranges) == 1 and not adding:
+            return buffer[ranges[0]], lambda: None
+        staged = np.concatenate([buffer[part] for part in ranges])
+
+        def unstage() -> None:
+            at = 0
+            for part in ranges:
+                arrived = staged[at : (at := at + part.stop - part.start)]
+                buffer[part] = buffer[part] + arrived if adding else arrived
+
+        return staged, unstage
+
+    def _update(self, values: Values, bucket: int, iterations: Sequence[int]) -> bool:
+        probes = _probes(values)
+        salts = [_salt(rank, iteration, bucket) for rank in self._workers for iteration in iterations]
+        probes -= self._pattern[: len(probes)] * len(salts) + sum(salts)
+        if 0 in iterations:
+            expected, region = sum(rank + 1 for rank in self._workers), values
+        else:
+            expected, region = 0, probes
+        correct = bool(region.min() == expected == region.max())
+        region.fill(0)
+        self.checked += 1
+        return correct
+
+    def _bucket(self, buffer: str, bucket: int) -> Values:
+        return self._buffers[buffer][self._edges[bucket] : self._edges[bucket + 1]]
+
+    def _range(self, piece: Slice) -> slice:
+        first, size = self._edges[piece.bucket], self._bytes[piece.bucket]
+        count = self._edges[piece.bucket + 1] - first
+        return slice(first + piece.start * count // size, first + piece.stop * count // size)
+
+
+def _probes(values: Values) -> Values:
+    return values[:: max(1, len(values) // _PROBES)]
+
+
+def _salt(rank: int, iteration: int, bucket: int) -> int:
+    return (rank + 1) * (iteration % 13 + 1) + bucket % 17
+
+
+def _join(ranges: list[slice]) -> list[slice]:
+    joined = ranges[:1]
+    for part in ranges[1:]:
+        if part.start == joined[-1].stop:
+            joined[-1] = slice(joined[-1].start, part.stop)
+        else:
+            joined.append(part)
+    return joined

@@ -1,0 +1,67 @@
+"""Lanes as gloo process groups, and transfers as calls on them."""
+
+import random
+import threading
+import zlib
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from testbed.schedulers.actions import POINT_TO_POINT, Transfer
+from testbed.schedulers.base import LANE_WIDTH
+
+# The watchdog ends a stuck run, and unlike gloo it can tell which rank is at fault.
+_TIMEOUT = timedelta(days=1)
+
+Done = Callable[[BaseException | None], None]
+
+
+class Lanes:
+    """One rank's end of each lane that it belongs to: a TCP connection to each other member."""
+
+    def __init__(
+        self, members: Sequence[tuple[int, ...]], rank: int, *, store: Any, interface: str, seed: int
+    ) -> None:
+        self._members = members
+        self._rank = rank
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._devices = [gloo.create_device(interface=interface)]
+        options._threads = LANE_WIDTH
+        options._timeout = _TIMEOUT
+        # Shuffled, so that neither the ports nor the order of the handshakes tells a queue which layer a
+        # lane carries. The seed is the same on every rank.
+        self.order = random.Random(seed).sample(range(len(members)), len(members))
+        self._groups = {
+            lane: gloo(
+                dist.PrefixStore(f"lane{lane}", store), members[lane].index(rank), len(members[lane]), options
+            )
+            for lane in self.order
+            if rank in members[lane]
+        }
+
+    def start(self, transfer: Transfer, tensor: torch.Tensor, done: Done) -> None:
+        """Calls `done` from another thread, with the error if there was one."""
+        group = self._groups[transfer.lane]
+        first, second = (self._members[transfer.lane].index(rank) for rank in transfer.members[:2])
+        if transfer.kind in POINT_TO_POINT:
+            tag = zlib.crc32(transfer.name.encode()) >> 1
+            sending = self._rank == transfer.members[0]
+            work = group.send([tensor], second, tag) if sending else group.recv([tensor], first, tag)
+            # gloo offers no future for these.
+            threading.Thread(target=_report, args=(work.wait, done), daemon=True).start()
+            return
+        work = group.allreduce([tensor]) if transfer.kind == "all-reduce" else group.broadcast(tensor, first)
+        work.get_future().add_done_callback(lambda future: _report(future.value, done))
+
+
+def _report(wait: Callable[[], object], done: Done) -> None:
+    try:
+        wait()
+    except RuntimeError as error:
+        done(error)
+    else:
+        done(None)

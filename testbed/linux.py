@@ -1,0 +1,63 @@
+"""The few Linux calls that Python 3.11 lacks."""
+
+import ctypes
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+CLONE_NEWNS = 0x00020000
+CLONE_NEWIPC = 0x08000000
+CLONE_NEWUSER = 0x10000000
+CLONE_NEWPID = 0x20000000
+CLONE_NEWNET = 0x40000000
+MS_NOSUID_NODEV_NOEXEC = 0x2 | 0x4 | 0x8
+MS_PRIVATE_RECURSIVE = 0x40000 | 0x4000
+_PR_SET_PDEATHSIG = 1
+_PR_SET_NAME = 15
+
+
+def _call(function: str, *arguments: object) -> None:
+    if getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments) != 0:
+        code = ctypes.get_errno()
+        raise OSError(code, f"{function}: {os.strerror(code)}")
+
+
+def unshare(flags: int) -> None:
+    _call("unshare", flags)
+
+
+def mount(source: str, target: str, filesystem: str, flags: int) -> None:
+    _call("mount", source.encode(), target.encode(), filesystem.encode(), ctypes.c_ulong(flags), None)
+
+
+def die_with_parent() -> None:
+    _call("prctl", _PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
+def name_process(name: str) -> None:
+    """Set the name that ps and top show."""
+    _call("prctl", _PR_SET_NAME, name.encode())
+
+
+def join_network(namespace: str) -> None:
+    """Move the calling thread into the network namespace at this path."""
+    descriptor = os.open(namespace, os.O_RDONLY)
+    try:
+        _call("setns", descriptor, CLONE_NEWNET)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def in_network(namespace: str) -> Iterator[None]:
+    """Visit a network namespace with the calling thread. Sockets opened there stay there."""
+    home = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
+    try:
+        join_network(namespace)
+        try:
+            yield
+        finally:
+            _call("setns", home, CLONE_NEWNET)
+    finally:
+        os.close(home)

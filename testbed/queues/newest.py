@@ -1,0 +1,13 @@
+"""Newest flow first: the later a flow first carried bulk data, the higher its priority.
+
+The order of first use repeats in every iteration, so it is learnt once. Ranking by idle gaps works
+poorly, because a ring that is preempted falls silent too.
+"""
+
+from testbed.queues.base import LEVELS, Queue
+
+
+class Newest(Queue):
+    def levels(self, flows: int) -> list[int]:
+        # An even spread loses less than giving the newest few a level each and the rest one.
+        return [newer * LEVELS // flows for newer in reversed(range(flows))]

@@ -1,0 +1,95 @@
+"""Find the flows that carry bulk data out of an interface, from packets alone.
+
+A classic BPF filter, which needs no privilege beyond the namespace, passes only the first packets
+of a flow that is not yet known. Once all are known, nothing reaches user space.
+"""
+
+import ctypes
+import socket
+import struct
+
+from testbed.errors import RunError
+from testbed.queues.tree import Flow
+
+BULK_BYTES = 270
+"""Longer frames are data. ACKs, and up to four of gloo's 48-byte control messages, are not."""
+MAX_FLOWS = 256
+
+_ETH_P_ALL = 0x0003
+_SO_ATTACH_FILTER = 26
+_PACKET_TYPE = 0xFFFFF000 + 4
+_PACKET_OUTGOING = 4
+_LOAD_WORD, _LOAD_HALF, _LOAD_BYTE, _LOAD_LENGTH = 0x20, 0x28, 0x30, 0x80
+_IF_EQUAL, _IF_GREATER, _RETURN = 0x15, 0x25, 0x06
+_SOURCE_AT, _TARGET_AT, _PORTS_AT, _HEADERS_END = 26, 30, 34, 38
+
+_Instruction = tuple[int, int, int, int]
+
+
+class Sniffer:
+    """Opens its socket in the calling thread's network namespace."""
+
+    def __init__(self, interface: str) -> None:
+        self.flows: list[Flow] = []
+        """In the order in which they first carried bulk data."""
+        self._socket = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0)
+        try:
+            # A queued packet counts at its full size, however little of it is kept.
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**23)
+            self._attach_filter()
+            self._socket.bind((interface, _ETH_P_ALL))
+            self._socket.setblocking(False)
+        except OSError:
+            self._socket.close()
+            raise
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def read(self) -> None:
+        """Add the flows of all waiting packets to `flows`."""
+        while True:
+            try:
+                frame = self._socket.recv(_HEADERS_END)
+            except BlockingIOError:
+                return
+            source, target, source_port, target_port = struct.unpack_from("!4s4sHH", frame, _SOURCE_AT)
+            flow = Flow(socket.inet_ntoa(source), source_port, socket.inet_ntoa(target), target_port)
+            if flow not in self.flows:
+                if len(self.flows) == MAX_FLOWS:
+                    raise RunError(f"more than {MAX_FLOWS} flows carried data")
+                self.flows.append(flow)
+                self._attach_filter()
+
+    def _attach_filter(self) -> None:
+        program = _program(self.flows)
+        code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
+        header = struct.pack("HP", len(program), ctypes.addressof(code))
+        self._socket.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, header)
+
+
+def _program(known: list[Flow]) -> list[_Instruction]:
+    drop = (_RETURN, 0, 0, 0)
+    program: list[_Instruction] = []
+    for load, offset, test, value in (
+        (_LOAD_WORD, _PACKET_TYPE, _IF_EQUAL, _PACKET_OUTGOING),
+        (_LOAD_LENGTH, 0, _IF_GREATER, BULK_BYTES),
+        (_LOAD_HALF, 12, _IF_EQUAL, 0x0800),  # IPv4
+        (_LOAD_BYTE, 14, _IF_EQUAL, 0x45),  # without options
+        (_LOAD_BYTE, 23, _IF_EQUAL, socket.IPPROTO_TCP),
+    ):
+        program += [(load, 0, 0, offset), (test, 1, 0, value), drop]
+    for flow in known:
+        program += [
+            (_LOAD_WORD, 0, 0, _PORTS_AT),
+            (_IF_EQUAL, 0, 5, flow.source_port << 16 | flow.target_port),
+            (_LOAD_WORD, 0, 0, _SOURCE_AT),
+            (_IF_EQUAL, 0, 3, int.from_bytes(socket.inet_aton(flow.source))),
+            (_LOAD_WORD, 0, 0, _TARGET_AT),
+            (_IF_EQUAL, 0, 1, int.from_bytes(socket.inet_aton(flow.target))),
+            drop,
+        ]
+    return [*program, (_RETURN, 0, 0, _HEADERS_END)]

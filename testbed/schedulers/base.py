@@ -1,0 +1,121 @@
+"""The scheduler interface: plan once, then answer each rank's events with actions."""
+
+import importlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field, JsonValue
+
+from testbed.schedulers.actions import GRADIENT, Action, Slice, Transfer, Update
+from testbed.spec.base import Record
+from testbed.spec.buckets import Bucket, cut
+from testbed.spec.workload import Layer
+
+Phase = Literal["forward", "backward"]
+
+LANE_WIDTH = 2
+"""How many collectives one lane runs at once: the worker threads of a gloo process group."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Situation:
+    """What a scheduler may plan from, in the scenario's own time and bytes."""
+
+    layers: tuple[Layer, ...]
+    bucket_rule: str
+    roles: tuple[str, ...]
+    seconds_per_byte: float
+    """Of one all-reduce among the workers, on an otherwise idle network."""
+    startup_s: float
+
+
+class Plan(Record):
+    """All that a rank needs in order to follow a scheduler. Every rank gets the same."""
+
+    scheduler: str
+    """The class, as module:name."""
+    roles: tuple[str, ...]
+    buckets: tuple[Bucket, ...]
+    lanes: tuple[tuple[int, ...], ...]
+    """The members of each."""
+    buffers: tuple[str, ...] = (GRADIENT,)
+    chosen: dict[str, JsonValue] = Field(default_factory=dict)
+    """Settings as planned, for the stored result."""
+    details: dict[str, Any] = Field(default_factory=dict)
+    """The scheduler's own notes, as JSON values."""
+    lead_in: int = 0
+    """Iterations until its pattern repeats, if transfers outlast the next forward pass."""
+
+    @property
+    def workers(self) -> tuple[int, ...]:
+        return workers_of(self.roles)
+
+    def start(self, rank: int) -> "Scheduler":
+        module, name = self.scheduler.split(":")
+        scheduler: Scheduler = getattr(importlib.import_module(module), name)(self, rank)
+        return scheduler
+
+
+def workers_of(roles: tuple[str, ...]) -> tuple[int, ...]:
+    return tuple(rank for rank, role in enumerate(roles) if role == "worker")
+
+
+class Scheduler:
+    """One rank's scheduler. It has no clock, no tensors and no network: only events and its plan."""
+
+    knows: ClassVar[tuple[str, ...]] = ()
+    """What it uses of the model, beyond gradients as they appear."""
+    lossless: ClassVar[bool] = True
+
+    class Settings(Record):
+        """What a policy file may set."""
+
+    @classmethod
+    def plan(cls, situation: Situation, settings: Any) -> Plan:
+        return cls.new_plan(situation)
+
+    @classmethod
+    def new_plan(cls, situation: Situation, **fields: Any) -> Plan:
+        """A plan with the scenario's buckets and one lane of all workers, unless `fields` differ."""
+        if "buckets" not in fields:
+            fields["buckets"] = cut(situation.layers, situation.bucket_rule)
+        fields.setdefault("lanes", (workers_of(situation.roles),))
+        return Plan(scheduler=f"{cls.__module__}:{cls.__name__}", roles=situation.roles, **fields)
+
+    def __init__(self, plan: Plan, rank: int) -> None:
+        self.rank = rank
+        self.buckets = plan.buckets
+        self.lanes = plan.lanes
+
+    def on_iteration(self, iteration: int) -> Iterable[Action]:
+        """An iteration begins. The last one of a run ends after its forward pass."""
+        return ()
+
+    def on_phase_start(self, iteration: int, phase: Phase) -> Iterable[Action]:
+        return ()
+
+    def on_phase_end(self, iteration: int, phase: Phase) -> Iterable[Action]:
+        return ()
+
+    def on_gradient(self, iteration: int, bucket: int) -> Iterable[Action]:
+        """A bucket's gradient is ready. The last bucket comes first."""
+        return ()
+
+    def on_transfer_done(self, transfer: Transfer) -> Iterable[Action]:
+        return ()
+
+    def on_finish(self) -> Iterable[Action]:
+        """No more gradients will come: send and apply whatever was held back."""
+        return ()
+
+    def whole(self, bucket: int) -> tuple[Slice, ...]:
+        return (Slice(bucket, 0, self.buckets[bucket].bytes),)
+
+    def all_reduce(self, iteration: int, bucket: int, lane: int = 0, after: tuple[str, ...] = ()) -> Transfer:
+        name = f"{iteration}/{bucket}"
+        return Transfer(name, "all-reduce", self.lanes[lane], lane, self.whole(bucket), after)
+
+    def update(self, iteration: int, buckets: Iterable[int], after: tuple[str, ...]) -> Update:
+        chosen = tuple(buckets)
+        return Update(f"{iteration}/{chosen[0]}/update", chosen, (iteration,), after)

@@ -1,0 +1,131 @@
+"""ByteScheduler's core: partition tensors, send the input side first, and bound what is in flight.
+
+gloo cannot negotiate an order between ranks, so the order is planned from the profile and the cost of
+the link, and every rank follows it.
+"""
+
+import heapq
+import math
+from collections.abc import Iterator, Sequence
+from typing import ClassVar, Self
+
+from pydantic import model_validator
+
+from testbed.errors import InputError
+from testbed.schedulers.actions import Action, Slice, Transfer
+from testbed.schedulers.base import LANE_WIDTH, Phase, Plan, Scheduler, Situation
+from testbed.spec.buckets import Bucket, boundaries, merge
+from testbed.spec.fields import Size
+from testbed.spec.units import format_size
+
+# An urgent piece waits for at most one other, so a piece's time bounds the loss against the optimum.
+# Each piece also has a start-up cost, which the other piece in flight hides only if both are long enough.
+PIECES_PER_ITERATION = 80
+STARTUPS_PER_PIECE = 2
+MAX_PIECES = 50_000
+
+
+class Priority(Scheduler):
+    knows: ClassVar[tuple[str, ...]] = ("layer order", "layer times")
+
+    class Settings(Scheduler.Settings):
+        partition: Size | None = None
+        """The largest piece. By default it is sized for the link."""
+        credit: Size | None = None
+        """A piece starts while fewer bytes than this are in flight. By default two pieces."""
+
+        @model_validator(mode="after")
+        def _credit_covers_a_piece(self) -> Self:
+            if self.partition and self.credit and self.credit < self.partition:
+                raise ValueError("credit must be at least one partition")
+            return self
+
+    @classmethod
+    def plan(cls, situation: Situation, settings: Settings) -> Plan:
+        partition = settings.partition or min(_partition_for(situation), settings.credit or 2**62)
+        credit = settings.credit or LANE_WIDTH * partition
+        buckets = _fuse(situation, partition)
+        if sum(math.ceil(bucket.bytes / partition) for bucket in buckets) > MAX_PIECES:
+            raise InputError(
+                f"a partition of {format_size(partition)} cuts this workload into more than "
+                f"{MAX_PIECES:,} pieces: choose a larger one"
+            )
+        order = _order(buckets, partition, situation.seconds_per_byte)
+        chosen = {"partition_bytes": partition, "credit_bytes": credit}
+        return cls.new_plan(situation, buckets=buckets, chosen=chosen, details={"order": order})
+
+    def __init__(self, plan: Plan, rank: int) -> None:
+        super().__init__(plan, rank)
+        self._order = [Slice(*piece) for piece in plan.details["order"]]
+        self._positions: list[list[int]] = [[] for _ in plan.buckets]
+        for position, piece in enumerate(self._order):
+            self._positions[piece.bucket].append(position)
+        self._credit = int(str(plan.chosen["credit_bytes"]))
+        self._iteration = self._next = self._in_flight = 0
+        self._ready_from = len(plan.buckets)
+
+    def on_phase_start(self, iteration: int, phase: Phase) -> tuple[Action, ...]:
+        if phase == "backward":
+            self._iteration, self._next, self._ready_from = iteration, 0, len(self.buckets)
+        return ()
+
+    def on_gradient(self, iteration: int, bucket: int) -> Iterator[Action]:
+        self._ready_from = bucket
+        yield from self._send()
+        yield self.update(iteration, (bucket,), tuple(map(self._name, self._positions[bucket])))
+
+    def on_transfer_done(self, transfer: Transfer) -> Iterator[Action]:
+        self._in_flight -= transfer.bytes
+        return self._send()
+
+    def _send(self) -> Iterator[Action]:
+        while self._next < len(self._order) and self._in_flight < self._credit:
+            piece = self._order[self._next]
+            if piece.bucket < self._ready_from:
+                return
+            transfer = Transfer(self._name(self._next), "all-reduce", self.lanes[0], 0, (piece,))
+            self._next += 1
+            self._in_flight += transfer.bytes
+            yield transfer
+
+    def _name(self, position: int) -> str:
+        return f"{self._iteration}/{self._order[position].bucket}/{position}"
+
+
+def _partition_for(situation: Situation) -> int:
+    compute_s = sum(layer.forward_ms + layer.backward_ms for layer in situation.layers) / 1000
+    transfer_s = sum(layer.bytes for layer in situation.layers) * situation.seconds_per_byte
+    piece_s = max(max(compute_s, transfer_s) / PIECES_PER_ITERATION, STARTUPS_PER_PIECE * situation.startup_s)
+    return math.ceil(piece_s / situation.seconds_per_byte)
+
+
+def _fuse(situation: Situation, partition: int) -> tuple[Bucket, ...]:
+    """Join small neighbours up to one piece, but never across a default bucket's edge.
+
+    So it pays for few messages, and still knows the model at least as finely as the policies it rivals.
+    """
+    edges, held = set(boundaries(situation.layers, "default")), 0
+    for index, layer in enumerate(situation.layers):
+        if index in edges or held + layer.bytes > partition:
+            edges.add(index)
+            held = 0
+        held += layer.bytes
+    return merge(situation.layers, sorted(edges))
+
+
+def _order(buckets: Sequence[Bucket], partition: int, seconds_per_byte: float) -> list[Slice]:
+    """Whenever the link falls free, give it the ready piece that is nearest the input."""
+    order: list[Slice] = []
+    ready: list[Slice] = []
+    backward_s = link_free_s = 0.0
+    for index in reversed(range(len(buckets))):
+        backward_s += buckets[index].backward_s
+        while ready and link_free_s < backward_s:
+            order.append(piece := heapq.heappop(ready))
+            link_free_s += (piece.stop - piece.start) * seconds_per_byte
+        link_free_s = max(link_free_s, backward_s)
+        size = buckets[index].bytes
+        count = math.ceil(size / partition)
+        for part in range(count):
+            heapq.heappush(ready, Slice(index, part * size // count, (part + 1) * size // count))
+    return order + sorted(ready)

@@ -1,0 +1,69 @@
+"""A program: one rank's sequence of compute, communication and waits."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from testbed.schedulers.actions import Transfer
+from testbed.schedulers.base import Phase, Plan
+
+
+class Compute(NamedTuple):
+    """Wait until nothing holds the bucket, then compute. Going backward, that yields its gradient."""
+
+    iteration: int
+    phase: Phase
+    bucket: int
+    seconds: float
+
+
+class Communicate(NamedTuple):
+    """A transfer of the workload's own, such as an activation, which the program waits for."""
+
+    transfer: Transfer
+
+
+class Announce(NamedTuple):
+    """Tell the scheduler where the program is."""
+
+    event: Literal["iteration", "phase-start", "phase-end"]
+    iteration: int
+    phase: Phase = "forward"
+
+
+class Mark(NamedTuple):
+    """Note the time. Iterations are timed from one mark to the next."""
+
+
+class Pause(NamedTuple):
+    """Wait for the executor, which uses the time to let queues finish learning."""
+
+
+Step = Compute | Communicate | Announce | Mark | Pause
+
+
+def data_parallel(plan: Plan, rank: int, *, warmup: int, iterations: int) -> Iterator[Step]:
+    """Forward and backward passes over the plan's buckets. Ranks other than workers only hear of them.
+
+    An iteration is timed from the end of one forward pass to the end of the next. Without a barrier that
+    is the only moment at which no transfer is in flight, so the program ends with a forward pass.
+    """
+    buckets = plan.buckets if plan.roles[rank] == "worker" else ()
+    first_timed = warmup + plan.lead_in
+    last = first_timed + iterations
+    for iteration in range(last + 1):
+        yield Announce("iteration", iteration)
+        yield Announce("phase-start", iteration, "forward")
+        for index, bucket in enumerate(buckets):
+            # The very first pass has no transfer to overlap, and is never timed.
+            yield Compute(iteration, "forward", index, bucket.forward_s if iteration else 0.0)
+        yield Announce("phase-end", iteration, "forward")
+        if iteration == 1:
+            yield Pause()
+        if iteration >= first_timed:
+            yield Mark()
+        if iteration == last:
+            return
+        yield Announce("phase-start", iteration, "backward")
+        for index in reversed(range(len(buckets))):
+            yield Compute(iteration, "backward", index, buckets[index].backward_s)
+        yield Announce("phase-end", iteration, "backward")

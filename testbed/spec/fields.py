@@ -1,0 +1,45 @@
+"""Field types for values that users write with a unit."""
+
+from collections.abc import Callable
+from typing import Annotated
+
+from pydantic import BeforeValidator
+
+from testbed.spec.buckets import check_rule
+from testbed.spec.limits import MAX_DELAY_S, MAX_RATE_BPS, MIN_RATE_BPS
+from testbed.spec.units import format_duration, format_rate, parse_flops, parse_rate, parse_size, parse_time
+
+
+def _text(parse: Callable[[str], object]) -> BeforeValidator:
+    """A bare number goes to the parser too, which says that it needs a unit."""
+    return BeforeValidator(lambda value: parse(str(value)))
+
+
+def _rate(text: str) -> float:
+    rate_bps = parse_rate(text)
+    if not MIN_RATE_BPS <= rate_bps <= MAX_RATE_BPS:
+        raise ValueError(
+            f"{text!r} is beyond the limits of {format_rate(MIN_RATE_BPS)} to {format_rate(MAX_RATE_BPS)}"
+        )
+    return rate_bps
+
+
+def _size(text: str) -> int:
+    size = parse_size(text)
+    if size < 1:
+        raise ValueError(f"{text!r} must be more than 0 bytes")
+    return size
+
+
+def _delay(text: str) -> float:
+    delay_s = parse_time(text)
+    if delay_s > MAX_DELAY_S:
+        raise ValueError(f"{text!r} is beyond the limit of {format_duration(MAX_DELAY_S)}")
+    return delay_s
+
+
+Rate = Annotated[float, _text(_rate)]
+Size = Annotated[int, _text(_size)]
+Delay = Annotated[float, _text(_delay)]
+Flops = Annotated[float, _text(parse_flops)]
+BucketRule = Annotated[str, _text(check_rule)]

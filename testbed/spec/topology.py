@@ -1,0 +1,88 @@
+"""A topology as a plain graph. Every link has two ports, one at each end, and each port has a queue."""
+
+from collections import Counter, deque
+from functools import cached_property
+
+from testbed.spec.base import Record
+
+ETHERNET_HEADER_BYTES = 14
+TCP_IP_HEADER_BYTES = 52  # IPv4, TCP and its timestamp option
+
+
+class Link(Record):
+    a: str
+    b: str
+    rate_bps: float
+    delay_s: float = 0.0
+    buffer_bytes: int
+    mtu: int = 1500
+
+    @property
+    def payload_share(self) -> float:
+        """TCP payload per byte that the shaper counts: 1448/1514 at an MTU of 1500."""
+        return (self.mtu - TCP_IP_HEADER_BYTES) / (self.mtu + ETHERNET_HEADER_BYTES)
+
+    @property
+    def goodput_bytes_per_s(self) -> float:
+        return self.rate_bps / 8 * self.payload_share
+
+
+class Port(Record):
+    """The sending end of a link."""
+
+    node: str
+    interface: str
+    peer: str
+    link: Link
+
+    @property
+    def name(self) -> str:
+        return f"{self.node}/{self.interface}"
+
+
+class Topology(Record):
+    name: str
+    hosts: tuple[str, ...]
+    switches: tuple[str, ...]
+    links: tuple[Link, ...]
+
+    @cached_property
+    def ports(self) -> tuple[Port, ...]:
+        """Two for each link, in the order of the links: end a, then end b."""
+        used: Counter[str] = Counter()
+        ports = []
+        for link in self.links:
+            for node, peer in ((link.a, link.b), (link.b, link.a)):
+                ports.append(Port(node=node, interface=f"eth{used[node]}", peer=peer, link=link))
+                used[node] += 1
+        return tuple(ports)
+
+    @cached_property
+    def _ports_of(self) -> dict[str, list[Port]]:
+        ports: dict[str, list[Port]] = {node: [] for node in self.hosts + self.switches}
+        for port in self.ports:
+            ports[port.node].append(port)
+        return ports
+
+    def path(self, source: str, target: str) -> tuple[Port, ...]:
+        """The ports that a packet leaves on its way from one host to another."""
+        paths: dict[str, tuple[Port, ...]] = {source: ()}
+        frontier = deque([source])
+        while target not in paths:
+            node = frontier.popleft()
+            for port in self._ports_of[node]:
+                if port.peer not in paths:
+                    paths[port.peer] = (*paths[node], port)
+                    if port.peer in self.switches:
+                        frontier.append(port.peer)
+        return paths[target]
+
+
+def star(name: str, hosts: int, *, rate_bps: float, delay_s: float, buffer_bytes: int) -> Topology:
+    """Hosts around one switch. The delay is host to host, so each link has half of it."""
+    names = tuple(f"h{index}" for index in range(hosts))
+    links = tuple(
+        Link(a=host, b="s0", rate_bps=rate_bps, delay_s=delay_s / 2, buffer_bytes=buffer_bytes)
+        for host in names
+    )
+    return Topology(name=name, hosts=names, switches=("s0",), links=links)
