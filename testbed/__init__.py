@@ -1,1 +1,37 @@
-"""Compare network-layer and application-layer scheduling on real gloo traffic."""
+"""Compare network-layer and application-layer scheduling on real gloo traffic.
+
+The names in `__all__` are the public API. All other modules are internal.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from testbed.errors import InputError, MachineError, RunError, TestbedError
+
+if TYPE_CHECKING:
+    from testbed.api import Options, compare, load_result, load_scenario, predict
+    from testbed.results.format import Prediction, Result
+    from testbed.spec.scenario import Scenario
+
+__all__ = [
+    "InputError",
+    "MachineError",
+    "Options",
+    "Prediction",
+    "Result",
+    "RunError",
+    "Scenario",
+    "TestbedError",
+    "compare",
+    "load_result",
+    "load_scenario",
+    "predict",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """Loaded on first use, so that importing one part, such as a queue, does not bring in the rest."""
+        if name in __all__:
+            return getattr(importlib.import_module("testbed.api"), name)
+        raise AttributeError(f"module 'testbed' has no attribute {name!r}")

@@ -2,6 +2,10 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from testbed.results.format import Result
 
 
 class TestbedError(Exception):
@@ -25,6 +29,9 @@ class MachineError(TestbedError):
 
 class RunError(TestbedError):
     """The emulation started and then failed."""
+
+    result: "Result | None" = None
+    """The stored result, if any run had finished."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -15,6 +15,7 @@ MS_NOSUID_NODEV_NOEXEC = 0x2 | 0x4 | 0x8
 MS_PRIVATE_RECURSIVE = 0x40000 | 0x4000
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def _call(function: str, *arguments: object) -> None:
@@ -38,6 +39,18 @@ def die_with_parent() -> None:
 def name_process(name: str) -> None:
     """Set the name that ps and top show."""
     _call("prctl", _PR_SET_NAME, name.encode())
+
+
+def keep_one_heap() -> None:
+    """Make glibc's malloc use one heap for all threads, and never hand it back.
+
+    gloo allocates scratch space for every all-reduce. With a heap for each thread, each lane would keep
+    its own; and memory that is handed back is faulted in again by the next all-reduce.
+    """
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "mallopt"):
+        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_THRESHOLD, 2**22), (_M_TRIM_THRESHOLD, 2**30)):
+            libc.mallopt(option, value)
 
 
 def join_network(namespace: str) -> None:

@@ -36,14 +36,15 @@ class JobModel:
             startup_s=ring.startup_s,
         )
 
-    def forecast(self, policy: Policy) -> Forecast:
+    def forecast(self, policy: Policy, *, overhead_s: float = 0.0) -> Forecast:
+        """`overhead_s` is a further start-up cost for every transfer."""
         plan = make_plan(policy.scheduler, self.situation)
         # Workers that meet only in collectives among them all do the same at the same time.
         alike = all(lane == plan.workers for lane in plan.lanes) and len(set(plan.roles)) == 1
         ranks = plan.workers[:1] if alike else range(len(plan.roles))
         iterations = 1 + plan.lead_in
         programs = {rank: data_parallel(plan, rank, warmup=1, iterations=iterations) for rank in ranks}
-        simulation = Simulation(plan, make_queue(policy.queue), self.routes, dict(programs))
+        simulation = Simulation(plan, make_queue(policy.queue), self.routes, dict(programs), overhead_s=overhead_s)
         timelines = dict(zip(ranks, simulation.run(), strict=True))
         workers = [timelines[rank] for rank in plan.workers if rank in timelines]
         return Forecast(plan, workers[0], sum(iteration_times_s(workers)) / iterations)

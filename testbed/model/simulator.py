@@ -120,8 +120,7 @@ class Simulation:
             order.append(transfer.name)
         elif order[position] != transfer.name:
             raise RunError(
-                f"the ranks disagree on the order of lane {transfer.lane}: "
-                f"{order[position]!r} or {transfer.name!r}"
+                f"the ranks disagree on the order of lane {transfer.lane}: {order[position]!r} or {transfer.name!r}"
             )
 
     def _members(self, transfer: Transfer) -> list[Driver]:

@@ -12,9 +12,9 @@ from testbed.linux import in_network
 from testbed.queues.base import Queue
 from testbed.queues.htb import Htb, open_htb
 from testbed.queues.sniffer import Sniffer
-from testbed.queues.tree import Leaf, Shaper, TreeState
+from testbed.queues.tree import Counters, Leaf, Shaper, TreeState
 
-QUIET_S = 0.1
+QUIET_S = 0.05
 """The tree is rebuilt once no new flow has appeared for this long, since every flow shifts the levels."""
 
 
@@ -59,6 +59,10 @@ class Attachment:
         if self._sniffer is None or self.failure:
             return True
         return len(self._leaves) == 1 + len(self._sniffer.flows)
+
+    def count(self) -> Counters:
+        with self._htb() as htb:
+            return htb.count()
 
     def read(self) -> TreeState:
         with self._htb() as htb:

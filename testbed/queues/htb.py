@@ -11,7 +11,7 @@ from pyroute2.netlink.rtnl.tcmsg import plugins, sched_pfifo
 from pyroute2.netlink.rtnl.tcmsg.common import tick_in_usec
 
 from testbed.errors import RunError
-from testbed.queues.tree import Flow, Leaf, LeafState, Shaper, TreeState
+from testbed.queues.tree import Counters, Flow, Leaf, LeafState, Shaper, TreeState
 
 # pyroute2 has no encoder for bfifo, whose options are laid out as pfifo's are.
 plugins.setdefault("bfifo", sched_pfifo)
@@ -71,11 +71,15 @@ class Htb:
     def delete(self) -> None:
         self._tc("del", "htb", _QDISC)
 
+    def count(self) -> Counters:
+        """Much quicker than `read`."""
+        qdiscs = self._qdiscs()
+        sent_bytes, unranked_bytes = (_counters(qdiscs[handle])[0] for handle in (_QDISC, _FIRST_LEAF << 16))
+        return Counters(sent_bytes=sent_bytes, unranked_bytes=unranked_bytes)
+
     def read(self) -> TreeState:
-        qdiscs = {item["handle"]: item for item in self._netlink.get_qdiscs(self._index)}
+        qdiscs = self._qdiscs()
         classes = {item["handle"]: item for item in self._netlink.get_classes(self._index)}
-        if _QDISC not in qdiscs or _ROOT_CLASS not in classes:
-            raise RunError("its HTB tree is gone")
         flows = self._filters() if len(classes) > 2 else {}
         root = classes.pop(_ROOT_CLASS)
         options = root.get_attr("TCA_OPTIONS")
@@ -104,6 +108,12 @@ class Htb:
             drops=drops,
             leaves=tuple(leaves),
         )
+
+    def _qdiscs(self) -> dict[int, Any]:
+        qdiscs = {item["handle"]: item for item in self._netlink.get_qdiscs(self._index)}
+        if not qdiscs.keys() >= {_QDISC, _FIRST_LEAF << 16}:
+            raise RunError("something removed the HTB tree of a port")
+        return qdiscs
 
     def _filters(self) -> dict[int, Flow]:
         flows = {}
@@ -143,9 +153,7 @@ def _keys(flow: Flow) -> list[str]:
 
 def _flow(selector: Any) -> Flow:
     """Undo `_keys`, from the raw attribute: pyroute2 decodes the keys four bytes too early."""
-    fields = struct.unpack_from("!24x4s12x4s12xHH", selector.data, selector.offset)
-    source, target, source_port, target_port = fields
-    return Flow(socket.inet_ntoa(source), source_port, socket.inet_ntoa(target), target_port)
+    return Flow.unpacked(*struct.unpack_from("!24x4s12x4s12xHH", selector.data, selector.offset))
 
 
 def _counters(item: Any) -> tuple[int, int, int]:

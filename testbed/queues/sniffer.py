@@ -5,6 +5,8 @@ of a flow that is not yet known. Once all are known, nothing reaches user space.
 """
 
 import ctypes
+import mmap
+import os
 import socket
 import struct
 
@@ -17,6 +19,8 @@ MAX_FLOWS = 256
 
 _ETH_P_ALL = 0x0003
 _SO_ATTACH_FILTER = 26
+_SOL_PACKET, _PACKET_RX_RING, _PACKET_VERSION, _TPACKET_V2, _STATUS_USER = 263, 5, 10, 1, 1
+_FRAMES, _FRAME_BYTES = 4096, 128
 _PACKET_TYPE = 0xFFFFF000 + 4
 _PACKET_OUTGOING = 4
 _LOAD_WORD, _LOAD_HALF, _LOAD_BYTE, _LOAD_LENGTH = 0x20, 0x28, 0x30, 0x80
@@ -32,13 +36,18 @@ class Sniffer:
     def __init__(self, interface: str) -> None:
         self.flows: list[Flow] = []
         """In the order in which they first carried bulk data."""
+        self._next_frame = 0
         self._socket = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0)
         try:
-            # A queued packet counts at its full size, however little of it is kept.
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**23)
             self._attach_filter()
+            # A ring holds headers alone. A socket's own buffer counts whole packets, so a few of one new
+            # flow would fill it and hide the next.
+            self._socket.setsockopt(_SOL_PACKET, _PACKET_VERSION, _TPACKET_V2)
+            size = _FRAMES * _FRAME_BYTES
+            layout = struct.pack("IIII", mmap.PAGESIZE, size // mmap.PAGESIZE, _FRAME_BYTES, _FRAMES)
+            self._socket.setsockopt(_SOL_PACKET, _PACKET_RX_RING, layout)
             self._socket.bind((interface, _ETH_P_ALL))
-            self._socket.setblocking(False)
+            self._ring = mmap.mmap(self._socket.fileno(), size)
         except OSError:
             self._socket.close()
             raise
@@ -47,17 +56,22 @@ class Sniffer:
         return self._socket.fileno()
 
     def close(self) -> None:
+        self._ring.close()
         self._socket.close()
 
     def read(self) -> None:
         """Add the flows of all waiting packets to `flows`."""
+        if code := self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            raise OSError(code, os.strerror(code))
         while True:
-            try:
-                frame = self._socket.recv(_HEADERS_END)
-            except BlockingIOError:
+            frame = self._next_frame * _FRAME_BYTES
+            status, _, _, packet = struct.unpack_from("IIIH", self._ring, frame)
+            if not status & _STATUS_USER:
                 return
-            source, target, source_port, target_port = struct.unpack_from("!4s4sHH", frame, _SOURCE_AT)
-            flow = Flow(socket.inet_ntoa(source), source_port, socket.inet_ntoa(target), target_port)
+            addresses = struct.unpack_from("!4s4sHH", self._ring, frame + packet + _SOURCE_AT)
+            struct.pack_into("I", self._ring, frame, 0)
+            self._next_frame = (self._next_frame + 1) % _FRAMES
+            flow = Flow.unpacked(*addresses)
             if flow not in self.flows:
                 if len(self.flows) == MAX_FLOWS:
                     raise RunError(f"more than {MAX_FLOWS} flows carried data")

@@ -1,5 +1,6 @@
 """A port's HTB tree as data: what is asked of the kernel, and what is read back from it."""
 
+import socket
 from typing import NamedTuple
 
 from testbed.spec.base import Record
@@ -12,6 +13,11 @@ class Flow(NamedTuple):
     source_port: int
     target: str
     target_port: int
+
+    @classmethod
+    def unpacked(cls, source: bytes, target: bytes, source_port: int, target_port: int) -> "Flow":
+        """From the fields in the order of a packet's headers."""
+        return cls(socket.inet_ntoa(source), source_port, socket.inet_ntoa(target), target_port)
 
 
 class Shaper(Record):
@@ -31,6 +37,12 @@ class LeafState(Leaf):
     buffer_bytes: int
     sent_bytes: int
     drops: int
+
+
+class Counters(Record):
+    sent_bytes: int
+    unranked_bytes: int
+    """Those that went through the default class."""
 
 
 class TreeState(Record):

@@ -79,9 +79,7 @@ def _read_bytes(path: Path) -> bytes:
     except ValueError:
         raise InputError(f"{str(path)!r} is not a valid path.") from None
     if len(data) > MAX_FILE_BYTES:
-        raise InputError(
-            f"{path} is larger than the limit of {format_size(MAX_FILE_BYTES)}. Is it the right file?"
-        )
+        raise InputError(f"{path} is larger than the limit of {format_size(MAX_FILE_BYTES)}. Is it the right file?")
     return data
 
 

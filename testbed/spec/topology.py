@@ -14,7 +14,8 @@ class Link(Record):
     b: str
     rate_bps: float
     delay_s: float = 0.0
-    buffer_bytes: int
+    buffer_bytes: int | None = None
+    """Of each class of each port. None is deeper than TCP ever fills."""
     mtu: int = 1500
 
     @property
@@ -78,11 +79,8 @@ class Topology(Record):
         return paths[target]
 
 
-def star(name: str, hosts: int, *, rate_bps: float, delay_s: float, buffer_bytes: int) -> Topology:
+def star(name: str, hosts: int, *, rate_bps: float, delay_s: float) -> Topology:
     """Hosts around one switch. The delay is host to host, so each link has half of it."""
     names = tuple(f"h{index}" for index in range(hosts))
-    links = tuple(
-        Link(a=host, b="s0", rate_bps=rate_bps, delay_s=delay_s / 2, buffer_bytes=buffer_bytes)
-        for host in names
-    )
+    links = tuple(Link(a=host, b="s0", rate_bps=rate_bps, delay_s=delay_s / 2) for host in names)
     return Topology(name=name, hosts=names, switches=("s0",), links=links)

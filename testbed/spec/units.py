@@ -135,9 +135,7 @@ def _split(text: str, form: str) -> tuple[Decimal, str]:
     match = _QUANTITY.fullmatch(plain) if len(plain) <= 100 else None
     if match is None:
         if re.match(r"[0-9]*,[0-9]", plain):
-            raise ValueError(
-                f"{_quote(text)} has a comma. Use a decimal point, and no thousands separator. {form}"
-            )
+            raise ValueError(f"{_quote(text)} has a comma. Use a decimal point, and no thousands separator. {form}")
         raise ValueError(f"{_quote(text)} is not a number with a unit. {form}")
     number = Decimal(match["number"])
     if match["sign"] == "-" and number:

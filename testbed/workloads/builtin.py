@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from testbed.errors import InputError
+from testbed.spec.limits import MAX_BATCH
 from testbed.spec.units import format_flops
 from testbed.spec.workload import Workload
 from testbed.workloads import architectures
 from testbed.workloads.rows import Row, fold
 
 DEFAULT_FLOPS_PER_S = 10e12
-MAX_BATCH = 1_000_000
 _FLOAT32_BYTES = 4
 
 
@@ -57,9 +57,7 @@ def build_builtin(name: str, *, flops_per_s: float | None = None, batch: int | N
     flops_per_s = DEFAULT_FLOPS_PER_S if flops_per_s is None else flops_per_s
     batch = builtin.batch if batch is None else batch
     if not 0 < flops_per_s < math.inf:
-        raise InputError(
-            f"The device speed must be above 0 and finite, such as 10tflops, not {flops_per_s:g}."
-        )
+        raise InputError(f"The device speed must be above 0 and finite, such as 10tflops, not {flops_per_s:g}.")
     if not 1 <= batch <= MAX_BATCH:
         raise InputError(f"The batch must be from 1 to {MAX_BATCH:,}, not {batch}.")
     setting = f"batch of {batch} {builtin.sample} at {format_flops(flops_per_s)}"

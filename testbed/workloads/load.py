@@ -38,9 +38,7 @@ def load_workload(
             f"Leave it out, or use a built-in workload: {', '.join(BUILTINS)}."
         )
     if not text.strip():
-        raise InputError(
-            f"{path} is empty. A workload table has the header layer,bytes,forward_ms,backward_ms."
-        )
+        raise InputError(f"{path} is empty. A workload table has the header layer,bytes,forward_ms,backward_ms.")
     parse = parse_graph if is_graph(text) else parse_table
     layers = parse(text, str(path))
     return Workload(name=_storable(_without_extensions(path)), source=_storable(name_or_path), layers=layers)

@@ -11,9 +11,7 @@ from testbed.spec.workload import Layer
 from testbed.workloads.rows import MAX_ROWS, Row, fold, quote, too_many_layers
 
 _NODE_ID = re.compile(r"node([0-9]{1,18})")
-_GRAPH_LINE = re.compile(
-    r"^[^\S\n]*node[0-9]+[^\S\n]+--(?:[^\S\n]+node[0-9]+[^\S\n]*$|.*_time=)", re.MULTILINE
-)
+_GRAPH_LINE = re.compile(r"^[^\S\n]*node[0-9]+[^\S\n]+--(?:[^\S\n]+node[0-9]+[^\S\n]*$|.*_time=)", re.MULTILINE)
 _SEPARATOR = re.compile(r"(?<=\s)--(?=\s)")
 _NUMBER = re.compile(r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
 _FIELDS = {

@@ -120,9 +120,7 @@ def _whole_bytes(value: Decimal, text: str, place: str) -> int:
 def _refuse_summaries(rows: list[Row]) -> None:
     for row in rows:
         if not row.name:
-            raise InputError(
-                f"{row.place}: the layer has no name. Name it, or delete the row if it is a sum."
-            )
+            raise InputError(f"{row.place}: the layer has no name. Name it, or delete the row if it is a sum.")
         if row.bytes and _SUMMARY.fullmatch(row.name):
             raise InputError(
                 f"{row.place}: {quote(row.name)} looks like a summary, but is not a last row that adds up "

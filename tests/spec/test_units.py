@@ -15,10 +15,7 @@ from testbed.spec.units import (
 @pytest.mark.parametrize(
     ("parse", "text", "value"),
     [
-        *(
-            (parse_rate, text, 1e10)
-            for text in ("10Gbit", "10 Gbps", "10Gb/s", " 10\xa0GBIT / s ", "1e10bps")
-        ),
+        *((parse_rate, text, 1e10) for text in ("10Gbit", "10 Gbps", "10Gb/s", " 10\xa0GBIT / s ", "1e10bps")),
         (parse_rate, "2.5gbit/s", 2.5e9),
         (parse_rate, "100mbit", 1e8),
         (parse_size, "25MiB", 25 * 2**20),

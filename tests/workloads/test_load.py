@@ -82,9 +82,7 @@ def test_pipedream_profiles(name, layers, size, forward_ms, backward_ms):
 @pytest.mark.parametrize("name", ["vgg16", "resnet50"])
 def test_built_in_layers_have_the_sizes_that_pipedream_profiled(name):
     profiled = load_workload(f"pipedream/{name}.graph.txt", base=PROFILES).layers
-    assert sorted(layer.bytes for layer in load_workload(name).layers) == sorted(
-        layer.bytes for layer in profiled
-    )
+    assert sorted(layer.bytes for layer in load_workload(name).layers) == sorted(layer.bytes for layer in profiled)
 
 
 @needs_profiles

@@ -1,0 +1,36 @@
+"""testbed compare"""
+
+import typer
+
+import testbed
+from testbed.cli import render
+from testbed.cli.console import say
+from testbed.cli.options import Arguments, with_arguments
+from testbed.results.store import to_json
+
+UNTRUSTED = 3
+
+
+@with_arguments
+def compare(arguments: Arguments) -> None:
+    """Measure the policies over emulated links, and give a verdict."""
+    scenario = arguments.resolve()
+    for line in render.headline(scenario):
+        say(line)
+    try:
+        result = testbed.compare(scenario, out=arguments.out, progress=say)
+    except testbed.RunError as error:
+        if error.result:
+            _show(error.result, arguments)
+        raise
+    _show(result, arguments)
+    if arguments.strict and not all(policy.trusted for policy in result.policies):
+        raise typer.Exit(UNTRUSTED)
+
+
+def _show(result: testbed.Result, arguments: Arguments) -> None:
+    if arguments.json:
+        print(to_json(result))
+        say(f"Stored in {result.folder}")
+    else:
+        render.show_result(result)

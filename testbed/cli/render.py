@@ -1,0 +1,115 @@
+"""Scenarios, predictions and results, for people."""
+
+from testbed.cli.console import show, show_table
+from testbed.results.format import Interval, PolicyPrediction, PolicyResult, Prediction, Result, Verdict
+from testbed.results.verdict import Cast
+from testbed.spec.scenario import Scenario
+from testbed.spec.units import format_duration, format_rate, format_size
+
+
+def headline(scenario: Scenario) -> list[str]:
+    job, link = scenario.jobs[0], scenario.topology.links[0]
+    workload = job.workload
+    delay = f", {format_duration(2 * link.delay_s)} host to host" if link.delay_s else ""
+    lines = [
+        f"{workload.name} on {len(job.ranks)} workers, {scenario.topology.name} at {format_rate(link.rate_bps)}"
+        f"{delay}: {len(workload.layers)} layers, {format_size(workload.bytes)}, "
+        f"forward {workload.forward_ms:.1f} ms, backward {workload.backward_ms:.1f} ms."
+    ]
+    if workload.estimated:
+        lines.append(f"Built-in workload, with {workload.source}.")
+    if scenario.description:
+        lines.append(f"Scenario {scenario.name}: {scenario.description}.")
+    return lines
+
+
+def show_prediction(prediction: Prediction) -> None:
+    for line in headline(prediction.scenario):
+        show(line)
+    show()
+    base = Cast(prediction.scenario.policies).baseline or prediction.policies[0].name
+    base_ms = next(policy.predicted_ms for policy in prediction.policies if policy.name == base)
+    rows = [
+        [policy.name, _ms(policy.predicted_ms), f"{base_ms / policy.predicted_ms:.2f}x", _knows(policy)]
+        for policy in prediction.policies
+    ]
+    show_table(["policy", "predicted ms", "speed-up", "knows"], rows, numeric=(1, 2))
+    forms = prediction.closed_forms
+    show()
+    show(
+        f"Speed-ups are over {base}. All gradients take {_ms(prediction.workload.transfer_ms)} ms to exchange. "
+        f"Closed forms: serial {_ms(forms.serial_ms)} ms, any order with a barrier {_ms(forms.barrier_ms)} ms, "
+        f"optimal {_ms(forms.optimal_ms)} ms ({_ms(forms.optimal_by_layer_ms)} ms with a bucket per layer)."
+    )
+    show()
+    show("Nothing here was measured. The figures are idealised:")
+    assumed: dict[str, list[str]] = {}
+    for policy in prediction.policies:
+        for assumption in policy.idealised:
+            assumed.setdefault(assumption, []).append(policy.name)
+    for assumption, names in assumed.items():
+        show(f"{'All' if len(names) == len(rows) else ', '.join(names)}: {assumption}.", bullet="- ")
+    _show_verdict("Predicted verdict", prediction.verdict)
+
+
+def show_result(result: Result) -> None:
+    show()
+    rows = [
+        [
+            policy.name,
+            _ms(policy.iteration_ms.median) if policy.iteration_ms else "-",
+            _interval(policy.iteration_ms),
+            f"{policy.speedup:.2f}x" if policy.speedup else "-",
+            _ms(policy.predicted_ms),
+            _knows(policy),
+            "yes" if policy.trusted else "NO",
+        ]
+        for policy in result.policies
+    ]
+    headers = ["policy", "ms/iter", "95% interval", "speed-up", "predicted", "knows", "trusted"]
+    show_table(headers, rows, numeric=(1, 2, 3, 4))
+    show()
+    show(
+        f"Measured with {result.scaling}, in the scenario's own time. Speed-ups are over {result.speedup_over}. "
+        "Predictions are idealised." + (" Compute times are estimates." if result.workload.estimated else "")
+    )
+    if untrusted := [policy for policy in result.policies if not policy.trusted]:
+        show()
+        show("Untrusted, so do not quote these figures:")
+        for policy in untrusted:
+            show(f"{policy.name}: {_doubts(policy)}.", bullet="- ")
+        if any(run.doubts for policy in untrusted for run in policy.runs):
+            show("Run it on an idle machine, and leave --slow and --thin automatic or raise --slow.")
+    _show_verdict("Verdict", result.verdict)
+    show()
+    show(f"Stored in {result.folder}")
+
+
+def _show_verdict(title: str, verdict: Verdict) -> None:
+    show()
+    show(title)
+    for sentence in verdict.sentences:
+        show(sentence, bullet="- ")
+
+
+def _doubts(policy: PolicyResult) -> str:
+    """Those of its worst repeat, as the others mostly say the same."""
+    doubted = [run for run in policy.runs if run.doubts]
+    if not doubted:
+        return "; ".join(policy.doubts)
+    worst = max(doubted, key=lambda run: len(run.doubts))
+    return f"{'; '.join(worst.doubts)} (doubts in {len(doubted)} of {len(policy.runs)} repeats)"
+
+
+def _interval(interval: Interval | None) -> str:
+    if interval is None or interval.low is None or interval.high is None:
+        return "-"
+    return f"{_ms(interval.low)} to {_ms(interval.high)}"
+
+
+def _ms(value: float) -> str:
+    return f"{value:.1f}" if value >= 10 else f"{value:.3g}"
+
+
+def _knows(policy: PolicyPrediction) -> str:
+    return ", ".join(policy.knows) or "nothing"

@@ -1,0 +1,202 @@
+"""Format 1 of result.json. docs/results.md describes it.
+
+Times and bytes are the scenario's own, except in the records of the kernel and the machine, which say so.
+A stored result must open in every later release: add only fields with defaults, or add a migration.
+"""
+
+from typing import Literal
+
+from pydantic import Field, JsonValue
+
+from testbed.queues.tree import TreeState
+from testbed.spec.base import Record
+from testbed.spec.scaling import Scaling
+from testbed.spec.scenario import PolicyRole, Scenario
+
+FORMAT = 1
+
+Outcome = Literal["supported", "refuted", "nothing-to-gain", "inconclusive"]
+Status = Literal["complete", "unfinished", "interrupted", "failed"]
+
+
+class WorkloadSummary(Record):
+    name: str
+    source: str
+    estimated: bool
+    layers: int
+    bytes: int
+    forward_ms: float
+    backward_ms: float
+    transfer_ms: float
+    """Predicted for all gradients on an otherwise idle network."""
+    buckets: str
+
+
+class ClosedForms(Record):
+    """Ideal schedules, with no cost per message."""
+
+    serial_ms: float
+    barrier_ms: float
+    optimal_ms: float
+    """With the scenario's buckets."""
+    optimal_by_layer_ms: float
+    """No schedule that computes the same update is faster."""
+
+
+class Interval(Record):
+    median: float
+    low: float | None
+    high: float | None
+    over: Literal["repeats", "iterations"]
+    """What the 95% interval is taken over. A single repeat has only its iterations."""
+
+
+class PolicyVerdict(Record):
+    outcome: Outcome | None
+    """None for a control."""
+    reason: str | None = None
+    """Why it is inconclusive."""
+    share: float | None = None
+    share_low: float | None = None
+    share_high: float | None = None
+    share_from_serial: float | None = None
+    handoff_ms: float | None = None
+    queue_ms: float | None = None
+    queue_adds_nothing: bool | None = None
+    predicted_share: float | None = None
+    predicted_share_25mib: float | None = None
+
+
+class Verdict(Record):
+    rival: str | None
+    rival_gain: float | None
+    """The share of the baseline's iteration time that the rival saves."""
+    policies: dict[str, PolicyVerdict]
+    sentences: tuple[str, ...]
+
+
+class PolicyPrediction(Record):
+    name: str
+    role: PolicyRole
+    knows: tuple[str, ...]
+    lossless: bool
+    predicted_ms: float
+    predicted_25mib_ms: float
+    idealised: tuple[str, ...]
+    """What the prediction assumes."""
+    plan: dict[str, JsonValue]
+
+
+class Prediction(Record):
+    """What the model says. Nothing in it was measured."""
+
+    format: Literal[1] = 1
+    kind: Literal["predict"] = "predict"
+    workload: WorkloadSummary
+    closed_forms: ClosedForms
+    policies: tuple[PolicyPrediction, ...]
+    verdict: Verdict
+    scenario: Scenario
+
+
+class Evidence(Record):
+    """What the trust checks saw. Each is a share, unless its name says otherwise."""
+
+    cpu_busy: float
+    cpu_saturated: float
+    cpu_steal: float
+    capacity_used: float
+    timers_late: float
+    collective_cost: float
+    packet_grain: float
+    bytes_low: float
+    bytes_high: float
+    unranked: float
+    drops: int
+    updates_checked: int
+    rank_private_bytes: int
+
+
+class JobRun(Record):
+    name: str
+    iterations_ms: tuple[float, ...]
+    updates_per_s: float
+    timelines: tuple[str, ...] = ()
+    """One for each rank, relative to the result's folder."""
+
+
+class Run(Record):
+    """One repeat of one policy."""
+
+    policy: str
+    repeat: int
+    position: int
+    """In the order in which all runs were made."""
+    scaling: Scaling
+    jobs: tuple[JobRun, ...]
+    doubts: tuple[str, ...]
+    evidence: Evidence
+    lane_order: tuple[int, ...]
+    """In which the lanes were connected."""
+    queues: dict[str, TreeState]
+    """By port, as read back from the kernel, and so scaled."""
+
+
+class JobResult(Record):
+    name: str
+    predicted_ms: float
+    iteration_ms: Interval | None
+    updates_per_s: float | None
+
+
+class PolicyResult(PolicyPrediction):
+    iteration_ms: Interval | None
+    updates_per_s: float | None
+    speedup: float | None
+    trusted: bool
+    doubts: tuple[str, ...]
+    jobs: tuple[JobResult, ...]
+    """The fields above describe the first."""
+    runs: tuple[Run, ...]
+
+
+class Calibration(Record):
+    """This machine's own speed with the scenario's number of ranks, in real time and bytes."""
+
+    collective_s: float
+    capacity_bytes_per_s: float
+
+
+class Machine(Record):
+    kernel: str
+    processor: str
+    cores: int
+    memory_bytes: int
+    versions: dict[str, str]
+
+
+class Result(Record):
+    """A measured comparison."""
+
+    format: Literal[1] = 1
+    kind: Literal["compare"] = "compare"
+    status: Status
+    error: str | None = None
+    started: str
+    folder: str = Field(default="", exclude=True)
+    """Where it is stored. It is not part of the file, which may be moved."""
+    workload: WorkloadSummary
+    closed_forms: ClosedForms
+    speedup_over: str
+    policies: tuple[PolicyResult, ...]
+    verdict: Verdict
+    scaling: Scaling
+    discarded: tuple[Run, ...]
+    """Runs that were replaced by a retry. No figure rests on them."""
+    tcp: dict[str, dict[str, str]]
+    """By host, as read back from the kernel, and so scaled."""
+    calibration: Calibration
+    machine: Machine
+    setup_s: float
+    wall_s: float
+    scenario: Scenario

@@ -1,0 +1,97 @@
+"""The verdict in plain sentences."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from testbed.results.format import PolicyVerdict
+from testbed.results.statistics import TIE
+
+
+@dataclass(frozen=True, kw_only=True)
+class Findings:
+    baseline: str | None
+    rival: str | None
+    gain: float | None
+    gap: str | None
+    verdicts: dict[str, PolicyVerdict]
+    handoffs: dict[str, str | None]
+    """For each policy, the one with its scheduler over FIFO."""
+    hinted: set[str]
+    on_lanes: set[str]
+    buckets: str
+    repeats: int | None
+    """None if all is predicted."""
+
+
+def narrate(findings: Findings) -> tuple[str, ...]:
+    return tuple(_sentences(findings))
+
+
+def _sentences(findings: Findings) -> Iterator[str]:
+    if findings.gain is None:
+        yield f"No verdict: {findings.gap}."
+        return
+    networks = {name: verdict for name, verdict in findings.verdicts.items() if verdict.outcome}
+    rival = f"{'In the model, the' if findings.repeats is None else 'The'} rival, {findings.rival},"
+    if findings.gain < TIE:
+        yield (
+            f"Nothing to gain. {rival} saves under {TIE:.0%} of {findings.baseline}'s iteration time "
+            f"({findings.gain:.1%}), so there is no gain for the network to share."
+        )
+    else:
+        yield f"{rival} saves {findings.gain:.1%} of {findings.baseline}'s iteration time."
+        for name, verdict in networks.items():
+            yield _outcome(name, verdict, findings)
+        controls = [
+            f"{name} gets {_percent(verdict.share)}"
+            for name, verdict in findings.verdicts.items()
+            if not verdict.outcome and verdict.share is not None
+        ]
+        if controls:
+            yield f"Of the controls, {' and '.join(controls)}."
+        if findings.on_lanes & networks.keys():
+            yield (
+                "A queue alone is not enough: the application must give each bucket its own connection "
+                "(a lane), and wait layer by layer in place of a barrier."
+            )
+    if networks:
+        yield _buckets(networks, findings.buckets)
+    if findings.repeats == 1:
+        yield "With one repeat, the intervals cover only one set of connections, and are too narrow to publish."
+    yield "This covers gloo over TCP. RDMA bypasses these queues."
+
+
+def _outcome(name: str, verdict: PolicyVerdict, findings: Findings) -> str:
+    if verdict.share is None:
+        return f"{name}: inconclusive, as {verdict.reason}."
+    notes = []
+    if findings.repeats and verdict.share_low is not None:
+        notes.append(f"{_percent(verdict.share_low)} to {_percent(verdict.share_high)}")
+    if verdict.share_from_serial is not None:
+        notes.append(f"{_percent(verdict.share_from_serial)} counted from serial")
+    text = f"{name}: {verdict.outcome}{f', as {verdict.reason}' if verdict.reason else ''}. "
+    text += f"{'With hints about' if name in findings.hinted else 'Without knowing'} the model it gets "
+    text += f"{_percent(verdict.share)} of that gain" + (f" ({'; '.join(notes)})." if notes else ".")
+    if verdict.handoff_ms is not None and verdict.queue_ms is not None:
+        text += f" The hand-off ({findings.handoffs[name]}) {_saves(verdict.handoff_ms)}"
+        text += f", and the queue {_saves(verdict.queue_ms)}"
+        text += ": it adds nothing to TCP's own sharing." if verdict.queue_adds_nothing else "."
+    return text
+
+
+def _buckets(networks: dict[str, PolicyVerdict], buckets: str) -> str:
+    shares = [
+        f"{_percent(verdict.predicted_share_25mib)} for {name}"
+        for name, verdict in networks.items()
+        if verdict.predicted_share_25mib is not None
+    ]
+    predicted = f"a share of {' and '.join(shares)}" if shares else "nothing to gain"
+    return f"This is with {buckets}. With DDP's 25 MiB buckets the model predicts {predicted}."
+
+
+def _percent(share: float | None) -> str:
+    return f"{share:z.0%}"
+
+
+def _saves(saved_ms: float) -> str:
+    return f"{'saves' if saved_ms > -0.05 else 'costs'} {abs(saved_ms):.1f} ms"

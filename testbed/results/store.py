@@ -1,0 +1,124 @@
+"""A result's folder: claimed once, and written so that a reader never sees half a file."""
+
+import itertools
+import json
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Self
+
+from pydantic import ValidationError
+
+from testbed.errors import InputError, RunError
+from testbed.results.format import FORMAT, Prediction, Result
+from testbed.results.trace import trace
+from testbed.spec.timeline import Timeline
+
+RESULT = "result.json"
+_TIMELINES = "timelines"
+
+
+class ResultFolder:
+    """Entering claims it. Leaving without a result gives it up, and removes what was made for it."""
+
+    def __init__(self, out: str | os.PathLike[str] | None, name: str) -> None:
+        self._chosen = out is not None
+        stamp = time.strftime("%Y%m%d-%H%M%S")
+        self.path = Path("results", f"{stamp}-{_slug(name)}") if out is None else Path(out).expanduser()
+        self._made: list[Path] = []
+
+    def __enter__(self) -> Self:
+        first = self.path
+        try:
+            for attempt in itertools.count(2):
+                if self._claim():
+                    break
+                if self._chosen:
+                    raise InputError(f"{self.path} already holds a result, which is kept: choose another --out")
+                self.path = first.with_name(f"{first.name}-{attempt}")
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot store a result in {self.path}: {error}. Choose another --out") from None
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(OSError):
+            if not (self.path / RESULT).exists():
+                shutil.rmtree(self.path / _TIMELINES)
+                for folder in self._made:
+                    folder.rmdir()
+
+    def save(self, result: Result | Prediction) -> None:
+        self._write(RESULT, to_json(result))
+
+    def save_timelines(self, position: int, policy: str, repeat: int, timelines: Sequence[Timeline]) -> list[str]:
+        names = []
+        for rank, timeline in enumerate(timelines):
+            names.append(f"{_TIMELINES}/{position:02}-{_slug(policy)}-repeat{repeat}-rank{rank}.json")
+            self._write(names[-1], json.dumps(trace(timeline, rank, f"{policy}, rank {rank}")))
+        return names
+
+    def _claim(self) -> bool:
+        """Of two runs that want one folder, only one can make the folder for the timelines."""
+        if os.path.lexists(self.path / RESULT):
+            return False
+        self._made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            (self.path / _TIMELINES).mkdir()
+        except FileExistsError:
+            return False
+        return True
+
+    def _write(self, name: str, text: str) -> None:
+        with _removed_after(self.path / _TIMELINES / ".partial") as partial:
+            try:
+                with partial.open("w", encoding="utf-8") as file:
+                    file.write(text + "\n")
+                    if name == RESULT:
+                        file.flush()
+                        os.fsync(file.fileno())
+                partial.replace(self.path / name)
+            except OSError as error:
+                raise RunError(f"cannot write {self.path / name}: {error.strerror}") from None
+
+
+def to_json(result: Result | Prediction) -> str:
+    return json.dumps(result.model_dump(mode="json"), indent=1)
+
+
+def load(path: str | os.PathLike[str]) -> Result | Prediction:
+    file = Path(path, RESULT) if Path(path).is_dir() else Path(path)
+    try:
+        data = json.loads(file.read_bytes())
+    except OSError as error:
+        raise InputError(f"{file}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file} is damaged, or no result: {error}") from None
+    version = data.get("format") if isinstance(data, dict) else None
+    if not isinstance(version, int):
+        raise InputError(f"{file} is no result: it has no format version")
+    if version > FORMAT:
+        raise InputError(f"{file} has format {version}, and this release reads up to {FORMAT}: upgrade it")
+    try:
+        if data.get("kind") == "predict":
+            return Prediction.model_validate(data)
+        return Result.model_validate({**data, "folder": str(file.parent)})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(f"{file} is damaged: {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
+
+
+@contextmanager
+def _removed_after(path: Path) -> Iterator[Path]:
+    try:
+        yield path
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def _slug(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:60]

@@ -1,0 +1,129 @@
+"""Judge each network policy against the rival. docs/verdict.md gives the rules."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from testbed.results.format import Outcome, PolicyPrediction, PolicyVerdict, Verdict
+from testbed.results.sentences import Findings, narrate
+from testbed.results.statistics import Estimate, is_tie, share, share_interval
+from testbed.spec.scenario import Choice, Policy
+
+_FIFO = Choice(name="fifo")
+
+
+@dataclass(frozen=True)
+class Cast:
+    """The policies that others are measured against, found by what they do and not by their names."""
+
+    policies: Sequence[Policy]
+
+    def over_fifo(self, scheduler: Choice) -> str | None:
+        plain = (policy.name for policy in self.policies if (policy.scheduler, policy.queue) == (scheduler, _FIFO))
+        return next(plain, None)
+
+    @property
+    def baseline(self) -> str | None:
+        return self.over_fifo(Choice(name="overlap"))
+
+    @property
+    def serial(self) -> str | None:
+        return self.over_fifo(Choice(name="serial"))
+
+    @property
+    def rivals(self) -> list[str]:
+        return [policy.name for policy in self.policies if policy.role == "application" and policy.lossless]
+
+    @property
+    def judged(self) -> list[Policy]:
+        return [policy for policy in self.policies if policy.role in ("network", "control") and policy.lossless]
+
+
+def judge(
+    policies: Sequence[Policy],
+    predictions: Sequence[PolicyPrediction],
+    times: Mapping[str, Estimate],
+    *,
+    buckets: str,
+    repeats: int | None,
+) -> Verdict:
+    """`times` holds the trusted policies only. `repeats` is None if they are predictions."""
+    cast = Cast(policies)
+    gap = _gap(cast, times)
+    timed = [name for name in cast.rivals if name in times] or cast.rivals
+    rival = min(timed, key=lambda name: times.get(name, Estimate(0)).value, default=None)
+    predicted = {policy.name: policy.predicted_ms for policy in predictions}
+    predicted_25mib = {policy.name: policy.predicted_25mib_ms for policy in predictions}
+    verdicts = {}
+    for policy in cast.judged:
+        problem = gap or (None if policy.name in times else "its own run is untrusted or missing")
+        if problem or not (rival and cast.baseline):
+            verdict = PolicyVerdict(outcome="inconclusive", reason=problem)
+        else:
+            verdict = _judge(policy, cast, times, times[cast.baseline], times[rival])
+        changes: dict[str, object] = {
+            "predicted_share": _predicted_share(policy.name, cast, predicted),
+            "predicted_share_25mib": _predicted_share(policy.name, cast, predicted_25mib),
+        }
+        if policy.role == "control":
+            changes.update(outcome=None, reason=None)
+        verdicts[policy.name] = verdict.model_copy(update=changes)
+    gain = None if gap or not (rival and cast.baseline) else 1 - times[rival].value / times[cast.baseline].value
+    findings = Findings(
+        baseline=cast.baseline,
+        rival=rival,
+        gain=gain,
+        gap=gap,
+        verdicts=verdicts,
+        handoffs={policy.name: cast.over_fifo(policy.scheduler) for policy in cast.judged},
+        hinted={policy.name for policy in policies if policy.knows},
+        on_lanes={policy.name for policy in policies if policy.scheduler.name == "lanes"},
+        buckets=buckets,
+        repeats=repeats,
+    )
+    return Verdict(rival=rival, rival_gain=gain, policies=verdicts, sentences=narrate(findings))
+
+
+def _gap(cast: Cast, times: Mapping[str, Estimate]) -> str | None:
+    """What keeps every policy from an outcome."""
+    if cast.baseline is None:
+        return "the baseline, overlap, is not among the policies"
+    if not cast.rivals:
+        return "no rival, such as app-priority, is among the policies"
+    # Without every rival's time, the fastest is not known.
+    if absent := [name for name in (cast.baseline, *cast.rivals) if name not in times]:
+        return f"{' and '.join(absent)} {'is' if len(absent) == 1 else 'are'} untrusted or missing"
+    return None
+
+
+def _judge(
+    policy: Policy, cast: Cast, times: Mapping[str, Estimate], baseline: Estimate, rival: Estimate
+) -> PolicyVerdict:
+    own = times[policy.name]
+    part = share(baseline.value, own.value, rival.value)
+    if part is None:
+        return PolicyVerdict(outcome="nothing-to-gain")
+    low, high = share_interval(baseline, own, rival) or (None, None)
+    outcome: Outcome = "supported" if part > 0.5 else "refuted"
+    reason = None
+    if low is None or high is None or low <= 0.5 <= high:
+        outcome, reason = "inconclusive", "its interval spans one half"
+    serial = times.get(cast.serial or "")
+    handoff = times.get(cast.over_fifo(policy.scheduler) or "")
+    return PolicyVerdict(
+        outcome=outcome,
+        reason=reason,
+        share=part,
+        share_low=low,
+        share_high=high,
+        share_from_serial=share(serial.value, own.value, rival.value) if serial else None,
+        handoff_ms=baseline.value - handoff.value if handoff else None,
+        queue_ms=handoff.value - own.value if handoff else None,
+        queue_adds_nothing=own.value > handoff.value or is_tie(own.value, handoff.value) if handoff else None,
+    )
+
+
+def _predicted_share(name: str, cast: Cast, predicted_ms: Mapping[str, float]) -> float | None:
+    if cast.baseline is None or not cast.rivals:
+        return None
+    rival_ms = min(predicted_ms[rival] for rival in cast.rivals)
+    return share(predicted_ms[cast.baseline], predicted_ms[name], rival_ms)

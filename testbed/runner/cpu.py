@@ -1,0 +1,47 @@
+"""Sample how busy the machine is."""
+
+import itertools
+import os
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from testbed.runner.trial import CpuUse
+
+WINDOW_S = 0.1
+
+
+class _Sample(NamedTuple):
+    at: float
+    idle_s: float
+    steal_s: float
+
+
+class CpuMeter:
+    """Counts idle time, which the kernel measures exactly. Busy time is only sampled at its ticks."""
+
+    def __init__(self) -> None:
+        self._cores = {f"cpu{core}" for core in os.sched_getaffinity(0)}
+        self._samples = [self._read()]
+
+    def sample(self) -> None:
+        if time.monotonic() - self._samples[-1].at >= WINDOW_S:
+            self._samples.append(self._read())
+
+    def finish(self) -> CpuUse:
+        samples, last = self._samples, self._read()
+        if last.at - samples[-1].at >= WINDOW_S / 2:  # in less, the counters' steps of 10 ms dominate
+            samples.append(last)
+        busy = [
+            max(0.0, 1 - (after.idle_s - before.idle_s) / (after.at - before.at))
+            for before, after in itertools.pairwise(samples)
+        ]
+        steal = (last.steal_s - samples[0].steal_s) / max(last.at - samples[0].at, WINDOW_S)
+        return CpuUse(cores=len(self._cores), busy=[round(share, 3) for share in busy], steal=steal)
+
+    def _read(self) -> _Sample:
+        rows = [line.split() for line in Path("/proc/stat").read_text().splitlines()]
+        ours = [row for row in rows if row[0] in self._cores] or [row for row in rows[1:] if "cpu" in row[0]]
+        ticks = os.sysconf("SC_CLK_TCK") * len(ours)
+        idle = sum(int(row[4]) + int(row[5]) for row in ours)
+        return _Sample(time.monotonic(), idle / ticks, sum(int(row[8]) for row in ours) / ticks)

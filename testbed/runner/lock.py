@@ -1,0 +1,30 @@
+"""One emulation at a time on a machine, since two would spoil each other's timing."""
+
+import errno
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+# An abstract socket's name is open to every user, and goes with its holder however that ends.
+_NAME = "\0allreduce-testbed"
+
+
+@contextmanager
+def machine_lock(say: Callable[[str], None]) -> Iterator[None]:
+    with socket.socket(socket.AF_UNIX) as holder:
+        if not _take(holder):
+            say("Another emulation is running on this machine. Waiting for it to end.")
+            while not _take(holder):
+                time.sleep(0.2)
+        yield
+
+
+def _take(holder: socket.socket) -> bool:
+    try:
+        holder.bind(_NAME)
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise
+        return False
+    return True

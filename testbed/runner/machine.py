@@ -1,0 +1,42 @@
+"""Facts about this machine and this installation."""
+
+import os
+import platform
+import re
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+from testbed.results.format import Machine
+
+PACKAGES = ("allreduce-testbed", "torch", "mininet", "pyroute2", "numpy", "scipy", "pydantic")
+
+
+def describe_machine() -> Machine:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return Machine(
+        kernel=platform.release(),
+        processor=model[1] if model else platform.machine(),
+        cores=len(os.sched_getaffinity(0)),
+        memory_bytes=_meminfo("MemTotal"),
+        versions={"python": platform.python_version(), **{name: version(name) or "none" for name in PACKAGES}},
+    )
+
+
+def version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def free_memory_bytes() -> int:
+    free = _meminfo("MemAvailable")
+    with suppress(OSError, ValueError):  # a container's limit, if there is one
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free
+
+
+def _meminfo(key: str) -> int:
+    fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
+    return 1024 * int(fields[key].split()[0])

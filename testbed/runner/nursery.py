@@ -1,0 +1,85 @@
+"""A process that imports torch once, and forks the ranks, which then share its memory."""
+
+import gc
+import json
+import os
+import signal
+import socket
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+from testbed import linux
+from testbed.errors import RunError
+from testbed.runner.channel import Channel
+
+
+class Nursery:
+    """Make it before Mininet is imported or a thread is started: the ranks inherit neither."""
+
+    def __init__(self, *, close: Sequence[int]) -> None:
+        self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        if os.fork() == 0:
+            for descriptor in (self._socket.detach(), *close):
+                os.close(descriptor)
+            _serve(theirs)
+        theirs.close()
+
+    def wait_until_ready(self) -> None:
+        self._ask({"kind": "ping"})
+
+    def spawn(self, rank: int, folder: Path, namespace: str, interface: str, descriptor: int) -> int:
+        """Start a rank that talks on this descriptor, and return its process id."""
+        arguments = {"rank": rank, "folder": str(folder), "namespace": namespace, "interface": interface}
+        return self._ask({"kind": "spawn", **arguments}, [descriptor])
+
+    def end(self, pid: int) -> int:
+        """Kill a rank if it still runs, and return its exit code."""
+        return self._ask({"kind": "end", "pid": pid})
+
+    def _ask(self, request: dict[str, object], descriptors: Sequence[int] = ()) -> int:
+        try:
+            socket.send_fds(self._socket, [json.dumps(request).encode()], descriptors)
+            return int(self._socket.recv(64))
+        except (OSError, ValueError) as error:
+            raise RunError("the process that starts the ranks has died") from error
+
+
+def _serve(requests: socket.socket) -> NoReturn:
+    try:
+        linux.name_process("testbed-nursery")
+        linux.keep_one_heap()
+        os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
+        from testbed.runner import rank, trial
+
+        for record in (trial.Trial, trial.RankReport):
+            record.model_rebuild(force=True)  # here once, and not in every rank
+        gc.freeze()  # or each rank's collector would write to, and so copy, the shared pages
+        while True:
+            data, descriptors, _, _ = socket.recv_fds(requests, 2**16, 1)
+            if not data:
+                break
+            request, answer = json.loads(data), 0
+            if request["kind"] == "spawn":
+                if (answer := os.fork()) == 0:
+                    requests.close()
+                    _be_rank(rank.run, request, Channel(descriptors[0], descriptors[0]))
+                os.close(descriptors[0])
+            elif request["kind"] == "end":
+                os.kill(request["pid"], signal.SIGKILL)
+                answer = os.waitstatus_to_exitcode(os.waitpid(request["pid"], 0)[1])
+            requests.send(str(answer).encode())
+    except Exception:  # noqa: BLE001 - it must never return into its parent's code
+        traceback.print_exc()
+    os._exit(1)
+
+
+def _be_rank(run: Any, request: dict[str, Any], channel: Channel) -> NoReturn:
+    try:
+        run(request["rank"], Path(request["folder"]), request["namespace"], request["interface"], channel)
+    except Exception as error:  # noqa: BLE001 - the watchdog reports it
+        with suppress(OSError):
+            channel.send("error", text=f"{type(error).__name__}: {error}")
+    os._exit(1)

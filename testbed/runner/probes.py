@@ -1,0 +1,97 @@
+"""Try each kernel feature that the emulation needs. This is inside the sandbox."""
+
+import os
+import shutil
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import closing
+
+from pyroute2 import IPRoute
+
+from testbed import linux
+from testbed.errors import MachineError
+from testbed.queues.htb import open_htb
+from testbed.queues.sniffer import Sniffer
+from testbed.queues.tree import Flow, Leaf, Shaper
+from testbed.runner.features import FEATURES
+
+_SHAPER = Shaper(rate_bps=1e9, buffer_bytes=2**20)
+
+
+def probe_all() -> dict[str, str | None]:
+    """For each feature, what went wrong, or None."""
+    failures: dict[str, str | None] = {}
+
+    def attempt(feature: str, probe: Callable[[], None]) -> None:
+        try:
+            linux.unshare(linux.CLONE_NEWNET)  # of this thread alone, and gone with it
+            probe()
+        except Exception as error:  # noqa: BLE001 - any failure is the finding
+            failures[feature] = str(error) or repr(error)
+        else:
+            failures[feature] = None
+
+    for item in _PROBES.items():
+        thread = threading.Thread(target=attempt, args=item)
+        thread.start()
+        thread.join()
+    return failures
+
+
+def require_features() -> None:
+    for feature, failure in probe_all().items():
+        if failure:
+            raise MachineError(f"this machine lacks {feature} ({failure}). {FEATURES[feature]}")
+
+
+def _link(**options: object) -> None:
+    with IPRoute(groups=0) as netlink:
+        netlink.link("add", ifname="probe", **options)
+
+
+def _htb() -> None:
+    with open_htb("lo") as htb:
+        htb.create(_SHAPER)
+
+
+def _u32() -> None:
+    default = Leaf(flow=None, level=0)
+    with open_htb("lo") as htb:
+        htb.create(_SHAPER)
+        htb.update(_SHAPER, [default], [default, Leaf(flow=Flow("127.0.0.1", 1, "127.0.0.1", 2), level=1)])
+
+
+def _packet_socket() -> None:
+    with closing(Sniffer("lo")):
+        pass
+
+
+def _reno() -> None:
+    with socket.socket() as connection:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+    with open("/proc/sys/net/ipv4/tcp_limit_output_bytes", "w") as setting:  # noqa: PTH123
+        setting.write("65536")
+
+
+def _batch() -> None:
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def _shell() -> None:
+    if missing := [program for program in ("bash", "env", "grep", "stty") if not shutil.which(program)]:
+        raise FileNotFoundError(f"not on PATH: {', '.join(missing)}")
+    for descriptor in os.openpty():
+        os.close(descriptor)
+
+
+_PROBES: dict[str, Callable[[], None]] = {
+    "veth links": lambda: _link(kind="veth", peer="peer"),
+    "bridges": lambda: _link(kind="bridge"),
+    "HTB queues": _htb,
+    "u32 filters": _u32,
+    "packet sockets": _packet_socket,
+    "TCP settings per host": _reno,
+    "batch scheduling": _batch,
+    "shells for Mininet's nodes": _shell,
+}

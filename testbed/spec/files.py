@@ -1,0 +1,110 @@
+"""What users may write in scenario, topology and policy files, and as flags."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator
+
+from testbed.spec import limits
+from testbed.spec.base import Record
+from testbed.spec.fields import BucketRule, Delay, Flops, Rate, Size
+from testbed.spec.scenario import PolicyRole
+
+DEFAULT_POLICIES = ("serial", "overlap", "overlap-fair", "lanes", "net-fair", "net-newest", "app-priority")
+
+Workers = Annotated[int, Field(ge=2, le=limits.MAX_WORKERS, strict=True)]
+Batch = Annotated[int, Field(ge=1, le=limits.MAX_BATCH, strict=True)]
+Iterations = Annotated[int, Field(ge=1, le=limits.MAX_ITERATIONS, strict=True)]
+Repeats = Annotated[int, Field(ge=1, le=limits.MAX_REPEATS, strict=True)]
+Seed = Annotated[int, Field(ge=0, lt=2**53, strict=True)]
+Slow = Annotated[float, Field(ge=limits.MIN_SLOW, le=limits.MAX_SCALE, strict=True)]
+Thin = Annotated[float, Field(ge=1, le=limits.MAX_SCALE, strict=True)]
+
+
+def _short_for(key: str) -> BeforeValidator:
+    """Let a bare name stand for a table with only this key."""
+    return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
+
+
+class ChoiceTable(Record):
+    """The keys beside `name` are settings, which the scheduler or the queue checks."""
+
+    model_config = ConfigDict(extra="allow")
+    name: str
+
+
+class PolicyFile(Record):
+    description: str = ""
+    role: PolicyRole | None = None
+    scheduler: Annotated[ChoiceTable, _short_for("name")]
+    queue: Annotated[ChoiceTable, _short_for("name")]
+
+
+class TopologyFile(Record):
+    description: str = ""
+    kind: Literal["star"]
+    rate: Rate
+    delay: Delay = 0.0
+
+
+class TopologyTable(Record):
+    preset: str = "star"
+    rate: Rate | None = None
+    delay: Delay | None = None
+
+
+class JobTable(Record):
+    name: str = "job"
+    workload: str = "vgg16"
+    workers: Workers = 4
+    buckets: BucketRule = "default"
+    device_speed: Flops | None = None
+    batch: Batch | None = None
+
+
+class TcpTable(Record):
+    congestion_control: Literal["reno", "cubic", "bbr"] = "reno"
+    backlog: Annotated[Size, Field(le=2**30)] = 2**20
+
+
+class RunTable(Record):
+    iterations: Iterations = 3
+    warmup: Iterations = 1
+    repeats: Repeats = 3
+    seed: Seed | None = None
+    slow: Slow | None = None
+    thin: Thin | None = None
+
+
+class ScenarioFile(Record):
+    description: str = ""
+    policies: list[str] = Field(default_factory=lambda: list(DEFAULT_POLICIES), min_length=1)
+    jobs: list[JobTable] = Field(default_factory=lambda: [JobTable()], min_length=1)
+    topology: Annotated[TopologyTable, _short_for("preset")] = Field(default_factory=TopologyTable)
+    tcp: TcpTable = Field(default_factory=TcpTable)
+    run: RunTable = Field(default_factory=RunTable)
+
+    @field_validator("jobs", mode="before")
+    @classmethod
+    def _one_job(cls, jobs: Any) -> Any:
+        if isinstance(jobs, list) and len(jobs) > 1:
+            raise ValueError("a scenario runs one job")
+        return [jobs] if isinstance(jobs, dict) else jobs
+
+
+class Flags(Record):
+    """Each overrides the scenario file's key of the same name."""
+
+    workload: str | None = None
+    workers: Workers | None = None
+    buckets: BucketRule | None = None
+    device_speed: Flops | None = None
+    batch: Batch | None = None
+    topology: str | None = None
+    rate: Rate | None = None
+    delay: Delay | None = None
+    policies: list[str] | None = Field(default=None, min_length=1)
+    iterations: Iterations | None = None
+    repeats: Repeats | None = None
+    seed: Seed | None = None
+    slow: Slow | None = None
+    thin: Thin | None = None
