@@ -32,6 +32,11 @@ def mount(source: str, target: str, filesystem: str, flags: int) -> None:
     _call("mount", source.encode(), target.encode(), filesystem.encode(), ctypes.c_ulong(flags), None)
 
 
+def set_socket_option(descriptor: int, level: int, option: int, value: bytes) -> None:
+    """Unlike the socket's own method, this lets other threads run while the kernel waits."""
+    _call("setsockopt", descriptor, level, option, value, len(value))
+
+
 def die_with_parent() -> None:
     _call("prctl", _PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 

@@ -3,9 +3,9 @@
 import os
 import select
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from typing import Self
 
 from testbed.errors import RunError
 from testbed.linux import in_network
@@ -16,10 +16,11 @@ from testbed.queues.tree import Counters, Leaf, Shaper, TreeState
 
 QUIET_S = 0.05
 """The tree is rebuilt once no new flow has appeared for this long, since every flow shifts the levels."""
+_AT_ONCE = 16
 
 
 class Attachment:
-    """Entering installs the tree and starts the watcher; leaving removes both."""
+    """Starting installs the tree and begins to watch; stopping undoes both."""
 
     def __init__(self, queue: Queue, shaper: Shaper, interface: str, namespace: str) -> None:
         self._queue = queue
@@ -32,7 +33,7 @@ class Attachment:
         self.failure: str | None = None
         """Why the watcher stopped early, if it did. The port then still carries traffic, unranked."""
 
-    def __enter__(self) -> Self:
+    def start(self) -> None:
         with ExitStack() as cleanup:
             with self._htb() as htb:
                 htb.create(self._shaper)
@@ -48,9 +49,8 @@ class Attachment:
                 cleanup.callback(watcher.join)
                 cleanup.callback(os.eventfd_write, stop, 1)
             self._cleanup = cleanup.pop_all()
-        return self
 
-    def __exit__(self, *_: object) -> None:
+    def stop(self) -> None:
         self._cleanup.close()
 
     @property
@@ -106,3 +106,15 @@ class Attachment:
         with self._htb() as htb:
             htb.update(self._shaper, self._leaves, leaves)
         self._leaves = leaves
+
+
+@contextmanager
+def attached(attachments: Collection[Attachment]) -> Iterator[None]:
+    """Start and stop them side by side: the kernel waits some 20 ms to open or close each watcher's socket."""
+    try:
+        with ThreadPoolExecutor(_AT_ONCE) as pool:
+            list(pool.map(Attachment.start, attachments))
+        yield
+    finally:
+        with ThreadPoolExecutor(_AT_ONCE) as pool:
+            list(pool.map(Attachment.stop, attachments))

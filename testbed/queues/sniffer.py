@@ -10,6 +10,7 @@ import os
 import socket
 import struct
 
+from testbed import linux
 from testbed.errors import RunError
 from testbed.queues.tree import Flow
 
@@ -45,7 +46,7 @@ class Sniffer:
             self._socket.setsockopt(_SOL_PACKET, _PACKET_VERSION, _TPACKET_V2)
             size = _FRAMES * _FRAME_BYTES
             layout = struct.pack("IIII", mmap.PAGESIZE, size // mmap.PAGESIZE, _FRAME_BYTES, _FRAMES)
-            self._socket.setsockopt(_SOL_PACKET, _PACKET_RX_RING, layout)
+            linux.set_socket_option(self._socket.fileno(), _SOL_PACKET, _PACKET_RX_RING, layout)
             self._socket.bind((interface, _ETH_P_ALL))
             self._ring = mmap.mmap(self._socket.fileno(), size)
         except OSError:

@@ -10,7 +10,7 @@ from testbed.network import tcp
 from testbed.network.build import build
 from testbed.network.sandbox import SCRATCH
 from testbed.queues import make_queue
-from testbed.queues.attachment import Attachment
+from testbed.queues.attachment import Attachment, attached
 from testbed.queues.tree import Shaper
 from testbed.runner.cpu import CpuMeter
 from testbed.runner.nursery import Nursery
@@ -33,7 +33,8 @@ class Stage:
             folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=SCRATCH)))
             (folder / "trial.json").write_text(trial.model_dump_json())
             settings = {host.name: tcp.configure(host, trial.tcp, trial.scaling) for host in self._network.hosts}
-            queues = self._attach_queues(trial, cleanup)
+            queues = self._queues(trial)
+            cleanup.enter_context(attached(queues.values()))
             ranks = cleanup.enter_context(Watchdog(self._nursery, trial.stall_s))
             for name in trial.hosts:
                 host = self._network[name]
@@ -71,7 +72,7 @@ class Stage:
             ]
             return TrialReport(ranks=reports, ports=ports, tcp=settings, cpu=cpu, timed_s=timed_s)
 
-    def _attach_queues(self, trial: Trial, cleanup: ExitStack) -> dict[str, Attachment]:
+    def _queues(self, trial: Trial) -> dict[str, Attachment]:
         queue, queues = make_queue(trial.queue), {}
         for port in self._topology.ports:
             buffer = port.link.buffer_bytes
@@ -80,7 +81,7 @@ class Stage:
                 buffer_bytes=_DEEP_BYTES if buffer is None else round(buffer / trial.scaling.thin),
             )
             namespace = self._network[port.node].namespace
-            queues[port.name] = cleanup.enter_context(Attachment(queue, shaper, port.interface, namespace))
+            queues[port.name] = Attachment(queue, shaper, port.interface, namespace)
         return queues
 
 

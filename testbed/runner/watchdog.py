@@ -1,5 +1,6 @@
 """Start a trial's ranks, step them through it together, and name the one that dies or hangs."""
 
+import os
 import select
 import signal
 import socket
@@ -46,6 +47,8 @@ class Watchdog:
         return self
 
     def __exit__(self, *_: object) -> None:
+        for rank in self._ranks:
+            os.kill(rank.pid, signal.SIGKILL)  # all first, so that they free their memory side by side
         while self._ranks:
             self._end(self._ranks[-1])
 

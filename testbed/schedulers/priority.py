@@ -20,7 +20,7 @@ from testbed.spec.units import format_size
 
 # An urgent piece waits for at most one other, so a piece's time bounds the loss against the optimum.
 # Each piece also has a start-up cost, which the other piece in flight hides only if both are long enough.
-PIECES_PER_ITERATION = 80
+PIECES_PER_ITERATION = 50
 STARTUPS_PER_PIECE = 2
 MAX_PIECES = 50_000
 
