@@ -53,8 +53,9 @@ def _serve(requests: socket.socket) -> NoReturn:
         linux.keep_one_heap()
         os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
         from testbed.runner import rank, trial
+        from testbed.spec.timeline import Timeline
 
-        for record in (trial.Trial, trial.RankReport):
+        for record in (trial.Trial, trial.RankReport, Timeline):
             record.model_rebuild(force=True)  # here once, and not in every rank
         gc.freeze()  # or each rank's collector would write to, and so copy, the shared pages
         while True:
