@@ -60,6 +60,7 @@ class PolicyVerdict(Record):
     share_low: float | None = None
     share_high: float | None = None
     share_from_serial: float | None = None
+    ties_with_rival: bool | None = None
     handoff_ms: float | None = None
     queue_ms: float | None = None
     queue_adds_nothing: bool | None = None
@@ -109,6 +110,8 @@ class Evidence(Record):
     timers_late: float
     collective_cost: float
     packet_grain: float
+    headers: float
+    real_iteration_s: float
     bytes_low: float
     bytes_high: float
     unranked: float

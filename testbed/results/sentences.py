@@ -71,11 +71,12 @@ def _outcome(name: str, verdict: PolicyVerdict, findings: Findings) -> str:
         notes.append(f"{_percent(verdict.share_from_serial)} counted from serial")
     text = f"{name}: {verdict.outcome}{f', as {verdict.reason}' if verdict.reason else ''}. "
     text += f"{'With hints about' if name in findings.hinted else 'Without knowing'} the model it gets "
-    text += f"{_percent(verdict.share)} of that gain" + (f" ({'; '.join(notes)})." if notes else ".")
+    text += f"{_percent(verdict.share)} of that gain" + (f" ({'; '.join(notes)})" if notes else "")
+    text += ", a tie with the rival." if verdict.ties_with_rival else "."
     if verdict.handoff_ms is not None and verdict.queue_ms is not None:
         text += f" The hand-off ({findings.handoffs[name]}) {_saves(verdict.handoff_ms)}"
-        text += f", and the queue {_saves(verdict.queue_ms)}"
-        text += ": it adds nothing to TCP's own sharing." if verdict.queue_adds_nothing else "."
+        text += f" and the queue {_saves(verdict.queue_ms)}"
+        text += ", so the queue adds nothing to TCP's own sharing." if verdict.queue_adds_nothing else "."
     return text
 
 

@@ -116,6 +116,7 @@ def _judge(
         share_low=low,
         share_high=high,
         share_from_serial=share(serial.value, own.value, rival.value) if serial else None,
+        ties_with_rival=is_tie(own.value, rival.value),
         handoff_ms=baseline.value - handoff.value if handoff else None,
         queue_ms=handoff.value - own.value if handoff else None,
         queue_adds_nothing=own.value > handoff.value or is_tie(own.value, handoff.value) if handoff else None,

@@ -20,6 +20,8 @@ MAX_CAPACITY_USED = 0.5
 MAX_LATE = 0.02
 MAX_COLLECTIVE_COST = 0.05
 MAX_PACKET_GRAIN = 0.05
+MAX_HEADERS = 0.02
+MIN_REAL_ITERATION_S = 0.05
 MIN_BYTES, MAX_BYTES = 0.99, 1.05
 MAX_UNRANKED = 0.1
 # A step of a ring: gloo's header and "ready" messages, their own headers, and ACKs.
@@ -46,7 +48,8 @@ def _gather(scenario: Scenario, trial: Trial, report: TrialReport, calibration: 
     timed = sorted(workers[0].late_s)[-trial.iterations :]
     late_s = statistics.median(max(worker.late_s[iteration] for worker in workers) for iteration in timed)
     busy = report.cpu.busy or [0.0]
-    low, high, unranked = _byte_shares(scenario, trial, report)
+    counted = _count_bytes(scenario, trial, report)
+    real_iteration_s = iteration_s * trial.scaling.slow
     return Evidence(
         cpu_busy=statistics.mean(busy),
         cpu_saturated=statistics.mean(share > SATURATED for share in busy),
@@ -55,18 +58,30 @@ def _gather(scenario: Scenario, trial: Trial, report: TrialReport, calibration: 
         timers_late=late_s / iteration_s,
         collective_cost=strain.collective_cost(workers[0].timeline, trial.scaling, calibration),
         packet_grain=strain.packet_grain(scenario, trial.scaling, trial.plan, iteration_s),
-        bytes_low=low,
-        bytes_high=high,
-        unranked=unranked,
+        # Unthinned, a real network would carry these headers too.
+        headers=counted.extra_s * (1 - 1 / trial.scaling.thin) / len(workers[0].late_s) / real_iteration_s,
+        real_iteration_s=real_iteration_s,
+        bytes_low=counted.low,
+        bytes_high=counted.high,
+        unranked=counted.unranked,
         drops=sum(port.final.drops for port in report.ports.values()),
         updates_checked=sum(rank.updates_checked for rank in report.ranks),
         rank_private_bytes=max(rank.private_bytes for rank in report.ranks),
     )
 
 
-def _byte_shares(scenario: Scenario, trial: Trial, report: TrialReport) -> tuple[float, float, float]:
-    """Over all ports: the least and the most that was counted, as shares of what the ranks' transfers should
-    have put there; and the largest share of timed data that no class of its own carried."""
+class _Bytes(NamedTuple):
+    """The worst port's counters, against what the ranks' transfers should have put there."""
+
+    low: float
+    high: float
+    unranked: float
+    """The share of timed data that no class of its own carried."""
+    extra_s: float
+    """The real time that it spent, in the whole run, on anything but full packets of data."""
+
+
+def _count_bytes(scenario: Scenario, trial: Trial, report: TrialReport) -> _Bytes:
     routes = Routes(scenario.topology, trial.hosts)
     totals: defaultdict[tuple[str, tuple[int, ...]], list[int]] = defaultdict(list)
     for number, rank in enumerate(report.ranks):
@@ -81,15 +96,16 @@ def _byte_shares(scenario: Scenario, trial: Trial, report: TrialReport) -> tuple
                 data[hop.name] += sum(sizes) * payload / trial.scaling.thin / hop.link.payload_share
                 messages[hop.name] += len(sizes) * 4 * len(members) * _STEP_BYTES
     handshakes = len(trial.plan.lanes) * len(trial.hosts) * _CONNECTION_BYTES
-    low, high, unranked = [], [], [0.0]
+    low, high, unranked, extra_s = [], [], [0.0], [0.0]
     for name, expected in data.items():
         port = report.ports[name]
         low.append(port.final.sent_bytes / expected)
         high.append(port.final.sent_bytes / (expected + messages[name] + handshakes))
+        extra_s.append((port.final.sent_bytes - expected) * 8 / port.final.rate_bps)
         if QUEUES[trial.queue.name].watches:
             stray = port.final.leaves[0].sent_bytes - port.settled.unranked_bytes - messages[name]
             unranked.append(stray / max(1, port.final.sent_bytes - port.settled.sent_bytes))
-    return min(low, default=1.0), max(high, default=1.0), max(unranked)
+    return _Bytes(min(low, default=1.0), max(high, default=1.0), max(unranked), max(extra_s))
 
 
 def _machine_doubts(seen: Evidence) -> Iterator[Doubt]:
@@ -108,6 +124,11 @@ def _machine_doubts(seen: Evidence) -> Iterator[Doubt]:
     if seen.packet_grain > MAX_PACKET_GRAIN:
         text = f"thinned this far, whole packets may delay a lane by {seen.packet_grain:.0%} of an iteration"
         yield Doubt(text, "fault")
+    if seen.headers > MAX_HEADERS:
+        yield Doubt(f"thinned this far, headers and control messages take {seen.headers:.0%} of the time", "fault")
+    if seen.real_iteration_s < MIN_REAL_ITERATION_S:
+        text = f"an iteration really took {1000 * seen.real_iteration_s:.0f} ms, too short for the shaper's bursts"
+        yield Doubt(text, "scaling")
 
 
 def _network_doubts(seen: Evidence, trial: Trial, report: TrialReport) -> Iterator[Doubt]:
