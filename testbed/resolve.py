@@ -48,7 +48,10 @@ def resolve(scenario: str | os.PathLike[str] | None, options: Mapping[str, Any])
         description="" if flags.model_fields_set & _CHANGE_THE_SUBJECT else file.description,
         jobs=(Job(name=job.name, workload=workload, ranks=ranks, buckets=job.buckets),),
         topology=topology,
-        tcp=Tcp(congestion_control=file.tcp.congestion_control, backlog_bytes=file.tcp.backlog),
+        tcp=Tcp(
+            congestion_control=file.tcp.congestion_control,
+            backlog_bytes=file.tcp.backlog or _usual_backlog(topology),
+        ),
         policies=_policies(flags.policies or file.policies, flag_source if flags.policies else source),
         run=RunSettings(**dict(run)),
     )
@@ -106,6 +109,11 @@ def _topology(file: ScenarioFile, flags: Flags, hosts: int, source: Source, plac
     # A topology that is named by a flag replaces the scenario's whole, with its rate.
     chosen = _override(named, flags) if flags.topology else _override(named, file.topology, flags)
     return star(path.stem, hosts, rate_bps=chosen.rate, delay_s=chosen.delay)
+
+
+def _usual_backlog(topology: Topology) -> int:
+    """Roughly what Linux allows a connection: 1 ms of the link, from two GSO packets up to 1 MiB."""
+    return min(max(round(min(link.rate_bps for link in topology.links) / 8000), 2**17), 2**20)
 
 
 def _policies(names: list[str], source: Source) -> tuple[Policy, ...]:

@@ -1,5 +1,6 @@
 """The `testbed` command."""
 
+import gc
 import io
 import signal
 import sys
@@ -48,6 +49,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+    gc.set_threshold(100_000)  # simulations make many objects and few cycles
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(prog_name="testbed")

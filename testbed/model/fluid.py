@@ -20,25 +20,30 @@ class Stream:
 
 def share(streams: Sequence[Stream]) -> None:
     """Set every stream's speed."""
-    route = streams[0].route
-    if route.min_s_per_byte == 0 and all(stream.route is route for stream in streams):
-        _share_one_route(streams, route)
+    if _share_one_route(streams):
         return
     free = {port: 1.0 for stream in streams for port in stream.route.port_s_per_byte}
     for level in sorted({stream.level for stream in streams}):
         _fill([stream for stream in streams if stream.level == level], free)
 
 
-def _share_one_route(streams: Sequence[Stream], route: Route) -> None:
-    """The usual case, for which `_fill` gives the same speeds more slowly."""
-    top = min(stream.level for stream in streams)
+def _share_one_route(streams: Sequence[Stream]) -> bool:
+    """The usual case, for which `_fill` gives the same speeds more slowly. False if this is not that case."""
+    route, top = streams[0].route, streams[0].level
+    if route.min_s_per_byte:
+        return False
     sharing: dict[Hashable, int] = {}
     for stream in streams:
+        if stream.route is not route:
+            return False
+        if stream.level < top:
+            top, sharing = stream.level, {}
         if stream.level == top:
             sharing[stream.connection] = sharing.get(stream.connection, 0) + 1
     each = 1 / (route.seconds_per_byte * len(sharing))
     for stream in streams:
         stream.bytes_per_s = each / sharing[stream.connection] if stream.level == top else 0.0
+    return True
 
 
 def _fill(streams: list[Stream], free: dict[str, float]) -> None:

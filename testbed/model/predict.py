@@ -43,8 +43,11 @@ class JobModel:
         alike = all(lane == plan.workers for lane in plan.lanes) and len(set(plan.roles)) == 1
         ranks = plan.workers[:1] if alike else range(len(plan.roles))
         iterations = 1 + plan.lead_in
-        programs = {rank: data_parallel(plan, rank, warmup=1, iterations=iterations) for rank in ranks}
-        simulation = Simulation(plan, make_queue(policy.queue), self.routes, dict(programs), overhead_s=overhead_s)
+        queue = make_queue(policy.queue)
+        # Only a queue that has connections to rank needs an iteration in which to learn.
+        warmup = int(queue.watches and not (alike and len(plan.lanes) == 1))
+        programs = {rank: data_parallel(plan, rank, warmup=warmup, iterations=iterations) for rank in ranks}
+        simulation = Simulation(plan, queue, self.routes, programs, overhead_s=overhead_s)
         timelines = dict(zip(ranks, simulation.run(), strict=True))
         workers = [timelines[rank] for rank in plan.workers if rank in timelines]
         return Forecast(plan, workers[0], sum(iteration_times_s(workers)) / iterations)

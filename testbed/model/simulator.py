@@ -4,7 +4,7 @@ import heapq
 import itertools
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 
 from testbed.errors import RunError
@@ -28,7 +28,7 @@ class Simulation:
         plan: Plan,
         queue: Queue,
         routes: Routes,
-        programs: dict[int, Iterable[Step]],
+        programs: Mapping[int, Iterable[Step]],
         *,
         overhead_s: float = 0.0,
     ) -> None:
@@ -133,7 +133,7 @@ class Simulation:
 
     def _begin(self, transfer: Transfer) -> None:
         route = self._routes.of(transfer.kind, transfer.members)
-        connection = (transfer.lane, transfer.members)
+        connection = (transfer.lane, transfer.members) if transfer.kind in POINT_TO_POINT else transfer.lane
         self._seen.setdefault(connection)
         stream = Stream(route, connection, self._levels.get(connection, 0), transfer.bytes)
         if startup_s := route.startup_s + self._overhead_s:

@@ -20,7 +20,7 @@ def summarise(prediction: Prediction, runs: Sequence[Run]) -> tuple[str, tuple[P
     )
     times = {policy.name: estimate(_repeats(policy.runs)) for policy in policies if policy.trusted}
     buckets = prediction.workload.buckets
-    return base, policies, judge(scenario.policies, policies, times, buckets=buckets, repeats=scenario.run.repeats)
+    return base, policies, judge(scenario, policies, times, buckets=buckets, repeats=scenario.run.repeats)
 
 
 def _policy(

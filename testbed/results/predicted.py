@@ -38,7 +38,7 @@ def predict(scenario: Scenario) -> Prediction:
         optimal_by_layer_ms=1000 * closed_form.optimal_s(cut(workload.layers, "layer"), seconds_per_byte),
     )
     times = {policy.name: Estimate(policy.predicted_ms) for policy in policies}
-    verdict = judge(scenario.policies, policies, times, buckets=summary.buckets, repeats=None)
+    verdict = judge(scenario, policies, times, buckets=summary.buckets, repeats=None)
     return Prediction(
         workload=summary, closed_forms=closed_forms, policies=policies, verdict=verdict, scenario=scenario
     )

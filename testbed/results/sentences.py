@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from testbed.results.format import PolicyVerdict
 from testbed.results.statistics import TIE
+from testbed.spec.scenario import Tcp
+from testbed.spec.units import format_size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +21,7 @@ class Findings:
     hinted: set[str]
     on_lanes: set[str]
     buckets: str
+    tcp: Tcp
     repeats: int | None
     """None if all is predicted."""
 
@@ -58,7 +61,9 @@ def _sentences(findings: Findings) -> Iterator[str]:
         yield _buckets(networks, findings.buckets)
     if findings.repeats == 1:
         yield "With one repeat, the intervals cover only one set of connections, and are too narrow to publish."
-    yield "This covers gloo over TCP. RDMA bypasses these queues."
+    backlog = format_size(findings.tcp.backlog_bytes)
+    tcp = f" ({findings.tcp.congestion_control}, with a backlog of {backlog} for each connection)"
+    yield f"This covers gloo over TCP{tcp if findings.repeats else ''}. RDMA bypasses tc."
 
 
 def _outcome(name: str, verdict: PolicyVerdict, findings: Findings) -> str:

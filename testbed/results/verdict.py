@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from testbed.results.format import Outcome, PolicyPrediction, PolicyVerdict, Verdict
 from testbed.results.sentences import Findings, narrate
 from testbed.results.statistics import Estimate, is_tie, share, share_interval
-from testbed.spec.scenario import Choice, Policy
+from testbed.spec.scenario import Choice, Policy, Scenario
 
 _FIFO = Choice(name="fifo")
 
@@ -39,7 +39,7 @@ class Cast:
 
 
 def judge(
-    policies: Sequence[Policy],
+    scenario: Scenario,
     predictions: Sequence[PolicyPrediction],
     times: Mapping[str, Estimate],
     *,
@@ -47,6 +47,7 @@ def judge(
     repeats: int | None,
 ) -> Verdict:
     """`times` holds the trusted policies only. `repeats` is None if they are predictions."""
+    policies = scenario.policies
     cast = Cast(policies)
     gap = _gap(cast, times)
     timed = [name for name in cast.rivals if name in times] or cast.rivals
@@ -78,6 +79,7 @@ def judge(
         hinted={policy.name for policy in policies if policy.knows},
         on_lanes={policy.name for policy in policies if policy.scheduler.name == "lanes"},
         buckets=buckets,
+        tcp=scenario.tcp,
         repeats=repeats,
     )
     return Verdict(rival=rival, rival_gain=gain, policies=verdicts, sentences=narrate(findings))

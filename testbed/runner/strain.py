@@ -8,7 +8,7 @@ from testbed.spec.scaling import Scaling
 from testbed.spec.scenario import Scenario
 from testbed.spec.timeline import Timeline, TransferSpan
 
-GSO_BYTES = 2**16
+_LANES_AHEAD = 3
 
 
 def capacity_used(scenario: Scenario, scaling: Scaling, calibration: Calibration) -> float:
@@ -32,11 +32,12 @@ def collective_cost(timeline: Timeline, scaling: Scaling, calibration: Calibrati
 def packet_grain(scenario: Scenario, scaling: Scaling, plan: Plan, iteration_s: float) -> float:
     """The share of an iteration that a ring may wait behind other lanes only because packets cannot shrink.
 
-    Each of its steps sends a "ready" message and then data, and each may find a whole packet ahead of it.
+    Each of its steps sends a "ready" message and then data, and each finds the backlogs of a few lanes ahead of it.
     """
     if len(plan.lanes) == 1:
         return 0.0
-    excess_bytes = max(0.0, GSO_BYTES * scaling.thin - max(scenario.tcp.backlog_bytes, GSO_BYTES))
+    packets, packet_bytes = scaling.backlog(scenario.tcp.backlog_bytes)
+    excess_bytes = _LANES_AHEAD * max(0.0, packets * packet_bytes * scaling.thin - scenario.tcp.backlog_bytes)
     slowest = min(link.goodput_bytes_per_s for link in scenario.topology.links)
     return 4 * (len(plan.workers) - 1) * excess_bytes / slowest / iteration_s
 

@@ -63,7 +63,7 @@ class JobTable(Record):
 
 class TcpTable(Record):
     congestion_control: Literal["reno", "cubic", "bbr"] = "reno"
-    backlog: Annotated[Size, Field(le=2**30)] = 2**20
+    backlog: Annotated[Size, Field(ge=2**16, le=2**24)] | None = None
 
 
 class RunTable(Record):

@@ -1,0 +1,69 @@
+"""Run the `testbed` command as a user would, and print Markdown tables."""
+
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+Document = dict[str, Any]
+
+
+class Harness:
+    def __init__(self, profiles: Path, out: Path) -> None:
+        self._profiles = profiles
+        self.out = out
+        self.missed: list[str] = []
+        out.mkdir(parents=True, exist_ok=True)
+
+    def profile(self, name: str) -> str:
+        path = self._profiles / name
+        if not path.is_file():
+            raise SystemExit(f"{path} is missing: name the folder of public profiles with --profiles")
+        return str(path)
+
+    def testbed(self, *arguments: object) -> Document:
+        """Its JSON, with the command's own wall time added as `command_s`."""
+        began = time.monotonic()
+        command = [sys.executable, "-m", "testbed", *map(str, arguments), "--json"]
+        output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+        return {**json.loads(output), "command_s": time.monotonic() - began}
+
+    def stored(self, label: str, *arguments: object) -> Document:
+        """As `testbed`, but each label runs once."""
+        kept = self.out / f"{label}.json"
+        if not kept.exists():
+            kept.write_text(json.dumps(self.testbed(*arguments, "--out", self.out / label)))
+        return json.loads(kept.read_text())
+
+    def target(self, name: str, met: bool) -> str:
+        if not met:
+            self.missed.append(name)
+        return "met" if met else "MISSED"
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for row in (headers, ["---"] * len(headers), *rows):
+        print("| " + " | ".join(map(str, row)) + " |")
+    print(flush=True)
+
+
+def by_name(result: Document) -> dict[str, Document]:
+    return {policy["name"]: policy for policy in result["policies"]}
+
+
+def median_ms(result: Document, policy: str) -> float:
+    return by_name(result)[policy]["iteration_ms"]["median"]
+
+
+def measured(policy: Document) -> str:
+    times = policy["iteration_ms"]
+    return (
+        f"{times['median']:.1f} ± {times['high'] - times['median']:.1f}{'' if policy['trusted'] else ' untrusted'}"
+    )
+
+
+def scaling(result: Document) -> str:
+    return "slow {slow:g}, thin {thin:g}".format(**result["scaling"])

@@ -1,0 +1,36 @@
+"""Measure the testbed against its targets, and print the tables of docs/benchmarks.md.
+
+    .venv/bin/python benchmarks/run.py [--profiles DIR] [--out DIR] [SECTION ...]
+
+All sections together take about 35 minutes, on a machine that is doing nothing else.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import comparisons
+from harness import Harness
+
+SECTIONS = {function.__name__: function for function in comparisons.SECTIONS}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)} (all)")
+    parser.add_argument("--profiles", type=Path, default=Path(__file__).parents[2] / "shared" / "profiles")
+    parser.add_argument("--out", type=Path, help="keep the results here, and reuse those that it holds")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - SECTIONS.keys():
+        parser.error(f"unknown section {unknown.pop()!r}")
+    with tempfile.TemporaryDirectory() as scratch:
+        harness = Harness(arguments.profiles, arguments.out or Path(scratch))
+        for name in arguments.sections or SECTIONS:
+            print(f"## {name}\n", flush=True)
+            SECTIONS[name](harness)
+    print(f"Targets missed: {', '.join(harness.missed) or 'none'}")
+    raise SystemExit(bool(harness.missed))
+
+
+if __name__ == "__main__":
+    main()
