@@ -1,0 +1,14 @@
+import pytest
+from hypothesis import settings
+
+from testbed.schedulers import SCHEDULERS
+from tests.toy_schedulers import TOYS
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("repeatable")
+
+
+@pytest.fixture
+def toys(monkeypatch):
+    for name, scheduler in TOYS.items():
+        monkeypatch.setitem(SCHEDULERS, name, scheduler)

@@ -1,0 +1,149 @@
+"""Deaths, hangs and interruptions. Every signal goes to a process that the test started."""
+
+import os
+import signal
+import socket
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+import testbed
+from testbed.model.predict import JobModel
+from testbed.runner.lab import Lab
+from testbed.runner.lock import machine_lock
+from testbed.runner.trial import Trial
+from testbed.spec.scaling import Scaling
+from tests.support import COMMAND, layers_of, policy_of, scenario_of, write_workload
+
+
+def descendants(root):
+    """Process id to name."""
+    parents, names = {}, {}
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):
+            head, tail = path.read_text().rsplit(")", 1)
+            pid = int(path.parent.name)
+            names[pid] = head.split("(", 1)[1]
+            parents[pid] = int(tail.split()[1])
+    found = {root}
+    while more := {pid for pid, parent in parents.items() if parent in found} - found:
+        found |= more
+    return {pid: names[pid] for pid in found - {root}}
+
+
+def running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def wait_for(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return value
+
+
+@contextmanager
+def comparing(tmp_path):
+    workload = write_workload(tmp_path, [500_000] * 4, forward_ms=30, backward_ms=60)
+    arguments = ["compare", "--workload", workload, "--rate", "200mbit", "--slow", 1, "--thin", 1, "--repeats", 1]
+    arguments += ["--policy", "overlap", "--policy", "net-fair", "--iterations", 6, "--out", tmp_path / "out"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*COMMAND, *map(str, arguments)], start_new_session=True, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@contextmanager
+def in_second_policy(tmp_path):
+    """Yields the command and its rank 2, and afterwards checks that nothing is left."""
+    links = socket.if_nameindex()
+    with comparing(tmp_path) as process:
+        next(line for line in process.stderr if line.startswith("[1/2]"))
+        rank = wait_for(lambda: [pid for pid, name in descendants(process.pid).items() if name == "testbed-rank2"])[0]
+        time.sleep(0.7)
+        everyone = descendants(process.pid)
+        assert len(everyone) >= 4 + 5
+        assert socket.if_nameindex() == links
+        assert Path(f"/proc/{rank}/ns/net").readlink() != Path("/proc/self/ns/net").readlink()
+        routes = Path(f"/proc/{rank}/net/route").read_text().splitlines()[1:]
+        assert [route.split()[1:3] for route in routes] == [["0000000A", "00000000"]]  # 10.0.0.0, no gateway
+        yield process, rank
+        # Nothing mounts or opens the namespaces from outside, so they and their links end with these.
+        wait_for(lambda: not any(map(running, everyone)), 10)
+    assert socket.if_nameindex() == links
+
+
+def kept(tmp_path, status):
+    result = testbed.load_result(tmp_path / "out")
+    assert result.status == status
+    assert sorted(policy.iteration_ms is None for policy in result.policies) == [False, True]
+    assert result.verdict.policies["net-fair"].outcome == "inconclusive"
+    return result
+
+
+@pytest.mark.parametrize(("fault", "words"), [(signal.SIGKILL, "died of SIGKILL"), (signal.SIGSTOP, "hangs")])
+def test_a_rank_that_dies_or_freezes_is_named_and_finished_policies_are_kept(tmp_path, fault, words):
+    with in_second_policy(tmp_path) as (process, rank):
+        os.kill(rank, fault)
+        assert process.wait(10) == 1
+        errors = process.stderr.read()
+    assert f"rank 2 (host h2) {words}" in errors
+    assert "Traceback" not in errors
+    assert "rank 2" in kept(tmp_path, "failed").error
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+def test_ctrl_c_leaves_nothing_but_the_result(tmp_path, ending):
+    with in_second_policy(tmp_path) as (process, _):
+        os.killpg(process.pid, ending)
+        assert process.wait(10) == 130
+        assert "Traceback" not in process.stderr.read()
+    kept(tmp_path, "interrupted")
+
+
+def test_sigkill_leaves_nothing_but_the_result(tmp_path):
+    with in_second_policy(tmp_path) as (process, _):
+        process.kill()
+    kept(tmp_path, "unfinished")
+
+
+@pytest.mark.usefixtures("toys")
+def test_a_rank_that_lives_but_makes_no_progress_is_named_at_the_deadline():
+    scenario = scenario_of(layers_of([1000] * 2), workers=3)
+    trial = Trial(
+        plan=JobModel(scenario.jobs[0], scenario.topology).forecast(policy_of("stuckonrankone")).plan,
+        hosts=scenario.topology.hosts,
+        queue=scenario.policies[0].queue,
+        tcp=scenario.tcp,
+        scaling=Scaling(thin=100),
+        warmup=1,
+        iterations=2,
+        seed=0,
+        stall_s=3,
+    )
+    with machine_lock(print), Lab() as lab:
+        lab.build(scenario.topology)
+        with pytest.raises(testbed.RunError, match=r"^rank 1 \(host h1\) hangs"):
+            lab.run(trial)
+
+
+def test_a_second_emulation_waits_and_says_so(tmp_path):
+    lock = machine_lock(print)
+    lock.__enter__()
+    with comparing(tmp_path) as process:
+        try:
+            next(line for line in process.stderr if "Waiting" in line)
+            time.sleep(1)
+            assert descendants(process.pid) == {}
+        finally:
+            lock.__exit__(None, None, None)
+        assert next(process.stderr).startswith("Building")

@@ -1,0 +1,42 @@
+"""Schedulers of other kinds, replayed over gloo by the same executor as the shipped ones."""
+
+import pytest
+
+import testbed
+from tests.support import layers_of, named, policy_of, scenario_of
+
+pytestmark = pytest.mark.usefixtures("toys")
+
+LAYERS = layers_of([400_000, 1_000_000, 200_000, 400_000], forward_ms=10, backward_ms=20)
+QUICK = {"rate": "200mbit", "slow": 1, "thin": 1, "repeats": 1, "iterations": 4}
+
+
+def faults(policy):
+    return [doubt for doubt in policy.doubts if "sum" in doubt or "expected bytes" in doubt]
+
+
+def test_delayed_merged_chained_and_forward_collectives_give_correct_sums(tmp_path):
+    policies = [policy_of(name) for name in ("delayed", "merged", "chained", "fetching")]
+    found = named(testbed.compare(scenario_of(LAYERS, custom=policies, workers=3, **QUICK), out=tmp_path))
+    for policy in found.values():
+        assert policy.runs[0].evidence.updates_checked > 0
+        assert faults(policy) == []
+    delayed, merged = found["delayed-fifo"], found["merged-fifo"]
+    assert delayed.updates_per_s * delayed.iteration_ms.median / 1000 == pytest.approx(1, abs=0.3)
+    sent = [policy.runs[0].queues["h0/eth0"].sent_bytes for policy in (merged, delayed)]
+    assert sent[0] / sent[1] == pytest.approx(5 / 9, rel=0.05)
+
+
+def test_push_and_pull(tmp_path):
+    roles = ["worker", "worker", "server", "server"]
+    result = testbed.compare(scenario_of(LAYERS, custom=[policy_of("pushpull")], roles=roles, **QUICK), out=tmp_path)
+    (policy,) = result.policies
+    assert faults(policy) == []
+    payload = {name: tree.sent_bytes * 1448 / 1514 / 5 for name, tree in policy.runs[0].queues.items()}
+    assert [payload[f"h{host}/eth0"] for host in range(4)] == pytest.approx([2e6, 2e6, 1.2e6, 2.8e6], rel=0.05)
+
+
+def test_a_scheduler_that_loses_bytes_is_untrusted(tmp_path):
+    result = testbed.compare(scenario_of(LAYERS, custom=[policy_of("forgetful")], **QUICK), out=tmp_path)
+    assert not result.policies[0].trusted
+    assert len(faults(result.policies[0])) == 4

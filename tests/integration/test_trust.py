@@ -1,0 +1,123 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+import testbed
+from testbed.model.predict import JobModel
+from testbed.results.format import Calibration
+from testbed.runner import trust
+from testbed.runner.lab import Lab
+from testbed.runner.lock import machine_lock
+from testbed.runner.trial import Trial, TrialReport
+from testbed.spec.scaling import Scaling
+from tests.support import layers_of, run, scenario_of, write_workload
+
+LAYERS = layers_of([2_000_000] * 4, forward_ms=20, backward_ms=40)
+MACHINE = Calibration(collective_s=0.001, capacity_bytes_per_s=3e9)
+
+
+def test_an_unscaled_run_is_untrusted_gives_no_verdict_and_fails_strict(tmp_path):
+    workload = write_workload(tmp_path, [20_000_000] * 4, forward_ms=0.2, backward_ms=0.4)
+    policies = ["--policy", "overlap", "--policy", "net-fair", "--policy", "app-priority"]
+    options = ["--rate", "400gbit", "--slow", 1, "--thin", 1, "--repeats", 1, "--strict", "--out", tmp_path / "out"]
+    done = run("compare", "--workload", workload, *policies, *options)
+    assert done.returncode == 3
+    assert "Untrusted" in done.stdout
+    assert "No verdict" in done.stdout
+    result = testbed.load_result(tmp_path / "out")
+    assert result.scaling == Scaling()
+    assert not any(policy.trusted for policy in result.policies)
+    assert result.verdict.policies["net-fair"].outcome == "inconclusive"
+
+
+def test_a_starved_run_is_retried_with_more_scaling_and_then_marked(tmp_path):
+    scenario = scenario_of(LAYERS, rate="1gbit", slow=1, repeats=1, iterations=2, policies=["overlap"])
+    spin = "import time\nend = time.monotonic() + 200\nwhile time.monotonic() < end: pass"
+    hogs = []
+
+    def starve(line):
+        if line.startswith("Scaling") and not hogs:
+            hogs.extend(subprocess.Popen([sys.executable, "-c", spin]) for _ in range(2 * os.cpu_count()))
+
+    try:
+        result = testbed.compare(scenario, out=tmp_path, progress=starve)
+    finally:
+        for hog in hogs:
+            hog.kill()
+            hog.wait()
+    assert any("saturated" in doubt for doubt in result.policies[0].doubts)
+    assert result.scaling.thin == 4 * result.discarded[0].scaling.thin
+    assert result.scaling.slow == 1
+
+
+@pytest.fixture(scope="module")
+def real():
+    """One real trial, whose report the tests below spoil in one way each."""
+    scenario = scenario_of(LAYERS, rate="500mbit", policies=["net-fair"])
+    policy = scenario.policies[0]
+    trial = Trial(
+        plan=JobModel(scenario.jobs[0], scenario.topology).forecast(policy).plan,
+        hosts=scenario.topology.hosts,
+        queue=policy.queue,
+        tcp=scenario.tcp,
+        scaling=Scaling(),
+        warmup=1,
+        iterations=2,
+        seed=0,
+        stall_s=60,
+    )
+    with machine_lock(print), Lab() as lab:
+        lab.build(scenario.topology)
+        return scenario, trial, lab.run(trial).model_dump_json()
+
+
+def doubts(real, path=None, value=None, calibration=MACHINE):
+    scenario, trial, report = real
+    data = node = json.loads(report)
+    data["cpu"].update(busy=[0.3] * 10, steal=0)
+    for rank in data["ranks"]:
+        rank["late_s"] = dict.fromkeys(rank["late_s"], 0.0)
+    if path:
+        for key in path[:-1]:
+            node = node[key]
+        node[path[-1]] = value(node[path[-1]]) if callable(value) else value
+    found = trust.check(scenario, trial, TrialReport.model_validate(data), calibration)[1]
+    return " | ".join(doubt.text for doubt in found)
+
+
+def test_a_sound_run_has_no_doubts(real):
+    assert doubts(real) == ""
+
+
+PORT = ("ports", "s0/eth1")
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "words"),
+    [
+        (("cpu", "busy"), [0.3] * 7 + [0.99] * 3, "saturated"),
+        (("cpu", "steal"), 0.1, "stole"),
+        (("ranks", 2, "late_s"), {0: 0, 1: 0.1, 2: 0.1}, "timers were late"),
+        ((*PORT, "final", "sent_bytes"), lambda sent: sent // 2, "counted only"),
+        ((*PORT, "final", "sent_bytes"), lambda sent: sent * 6 // 5, "of the expected bytes"),
+        ((*PORT, "final", "drops"), 3, "dropped 3"),
+        ((*PORT, "final", "leaves", 0, "sent_bytes"), lambda sent: sent + 10**7, "bypassed"),
+        ((*PORT, "final", "leaves", 1, "sent_bytes"), 0, "outside every class"),
+        ((*PORT, "watcher_failure"), "gone", "watcher failed (gone) at s0/eth1"),
+        ((*PORT, "as_asked"), False, "read back"),
+        (("timed_s",), lambda seconds: seconds / 10, "faster than the link"),
+        (("ranks", 1, "congestion_controls"), ["bbr"], "not reno"),
+        (("ranks", 3, "wrong_sums"), ["bucket 2"], "rank 3 had a wrong sum"),
+    ],
+)
+def test_each_kind_of_evidence_raises_its_doubt(real, path, value, words):
+    assert words in doubts(real, path, value)
+
+
+def test_a_slow_machine_raises_doubts_whatever_the_times_were(real):
+    found = doubts(real, calibration=Calibration(collective_s=0.1, capacity_bytes_per_s=1e8))
+    assert "cost per collective" in found
+    assert "what this CPU can carry" in found

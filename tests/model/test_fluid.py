@@ -1,0 +1,25 @@
+import pytest
+
+from testbed.model.fluid import Stream, share
+from testbed.model.routes import Route
+
+
+def stream(ports, connection, level=0, window=0.0):
+    return Stream(Route(dict.fromkeys(ports, 0.01), window, max(window, 0.01), 0), connection, level, 1)
+
+
+def speeds(*streams):
+    share(streams)
+    return pytest.approx([item.bytes_per_s for item in streams])
+
+
+def test_max_min_gives_what_one_stream_cannot_use_to_the_others():
+    assert speeds(stream("ab", 1), stream("a", 2), stream("a", 3), stream("b", 4)) == [100 / 3] * 3 + [200 / 3]
+
+
+def test_a_lower_level_gets_only_what_a_window_leaves():
+    assert speeds(stream("a", 1, window=1 / 30), stream("a", 2, level=1)) == [30, 70]
+
+
+def test_streams_of_one_connection_split_its_share():
+    assert speeds(stream("a", 1), stream("a", 1), stream("a", 2)) == [25, 25, 50]

@@ -1,0 +1,70 @@
+import pytest
+
+import testbed
+from testbed.results.format import Calibration
+from testbed.runner import strain, trust
+from testbed.runner.scaling import Scaler
+from testbed.spec.scaling import Scaling
+
+TWO_CORES = Calibration(collective_s=0.0019, capacity_bytes_per_s=3.3e9)
+
+
+def scaler(memory=20e9, **options):
+    scenario = testbed.load_scenario(**options)
+    return scenario, Scaler(scenario, memory)
+
+
+@pytest.mark.parametrize("rate", ["100mbit", "1gbit", "10gbit", "100gbit", "400gbit"])
+@pytest.mark.parametrize("workload", ["vgg16", "resnet50", "bert", "gpt2"])
+def test_every_rate_gets_a_scaling_that_is_carried_and_brief(rate, workload):
+    scenario, chooser = scaler(rate=rate, workload=workload)
+    scaling = chooser.choose(TWO_CORES)
+    assert strain.capacity_used(scenario, scaling, TWO_CORES) < trust.MAX_CAPACITY_USED / 2
+    assert chooser.duration_s(scaling, TWO_CORES) < 300
+
+
+def test_many_collectives_need_slowing():
+    assert scaler(workload="bert", buckets="layer")[1].choose(TWO_CORES).slow >= 4
+    assert scaler(workers=16)[1].choose(Calibration(collective_s=0.023, capacity_bytes_per_s=3.3e9)).slow >= 8
+
+
+def test_what_the_user_fixed_stays_and_the_rest_makes_up_for_it():
+    chosen = scaler(thin=1)[1].choose(TWO_CORES)
+    assert (chosen.thin, chosen.slow) == (1, 12.5)
+    assert scaler(slow=5)[1].choose(TWO_CORES) == Scaling(slow=5, thin=2.5)
+    assert scaler(slow=1, thin=1)[1].choose(TWO_CORES) == Scaling()
+
+
+@pytest.mark.parametrize(
+    ("fixed", "more"),
+    [({}, Scaling(slow=4, thin=5)), ({"slow": 2}, Scaling(slow=2, thin=10)), ({"slow": 2, "thin": 5}, None)],
+)
+def test_a_retry_changes_only_what_is_automatic(fixed, more):
+    assert scaler(**fixed)[1].more(Scaling(slow=2, thin=5)) == more
+
+
+def test_little_memory_means_more_thinning():
+    chooser = scaler(memory=1e9, rate="100mbit", slow=1)[1]
+    scaling = chooser.choose(TWO_CORES)
+    assert 4 * 553e6 / scaling.thin < 0.5e9
+
+
+@pytest.mark.parametrize("thin", [1, 2.5, 6.4, 12.5, 32])
+def test_the_backlog_scales_exactly(thin):
+    packets, size = Scaling(thin=thin).backlog(2**20)
+    assert packets * size * thin == pytest.approx(2**20, rel=1e-3)
+    assert size <= 2**16
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"thin": 1, "workers": 64, "workload": "gpt2", "batch": 1, "slow": 1, "memory": 8e9}, "memory"),
+        ({"slow": 1000, "thin": 1}, "would take"),
+        ({"rate": "1mbit", "thin": 100_000, "slow": 0.01}, "a link would run"),
+    ],
+)
+def test_limits(options, message):
+    chooser = scaler(**options)[1]
+    with pytest.raises(testbed.InputError, match=message):
+        chooser.check(chooser.choose(TWO_CORES), TWO_CORES)

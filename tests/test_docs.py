@@ -1,0 +1,41 @@
+"""The manual's examples load, its links lead somewhere, and it names every flag."""
+
+import re
+
+import pytest
+
+import testbed
+from tests.support import ROOT, run
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page, heading):
+    section = (ROOT / "docs" / page).read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    return re.findall(r"```toml\n(.*?)```", section, re.DOTALL)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    broken = []
+    for target, anchor in re.findall(r"\]\(([\w/.-]+\.md)(?:#([\w-]+))?\)", page.read_text()):
+        headings = re.findall(r"(?m)^#+ (.*)", (page.parent / target).read_text())
+        if anchor and anchor not in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]:
+            broken.append(f"{target}#{anchor}")
+    assert broken == []
+
+
+def test_the_documented_defaults_are_the_defaults(tmp_path):
+    (path := tmp_path / "default.toml").write_text(examples("scenarios.md", "Scenarios")[0])
+    assert testbed.load_scenario(path, seed=1) == testbed.load_scenario(seed=1, workers=4)
+
+
+def test_the_example_policy_and_topology_load(tmp_path):
+    (policy := tmp_path / "policy.toml").write_text(examples("scenarios.md", "Policies")[0])
+    (topology := tmp_path / "topology.toml").write_text(examples("scenarios.md", "Topologies")[0])
+    assert testbed.predict(policies=[policy], topology=topology).policies[0].plan["credit_bytes"] == 16e6
+
+
+def test_every_flag_is_documented():
+    flags = set(re.findall(r"--[a-z-]+", run("compare", "--help").stdout)) - {"--help"}
+    assert {flag for flag in flags if flag not in (ROOT / "docs" / "commands.md").read_text()} == set()

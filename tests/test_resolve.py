@@ -1,0 +1,90 @@
+import pytest
+
+import testbed
+from testbed.spec.presets import presets
+from tests.support import write_workload
+
+
+def load(tmp_path, text, **options):
+    path = tmp_path / "mine.toml"
+    path.write_text(text)
+    return testbed.load_scenario(path, **options)
+
+
+def test_every_preset_loads_and_can_be_predicted():
+    found = [testbed.predict(name) for name in presets("scenario")]
+    found += [testbed.predict(topology=name, policies=["overlap"]) for name in presets("topology")]
+    found.append(testbed.predict(policies=list(presets("policy"))))
+    assert all(policy.predicted_ms > 0 for prediction in found for policy in prediction.policies)
+
+
+def test_only_the_rival_among_the_defaults_knows_the_model():
+    knows = {policy.name: policy.knows for policy in testbed.load_scenario().policies}
+    assert "layer order" in knows.pop("app-priority")
+    assert knows == dict.fromkeys(["serial", "overlap", "overlap-fair", "lanes", "net-fair", "net-newest"], ())
+
+
+def test_flags_override_the_file_whose_paths_start_at_its_folder(tmp_path):
+    write_workload(tmp_path, [400, 800])
+    text = '[[jobs]]\nworkload = "model.csv"\nworkers = 3\n[topology]\nrate = "1gbit"\n[run]\nrepeats = 5'
+    scenario = load(tmp_path, text, rate="2.5gbit/s", iterations=7)
+    assert (scenario.jobs[0].workload.bytes, len(scenario.jobs[0].ranks)) == (1200, 3)
+    assert {link.rate_bps for link in scenario.topology.links} == {2.5e9}
+    assert (scenario.run.repeats, scenario.run.iterations) == (5, 7)
+
+
+def test_the_default_claims_to_be_near_the_peak_only_while_it_is():
+    workload = testbed.predict().workload
+    assert workload.forward_ms + workload.backward_ms == pytest.approx(workload.transfer_ms, rel=0.2)
+    assert "matters most" in testbed.load_scenario(repeats=1).description
+    assert testbed.load_scenario(rate="100gbit").description == ""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_toml_as_windows_saves_it(tmp_path, encoding):
+    path = tmp_path / "windows.toml"
+    path.write_bytes('description = "Café"\r\n[topology]\r\nrate = "10 Gbps"\r\n'.encode(encoding))
+    assert testbed.load_scenario(path).description == "Café"
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("[run]\niterations = 3\nrepeets = 2", ["line 3", "run.repeets", "Did you mean 'repeats'"]),
+        ('\n[[jobs]]\nworklaod = "bert"', ["line 3", "Did you mean 'workload'"]),
+        ("workers = 8", ["line 1", "belongs under [[jobs]]"]),
+        ('[run]\npolicies = ["serial"]', ["line 2", "at the top"]),
+        ('policies = ["net-fiar"]', ["line 1", "Did you mean 'net-fair'"]),
+        ('policies = ["serial", "serial"]', ["two policies"]),
+        ('[[jobs]]\nworkload = "vgg"', ["line 2", "Did you mean 'vgg16'"]),
+        ('topology = "stra"', ["Did you mean 'star'"]),
+        ("[topology]\nrate = 10", ["line 2", "unit"]),
+        ("[topology]\nrate = 10gbit", ["not valid TOML", "line 2"]),
+        ('[tcp]\ncongestion_control = "cubik"', ["Did you mean 'cubic'"]),
+        ("[[jobs]]\nworkers = true", ["line 2", "integer"]),
+        ("[run]\nslow = nan", ["line 2", "finite"]),
+        ("run = 3", ["should be a table"]),
+    ],
+)
+def test_errors_give_the_file_the_place_and_the_nearest_match(tmp_path, text, words):
+    with pytest.raises(testbed.InputError) as raised:
+        load(tmp_path, text)
+    for word in ["mine.toml", *words]:
+        assert word in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('queue = "fifo"\n[scheduler]\nname = "priorty"', "line 3.*Did you mean 'priority'"),
+        ('queue = "fifo"\n[scheduler]\nname = "priority"\ncredits = "4MB"', "line 4.*Did you mean 'credit'"),
+        ('queue = "fifo"\n[scheduler]\nname = "priority"\npartition = "8MB"\ncredit = "4MB"', "one partition"),
+        ('scheduler = "lanes"', "queue: this key is required"),
+        ('role = "network"\nscheduler = "priority"\nqueue = "fair"', "cannot count as a network policy"),
+    ],
+)
+def test_bad_policy_files(tmp_path, text, message):
+    path = tmp_path / "policy.toml"
+    path.write_text(text)
+    with pytest.raises(testbed.InputError, match=message):
+        testbed.load_scenario(policies=[path])
