@@ -14,6 +14,11 @@ class Link(Record):
     b: str
     rate_bps: float
     delay_s: float = 0.0
+    """One-way, in each direction."""
+    jitter_s: float = 0.0
+    """Each packet's delay is drawn evenly from within this of `delay_s`. Packets stay in order."""
+    loss: float = 0.0
+    """The chance that a packet is lost, in each direction."""
     buffer_bytes: int | None = None
     """Of each class of each port. None is deeper than TCP ever fills."""
     mtu: int = 1500
@@ -26,6 +31,20 @@ class Link(Record):
     @property
     def goodput_bytes_per_s(self) -> float:
         return self.rate_bps / 8 * self.payload_share
+
+
+class LinkChange(Record):
+    """New values for some links, from `at_s` after the timed iterations begin. None leaves a value as it is."""
+
+    at_s: float
+    links: tuple[int, ...]
+    """Positions in the topology's links."""
+    rate_bps: float | None = None
+    delay_s: float | None = None
+    jitter_s: float | None = None
+    loss: float | None = None
+    buffer_bytes: int | None = None
+    mtu: int | None = None
 
 
 class Port(Record):
@@ -46,6 +65,21 @@ class Topology(Record):
     hosts: tuple[str, ...]
     switches: tuple[str, ...]
     links: tuple[Link, ...]
+    schedule: tuple[LinkChange, ...] = ()
+    """In order of time."""
+
+    @cached_property
+    def phases(self) -> tuple[tuple[float, "Topology"], ...]:
+        """The topology at the start, and then after each change, with the time at which it begins."""
+        links = list(self.links)
+        fixed = {"name": self.name, "hosts": self.hosts, "switches": self.switches}
+        phases = [(0.0, Topology(**fixed, links=self.links))]
+        for change in self.schedule:
+            values = change.model_dump(exclude={"at_s", "links"}, exclude_none=True)
+            for position in change.links:
+                links[position] = links[position].model_copy(update=values)
+            phases.append((change.at_s, Topology(**fixed, links=tuple(links))))
+        return tuple(phases)
 
     @cached_property
     def ports(self) -> tuple[Port, ...]:

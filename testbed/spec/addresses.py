@@ -1,0 +1,17 @@
+"""IPv4 addresses: 10.rail.host.job.
+
+Each job, and each background flow, listens on an address of its own on every host, as a tenant of a cluster
+would. So one end of each of its connections ends in its number, which is all that a queue needs to tell jobs apart.
+"""
+
+HOST_ITSELF = 254
+"""The last byte of the address that a host's outgoing connections come from."""
+
+
+def job_byte(job: int) -> int:
+    """Jobs count from 0, and background flows follow the training jobs."""
+    return job + 1
+
+
+def address(rail: int, host: int, last_byte: int = HOST_ITSELF) -> str:
+    return f"10.{rail}.{host}.{last_byte}"
