@@ -1,9 +1,12 @@
 """A topology as a plain graph. Every link has two ports, one at each end, and each port has a queue."""
 
-from collections import Counter, deque
+from collections import Counter
+from collections.abc import Mapping
 from functools import cached_property
+from typing import Any, Self
 
 from testbed.spec.base import Record
+from testbed.spec.routing import Routes
 
 ETHERNET_HEADER_BYTES = 14
 TCP_IP_HEADER_BYTES = 52  # IPv4, TCP and its timestamp option
@@ -92,25 +95,43 @@ class Topology(Record):
                 used[node] += 1
         return tuple(ports)
 
+    def ports_of(self, node: str) -> tuple[Port, ...]:
+        """In the order of the links, so a host's r-th port is on rail r."""
+        return self._ports_of[node]
+
+    def reaches(self, node: str, target: str, rail: int = 0) -> bool:
+        """Whether a host or a switch has a route to another host. A host has none to itself."""
+        return self._routes.hops(node, target, rail) is not None
+
+    def next_port(self, node: str, target: str, rail: int = 0) -> Port:
+        """Where a host or a switch sends a packet for a host. Raises LookupError if it has no route."""
+        return self.ports[self._routes.next_port(node, target, rail)]
+
+    def path(self, source: str, target: str, rail: int = 0) -> tuple[Port, ...]:
+        """The ports that a packet leaves on its way from one host to another."""
+        ports = []
+        while source != target:
+            ports.append(self.next_port(source, target, rail))
+            source = ports[-1].peer
+        return tuple(ports)
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """Without the cached ports and phases, which would still describe the old links."""
+        copy = super().model_copy(update=update, deep=deep)
+        for cached in copy.__dict__.keys() - type(self).model_fields.keys():
+            del copy.__dict__[cached]
+        return copy
+
     @cached_property
-    def _ports_of(self) -> dict[str, list[Port]]:
+    def _ports_of(self) -> dict[str, tuple[Port, ...]]:
         ports: dict[str, list[Port]] = {node: [] for node in self.hosts + self.switches}
         for port in self.ports:
             ports[port.node].append(port)
-        return ports
+        return {node: tuple(its) for node, its in ports.items()}
 
-    def path(self, source: str, target: str) -> tuple[Port, ...]:
-        """The ports that a packet leaves on its way from one host to another."""
-        paths: dict[str, tuple[Port, ...]] = {source: ()}
-        frontier = deque([source])
-        while target not in paths:
-            node = frontier.popleft()
-            for port in self._ports_of[node]:
-                if port.peer not in paths:
-                    paths[port.peer] = (*paths[node], port)
-                    if port.peer in self.switches:
-                        frontier.append(port.peer)
-        return paths[target]
+    @cached_property
+    def _routes(self) -> Routes:
+        return Routes(self.hosts, self.switches, [(link.a, link.b) for link in self.links])
 
 
 def star(name: str, hosts: int, *, rate_bps: float, delay_s: float) -> Topology:
