@@ -4,15 +4,39 @@ A queue sees packets, addresses, ports and time. It never hears from a workload 
 """
 
 from testbed.queues.base import Queue
+from testbed.queues.cake import Cake
+from testbed.queues.drr import Drr
 from testbed.queues.fair import Fair
 from testbed.queues.fifo import Fifo
+from testbed.queues.fq import Fq
+from testbed.queues.fq_codel import FqCodel
+from testbed.queues.job_priority import JobPriority
+from testbed.queues.job_rotate import JobRotate
+from testbed.queues.jobs import Jobs
+from testbed.queues.least_sent import LeastSent
+from testbed.queues.marked import Marked
 from testbed.queues.newest import Newest
+from testbed.queues.prio import Prio
+from testbed.queues.sfq import Sfq
+from testbed.queues.smallest import Smallest
 from testbed.spec.scenario import Choice
 
 QUEUES: dict[str, type[Queue]] = {
     "fifo": Fifo,
     "fair": Fair,
     "newest": Newest,
+    "marked": Marked,
+    "smallest": Smallest,
+    "least-sent": LeastSent,
+    "jobs": Jobs,
+    "job-priority": JobPriority,
+    "job-rotate": JobRotate,
+    "prio": Prio,
+    "sfq": Sfq,
+    "drr": Drr,
+    "fq": Fq,
+    "fq_codel": FqCodel,
+    "cake": Cake,
 }
 
 

@@ -1,23 +1,109 @@
 """What a queue discipline must say. Its fields are its settings in a policy file."""
 
-from typing import ClassVar
+from collections.abc import Sequence
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
+from pydantic import BeforeValidator
+
+from testbed.queues.tree import Flow, Leaf, Qdisc, Shaper
 from testbed.spec.base import Record
+from testbed.spec.scaling import Scaling
+from testbed.spec.units import parse_time
 
 LEVELS = 8
 """HTB's strict priorities. Level 0 is served first, and classes of one level take turns."""
 
 
+def _duration(value: object) -> float:
+    seconds = parse_time(str(value))
+    if not 0.001 <= seconds <= 3600:
+        raise ValueError(f"{value!r} is beyond the limits of 1ms to 3600s")
+    return seconds
+
+
+Duration = Annotated[float, BeforeValidator(_duration)]
+
+
+class Seen(NamedTuple):
+    """One connection, as the simulator describes it."""
+
+    position: int | None = None
+    """In the order of first bulk data. None until learnt."""
+    flows: int = 0
+    """How many were learnt."""
+    job: int = 0
+    """Jobs count from 0. Background flows follow the training jobs, and count as jobs."""
+    jobs: int = 1
+    mark: int | None = None
+    """The level that the application hinted, if any."""
+    sent_bytes: float = 0.0
+    """Scenario bytes since the connection was last idle for `idle_s`."""
+    now_s: float = 0.0
+    """Scenario time since the timed iterations began."""
+
+
+class Place(NamedTuple):
+    level: int
+    group: int | None = None
+    """Connections with the same level and group share one class, as a FIFO. None is a class of its own."""
+    weight: float = 1.0
+    """Of its class, against the other classes of its level."""
+
+
+UNRANKED = Place(level=0, group=0)
+"""The default class. It is on top, since starving ACKs and gloo's "ready" messages would stall the ring."""
+
+
 class Queue(Record):
+    at: Literal["both", "hosts", "switches"] = "both"
+    """The other ports are FIFOs."""
+
     knows: ClassVar[tuple[str, ...]] = ()
     """Hints about the model that it needs. Empty means model-blind."""
     watches: ClassVar[bool] = True
     """Whether it finds the flows on its port, and gives each a class."""
+    hint: ClassVar[Literal["layer", "size"] | None] = None
+    """What the ranks must mark their lanes by."""
+    needs: ClassVar[str | None] = None
+    """A kernel feature beyond HTB and u32: a key of `support.PROBES`."""
+    nearest: ClassVar[str | None] = None
+    """The HTB policy to name when that feature is missing."""
+    idealised: ClassVar[str] = "each class gets its exact share at every instant"
+    """What its model assumes."""
+    drops_by_design: ClassVar[bool] = False
+    """Whether it drops packets even with a deep buffer."""
 
-    def levels(self, flows: int) -> list[int]:
-        """The level of each of this many flows, in the order in which they first carried bulk data.
+    @property
+    def thresholds_bytes(self) -> tuple[int, ...]:
+        """The values of `Seen.sent_bytes` at which a connection's place changes."""
+        return ()
 
-        Traffic without a class, such as ACKs and gloo's "ready" messages, stays at level 0:
-        starving it would stall the ring.
-        """
+    @property
+    def idle_s(self) -> float:
+        """The silence after which `Seen.sent_bytes` starts again."""
+        return 0.0
+
+    @property
+    def period_s(self) -> float | None:
+        """Places change at each multiple of this."""
+        return None
+
+    def place(self, seen: Seen) -> Place:
         raise NotImplementedError
+
+    def leaves(self, flows: Sequence[Flow], port: Seen) -> list[Leaf]:
+        """The kernel's classes, the default first, for the flows found so far. `port` gives jobs and time."""
+        leaves = [Leaf(flow=None, level=UNRANKED.level)]
+        for position, flow in enumerate(flows):
+            place = self.place(port._replace(position=position, flows=len(flows)))
+            leaves.append(Leaf(flow=flow, level=place.level, weight=place.weight))
+        return leaves
+
+    def qdisc(self, shaper: Shaper, scaling: Scaling) -> Qdisc | None:
+        """The kernel's own qdisc that does the work under the shaper, if HTB does not."""
+        return None
+
+
+def tos_of(level: int) -> int:
+    """The IP_TOS byte for a hinted level: DSCP class selector 7 - level."""
+    return (LEVELS - 1 - level) << 5

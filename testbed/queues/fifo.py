@@ -2,11 +2,12 @@
 
 from typing import ClassVar
 
-from testbed.queues.base import Queue
+from testbed.queues.base import UNRANKED, Place, Queue, Seen
 
 
 class Fifo(Queue):
     watches: ClassVar[bool] = False
+    idealised: ClassVar[str] = "connections share a FIFO equally"
 
-    def levels(self, flows: int) -> list[int]:
-        return [0] * flows
+    def place(self, seen: Seen) -> Place:
+        return UNRANKED

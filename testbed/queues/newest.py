@@ -4,10 +4,12 @@ The order of first use repeats in every iteration, so it is learnt once. Ranking
 poorly, because a ring that is preempted falls silent too.
 """
 
-from testbed.queues.base import LEVELS, Queue
+from testbed.queues.base import LEVELS, UNRANKED, Place, Queue, Seen
 
 
 class Newest(Queue):
-    def levels(self, flows: int) -> list[int]:
+    def place(self, seen: Seen) -> Place:
+        if seen.position is None:
+            return UNRANKED
         # An even spread loses less than giving the newest few a level each and the rest one.
-        return [newer * LEVELS // flows for newer in reversed(range(flows))]
+        return Place(level=(seen.flows - 1 - seen.position) * LEVELS // seen.flows)

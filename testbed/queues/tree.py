@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from testbed.spec.base import Record
 
+QUANTUM_BYTES = 72 * 1024
+"""At least the largest GSO packet with the headers of its segments, or turns stop being equal."""
+
 
 class Flow(NamedTuple):
     """One direction of a TCP connection."""
@@ -25,16 +28,35 @@ class Shaper(Record):
 
     rate_bps: float
     buffer_bytes: int
+    packet_bytes: int = 1514
+    """The usual size of a queued packet, for the qdiscs whose limits count packets."""
+
+    @property
+    def buffer_packets(self) -> int:
+        return max(2, self.buffer_bytes // self.packet_bytes)
+
+
+class Qdisc(Record):
+    """One of the kernel's own, under the shaper."""
+
+    kind: str
+    options: dict[str, int] = {}  # noqa: RUF012 - pydantic copies defaults
 
 
 class Leaf(Record):
+    """A class, and the flow, mark or job whose packets it takes. The first leaf takes all other traffic."""
+
     flow: Flow | None
-    """None for the default class, which takes all other traffic."""
     level: int
+    mark: int | None = None
+    job: int | None = None
+    weight: float = 1.0
+    """Its turn, in quanta. At least 1."""
 
 
 class LeafState(Leaf):
     buffer_bytes: int
+    """0 where a qdisc with limits of its own holds the packets."""
     sent_bytes: int
     drops: int
 
@@ -42,7 +64,7 @@ class LeafState(Leaf):
 class Counters(Record):
     sent_bytes: int
     unranked_bytes: int
-    """Those that went through the default class."""
+    """Those that went through the default class of a queue that sorts by flow or by job."""
 
 
 class TreeState(Record):
@@ -54,4 +76,8 @@ class TreeState(Record):
     sent_packets: int
     drops: int
     leaves: tuple[LeafState, ...]
-    """The default class, then each flow in the order in which it was found."""
+    """The default class, then the others in the order in which they were added."""
+    unranked_bytes: int = 0
+    qdisc: Qdisc | None = None
+    thresholds_bytes: tuple[int, ...] = ()
+    """The real sizes at which the kernel demotes a flow."""

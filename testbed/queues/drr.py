@@ -1,0 +1,18 @@
+"""The kernel's deficit round robin, with a class for each flow that the watcher finds."""
+
+from typing import ClassVar
+
+from testbed.queues.base import UNRANKED, Place, Queue, Seen
+from testbed.queues.tree import Qdisc, Shaper
+from testbed.spec.scaling import Scaling
+
+
+class Drr(Queue):
+    needs: ClassVar[str | None] = "the drr qdisc"
+    nearest: ClassVar[str | None] = "net-fair"
+
+    def place(self, seen: Seen) -> Place:
+        return UNRANKED if seen.position is None else Place(level=0)
+
+    def qdisc(self, shaper: Shaper, scaling: Scaling) -> Qdisc:
+        return Qdisc(kind="drr")

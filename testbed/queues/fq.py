@@ -1,0 +1,26 @@
+"""The kernel's fair queue. Its pacing is off, as that would change the senders too."""
+
+from typing import ClassVar
+
+from testbed.queues.hashed import Hashed, real_us
+from testbed.queues.tree import QUANTUM_BYTES, Qdisc, Shaper
+from testbed.spec.scaling import Scaling
+
+_REFILL_S = 0.04
+_WHOLE_TICKS_US = 20_000  # at any HZ, so that it reads back unchanged
+
+
+class Fq(Hashed):
+    needs: ClassVar[str | None] = "the fq qdisc"
+    idealised: ClassVar[str] = "flows share equally, with no head start for a new one"
+
+    def qdisc(self, shaper: Shaper, scaling: Scaling) -> Qdisc:
+        options = {
+            "limit": 2**31 - 1,
+            "flow_limit": shaper.buffer_packets,
+            "quantum": QUANTUM_BYTES,
+            "initial_quantum": QUANTUM_BYTES,
+            "pacing": 0,
+            "refill_delay_us": real_us(_REFILL_S, scaling) // _WHOLE_TICKS_US * _WHOLE_TICKS_US,
+        }
+        return Qdisc(kind="fq", options=options)

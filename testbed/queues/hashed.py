@@ -1,0 +1,21 @@
+"""What sfq, fq, fq_codel and cake have in common: the kernel tells the flows apart, and they take turns."""
+
+from typing import ClassVar
+
+from testbed.queues.base import Place, Queue, Seen
+from testbed.spec.scaling import Scaling
+
+_MAX_US = 2 * 10**9
+
+
+class Hashed(Queue):
+    watches: ClassVar[bool] = False
+    nearest: ClassVar[str | None] = "net-fair"
+    idealised: ClassVar[str] = "flows share equally, none collide in the hash, and nothing is dropped"
+
+    def place(self, seen: Seen) -> Place:
+        return Place(level=0)
+
+
+def real_us(scenario_s: float, scaling: Scaling) -> int:
+    return min(round(scenario_s * scaling.slow * 1e6), _MAX_US)

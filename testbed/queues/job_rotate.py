@@ -1,0 +1,20 @@
+"""Strict priority between jobs, as TensorLights: after each period, the first job goes last."""
+
+from typing import ClassVar
+
+from testbed.queues.base import LEVELS, Duration, Place, Seen
+from testbed.queues.jobs import ByJob
+
+
+class JobRotate(ByJob):
+    period: Duration = 1.0
+
+    idealised: ClassVar[str] = "all ports rotate at the same instant, and no packet is overtaken"
+
+    @property
+    def period_s(self) -> float:
+        return self.period
+
+    def place(self, seen: Seen) -> Place:
+        turn = int(max(seen.now_s, 0) / self.period + 1e-9)  # a multiple of the period may round down
+        return Place(level=min((seen.job - turn) % seen.jobs, LEVELS - 1), group=seen.job)

@@ -1,0 +1,34 @@
+"""Jobs take turns, with bytes in proportion to their weights, however many connections each has."""
+
+from collections.abc import Sequence
+from typing import Annotated, ClassVar
+
+from pydantic import Field
+
+from testbed.queues.base import Place, Queue, Seen
+from testbed.queues.tree import Flow, Leaf
+
+
+class ByJob(Queue):
+    """A class for each job, told apart by its address."""
+
+    watches: ClassVar[bool] = False
+
+    def leaves(self, flows: Sequence[Flow], port: Seen) -> list[Leaf]:
+        places = {job: self.place(port._replace(job=job)) for job in range(port.jobs)}
+        lightest = min(place.weight for place in places.values())
+        # HTB changes a class's level only once it is empty, so classes keep their levels and jobs move.
+        by_level = sorted(places.items(), key=lambda item: item[1].level)
+        return [
+            *super().leaves(flows, port),
+            *(Leaf(flow=None, job=job, level=at.level, weight=at.weight / lightest) for job, at in by_level),
+        ]
+
+
+class Jobs(ByJob):
+    weights: tuple[Annotated[float, Field(ge=0.1, le=100, strict=True)], ...] = ()
+    """A job beyond the list has weight 1."""
+
+    def place(self, seen: Seen) -> Place:
+        weight = self.weights[seen.job] if seen.job < len(self.weights) else 1.0
+        return Place(level=1, group=seen.job, weight=weight)

@@ -1,0 +1,22 @@
+"""Strict priority by DSCP, which the ranks set from a lane's layer, as Geryon does."""
+
+from collections.abc import Sequence
+from typing import ClassVar, Literal
+
+from testbed.queues.base import LEVELS, Place, Queue, Seen
+from testbed.queues.tree import Flow, Leaf
+
+
+class Marked(Queue):
+    knows: ClassVar[tuple[str, ...]] = ("layer order",)
+    watches: ClassVar[bool] = False
+    hint: ClassVar[Literal["layer", "size"] | None] = "layer"
+    idealised: ClassVar[str] = "a more urgent mark preempts at once, and equal marks share equally"
+
+    def place(self, seen: Seen) -> Place:
+        return Place(level=LEVELS - 1 if seen.mark is None else seen.mark, group=0)
+
+    def leaves(self, flows: Sequence[Flow], port: Seen) -> list[Leaf]:
+        # Unmarked IP packets carry the last level's mark, so the default class is left with ARP.
+        marked = [Leaf(flow=None, mark=mark, level=self.place(Seen(mark=mark)).level) for mark in range(LEVELS)]
+        return [*super().leaves(flows, port), *marked]
