@@ -39,7 +39,7 @@ class LeafSpine(Topo):
 
 
 class FatTree(Topo):
-    """Three tiers of k-port switches. Edge switches and pods without hosts would carry nothing, and are left out."""
+    """Three tiers of k-port switches. Edge switches and pods without hosts carry nothing, and are left out."""
 
     def build(self, hosts: int, k: int | None = None) -> None:
         fitting = next(ports for ports in count(4, 2) if ports**3 // 4 >= hosts)

@@ -1,5 +1,6 @@
 """Turn link settings into links and changes, and refuse those that no link could have."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -58,7 +59,7 @@ def _share_out(values: Mapping[str, Any], rate_share: float, hops: int) -> dict[
     """One link's part of settings that are made for the whole topology."""
     shared = dict(values)
     if "rate_bps" in shared:
-        shared["rate_bps"] = min(shared["rate_bps"] * rate_share, 1e300)
+        shared["rate_bps"] = min(shared["rate_bps"] * rate_share, sys.float_info.max)  # a Link refuses infinity
     for key in shared.keys() & {"delay_s", "jitter_s"}:
         shared[key] /= hops
     return shared

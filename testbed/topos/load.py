@@ -41,8 +41,6 @@ def load_topology(
         raise description.error(message, "class" if shape == "class" else "hosts")
     with description.blame(shape):
         graph.check_nodes()
-        for edge in graph.edges:
-            graph.check_edge(edge)
         hops = graph.longest_path()
     if shape != "links":
         _override_links(description, graph)

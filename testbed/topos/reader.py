@@ -24,7 +24,7 @@ def read_topo(topo_class: type[Topo], arguments: Mapping[str, Any]) -> Graph:
     graph = Graph()
     added: list[tuple[str, str, int]] = []
 
-    # A finished Topo has merged nodes of one name, made hosts of misspelt ends, and lost the order of its links.
+    # A finished Topo has merged nodes of one name, and lost the order of its links.
     class Recording(topo_class):  # type: ignore[valid-type, misc]
         def addNode(self, name: str, **options: Any) -> Any:
             if limit := next((key for key in _CPU_LIMITS if options.get(key) is not None), None):
@@ -33,6 +33,7 @@ def read_topo(topo_class: type[Topo], arguments: Mapping[str, Any]) -> Graph:
             return super().addNode(name, **options)
 
         def addLink(self, node1: str, node2: str, *args: Any, **options: Any) -> Any:
+            graph.check_edge(Edge(str(node1), str(node2)))
             key = super().addLink(node1, node2, *args, **options)
             added.append((node1, node2, key))
             return key
@@ -58,7 +59,7 @@ def _edge(a: str, b: str, info: Mapping[str, Any]) -> Edge:
         value = options.get(key, 0)
         if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
             raise InputError(f"{key} should be a number, not {value!r:.40}")
-    written = {key: options[key] for key in ("delay", "jitter", "mtu") if key in options}
+    written: dict[str, Any] = {key: options[key] for key in ("delay", "jitter", "mtu") if key in options}
     if "bw" in options:
         written["rate"] = f"{options['bw']:.15g}mbit"
     if "loss" in options:
