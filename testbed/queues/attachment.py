@@ -3,16 +3,20 @@
 import os
 import select
 import threading
-from collections.abc import Collection, Iterator
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 from testbed.errors import RunError
 from testbed.linux import in_network
-from testbed.queues.base import Queue
-from testbed.queues.htb import Htb, open_htb
+from testbed.queues import options
+from testbed.queues.base import Queue, Seen
+from testbed.queues.demotion import Demotion
+from testbed.queues.htb import DEFAULT_LEAF, Htb, quantum
 from testbed.queues.sniffer import Sniffer
-from testbed.queues.tree import Counters, Leaf, Shaper, TreeState
+from testbed.queues.tree import Counters, Flow, Leaf, Shaper, TreeState
+from testbed.spec.scaling import Scaling
 
 QUIET_S = 0.05
 """The tree is rebuilt once no new flow has appeared for this long, since every flow shifts the levels."""
@@ -20,92 +24,165 @@ _AT_ONCE = 16
 
 
 class Attachment:
-    """Starting installs the tree and begins to watch; stopping undoes both."""
+    """Starting installs the tree and begins to watch; stopping undoes both. In between, any thread may call."""
 
-    def __init__(self, queue: Queue, shaper: Shaper, interface: str, namespace: str) -> None:
+    _htb: Htb
+
+    def __init__(
+        self, queue: Queue, shaper: Shaper, interface: str, namespace: str, *, scaling: Scaling, jobs: int
+    ) -> None:
         self._queue = queue
         self._shaper = shaper
         self._interface = interface
         self._namespace = namespace
-        self._leaves = [Leaf(flow=None, level=0)]
+        self._scaling = scaling
+        self._port = Seen(jobs=jobs)
+        self._thresholds_bytes = tuple(max(1, round(size / scaling.thin)) for size in queue.thresholds_bytes)
+        self._flows: Sequence[Flow] = ()
+        self._leaves = [DEFAULT_LEAF]
         self._sniffer: Sniffer | None = None
+        self._demotion: Demotion | None = None
+        self._lock = threading.RLock()
         self._cleanup = ExitStack()
+        self._rotation = ExitStack()
         self.failure: str | None = None
-        """Why the watcher stopped early, if it did. The port then still carries traffic, unranked."""
+        """Why the watcher or the rotation stopped early, if it did. The port then still carries traffic."""
 
     def start(self) -> None:
         with ExitStack() as cleanup:
-            with self._htb() as htb:
-                htb.create(self._shaper)
-                cleanup.callback(self._delete)
+            with in_network(self._namespace):
+                self._htb = cleanup.enter_context(closing(Htb(self._interface)))
+                self._htb.create(self._shaper, self._queue.qdisc(self._shaper, self._scaling))
+                cleanup.callback(self._htb.delete)
+                self._arrange()
+                if self._thresholds_bytes:
+                    self._demotion = cleanup.enter_context(closing(Demotion(self._interface)))
+                    self._demotion.create(self._thresholds_bytes, self._queue.idle_s * self._scaling.slow)
+                    cleanup.callback(self._demotion.delete)
                 if self._queue.watches:
-                    self._sniffer = Sniffer(self._interface)
-                    cleanup.callback(self._sniffer.close)
-            if self._sniffer:
-                stop = os.eventfd(0)
-                cleanup.callback(os.close, stop)
-                watcher = threading.Thread(target=self._watch, args=(self._sniffer, stop), daemon=True)
-                watcher.start()
-                cleanup.callback(watcher.join)
-                cleanup.callback(os.eventfd_write, stop, 1)
+                    self._sniffer = cleanup.enter_context(closing(Sniffer(self._interface)))
+            if sniffer := self._sniffer:
+                cleanup.enter_context(self._running(lambda stop: self._watch(sniffer, stop)))
+            cleanup.callback(self._rotation.close)
             self._cleanup = cleanup.pop_all()
 
     def stop(self) -> None:
         self._cleanup.close()
+
+    def begin(self, at: float) -> None:
+        """The timed iterations begin at this `time.monotonic()`. Ports that are told the same rotate together."""
+        if period_s := self._queue.period_s:
+            self._rotation.close()
+            self._rotation.enter_context(self._running(lambda stop: self._rotate(at, period_s, stop)))
+
+    def reshape(self, shaper: Shaper) -> None:
+        """Change the rate and the buffer while traffic flows."""
+        with self._lock:
+            self._htb.reshape(shaper, self._queue.qdisc(shaper, self._scaling), self._leaves)
+            self._shaper = shaper
 
     @property
     def settled(self) -> bool:
         """True if no flow is waiting for its class."""
         if self._sniffer is None or self.failure:
             return True
-        return len(self._leaves) == 1 + len(self._sniffer.flows)
+        with self._lock:
+            return len(self._flows) == len(self._sniffer.flows)
+
+    def backlog_bytes(self) -> int:
+        with self._lock:
+            return self._htb.backlog_bytes()
 
     def count(self) -> Counters:
-        with self._htb() as htb:
-            return htb.count()
+        with self._lock:
+            counters = self._htb.count()
+        return counters if self._ranks_all else counters.model_copy(update={"unranked_bytes": 0})
 
     def read(self) -> TreeState:
-        with self._htb() as htb:
-            return htb.read()
+        with self._lock:
+            state = self._htb.read()
+            thresholds_bytes = self._demotion.read() if self._demotion else ()
+        unranked_bytes = state.unranked_bytes if self._ranks_all else 0
+        return state.model_copy(update={"unranked_bytes": unranked_bytes, "thresholds_bytes": thresholds_bytes})
 
     def matches(self, state: TreeState) -> bool:
         """True if the tree that was read back is the one that was asked for."""
-        asked = [(leaf.flow, leaf.level, self._shaper.buffer_bytes) for leaf in self._leaves]
-        found = [(leaf.flow, leaf.level, leaf.buffer_bytes) for leaf in state.leaves]
-        return found == asked and abs(state.rate_bps - self._shaper.rate_bps) <= 8
+        with self._lock:
+            buffer_bytes = min(self._shaper.buffer_bytes, options.MAX_U32) if self._htb.has_fifos else 0
+            # The jobs may have moved on since the tree was read.
+            turns = range(self._port.jobs if self._queue.period_s else 0)
+            ports = [self._port._replace(now_s=turn * (self._queue.period_s or 0)) for turn in turns]
+            asked = [self._leaves, *(self._queue.leaves(self._flows, port) for port in ports)]
+            return (
+                _outline(state.leaves) in map(_outline, asked)
+                and all(leaf.buffer_bytes == buffer_bytes for leaf in state.leaves)
+                and abs(state.rate_bps - self._shaper.rate_bps) <= 8
+                and options.same(self._htb.qdisc, state.qdisc)
+                and state.thresholds_bytes == self._thresholds_bytes
+            )
+
+    @property
+    def _ranks_all(self) -> bool:
+        """Whether data does not belong in the default class."""
+        return self._queue.watches or self._leaves[-1].job is not None
+
+    def _arrange(self) -> None:
+        with self._lock:
+            leaves = self._queue.leaves(self._flows, self._port)
+            self._htb.update(self._shaper, self._leaves, leaves)
+            self._leaves = leaves
 
     @contextmanager
-    def _htb(self) -> Iterator[Htb]:
-        with in_network(self._namespace), open_htb(self._interface) as htb:
-            yield htb
+    def _running(self, work: Callable[[int], None]) -> Iterator[None]:
+        """Run work in a thread. It must return once the descriptor that it is given is readable."""
 
-    def _delete(self) -> None:
-        with self._htb() as htb:
-            htb.delete()
+        def run() -> None:
+            try:
+                work(stop)
+            except Exception as error:  # noqa: BLE001 - a dead watcher still gives plausible times
+                self.failure = str(error) if isinstance(error, RunError) else repr(error)
+
+        with ExitStack() as cleanup:
+            stop = os.eventfd(0)
+            cleanup.callback(os.close, stop)
+            thread = threading.Thread(target=run, daemon=True)
+            thread.start()
+            cleanup.callback(thread.join)
+            cleanup.callback(os.eventfd_write, stop, 1)
+            yield
 
     def _watch(self, sniffer: Sniffer, stop: int) -> None:
         poll = select.poll()
         poll.register(sniffer, select.POLLIN)
         poll.register(stop, select.POLLIN)
-        try:
-            while True:
-                ready = dict(poll.poll(None if self.settled else QUIET_S * 1000))
-                if stop in ready:
-                    return
-                if ready:
-                    sniffer.read()
-                else:
-                    self._classify(sniffer)
-        except Exception as error:  # noqa: BLE001 - a dead watcher still gives plausible times
-            self.failure = str(error) if isinstance(error, RunError) else repr(error)
+        while True:
+            ready = dict(poll.poll(None if self.settled else QUIET_S * 1000))
+            if stop in ready:
+                return
+            if ready:
+                sniffer.read()
+            else:
+                self._classify(sniffer)
 
     def _classify(self, sniffer: Sniffer) -> None:
-        levels = self._queue.levels(len(sniffer.flows))
-        ranked = [Leaf(flow=flow, level=level) for flow, level in zip(sniffer.flows, levels, strict=True)]
-        leaves = [self._leaves[0], *ranked]
-        with self._htb() as htb:
-            htb.update(self._shaper, self._leaves, leaves)
-        self._leaves = leaves
+        with self._lock:
+            self._flows = tuple(sniffer.flows)
+            self._arrange()
+
+    def _rotate(self, began_at: float, period_s: float, stop: int) -> None:
+        poll = select.poll()
+        poll.register(stop, select.POLLIN)
+        real_period_s = period_s * self._scaling.slow
+        while True:
+            turn = max(0, int((time.monotonic() - began_at) / real_period_s))
+            self._port = self._port._replace(now_s=turn * period_s)
+            self._arrange()
+            if poll.poll(1000 * min(max(0, began_at + (turn + 1) * real_period_s - time.monotonic()), 3600)):
+                return
+
+
+def _outline(leaves: Sequence[Leaf]) -> list[tuple[object, ...]]:
+    return [(leaf.flow, leaf.mark, leaf.job, leaf.level, quantum(leaf)) for leaf in leaves]
 
 
 @contextmanager

@@ -1,161 +1,211 @@
-"""Set and read back HTB trees over netlink, in the calling thread's network namespace."""
+"""Set and read back the tree of a port.
+
+An HTB class shapes the port. The leaves are its children, or the classes of a prio or drr qdisc under it,
+and each has a byte-limited FIFO. Any other qdisc under it is the only leaf.
+"""
 
 import socket
-import struct
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import closing, contextmanager
 
-from pyroute2 import IPRoute, NetlinkError
-from pyroute2.netlink.rtnl.tcmsg import plugins, sched_pfifo
-from pyroute2.netlink.rtnl.tcmsg.common import tick_in_usec
+from testbed.queues import options, u32
+from testbed.queues.options import HtbClass
+from testbed.queues.tc import ROOT, Tc
+from testbed.queues.tree import QUANTUM_BYTES, Counters, Leaf, LeafState, Qdisc, Shaper, TreeState
 
-from testbed.errors import RunError
-from testbed.queues.tree import Counters, Flow, Leaf, LeafState, Shaper, TreeState
-
-# pyroute2 has no encoder for bfifo, whose options are laid out as pfifo's are.
-plugins.setdefault("bfifo", sched_pfifo)
-
-_QDISC = 0x1_0000
+_QDISC, _INNER = 0x1_0000, 0x2_0000
 _ROOT_CLASS = _QDISC | 1
 _FIRST_LEAF = 0x10
-_ETH_P_IP = 0x0800
+_CLASSFUL = ("prio", "drr")
+_FIRST_TABLE, _LAST_FILTER = 0x800 << 20, 0xFFF
+_ETH_P_ALL, _ETH_P_IP = 0x0003, 0x0800
 # Leaves borrow all that they send, so that their levels decide. They own next to no rate.
 _LEAF_BYTES_PER_S = 100
-# At least the largest GSO packet with the headers of its segments, or turns stop being equal.
-_QUANTUM_BYTES = 72 * 1024
 # Tokens for this long make up for a late timer. An idle port sends as much at once, so it is short.
 _BURST_S = 0.001
 _MIN_BURST_BYTES = 3028
 
+DEFAULT_LEAF = Leaf(flow=None, level=0)
+
+
+def leaf_class(position: int) -> int:
+    """The handle of one of HTB's own leaves."""
+    return _QDISC | _FIRST_LEAF + position
+
 
 class Htb:
-    """The tree of one interface."""
+    """The tree of one interface, in the network namespace of the thread that made this."""
 
-    def __init__(self, netlink: Any, interface: str) -> None:
-        self._netlink = netlink
-        self._index = socket.if_nametoindex(interface)
+    def __init__(self, interface: str) -> None:
+        self._tc = Tc(interface)
+        self.qdisc: Qdisc | None = None
+        """What was put under the shaper."""
+        self._filters: dict[u32.Selector, tuple[int, int]] = {}
 
-    def create(self, shaper: Shaper) -> None:
+    def close(self) -> None:
+        self._tc.close()
+
+    def create(self, shaper: Shaper, qdisc: Qdisc | None = None) -> None:
         """Add the root and the default class, without which traffic would leave unshaped."""
-        self._tc("add", "htb", _QDISC, default=_FIRST_LEAF)
-        rate, burst = _rate_and_burst(shaper)
-        self._tc(
-            "add-class", "htb", _ROOT_CLASS,
-            parent=_QDISC, rate=rate, burst=burst, cburst=burst, quantum=_QUANTUM_BYTES,
-        )  # fmt: skip
-        self.update(shaper, (), (Leaf(flow=None, level=0),))
+        self.qdisc, self._filters = qdisc, {}
+        self._tc.put("qdisc", "htb", _QDISC, ROOT, options.htb_root(_FIRST_LEAF), new=True)
+        try:
+            self._put_shaper(shaper, new=True)
+            if qdisc:
+                self._tc.put("qdisc", qdisc.kind, _INNER, leaf_class(0), options.encode(qdisc), new=True)
+            self.update(shaper, (), (DEFAULT_LEAF,))
+            if self._kind == "drr":  # it has no default class, and drops what no filter takes
+                self._put_filter(u32.EVERYTHING, _LAST_FILTER, self._class(0), new=True)
+        except BaseException:
+            self.delete()
+            raise
 
     def update(self, shaper: Shaper, old: Sequence[Leaf], new: Sequence[Leaf]) -> None:
-        """Add leaves at the end, and change levels. A new level applies once its leaf has emptied."""
-        rate, burst = _rate_and_burst(shaper)
+        """Add leaves at the end, and change the others. A new level applies once its leaf has emptied."""
         for position, leaf in enumerate(new):
-            exists = position < len(old)
-            if exists and old[position] == leaf:
-                continue
-            minor = _FIRST_LEAF + position
-            self._tc(
-                "change-class" if exists else "add-class", "htb", _QDISC | minor,
-                parent=_ROOT_CLASS, prio=leaf.level, quantum=_QUANTUM_BYTES,
-                rate=_LEAF_BYTES_PER_S, burst=1, ceil=rate, cburst=2 * burst,
-            )  # fmt: skip
-            if exists:
-                continue
-            self._tc("add", "bfifo", minor << 16, parent=_QDISC | minor, limit=shaper.buffer_bytes)
-            if leaf.flow:
-                self._tc(
-                    "add-filter", "u32", 0,
-                    parent=_QDISC, prio=1, protocol=_ETH_P_IP, target=_QDISC | minor, keys=_keys(leaf.flow),
-                )  # fmt: skip
+            added = position >= len(old)
+            if added or (old[position].level, old[position].weight) != (leaf.level, leaf.weight):
+                self._put_class(shaper, position, leaf, new=added)
+            if added:
+                self._put_fifo(shaper, position, new=True)
+            for selector in u32.selectors(leaf):
+                number, target = self._filters.get(selector, (len(self._filters) + 1, 0))
+                if target != self._class(position):
+                    self._put_filter(selector, number, self._class(position), new=not target)
+                    self._filters[selector] = number, self._class(position)
+
+    def reshape(self, shaper: Shaper, qdisc: Qdisc | None, leaves: Sequence[Leaf]) -> None:
+        """Change the rate and the buffers in place, which keeps the packets and the counters."""
+        self._put_shaper(shaper, new=False)
+        if qdisc and qdisc != self.qdisc and qdisc.kind != "sfq":  # the kernel cannot change an sfq
+            self._tc.put("qdisc", qdisc.kind, _INNER, leaf_class(0), options.encode(qdisc), new=False)
+            self.qdisc = qdisc
+        for position, leaf in enumerate(leaves):
+            self._put_class(shaper, position, leaf, new=False)
+            self._put_fifo(shaper, position, new=False)
 
     def delete(self) -> None:
-        self._tc("del", "htb", _QDISC)
+        self._tc.delete_root(_QDISC)
+
+    def backlog_bytes(self) -> int:
+        return self._tc.qdisc(_QDISC).backlog_bytes
 
     def count(self) -> Counters:
-        """Much quicker than `read`."""
-        qdiscs = self._qdiscs()
-        sent_bytes, unranked_bytes = (_counters(qdiscs[handle])[0] for handle in (_QDISC, _FIRST_LEAF << 16))
-        return Counters(sent_bytes=sent_bytes, unranked_bytes=unranked_bytes)
+        """Much quicker than `read`. All bytes of the default class count as unranked."""
+        default = self._tc.qdisc(self._holder(0))
+        return Counters(sent_bytes=self._tc.qdisc(_QDISC).sent_bytes, unranked_bytes=default.sent_bytes)
 
     def read(self) -> TreeState:
-        qdiscs = self._qdiscs()
-        classes = {item["handle"]: item for item in self._netlink.get_classes(self._index)}
-        flows = self._filters() if len(classes) > 2 else {}
-        root = classes.pop(_ROOT_CLASS)
-        options = root.get_attr("TCA_OPTIONS")
-        parameters = options.get_attr("TCA_HTB_PARMS")
-        rate = options.get_attr("TCA_HTB_RATE64") or parameters["rate"]
-        leaves = []
-        for handle, item in sorted(classes.items()):
-            fifo = qdiscs.get(item["info"])
-            sent_bytes, _, drops = _counters(item)
-            leaves.append(
-                LeafState(
-                    flow=flows.get(handle),
-                    level=item.get_nested("TCA_OPTIONS", "TCA_HTB_PARMS")["prio"],
-                    buffer_bytes=fifo.get_attr("TCA_OPTIONS")["limit"] if fifo else 0,
-                    sent_bytes=sent_bytes,
-                    drops=drops,
-                )
-            )
-        sent_bytes, sent_packets, drops = _counters(qdiscs[_QDISC])
+        # Before the leaves, so that they never seem to have sent less than the port.
+        root = self._tc.qdisc(_QDISC)
+        classes = {item.handle: HtbClass.decode(item.options) for item in self._tc.dump("class", _QDISC)}
+        shaper = classes.pop(_ROOT_CLASS)
+        inner = self._tc.qdisc(_INNER) if self.qdisc else None
+        if self._kind == "prio":
+            turns = [(band, QUANTUM_BYTES) for band, _ in enumerate(self._tc.dump("class", _INNER))]
+        elif self._kind == "drr":
+            turns = [(0, options.drr_quantum(item.options)) for item in sorted(self._tc.dump("class", _INNER))]
+        else:
+            turns = [(leaf.level, leaf.quantum_bytes) for _, leaf in sorted(classes.items())]
+        leaves = self._read_leaves(turns)
         return TreeState(
-            rate_bps=rate * 8,
-            burst_bytes=round(parameters["buffer"] / tick_in_usec * rate / 1e6),
-            quantum_bytes=parameters["quantum"],
-            sent_bytes=sent_bytes,
-            sent_packets=sent_packets,
-            drops=drops,
-            leaves=tuple(leaves),
+            rate_bps=min(shaper.bytes_per_s, *(leaf.ceiling_bytes_per_s for leaf in classes.values())) * 8,
+            burst_bytes=shaper.burst_bytes,
+            quantum_bytes=shaper.quantum_bytes,
+            sent_bytes=root.sent_bytes,
+            sent_packets=root.sent_packets,
+            # The root hears of an inner qdisc's drops too, but may do so late.
+            drops=max(root.drops, inner.drops if inner else 0),
+            leaves=leaves,
+            unranked_bytes=leaves[0].sent_bytes,
+            qdisc=options.decode(inner.kind, inner.options) if inner else None,
         )
 
-    def _qdiscs(self) -> dict[int, Any]:
-        qdiscs = {item["handle"]: item for item in self._netlink.get_qdiscs(self._index)}
-        if not qdiscs.keys() >= {_QDISC, _FIRST_LEAF << 16}:
-            raise RunError("something removed the HTB tree of a port")
-        return qdiscs
+    def _read_leaves(self, turns: Sequence[tuple[int, int]]) -> tuple[LeafState, ...]:
+        selectors: defaultdict[int, list[u32.Selector]] = defaultdict(list)
+        for item in self._tc.dump("filter", self._sorter):
+            if found := u32.decode(item.options):
+                selectors[found[1]].append(found[0])
+        leaves = []
+        for position, (level, quantum_bytes) in enumerate(turns):
+            takes, holder = u32.selected(selectors[self._class(position)]), self._tc.qdisc(self._holder(position))
+            limit = options.decode("bfifo", holder.options).options["limit"] if holder.kind == "bfifo" else 0
+            leaves.append(
+                LeafState(
+                    flow=takes.flow,
+                    mark=takes.mark,
+                    job=takes.job,
+                    level=level,
+                    weight=quantum_bytes / QUANTUM_BYTES,
+                    buffer_bytes=limit,
+                    sent_bytes=holder.sent_bytes,
+                    drops=holder.drops,
+                )
+            )
+        return tuple(leaves)
 
-    def _filters(self) -> dict[int, Flow]:
-        flows = {}
-        for item in self._netlink.get_filters(self._index, parent=_QDISC):
-            selector = item.get_nested("TCA_OPTIONS", "TCA_U32_SEL")
-            if selector:
-                flows[item.get_nested("TCA_OPTIONS", "TCA_U32_CLASSID")] = _flow(selector)
-        return flows
+    @property
+    def has_fifos(self) -> bool:
+        return self._kind in ("htb", *_CLASSFUL)
 
-    def _tc(self, command: str, kind: str, handle: int, **options: object) -> None:
-        try:
-            self._netlink.tc(command, kind, self._index, handle, **options)
-        except NetlinkError as error:
-            raise RunError(f"the kernel refused tc {command} {kind}: {error.args[-1]}") from error
+    @property
+    def _kind(self) -> str:
+        return self.qdisc.kind if self.qdisc else "htb"
+
+    @property
+    def _sorter(self) -> int:
+        """The qdisc that has the filters."""
+        return _INNER if self._kind in _CLASSFUL else _QDISC
+
+    def _class(self, position: int) -> int:
+        return _INNER | position + 1 if self._kind in _CLASSFUL else leaf_class(position)
+
+    def _holder(self, position: int) -> int:
+        """The qdisc in which a leaf's packets wait."""
+        return (_FIRST_LEAF + position) << 16 if self.has_fifos else _INNER
+
+    def _put_shaper(self, shaper: Shaper, *, new: bool) -> None:
+        rate, burst = _rate_and_burst(shaper)
+        root = HtbClass(rate, burst, rate, burst, QUANTUM_BYTES, level=0)
+        self._tc.put("class", "htb", _ROOT_CLASS, _QDISC, root.encode(), new=new)
+        if self.qdisc:
+            self._tc.put("class", "htb", leaf_class(0), _ROOT_CLASS, _borrower(shaper, DEFAULT_LEAF), new=new)
+
+    def _put_class(self, shaper: Shaper, position: int, leaf: Leaf, *, new: bool) -> None:
+        if self._kind == "htb":
+            self._tc.put("class", "htb", self._class(position), _ROOT_CLASS, _borrower(shaper, leaf), new=new)
+        elif self._kind == "drr":
+            self._tc.put("class", "drr", self._class(position), _INNER, options.drr_class(quantum(leaf)), new=new)
+
+    def _put_fifo(self, shaper: Shaper, position: int, *, new: bool) -> None:
+        if self.has_fifos:
+            fifo = options.encode(Qdisc(kind="bfifo", options={"limit": shaper.buffer_bytes}))
+            self._tc.put("qdisc", "bfifo", self._holder(position), self._class(position), fifo, new=new)
+
+    def _put_filter(self, selector: u32.Selector, number: int, target: int, *, new: bool) -> None:
+        priority_and_protocol = 1 << 16 | socket.htons(_ETH_P_ALL if self._kind == "drr" else _ETH_P_IP)
+        self._tc.put(
+            "filter", "u32", _FIRST_TABLE | number, self._sorter, u32.encode(selector, target),
+            new=new, info=priority_and_protocol,
+        )  # fmt: skip
 
 
 @contextmanager
 def open_htb(interface: str) -> Iterator[Htb]:
-    with IPRoute(groups=0) as netlink:
-        yield Htb(netlink, interface)
+    with closing(Htb(interface)) as htb:
+        yield htb
+
+
+def quantum(leaf: Leaf) -> int:
+    return round(leaf.weight * QUANTUM_BYTES)
+
+
+def _borrower(shaper: Shaper, leaf: Leaf) -> bytes:
+    rate, burst = _rate_and_burst(shaper)
+    return HtbClass(_LEAF_BYTES_PER_S, 1, rate, 2 * burst, quantum(leaf), leaf.level).encode()
 
 
 def _rate_and_burst(shaper: Shaper) -> tuple[int, int]:
-    bytes_per_s = round(shaper.rate_bps / 8)  # pyroute2 takes a number as bytes per second
+    bytes_per_s = max(1, round(shaper.rate_bps / 8))
     return bytes_per_s, max(round(bytes_per_s * _BURST_S), _MIN_BURST_BYTES)
-
-
-def _keys(flow: Flow) -> list[str]:
-    """u32 keys at offsets into an IPv4 header without options."""
-    words = {
-        12: socket.inet_aton(flow.source).hex(),
-        16: socket.inet_aton(flow.target).hex(),
-        20: f"{flow.source_port:04x}{flow.target_port:04x}",
-    }
-    return [f"0x{word}/0xffffffff+{offset}" for offset, word in words.items()]
-
-
-def _flow(selector: Any) -> Flow:
-    """Undo `_keys`, from the raw attribute: pyroute2 decodes the keys four bytes too early."""
-    return Flow.unpacked(*struct.unpack_from("!24x4s12x4s12xHH", selector.data, selector.offset))
-
-
-def _counters(item: Any) -> tuple[int, int, int]:
-    stats = item.get_attr("TCA_STATS")
-    return stats["bytes"], stats["packets"], stats["drop"]
