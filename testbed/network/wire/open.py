@@ -1,0 +1,24 @@
+"""Open a wire by the best method that this kernel has."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from testbed.network.wire.base import Wire
+from testbed.network.wire.netem import has_netem, open_netem
+from testbed.network.wire.records import Method
+from testbed.network.wire.relay import open_relay
+
+__all__ = ["Wire", "has_netem", "open_wire"]
+
+
+@contextmanager
+def open_wire(
+    namespace: str, hops: Sequence[tuple[str, str]], *, seed: int, method: Method | None = None
+) -> Iterator[Wire]:
+    """Join the two interfaces of each hop, in the network namespace at this path, until the block ends.
+
+    The interfaces must be up. Only the relay takes the seed. `method` is for tests.
+    """
+    netem = method == "netem" if method else has_netem()
+    with open_netem(namespace, hops) if netem else open_relay(namespace, hops, seed) as wire:
+        yield wire
