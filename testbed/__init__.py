@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 from testbed.errors import InputError, MachineError, RunError, TestbedError
 
 if TYPE_CHECKING:
-    from testbed.api import Options, compare, load_result, load_scenario, predict
-    from testbed.results.format import Prediction, Result
+    from testbed.api import Options, bench, compare, load_result, load_scenario, predict
+    from testbed.results.format import BenchResult, Prediction, Result
     from testbed.spec.scenario import Scenario
 
 __all__ = [
+    "BenchResult",
     "InputError",
     "MachineError",
     "Options",
@@ -22,6 +23,7 @@ __all__ = [
     "RunError",
     "Scenario",
     "TestbedError",
+    "bench",
     "compare",
     "load_result",
     "load_scenario",

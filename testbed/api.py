@@ -6,10 +6,13 @@ from typing import TypedDict, Unpack
 
 from testbed.resolve import resolve
 from testbed.results import predicted, store
-from testbed.results.format import Prediction, Result
+from testbed.results.format import BenchResult, Prediction, Result
+from testbed.spec.files import BenchFlags
 from testbed.spec.scenario import Scenario
+from testbed.spec.source import Source
 
 PathLike = str | os.PathLike[str]
+BENCH_SIZES = ("1MB", "8MB", "64MB")
 
 
 class Options(TypedDict, total=False):
@@ -20,9 +23,12 @@ class Options(TypedDict, total=False):
     buckets: str | int | None
     device_speed: str | None
     batch: int | None
+    placement: str | Sequence[str] | None
     topology: PathLike | None
     rate: str | None
     delay: str | None
+    congestion_control: str | None
+    costs: PathLike | None
     policies: Sequence[PathLike] | None
     iterations: int | None
     repeats: int | None
@@ -64,7 +70,25 @@ def compare(
     return comparison.compare(_resolved(scenario, options), out, progress or (lambda _: None))
 
 
-def load_result(path: PathLike) -> Result | Prediction:
+def bench(
+    scenario: Scenario | PathLike | None = None,
+    *,
+    collective: str = "all-reduce",
+    sizes: Sequence[str] = BENCH_SIZES,
+    out: PathLike | None = None,
+    progress: Callable[[str], None] | None = None,
+    **options: Unpack[Options],
+) -> BenchResult:
+    """Time a collective at each size among the scenario's workers, and store the result as `compare` does."""
+    from testbed.runner import bench as runner
+
+    flags = Source({"collective": collective, "size": [sizes] if isinstance(sizes, str) else list(sizes)})
+    chosen = flags.parse(BenchFlags)
+    resolved = _resolved(scenario, options)
+    return runner.bench(resolved, chosen.collective, sorted(set(chosen.size)), out, progress or (lambda _: None))
+
+
+def load_result(path: PathLike) -> Result | Prediction | BenchResult:
     """Open a result's folder, or its result.json. Raises InputError."""
     return store.load(path)
 

@@ -8,21 +8,26 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from testbed.errors import suggest
+from testbed.errors import InputError, suggest
+from testbed.model.cost_files import load_costs
 from testbed.queues import QUEUES
+from testbed.queues.fifo import Fifo
 from testbed.schedulers import SCHEDULERS
-from testbed.spec.files import ChoiceTable, Flags, JobTable, PolicyFile, ScenarioFile, TopologyFile
+from testbed.spec.costs import Costs
+from testbed.spec.files import BackgroundTable, ChoiceTable, Flags, JobTable, PolicyFile, ScenarioFile
+from testbed.spec.placement import place
 from testbed.spec.presets import locate
-from testbed.spec.scenario import Choice, Job, Policy, PolicyRole, Rank, RunSettings, Scenario, Tcp
-from testbed.spec.source import Source
-from testbed.spec.topology import Topology, star
-from testbed.spec.workload import Workload
+from testbed.spec.scenario import Background, Choice, Job, Policy, PolicyRole, Rank, RunSettings, Scenario, Tcp
+from testbed.spec.source import Place, Source
+from testbed.spec.topology import Topology
+from testbed.topos.load import load_topology
 from testbed.workloads.load import load_workload
 
 Table = TypeVar("Table", bound=BaseModel)
 Registered = TypeVar("Registered")
 
-_CHANGE_THE_SUBJECT = {"workload", "workers", "device_speed", "batch", "topology", "rate", "delay"}
+_CHANGE_THE_SUBJECT = {"workload", "workers", "device_speed", "batch", "topology", "rate", "delay", "placement"}
+DEFAULT_WORKERS = 4
 
 
 def resolve(scenario: str | os.PathLike[str] | None, options: Mapping[str, Any]) -> Scenario:
@@ -33,27 +38,31 @@ def resolve(scenario: str | os.PathLike[str] | None, options: Mapping[str, Any])
     source = Source.read(path)
     file = source.parse(ScenarioFile)
 
-    job = file.jobs[0]
-    if flags.workload is not None:
-        job = job.model_copy(update={"device_speed": None, "batch": None})
-    job = _override(job, flags)
-    workload = _workload(job, *_origin(flag_source, "workload", source, "jobs", "workload"))
-    topology = _topology(file, flags, job.workers, *_origin(flag_source, "topology", source, "topology"))
+    tables = [_job_table(table, flags) for table in file.jobs]
+    listed = {host for table in tables if not isinstance(table.placement, str) for host in table.placement}
+    hosts = len(listed) + sum(table.workers or 0 for table in tables if isinstance(table.placement, str))
+    topology = load_topology(
+        file.topology, source, hosts=hosts, flag=flags.topology, rate_bps=flags.rate, delay_s=flags.delay
+    )
+    jobs = _jobs(tables, topology, source, flag_source)
     run = _override(file.run, flags)
     if run.seed is None:
         run = run.model_copy(update={"seed": random.randrange(2**31)})
-    ranks = tuple(Rank(host=host) for host in topology.hosts)
+    tcp = _override(file.tcp, flags)
+    with flag_source.blame("costs"):
+        costs = None if flags.costs is None else _costs(Path(flags.costs), jobs, topology)
     return Scenario(
         name=path.stem,
         description="" if flags.model_fields_set & _CHANGE_THE_SUBJECT else file.description,
-        jobs=(Job(name=job.name, workload=workload, ranks=ranks, buckets=job.buckets),),
-        topology=topology,
-        tcp=Tcp(
-            congestion_control=file.tcp.congestion_control,
-            backlog_bytes=file.tcp.backlog or _usual_backlog(topology),
+        jobs=jobs,
+        background=tuple(
+            _background(table, index, topology, source) for index, table in enumerate(file.background)
         ),
+        topology=topology,
+        tcp=Tcp(congestion_control=tcp.congestion_control, backlog_bytes=tcp.backlog or _usual_backlog(topology)),
         policies=_policies(flags.policies or file.policies, flag_source if flags.policies else source),
         run=RunSettings(**dict(run)),
+        costs=costs,
     )
 
 
@@ -67,7 +76,7 @@ def load_policy(path: Path) -> Policy:
     if scheduler.knows and file.role == "network":
         knows = " and ".join(scheduler.knows)
         raise source.error(f"its scheduler knows {knows}, so it cannot count as a network policy", "role")
-    usual: PolicyRole = "application" if scheduler.knows else "control" if not queue.watches else "network"
+    usual: PolicyRole = "application" if scheduler.knows else "control" if queue is Fifo else "network"
     return Policy(
         name=path.stem,
         description=file.description,
@@ -93,27 +102,71 @@ def _override(table: Table, *others: BaseModel) -> Table:
     return table
 
 
-def _origin(flags: Source, flag: str, file: Source, *place: str) -> tuple[Source, tuple[str, ...]]:
-    return (flags, (flag,)) if flag in flags.data else (file, place)
+def _origin(flags: Source, flag: str, file: Source, *where: str | int) -> tuple[Source, Place]:
+    return (flags, (flag,)) if flag in flags.data else (file, where)
 
 
-def _workload(job: JobTable, source: Source, place: tuple[str, ...]) -> Workload:
-    with source.blame(*place):
-        return load_workload(job.workload, base=source.folder, flops_per_s=job.device_speed, batch=job.batch)
+def _job_table(table: JobTable, flags: Flags) -> JobTable:
+    if flags.workload is not None:
+        table = table.model_copy(update={"device_speed": None, "batch": None})
+    if flags.placement is not None and not isinstance(flags.placement, str):
+        table = table.model_copy(update={"workers": None})
+    table = _override(table, flags)
+    usual = DEFAULT_WORKERS if isinstance(table.placement, str) else max(2, len(table.placement))
+    return table.model_copy(update={"workers": table.workers or usual})
 
 
-def _topology(file: ScenarioFile, flags: Flags, hosts: int, source: Source, place: tuple[str, ...]) -> Topology:
-    with source.blame(*place):
-        path = locate("topology", file.topology.preset if flags.topology is None else flags.topology, source.folder)
-        named = Source.read(path).parse(TopologyFile)
-    # A topology that is named by a flag replaces the scenario's whole, with its rate.
-    chosen = _override(named, flags) if flags.topology else _override(named, file.topology, flags)
-    return star(path.stem, hosts, rate_bps=chosen.rate, delay_s=chosen.delay)
+def _jobs(tables: list[JobTable], topology: Topology, file: Source, flags: Source) -> tuple[Job, ...]:
+    source, where = _origin(flags, "placement", file, "jobs", "placement")
+    with source.blame(*where):
+        placed = place(topology, [(table.workers or 0, table.placement, table.rail) for table in tables])
+    jobs: dict[str, Job] = {}
+    for index, (table, hosts) in enumerate(zip(tables, placed, strict=True)):
+        name = table.name or ("job" if len(tables) == 1 else f"job{index + 1}")
+        if name in jobs:
+            raise file.error(f"two jobs are called {name!r}", "jobs", index, "name")
+        source, where = _origin(flags, "workload", file, "jobs", index, "workload")
+        with source.blame(*where):
+            workload = load_workload(
+                table.workload, base=source.folder, flops_per_s=table.device_speed, batch=table.batch
+            )
+        ranks = tuple(Rank(host=host) for host in hosts)
+        jobs[name] = Job(name=name, workload=workload, ranks=ranks, buckets=table.buckets, rail=table.rail)
+    return tuple(jobs.values())
+
+
+def _background(table: BackgroundTable, index: int, topology: Topology, source: Source) -> Background:
+    with source.blame("background", index):
+        if table.source == table.target:
+            raise InputError(f"its source and its target are both {table.source!r}")
+        if table.kind == "ping" and (table.rate or table.segment):
+            raise InputError("a ping has no rate or segment")
+        place(topology, [(2, (table.source, table.target), table.rail)])
+    return Background(
+        name=table.name or f"{table.kind}{index + 1}",
+        kind=table.kind,
+        source=table.source,
+        target=table.target,
+        rail=table.rail,
+        rate_bps=table.rate,
+        segment_bytes=table.segment,
+    )
+
+
+def _costs(path: Path, jobs: tuple[Job, ...], topology: Topology) -> Costs:
+    costs = load_costs(path)
+    if len(jobs) > 1 or topology.schedule:
+        raise InputError("measured costs describe one job on links that do not change")
+    if costs.workers != len(jobs[0].ranks):
+        raise InputError(f"{path} was measured on {costs.workers} workers: give --workers {costs.workers}")
+    return costs
 
 
 def _usual_backlog(topology: Topology) -> int:
-    """Roughly what Linux allows a connection: 1 ms of the link, from two GSO packets up to 1 MiB."""
-    return min(max(round(min(link.rate_bps for link in topology.links) / 8000), 2**17), 2**20)
+    """Roughly what Linux allows a connection: 1 ms of its host's link, from two GSO packets up to 1 MiB."""
+    return min(
+        max(round(max(port.link.rate_bps for port in topology.ports_of(topology.hosts[0])) / 8000), 2**17), 2**20
+    )
 
 
 def _policies(names: list[str], source: Source) -> tuple[Policy, ...]:

@@ -5,10 +5,8 @@ import typer
 import testbed
 from testbed.cli import render
 from testbed.cli.console import say
-from testbed.cli.options import Arguments, with_arguments
+from testbed.cli.options import UNTRUSTED, Arguments, with_arguments
 from testbed.results.store import to_json
-
-UNTRUSTED = 3
 
 
 @with_arguments

@@ -18,10 +18,10 @@ def doctor(as_json: Annotated[bool, typer.Option("--json", help="Print one JSON 
         checks.append(check)
         if not as_json:
             detail = f": {check.detail}" if check.detail else ""
-            show(f"{check.name}{detail}", bullet="ok    " if check.ok else "FAIL  ")
+            show(f"{check.name}{detail}", bullet="ok    " if check.ok else "FAIL  " if check.required else "lacks ")
             if check.remedy:
                 show(check.remedy, bullet=" " * 6)
-    fit = all(check.ok for check in checks)
+    fit = all(check.ok for check in checks if check.required)
     if as_json:
         print(json.dumps({"ok": fit, "checks": [check._asdict() for check in checks]}, indent=1))
     if not fit:

@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from testbed.cli.bench import bench
 from testbed.cli.compare import compare
 from testbed.cli.console import say
 from testbed.cli.doctor import doctor
@@ -25,6 +26,7 @@ app = typer.Typer(
 )
 app.command()(compare)
 app.command()(predict)
+app.command()(bench)
 app.command()(doctor)
 app.command("list")(list_presets)
 

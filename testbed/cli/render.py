@@ -1,23 +1,39 @@
 """Scenarios, predictions and results, for people."""
 
+from testbed.cli import shared_links
 from testbed.cli.console import show, show_table
 from testbed.results.format import Interval, PolicyPrediction, PolicyResult, Prediction, Result, Verdict
 from testbed.results.verdict import Cast
 from testbed.spec.scenario import Scenario
+from testbed.spec.topology import Topology
 from testbed.spec.units import format_duration, format_rate, format_size
 
 
+def network(topology: Topology) -> str:
+    rates = sorted({link.rate_bps for link in topology.links})
+    parts = [f"{topology.name} at {' to '.join(dict.fromkeys(map(format_rate, (rates[0], rates[-1]))))}"]
+    first, others = topology.hosts[0], topology.hosts[1:]
+    paths = [topology.path(first, host) for host in others if topology.reaches(first, host, 0)]
+    if delay_s := max((sum(port.link.delay_s for port in path) for path in paths), default=0):
+        parts.append(f"up to {format_duration(delay_s)} host to host")
+    if loss := max(link.loss for link in topology.links):
+        parts.append(f"up to {100 * loss:g}% loss on a link")
+    if topology.schedule:
+        parts.append("changing on a schedule")
+    return ", ".join(parts)
+
+
 def headline(scenario: Scenario) -> list[str]:
-    job, link = scenario.jobs[0], scenario.topology.links[0]
-    workload = job.workload
-    delay = f", {format_duration(2 * link.delay_s)} host to host" if link.delay_s else ""
-    lines = [
-        f"{workload.name} on {len(job.ranks)} workers, {scenario.topology.name} at {format_rate(link.rate_bps)}"
-        f"{delay}: {len(workload.layers)} layers, {format_size(workload.bytes)}, "
-        f"forward {workload.forward_ms:.1f} ms, backward {workload.backward_ms:.1f} ms."
-    ]
-    if workload.estimated:
-        lines.append(f"Built-in workload, with {workload.source}.")
+    lines = []
+    for job in scenario.jobs:
+        workload = job.workload
+        lines.append(
+            f"{f'{job.name}: ' if len(scenario.jobs) > 1 else ''}{workload.name} on {len(job.ranks)} workers, "
+            f"{network(scenario.topology)}: {len(workload.layers)} layers, {format_size(workload.bytes)}, "
+            f"forward {workload.forward_ms:.1f} ms, backward {workload.backward_ms:.1f} ms."
+        )
+        if workload.estimated:
+            lines.append(f"Built-in workload, with {workload.source}.")
     if scenario.description:
         lines.append(f"Scenario {scenario.name}: {scenario.description}.")
     return lines
@@ -34,11 +50,13 @@ def show_prediction(prediction: Prediction) -> None:
         for policy in prediction.policies
     ]
     show_table(["policy", "predicted ms", "speed-up", "knows"], rows, numeric=(1, 2))
+    shared_links.show_predicted_jobs(prediction)
     forms = prediction.closed_forms
     show()
     show(
         f"Speed-ups are over {base}. All gradients take {_ms(prediction.workload.transfer_ms)} ms to exchange. "
-        f"Closed forms: serial {_ms(forms.serial_ms)} ms, any order with a barrier {_ms(forms.barrier_ms)} ms, "
+        f"Closed forms, for one job alone: serial {_ms(forms.serial_ms)} ms, "
+        f"any order with a barrier {_ms(forms.barrier_ms)} ms, "
         f"optimal {_ms(forms.optimal_ms)} ms ({_ms(forms.optimal_by_layer_ms)} ms with a bucket per layer)."
     )
     show()
@@ -58,7 +76,7 @@ def show_result(result: Result) -> None:
         [
             policy.name,
             _ms(policy.iteration_ms.median) if policy.iteration_ms else "-",
-            _interval(policy.iteration_ms),
+            interval(policy.iteration_ms),
             f"{policy.speedup:.2f}x" if policy.speedup else "-",
             _ms(policy.predicted_ms),
             _knows(policy),
@@ -68,10 +86,15 @@ def show_result(result: Result) -> None:
     ]
     headers = ["policy", "ms/iter", "95% interval", "speed-up", "predicted", "knows", "trusted"]
     show_table(headers, rows, numeric=(1, 2, 3, 4))
+    shared_links.show_jobs(result)
+    shared_links.show_background(result)
+    shared_links.show_ports(result)
     show()
     show(
         f"Measured with {result.scaling}, in the scenario's own time. Speed-ups are over {result.speedup_over}. "
-        "Predictions are idealised." + (" Compute times are estimates." if result.workload.estimated else "")
+        "Predictions are idealised."
+        + (" The first table is the first job's." if len(result.scenario.jobs) > 1 else "")
+        + (" Compute times are estimates." if result.workload.estimated else "")
     )
     if untrusted := [policy for policy in result.policies if not policy.trusted]:
         show()
@@ -101,14 +124,14 @@ def _doubts(policy: PolicyResult) -> str:
     return f"{'; '.join(worst.doubts)} (doubts in {len(doubted)} of {len(policy.runs)} repeats)"
 
 
-def _interval(interval: Interval | None) -> str:
-    if interval is None or interval.low is None or interval.high is None:
+def interval(times: Interval | None) -> str:
+    if times is None or times.low is None or times.high is None:
         return "-"
-    return f"{_ms(interval.low)} to {_ms(interval.high)}"
+    return f"{_ms(times.low)} to {_ms(times.high)}"
 
 
 def _ms(value: float) -> str:
-    return f"{value:.1f}" if value >= 10 else f"{value:.3g}"
+    return f"{value:.1f}" if value >= 10 else f"{value:.4g}"
 
 
 def _knows(policy: PolicyPrediction) -> str:

@@ -1,7 +1,7 @@
 """Replay's tensors: gradients with known values, so that every update can be checked."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,7 +51,7 @@ class Buffers:
                 source, target = self._bucket(action.source, bucket), self._bucket(action.target, bucket)
                 target += source
                 source.fill(0)
-            elif not self._update(self._bucket(action.buffer, bucket), bucket, action.iterations):
+            elif not self._update(self._bucket(action.buffer, bucket), bucket, action):
                 self.wrong.append(f"bucket {bucket} in update {action.name}")
 
     def stage(self, transfer: Transfer) -> tuple[Values, Callable[[], None]]:
@@ -71,12 +71,13 @@ class Buffers:
 
         return staged, unstage
 
-    def _update(self, values: Values, bucket: int, iterations: Sequence[int]) -> bool:
+    def _update(self, values: Values, bucket: int, update: Update) -> bool:
+        ranks, iterations = update.of or self._workers, update.iterations
         probes = _probes(values)
-        salts = [_salt(rank, iteration, bucket) for rank in self._workers for iteration in iterations]
+        salts = [_salt(rank, iteration, bucket) for rank in ranks for iteration in iterations]
         probes -= self._pattern[: len(probes)] * len(salts) + sum(salts)
         if 0 in iterations:
-            expected, region = sum(rank + 1 for rank in self._workers), values
+            expected, region = sum(rank + 1 for rank in ranks), values
         else:
             expected, region = 0, probes
         correct = bool(region.min() == expected == region.max())

@@ -1,10 +1,13 @@
 """Lanes as gloo process groups, and transfers as calls on them."""
 
 import random
+import socket
 import threading
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,25 +26,34 @@ class Lanes:
     """One rank's end of each lane that it belongs to: a TCP connection to each other member."""
 
     def __init__(
-        self, members: Sequence[tuple[int, ...]], rank: int, *, store: Any, interface: str, seed: int
+        self,
+        members: Sequence[tuple[int, ...]],
+        rank: int,
+        *,
+        store: Any,
+        address: str,
+        seed: int,
+        tos: Sequence[int] = (),
     ) -> None:
         self._members = members
         self._rank = rank
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
-        options._devices = [gloo.create_device(interface=interface)]
+        options._devices = [gloo.create_device(hostname=address)]
         options._threads = LANE_WIDTH
         options._timeout = _TIMEOUT
         # Shuffled, so that neither the ports nor the order of the handshakes tells a queue which layer a
         # lane carries. The seed is the same on every rank.
         self.order = random.Random(seed).sample(range(len(members)), len(members))
-        self._groups = {
-            lane: gloo(
-                dist.PrefixStore(f"lane{lane}", store), members[lane].index(rank), len(members[lane]), options
-            )
-            for lane in self.order
-            if rank in members[lane]
-        }
+        self._groups = {}
+        for lane in self.order:
+            if rank in members[lane]:
+                # gloo sets no TOS, and does not tell its sockets, so they are found as the new ones.
+                older = {descriptor for descriptor, _ in connections()} if tos else set()
+                own_store = dist.PrefixStore(f"lane{lane}", store)
+                self._groups[lane] = gloo(own_store, members[lane].index(rank), len(members[lane]), options)
+                for _, connection in connections(older) if tos else ():
+                    connection.setsockopt(socket.IPPROTO_IP, socket.IP_TOS, tos[lane])
 
     def start(self, transfer: Transfer, tensor: torch.Tensor, done: Done) -> None:
         """Calls `done` from another thread, with the error if there was one."""
@@ -54,8 +66,30 @@ class Lanes:
             # gloo offers no future for these.
             threading.Thread(target=_report, args=(work.wait, done), daemon=True).start()
             return
-        work = group.allreduce([tensor]) if transfer.kind == "all-reduce" else group.broadcast(tensor, first)
+        if transfer.kind == "all-gather":
+            parts = list(tensor.chunk(len(transfer.members)))
+            work = group.allgather([parts], [parts[self._members[transfer.lane].index(self._rank)]])
+        else:
+            work = group.allreduce([tensor]) if transfer.kind == "all-reduce" else group.broadcast(tensor, first)
         work.get_future().add_done_callback(lambda future: _report(future.value, done))
+
+
+def connections(but: Container[int] = ()) -> Iterator[tuple[int, socket.socket]]:
+    """This process's connected TCP sockets, with their descriptors."""
+    for entry in list(Path("/proc/self/fd").iterdir()):
+        descriptor = int(entry.name)
+        if descriptor in but:
+            continue
+        try:
+            connection = socket.socket(fileno=descriptor)
+        except OSError:
+            continue
+        try:
+            with suppress(OSError):
+                if connection.family == socket.AF_INET and connection.getpeername():
+                    yield descriptor, connection
+        finally:
+            connection.detach()
 
 
 def _report(wait: Callable[[], object], done: Done) -> None:

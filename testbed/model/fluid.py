@@ -1,7 +1,6 @@
-"""Transfers as fluids: strict priority between levels, and equal shares for the connections of a level."""
+"""Transfers as fluids: strict priority between levels, and weighted shares for the classes of a level."""
 
 import math
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
@@ -13,8 +12,12 @@ class Stream:
     route: Route
     connection: Hashable
     """Streams on one connection split its share."""
-    level: int
     bytes_left: float
+    most_bytes_per_s: float = math.inf
+    level: int = 0
+    group: int | None = None
+    """Connections of one level and group split one class's share. None is a class of its own."""
+    weight: float = 1.0
     bytes_per_s: float = 0.0
 
 
@@ -24,17 +27,16 @@ def share(streams: Sequence[Stream]) -> None:
         return
     free = {port: 1.0 for stream in streams for port in stream.route.port_s_per_byte}
     for level in sorted({stream.level for stream in streams}):
-        _fill([stream for stream in streams if stream.level == level], free)
+        _fill(_claims([stream for stream in streams if stream.level == level]), free)
 
 
 def _share_one_route(streams: Sequence[Stream]) -> bool:
     """The usual case, for which `_fill` gives the same speeds more slowly. False if this is not that case."""
     route, top = streams[0].route, streams[0].level
-    if route.min_s_per_byte:
-        return False
     sharing: dict[Hashable, int] = {}
     for stream in streams:
-        if stream.route is not route:
+        # Streams of one route belong to one job, so their classes are alike.
+        if stream.route is not route or stream.most_bytes_per_s < math.inf:
             return False
         if stream.level < top:
             top, sharing = stream.level, {}
@@ -46,32 +48,41 @@ def _share_one_route(streams: Sequence[Stream]) -> bool:
     return True
 
 
-def _fill(streams: list[Stream], free: dict[str, float]) -> None:
-    """Max-min fairness: speed all streams up together, and stop each when a port or its window is full."""
-    sharing = Counter(stream.connection for stream in streams)
+def _claims(streams: list[Stream]) -> dict[Stream, float]:
+    """The speeds of the streams of one level relative to each other, where they compete."""
+    classes: dict[Hashable, dict[Hashable, list[Stream]]] = {}
     for stream in streams:
+        key = stream.connection if stream.group is None else stream.group
+        classes.setdefault(key, {}).setdefault(stream.connection, []).append(stream)
+    return {
+        stream: stream.weight / len(connections) / len(siblings) / stream.route.payload
+        for connections in classes.values()
+        for siblings in connections.values()
+        for stream in siblings
+    }
+
+
+def _fill(claims: dict[Stream, float], free: dict[str, float]) -> None:
+    """Max-min fairness: speed all streams up together, and stop each when a port or its window is full."""
+    for stream in claims:
         stream.bytes_per_s = 0.0
-    while streams:
+    while claims:
         demand: dict[str, float] = {}
-        for stream in streams:
+        for stream, claim in claims.items():
             for port, seconds in stream.route.port_s_per_byte.items():
-                demand[port] = demand.get(port, 0.0) + seconds / sharing[stream.connection]
+                demand[port] = demand.get(port, 0.0) + seconds * claim
         step = min(
             *(free[port] / seconds for port, seconds in demand.items()),
-            *((_ceiling(stream) - stream.bytes_per_s) * sharing[stream.connection] for stream in streams),
+            *((stream.most_bytes_per_s - stream.bytes_per_s) / claim for stream, claim in claims.items()),
         )
-        for stream in streams:
-            stream.bytes_per_s += step / sharing[stream.connection]
+        for stream, claim in claims.items():
+            stream.bytes_per_s += step * claim
         for port, seconds in demand.items():
             left = free[port] - step * seconds
             free[port] = left if left > 1e-9 else 0.0
-        streams = [
-            stream
-            for stream in streams
-            if stream.bytes_per_s < _ceiling(stream) * (1 - 1e-9)
+        claims = {
+            stream: claim
+            for stream, claim in claims.items()
+            if stream.bytes_per_s < stream.most_bytes_per_s * (1 - 1e-9)
             and all(free[port] for port in stream.route.port_s_per_byte)
-        ]
-
-
-def _ceiling(stream: Stream) -> float:
-    return 1 / stream.route.min_s_per_byte if stream.route.min_s_per_byte else math.inf
+        }

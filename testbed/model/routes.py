@@ -1,24 +1,57 @@
-"""What a transfer asks of the network: which ports carry how much of it."""
+"""What a transfer asks of the network: which ports carry how much of it, and how delay holds it back."""
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
+from testbed.spec.costs import Costs
 from testbed.spec.topology import Port, Topology
 
-GLOO_WINDOW_BYTES = 2 * 2**20
-"""An all-reduce keeps at most two segments of 1 MiB in flight."""
+GLOO_SEGMENT_BYTES = 2**20
+"""An all-reduce sends segments of at most this size, and keeps two in flight."""
 
 
-class Route(NamedTuple):
+@dataclass(frozen=True)
+class Route:
+    kind: str
+    members: int
+    payload: float
+    """The bytes on one connection for each byte of the transfer."""
     port_s_per_byte: dict[str, float]
     """For each port, how long it is busy for each byte of the transfer."""
-    min_s_per_byte: float
-    """What gloo's window allows over the round trip, however fast the ports are."""
     seconds_per_byte: float
-    """On an otherwise idle network."""
-    startup_s: float
+    """Of the busiest port."""
+    round_trip_s: float
+    """Of the longest connection."""
+    latency_s: float = 0.0
+    """A measured start-up time, which stands in for the round trips."""
+
+    def timing(self, size: float) -> tuple[float, float]:
+        """The start-up time of a transfer of this size, and the most bytes per second that its window allows.
+
+        Every message waits for the receiver's "ready", so it costs a round trip.
+        """
+        if not self.round_trip_s or not size:
+            return self.latency_s, math.inf
+        if self.kind != "all-reduce":
+            steps = self.members - 1 if self.kind == "all-gather" else math.ceil(math.log2(self.members))
+            return steps * self.round_trip_s, math.inf
+        segments = self.members * max(2, math.ceil(size / GLOO_SEGMENT_BYTES / self.members))
+        segment_s = size / segments * self.seconds_per_byte / self.payload
+        windows = self.payload * segments / 2
+        # The pipeline drains at the end of each of the two halves.
+        return 2 * min(self.round_trip_s, segment_s), size / (windows * (self.round_trip_s + segment_s))
+
+    def alone_s(self, size: float) -> float:
+        """On an otherwise idle network."""
+        startup_s, most_bytes_per_s = self.timing(size)
+        return startup_s + size * max(self.seconds_per_byte, 1 / most_bytes_per_s)
+
+    @property
+    def window_limited(self) -> bool:
+        """True if gloo's window, and not a port, limits a large transfer."""
+        return self.timing(2.0**50)[1] * self.seconds_per_byte < 1
 
 
 def connections(kind: str, members: Sequence[int]) -> list[tuple[int, int, float]]:
@@ -26,38 +59,64 @@ def connections(kind: str, members: Sequence[int]) -> list[tuple[int, int, float
     count = len(members)
     if kind == "all-reduce":
         return [(members[index], members[index - 1], 2 * (count - 1) / count) for index in range(count)]
+    if kind == "all-gather":
+        return [(members[index - 1], members[index], (count - 1) / count) for index in range(count)]
     # A binomial tree from the first member. With two members that is a plain send.
     return [(members[index - 2 ** (index.bit_length() - 1)], members[index], 1.0) for index in range(1, count)]
+
+
+def payload_share(path: Sequence[Port]) -> float:
+    """Packets fit the smallest MTU on their path."""
+    return min(port.link.payload_share for port in path)
 
 
 class Routes:
     """The routes between one job's ranks."""
 
-    def __init__(self, topology: Topology, hosts: Sequence[str]) -> None:
+    def __init__(self, topology: Topology, hosts: Sequence[str], rail: int = 0, costs: Costs | None = None) -> None:
         self._topology = topology
         self._hosts = hosts
+        self._rail = rail
+        self._costs = costs
         self._known: dict[tuple[str, tuple[int, ...]], Route] = {}
 
+    def on(self, topology: Topology) -> "Routes":
+        """The same ranks, after a change of the links."""
+        return Routes(topology, self._hosts, self._rail, self._costs)
+
     def path(self, source: int, target: int) -> tuple[Port, ...]:
-        return self._topology.path(self._hosts[source], self._hosts[target])
+        return self._topology.path(self._hosts[source], self._hosts[target], self._rail)
+
+    def ring(self) -> Route:
+        """An all-reduce among all the ranks."""
+        return self.of("all-reduce", tuple(range(len(self._hosts))))
 
     def of(self, kind: str, members: tuple[int, ...]) -> Route:
         if (kind, members) not in self._known:
-            self._known[kind, members] = self._find(kind, members)
+            route = self._find(kind, members)
+            if self._costs and (kind, len(members)) == (self._costs.collective, self._costs.workers):
+                route = _with_costs(route, self._costs)
+            self._known[kind, members] = route
         return self._known[kind, members]
 
     def _find(self, kind: str, members: tuple[int, ...]) -> Route:
         load: defaultdict[str, float] = defaultdict(float)
-        delay_s = 0.0
+        round_trip_s = 0.0
         pairs = connections(kind, members)
         for source, target, payload in pairs:
             path = self.path(source, target)
-            delay_s = max(delay_s, sum(port.link.delay_s for port in path))
+            round_trip_s = max(round_trip_s, sum(port.link.delay_s for port in path + self.path(target, source)))
             for port in path:
-                load[port.name] += payload / port.link.goodput_bytes_per_s
-        if kind == "all-reduce":
-            steps, window_s_per_byte = 2 * (len(members) - 1), pairs[0][2] * 2 * delay_s / GLOO_WINDOW_BYTES
-        else:
-            steps, window_s_per_byte = math.ceil(math.log2(len(members))), 0.0
-        # Each step waits for the receiver's "ready" message, so it costs a round trip.
-        return Route(dict(load), window_s_per_byte, max(window_s_per_byte, *load.values()), steps * 2 * delay_s)
+                load[port.name] += payload / payload_share(path) * 8 / port.link.rate_bps
+        return Route(kind, len(members), pairs[0][2], dict(load), max(load.values()), round_trip_s)
+
+
+def _with_costs(route: Route, costs: Costs) -> Route:
+    factor = costs.seconds_per_byte / route.seconds_per_byte
+    return replace(
+        route,
+        port_s_per_byte={port: seconds * factor for port, seconds in route.port_s_per_byte.items()},
+        seconds_per_byte=costs.seconds_per_byte,
+        round_trip_s=0.0,
+        latency_s=costs.latency_s,
+    )

@@ -1,112 +1,116 @@
 """An event simulator: the real schedulers, driven over a fluid model of the links and their queues."""
 
-import heapq
-import itertools
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from testbed.errors import RunError
-from testbed.model.fluid import Stream, share
-from testbed.model.routes import Routes
+from testbed.model.fabric import Connection, Fabric
+from testbed.model.routes import Route, Routes
 from testbed.queues.base import Queue
 from testbed.schedulers.actions import POINT_TO_POINT, Move, Transfer, Update
 from testbed.schedulers.base import LANE_WIDTH, Plan
 from testbed.schedulers.driver import Driver
 from testbed.schedulers.program import Compute, Step
+from testbed.spec.scenario import Background
 from testbed.spec.timeline import Timeline
+from testbed.spec.topology import Topology
 
-_NOTHING_LEFT_S = 1e-12
+
+@dataclass(frozen=True)
+class SimulatedJob:
+    plan: Plan
+    routes: Routes
+    programs: Mapping[int, Iterable[Step]]
+    """Ranks without one are taken to act as those with one do."""
+    marks: tuple[int, ...] = ()
 
 
 class Simulation:
-    """Runs the programs of some ranks. Ranks without one are taken to act as those do."""
-
     def __init__(
         self,
-        plan: Plan,
+        topology: Topology,
         queue: Queue,
-        routes: Routes,
-        programs: Mapping[int, Iterable[Step]],
+        jobs: Sequence[SimulatedJob],
+        background: Sequence[Background] = (),
         *,
         overhead_s: float = 0.0,
     ) -> None:
         """`overhead_s` is a further start-up cost for every transfer."""
-        self.now_s = 0.0
-        self._queue = queue
-        self._routes = routes
-        self._overhead_s = overhead_s
-        self._drivers = {
-            rank: Driver(program, plan.start(rank), _Rank(self, rank)) for rank, program in programs.items()
+        self.fabric = Fabric(queue, len(jobs) + len(background))
+        self.overhead_s = overhead_s
+        self._topology = topology
+        self._jobs = [_Job(self, number, job) for number, job in enumerate(jobs)]
+        self._background = background
+        self._background_routes = [Routes(topology, (flow.source, flow.target), flow.rail) for flow in background]
+        self._paused: list[Driver] = []
+
+    def run(self) -> list[dict[int, Timeline]]:
+        """For each job, the timeline of each rank that has a program."""
+        for number, flow in enumerate(self._background):
+            if flow.kind == "bulk":
+                connection = Connection(len(self._jobs) + number, partial(self._background_route, number))
+                self.fabric.send_endlessly(connection, flow.rate_bps / 8 if flow.rate_bps else math.inf)
+        for job in self._jobs:
+            for driver in job.drivers.values():
+                driver.start()
+        while not self.fabric.idle:
+            self.fabric.step()
+        for job in self._jobs:
+            for rank, driver in job.drivers.items():
+                if not driver.finished:
+                    raise RunError(f"the scheduler deadlocks: rank {rank} waits for {driver.unfinished[:5]}")
+        return [{rank: driver.timeline for rank, driver in job.drivers.items()} for job in self._jobs]
+
+    def pause(self, driver: Driver) -> None:
+        """All ranks of all jobs resume together, and the links' schedule starts."""
+        self._paused.append(driver)
+        if len(self._paused) == sum(len(job.drivers) for job in self._jobs):
+            self.fabric.begin()
+            for at_s, topology in self._topology.phases[1:]:
+                self.fabric.after(at_s, partial(self._change, topology))
+            for paused in self._paused:
+                self.fabric.after(0.0, paused.step_done)
+
+    def _change(self, topology: Topology) -> None:
+        for job in self._jobs:
+            job.routes = job.routes.on(topology)
+        self._background_routes = [routes.on(topology) for routes in self._background_routes]
+        self.fabric.reroute()
+
+    def _background_route(self, number: int) -> Route:
+        return self._background_routes[number].of("push", (0, 1))
+
+
+class _Job:
+    """Matches the transfers of one job's ranks, and queues them on its lanes as gloo does."""
+
+    def __init__(self, simulation: Simulation, number: int, job: SimulatedJob) -> None:
+        self.simulation = simulation
+        self.routes = job.routes
+        self.drivers = {
+            rank: Driver(program, job.plan.start(rank), _Rank(self, rank)) for rank, program in job.programs.items()
         }
-        self._timers: list[tuple[float, int, Callable[[], None]]] = []
-        self._sequence = itertools.count()
+        self._number = number
+        self._marks = job.marks
+        self._connections: dict[Hashable, Connection] = {}
         self._arrived: defaultdict[str, int] = defaultdict(int)
         self._issued: defaultdict[tuple[int, int], int] = defaultdict(int)
         self._lane_order: defaultdict[int, list[str]] = defaultdict(list)
         self._lane_queue: defaultdict[int, deque[Transfer]] = defaultdict(deque)
         self._lane_busy: defaultdict[int, int] = defaultdict(int)
-        self._streams: dict[Stream, Transfer] = {}
-        self._changed = False
-        self._seen: dict[Hashable, None] = {}
-        self._levels: dict[Hashable, int] = {}
-        self._paused: list[Driver] = []
-
-    def run(self) -> list[Timeline]:
-        for driver in self._drivers.values():
-            driver.start()
-        while self._timers or self._streams:
-            self._next_event()
-        for rank, driver in self._drivers.items():
-            if not driver.finished:
-                raise RunError(f"the scheduler deadlocks: rank {rank} waits for {driver.unfinished[:5]}")
-        return [driver.timeline for driver in self._drivers.values()]
-
-    def _next_event(self) -> None:
-        streams = self._streams
-        if self._changed and streams:
-            share(list(streams))
-        self._changed = False
-        first, wait_s = None, math.inf
-        for stream in streams:
-            if stream.bytes_left < wait_s * stream.bytes_per_s:
-                first, wait_s = stream, stream.bytes_left / stream.bytes_per_s
-        # At a tie the transfer ends first, or a newer one could preempt its last 0 bytes.
-        if self._timers and self._timers[0][0] - self.now_s < wait_s - _NOTHING_LEFT_S:
-            first, wait_s = None, self._timers[0][0] - self.now_s
-        if wait_s > 0:
-            self.now_s += wait_s
-            for stream in streams:
-                stream.bytes_left -= stream.bytes_per_s * wait_s
-        if first is None:
-            heapq.heappop(self._timers)[2]()
-        else:
-            self._changed = True
-            self._finish(streams.pop(first))
-
-    def _after(self, seconds: float, callback: Callable[[], None]) -> None:
-        heapq.heappush(self._timers, (self.now_s + seconds, next(self._sequence), callback))
-
-    def compute(self, rank: int, seconds: float) -> None:
-        self._after(seconds, self._drivers[rank].step_done)
-
-    def pause(self, rank: int) -> None:
-        """When all have paused, the queue ranks the connections that it has seen, as its watcher would."""
-        self._paused.append(self._drivers[rank])
-        if len(self._paused) == len(self._drivers):
-            self._levels = dict(zip(self._seen, self._queue.levels(len(self._seen)), strict=True))
-            for driver in self._paused:
-                self._after(0.0, driver.step_done)
 
     def arrive(self, rank: int, transfer: Transfer) -> None:
         collective = transfer.kind not in POINT_TO_POINT
-        if collective:
-            self._check_order(rank, transfer)
-        self._arrived[transfer.name] += 1
-        if self._arrived[transfer.name] < len(self._members(transfer)):
-            return
-        del self._arrived[transfer.name]
+        if len(self.drivers) > 1:
+            if collective:
+                self._check_order(rank, transfer)
+            self._arrived[transfer.name] += 1
+            if self._arrived[transfer.name] < len(self._members(transfer)):
+                return
+            del self._arrived[transfer.name]
         if collective:
             self._lane_queue[transfer.lane].append(transfer)
             self._fill_lane(transfer.lane)
@@ -124,7 +128,7 @@ class Simulation:
             )
 
     def _members(self, transfer: Transfer) -> list[Driver]:
-        return [driver for rank, driver in self._drivers.items() if rank in transfer.members]
+        return [driver for rank, driver in self.drivers.items() if rank in transfer.members]
 
     def _fill_lane(self, lane: int) -> None:
         while self._lane_queue[lane] and self._lane_busy[lane] < LANE_WIDTH:
@@ -132,18 +136,13 @@ class Simulation:
             self._begin(self._lane_queue[lane].popleft())
 
     def _begin(self, transfer: Transfer) -> None:
-        route = self._routes.of(transfer.kind, transfer.members)
-        connection = (transfer.lane, transfer.members) if transfer.kind in POINT_TO_POINT else transfer.lane
-        self._seen.setdefault(connection)
-        stream = Stream(route, connection, self._levels.get(connection, 0), transfer.bytes)
-        if startup_s := route.startup_s + self._overhead_s:
-            self._after(startup_s, partial(self._flow, stream, transfer))
-        else:
-            self._flow(stream, transfer)
-
-    def _flow(self, stream: Stream, transfer: Transfer) -> None:
-        self._streams[stream] = transfer
-        self._changed = True
+        key = transfer.lane, transfer.kind, transfer.members
+        if not (connection := self._connections.get(key)):
+            mark = self._marks[transfer.lane] if self._marks else None
+            connection = Connection(self._number, lambda: self.routes.of(*key[1:]), mark)
+            self._connections[key] = connection
+        done = partial(self._finish, transfer)
+        self.simulation.fabric.send(connection, transfer.bytes, done, self.simulation.overhead_s)
 
     def _finish(self, transfer: Transfer) -> None:
         if transfer.kind not in POINT_TO_POINT:
@@ -156,22 +155,23 @@ class Simulation:
 class _Rank:
     """The executor of one simulated rank. It has no buffers, so only time passes."""
 
-    def __init__(self, simulation: Simulation, rank: int) -> None:
-        self._simulation = simulation
+    def __init__(self, job: _Job, rank: int) -> None:
+        self._job = job
+        self._fabric = job.simulation.fabric
         self._rank = rank
 
     @property
     def now_s(self) -> float:
-        return self._simulation.now_s
+        return self._fabric.now_s
 
     def start_compute(self, step: Compute) -> None:
-        self._simulation.compute(self._rank, step.seconds)
+        self._fabric.after(step.seconds, self._job.drivers[self._rank].step_done)
 
     def start_pause(self) -> None:
-        self._simulation.pause(self._rank)
+        self._job.simulation.pause(self._job.drivers[self._rank])
 
     def start_transfer(self, transfer: Transfer) -> None:
-        self._simulation.arrive(self._rank, transfer)
+        self._job.arrive(self._rank, transfer)
 
     def apply(self, action: Move | Update) -> None:
         pass

@@ -1,38 +1,91 @@
 """Build a topology with Mininet. Call this only inside the sandbox, which also takes it down."""
 
 import socket
+from dataclasses import dataclass
+from typing import Any
 
 from mininet.net import Mininet
 from mininet.topo import Topo
 
-from testbed.network.nodes import Bridge, Host, Interface, Veth
+from testbed.network.nodes import Interface, NamespaceNode, Router, Veth
+from testbed.spec.addresses import HOST_ITSELF, address, job_byte
+from testbed.spec.packets import impaired_links
 from testbed.spec.topology import Topology
 
+_GATEWAY = "169.254.0.1"
+"""On every interface, this stands for the other end of its link."""
 _NUD_PERMANENT = 0x80
+_ONLINK = 4
 
 
-def build(topology: Topology) -> Mininet:
-    """Returns the running network. Its links are unshaped until queues are attached to them."""
+@dataclass(frozen=True)
+class Network:
+    """Its links are unshaped until queues are attached, and its hosts have no routes until TCP is configured."""
+
+    mininet: Mininet
+    nodes: dict[str, NamespaceNode]
+    wire: NamespaceNode | None
+    """Links with delay, jitter or loss pass through it, apart from any queue under test."""
+    hops: dict[int, tuple[str, str]]
+    """The two interfaces in the wire, by the position of their link."""
+
+
+def build(topology: Topology, jobs: int) -> Network:
+    # Users' names are any text, so Mininet gets others.
+    names = {node: f"node{number}" for number, node in enumerate(topology.hosts + topology.switches)}
+    hops = {position: (f"hop{position}a", f"hop{position}b") for position in impaired_links(topology)}
     topo = Topo()
     for host in topology.hosts:
-        topo.addHost(host)
+        topo.addHost(names[host])
     for switch in topology.switches:
-        topo.addSwitch(switch)
-    for near, far in zip(topology.ports[::2], topology.ports[1::2], strict=True):
-        topo.addLink(near.node, far.node, intfName1=near.interface, intfName2=far.interface)
+        topo.addSwitch(names[switch])
+    if hops:
+        topo.addHost("wire")
+    for position in range(len(topology.links)):
+        ends = [
+            (names[port.node], port.interface, _mac(2 * position + side))
+            for side, port in enumerate(topology.ports[2 * position : 2 * position + 2])
+        ]
+        if position in hops:
+            for end, interface in zip(ends, hops[position], strict=True):
+                topo.addLink(end[0], "wire", intfName1=end[1], addr1=end[2], intfName2=interface)
+        else:
+            (a, a_interface, a_mac), (b, b_interface, b_mac) = ends
+            topo.addLink(a, b, intfName1=a_interface, addr1=a_mac, intfName2=b_interface, addr2=b_mac)
 
     Mininet.inited = True  # or it rewrites the machine's sysctls
-    network = Mininet(topo, host=Host, switch=Bridge, link=Veth, intf=Interface, controller=None)
-    network.start()
-    _introduce(network.hosts)
-    return network
+    mininet = Mininet(topo, host=NamespaceNode, switch=Router, link=Veth, intf=Interface, controller=None)
+    mininet.start()
+    nodes = {node: mininet[name] for node, name in names.items()}
+    _address(topology, nodes, jobs)
+    return Network(mininet, nodes, mininet["wire"] if hops else None, hops)
 
 
-def _introduce(hosts: list[Host]) -> None:
-    """Learnt ARP entries count against a limit for the whole machine, which 32 hosts reach."""
-    for host in hosts:
-        with host.netlink() as netlink:
-            index = socket.if_nametoindex(host.defaultIntf().name)
-            for peer in hosts:
-                if peer is not host:
-                    netlink.neigh("add", ifindex=index, dst=peer.IP(), lladdr=peer.MAC(), state=_NUD_PERMANENT)
+def via(interface: str) -> dict[str, Any]:
+    """The part of a route that sends packets out of this interface of the current namespace."""
+    return {"oif": socket.if_nametoindex(interface), "gateway": _GATEWAY, "flags": _ONLINK}
+
+
+def _mac(port: int) -> str:
+    return f"02:00:00:00:{port >> 8:02x}:{port & 0xFF:02x}"
+
+
+def _address(topology: Topology, nodes: dict[str, NamespaceNode], jobs: int) -> None:
+    positions = {port.name: position for position, port in enumerate(topology.ports)}
+    for name, node in nodes.items():
+        with node.netlink() as netlink:
+            for rail, port in enumerate(topology.ports_of(name)):
+                index = socket.if_nametoindex(port.interface)
+                # Learnt ARP entries would count against a limit for the whole machine.
+                peer = _mac(positions[port.name] ^ 1)
+                netlink.neigh("add", ifindex=index, dst=_GATEWAY, lladdr=peer, state=_NUD_PERMANENT)
+                if name in topology.hosts:
+                    for last_byte in (HOST_ITSELF, *map(job_byte, range(jobs))):
+                        own = address(rail, topology.hosts.index(name), last_byte)
+                        netlink.addr("add", index=index, address=own, prefixlen=32)
+            if name in topology.switches:
+                for number, host in enumerate(topology.hosts):
+                    for rail in range(len(topology.ports_of(host))):
+                        if topology.reaches(name, host, rail):
+                            interface = topology.next_port(name, host, rail).interface
+                            netlink.route("add", dst=f"{address(rail, number, 0)}/24", **via(interface))

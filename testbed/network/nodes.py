@@ -1,7 +1,7 @@
-"""Mininet's hosts, switches and links, made over netlink.
+"""Mininet's nodes and links, made over netlink.
 
-Stock Mininet runs mnexec, ip, ifconfig and brctl through shells, and only logs their errors. These
-classes need none of those programs, and raise when the kernel refuses.
+Stock Mininet runs mnexec, ip and ifconfig through shells, and only logs their errors. These classes need none
+of those programs, and raise when the kernel refuses.
 """
 
 import os
@@ -18,6 +18,8 @@ from pyroute2 import IPRoute
 
 from testbed import linux
 
+_LARGEST_MTU = 9000
+
 
 class NamespaceNode(Node):  # type: ignore[misc]
     """A Mininet node, with its shell, in a network namespace of its own."""
@@ -26,6 +28,10 @@ class NamespaceNode(Node):  # type: ignore[misc]
         super().__init__(name, **{**params, "inNamespace": True})
         # Neighbour discovery would be the only traffic that the ranks did not send.
         self.set_sysctl("ipv6/conf/default/disable_ipv6", 1, optional=True)
+        # A new namespace inherits these from the machine, and replies may take another path than requests.
+        for scope in ("all", "default"):
+            self.set_sysctl(f"ipv4/conf/{scope}/rp_filter", 0)
+        self.set_sysctl("ipv4/ip_forward", 0)
 
     @classmethod
     def setup(cls) -> None:
@@ -56,6 +62,10 @@ class NamespaceNode(Node):  # type: ignore[misc]
             for interface in ("lo", *self.intfNames()):
                 netlink.link("set", index=socket.if_nametoindex(interface), state="up")
 
+    def start(self, controllers: object) -> None:
+        """Mininet configures its hosts, and starts its switches."""
+        self.config()
+
     def _popen(self, cmd: list[str], **params: Any) -> subprocess.Popen[bytes]:
         """Do what `mnexec -cdn` does for a shell, and what `mnexec -da PID` does for a program."""
         attach = cmd[1] == "-da"
@@ -70,27 +80,12 @@ class NamespaceNode(Node):  # type: ignore[misc]
         return subprocess.Popen(cmd[3 if attach else 2 :], preexec_fn=prepare, start_new_session=True, **params)
 
 
-class Host(NamespaceNode):
-    def config(self, **params: Any) -> None:
-        super().config()
-        interface = self.defaultIntf()
-        interface.ip, prefix = params["ip"].split("/")
-        with self.netlink() as netlink:
-            index = socket.if_nametoindex(interface.name)
-            netlink.addr("add", index=index, address=interface.ip, prefixlen=int(prefix))
+class Router(NamespaceNode):
+    """A switch. Behind a bridge, packets would still count against their sender's backlog, and fill no queue."""
 
-
-class Bridge(NamespaceNode):
     def start(self, controllers: object) -> None:
-        self.config()
-        # Where bridge netfilter is loaded, it would filter bridged packets.
-        self.set_sysctl("bridge/bridge-nf-call-iptables", 0, optional=True)
-        with self.netlink() as netlink:
-            netlink.link("add", ifname="bridge", kind="bridge", br_mcast_snooping=0)
-            bridge = socket.if_nametoindex("bridge")
-            for interface in self.intfNames():
-                netlink.link("set", index=socket.if_nametoindex(interface), master=bridge)
-            netlink.link("set", index=bridge, state="up")
+        self.set_sysctl("ipv4/ip_forward", 1)
+        super().start(controllers)
 
 
 class Interface(Intf):  # type: ignore[misc]
@@ -106,7 +101,7 @@ class Veth(Link):  # type: ignore[misc]
         far = os.open(node2.namespace, os.O_RDONLY)
         try:
             with node1.netlink() as netlink:
-                peer = {"ifname": name2, "address": mac2, "net_ns_fd": far}
-                netlink.link("add", kind="veth", ifname=name1, address=mac1, peer=peer)
+                peer = {"ifname": name2, "address": mac2, "mtu": _LARGEST_MTU, "net_ns_fd": far}
+                netlink.link("add", kind="veth", ifname=name1, address=mac1, mtu=_LARGEST_MTU, peer=peer)
         finally:
             os.close(far)

@@ -8,8 +8,10 @@ from typing import Literal
 
 from pydantic import Field, JsonValue
 
+from testbed.network.wire.records import WireReport
 from testbed.queues.tree import TreeState
 from testbed.spec.base import Record
+from testbed.spec.costs import Collective, Costs
 from testbed.spec.scaling import Scaling
 from testbed.spec.scenario import PolicyRole, Scenario
 
@@ -54,6 +56,8 @@ class Interval(Record):
 class PolicyVerdict(Record):
     outcome: Outcome | None
     """None for a control."""
+    model_blind: bool = True
+    """False if it takes hints. Its outcome then says nothing about the claim."""
     reason: str | None = None
     """Why it is inconclusive."""
     share: float | None = None
@@ -76,6 +80,13 @@ class Verdict(Record):
     sentences: tuple[str, ...]
 
 
+class JobPrediction(Record):
+    name: str
+    predicted_ms: float
+    alone_ms: float | None = None
+    """Predicted with the same policy, and no other job or traffic. None if there is none anyway."""
+
+
 class PolicyPrediction(Record):
     name: str
     role: PolicyRole
@@ -86,6 +97,9 @@ class PolicyPrediction(Record):
     idealised: tuple[str, ...]
     """What the prediction assumes."""
     plan: dict[str, JsonValue]
+    jobs: tuple[JobPrediction, ...] = ()
+    """The other fields describe the first."""
+    predicted_fairness: float | None = None
 
 
 class Prediction(Record):
@@ -128,6 +142,24 @@ class JobRun(Record):
     """One for each rank, relative to the result's folder."""
 
 
+class FlowRun(Record):
+    """A background flow, while the jobs were timed."""
+
+    name: str
+    goodput_gbit: float
+    round_trip_ms: float | None
+    """The median, for a ping."""
+    longest_round_trip_ms: float | None
+
+
+class PortLoad(Record):
+    drops: int
+    """Packets, warm-up included."""
+    peak_backlog_bytes: int
+    """Of samples taken ten times in a real second."""
+    mean_backlog_bytes: int
+
+
 class Run(Record):
     """One repeat of one policy."""
 
@@ -143,13 +175,17 @@ class Run(Record):
     """In which the lanes were connected."""
     queues: dict[str, TreeState]
     """By port, as read back from the kernel, and so scaled."""
+    background: tuple[FlowRun, ...] = ()
+    ports: dict[str, PortLoad] = Field(default_factory=dict)
+    wire: WireReport | None = None
+    """How delay, jitter and loss were made, in real time."""
 
 
-class JobResult(Record):
-    name: str
-    predicted_ms: float
+class JobResult(JobPrediction):
     iteration_ms: Interval | None
     updates_per_s: float | None
+    slowdown: float | None = None
+    """Its measured time over `alone_ms`."""
 
 
 class PolicyResult(PolicyPrediction):
@@ -159,7 +195,10 @@ class PolicyResult(PolicyPrediction):
     trusted: bool
     doubts: tuple[str, ...]
     jobs: tuple[JobResult, ...]
-    """The fields above describe the first."""
+    fairness: float | None = None
+    background: tuple[FlowRun, ...] = ()
+    ports: dict[str, PortLoad] = Field(default_factory=dict)
+    """Over all its repeats."""
     runs: tuple[Run, ...]
 
 
@@ -178,16 +217,23 @@ class Machine(Record):
     versions: dict[str, str]
 
 
-class Result(Record):
-    """A measured comparison."""
-
+class Measurement(Record):
     format: Literal[1] = 1
-    kind: Literal["compare"] = "compare"
     status: Status
     error: str | None = None
     started: str
     folder: str = Field(default="", exclude=True)
     """Where it is stored. It is not part of the file, which may be moved."""
+    setup_s: float
+    wall_s: float
+    calibration: Calibration
+    machine: Machine
+
+
+class Result(Measurement):
+    """A measured comparison."""
+
+    kind: Literal["compare"] = "compare"
     workload: WorkloadSummary
     closed_forms: ClosedForms
     speedup_over: str
@@ -198,8 +244,33 @@ class Result(Record):
     """Runs that were replaced by a retry. No figure rests on them."""
     tcp: dict[str, dict[str, str]]
     """By host, as read back from the kernel, and so scaled."""
-    calibration: Calibration
-    machine: Machine
-    setup_s: float
-    wall_s: float
     scenario: Scenario
+
+
+class BenchRow(Record):
+    bytes: int
+    ms: float
+    interval_ms: Interval
+    predicted_ms: float
+    """Without delay, this is the time on the wire."""
+    algbw_gbit: float
+    busbw_gbit: float
+    trusted: bool
+    doubts: tuple[str, ...]
+    scaling: Scaling
+    tcp: dict[str, dict[str, str]]
+    runs: tuple[Run, ...]
+    discarded: tuple[Run, ...]
+
+
+class BenchResult(Measurement):
+    """One collective, measured at several sizes."""
+
+    kind: Literal["bench"] = "bench"
+    collective: Collective
+    workers: int
+    rows: tuple[BenchRow, ...]
+    fit: Costs | None
+    """Of the trusted rows, if they have two sizes."""
+    scenario: Scenario
+    """That of the first size."""

@@ -3,9 +3,27 @@
 import statistics
 from collections.abc import Sequence
 
-from testbed.results.format import JobResult, PolicyPrediction, PolicyResult, Prediction, Run, Verdict
+from testbed.results.competition import fairness
+from testbed.results.format import (
+    FlowRun,
+    JobPrediction,
+    JobResult,
+    JobRun,
+    PolicyPrediction,
+    PolicyResult,
+    PortLoad,
+    Prediction,
+    Run,
+    Verdict,
+)
 from testbed.results.statistics import estimate, interval
 from testbed.results.verdict import Cast, judge
+from testbed.spec.scenario import Scenario
+
+
+def summary_ms(run: JobRun, steady: bool) -> float:
+    """Where iterations differ by design, only their mean tells how fast the job advanced."""
+    return statistics.median(run.iterations_ms) if steady else statistics.mean(run.iterations_ms)
 
 
 def summarise(prediction: Prediction, runs: Sequence[Run]) -> tuple[str, tuple[PolicyResult, ...], Verdict]:
@@ -13,38 +31,73 @@ def summarise(prediction: Prediction, runs: Sequence[Run]) -> tuple[str, tuple[P
     scenario = prediction.scenario
     base = Cast(scenario.policies).baseline or scenario.policies[0].name
     own = {policy.name: [run for run in runs if run.policy == policy.name] for policy in scenario.policies}
-    base_ms = estimate(_repeats(own[base])).value if own[base] else None
-    policies = tuple(
-        _policy(policy, own[policy.name], scenario.jobs[0].name, scenario.run.repeats, base_ms)
-        for policy in prediction.policies
+    base_ms = estimate(_repeats(scenario, own[base])).value if own[base] else None
+    policies = tuple(_policy(scenario, policy, own[policy.name], base_ms) for policy in prediction.policies)
+    trusted = [policy for policy in policies if policy.trusted]
+    verdict = judge(
+        scenario,
+        policies,
+        {policy.name: estimate(_repeats(scenario, policy.runs)) for policy in trusted},
+        {policy.name: [job.slowdown or 0.0 for job in policy.jobs] for policy in trusted},
+        buckets=prediction.workload.buckets,
+        repeats=scenario.run.repeats,
     )
-    times = {policy.name: estimate(_repeats(policy.runs)) for policy in policies if policy.trusted}
-    buckets = prediction.workload.buckets
-    return base, policies, judge(scenario, policies, times, buckets=buckets, repeats=scenario.run.repeats)
+    return base, policies, verdict
 
 
 def _policy(
-    predicted: PolicyPrediction, runs: Sequence[Run], job: str, repeats: int, base_ms: float | None
+    scenario: Scenario, predicted: PolicyPrediction, runs: Sequence[Run], base_ms: float | None
 ) -> PolicyResult:
     doubts = [f"repeat {run.repeat}: {doubt}" for run in runs for doubt in run.doubts]
-    if len(runs) < repeats:
-        doubts.append(f"only {len(runs)} of its {repeats} repeats finished" if runs else "it did not run")
-    iteration_ms = interval(_repeats(runs)) if runs else None
-    updates_per_s = statistics.median(run.jobs[0].updates_per_s for run in runs) if runs else None
-    first = JobResult(
-        name=job, predicted_ms=predicted.predicted_ms, iteration_ms=iteration_ms, updates_per_s=updates_per_s
-    )
+    if len(runs) < scenario.run.repeats:
+        doubts.append(
+            f"only {len(runs)} of its {scenario.run.repeats} repeats finished" if runs else "it did not run"
+        )
+    jobs = tuple(_job(scenario, job, runs, number) for number, job in enumerate(predicted.jobs))
+    iteration_ms = jobs[0].iteration_ms
     return PolicyResult(
-        **dict(predicted),
+        **{**dict(predicted), "jobs": jobs},
         iteration_ms=iteration_ms,
-        updates_per_s=updates_per_s,
+        updates_per_s=jobs[0].updates_per_s,
         speedup=base_ms / iteration_ms.median if base_ms and iteration_ms else None,
+        fairness=fairness([job.slowdown for job in jobs if job.slowdown]),
         trusted=not doubts,
         doubts=tuple(doubts),
-        jobs=(first,),
+        background=tuple(map(_flow, zip(*(run.background for run in runs), strict=True))),
+        ports={name: _port([run.ports[name] for run in runs]) for name in (runs[0].ports if runs else ())},
         runs=tuple(runs),
     )
 
 
-def _repeats(runs: Sequence[Run]) -> list[tuple[float, ...]]:
-    return [run.jobs[0].iterations_ms for run in runs]
+def _job(scenario: Scenario, predicted: JobPrediction, runs: Sequence[Run], number: int) -> JobResult:
+    if not runs:
+        return JobResult(**dict(predicted), iteration_ms=None, updates_per_s=None)
+    iteration_ms = interval(_repeats(scenario, runs, number))
+    return JobResult(
+        **dict(predicted),
+        iteration_ms=iteration_ms,
+        updates_per_s=statistics.median(run.jobs[number].updates_per_s for run in runs),
+        slowdown=iteration_ms.median / predicted.alone_ms if predicted.alone_ms else None,
+    )
+
+
+def _flow(repeats: Sequence[FlowRun]) -> FlowRun:
+    trips_ms = [flow.round_trip_ms for flow in repeats if flow.round_trip_ms is not None]
+    return FlowRun(
+        name=repeats[0].name,
+        goodput_gbit=statistics.median(flow.goodput_gbit for flow in repeats),
+        round_trip_ms=statistics.median(trips_ms) if trips_ms else None,
+        longest_round_trip_ms=max(flow.longest_round_trip_ms or 0.0 for flow in repeats) or None,
+    )
+
+
+def _port(repeats: Sequence[PortLoad]) -> PortLoad:
+    return PortLoad(
+        drops=sum(port.drops for port in repeats),
+        peak_backlog_bytes=max(port.peak_backlog_bytes for port in repeats),
+        mean_backlog_bytes=round(statistics.mean(port.mean_backlog_bytes for port in repeats)),
+    )
+
+
+def _repeats(scenario: Scenario, runs: Sequence[Run], job: int = 0) -> list[tuple[float, ...]]:
+    return [run.jobs[job].iterations_ms if scenario.steady else (summary_ms(run.jobs[job], False),) for run in runs]

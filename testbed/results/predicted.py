@@ -1,24 +1,26 @@
 """Put the model's answers for a scenario into the stored format."""
 
+from collections.abc import Iterator, Sequence
+
 from testbed.model import closed_form
-from testbed.model.predict import Forecast, JobModel
+from testbed.model.predict import Model
 from testbed.queues import QUEUES
-from testbed.queues.base import LEVELS
-from testbed.results.format import ClosedForms, PolicyPrediction, Prediction, WorkloadSummary
+from testbed.results.competition import fairness
+from testbed.results.format import ClosedForms, JobPrediction, PolicyPrediction, Prediction, WorkloadSummary
 from testbed.results.statistics import Estimate
 from testbed.results.verdict import judge
 from testbed.spec.buckets import DDP_BUCKETS, cut, describe
+from testbed.spec.packets import all_states, may_drop
 from testbed.spec.scenario import Policy, Scenario
 
 
 def predict(scenario: Scenario) -> Prediction:
     job = scenario.jobs[0]
-    model = JobModel(job, scenario.topology)
-    ddp_model = JobModel(job.model_copy(update={"buckets": DDP_BUCKETS}), scenario.topology)
-    policies = tuple(
-        _policy(policy, model.forecast(policy), ddp_model.forecast(policy)) for policy in scenario.policies
-    )
-    workload, seconds_per_byte = job.workload, model.situation.seconds_per_byte
+    model = Model(scenario)
+    ddp_jobs = tuple(each.model_copy(update={"buckets": DDP_BUCKETS}) for each in scenario.jobs)
+    ddp_model = Model(scenario.model_copy(update={"jobs": ddp_jobs}))
+    policies = tuple(_policy(policy, model, ddp_model) for policy in scenario.policies)
+    workload, seconds_per_byte = job.workload, model.situations[0].seconds_per_byte
     buckets = cut(workload.layers, job.buckets)
     summary = WorkloadSummary(
         name=workload.name,
@@ -38,26 +40,47 @@ def predict(scenario: Scenario) -> Prediction:
         optimal_by_layer_ms=1000 * closed_form.optimal_s(cut(workload.layers, "layer"), seconds_per_byte),
     )
     times = {policy.name: Estimate(policy.predicted_ms) for policy in policies}
-    verdict = judge(scenario, policies, times, buckets=summary.buckets, repeats=None)
+    slowdowns = {policy.name: _slowdowns(policy.jobs) for policy in policies}
+    verdict = judge(scenario, policies, times, slowdowns, buckets=summary.buckets, repeats=None)
     return Prediction(
         workload=summary, closed_forms=closed_forms, policies=policies, verdict=verdict, scenario=scenario
     )
 
 
-def _policy(policy: Policy, forecast: Forecast, with_ddp_buckets: Forecast) -> PolicyPrediction:
-    plan = forecast.plan
-    idealised = ["links are fluid, lose nothing and have no cost per message beyond their delay"]
-    if len(plan.lanes) > 1 and QUEUES[policy.queue.name].watches:
-        idealised.append(f"the queue preempts at once, on HTB's {LEVELS} levels")
-    elif len(plan.lanes) > 1:
-        idealised.append("TCP connections share a FIFO equally, which real ones only roughly do")
+def _policy(policy: Policy, model: Model, ddp_model: Model) -> PolicyPrediction:
+    scenario, forecasts = model.scenario, model.forecast(policy)
+    jobs = []
+    for job, forecast in zip(scenario.jobs, forecasts, strict=True):
+        alone_ms = None
+        if len(scenario.jobs) > 1 or scenario.background:
+            alone = Model(scenario.model_copy(update={"jobs": (job,), "background": ()}))
+            alone_ms = 1000 * alone.forecast(policy)[0].iteration_s
+        jobs.append(JobPrediction(name=job.name, predicted_ms=1000 * forecast.iteration_s, alone_ms=alone_ms))
+    plan = forecasts[0].plan
     return PolicyPrediction(
         name=policy.name,
         role=policy.role,
         knows=policy.knows,
         lossless=policy.lossless,
-        predicted_ms=1000 * forecast.iteration_s,
-        predicted_25mib_ms=1000 * with_ddp_buckets.iteration_s,
-        idealised=tuple(idealised),
+        predicted_ms=jobs[0].predicted_ms,
+        predicted_25mib_ms=1000 * ddp_model.forecast(policy)[0].iteration_s,
+        idealised=tuple(_assumptions(scenario, policy, len(plan.lanes))),
         plan={"buckets": len(plan.buckets), "lanes": len(plan.lanes), **plan.chosen},
+        jobs=tuple(jobs),
+        predicted_fairness=fairness(_slowdowns(jobs)),
     )
+
+
+def _slowdowns(jobs: Sequence[JobPrediction]) -> list[float]:
+    return [job.predicted_ms / job.alone_ms for job in jobs if job.alone_ms]
+
+
+def _assumptions(scenario: Scenario, policy: Policy, lanes: int) -> Iterator[str]:
+    if scenario.costs:
+        yield f"each all-reduce costs what was fitted to {scenario.costs.source}"
+    else:
+        yield "links are fluid, and have no cost per message beyond their delay"
+    if may_drop(scenario.topology) or any(link.jitter_s for link in all_states(scenario.topology)):
+        yield "loss, jitter and the size of buffers are left out, so the real times can be much longer"
+    if lanes > 1 or len(scenario.jobs) > 1 or scenario.background:
+        yield QUEUES[policy.queue.name].idealised

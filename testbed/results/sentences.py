@@ -18,7 +18,6 @@ class Findings:
     verdicts: dict[str, PolicyVerdict]
     handoffs: dict[str, str | None]
     """For each policy, the one with its scheduler over FIFO."""
-    hinted: set[str]
     on_lanes: set[str]
     buckets: str
     tcp: Tcp
@@ -75,7 +74,11 @@ def _outcome(name: str, verdict: PolicyVerdict, findings: Findings) -> str:
     if verdict.share_from_serial is not None:
         notes.append(f"{_percent(verdict.share_from_serial)} counted from serial")
     text = f"{name}: {verdict.outcome}{f', as {verdict.reason}' if verdict.reason else ''}. "
-    text += f"{'With hints about' if name in findings.hinted else 'Without knowing'} the model it gets "
+    text += (
+        "Without knowing the model it gets "
+        if verdict.model_blind
+        else "It is not model-blind. With hints it gets "
+    )
     text += f"{_percent(verdict.share)} of that gain" + (f" ({'; '.join(notes)})" if notes else "")
     text += ", a tie with the rival." if verdict.ties_with_rival else "."
     if verdict.handoff_ms is not None and verdict.queue_ms is not None:

@@ -21,6 +21,11 @@ def is_tie(first: float, second: float) -> bool:
     return abs(first - second) < TIE * max(first, second)
 
 
+def jain(values: Sequence[float]) -> float:
+    """Jain's fairness index: 1 if all are equal, and 1/n if one has everything."""
+    return sum(values) ** 2 / (len(values) * sum(value**2 for value in values))
+
+
 def estimate(repeats: Sequence[Sequence[float]]) -> Estimate:
     """Each repeat counts once, by its median iteration: iterations on one connection are not independent."""
     samples = _samples(repeats)

@@ -14,12 +14,14 @@ from typing import Self
 from pydantic import ValidationError
 
 from testbed.errors import InputError, RunError
-from testbed.results.format import FORMAT, Prediction, Result
+from testbed.results.format import FORMAT, BenchResult, Prediction, Result
 from testbed.results.trace import trace
 from testbed.spec.timeline import Timeline
 
 RESULT = "result.json"
 _TIMELINES = "timelines"
+
+Stored = Result | Prediction | BenchResult
 
 
 class ResultFolder:
@@ -51,14 +53,14 @@ class ResultFolder:
                 for folder in self._made:
                     folder.rmdir()
 
-    def save(self, result: Result | Prediction) -> None:
+    def save(self, result: Stored) -> None:
         self._write(RESULT, to_json(result))
 
-    def save_timelines(self, position: int, policy: str, repeat: int, timelines: Sequence[Timeline]) -> list[str]:
+    def save_timelines(self, title: str, timelines: Sequence[Timeline]) -> list[str]:
         names = []
         for rank, timeline in enumerate(timelines):
-            names.append(f"{_TIMELINES}/{position:02}-{_slug(policy)}-repeat{repeat}-rank{rank}.json")
-            self._write(names[-1], json.dumps(trace(timeline, rank, f"{policy}, rank {rank}")))
+            names.append(f"{_TIMELINES}/{_slug(title)}-rank{rank}.json")
+            self._write(names[-1], json.dumps(trace(timeline, rank, f"{title}, rank {rank}")))
         return names
 
     def _claim(self) -> bool:
@@ -86,11 +88,11 @@ class ResultFolder:
                 raise RunError(f"cannot write {self.path / name}: {error.strerror}") from None
 
 
-def to_json(result: Result | Prediction) -> str:
+def to_json(result: Stored) -> str:
     return json.dumps(result.model_dump(mode="json"), indent=1)
 
 
-def load(path: str | os.PathLike[str]) -> Result | Prediction:
+def load(path: str | os.PathLike[str]) -> Stored:
     file = Path(path, RESULT) if Path(path).is_dir() else Path(path)
     try:
         data = json.loads(file.read_bytes())
@@ -106,7 +108,8 @@ def load(path: str | os.PathLike[str]) -> Result | Prediction:
     try:
         if data.get("kind") == "predict":
             return Prediction.model_validate(data)
-        return Result.model_validate({**data, "folder": str(file.parent)})
+        kind = BenchResult if data.get("kind") == "bench" else Result
+        return kind.model_validate({**data, "folder": str(file.parent)})
     except ValidationError as error:
         problem = error.errors()[0]
         raise InputError(f"{file} is damaged: {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
@@ -121,4 +124,4 @@ def _removed_after(path: Path) -> Iterator[Path]:
 
 
 def _slug(name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:60]
+    return re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:120]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from testbed.results.competition import narrate_jobs
 from testbed.results.format import Outcome, PolicyPrediction, PolicyVerdict, Verdict
 from testbed.results.sentences import Findings, narrate
 from testbed.results.statistics import Estimate, is_tie, share, share_interval
@@ -42,11 +43,15 @@ def judge(
     scenario: Scenario,
     predictions: Sequence[PolicyPrediction],
     times: Mapping[str, Estimate],
+    slowdowns: Mapping[str, Sequence[float]],
     *,
     buckets: str,
     repeats: int | None,
 ) -> Verdict:
-    """`times` holds the trusted policies only. `repeats` is None if they are predictions."""
+    """`times` of the first job and `slowdowns` of all hold the trusted policies only.
+
+    `repeats` is None if they are predictions.
+    """
     policies = scenario.policies
     cast = Cast(policies)
     gap = _gap(cast, times)
@@ -62,6 +67,7 @@ def judge(
         else:
             verdict = _judge(policy, cast, times, times[cast.baseline], times[rival])
         changes: dict[str, object] = {
+            "model_blind": not policy.knows,
             "predicted_share": _predicted_share(policy.name, cast, predicted),
             "predicted_share_25mib": _predicted_share(policy.name, cast, predicted_25mib),
         }
@@ -76,13 +82,21 @@ def judge(
         gap=gap,
         verdicts=verdicts,
         handoffs={policy.name: cast.over_fifo(policy.scheduler) for policy in cast.judged},
-        hinted={policy.name for policy in policies if policy.knows},
         on_lanes={policy.name for policy in policies if policy.scheduler.name == "lanes"},
         buckets=buckets,
         tcp=scenario.tcp,
         repeats=repeats,
     )
-    return Verdict(rival=rival, rival_gain=gain, policies=verdicts, sentences=narrate(findings))
+    sentences = narrate(findings)
+    if len(scenario.jobs) > 1:
+        first = f"The shares are those of the first job, {scenario.jobs[0].name}."
+        about_jobs = tuple(narrate_jobs(slowdowns, cast.baseline))
+        sentences = (
+            (*about_jobs, first, *sentences)
+            if cast.rivals
+            else about_jobs or ("No verdict: no policy is trusted.",)
+        )
+    return Verdict(rival=rival, rival_gain=gain, policies=verdicts, sentences=sentences)
 
 
 def _gap(cast: Cast, times: Mapping[str, Estimate]) -> str | None:

@@ -24,9 +24,11 @@ class CpuMeter:
         self._cores = {f"cpu{core}" for core in os.sched_getaffinity(0)}
         self._samples = [self._read()]
 
-    def sample(self) -> None:
-        if time.monotonic() - self._samples[-1].at >= WINDOW_S:
+    def sample(self) -> bool:
+        """True if a window has ended."""
+        if due := time.monotonic() - self._samples[-1].at >= WINDOW_S:
             self._samples.append(self._read())
+        return due
 
     def finish(self) -> CpuUse:
         samples, last = self._samples, self._read()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from testbed.errors import TestbedError
+from testbed.queues import QUEUES
 from testbed.resolve import resolve
 from testbed.runner.calibrate import calibrate
 from testbed.runner.features import FEATURES, SANDBOX
@@ -21,6 +22,7 @@ class Check(NamedTuple):
     ok: bool
     detail: str = ""
     remedy: str = ""
+    required: bool = True
 
 
 def examine(say: Callable[[str], None]) -> Iterator[Check]:
@@ -28,7 +30,7 @@ def examine(say: Callable[[str], None]) -> Iterator[Check]:
     for group in (_installation, _kernel, _all_reduce):
         checks = list(group(say))
         yield from checks
-        if not all(check.ok for check in checks):
+        if not all(check.ok for check in checks if check.required):
             return
 
 
@@ -47,14 +49,23 @@ def _kernel(say: Callable[[str], None]) -> Iterator[Check]:
     except TestbedError as error:
         failures = {SANDBOX: str(error).removesuffix(FEATURES[SANDBOX]).strip()}
     for feature, failure in {SANDBOX: None, **failures}.items():
-        yield Check(feature, not failure, failure or "", FEATURES[feature] if failure else "")
+        remedy = FEATURES.get(feature) or _without(feature)
+        yield Check(feature, not failure, failure or "", remedy if failure else "", feature in FEATURES)
+
+
+def _without(feature: str) -> str:
+    """What to do about an optional feature."""
+    for name, queue in QUEUES.items():
+        if queue.needs == feature:
+            return f"Only the queue {name} needs it, and the policy {queue.nearest} is the nearest without it."
+    return "A relay makes delay and loss in its place."
 
 
 def _all_reduce(say: Callable[[str], None]) -> Iterator[Check]:
     name, scenario = "gloo over Mininet", resolve(None, {})
     try:
         with machine_lock(say), Lab(say) as lab:
-            lab.build(scenario.topology)
+            lab.build(scenario)
             speed = calibrate(lab, scenario)
     except TestbedError as error:
         yield Check(name, False, str(error), _REINSTALL)

@@ -8,7 +8,6 @@ FEATURES = {
         "Ubuntu `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`. A container needs --privileged."
     ),
     "veth links": "Load the module: `sudo modprobe veth`.",
-    "bridges": "Load the module: `sudo modprobe bridge`.",
     "HTB queues": "Load the module: `sudo modprobe sch_htb`. Fedora and RHEL have it in kernel-modules-extra.",
     "u32 filters": "Load the module: `sudo modprobe cls_u32`.",
     "packet sockets": "Load the module: `sudo modprobe af_packet`.",

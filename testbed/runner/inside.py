@@ -1,11 +1,12 @@
 """The sandbox's main process: it answers the lab's requests on its standard input and output."""
 
 import os
+import resource
 
 from testbed import linux
 from testbed.errors import TestbedError
 from testbed.network import sandbox
-from testbed.runner.channel import Channel
+from testbed.runner.channel import Channel, Message
 from testbed.runner.nursery import Nursery
 
 
@@ -21,6 +22,9 @@ def main() -> None:
         channel.send("refused", text=str(error))
         return
     channel.send("entered")
+    # Each lane needs a socket for each peer, which can exceed the usual 1,024.
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 2**16), most))
     try:
         request = channel.receive()
         if request["kind"] == "probe":
@@ -35,15 +39,15 @@ def main() -> None:
         channel.send("error", type=type(error).__name__, text=str(error))
 
 
-def _serve(channel: Channel, request: dict[str, object], nursery: Nursery) -> None:
+def _serve(channel: Channel, request: Message, nursery: Nursery) -> None:
     # Imported after the fork: the ranks never see Mininet, and torch loads on another core meanwhile.
     from testbed.runner.probes import require_features
     from testbed.runner.stage import Stage
     from testbed.runner.trial import Trial
     from testbed.spec.topology import Topology
 
-    require_features()
-    stage = Stage(Topology.model_validate(request["topology"]), nursery)
+    require_features(request["needs"])
+    stage = Stage(Topology.model_validate(request["topology"]), request["jobs"], nursery)
     nursery.wait_until_ready()
     channel.send("built")
     while True:

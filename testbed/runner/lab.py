@@ -12,10 +12,11 @@ from typing import Self
 
 from testbed import errors
 from testbed.errors import MachineError, RunError
+from testbed.queues import QUEUES
 from testbed.runner.channel import Channel, Message
 from testbed.runner.features import FEATURES, SANDBOX
 from testbed.runner.trial import Trial, TrialReport
-from testbed.spec.topology import Topology
+from testbed.spec.scenario import Scenario
 
 # A fresh interpreter, because a process with threads cannot enter a user namespace.
 _BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from testbed.runner.inside import main; main()"
@@ -48,8 +49,16 @@ class Lab:
     def probe(self) -> dict[str, str | None]:
         return dict(self._ask("probe")["failures"])
 
-    def build(self, topology: Topology) -> None:
-        self._ask("build", topology=topology.model_dump(mode="json"))
+    def build(self, scenario: Scenario) -> None:
+        """Refuses a scenario whose policies need what this kernel lacks."""
+        needs = {}
+        for policy in scenario.policies:
+            if (queue := QUEUES[policy.queue.name]).needs:
+                needs[queue.needs] = (
+                    f"{policy.name} needs it. The nearest policy that runs here is {queue.nearest}."
+                )
+        jobs = len(scenario.jobs) + len(scenario.background)
+        self._ask("build", topology=scenario.topology.model_dump(mode="json"), jobs=jobs, needs=needs)
 
     def run(self, trial: Trial) -> TrialReport:
         return TrialReport.model_validate(self._ask("run", trial=trial.model_dump(mode="json"))["report"])

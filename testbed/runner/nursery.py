@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 from testbed import linux
 from testbed.errors import RunError
 from testbed.runner.channel import Channel
+from testbed.runner.member import Member
 
 
 class Nursery:
@@ -30,10 +31,10 @@ class Nursery:
     def wait_until_ready(self) -> None:
         self._ask({"kind": "ping"})
 
-    def spawn(self, rank: int, folder: Path, namespace: str, interface: str, descriptor: int) -> int:
-        """Start a rank that talks on this descriptor, and return its process id."""
-        arguments = {"rank": rank, "folder": str(folder), "namespace": namespace, "interface": interface}
-        return self._ask({"kind": "spawn", **arguments}, [descriptor])
+    def spawn(self, main: str, folder: Path, number: int, arguments: dict[str, object], descriptor: int) -> int:
+        """Start a "rank" or a "flow" that talks on this descriptor, and return its process id."""
+        request = {"kind": "spawn", "main": main, "folder": str(folder), "number": number, "arguments": arguments}
+        return self._ask(request, [descriptor])
 
     def end(self, pid: int) -> int:
         """Kill a rank if it still runs, and return its exit code."""
@@ -52,7 +53,7 @@ def _serve(requests: socket.socket) -> NoReturn:
         linux.name_process("testbed-nursery")
         linux.keep_one_heap()
         os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
-        from testbed.runner import rank, trial
+        from testbed.runner import flow, rank, trial
         from testbed.spec.timeline import Timeline
 
         for record in (trial.Trial, trial.RankReport, Timeline):
@@ -66,7 +67,11 @@ def _serve(requests: socket.socket) -> NoReturn:
             if request["kind"] == "spawn":
                 if (answer := os.fork()) == 0:
                     requests.close()
-                    _be_rank(rank.run, request, Channel(descriptors[0], descriptors[0]))
+                    _be_member(
+                        {"rank": rank.run, "flow": flow.run}[request["main"]],
+                        request,
+                        Channel(descriptors[0], descriptors[0]),
+                    )
                 os.close(descriptors[0])
             elif request["kind"] == "end":
                 os.kill(request["pid"], signal.SIGKILL)
@@ -77,9 +82,11 @@ def _serve(requests: socket.socket) -> NoReturn:
     os._exit(1)
 
 
-def _be_rank(run: Any, request: dict[str, Any], channel: Channel) -> NoReturn:
+def _be_member(run: Any, request: dict[str, Any], channel: Channel) -> NoReturn:
     try:
-        run(request["rank"], Path(request["folder"]), request["namespace"], request["interface"], channel)
+        member = Member(Path(request["folder"]), request["number"], channel)
+        member.start_heartbeat()
+        run(member, **request["arguments"])
     except Exception as error:  # noqa: BLE001 - the watchdog reports it
         with suppress(OSError):
             channel.send("error", text=f"{type(error).__name__}: {error}")

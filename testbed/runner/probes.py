@@ -4,13 +4,15 @@ import os
 import shutil
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
 
 from pyroute2 import IPRoute
 
 from testbed import linux
 from testbed.errors import MachineError
+from testbed.network.wire.open import has_netem
+from testbed.queues import support
 from testbed.queues.htb import open_htb
 from testbed.queues.sniffer import Sniffer
 from testbed.queues.tree import Flow, Leaf, Shaper
@@ -20,7 +22,11 @@ _SHAPER = Shaper(rate_bps=1e9, buffer_bytes=2**20)
 
 
 def probe_all() -> dict[str, str | None]:
-    """For each feature, what went wrong, or None."""
+    """For each feature, what went wrong, or None. Those that FEATURES lacks are optional."""
+    return _probe({**_PROBES, **support.PROBES, "netem": _netem})
+
+
+def _probe(probes: Mapping[str, Callable[[], None]]) -> dict[str, str | None]:
     failures: dict[str, str | None] = {}
 
     def attempt(feature: str, probe: Callable[[], None]) -> None:
@@ -32,17 +38,23 @@ def probe_all() -> dict[str, str | None]:
         else:
             failures[feature] = None
 
-    for item in _PROBES.items():
+    for item in probes.items():
         thread = threading.Thread(target=attempt, args=item)
         thread.start()
         thread.join()
     return failures
 
 
-def require_features() -> None:
-    for feature, failure in probe_all().items():
+def require_features(needs: Mapping[str, str]) -> None:
+    """`needs` has the optional features that are needed, each with what to say if it is missing."""
+    for feature, failure in _probe({**_PROBES, **{feature: support.PROBES[feature] for feature in needs}}).items():
         if failure:
-            raise MachineError(f"this machine lacks {feature} ({failure}). {FEATURES[feature]}")
+            raise MachineError(f"this machine lacks {feature} ({failure}). {({**FEATURES, **needs})[feature]}")
+
+
+def _netem() -> None:
+    if not has_netem():
+        raise OSError("not in this kernel")
 
 
 def _link(**options: object) -> None:
@@ -87,7 +99,6 @@ def _shell() -> None:
 
 _PROBES: dict[str, Callable[[], None]] = {
     "veth links": lambda: _link(kind="veth", peer="peer"),
-    "bridges": lambda: _link(kind="bridge"),
     "HTB queues": _htb,
     "u32 filters": _u32,
     "packet sockets": _packet_socket,

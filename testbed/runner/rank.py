@@ -3,51 +3,43 @@
 import os
 import socket
 import threading
-import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import torch.distributed as dist
 
 from testbed import linux
 from testbed.executors.buffers import Buffers
-from testbed.executors.lanes import Lanes
+from testbed.executors.lanes import Lanes, connections
 from testbed.executors.replay import Replay
-from testbed.runner.channel import Channel
-from testbed.runner.trial import RankReport, Trial
+from testbed.queues.base import tos_of
+from testbed.runner.member import Member
+from testbed.runner.trial import RankReport
 from testbed.schedulers.program import data_parallel
 
-HEARTBEAT_S = 0.5
 
-
-def run(rank: int, folder: Path, namespace: str, interface: str, channel: Channel) -> None:
+def run(member: Member, *, job: int, rank: int, namespace: str, address: str) -> None:
     linux.name_process(f"testbed-rank{rank}")
     linux.join_network(namespace)
     # gloo's poll thread spins on a lock that the thread it has just preempted holds. Batch threads do not
     # preempt on waking, which makes a small all-reduce three times faster and removes its outliers.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    os.environ["GLOO_SOCKET_IFNAME"] = interface
-    replay: Replay | None = None
-
-    def beat() -> None:
-        with suppress(OSError):
-            while True:
-                channel.send("alive", progress=replay.progress if replay else 0)
-                time.sleep(HEARTBEAT_S)
-
-    threading.Thread(target=beat, daemon=True).start()
-    trial = Trial.model_validate_json((folder / "trial.json").read_bytes())
-    plan = trial.plan
+    trial, channel = member.trial, member.channel
+    plan = trial.jobs[job].plan
     buffers = Buffers(plan, rank, trial.scaling.thin)
-    store = dist.FileStore(str(folder / "store"), len(plan.roles))
-    lanes = Lanes(plan.lanes, rank, store=store, interface=interface, seed=trial.seed)
+    store = dist.FileStore(str(member.folder / f"store{job}"), len(plan.roles))
+    tos = [tos_of(level) for level in trial.jobs[job].marks]
+    lanes = Lanes(plan.lanes, rank, store=store, address=address, seed=trial.seed, tos=tos)
 
     def pause() -> None:
         channel.send("paused")
         resuming.start()
 
-    program = data_parallel(plan, rank, warmup=trial.warmup, iterations=trial.iterations)
+    keep_going = partial(_keep_going, member.folder, job, len(trial.jobs))
+    program = data_parallel(plan, rank, warmup=trial.warmup, iterations=trial.iterations, keep_going=keep_going)
     replay = Replay(program, plan.start(rank), lanes, buffers, slow=trial.scaling.slow, on_pause=pause)
+    member.progress = lambda: replay.progress
     resuming = threading.Thread(target=lambda: replay.resume(channel.receive()["at"]), daemon=True)
     channel.send("ready")
     timeline = replay.run(channel.receive()["at"])
@@ -60,26 +52,29 @@ def run(rank: int, folder: Path, namespace: str, interface: str, channel: Channe
         late_s=replay.late_s,
         updates_checked=buffers.checked,
         wrong_sums=buffers.wrong[:10],
-        congestion_controls=_congestion_controls(),
+        congestion_controls=sorted({_congestion_control(connection) for _, connection in connections()}),
         lane_order=lanes.order,
     )
-    (folder / f"{rank}.json").write_text(report.model_dump_json())
-    channel.send("reported")
-    channel.receive()
+    member.report(report)
+
+
+def _keep_going(folder: Path, job: int, jobs: int, iteration: int) -> bool:
+    """True until every job has been timed. The first of a job's ranks to ask decides for all of them."""
+    if jobs == 1:
+        return False
+    (folder / f"timed{job}").touch()
+    answer = folder / f"answer{job}-{iteration}"
+    with suppress(FileExistsError):
+        answer.symlink_to("stop" if all((folder / f"timed{other}").exists() for other in range(jobs)) else "go")
+    return answer.readlink().name == "go"
 
 
 def _private_bytes() -> int:
-    lines = Path("/proc/self/smaps_rollup").read_text().splitlines()
-    return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith("Private_"))
+    with suppress(FileNotFoundError):  # a kernel may be built without it
+        lines = Path("/proc/self/smaps_rollup").read_text().splitlines()
+        return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith("Private_"))
+    return 0
 
 
-def _congestion_controls() -> list[str]:
-    found = set()
-    for entry in Path("/proc/self/fd").iterdir():
-        with suppress(OSError):
-            if str(entry.readlink()).startswith("socket:"):
-                with socket.socket(fileno=os.dup(int(entry.name))) as connection:
-                    connection.getpeername()
-                    name = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16)
-                    found.add(name.split(b"\0")[0].decode())
-    return sorted(found)
+def _congestion_control(connection: socket.socket) -> str:
+    return connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).split(b"\0")[0].decode()

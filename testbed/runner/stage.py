@@ -2,89 +2,74 @@
 
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
 from pathlib import Path
 
-from testbed.network import tcp
 from testbed.network.build import build
 from testbed.network.sandbox import SCRATCH
-from testbed.queues import make_queue
-from testbed.queues.attachment import Attachment, attached
-from testbed.queues.tree import Shaper
 from testbed.runner.cpu import CpuMeter
+from testbed.runner.links import Links
+from testbed.runner.member import TRIAL_FILE, report_file
 from testbed.runner.nursery import Nursery
-from testbed.runner.trial import PortReport, RankReport, Trial, TrialReport
+from testbed.runner.trial import FlowReport, RankReport, Trial, TrialReport
 from testbed.runner.watchdog import Watchdog
+from testbed.spec.addresses import address, job_byte
 from testbed.spec.topology import Topology
 
-_DEEP_BYTES = 2**28
-_START_S_PER_RANK = 0.001
+_START_S_PER_MEMBER = 0.001
 
 
 class Stage:
-    def __init__(self, topology: Topology, nursery: Nursery) -> None:
+    def __init__(self, topology: Topology, jobs: int, nursery: Nursery) -> None:
         self._topology = topology
         self._nursery = nursery
-        self._network = build(topology)
+        self._network = build(topology, jobs)
 
     def run(self, trial: Trial) -> TrialReport:
-        with ExitStack() as cleanup:
-            folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=SCRATCH)))
-            (folder / "trial.json").write_text(trial.model_dump_json())
-            settings = {host.name: tcp.configure(host, trial.tcp, trial.scaling) for host in self._network.hosts}
-            queues = self._queues(trial)
-            cleanup.enter_context(attached(queues.values()))
-            ranks = cleanup.enter_context(Watchdog(self._nursery, trial.stall_s))
-            for name in trial.hosts:
-                host = self._network[name]
-                ranks.spawn(folder, name, host.namespace, host.defaultIntf().name)
+        with (
+            tempfile.TemporaryDirectory(dir=SCRATCH) as scratch,
+            Links(self._network, self._topology, trial) as links,
+            Watchdog(self._nursery, Path(scratch), trial.stall_s, links.wire_report) as members,
+        ):
+            Path(scratch, TRIAL_FILE).write_text(trial.model_dump_json())
+            count = self._spawn(trial, members)
+            members.wait_for("ready")
+            members.tell("go", at=time.monotonic() + _START_S_PER_MEMBER * count)
+            members.wait_for("paused")
+            counted_at = time.monotonic()
+            links.settle()
 
-            def start() -> float:
-                at = time.monotonic() + _START_S_PER_RANK * len(trial.hosts)
-                ranks.tell("go", at=at)
-                return at
+            meter, at = CpuMeter(), time.monotonic() + _START_S_PER_MEMBER * count
+            links.begin(at)
+            members.tell("go", at=at)
+            members.wait_for("done", meanwhile=lambda: links.sample() if meter.sample() else None)
+            cpu, wire = meter.finish(), links.wire_report()
+            links.stop_changing()
+            members.tell("report")
+            members.wait_for("reported")
 
-            ranks.wait_for("ready")
-            start()
-            ranks.wait_for("paused")
-            _wait_until(lambda: all(queue.settled for queue in queues.values()))
-            settled = {name: queue.count() for name, queue in queues.items()}
-            meter = CpuMeter()
-            resumed_at = start()
-            ranks.wait_for("done", meanwhile=meter.sample)
-            timed_s, cpu = time.monotonic() - resumed_at, meter.finish()
-            ranks.tell("report")
-            ranks.wait_for("reported")
-
-            ports = {}
-            for name, queue in queues.items():
-                final = queue.read()
-                ports[name] = PortReport(
-                    settled=settled[name],
-                    final=final,
-                    as_asked=queue.matches(final),
-                    watcher_failure=queue.failure,
-                )
-            reports = [
-                RankReport.model_validate_json((folder / f"{rank}.json").read_bytes())
-                for rank in range(len(trial.hosts))
-            ]
-            return TrialReport(ranks=reports, ports=ports, tcp=settings, cpu=cpu, timed_s=timed_s)
-
-    def _queues(self, trial: Trial) -> dict[str, Attachment]:
-        queue, queues = make_queue(trial.queue), {}
-        for port in self._topology.ports:
-            buffer = port.link.buffer_bytes
-            shaper = Shaper(
-                rate_bps=trial.rate_bps or trial.scaling.rate_bps(port.link.rate_bps),
-                buffer_bytes=_DEEP_BYTES if buffer is None else round(buffer / trial.scaling.thin),
+            reports = (report_file(Path(scratch), number).read_bytes() for number in range(count))
+            return TrialReport(
+                jobs=[[RankReport.model_validate_json(next(reports)) for _ in job.hosts] for job in trial.jobs],
+                flows=[FlowReport.model_validate_json(report) for report in reports],
+                ports=links.port_reports(),
+                wire=wire,
+                tcp=links.tcp_settings,
+                cpu=cpu,
+                timed_s=time.monotonic() - counted_at,
+                changes_late_s=links.changes_late_s,
             )
-            namespace = self._network[port.node].namespace
-            queues[port.name] = Attachment(queue, shaper, port.interface, namespace)
-        return queues
 
-
-def _wait_until(condition: Callable[[], bool]) -> None:
-    while not condition():
-        time.sleep(0.005)
+    def _spawn(self, trial: Trial, members: Watchdog) -> int:
+        nodes, hosts = self._network.nodes, self._topology.hosts
+        for number, job in enumerate(trial.jobs):
+            for rank, host in enumerate(job.hosts):
+                label = f"rank {rank}{f' of job {number + 1}' if len(trial.jobs) > 1 else ''} (host {host})"
+                own = address(job.rail, hosts.index(host), job_byte(number))
+                members.spawn(label, "rank", job=number, rank=rank, namespace=nodes[host].namespace, address=own)
+        for number, flow in enumerate(trial.background):
+            own = address(flow.rail, hosts.index(flow.target), job_byte(len(trial.jobs) + number))
+            source, target = nodes[flow.source].namespace, nodes[flow.target].namespace
+            members.spawn(
+                f"background flow {flow.name}", "flow", flow=number, source=source, target=target, address=own
+            )
+        return sum(len(job.hosts) for job in trial.jobs) + len(trial.background)

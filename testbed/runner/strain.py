@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
+from testbed.model.predict import Model
 from testbed.results.format import Calibration
 from testbed.schedulers.base import Plan
+from testbed.spec.packets import largest_packet_bytes, may_drop
 from testbed.spec.scaling import Scaling
 from testbed.spec.scenario import Scenario
 from testbed.spec.timeline import Timeline, TransferSpan
@@ -11,11 +13,34 @@ from testbed.spec.timeline import Timeline, TransferSpan
 _LANES_AHEAD = 3
 
 
-def capacity_used(scenario: Scenario, scaling: Scaling, calibration: Calibration) -> float:
-    """What all hosts send at their full scaled rates, as a share of what the machine carried at most."""
-    topology = scenario.topology
-    demand = sum(port.link.goodput_bytes_per_s for port in topology.ports if port.node in topology.hosts)
-    return scaling.rate_bps(demand) / calibration.capacity_bytes_per_s
+class Load:
+    """What a scenario asks of the machine, whatever the scaling."""
+
+    def __init__(self, model: Model, plans: Sequence[Plan]) -> None:
+        scenario = model.scenario
+        phases = [model.full_speed_routes(topology) for _, topology in scenario.topology.phases]
+        senders = [len(job.ranks) for job in scenario.jobs] + [1] * len(scenario.background)
+        self.bytes_per_s = max(
+            sum(
+                count * route.payload / route.seconds_per_byte
+                for count, route in zip(senders, routes, strict=False)
+            )
+            for routes in phases
+        )
+        """What all senders together send at full speed."""
+        competing = len(phases[0]) > 1 or any(len(plan.lanes) > 1 for plan in plans)
+        self.why_not_thin: str | None = None
+        """What thinning would change. Packets and windows do not shrink with it."""
+        if may_drop(scenario.topology):
+            self.why_not_thin = "loss and buffers"
+        elif any(route.window_limited for routes in phases for route in routes):
+            self.why_not_thin = "a delay at which gloo's window is the limit"
+        elif competing and model.queues_at_switches():
+            self.why_not_thin = "connections that compete at a switch"
+
+    def capacity_used(self, scaling: Scaling, calibration: Calibration) -> float:
+        """As a share of what the machine carried at most."""
+        return scaling.rate_bps(self.bytes_per_s) / calibration.capacity_bytes_per_s
 
 
 def collective_cost(timeline: Timeline, scaling: Scaling, calibration: Calibration) -> float:
@@ -24,26 +49,27 @@ def collective_cost(timeline: Timeline, scaling: Scaling, calibration: Calibrati
     The cost leaves the link idle unless another transfer is in flight, and matters only while compute waits.
     """
     start_s, end_s = timeline.marks_s[0], timeline.marks_s[-1]
-    computing_s = sum(step.end_s - step.start_s for step in timeline.computes if step.start_s >= start_s)
+    computing_s = sum(step.end_s - step.start_s for step in timeline.computes if start_s <= step.start_s < end_s)
     exposed_s = _alone(timed_transfers(timeline)) * calibration.collective_s / scaling.slow
     return max(0.0, min(exposed_s, end_s - start_s - computing_s)) / (end_s - start_s)
 
 
 def packet_grain(scenario: Scenario, scaling: Scaling, plan: Plan, iteration_s: float) -> float:
-    """The share of an iteration that a ring may wait behind other lanes only because packets cannot shrink.
+    """The share of an iteration that a ring may wait behind other flows only because packets cannot shrink.
 
-    Each of its steps sends a "ready" message and then data, and each finds the backlogs of a few lanes ahead of it.
+    Each of its steps sends a "ready" message and then data, and each finds the backlogs of a few ahead of it.
     """
-    if len(plan.lanes) == 1:
+    if len(plan.lanes) + len(scenario.jobs) + len(scenario.background) == 2:
         return 0.0
-    packets, packet_bytes = scaling.backlog(scenario.tcp.backlog_bytes)
-    excess_bytes = _LANES_AHEAD * max(0.0, packets * packet_bytes * scaling.thin - scenario.tcp.backlog_bytes)
+    largest = largest_packet_bytes(scenario.topology, scaling.thin)
+    packets, packet_bytes = scaling.backlog(scenario.tcp.backlog_bytes, largest)
+    excess_bytes = _LANES_AHEAD * max(0.0, packets * (packet_bytes - 1) * scaling.thin - scenario.tcp.backlog_bytes)
     slowest = min(link.goodput_bytes_per_s for link in scenario.topology.links)
     return 4 * (len(plan.workers) - 1) * excess_bytes / slowest / iteration_s
 
 
 def timed_transfers(timeline: Timeline) -> list[TransferSpan]:
-    return sorted(span for span in timeline.transfers if span.start_s >= timeline.marks_s[0])
+    return sorted(span for span in timeline.transfers if timeline.marks_s[0] <= span.start_s < timeline.marks_s[-1])
 
 
 def _alone(spans: Sequence[TransferSpan]) -> int:

@@ -1,27 +1,38 @@
 """A trial is one policy run once, on new ranks, connections and queues: its order, and what it leaves."""
 
+from testbed.network.wire.records import WireReport
 from testbed.queues.tree import Counters, TreeState
 from testbed.schedulers.base import Plan
 from testbed.spec.base import Record
 from testbed.spec.scaling import Scaling
-from testbed.spec.scenario import Choice, Tcp
+from testbed.spec.scenario import Background, Choice, Tcp
 from testbed.spec.timeline import Timeline
 
 
-class Trial(Record):
+class TrialJob(Record):
     plan: Plan
     hosts: tuple[str, ...]
     """Of each rank."""
+    rail: int = 0
+    marks: tuple[int, ...] = ()
+    """The level that each lane's packets are marked with, if the queue takes hints."""
+
+
+class Trial(Record):
+    jobs: tuple[TrialJob, ...] = ()
+    background: tuple[Background, ...] = ()
     queue: Choice
     tcp: Tcp
     scaling: Scaling
-    warmup: int
-    iterations: int
-    seed: int
+    warmup: int = 1
+    iterations: int = 1
+    flows_s: float = 0.0
+    """The least real time for which the background is timed, after half as long of warm-up."""
+    seed: int = 0
     stall_s: float
     """The deadline: this much real time without progress on any rank is a hang."""
-    rate_bps: float | None = None
-    """A real rate for every port, in place of its link's scaled one."""
+    unshaped: bool = False
+    """Links keep their hops, but have no limit, delay or loss."""
 
 
 class RankReport(Record):
@@ -34,6 +45,14 @@ class RankReport(Record):
     lane_order: list[int]
     private_bytes: int
     """Beyond its tensors."""
+
+
+class FlowReport(Record):
+    """Of one background flow, in real time and bytes."""
+
+    total_bytes: int
+    timed_bytes_per_s: float
+    round_trips_s: list[float]
 
 
 class CpuUse(Record):
@@ -51,12 +70,18 @@ class PortReport(Record):
     final: TreeState
     as_asked: bool
     watcher_failure: str | None
+    peak_backlog_bytes: int
+    mean_backlog_bytes: float
 
 
 class TrialReport(Record):
-    ranks: list[RankReport]
+    jobs: list[list[RankReport]]
+    flows: list[FlowReport]
     ports: dict[str, PortReport]
+    wire: WireReport | None
     tcp: dict[str, dict[str, str]]
     cpu: CpuUse
     timed_s: float
-    """Real time, from the end of the pause until the last rank was done."""
+    """Real time, from the moment that `settled` was counted until `final` was."""
+    changes_late_s: float
+    """The latest, in real time, that a change of the links was complete."""

@@ -1,19 +1,18 @@
 """Check a run on evidence from the machine, the kernel and the tensors. No check looks at the prediction."""
 
-import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from testbed.model.predict import iteration_times_s
-from testbed.model.routes import Routes, connections
 from testbed.queues import QUEUES
 from testbed.results.format import Calibration, Evidence
-from testbed.runner import strain
+from testbed.runner.evidence import gather
+from testbed.runner.strain import Load
 from testbed.runner.trial import Trial, TrialReport
+from testbed.spec.packets import all_states, may_drop
 from testbed.spec.scenario import Scenario
+from testbed.spec.topology import Topology
 
-SATURATED = 0.9
 MAX_SATURATED = 0.15
 MAX_STEAL = 0.03
 MAX_CAPACITY_USED = 0.5
@@ -24,9 +23,9 @@ MAX_HEADERS = 0.02
 MIN_REAL_ITERATION_S = 0.05
 MIN_BYTES, MAX_BYTES = 0.99, 1.05
 MAX_UNRANKED = 0.1
-# A step of a ring: gloo's header and "ready" messages, their own headers, and ACKs.
-_STEP_BYTES = 1200
-_CONNECTION_BYTES = 2000
+MAX_STALL, MIN_STALL_S = 0.05, 0.02
+MAX_RELAY_LATE, MIN_RELAY_LATE_S = 0.05, 0.001
+MAX_CHANGE_LATE = 0.25
 
 
 class Doubt(NamedTuple):
@@ -36,76 +35,19 @@ class Doubt(NamedTuple):
 
 
 def check(
-    scenario: Scenario, trial: Trial, report: TrialReport, calibration: Calibration
+    scenario: Scenario, trial: Trial, report: TrialReport, load: Load, calibration: Calibration
 ) -> tuple[Evidence, list[Doubt]]:
-    evidence = _gather(scenario, trial, report, calibration)
-    return evidence, [*_machine_doubts(evidence), *_network_doubts(evidence, trial, report), *_sum_doubts(report)]
-
-
-def _gather(scenario: Scenario, trial: Trial, report: TrialReport, calibration: Calibration) -> Evidence:
-    workers = [report.ranks[rank] for rank in trial.plan.workers]
-    iteration_s = statistics.median(iteration_times_s([worker.timeline for worker in workers]))
-    timed = sorted(workers[0].late_s)[-trial.iterations :]
-    late_s = statistics.median(max(worker.late_s[iteration] for worker in workers) for iteration in timed)
-    busy = report.cpu.busy or [0.0]
-    counted = _count_bytes(scenario, trial, report)
-    real_iteration_s = iteration_s * trial.scaling.slow
-    return Evidence(
-        cpu_busy=statistics.mean(busy),
-        cpu_saturated=statistics.mean(share > SATURATED for share in busy),
-        cpu_steal=report.cpu.steal,
-        capacity_used=strain.capacity_used(scenario, trial.scaling, calibration),
-        timers_late=late_s / iteration_s,
-        collective_cost=strain.collective_cost(workers[0].timeline, trial.scaling, calibration),
-        packet_grain=strain.packet_grain(scenario, trial.scaling, trial.plan, iteration_s),
-        # Unthinned, a real network would carry these headers too.
-        headers=counted.extra_s * (1 - 1 / trial.scaling.thin) / len(workers[0].late_s) / real_iteration_s,
-        real_iteration_s=real_iteration_s,
-        bytes_low=counted.low,
-        bytes_high=counted.high,
-        unranked=counted.unranked,
-        drops=sum(port.final.drops for port in report.ports.values()),
-        updates_checked=sum(rank.updates_checked for rank in report.ranks),
-        rank_private_bytes=max(rank.private_bytes for rank in report.ranks),
-    )
-
-
-class _Bytes(NamedTuple):
-    """The worst port's counters, against what the ranks' transfers should have put there."""
-
-    low: float
-    high: float
-    unranked: float
-    """The share of timed data that no class of its own carried."""
-    extra_s: float
-    """The real time that it spent, in the whole run, on anything but full packets of data."""
-
-
-def _count_bytes(scenario: Scenario, trial: Trial, report: TrialReport) -> _Bytes:
-    routes = Routes(scenario.topology, trial.hosts)
-    totals: defaultdict[tuple[str, tuple[int, ...]], list[int]] = defaultdict(list)
-    for number, rank in enumerate(report.ranks):
-        for span in rank.timeline.transfers:
-            if span.members[0] == number:
-                totals[span.kind, span.members].append(span.bytes)
-    data: defaultdict[str, float] = defaultdict(float)
-    messages: defaultdict[str, float] = defaultdict(float)
-    for (kind, members), sizes in totals.items():
-        for source, target, payload in connections(kind, members):
-            for hop in routes.path(source, target):
-                data[hop.name] += sum(sizes) * payload / trial.scaling.thin / hop.link.payload_share
-                messages[hop.name] += len(sizes) * 4 * len(members) * _STEP_BYTES
-    handshakes = len(trial.plan.lanes) * len(trial.hosts) * _CONNECTION_BYTES
-    low, high, unranked, extra_s = [], [], [0.0], [0.0]
-    for name, expected in data.items():
-        port = report.ports[name]
-        low.append(port.final.sent_bytes / expected)
-        high.append(port.final.sent_bytes / (expected + messages[name] + handshakes))
-        extra_s.append((port.final.sent_bytes - expected) * 8 / port.final.rate_bps)
-        if QUEUES[trial.queue.name].watches:
-            stray = port.final.leaves[0].sent_bytes - port.settled.unranked_bytes - messages[name]
-            unranked.append(stray / max(1, port.final.sent_bytes - port.settled.sent_bytes))
-    return _Bytes(min(low, default=1.0), max(high, default=1.0), max(unranked), max(extra_s))
+    seen = gather(scenario, trial, report, load, calibration)
+    doubts = [
+        *_machine_doubts(seen),
+        *_counter_doubts(seen, scenario.topology, trial),
+        *_port_doubts(scenario.topology, trial, report),
+        *_link_doubts(seen, scenario.topology, trial, report),
+        *_rank_doubts(trial, report),
+    ]
+    if load.why_not_thin and trial.scaling.thin > 1:
+        doubts.append(Doubt(f"thinning changes the physics of {load.why_not_thin}: use --thin 1", "fault"))
+    return seen, doubts
 
 
 def _machine_doubts(seen: Evidence) -> Iterator[Doubt]:
@@ -131,37 +73,64 @@ def _machine_doubts(seen: Evidence) -> Iterator[Doubt]:
         yield Doubt(text, "scaling")
 
 
-def _network_doubts(seen: Evidence, trial: Trial, report: TrialReport) -> Iterator[Doubt]:
+def _counter_doubts(seen: Evidence, topology: Topology, trial: Trial) -> Iterator[Doubt]:
     if seen.bytes_low < MIN_BYTES:
         yield Doubt(f"a port counted only {seen.bytes_low:.0%} of the expected bytes", "fault")
-    if seen.bytes_high > MAX_BYTES:
-        yield Doubt(f"a port counted {seen.bytes_high:.0%} of the expected bytes", "load")
-    if seen.drops:
-        yield Doubt(f"the queues dropped {seen.drops} packets", "load")
     if seen.unranked > MAX_UNRANKED:
         yield Doubt(f"{seen.unranked:.0%} of a port's data bypassed its flow classes", "load")
+    # Where drops are part of the scenario, so are the bytes that are sent again.
+    if not (may_drop(topology) or QUEUES[trial.queue.name].drops_by_design):
+        if seen.bytes_high > MAX_BYTES:
+            yield Doubt(f"a port counted {seen.bytes_high:.0%} of the expected bytes", "load")
+        if seen.drops:
+            yield Doubt(f"the queues dropped {seen.drops} packets", "load")
+
+
+def _port_doubts(topology: Topology, trial: Trial, report: TrialReport) -> Iterator[Doubt]:
     faults: defaultdict[str, list[str]] = defaultdict(list)
-    for name, port in report.ports.items():
+    for position, name in enumerate(port.name for port in topology.ports):
+        port, fastest_bps = (
+            report.ports[name],
+            max(phase.ports[position].link.rate_bps for _, phase in topology.phases),
+        )
         tree = port.final
-        allowed = tree.rate_bps / 8 * report.timed_s * 1.02 + tree.burst_bytes + 2 * tree.quantum_bytes
+        allowed = trial.scaling.rate_bps(fastest_bps) / 8 * report.timed_s * 1.02
         if port.watcher_failure:
             faults[f"the flow watcher failed ({port.watcher_failure})"].append(name)
         if not port.as_asked:
             faults["the queue that was read back is not the one that was set"].append(name)
-        if tree.sent_bytes - port.settled.sent_bytes > allowed:
+        if tree.sent_bytes - port.settled.sent_bytes > allowed + tree.burst_bytes + 2 * tree.quantum_bytes:
             faults["traffic left faster than the link's rate"].append(name)
-        if sum(leaf.sent_bytes for leaf in tree.leaves) < 0.999 * tree.sent_bytes:
+        if sum(leaf.sent_bytes for leaf in tree.leaves) < 0.999 * tree.sent_bytes - 2 * tree.quantum_bytes:
             faults["traffic left outside every class"].append(name)
     for fault, ports in faults.items():
         yield Doubt(f"{fault} at {', '.join(ports[:4])}{' and more' if len(ports) > 4 else ''}", "fault")
-    used = {name for rank in report.ranks for name in rank.congestion_controls}
+
+
+def _link_doubts(seen: Evidence, topology: Topology, trial: Trial, report: TrialReport) -> Iterator[Doubt]:
+    if report.changes_late_s > MAX_CHANGE_LATE * seen.real_iteration_s:
+        yield Doubt(f"a change of the links was {1000 * report.changes_late_s:.0f} ms late", "load")
+    if not (wire := report.wire):
+        return
+    if wire.failure:
+        yield Doubt(f"the {wire.method} failed: {wire.failure}", "fault")
+    if wire.overflowed:
+        yield Doubt(f"the {wire.method} lost {wire.overflowed} packets that it should have carried", "load")
+    if wire.late_max_s > max(MAX_STALL * seen.real_iteration_s, MIN_STALL_S):
+        yield Doubt(f"the relay stalled for {1000 * wire.late_max_s:.0f} ms", "load")
+    delay_s = max(link.delay_s for link in all_states(topology)) * trial.scaling.slow
+    if wire.late_mean_s > max(MAX_RELAY_LATE * delay_s, MIN_RELAY_LATE_S):
+        yield Doubt(f"the relay was late by {1000 * wire.late_mean_s:.1f} ms on average", "load")
+
+
+def _rank_doubts(trial: Trial, report: TrialReport) -> Iterator[Doubt]:
+    used = {name for ranks in report.jobs for rank in ranks for name in rank.congestion_controls}
     if used != {trial.tcp.congestion_control}:
         yield Doubt(f"the connections used {sorted(used)}, not {trial.tcp.congestion_control}", "fault")
-
-
-def _sum_doubts(report: TrialReport) -> Iterator[Doubt]:
-    for number, rank in enumerate(report.ranks):
-        if rank.wrong_sums:
-            yield Doubt(f"rank {number} had a wrong sum for {rank.wrong_sums[0]}", "fault")
-        elif rank.timeline.computes and not rank.updates_checked:
-            yield Doubt(f"rank {number} applied no update, so no sum was checked", "fault")
+    for job, ranks in enumerate(report.jobs, 1):
+        for number, rank in enumerate(ranks):
+            name = f"rank {number}{f' of job {job}' if len(report.jobs) > 1 else ''}"
+            if rank.wrong_sums:
+                yield Doubt(f"{name} had a wrong sum for {rank.wrong_sums[0]}", "fault")
+            elif rank.timeline.computes and not rank.updates_checked:
+                yield Doubt(f"{name} applied no update, so no sum was checked", "fault")

@@ -9,9 +9,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from testbed.errors import RunError
+from testbed.network.wire.records import WireReport
 from testbed.runner.channel import Channel
 from testbed.runner.cpu import WINDOW_S
 from testbed.runner.nursery import Nursery
@@ -37,7 +38,11 @@ class _Rank:
 class Watchdog:
     """Leaving it ends every rank."""
 
-    def __init__(self, nursery: Nursery, stall_s: float) -> None:
+    def __init__(
+        self, nursery: Nursery, folder: Path, stall_s: float, wire_report: Callable[[], WireReport | None]
+    ) -> None:
+        self._folder = folder
+        self._wire_report = wire_report
         self._nursery = nursery
         self._stall_s = stall_s
         self._ranks: list[_Rank] = []
@@ -52,13 +57,12 @@ class Watchdog:
         while self._ranks:
             self._end(self._ranks[-1])
 
-    def spawn(self, folder: Path, host: str, namespace: str, interface: str) -> None:
-        number = len(self._ranks)
+    def spawn(self, label: str, main: Literal["rank", "flow"], **arguments: object) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
-            pid = self._nursery.spawn(number, folder, namespace, interface, theirs.fileno())
+            pid = self._nursery.spawn(main, self._folder, len(self._ranks), arguments, theirs.fileno())
         channel = Channel(ours.fileno(), ours.fileno())
-        self._ranks.append(_Rank(f"rank {number} (host {host})", pid, ours, channel))
+        self._ranks.append(_Rank(label, pid, ours, channel))
 
     def tell(self, kind: str, **fields: object) -> None:
         for rank in self._ranks:
@@ -107,6 +111,8 @@ class Watchdog:
         if silent := [rank.label for rank in self._ranks if now - rank.heard_at > SILENCE_S]:
             raise RunError(f"{', '.join(silent)} hangs: no sign of life for {SILENCE_S:g} s")
         if now - self._progress_at > self._stall_s:
+            if (wire := self._wire_report()) and wire.failure:
+                raise RunError(f"no packet crosses the delayed links: {wire.failure}")
             waiting = [rank for rank in self._ranks if stage not in rank.reached]
             least = min(rank.progress for rank in waiting)
             behind = ", ".join(rank.label for rank in waiting if rank.progress == least)

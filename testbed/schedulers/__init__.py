@@ -4,6 +4,7 @@ Each scheduler is written once, without torch, and is driven by simulation and r
 """
 
 from testbed.schedulers.base import Plan, Scheduler, Situation
+from testbed.schedulers.bench import Bench
 from testbed.schedulers.lanes import Lanes
 from testbed.schedulers.overlap import Overlap
 from testbed.schedulers.priority import Priority
@@ -16,8 +17,10 @@ SCHEDULERS: dict[str, type[Scheduler]] = {
     "lanes": Lanes,
     "priority": Priority,
 }
+BENCH = "bench"
+"""It trains nothing, so no policy file can name it."""
 
 
 def make_plan(choice: Choice, situation: Situation) -> Plan:
-    scheduler = SCHEDULERS[choice.name]
+    scheduler = Bench if choice.name == BENCH else SCHEDULERS[choice.name]
     return scheduler.plan(situation, scheduler.Settings.model_validate(choice.settings))

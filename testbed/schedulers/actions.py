@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 GRADIENT = "gradient"
 """The buffer that the backward pass adds to. Any other name is a further buffer of the same shape."""
 
-Kind = Literal["all-reduce", "broadcast", "push", "pull"]
+Kind = Literal["all-reduce", "all-gather", "broadcast", "push", "pull"]
 POINT_TO_POINT: tuple[Kind, ...] = ("push", "pull")
 
 
@@ -25,6 +25,7 @@ class Transfer(NamedTuple):
     """Communication, which every member emits under the same name.
 
     - all-reduce: every member ends with the sum.
+    - all-gather: there is a slice for each member, all of one size, and every member ends with each one's own.
     - broadcast: every member ends with the values of the first.
     - push: the second of two members adds the values of the first to its own.
     - pull: the second of two members ends with the values of the first.
@@ -62,8 +63,8 @@ class Move(NamedTuple):
 class Update(NamedTuple):
     """Apply these buckets of a buffer to the parameters, and clear them.
 
-    They must hold the sum, over all workers, of the gradients of these iterations. Until it is done, these
-    buckets do not compute: one update for all buckets is a barrier, and one for each is a per-layer wait.
+    They must hold the sum of these iterations' gradients over the ranks `of`, by default all workers. Until it is
+    done, these buckets do not compute: one update for all is a barrier, and one for each is a per-layer wait.
     """
 
     name: str
@@ -71,6 +72,7 @@ class Update(NamedTuple):
     iterations: tuple[int, ...]
     after: tuple[str, ...] = ()
     buffer: str = GRADIENT
+    of: tuple[int, ...] = ()
 
 
 class Hold(NamedTuple):

@@ -109,6 +109,10 @@ class Scheduler:
         """No more gradients will come: send and apply whatever was held back."""
         return ()
 
+    def lane_of(self, bucket: int) -> int:
+        """Where a bucket travels, for a queue that takes hints."""
+        return 0
+
     def whole(self, bucket: int) -> tuple[Slice, ...]:
         return (Slice(bucket, 0, self.buckets[bucket].bytes),)
 

@@ -20,7 +20,10 @@ class Lanes(Scheduler):
         lanes = (workers_of(situation.roles),) * min(len(buckets), settings.max_lanes)
         return cls.new_plan(situation, buckets=buckets, lanes=lanes)
 
+    def lane_of(self, bucket: int) -> int:
+        return bucket * len(self.lanes) // len(self.buckets)
+
     def on_gradient(self, iteration: int, bucket: int) -> Iterator[Action]:
-        transfer = self.all_reduce(iteration, bucket, lane=bucket * len(self.lanes) // len(self.buckets))
+        transfer = self.all_reduce(iteration, bucket, lane=self.lane_of(bucket))
         yield transfer
         yield self.update(iteration, (bucket,), (transfer.name,))

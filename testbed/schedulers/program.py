@@ -1,6 +1,7 @@
 """A program: one rank's sequence of compute, communication and waits."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
 from testbed.schedulers.actions import Transfer
@@ -41,16 +42,21 @@ class Pause(NamedTuple):
 Step = Compute | Communicate | Announce | Mark | Pause
 
 
-def data_parallel(plan: Plan, rank: int, *, warmup: int, iterations: int) -> Iterator[Step]:
+def data_parallel(
+    plan: Plan, rank: int, *, warmup: int, iterations: int, keep_going: Callable[[int], bool] = lambda _: False
+) -> Iterator[Step]:
     """Forward and backward passes over the plan's buckets. Ranks other than workers only hear of them.
 
     An iteration is timed from the end of one forward pass to the end of the next. Without a barrier that
     is the only moment at which no transfer is in flight, so the program ends with a forward pass.
+
+    After its timed iterations it goes on while `keep_going(iteration)`, which must give every rank the same
+    answer. A job that stopped early would leave the links to its competitors.
     """
     buckets = plan.buckets if plan.roles[rank] == "worker" else ()
     first_timed = warmup + plan.lead_in
     last = first_timed + iterations
-    for iteration in range(last + 1):
+    for iteration in itertools.count():
         yield Announce("iteration", iteration)
         yield Announce("phase-start", iteration, "forward")
         for index, bucket in enumerate(buckets):
@@ -59,9 +65,9 @@ def data_parallel(plan: Plan, rank: int, *, warmup: int, iterations: int) -> Ite
         yield Announce("phase-end", iteration, "forward")
         if iteration == 1:
             yield Pause()
-        if iteration >= first_timed:
+        if first_timed <= iteration <= last:
             yield Mark()
-        if iteration == last:
+        if iteration >= last and not keep_going(iteration):
             return
         yield Announce("phase-start", iteration, "backward")
         for index in reversed(range(len(buckets))):

@@ -6,8 +6,10 @@ from pydantic import BeforeValidator, ConfigDict, Field, field_validator
 
 from testbed.spec import limits
 from testbed.spec.base import Record
+from testbed.spec.costs import Collective
 from testbed.spec.fields import BucketRule, Delay, Flops, Rate, Size
 from testbed.spec.scenario import PolicyRole
+from testbed.spec.topology_file import TopologyTable
 
 DEFAULT_POLICIES = ("serial", "overlap", "overlap-fair", "lanes", "net-fair", "net-newest", "app-priority")
 
@@ -18,6 +20,19 @@ Repeats = Annotated[int, Field(ge=1, le=limits.MAX_REPEATS, strict=True)]
 Seed = Annotated[int, Field(ge=0, lt=2**53, strict=True)]
 Slow = Annotated[float, Field(ge=limits.MIN_SLOW, le=limits.MAX_SCALE, strict=True)]
 Thin = Annotated[float, Field(ge=1, le=limits.MAX_SCALE, strict=True)]
+Rail = Annotated[int, Field(ge=0, strict=True)]
+CongestionControl = Literal["reno", "cubic", "bbr"]
+
+
+def _placement(value: Any) -> str | tuple[str, ...]:
+    if isinstance(value, str):
+        return tuple(host.strip() for host in value.split(",")) if "," in value else value
+    if isinstance(value, list) and all(isinstance(host, str) for host in value):
+        return tuple(value)
+    raise ValueError("should be 'packed', 'spread' or a list of hosts")
+
+
+Placement = Annotated[str | tuple[str, ...], BeforeValidator(_placement)]
 
 
 def _short_for(key: str) -> BeforeValidator:
@@ -39,30 +54,29 @@ class PolicyFile(Record):
     queue: Annotated[ChoiceTable, _short_for("name")]
 
 
-class TopologyFile(Record):
-    description: str = ""
-    kind: Literal["star"]
-    rate: Rate
-    delay: Delay = 0.0
-
-
-class TopologyTable(Record):
-    preset: str = "star"
-    rate: Rate | None = None
-    delay: Delay | None = None
-
-
 class JobTable(Record):
-    name: str = "job"
+    name: str | None = None
     workload: str = "vgg16"
-    workers: Workers = 4
+    workers: Workers | None = None
+    placement: Placement = "packed"
+    rail: Rail = 0
     buckets: BucketRule = "default"
     device_speed: Flops | None = None
     batch: Batch | None = None
 
 
+class BackgroundTable(Record):
+    name: str | None = None
+    kind: Literal["bulk", "ping"] = "bulk"
+    source: str
+    target: str
+    rail: Rail = 0
+    rate: Rate | None = None
+    segment: Annotated[Size, Field(ge=128, le=9000)] | None = None
+
+
 class TcpTable(Record):
-    congestion_control: Literal["reno", "cubic", "bbr"] = "reno"
+    congestion_control: CongestionControl = "reno"
     backlog: Annotated[Size, Field(ge=2**16, le=2**24)] | None = None
 
 
@@ -78,17 +92,16 @@ class RunTable(Record):
 class ScenarioFile(Record):
     description: str = ""
     policies: list[str] = Field(default_factory=lambda: list(DEFAULT_POLICIES), min_length=1)
-    jobs: list[JobTable] = Field(default_factory=lambda: [JobTable()], min_length=1)
+    jobs: list[JobTable] = Field(default_factory=lambda: [JobTable()], min_length=1, max_length=limits.MAX_JOBS)
+    background: list[BackgroundTable] = Field(default_factory=list, max_length=limits.MAX_JOBS)
     topology: Annotated[TopologyTable, _short_for("preset")] = Field(default_factory=TopologyTable)
     tcp: TcpTable = Field(default_factory=TcpTable)
     run: RunTable = Field(default_factory=RunTable)
 
-    @field_validator("jobs", mode="before")
+    @field_validator("jobs", "background", mode="before")
     @classmethod
-    def _one_job(cls, jobs: Any) -> Any:
-        if isinstance(jobs, list) and len(jobs) > 1:
-            raise ValueError("a scenario runs one job")
-        return [jobs] if isinstance(jobs, dict) else jobs
+    def _one_table_will_do(cls, tables: Any) -> Any:
+        return [tables] if isinstance(tables, dict) else tables
 
 
 class Flags(Record):
@@ -99,12 +112,20 @@ class Flags(Record):
     buckets: BucketRule | None = None
     device_speed: Flops | None = None
     batch: Batch | None = None
+    placement: Placement | None = None
     topology: str | None = None
     rate: Rate | None = None
     delay: Delay | None = None
+    congestion_control: CongestionControl | None = None
+    costs: str | None = None
     policies: list[str] | None = Field(default=None, min_length=1)
     iterations: Iterations | None = None
     repeats: Repeats | None = None
     seed: Seed | None = None
     slow: Slow | None = None
     thin: Thin | None = None
+
+
+class BenchFlags(Record):
+    collective: Collective
+    size: list[Annotated[Size, Field(ge=4, le=limits.MAX_WORKLOAD_BYTES)]] = Field(min_length=1, max_length=100)

@@ -5,7 +5,8 @@ import math
 from testbed.spec.base import Record
 
 VALUE_BYTES = 4
-_MIN_PACKET_BYTES, _MAX_PACKET_BYTES = 2**15, 2**16
+MAX_PACKET_BYTES = 2**16
+_MIN_PACKET_BYTES = 2**15
 
 
 class Scaling(Record):
@@ -17,14 +18,14 @@ class Scaling(Record):
     def rate_bps(self, scenario_bps: float) -> float:
         return scenario_bps / (self.slow * self.thin)
 
-    def backlog(self, scenario_bytes: int) -> tuple[int, int]:
+    def backlog(self, scenario_bytes: int, largest_packet_bytes: int = MAX_PACKET_BYTES) -> tuple[int, int]:
         """A connection's thinned backlog as a number of GSO packets, and their size.
 
         It is exact while it holds one of the smallest packets. Smaller ones would cost too much CPU.
         """
         size = scenario_bytes / self.thin
-        packets = math.ceil(size / _MAX_PACKET_BYTES)
-        return packets, max(round(size / packets), _MIN_PACKET_BYTES)
+        packets = math.ceil(size / largest_packet_bytes)
+        return packets, max(round(size / packets), min(_MIN_PACKET_BYTES, largest_packet_bytes))
 
     def __str__(self) -> str:
         return f"--slow {self.slow:g} --thin {self.thin:g}"

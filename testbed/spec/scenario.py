@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import Field, JsonValue
 
 from testbed.spec.base import Record
+from testbed.spec.costs import Costs
 from testbed.spec.topology import Topology
 from testbed.spec.workload import Workload
 
@@ -40,6 +41,25 @@ class Job(Record):
     workload: Workload
     ranks: tuple[Rank, ...]
     buckets: str = "default"
+    rail: int = 0
+    """Which of its hosts' links it uses."""
+
+    @property
+    def hosts(self) -> tuple[str, ...]:
+        return tuple(rank.host for rank in self.ranks)
+
+
+class Background(Record):
+    """One TCP connection of other traffic, for as long as the jobs run."""
+
+    name: str
+    kind: Literal["bulk", "ping"] = "bulk"
+    source: str
+    target: str
+    rail: int = 0
+    rate_bps: float | None = None
+    """The most payload that a bulk flow sends. None is all that it gets."""
+    segment_bytes: int | None = None
 
 
 class Tcp(Record):
@@ -65,3 +85,11 @@ class Scenario(Record):
     tcp: Tcp
     policies: tuple[Policy, ...] = Field(min_length=1)
     run: RunSettings
+    background: tuple[Background, ...] = ()
+    costs: Costs | None = None
+    """Measured elsewhere, to plan and predict from in place of the topology's own."""
+
+    @property
+    def steady(self) -> bool:
+        """True if all iterations are alike but for noise, so that their median stands for them."""
+        return len(self.jobs) == 1 and not self.topology.schedule

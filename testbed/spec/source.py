@@ -67,13 +67,23 @@ class Source:
         keys = [part for part in place if isinstance(part, str)]
         if self.path is None:
             return "--" + ("policy" if keys[0] == "policies" else keys[0].replace("_", "-"))
-        line = self._line(keys)
+        line = self._line(place)
         return ", ".join(filter(None, [str(self.path), f"line {line}" if line else "", ".".join(keys)]))
 
-    def _line(self, keys: list[str]) -> int | None:
+    def _line(self, place: Place) -> int | None:
         """tomllib keeps no positions, so look for each key after the one that holds it."""
         text, at, found = re.sub(r"(?m)^[ \t]*#.*", "", self.text), 0, None
-        for key in keys:
+        pattern = None
+        for key in place:
+            if isinstance(key, int):  # the tables of an array repeat their header
+                for _ in range(key):
+                    if (
+                        pattern
+                        and (match := pattern.search(text, at + 1))
+                        and text[: match.start(1)].endswith("[[")
+                    ):
+                        at = found = match.start(1)
+                continue
             pattern = re.compile(rf"(?m)(?:^|[\[{{,.])[ \t]*[\"']?({re.escape(key)})[\"']?[ \t]*[=\].]")
             if match := pattern.search(text, at):
                 at = found = match.start(1)
@@ -103,7 +113,7 @@ def _keys(model: type[BaseModel], place: Place) -> list[str]:
     for key in place:
         if isinstance(key, str):
             model = _table(model.model_fields[key].annotation) or model
-    return list(model.model_fields)
+    return [field.alias or name for name, field in model.model_fields.items()]
 
 
 def _home(model: type[BaseModel], key: str) -> str | None:

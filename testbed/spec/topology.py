@@ -132,10 +132,3 @@ class Topology(Record):
     @cached_property
     def _routes(self) -> Routes:
         return Routes(self.hosts, self.switches, [(link.a, link.b) for link in self.links])
-
-
-def star(name: str, hosts: int, *, rate_bps: float, delay_s: float) -> Topology:
-    """Hosts around one switch. The delay is host to host, so each link has half of it."""
-    names = tuple(f"h{index}" for index in range(hosts))
-    links = tuple(Link(a=host, b="s0", rate_bps=rate_bps, delay_s=delay_s / 2) for host in names)
-    return Topology(name=name, hosts=names, switches=("s0",), links=links)

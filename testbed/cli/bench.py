@@ -1,0 +1,74 @@
+"""testbed bench"""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import typer
+
+import testbed
+from testbed.api import BENCH_SIZES
+from testbed.cli import render, shared_links
+from testbed.cli.console import say, show, show_table
+from testbed.cli.options import UNTRUSTED, NetworkArguments, flag, with_arguments
+from testbed.results.store import to_json
+from testbed.spec.units import format_duration, format_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchArguments(NetworkArguments):
+    collective: Annotated[
+        str, flag("--collective", "NAME", "all-reduce, all-gather or broadcast (all-reduce).")
+    ] = "all-reduce"
+    sizes: Annotated[
+        list[str] | None, flag("--size", "SIZE", f"Give it once for each size ({', '.join(BENCH_SIZES)}).")
+    ] = None
+
+
+@with_arguments
+def bench(arguments: BenchArguments) -> None:
+    """Time a collective over emulated links, and fit its latency and cost per byte."""
+    scenario = arguments.resolve()
+    say(f"{arguments.collective} on {len(scenario.jobs[0].ranks)} workers, {render.network(scenario.topology)}.")
+    sizes = arguments.sizes or BENCH_SIZES
+    result = testbed.bench(scenario, collective=arguments.collective, sizes=sizes, out=arguments.out, progress=say)
+    if arguments.json:
+        print(to_json(result))
+        say(f"Stored in {result.folder}")
+    else:
+        _show(result)
+    if arguments.strict and not all(row.trusted for row in result.rows):
+        raise typer.Exit(UNTRUSTED)
+
+
+def _show(result: testbed.BenchResult) -> None:
+    rows = [
+        [
+            format_size(row.bytes),
+            f"{row.ms:.4g}",
+            render.interval(row.interval_ms),
+            f"{row.predicted_ms:.4g}",
+            f"{row.algbw_gbit:.4g}",
+            f"{row.busbw_gbit:.4g}",
+            "yes" if row.trusted else "NO",
+        ]
+        for row in result.rows
+    ]
+    show()
+    headers = ["size", "ms", "95% interval", "predicted", "algbw Gbit/s", "busbw Gbit/s", "trusted"]
+    show_table(headers, rows, numeric=range(6))
+    show()
+    for row in result.rows:
+        if row.doubts:
+            show(f"Do not quote {format_size(row.bytes)}: {row.doubts[0]}.")
+    shared_links.show_drops({format_size(row.bytes): row.runs for row in result.rows})
+    if fit := result.fit:
+        show(
+            f"Fit: {format_duration(fit.latency_s)} + {1e9 * fit.seconds_per_byte:.4g} ns per byte, "
+            f"which misses by at most {fit.worst_error:.1%}."
+            + (
+                " To plan and predict from it, give this folder as --costs."
+                if result.collective == "all-reduce"
+                else ""
+            )
+        )
+    show(f"Stored in {result.folder}")

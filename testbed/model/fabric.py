@@ -1,0 +1,161 @@
+"""The simulated network: a clock, the streams in flight, and the queue that ranks them."""
+
+import bisect
+import heapq
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from testbed.errors import InputError
+from testbed.model.fluid import Stream, share
+from testbed.model.routes import Route
+from testbed.queues.base import Queue, Seen
+
+_NOTHING_LEFT_S = 1e-12
+_MAX_TURNS = 1_000_000
+
+
+@dataclass(slots=True, eq=False)
+class Connection:
+    """What a queue can know of one."""
+
+    job: int
+    route: Callable[[], Route]
+    mark: int | None = None
+    position: int | None = None
+    sent_bytes: float = 0.0
+    active_s: float = -math.inf
+
+
+class Fabric:
+    def __init__(self, queue: Queue, jobs: int) -> None:
+        self.now_s = 0.0
+        self._queue = queue
+        self._jobs = jobs
+        self._thresholds = queue.thresholds_bytes
+        self._period_s = queue.period_s
+        self._timers: list[tuple[float, int, Callable[[], None]]] = []
+        self._sequence = itertools.count()
+        self._streams: dict[Stream, tuple[Connection, float, Callable[[], None]]] = {}
+        self._endless = 0
+        self._seen: dict[Connection, None] = {}
+        self._learnt = 0
+        self._origin_s = math.inf
+        self._turns = 0
+        self._changed = False
+
+    @property
+    def idle(self) -> bool:
+        """True if nothing is left to happen, but for flows that never end."""
+        return not self._timers and len(self._streams) == self._endless
+
+    def after(self, seconds: float, callback: Callable[[], None]) -> None:
+        heapq.heappush(self._timers, (self.now_s + seconds, next(self._sequence), callback))
+
+    def send(self, connection: Connection, size: float, done: Callable[[], None], overhead_s: float) -> None:
+        if startup_s := connection.route().timing(size)[0] + overhead_s:
+            self.after(startup_s, partial(self._flow, connection, size, done))
+        else:
+            self._flow(connection, size, done)
+
+    def send_endlessly(self, connection: Connection, most_bytes_per_s: float) -> None:
+        self._endless += 1
+        self._flow(connection, math.inf, lambda: None, most_bytes_per_s)
+
+    def begin(self) -> None:
+        """The timed iterations begin. By now a watcher has ranked the connections that it has seen."""
+        self._origin_s, self._learnt = self.now_s, len(self._seen)
+        for position, connection in enumerate(self._seen):
+            connection.position = position
+        self._place_all()
+
+    def reroute(self) -> None:
+        """The links have changed."""
+        for stream, (connection, size, _) in self._streams.items():
+            stream.route = connection.route()
+            if size < math.inf:
+                stream.most_bytes_per_s = stream.route.timing(size)[1]
+        self._changed = True
+
+    def step(self) -> None:
+        """Advance to the next event, and handle it."""
+        streams = self._streams
+        if self._changed and streams:
+            share(list(streams))
+        self._changed = False
+        first, wait_s = None, math.inf
+        for stream in streams:
+            if stream.bytes_left < wait_s * stream.bytes_per_s:
+                first, wait_s = stream, stream.bytes_left / stream.bytes_per_s
+        # At a tie the transfer ends first, or a newer one could preempt its last 0 bytes.
+        if self._timers and self._timers[0][0] - self.now_s < wait_s - _NOTHING_LEFT_S:
+            first, wait_s = None, self._timers[0][0] - self.now_s
+        turn_s = self._next_turn_s() if self._thresholds or self._period_s else math.inf
+        if min(wait_s, turn_s) == math.inf or self._turns > _MAX_TURNS:
+            raise InputError("under this queue a job would never get the link, or the queue changes too often")
+        self._advance(min(wait_s, turn_s))
+        if turn_s < wait_s:
+            self._turns += 1
+        elif first is None:
+            heapq.heappop(self._timers)[2]()
+        else:
+            self._changed = True
+            streams.pop(first)[2]()
+        if self._thresholds or self._period_s:
+            self._place_all()
+
+    def _advance(self, seconds: float) -> None:
+        if seconds <= 0:
+            return
+        self.now_s += seconds
+        for stream in self._streams:
+            stream.bytes_left -= stream.bytes_per_s * seconds
+        if self._thresholds:
+            for stream, (connection, _, _) in self._streams.items():
+                connection.sent_bytes += stream.bytes_per_s * stream.route.payload * seconds
+                connection.active_s = self.now_s
+
+    def _next_turn_s(self) -> float:
+        """How long until the queue ranks a stream differently of its own accord, and a little more."""
+        wait_s = math.inf
+        if self._period_s and self._streams and self.now_s >= self._origin_s:
+            wait_s = self._period_s * (1 + 1e-9) - (self.now_s - self._origin_s) % self._period_s
+        speeds: dict[Connection, float] = {}
+        for stream, (connection, _, _) in self._streams.items():
+            speeds[connection] = speeds.get(connection, 0.0) + stream.bytes_per_s * stream.route.payload
+        for connection, speed in speeds.items():
+            passed = bisect.bisect_left(self._thresholds, connection.sent_bytes)
+            if speed and passed < len(self._thresholds):
+                wait_s = min(wait_s, (self._thresholds[passed] + 1 - connection.sent_bytes) / speed)
+        return wait_s
+
+    def _flow(
+        self, connection: Connection, size: float, done: Callable[[], None], most_bytes_per_s: float | None = None
+    ) -> None:
+        route = connection.route()
+        stream = Stream(route, connection, size, most_bytes_per_s or route.timing(size)[1])
+        self._seen.setdefault(connection)
+        if self._thresholds and self.now_s - connection.active_s > self._queue.idle_s:
+            connection.sent_bytes = 0.0
+        self._streams[stream] = (connection, size, done)
+        self._place(stream, connection)
+
+    def _place_all(self) -> None:
+        for stream, (connection, _, _) in self._streams.items():
+            self._place(stream, connection)
+
+    def _place(self, stream: Stream, connection: Connection) -> None:
+        since_s = max(0.0, self.now_s - self._origin_s)
+        seen = Seen(
+            connection.position,
+            self._learnt,
+            connection.job,
+            self._jobs,
+            connection.mark,
+            connection.sent_bytes,
+            since_s,
+        )
+        stream.level, stream.group, stream.weight = self._queue.place(seen)
+        self._changed = True

@@ -1,0 +1,148 @@
+"""The links of one run: their queues, their delay and loss, and the changes that are scheduled for them."""
+
+import threading
+import time
+from contextlib import ExitStack
+from typing import Self
+
+from testbed.errors import RunError
+from testbed.network.build import Network
+from testbed.network.tcp import HostTcp
+from testbed.network.wire.open import Wire, open_wire
+from testbed.network.wire.records import Impairment, WireReport
+from testbed.queues import make_queue
+from testbed.queues.attachment import Attachment, attached
+from testbed.queues.fifo import Fifo
+from testbed.queues.tree import Counters, Shaper
+from testbed.runner.trial import PortReport, Trial
+from testbed.spec.topology import Link, Port, Topology
+
+_DEEP_BYTES = 2**29
+_UNLIMITED_BPS = 1e12
+
+
+class Links:
+    """Entering sets them up, and leaving takes all of it away again."""
+
+    def __init__(self, network: Network, topology: Topology, trial: Trial) -> None:
+        self._network = network
+        self._topology = topology
+        self._trial = trial
+        self._tcp = HostTcp(network, topology, trial.tcp, trial.scaling)
+        self._queues = {port.name: self._attachment(port) for port in topology.ports}
+        self._wire: Wire | None = None
+        self._settled: dict[str, Counters] = {}
+        self._backlogs: dict[str, list[int]] = {name: [] for name in self._queues}
+        self._stopping = threading.Event()
+        self._changer: threading.Thread | None = None
+        self._failure: Exception | None = None
+        self._cleanup = ExitStack()
+        self.tcp_settings: dict[str, dict[str, str]] = {}
+        self.changes_late_s = 0.0
+
+    def __enter__(self) -> Self:
+        with ExitStack() as cleanup:
+            self.tcp_settings = self._tcp.configure()
+            cleanup.enter_context(attached(self._queues.values()))
+            if wire := self._network.wire:
+                hops = list(self._network.hops.values())
+                self._wire = cleanup.enter_context(open_wire(wire.namespace, hops, seed=self._trial.seed))
+                self._impair(self._topology)
+            cleanup.callback(self.stop_changing)
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def settle(self) -> None:
+        """Wait until the queues have ranked the flows that they have seen, and count from there."""
+        while not all(queue.settled for queue in self._queues.values()):
+            time.sleep(0.005)
+        self._settled = {name: queue.count() for name, queue in self._queues.items()}
+        if self._wire:
+            self._wire.begin()
+
+    def begin(self, at: float) -> None:
+        """The timed iterations begin at this time of the monotonic clock."""
+        for queue in self._queues.values():
+            queue.begin(at)
+        if self._topology.schedule and not self._trial.unshaped:
+            self._changer = threading.Thread(target=self._follow_schedule, args=(at,), daemon=True)
+            self._changer.start()
+
+    def sample(self) -> None:
+        for name, queue in self._queues.items():
+            self._backlogs[name].append(queue.backlog_bytes())
+
+    def stop_changing(self) -> None:
+        self._stopping.set()
+        if self._changer:
+            self._changer.join()
+
+    def wire_report(self) -> WireReport | None:
+        return self._wire.report() if self._wire else None
+
+    def port_reports(self) -> dict[str, PortReport]:
+        if self._failure:
+            raise RunError(f"a scheduled change of the links failed: {self._failure}")
+        reports = {}
+        for name, queue in self._queues.items():
+            final, backlogs = queue.read(), self._backlogs[name] or [0]
+            reports[name] = PortReport(
+                settled=self._settled[name],
+                final=final,
+                as_asked=queue.matches(final),
+                watcher_failure=queue.failure,
+                peak_backlog_bytes=max(backlogs),
+                mean_backlog_bytes=sum(backlogs) / len(backlogs),
+            )
+        return reports
+
+    def _attachment(self, port: Port) -> Attachment:
+        trial, queue = self._trial, make_queue(self._trial.queue)
+        here = queue.at in ("both", "hosts" if port.node in self._topology.hosts else "switches")
+        return Attachment(
+            queue if here else Fifo(),
+            self._shaper(port),
+            port.interface,
+            self._network.nodes[port.node].namespace,
+            scaling=trial.scaling,
+            jobs=len(trial.jobs) + len(trial.background),
+        )
+
+    def _shaper(self, port: Port) -> Shaper:
+        if self._trial.unshaped:
+            return Shaper(rate_bps=_UNLIMITED_BPS, buffer_bytes=_DEEP_BYTES)
+        # A host holds its senders back, and drops nothing.
+        buffer = None if port.node in self._topology.hosts else port.link.buffer_bytes
+        return Shaper(
+            rate_bps=self._trial.scaling.rate_bps(port.link.rate_bps),
+            buffer_bytes=min(round(buffer / self._trial.scaling.thin), _DEEP_BYTES) if buffer else _DEEP_BYTES,
+        )
+
+    def _impair(self, phase: Topology) -> None:
+        if self._wire and not self._trial.unshaped:
+            for hop, position in enumerate(self._network.hops):
+                self._wire.set(hop, self._impairment(phase.links[position]))
+
+    def _impairment(self, link: Link) -> Impairment:
+        slow = self._trial.scaling.slow
+        return Impairment(delay_s=link.delay_s * slow, jitter_s=link.jitter_s * slow, loss=link.loss)
+
+    def _follow_schedule(self, origin: float) -> None:
+        before = self._topology
+        try:
+            for at_s, phase in self._topology.phases[1:]:
+                due = origin + at_s * self._trial.scaling.slow
+                if self._stopping.wait(max(0.0, due - time.monotonic())):
+                    return
+                for old, new in zip(before.ports, phase.ports, strict=True):
+                    if self._shaper(old) != self._shaper(new):
+                        self._queues[new.name].reshape(self._shaper(new))
+                self._impair(phase)
+                if [link.mtu for link in before.links] != [link.mtu for link in phase.links]:
+                    self._tcp.change_mtus(phase)
+                before, self.changes_late_s = phase, max(self.changes_late_s, time.monotonic() - due)
+        except Exception as error:  # noqa: BLE001 - the run must not pass for one that followed its schedule
+            self._failure = error

@@ -1,0 +1,48 @@
+"""What ranks and background flows share: the trial, a heartbeat, and a place for their report."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from testbed.runner.channel import Channel
+from testbed.runner.trial import Trial
+from testbed.spec.base import Record
+
+HEARTBEAT_S = 0.5
+TRIAL_FILE = "trial.json"
+
+
+def report_file(folder: Path, number: int) -> Path:
+    return folder / f"report{number}.json"
+
+
+class Member:
+    """A process that the watchdog steps through "ready", "paused", "done" and "reported"."""
+
+    def __init__(self, folder: Path, number: int, channel: Channel) -> None:
+        self.folder = folder
+        self.channel = channel
+        self.progress: Callable[[], int] = lambda: 0
+        self._number = number
+
+    @cached_property
+    def trial(self) -> Trial:
+        return Trial.model_validate_json((self.folder / TRIAL_FILE).read_bytes())
+
+    def start_heartbeat(self) -> None:
+        threading.Thread(target=self._beat, daemon=True).start()
+
+    def report(self, report: Record) -> None:
+        """Then wait to be ended, as closing a connection now could fail a peer."""
+        report_file(self.folder, self._number).write_text(report.model_dump_json())
+        self.channel.send("reported")
+        self.channel.receive()
+
+    def _beat(self) -> None:
+        with suppress(OSError):
+            while True:
+                self.channel.send("alive", progress=self.progress())
+                time.sleep(HEARTBEAT_S)

@@ -1,0 +1,78 @@
+"""A trial's report as a stored run, in the scenario's own time and bytes."""
+
+import statistics
+from collections.abc import Callable, Sequence
+
+from testbed.model.predict import iteration_times_s
+from testbed.results.format import Evidence, FlowRun, JobRun, PortLoad, Run
+from testbed.runner.trial import FlowReport, RankReport, Trial, TrialJob, TrialReport
+from testbed.spec.scaling import Scaling
+from testbed.spec.scenario import Scenario
+from testbed.spec.timeline import Timeline
+
+SaveTimelines = Callable[[str, Sequence[Timeline]], Sequence[str]]
+"""Takes a title and one job's timelines, and returns their files."""
+
+
+def record(
+    scenario: Scenario,
+    trial: Trial,
+    report: TrialReport,
+    which: tuple[str, int, int],
+    evidence: Evidence,
+    doubts: tuple[str, ...],
+    save_timelines: SaveTimelines | None,
+) -> Run:
+    """`which` is the policy, the repeat and the position."""
+    policy, repeat, position = which
+    jobs = []
+    for number, (job, ranks) in enumerate(zip(trial.jobs, report.jobs, strict=True)):
+        title = f"{position:02}-{policy}-repeat{repeat}" + (f"-job{number + 1}" if len(trial.jobs) > 1 else "")
+        files = save_timelines(title, [rank.timeline for rank in ranks]) if save_timelines else ()
+        jobs.append(_job(scenario.jobs[number].name, job, ranks, tuple(files)))
+    thin = trial.scaling.thin
+    return Run(
+        policy=policy,
+        repeat=repeat,
+        position=position,
+        scaling=trial.scaling,
+        jobs=tuple(jobs),
+        background=tuple(
+            flow_run(flow.name, seen, trial.scaling)
+            for flow, seen in zip(trial.background, report.flows, strict=True)
+        ),
+        doubts=doubts,
+        evidence=evidence,
+        lane_order=tuple(report.jobs[0][0].lane_order),
+        ports={
+            name: PortLoad(
+                drops=port.final.drops,
+                peak_backlog_bytes=round(port.peak_backlog_bytes * thin),
+                mean_backlog_bytes=round(port.mean_backlog_bytes * thin),
+            )
+            for name, port in report.ports.items()
+        },
+        queues={name: port.final for name, port in report.ports.items()},
+        wire=report.wire,
+    )
+
+
+def flow_run(name: str, seen: FlowReport, scaling: Scaling) -> FlowRun:
+    trips_ms = [1000 * seconds / scaling.slow for seconds in seen.round_trips_s]
+    return FlowRun(
+        name=name,
+        goodput_gbit=0.0 if trips_ms else 8 * seen.timed_bytes_per_s * scaling.slow * scaling.thin / 1e9,
+        round_trip_ms=statistics.median(trips_ms) if trips_ms else None,
+        longest_round_trip_ms=max(trips_ms, default=None),
+    )
+
+
+def _job(name: str, job: TrialJob, ranks: Sequence[RankReport], files: tuple[str, ...]) -> JobRun:
+    workers = [ranks[rank].timeline for rank in job.plan.workers]
+    first_s, last_s = workers[0].marks_s[0], workers[0].marks_s[-1]
+    return JobRun(
+        name=name,
+        iterations_ms=tuple(1000 * seconds for seconds in iteration_times_s(workers)),
+        updates_per_s=sum(first_s < at_s <= last_s for at_s in workers[0].updates_s) / (last_s - first_s),
+        timelines=files,
+    )

@@ -1,0 +1,154 @@
+"""Run every policy of a scenario, repeatedly and in shuffled order, and retry what is untrusted."""
+
+import random
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from testbed.errors import InputError, MachineError, RunError
+from testbed.results.format import Calibration, Run
+from testbed.results.measured import summary_ms
+from testbed.runner import trust
+from testbed.runner.calibrate import calibrate
+from testbed.runner.lab import Lab
+from testbed.runner.record import SaveTimelines, record
+from testbed.runner.scaling import Scaler
+from testbed.runner.trial import Trial, TrialJob
+from testbed.spec.scaling import Scaling
+from testbed.spec.scenario import Policy, Scenario
+from testbed.spec.units import format_duration, format_rate
+
+MAX_RESCALINGS = 2
+
+Say = Callable[[str], None]
+
+
+def require_linux() -> None:
+    if sys.platform != "linux":
+        raise MachineError("the emulation needs Linux. `testbed predict` works anywhere.")
+
+
+@contextmanager
+def calibrated_lab(scenario: Scenario, say: Say) -> Iterator[tuple[Lab, Calibration]]:
+    """Call it with the machine's lock."""
+    say("Building the network and calibrating this machine.")
+    with Lab(say) as lab:
+        lab.build(scenario)
+        yield lab, calibrate(lab, scenario)
+
+
+class Session:
+    def __init__(self, scaler: Scaler, lab: Lab, calibration: Calibration, say: Say) -> None:
+        self._scenario = scaler.scenario
+        self._scaler = scaler
+        self._lab = lab
+        self._calibration = calibration
+        self._say = say
+        self._random = random.Random(self._scenario.run.seed)
+        self.scaling = scaler.choose(calibration)
+        scaler.check(self.scaling, calibration)
+        self.runs: list[Run] = []
+        self.discarded: list[Run] = []
+        self.tcp: dict[str, dict[str, str]] = {}
+
+    def run(
+        self, save_timelines: SaveTimelines | None = None, after_each: Callable[[], object] = lambda: None
+    ) -> None:
+        for rescalings in range(MAX_RESCALINGS + 1):
+            more = self._more_scaling() if rescalings < MAX_RESCALINGS else None
+            for causes in self._run_all(save_timelines):
+                after_each()
+                if more and causes - {"fault"}:
+                    break
+            else:
+                return
+            # All policies share one scaling, so those that have run must run again.
+            self._say("Starting again with more scaling.")
+            self.discarded += self.runs
+            self.runs, self.scaling = [], more or self.scaling
+
+    def _more_scaling(self) -> Scaling | None:
+        more = self._scaler.more(self.scaling)
+        try:
+            if more:
+                self._scaler.check(more, self._calibration)
+        except InputError:
+            return None
+        return more
+
+    def _run_all(self, save_timelines: SaveTimelines | None) -> Iterator[set[str]]:
+        """Yields the causes of each kept run's doubts."""
+        policies, repeats = self._scenario.policies, self._scenario.run.repeats
+        order = [
+            (repeat, policy)
+            for repeat in range(1, repeats + 1)
+            for policy in self._random.sample(policies, len(policies))
+        ]
+        costs_s = [self._scaler.run_s(policy.name, self.scaling, self._calibration) for _, policy in order]
+        self._announce(len(order), sum(costs_s))
+        width = max(len(policy.name) for policy in policies)
+        worth_retrying = True
+        for done, (repeat, policy) in enumerate(order, 1):
+            run, causes = self._run_once(policy, repeat, save_timelines)
+            if causes == {"load"} and worth_retrying:
+                self._say(f"{policy.name}: {run.doubts[0]}. Trying once more.")
+                self.discarded.append(run)
+                run, causes = self._run_once(policy, repeat, save_timelines)
+                worth_retrying = not causes
+            self.runs.append(run)
+            times = ", ".join(f"{summary_ms(job, self._scenario.steady):9.5g}" for job in run.jobs)
+            left = f"  {format_duration(round(sum(costs_s[done:])))} left" if done < len(order) else ""
+            self._say(
+                f"[{done:{len(str(len(order)))}}/{len(order)}] {policy.name:{width}} {times} ms{left}"
+                + (f"  untrusted: {run.doubts[0]}" if run.doubts else "")
+            )
+            yield causes
+
+    def _announce(self, runs: int, duration_s: float) -> None:
+        fixed = [self._scenario.run.slow is not None, self._scenario.run.thin is not None]
+        how = "as given" if all(fixed) else "partly automatic" if any(fixed) else "automatic"
+        rate = format_rate(self.scaling.rate_bps(max(link.rate_bps for link in self._scenario.topology.links)))
+        unthinned = self._scaler.load.why_not_thin
+        self._say(
+            f"Scaling ({how}): {self.scaling}, so the fastest link really runs at {rate}. "
+            + (f"Thinning would change the physics of {unthinned}. " if unthinned else "")
+            + f"Expected duration: {format_duration(round(duration_s))} for {runs} run{'s' * (runs != 1)}."
+        )
+
+    def _run_once(self, policy: Policy, repeat: int, save_timelines: SaveTimelines | None) -> tuple[Run, set[str]]:
+        scenario = self._scenario
+        jobs = tuple(
+            TrialJob(plan=forecast.plan, hosts=job.hosts, rail=job.rail, marks=forecast.marks)
+            for job, forecast in zip(scenario.jobs, self._scaler.forecasts[policy.name], strict=True)
+        )
+        trial = Trial(
+            jobs=jobs,
+            background=scenario.background,
+            queue=policy.queue,
+            tcp=scenario.tcp,
+            scaling=self.scaling,
+            warmup=scenario.run.warmup,
+            iterations=scenario.run.iterations,
+            seed=self._random.randrange(2**31),
+            stall_s=self._stall_s(policy, jobs),
+        )
+        try:
+            report = self._lab.run(trial)
+        except RunError as error:
+            raise RunError(f"{policy.name}, repeat {repeat}: {error}") from None
+        evidence, doubts = trust.check(scenario, trial, report, self._scaler.load, self._calibration)
+        self.tcp = report.tcp
+        for job, ranks in zip(jobs, report.jobs, strict=True):
+            for host, rank in zip(job.hosts, ranks, strict=True):
+                self.tcp[host]["congestion_control"] = " ".join(rank.congestion_controls)
+        position = len(self.runs) + len(self.discarded) + 1
+        texts = tuple(doubt.text for doubt in doubts)
+        run = record(scenario, trial, report, (policy.name, repeat, position), evidence, texts, save_timelines)
+        return run, {doubt.cause for doubt in doubts}
+
+    def _stall_s(self, policy: Policy, jobs: Sequence[TrialJob]) -> float:
+        """No step takes longer than an iteration. The rest is for connecting lanes, and for a busy machine."""
+        connecting_s = sum(0.002 * len(job.plan.lanes) * len(job.hosts) ** 2 for job in jobs)
+        # The model knows neither loss nor how badly a competitor can crowd a job out.
+        margin = 100 if self._scaler.load.why_not_thin else 4
+        return 10 + connecting_s + margin * self._scaler.iteration_s(policy.name, self.scaling, self._calibration)

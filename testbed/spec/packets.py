@@ -1,0 +1,32 @@
+"""What a topology does to packets at any time of its schedule, and so how large they may be."""
+
+from testbed.spec.scaling import MAX_PACKET_BYTES
+from testbed.spec.topology import Link, Topology
+
+_PACKETS_PER_BUFFER = 8
+_HEADROOM_BYTES = 400  # the kernel keeps this much of a GSO packet's size for headers
+
+
+def all_states(topology: Topology) -> list[Link]:
+    """Every link, as it is at the start and after each change."""
+    return [link for _, phase in topology.phases for link in phase.links]
+
+
+def may_drop(topology: Topology) -> bool:
+    return any(link.loss or link.buffer_bytes for link in all_states(topology))
+
+
+def largest_packet_bytes(topology: Topology, thin: float) -> int:
+    """A GSO packet is lost or dropped whole. So loss needs single segments, and a buffer must hold several."""
+    links = all_states(topology)
+    segment = min(link.mtu for link in links) + _HEADROOM_BYTES
+    if any(link.loss for link in links):
+        return segment
+    fitting = [round(link.buffer_bytes / thin / _PACKETS_PER_BUFFER) for link in links if link.buffer_bytes]
+    return max(segment, min([MAX_PACKET_BYTES, *fitting]))
+
+
+def impaired_links(topology: Topology) -> list[int]:
+    """The positions of those that have delay, jitter or loss at any time."""
+    states = ((position, link) for _, phase in topology.phases for position, link in enumerate(phase.links))
+    return sorted({position for position, link in states if link.delay_s or link.jitter_s or link.loss})
