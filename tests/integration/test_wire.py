@@ -75,7 +75,6 @@ class Contract:
                 sender.send(bytes(8192))
                 if number % 500 == 0:
                     wire.report()  # so that a busy machine cannot keep the relay from its ring
-                    time.sleep(0.01)
             report = settled(wire, 8000)
         assert (report.forwarded, report.lost, report.overflowed) == (8000, 0, 0)
 

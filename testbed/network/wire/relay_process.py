@@ -35,7 +35,10 @@ _BLOCK_BYTES = 2**20
 _SMALL_FRAME_BYTES = 1900
 _MAX_HELD_BYTES = 2**27
 _BATCH = 64
+_BATCHES_IN_RINGS = 144
 _MAX_UNWATCHED_NS = 500_000
+_LAST_NAP_NS = 120_000
+"""A CPU wakes late from a long sleep, and promptly from a short one, so a long wait ends with a short one."""
 _COMMANDS, _ANSWERS = 0, 1
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -188,6 +191,8 @@ class Forwarder:
                 ready = select(only_commands, (), (), 0)[0]
             elif self._held:
                 wait_ns = max(self._held[0][0] - monotonic_ns(), 0)
+                if wait_ns > 2 * _LAST_NAP_NS:
+                    wait_ns -= _LAST_NAP_NS
                 # What arrives meanwhile cannot be due sooner, and has its timestamp. That saves a wake-up.
                 watched = only_commands if wait_ns <= self._unwatched_ns else everything
                 ready = select(watched, (), (), wait_ns / 1e9)[0]
@@ -199,6 +204,12 @@ class Forwarder:
             if _COMMANDS in ready:
                 if not (data := os.read(_COMMANDS, 4096)):
                     return
+                # What arrived before a command comes before it. The bound keeps an overloaded relay answering.
+                for _ in range(_BATCHES_IN_RINGS):
+                    more = self._receive()
+                    self._send_due()
+                    if not more:
+                        break
                 *lines, partial = (partial + data).split(b"\n")
                 for line in lines:
                     os.write(_ANSWERS, f"{self._obey(*line.decode().split())}\n".encode())
