@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness import Document, Harness, by_name, measured, median_ms, scaling, table
+from harness import Document, Harness, by_name, measured, median_ms, policies, scaling, show, table
 
 VGG16 = "pipedream/vgg16.graph.txt"
 # The model's values for that profile, and how near each measurement should be.
@@ -25,23 +25,9 @@ def _vgg16(harness: Harness, label: str, *more: object) -> Document:
     return harness.stored(label, "compare", "--workload", workload, "--workers", 4, "--rate", "10gbit", *more)
 
 
-def _policies(*names: str) -> list[str]:
-    return [word for name in names for word in ("--policy", name)]
-
-
-def _show(result: Document) -> None:
-    print(f"With {scaling(result)}:\n")
-    rows = []
-    for name, policy in by_name(result).items():
-        verdict = result["verdict"]["policies"].get(name, {})
-        share = "" if verdict.get("share") is None else f"{verdict['share']:z.2f}"
-        rows.append([name, measured(policy), f"{policy['predicted_ms']:.1f}", share, verdict.get("outcome") or ""])
-    table(["Policy", "Measured ms", "Predicted ms", "Share", "Outcome"], rows)
-
-
 def accuracy(harness: Harness) -> None:
     result = _vgg16(harness, "vgg16")
-    _show(result)
+    show(result)
     rows = []
     for name, (ideal_ms, tolerance) in IDEAL_MS.items():
         error = median_ms(result, name) / ideal_ms - 1
@@ -66,7 +52,7 @@ def invariance(harness: Harness) -> None:
     unthinned = ("--thin", 1, "--slow", 10, "--repeats", 2, "--iterations", 2)
     _against_reference(harness, _vgg16(harness, "vgg16"), _vgg16(harness, "vgg16-unthinned", *unthinned))
     print("ResNet-101, on which `lanes` is far more sensitive to TCP's backlog:\n")
-    common = ("compare", "--workload", harness.profile("espresso/resnet101.csv"), *_policies("lanes", "net-fair"))
+    common = ("compare", "--workload", harness.profile("espresso/resnet101.csv"), *policies("lanes", "net-fair"))
     automatic = harness.stored("resnet101", *common)
     _against_reference(harness, automatic, harness.stored("resnet101-unthinned", *common, *unthinned))
 
@@ -84,7 +70,7 @@ def backlog(harness: Harness) -> None:
 
 def equal_layers(harness: Harness) -> None:
     result = harness.stored("equal-layers", "compare", "equal-layers")
-    _show(result)
+    show(result)
     fair = median_ms(result, "overlap") / median_ms(result, "net-fair") - 1
     optimal_ms = result["closed_forms"]["optimal_ms"]
     newest = median_ms(result, "net-newest") / optimal_ms - 1
@@ -96,8 +82,8 @@ def equal_layers(harness: Harness) -> None:
 def resnet50(harness: Harness) -> None:
     rows = []
     for label, workload in (("profile", harness.profile("pipedream/resnet50.graph.txt")), ("built-in", "resnet50")):
-        policies = _policies("overlap", "net-fair", "net-newest", "app-priority")
-        result = harness.stored(f"resnet50-{label}", "compare", "--workload", workload, *policies)
+        chosen = policies("overlap", "net-fair", "net-newest", "app-priority")
+        result = harness.stored(f"resnet50-{label}", "compare", "--workload", workload, *chosen)
         slower = median_ms(result, "app-priority") / median_ms(result, "overlap") - 1
         outcomes = {verdict["outcome"] for verdict in result["verdict"]["policies"].values()}
         met = harness.target(f"ResNet-50 {label}", slower <= 0.03 and outcomes == {"nothing-to-gain"})
@@ -110,11 +96,11 @@ def rates(harness: Harness) -> None:
     rows = []
     for rate in ("100mbit", "1gbit", "100gbit", "400gbit"):
         result = harness.stored(f"rate-{rate}", "compare", "--rate", rate, "--repeats", 1, "--iterations", 2)
-        policies = result["policies"]
-        error = max((policy["iteration_ms"]["median"] / policy["predicted_ms"] - 1 for policy in policies), key=abs)
-        trusted = sum(policy["trusted"] for policy in policies)
-        met = harness.target(f"rate {rate}", trusted == len(policies))
-        rows.append([rate, scaling(result), f"{trusted} of {len(policies)}", f"{error:+.1%}", met])
+        ran = result["policies"]
+        error = max((policy["iteration_ms"]["median"] / policy["predicted_ms"] - 1 for policy in ran), key=abs)
+        trusted = sum(policy["trusted"] for policy in ran)
+        met = harness.target(f"rate {rate}", trusted == len(ran))
+        rows.append([rate, scaling(result), f"{trusted} of {len(ran)}", f"{error:+.1%}", met])
     table(["Rate", "Scaling", "Trusted", "Furthest from its prediction", ""], rows)
 
 
@@ -147,7 +133,7 @@ def _rank_mb(result: Document) -> float:
 
 def cost(harness: Harness) -> None:
     result = harness.stored("default", "compare")
-    _show(result)
+    show(result)
     large = harness.out / "large.csv"
     lines = [f"layer{index},{40_000 + 997 * (index % 50)},0.02,0.04" for index in range(10_000)]
     large.write_text("\n".join(["layer,bytes,forward_ms,backward_ms", *lines]))

@@ -67,3 +67,17 @@ def measured(policy: Document) -> str:
 
 def scaling(result: Document) -> str:
     return "slow {slow:g}, thin {thin:g}".format(**result["scaling"])
+
+
+def policies(*names: str) -> list[str]:
+    return [word for name in names for word in ("--policy", name)]
+
+
+def show(result: Document) -> None:
+    print(f"With {scaling(result)}:\n")
+    rows = []
+    for name, policy in by_name(result).items():
+        verdict = result["verdict"]["policies"].get(name, {})
+        share = "" if verdict.get("share") is None else f"{verdict['share']:z.2f}"
+        rows.append([name, measured(policy), f"{policy['predicted_ms']:.1f}", share, verdict.get("outcome") or ""])
+    table(["Policy", "Measured ms", "Predicted ms", "Share", "Outcome"], rows)

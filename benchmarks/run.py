@@ -2,7 +2,7 @@
 
     .venv/bin/python benchmarks/run.py [--profiles DIR] [--out DIR] [SECTION ...]
 
-All sections together take about 35 minutes, on a machine that is doing nothing else.
+All sections together take about 45 minutes, on a machine that is doing nothing else.
 """
 
 import argparse
@@ -10,9 +10,10 @@ import tempfile
 from pathlib import Path
 
 import comparisons
+import fidelity
 from harness import Harness
 
-SECTIONS = {function.__name__: function for function in comparisons.SECTIONS}
+SECTIONS = {function.__name__: function for function in comparisons.SECTIONS + fidelity.SECTIONS}
 
 
 def main() -> None:

@@ -9,6 +9,8 @@ import pytest
 from hypothesis import strategies as st
 
 import testbed
+from testbed.model.predict import Model
+from testbed.runner.trial import Trial, TrialJob
 from testbed.spec.scenario import Choice, Policy, Rank
 from testbed.spec.workload import Layer, Workload
 
@@ -67,6 +69,18 @@ def policy_of(scheduler, queue="fifo", *, role="application", lossless=True, **s
         queue=Choice(name=queue),
         lossless=lossless,
     )
+
+
+def trial_of(scenario, policy, **fields):
+    job = TrialJob(plan=Model(scenario).forecast(policy)[0].plan, hosts=scenario.jobs[0].hosts)
+    return Trial(jobs=(job,), queue=policy.queue, tcp=scenario.tcp, iterations=2, **fields)
+
+
+def write_scenario(folder, text, sizes=(1_000_000, 200_000), forward_ms=30, backward_ms=60):
+    """The text may name the workload model.csv."""
+    write_workload(folder, sizes, forward_ms, backward_ms)
+    (folder / "scenario.toml").write_text(text)
+    return folder / "scenario.toml"
 
 
 def named(result):

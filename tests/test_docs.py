@@ -30,12 +30,12 @@ def test_the_documented_defaults_are_the_defaults(tmp_path):
     assert testbed.load_scenario(path, seed=1) == testbed.load_scenario(seed=1, workers=4)
 
 
-def test_the_example_policy_and_topology_load(tmp_path):
+def test_the_example_policy_loads(tmp_path):
     (policy := tmp_path / "policy.toml").write_text(examples("scenarios.md", "Policies")[0])
-    (topology := tmp_path / "topology.toml").write_text(examples("scenarios.md", "Topologies")[0])
-    assert testbed.predict(policies=[policy], topology=topology).policies[0].plan["credit_bytes"] == 16e6
+    assert testbed.predict(policies=[policy]).policies[0].plan["credit_bytes"] == 16e6
 
 
-def test_every_flag_is_documented():
-    flags = set(re.findall(r"--[a-z-]+", run("compare", "--help").stdout)) - {"--help"}
+@pytest.mark.parametrize("command", ["compare", "bench"])
+def test_every_flag_is_documented(command):
+    flags = set(re.findall(r"--[a-z-]+", run(command, "--help").stdout)) - {"--help"}
     assert {flag for flag in flags if flag not in (ROOT / "docs" / "commands.md").read_text()} == set()

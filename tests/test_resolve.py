@@ -63,6 +63,12 @@ def test_toml_as_windows_saves_it(tmp_path, encoding):
         ('[tcp]\ncongestion_control = "cubik"', ["Did you mean 'cubic'"]),
         ("[[jobs]]\nworkers = true", ["line 2", "integer"]),
         ("[run]\nslow = nan", ["line 2", "finite"]),
+        ('[[jobs]]\n[[jobs]]\nworkload = "vgg"', ["line 3", "Did you mean 'vgg16'"]),
+        ('[[jobs]]\nname = "a"\n[[jobs]]\nname = "a"', ["line 4", "two jobs"]),
+        ('[[jobs]]\nplacement = ["h0", "h9"]', ["line 2", "unknown host 'h9'"]),
+        ("[[jobs]]\nrail = 1", ["no rail 1"]),
+        ('[[background]]\nsource = "h0"\ntarget = "h0"', ["line 1", "both"]),
+        ('[[background]]\nsource = "h0"\ntarget = "s0"', ["unknown host 's0'"]),
         ("run = 3", ["should be a table"]),
     ],
 )

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from testbed.cli.console import show, show_table
-from testbed.results.format import Prediction, Result, Run
+from testbed.results.format import FlowRun, Prediction, Result, Run
 from testbed.spec.units import format_size
 
 _PORTS_SHOWN = 3
@@ -48,15 +48,19 @@ def show_jobs(result: Result) -> None:
 
 def show_background(result: Result) -> None:
     rows = [
-        [policy.name, flow.name, f"{flow.goodput_gbit:.3g} Gbit/s"]
-        if flow.round_trip_ms is None
-        else [policy.name, flow.name, f"{flow.round_trip_ms:.3g} ms, at most {flow.longest_round_trip_ms:.3g} ms"]
+        [policy.name, flow.name, _round_trip(flow) if spec.kind == "ping" else f"{flow.goodput_gbit:.3f} Gbit/s"]
         for policy in result.policies
-        for flow in policy.background
+        for spec, flow in zip(result.scenario.background, policy.background, strict=False)
     ]
     if rows:
         show()
         show_table(["policy", "background", "goodput or round trip"], rows)
+
+
+def _round_trip(ping: FlowRun) -> str:
+    if ping.round_trip_ms is None:
+        return "no answer"
+    return f"{ping.round_trip_ms:.4g} ms, at most {ping.longest_round_trip_ms:.4g} ms"
 
 
 def show_ports(result: Result) -> None:

@@ -33,7 +33,7 @@ class HostTcp:
         links = all_states(topology)
         self._mtus = {link.mtu for link in links}
         largest = largest_packet_bytes(topology, scaling.thin)
-        packets, self._packet_bytes = scaling.backlog(tcp.backlog_bytes, largest)
+        packets, self.packet_bytes = scaling.backlog(tcp.backlog_bytes, largest)
         # Enough for a round trip over the longest conceivable path, which Linux's 4 MiB may not be.
         round_trip_s = 2 * min(6, len(topology.links)) * max(link.delay_s + link.jitter_s for link in links)
         in_flight = max(link.rate_bps for link in links) / 8 * round_trip_s / scaling.thin
@@ -43,7 +43,7 @@ class HostTcp:
         # scaled, and by 1 ms of the pacing rate, which cannot. The second bound is lifted out of the way with
         # the pacing ratios and, where nothing can be dropped, an open window.
         self._sysctls = {
-            "tcp_limit_output_bytes": round((packets - 0.5) * self._packet_bytes),  # one more while within it
+            "tcp_limit_output_bytes": round((packets - 0.5) * self.packet_bytes),  # one more while within it
             "tcp_pacing_ca_ratio": 1000,
             "tcp_pacing_ss_ratio": 1000,
             # Lanes idle for most of an iteration, and each repeat must start with no memory of the last.
@@ -80,7 +80,7 @@ class HostTcp:
         with node.netlink() as netlink:
             for port in self._topology.ports_of(host):
                 index = socket.if_nametoindex(port.interface)
-                netlink.link("set", index=index, gso_max_size=self._packet_bytes)
+                netlink.link("set", index=index, gso_max_size=self.packet_bytes)
             self._route(netlink, host, self._topology)
             route = next(iter(netlink.route("dump", table=_MAIN_TABLE)))
             (link,) = netlink.link("get", index=index)

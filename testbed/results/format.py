@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import Field, JsonValue
 
-from testbed.network.wire.records import WireReport
+from testbed.spec.wire import WireReport
 from testbed.queues.tree import TreeState
 from testbed.spec.base import Record
 from testbed.spec.costs import Collective, Costs
@@ -126,6 +126,7 @@ class Evidence(Record):
     packet_grain: float
     headers: float
     real_iteration_s: float
+    ping_cost: float = 0.0
     bytes_low: float
     bytes_high: float
     unranked: float
@@ -207,6 +208,8 @@ class Calibration(Record):
 
     collective_s: float
     capacity_bytes_per_s: float
+    round_trip_s: float = 0.0
+    """One step of that collective, which is more than the machine adds to a ping."""
 
 
 class Machine(Record):

@@ -22,6 +22,8 @@ from testbed.spec.workload import Layer, Workload
 
 # Nothing hides the emulator's cost here, and the figures are meant to be reused.
 _COLLECTIVE_COST = 0.025
+# torch copies an all-gather's result while the links idle, which takes this share of the time.
+_ALL_GATHER_CAPACITY_USED = 0.009
 
 
 def bench(
@@ -31,7 +33,11 @@ def bench(
     if len(scenario.jobs) > 1:
         raise InputError(f"bench times one job, and the scenario {scenario.name!r} has {len(scenario.jobs)}")
     workers, free = len(scenario.jobs[0].ranks), free_memory_bytes()
-    scalers = [Scaler(_for_size(scenario, collective, size), free, _COLLECTIVE_COST) for size in sizes]
+    capacity = _ALL_GATHER_CAPACITY_USED if collective == "all-gather" else None
+    scalers = [
+        Scaler(_for_size(scenario, collective, size), free, collective_cost=_COLLECTIVE_COST, capacity_used=capacity)
+        for size in sizes
+    ]
     for scaler in scalers:
         scaler.check(scaler.choose(IDEAL_MACHINE), IDEAL_MACHINE)
     rows: list[BenchRow] = []

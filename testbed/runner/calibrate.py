@@ -41,4 +41,7 @@ def calibrate(lab: Lab, scenario: Scenario) -> Calibration:
     large_s = statistics.median(span.end_s - span.start_s for span in timed if span.bytes == large)
     sent = 2 * (len(hosts) - 1) * large
     # With many ranks, most of the large all-reduce's time is its messages too.
-    return Calibration(collective_s=small_s, capacity_bytes_per_s=sent / max(large_s - small_s, large_s / 2))
+    capacity = sent / max(large_s - small_s, large_s / 2)
+    return Calibration(
+        collective_s=small_s, capacity_bytes_per_s=capacity, round_trip_s=small_s / (2 * len(hosts) - 2)
+    )

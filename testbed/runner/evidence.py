@@ -63,6 +63,7 @@ def gather(
         # Unthinned, a real network would carry these headers too.
         headers=counted.extra_s * (1 - 1 / trial.scaling.thin) / real_run_s,
         real_iteration_s=min(job.real_iteration_s for job in jobs),
+        ping_cost=load.ping_cost(trial.scaling, calibration),
         bytes_low=counted.low,
         bytes_high=counted.high,
         unranked=counted.unranked,

@@ -37,11 +37,9 @@ def run(member: Member, *, flow: int, source: str, target: str, address: str) ->
     threads = [threading.Thread(target=target, daemon=True) for target in work]
     for thread in threads:
         thread.start()
-    time.sleep(trial.flows_s / 2)
     channel.send("paused")
     time.sleep(max(0.0, channel.receive()["at"] - time.monotonic()))
     began, received, pinged = time.monotonic(), traffic.received, len(traffic.round_trips_s)
-    time.sleep(trial.flows_s)
     channel.send("done")
 
     channel.receive()

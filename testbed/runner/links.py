@@ -9,7 +9,7 @@ from testbed.errors import RunError
 from testbed.network.build import Network
 from testbed.network.tcp import HostTcp
 from testbed.network.wire.open import Wire, open_wire
-from testbed.network.wire.records import Impairment, WireReport
+from testbed.spec.wire import Impairment, WireReport
 from testbed.queues import make_queue
 from testbed.queues.attachment import Attachment, attached
 from testbed.queues.fifo import Fifo
@@ -119,6 +119,7 @@ class Links:
         return Shaper(
             rate_bps=self._trial.scaling.rate_bps(port.link.rate_bps),
             buffer_bytes=min(round(buffer / self._trial.scaling.thin), _DEEP_BYTES) if buffer else _DEEP_BYTES,
+            packet_bytes=self._tcp.packet_bytes,
         )
 
     def _impair(self, phase: Topology) -> None:

@@ -38,7 +38,7 @@ def record(
         scaling=trial.scaling,
         jobs=tuple(jobs),
         background=tuple(
-            flow_run(flow.name, seen, trial.scaling)
+            _flow(flow.name, seen, trial.scaling)
             for flow, seen in zip(trial.background, report.flows, strict=True)
         ),
         doubts=doubts,
@@ -57,11 +57,11 @@ def record(
     )
 
 
-def flow_run(name: str, seen: FlowReport, scaling: Scaling) -> FlowRun:
+def _flow(name: str, seen: FlowReport, scaling: Scaling) -> FlowRun:
     trips_ms = [1000 * seconds / scaling.slow for seconds in seen.round_trips_s]
     return FlowRun(
         name=name,
-        goodput_gbit=0.0 if trips_ms else 8 * seen.timed_bytes_per_s * scaling.slow * scaling.thin / 1e9,
+        goodput_gbit=8 * seen.timed_bytes_per_s * scaling.slow * scaling.thin / 1e9,
         round_trip_ms=statistics.median(trips_ms) if trips_ms else None,
         longest_round_trip_ms=max(trips_ms, default=None),
     )

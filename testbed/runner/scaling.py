@@ -20,6 +20,7 @@ _CAPACITY_USED_BY_PACKETS = 0.25
 _COLLECTIVE_COST = 0.04
 _COLLECTIVES_BUSY = 0.3
 _PACKET_GRAIN = 0.02
+_PING_COST = 0.025
 _SHORTEST_ITERATION_S = 0.25
 _LONGEST_ITERATION_S = 2.0
 _SLOWEST_BPS = 1e6
@@ -32,14 +33,19 @@ IDEAL_MACHINE = Calibration(collective_s=0.0, capacity_bytes_per_s=1e30)
 
 class Scaler:
     def __init__(
-        self, scenario: Scenario, free_memory_bytes: int, collective_cost: float = _COLLECTIVE_COST
+        self,
+        scenario: Scenario,
+        free_memory_bytes: int,
+        *,
+        collective_cost: float = _COLLECTIVE_COST,
+        capacity_used: float | None = None,
     ) -> None:
         self.scenario = scenario
         self._model = Model(scenario)
         self._memory_limit = limits.MAX_MEMORY_SHARE * free_memory_bytes
         self._collective_cost = collective_cost
         by_packets = may_drop(scenario.topology) or impaired_links(scenario.topology)
-        self._capacity_used = _CAPACITY_USED_BY_PACKETS if by_packets else _CAPACITY_USED
+        self._capacity_used = capacity_used or (_CAPACITY_USED_BY_PACKETS if by_packets else _CAPACITY_USED)
         self._slowest_bps = min(link.rate_bps for link in all_states(scenario.topology))
         self.forecasts = {policy.name: self._model.forecast(policy) for policy in scenario.policies}
         """For each policy, those of its jobs."""
@@ -121,6 +127,8 @@ class Scaler:
 
     def _carries(self, scaling: Scaling, calibration: Calibration) -> bool:
         if self.load.capacity_used(scaling, calibration) > self._capacity_used:
+            return False
+        if self.load.ping_cost(scaling, calibration) > _PING_COST:
             return False
         grain = max(strain.packet_grain(self.scenario, scaling, each.plan, each.iteration_s) for each in self._all)
         # Slowing helps the grain only by allowing less thinning.

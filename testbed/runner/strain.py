@@ -1,8 +1,10 @@
 """How far a scaling strains this machine. The choice of scaling aims below what the trust checks allow."""
 
+import math
 from collections.abc import Sequence
 
 from testbed.model.predict import Model
+from testbed.model.routes import Routes
 from testbed.results.format import Calibration
 from testbed.schedulers.base import Plan
 from testbed.spec.packets import largest_packet_bytes, may_drop
@@ -28,6 +30,11 @@ class Load:
             for routes in phases
         )
         """What all senders together send at full speed."""
+        pings = [flow for flow in scenario.background if flow.kind == "ping"]
+        trips_s = [
+            Routes(scenario.topology, (ping.source, ping.target), ping.rail).ring().round_trip_s for ping in pings
+        ]
+        self._ping_s = min(filter(None, trips_s), default=math.inf)
         competing = len(phases[0]) > 1 or any(len(plan.lanes) > 1 for plan in plans)
         self.why_not_thin: str | None = None
         """What thinning would change. Packets and windows do not shrink with it."""
@@ -42,6 +49,10 @@ class Load:
         """As a share of what the machine carried at most."""
         return scaling.rate_bps(self.bytes_per_s) / calibration.capacity_bytes_per_s
 
+    def ping_cost(self, scaling: Scaling, calibration: Calibration) -> float:
+        """The most that the machine adds to a ping's round trip, as a share of the delay on its path."""
+        return calibration.round_trip_s / scaling.slow / self._ping_s
+
 
 def collective_cost(timeline: Timeline, scaling: Scaling, calibration: Calibration) -> float:
     """The share of the timed iterations that is the emulator's own cost per collective, at most.
@@ -50,7 +61,11 @@ def collective_cost(timeline: Timeline, scaling: Scaling, calibration: Calibrati
     """
     start_s, end_s = timeline.marks_s[0], timeline.marks_s[-1]
     computing_s = sum(step.end_s - step.start_s for step in timeline.computes if start_s <= step.start_s < end_s)
-    exposed_s = _alone(timed_transfers(timeline)) * calibration.collective_s / scaling.slow
+    spans = timed_transfers(timeline)
+    # Every member copies the whole result of an all-gather once more, about as fast as the machine can send.
+    copied_bytes = sum(span.bytes * len(span.members) for span in spans if span.kind == "all-gather") / scaling.thin
+    real_s = _alone(spans) * calibration.collective_s + copied_bytes / calibration.capacity_bytes_per_s
+    exposed_s = real_s / scaling.slow
     return max(0.0, min(exposed_s, end_s - start_s - computing_s)) / (end_s - start_s)
 
 

@@ -1,6 +1,6 @@
 """A trial is one policy run once, on new ranks, connections and queues: its order, and what it leaves."""
 
-from testbed.network.wire.records import WireReport
+from testbed.spec.wire import WireReport
 from testbed.queues.tree import Counters, TreeState
 from testbed.schedulers.base import Plan
 from testbed.spec.base import Record
@@ -19,15 +19,13 @@ class TrialJob(Record):
 
 
 class Trial(Record):
-    jobs: tuple[TrialJob, ...] = ()
+    jobs: tuple[TrialJob, ...]
     background: tuple[Background, ...] = ()
     queue: Choice
     tcp: Tcp
     scaling: Scaling
     warmup: int = 1
     iterations: int = 1
-    flows_s: float = 0.0
-    """The least real time for which the background is timed, after half as long of warm-up."""
     seed: int = 0
     stall_s: float
     """The deadline: this much real time without progress on any rank is a hang."""

@@ -20,6 +20,7 @@ MAX_LATE = 0.02
 MAX_COLLECTIVE_COST = 0.05
 MAX_PACKET_GRAIN = 0.05
 MAX_HEADERS = 0.02
+MAX_PING_COST = 0.05
 MIN_REAL_ITERATION_S = 0.05
 MIN_BYTES, MAX_BYTES = 0.99, 1.05
 MAX_UNRANKED = 0.1
@@ -68,6 +69,8 @@ def _machine_doubts(seen: Evidence) -> Iterator[Doubt]:
         yield Doubt(text, "fault")
     if seen.headers > MAX_HEADERS:
         yield Doubt(f"thinned this far, headers and control messages take {seen.headers:.0%} of the time", "fault")
+    if seen.ping_cost > MAX_PING_COST:
+        yield Doubt(f"the machine may add {seen.ping_cost:.0%} to a ping's round trip", "scaling")
     if seen.real_iteration_s < MIN_REAL_ITERATION_S:
         text = f"an iteration really took {1000 * seen.real_iteration_s:.0f} ms, too short for the shaper's bursts"
         yield Doubt(text, "scaling")

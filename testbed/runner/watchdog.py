@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal, Self
 
 from testbed.errors import RunError
-from testbed.network.wire.records import WireReport
+from testbed.spec.wire import WireReport
 from testbed.runner.channel import Channel
 from testbed.runner.cpu import WINDOW_S
 from testbed.runner.nursery import Nursery

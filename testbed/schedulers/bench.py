@@ -18,7 +18,10 @@ class Bench(Scheduler):
         parts = len(situation.roles) if settings.collective == "all-gather" else 1
         size = math.ceil(sum(layer.bytes for layer in situation.layers) / parts)
         buckets = (Bucket(layers=1, bytes=size, forward_s=0, backward_s=0),) * parts
-        return cls.new_plan(situation, buckets=buckets, details={"collective": settings.collective})
+        # A root starts its next broadcast while the tree still forwards the last, as it does in nccl-tests.
+        lead_in = 2 if settings.collective == "broadcast" else 0
+        details = {"collective": settings.collective}
+        return cls.new_plan(situation, buckets=buckets, details=details, lead_in=lead_in)
 
     def __init__(self, plan: Plan, rank: int) -> None:
         super().__init__(plan, rank)

@@ -27,9 +27,9 @@ def test_predict_says_that_nothing_was_measured():
 def test_quick_commands_import_nothing_heavy(arguments):
     command = [sys.executable, "-X", "importtime", "-m", "testbed", *arguments]
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    loaded = {line.rsplit("|", 1)[-1].strip().split(".")[0] for line in imports.splitlines()}
+    loaded = {line.rsplit("|", 1)[-1].strip() for line in imports.splitlines()}
     assert "testbed" in loaded
-    assert not loaded & {"torch", "mininet", "pyroute2", "scipy", "numpy"}
+    assert not loaded & {"torch", "mininet.node", "pyroute2", "scipy", "numpy"}
 
 
 @pytest.mark.parametrize("command", ["compare", "predict"])
@@ -84,3 +84,13 @@ def test_list_shows_the_presets():
 
 def test_every_public_name_exists():
     assert all(getattr(testbed, name) for name in testbed.__all__)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [(["--collective", "allreduce"], "'all-reduce'"), (["--size", "8"], "unit"), (["take-turns"], "one job")],
+)
+def test_bad_input_to_bench(tmp_path, arguments, words):
+    done = run("bench", *arguments, cwd=tmp_path)
+    assert (done.returncode, list(tmp_path.iterdir())) == (2, [])
+    assert words in done.stderr

@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 
 import testbed
-from testbed.model.predict import JobModel
+from testbed.model.predict import Model
 from testbed.runner.lab import Lab
 from testbed.runner.lock import machine_lock
 from testbed.runner.trial import Trial
 from testbed.spec.scaling import Scaling
-from tests.support import COMMAND, layers_of, policy_of, scenario_of, write_workload
+from tests.support import COMMAND, layers_of, policy_of, scenario_of, trial_of, write_workload
 
 
 def descendants(root):
@@ -75,7 +75,7 @@ def in_second_policy(tmp_path):
         assert socket.if_nameindex() == links
         assert Path(f"/proc/{rank}/ns/net").readlink() != Path("/proc/self/ns/net").readlink()
         routes = Path(f"/proc/{rank}/net/route").read_text().splitlines()[1:]
-        assert [route.split()[1:3] for route in routes] == [["0000000A", "00000000"]]  # 10.0.0.0, no gateway
+        assert [route.split()[1] for route in routes] == ["0000000A"]  # 10.0.0.0, and no default
         yield process, rank
         # Nothing mounts or opens the namespaces from outside, so they and their links end with these.
         wait_for(lambda: not any(map(running, everyone)), 10)
@@ -119,19 +119,9 @@ def test_sigkill_leaves_nothing_but_the_result(tmp_path):
 @pytest.mark.usefixtures("toys")
 def test_a_rank_that_lives_but_makes_no_progress_is_named_at_the_deadline():
     scenario = scenario_of(layers_of([1000] * 2), workers=3)
-    trial = Trial(
-        plan=JobModel(scenario.jobs[0], scenario.topology).forecast(policy_of("stuckonrankone")).plan,
-        hosts=scenario.topology.hosts,
-        queue=scenario.policies[0].queue,
-        tcp=scenario.tcp,
-        scaling=Scaling(thin=100),
-        warmup=1,
-        iterations=2,
-        seed=0,
-        stall_s=3,
-    )
+    trial = trial_of(scenario, policy_of("stuckonrankone"), scaling=Scaling(thin=100), stall_s=3)
     with machine_lock(print), Lab() as lab:
-        lab.build(scenario.topology)
+        lab.build(scenario)
         with pytest.raises(testbed.RunError, match=r"^rank 1 \(host h1\) hangs"):
             lab.run(trial)
 

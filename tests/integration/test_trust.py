@@ -6,14 +6,15 @@ import sys
 import pytest
 
 import testbed
-from testbed.model.predict import JobModel
+from testbed.model.predict import Model
 from testbed.results.format import Calibration
 from testbed.runner import trust
 from testbed.runner.lab import Lab
 from testbed.runner.lock import machine_lock
+from testbed.runner.strain import Load
 from testbed.runner.trial import Trial, TrialReport
 from testbed.spec.scaling import Scaling
-from tests.support import layers_of, run, scenario_of, write_workload
+from tests.support import layers_of, run, scenario_of, trial_of, write_workload
 
 LAYERS = layers_of([2_000_000] * 4, forward_ms=20, backward_ms=40)
 MACHINE = Calibration(collective_s=0.001, capacity_bytes_per_s=3e9)
@@ -57,20 +58,9 @@ def test_a_starved_run_is_retried_with_more_scaling_and_then_marked(tmp_path):
 def real():
     """One real trial, whose report the tests below spoil in one way each."""
     scenario = scenario_of(LAYERS, rate="500mbit", policies=["net-fair"])
-    policy = scenario.policies[0]
-    trial = Trial(
-        plan=JobModel(scenario.jobs[0], scenario.topology).forecast(policy).plan,
-        hosts=scenario.topology.hosts,
-        queue=policy.queue,
-        tcp=scenario.tcp,
-        scaling=Scaling(),
-        warmup=1,
-        iterations=2,
-        seed=0,
-        stall_s=60,
-    )
+    trial = trial_of(scenario, scenario.policies[0], scaling=Scaling(), stall_s=60)
     with machine_lock(print), Lab() as lab:
-        lab.build(scenario.topology)
+        lab.build(scenario)
         return scenario, trial, lab.run(trial).model_dump_json()
 
 
@@ -78,13 +68,14 @@ def doubts(real, path=None, value=None, calibration=MACHINE):
     scenario, trial, report = real
     data = node = json.loads(report)
     data["cpu"].update(busy=[0.3] * 10, steal=0)
-    for rank in data["ranks"]:
+    for rank in data["jobs"][0]:
         rank["late_s"] = dict.fromkeys(rank["late_s"], 0.0)
     if path:
         for key in path[:-1]:
             node = node[key]
         node[path[-1]] = value(node[path[-1]]) if callable(value) else value
-    found = trust.check(scenario, trial, TrialReport.model_validate(data), calibration)[1]
+    load = Load(Model(scenario), [trial.jobs[0].plan])
+    found = trust.check(scenario, trial, TrialReport.model_validate(data), load, calibration)[1]
     return " | ".join(doubt.text for doubt in found)
 
 
@@ -100,17 +91,22 @@ PORT = ("ports", "s0/eth1")
     [
         (("cpu", "busy"), [0.3] * 7 + [0.99] * 3, "saturated"),
         (("cpu", "steal"), 0.1, "stole"),
-        (("ranks", 2, "late_s"), {0: 0, 1: 0.1, 2: 0.1}, "timers were late"),
+        (("jobs", 0, 2, "late_s"), {0: 0, 1: 0.1, 2: 0.1}, "timers were late"),
         ((*PORT, "final", "sent_bytes"), lambda sent: sent // 2, "counted only"),
         ((*PORT, "final", "sent_bytes"), lambda sent: sent * 6 // 5, "of the expected bytes"),
         ((*PORT, "final", "drops"), 3, "dropped 3"),
-        ((*PORT, "final", "leaves", 0, "sent_bytes"), lambda sent: sent + 10**7, "bypassed"),
+        ((*PORT, "final", "unranked_bytes"), lambda sent: sent + 10**7, "bypassed"),
         ((*PORT, "final", "leaves", 1, "sent_bytes"), 0, "outside every class"),
         ((*PORT, "watcher_failure"), "gone", "watcher failed (gone) at s0/eth1"),
         ((*PORT, "as_asked"), False, "read back"),
+        (("wire",), {"method": "relay", "late_max_s": 0.5}, "the relay stalled for 500 ms"),
+        (("wire",), {"method": "relay", "late_mean_s": 0.01}, "the relay was late"),
+        (("wire",), {"method": "relay", "overflowed": 7}, "lost 7 packets"),
+        (("wire",), {"method": "relay", "failure": "it died"}, "the relay failed: it died"),
+        (("changes_late_s",), 5, "a change of the links was 5000 ms late"),
         (("timed_s",), lambda seconds: seconds / 10, "faster than the link"),
-        (("ranks", 1, "congestion_controls"), ["bbr"], "not reno"),
-        (("ranks", 3, "wrong_sums"), ["bucket 2"], "rank 3 had a wrong sum"),
+        (("jobs", 0, 1, "congestion_controls"), ["bbr"], "not reno"),
+        (("jobs", 0, 3, "wrong_sums"), ["bucket 2"], "rank 3 had a wrong sum"),
     ],
 )
 def test_each_kind_of_evidence_raises_its_doubt(real, path, value, words):

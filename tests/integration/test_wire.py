@@ -10,7 +10,7 @@ import pytest
 
 from testbed.errors import RunError
 from testbed.network.wire.open import has_netem, open_wire
-from testbed.network.wire.records import Impairment
+from testbed.spec.wire import Impairment
 from tests.wire_support import Bench, cross, sandboxed, settled
 
 

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 
 import testbed
-from testbed.model.predict import JobModel
-from testbed.model.simulator import Simulation
+from testbed.model.predict import Model
+from testbed.model.simulator import SimulatedJob, Simulation
 from testbed.queues.fifo import Fifo
 from testbed.schedulers.actions import Slice, Transfer
 from testbed.schedulers.program import Communicate, Compute, Mark, data_parallel
@@ -73,7 +73,7 @@ def test_delay_costs_a_round_trip_for_each_step_and_caps_the_window():
 
 def forecast(toy, sizes, roles=None):
     scenario = scenario_of(layers_of(sizes), rate="1gbit", roles=roles)
-    return JobModel(scenario.jobs[0], scenario.topology).forecast(policy_of(toy))
+    return Model(scenario).forecast(policy_of(toy))[0]
 
 
 @pytest.mark.usefixtures("toys")
@@ -101,23 +101,22 @@ class TestReach:
         assert spans["0/0"].start_s == spans["0/0/indices"].end_s
 
 
-def two_ranks(toy):
+def on_two_ranks(toy, program):
     scenario = scenario_of(layers_of([1000]), workers=2, rate="1gbit")
-    model = JobModel(scenario.jobs[0], scenario.topology)
-    return model.forecast(policy_of(toy)).plan, model.routes
+    model = Model(scenario)
+    plan = model.forecast(policy_of(toy))[0].plan
+    job = SimulatedJob(plan, model.routes[0], {rank: program(plan, rank) for rank in (0, 1)})
+    return Simulation(scenario.topology, Fifo(), [job]).run()[0]
 
 
 def test_a_program_can_wait_for_a_message_of_its_own():
-    plan, routes = two_ranks("serial")
     message = Communicate(Transfer("activation", "pull", (0, 1), 0, (Slice(0, 0, 1_000_000),)))
     programs = {0: [Compute(0, "forward", 0, 0.1), message], 1: [message, Compute(0, "forward", 0, 0.1), Mark()]}
-    receiver = Simulation(plan, Fifo(), routes, programs).run()[1]
+    receiver = on_two_ranks("serial", lambda _, rank: programs[rank])[1]
     assert receiver.marks_s == pytest.approx([0.2 + 1e6 / GOODPUT_BYTES_PER_MS / 1000])
 
 
 @pytest.mark.usefixtures("toys")
 def test_a_deadlock_is_an_error():
-    plan, routes = two_ranks("stuckonrankone")
-    programs = {rank: data_parallel(plan, rank, warmup=1, iterations=1) for rank in (0, 1)}
     with pytest.raises(testbed.RunError, match="deadlocks"):
-        Simulation(plan, Fifo(), routes, programs).run()
+        on_two_ranks("stuckonrankone", lambda plan, rank: data_parallel(plan, rank, warmup=1, iterations=1))

@@ -18,7 +18,7 @@ TIMES = {
 
 def verdict(changes=None, *, variance=1.0, prediction=PREDICTION):
     times = {name: Estimate(ms, variance, 2) for name, ms in {**TIMES, **(changes or {})}.items() if ms}
-    return judge(prediction.scenario, prediction.policies, times, buckets="16 buckets", repeats=3)
+    return judge(prediction.scenario, prediction.policies, times, {}, buckets="16 buckets", repeats=3)
 
 
 def outcomes(result):

@@ -2,7 +2,7 @@ import pytest
 
 import testbed
 from testbed.results.format import Calibration
-from testbed.runner import strain, trust
+from testbed.runner import trust
 from testbed.runner.scaling import Scaler
 from testbed.spec.scaling import Scaling
 
@@ -17,9 +17,9 @@ def scaler(memory=20e9, **options):
 @pytest.mark.parametrize("rate", ["100mbit", "1gbit", "10gbit", "100gbit", "400gbit"])
 @pytest.mark.parametrize("workload", ["vgg16", "resnet50", "bert", "gpt2"])
 def test_every_rate_gets_a_scaling_that_is_carried_and_brief(rate, workload):
-    scenario, chooser = scaler(rate=rate, workload=workload)
+    _, chooser = scaler(rate=rate, workload=workload)
     scaling = chooser.choose(TWO_CORES)
-    assert strain.capacity_used(scenario, scaling, TWO_CORES) < trust.MAX_CAPACITY_USED / 2
+    assert chooser.load.capacity_used(scaling, TWO_CORES) < trust.MAX_CAPACITY_USED / 2
     assert chooser.duration_s(scaling, TWO_CORES) < 300
 
 
@@ -68,3 +68,23 @@ def test_limits(options, message):
     chooser = scaler(**options)[1]
     with pytest.raises(testbed.InputError, match=message):
         chooser.check(chooser.choose(TWO_CORES), TWO_CORES)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"delay": "50us"}, None),
+        ({"delay": "5ms"}, "window"),
+        ({"topology": "leaf-spine"}, None),
+        ({"topology": "leaf-spine", "placement": "spread"}, "compete at a switch"),
+        ({"topology": "leaf-spine", "placement": "spread", "policies": ["overlap"]}, None),
+        ({"scenario": "background"}, "buffers"),
+    ],
+)
+def test_nothing_is_thinned_whose_physics_that_would_change(options, reason):
+    chooser = scaler(**options)[1]
+    if reason:
+        assert reason in chooser.load.why_not_thin
+        assert chooser.choose(TWO_CORES).thin == 1
+    else:
+        assert chooser.choose(TWO_CORES).thin > 1

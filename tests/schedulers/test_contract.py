@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from testbed.model.predict import JobModel
-from testbed.model.simulator import Simulation
+from testbed.model.predict import Model
+from testbed.model.simulator import SimulatedJob, Simulation
 from testbed.queues.fifo import Fifo
 from testbed.schedulers import SCHEDULERS, make_plan
 from testbed.schedulers.base import Plan
@@ -27,12 +27,13 @@ def jittered(program, seed):
 @given(layers=layer_lists, buckets=st.sampled_from(["default", "3", "25MiB"]), seed=st.integers(0, 99))
 def test_every_byte_is_exchanged_after_its_gradient_and_before_its_next_use(name, layers, buckets, seed):
     scenario = scenario_of(layers, workers=3, buckets=buckets, policies=["serial"])
-    model = JobModel(scenario.jobs[0], scenario.topology)
-    plan = Plan.model_validate_json(make_plan(Choice(name=name), model.situation).model_dump_json())
+    model = Model(scenario)
+    plan = Plan.model_validate_json(make_plan(Choice(name=name), model.situations[0]).model_dump_json())
     assert sum(bucket.layers for bucket in plan.buckets) == len(layers)
 
     programs = {rank: jittered(data_parallel(plan, rank, warmup=1, iterations=1), seed + rank) for rank in range(3)}
-    for timeline in Simulation(plan, Fifo(), model.routes, programs).run():
+    (timelines,) = Simulation(scenario.topology, Fifo(), [SimulatedJob(plan, model.routes[0], programs)]).run()
+    for timeline in timelines.values():
         computes = {(step.iteration, step.phase, step.bucket): step for step in timeline.computes}
         sent = defaultdict(int)
         for span in timeline.transfers:

@@ -1,13 +1,13 @@
 import pytest
 
 import testbed
-from testbed.model.predict import JobModel
+from testbed.model.predict import Model
 from tests.support import layers_of, policy_of, scenario_of
 
 
 def forecast(layers, rate="1gbit", **settings):
     scenario = scenario_of(layers, rate=rate)
-    return JobModel(scenario.jobs[0], scenario.topology).forecast(policy_of("priority", **settings))
+    return Model(scenario).forecast(policy_of("priority", **settings))[0]
 
 
 def test_the_input_layer_overtakes_a_large_one_that_was_ready_first():

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from testbed.network.wire.records import Impairment, WireReport
+from testbed.spec.wire import Impairment, WireReport
 
 
 class Wire(Protocol):

@@ -15,7 +15,7 @@ from pyroute2.netlink.rtnl.tcmsg.common import tick_in_usec
 
 from testbed import linux
 from testbed.errors import RunError
-from testbed.network.wire.records import Impairment, WireReport
+from testbed.spec.wire import Impairment, WireReport
 
 _HANDLE = 0x1_0000
 _LOOPBACK = 1

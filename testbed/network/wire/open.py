@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from testbed.network.wire.base import Wire
 from testbed.network.wire.netem import has_netem, open_netem
-from testbed.network.wire.records import Method
+from testbed.spec.wire import Method
 from testbed.network.wire.relay import open_relay
 
 __all__ = ["Wire", "has_netem", "open_wire"]

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from testbed import linux
 from testbed.errors import RunError
-from testbed.network.wire.records import Impairment, WireReport
+from testbed.spec.wire import Impairment, WireReport
 
 _PROGRAM = Path(__file__).with_name("relay_process.py")
 _START_S = 30.0
