@@ -128,4 +128,6 @@ class StuckOnRankOne(Overlap):
         return super().all_reduce(iteration, bucket, lane, ("never",) if self.rank == 1 and iteration else after)
 
 
-TOYS = {toy.__name__.lower(): toy for toy in (Delayed, Merged, PushPull, Fetching, Chained, Forgetful, StuckOnRankOne)}
+TOYS = {
+    toy.__name__.lower(): toy for toy in (Delayed, Merged, PushPull, Fetching, Chained, Forgetful, StuckOnRankOne)
+}

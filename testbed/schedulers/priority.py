@@ -4,7 +4,6 @@ gloo cannot negotiate an order between ranks, so the order is planned from the p
 the link, and every rank follows it.
 """
 
-import heapq
 import math
 from collections.abc import Iterator, Sequence
 from typing import ClassVar, Self
@@ -22,6 +21,7 @@ from testbed.spec.units import format_size
 # Each piece also has a start-up cost, which the other piece in flight hides only if both are long enough.
 PIECES_PER_ITERATION = 50
 STARTUPS_PER_PIECE = 2
+SHORTEST_PIECE = 0.25
 MAX_PIECES = 50_000
 
 
@@ -114,18 +114,31 @@ def _fuse(situation: Situation, partition: int) -> tuple[Bucket, ...]:
 
 
 def _order(buckets: Sequence[Bucket], partition: int, seconds_per_byte: float) -> list[Slice]:
-    """Whenever the link falls free, give it the ready piece that is nearest the input."""
+    """Whenever the link falls free, give it a piece of the ready bucket that is nearest the input.
+
+    The plan knows when the next gradient comes, so a piece ends there if that leaves it a useful size.
+    """
     order: list[Slice] = []
-    ready: list[Slice] = []
-    backward_s = link_free_s = 0.0
+    unsent: list[Slice] = []  # the most urgent is last
+    ready_s = link_free_s = 0.0
+
+    def send_until(until_s: float) -> None:
+        nonlocal link_free_s
+        while unsent and link_free_s < until_s:
+            bucket, start, stop = unsent.pop()
+            size = math.ceil((stop - start) / math.ceil((stop - start) / partition))
+            room = max((until_s - link_free_s) / seconds_per_byte, partition * SHORTEST_PIECE)
+            if room < size - partition * SHORTEST_PIECE:
+                size = math.ceil(room)
+            order.append(Slice(bucket, start, start + size))
+            link_free_s += size * seconds_per_byte
+            if start + size < stop:
+                unsent.append(Slice(bucket, start + size, stop))
+
     for index in reversed(range(len(buckets))):
-        backward_s += buckets[index].backward_s
-        while ready and link_free_s < backward_s:
-            order.append(piece := heapq.heappop(ready))
-            link_free_s += (piece.stop - piece.start) * seconds_per_byte
-        link_free_s = max(link_free_s, backward_s)
-        size = buckets[index].bytes
-        count = math.ceil(size / partition)
-        for part in range(count):
-            heapq.heappush(ready, Slice(index, part * size // count, (part + 1) * size // count))
-    return order + sorted(ready)
+        ready_s += buckets[index].backward_s
+        send_until(ready_s)
+        link_free_s = max(link_free_s, ready_s)
+        unsent.append(Slice(index, 0, buckets[index].bytes))
+    send_until(math.inf)
+    return order

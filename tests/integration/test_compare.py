@@ -30,7 +30,9 @@ def result(compared):
 def test_standard_output_is_the_stored_document_and_progress_is_apart(compared):
     done, out = compared
     assert json.loads(done.stdout) == json.loads((out / "result.json").read_text())
-    assert done.stderr.index("--slow 1 --thin 2") < done.stderr.index("Expected duration") < done.stderr.index("[1/7]")
+    assert (
+        done.stderr.index("--slow 1 --thin 2") < done.stderr.index("Expected duration") < done.stderr.index("[1/7]")
+    )
 
 
 def test_the_result_describes_itself(result):
@@ -98,11 +100,11 @@ def test_no_layer_order_leaks_through_the_making_of_lanes(tmp_path):
     options = {"rate": "500mbit", "slow": 1, "thin": 1, "iterations": 2, "repeats": 3, "seed": 1, "workers": 3}
     result = testbed.compare(workload=workload, policies=["net-newest"], out=tmp_path / "out", **options)
     runs = result.policies[0].runs
-    orders = {run.lane_order for run in runs}
+    orders = {repeat.lane_order for repeat in runs}
     assert len(orders) == 3
     assert not orders & {(0, 1, 2, 3, 4, 5), (5, 4, 3, 2, 1, 0)}
     by_size = sorted(range(len(sizes)), key=sizes.__getitem__)
-    for tree in (tree for run in runs for tree in run.queues.values()):
+    for tree in (tree for repeat in runs for tree in repeat.queues.values()):
         leaves = sorted(tree.leaves[1:], key=lambda leaf: leaf.sent_bytes)
         levels = [leaf.level for _, leaf in sorted(zip(by_size, leaves, strict=True))]
         assert levels == [0, 1, 2, 4, 5, 6]

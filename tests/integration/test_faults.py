@@ -68,7 +68,9 @@ def in_second_policy(tmp_path):
     links = socket.if_nameindex()
     with comparing(tmp_path) as process:
         next(line for line in process.stderr if line.startswith("[1/2]"))
-        rank = wait_for(lambda: [pid for pid, name in descendants(process.pid).items() if name == "testbed-rank2"])[0]
+        rank = wait_for(lambda: [pid for pid, name in descendants(process.pid).items() if name == "testbed-rank2"])[
+            0
+        ]
         time.sleep(0.7)
         everyone = descendants(process.pid)
         assert len(everyone) >= 4 + 5

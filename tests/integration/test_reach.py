@@ -29,7 +29,9 @@ def test_delayed_merged_chained_and_forward_collectives_give_correct_sums(tmp_pa
 
 def test_push_and_pull(tmp_path):
     roles = ["worker", "worker", "server", "server"]
-    result = testbed.compare(scenario_of(LAYERS, custom=[policy_of("pushpull")], roles=roles, **QUICK), out=tmp_path)
+    result = testbed.compare(
+        scenario_of(LAYERS, custom=[policy_of("pushpull")], roles=roles, **QUICK), out=tmp_path
+    )
     (policy,) = result.policies
     assert faults(policy) == []
     payload = {name: tree.sent_bytes * 1448 / 1514 / 5 for name, tree in policy.runs[0].queues.items()}

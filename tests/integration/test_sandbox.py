@@ -30,7 +30,9 @@ def test_it_runs_without_root_or_networking_tools_and_changes_nothing(tmp_path):
     programs = tmp_path / "bin"
     programs.mkdir()
     for program in ("bash", "env", "grep", "stty"):
-        (programs / program).symlink_to(next(path for path in (Path("/bin", program), Path("/usr/bin", program)) if path.exists()))
+        (programs / program).symlink_to(
+            next(path for path in (Path("/bin", program), Path("/usr/bin", program)) if path.exists())
+        )
     workload = write_workload(tmp_path, [500_000] * 2).rename(tmp_path / "$(touch ran); `touch ran`.csv")
     before = settings()
     result = run_json(
@@ -49,7 +51,9 @@ def test_it_runs_without_root_or_networking_tools_and_changes_nothing(tmp_path):
 def test_doctor_tries_each_feature():
     report = run_json("doctor")
     assert report["ok"]
-    assert {"namespaces", "HTB queues", "u32 filters", "gloo over Mininet"} <= {check["name"] for check in report["checks"]}
+    assert {"namespaces", "HTB queues", "u32 filters", "gloo over Mininet"} <= {
+        check["name"] for check in report["checks"]
+    }
 
 
 def test_doctor_names_the_remedy_for_a_missing_program(tmp_path):

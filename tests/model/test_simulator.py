@@ -22,7 +22,9 @@ GOODPUT_BYTES_PER_MS = 1e9 / 8 * 1448 / 1514 / 1000
 def test_reference_values(name, serial, overlap, fair, optimal):
     prediction = testbed.predict(workload=profile(name))
     times = {policy.name: policy.predicted_ms for policy in prediction.policies}
-    assert [times["serial"], times["overlap"], times["net-fair"]] == pytest.approx([serial, overlap, fair], abs=0.06)
+    assert [times["serial"], times["overlap"], times["net-fair"]] == pytest.approx(
+        [serial, overlap, fair], abs=0.06
+    )
     assert prediction.closed_forms.optimal_ms == pytest.approx(optimal, abs=0.06)
     assert times["app-priority"] == pytest.approx(optimal, rel=0.01)
 
@@ -45,7 +47,10 @@ def test_equal_layers_by_hand():
 @given(layer_lists)
 def test_simulation_agrees_with_the_closed_forms_and_respects_the_bounds(layers):
     prediction = testbed.predict(scenario_of(layers))
-    forms, times = prediction.closed_forms, {name: policy.predicted_ms for name, policy in named(prediction).items()}
+    forms, times = (
+        prediction.closed_forms,
+        {name: policy.predicted_ms for name, policy in named(prediction).items()},
+    )
     assert times["serial"] == pytest.approx(forms.serial_ms)
     assert times["overlap"] == pytest.approx(forms.barrier_ms)
     if len(layers) <= 8:

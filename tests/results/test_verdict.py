@@ -28,7 +28,12 @@ def outcomes(result):
 def test_each_network_policy_has_its_own_outcome_and_controls_have_none():
     result = verdict()
     assert result.rival == "app-priority"
-    assert outcomes(result) == {"overlap-fair": None, "lanes": None, "net-fair": "refuted", "net-newest": "supported"}
+    assert outcomes(result) == {
+        "overlap-fair": None,
+        "lanes": None,
+        "net-fair": "refuted",
+        "net-newest": "supported",
+    }
     assert result.policies["lanes"].share == pytest.approx(1 / 3)
 
 

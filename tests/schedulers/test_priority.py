@@ -13,7 +13,8 @@ def forecast(layers, rate="1gbit", **settings):
 def test_the_input_layer_overtakes_a_large_one_that_was_ready_first():
     order = forecast(layers_of([1_000_000, 20_000_000]), partition="1MB").plan.details["order"]
     # A piece takes 12.5 ms, and layer 0 is ready 20 ms after layer 1.
-    assert [piece.bucket for piece in order] == [1, 1, 0] + [1] * 18
+    assert [piece.bucket for piece in order] == [1, 1, 0] + [1] * 19
+    assert order[1].stop == pytest.approx(20 / 12.547 * 1e6, rel=1e-3)
 
 
 @pytest.mark.parametrize(("credit", "most"), [("1MB", 1), ("2MB", 2), ("3.5MB", 4)])

@@ -8,7 +8,13 @@ MIB = 2**20
 
 @pytest.mark.parametrize(
     ("count", "rule", "expected"),
-    [(5, "default", [1] * 5), (48, "default", [3] * 16), (7, "2", [3, 4]), (3, "9", [1] * 3), (40, "layer", [1] * 40)],
+    [
+        (5, "default", [1] * 5),
+        (48, "default", [3] * 16),
+        (7, "2", [3, 4]),
+        (3, "9", [1] * 3),
+        (40, "layer", [1] * 40),
+    ],
 )
 def test_layers_in_each_bucket(count, rule, expected):
     assert [bucket.layers for bucket in cut(layers_of([4] * count), rule)] == expected
