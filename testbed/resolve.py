@@ -32,9 +32,13 @@ DEFAULT_WORKERS = 4
 
 def resolve(scenario: str | os.PathLike[str] | None, options: Mapping[str, Any]) -> Scenario:
     """`options` are the flags by their Python names. One that is None is not set."""
+    if isinstance(options.get("policies"), str | os.PathLike):
+        options = {**options, "policies": [options["policies"]]}
     flag_source = Source({key: _plain(value) for key, value in options.items() if value is not None})
     flags = flag_source.parse(Flags)
     path = locate("scenario", "default" if scenario is None else os.fspath(scenario))
+    if path.suffix.lower() in (".csv", ".tsv") or path.name.endswith("graph.txt"):
+        raise InputError(f"{path} looks like a workload and not a scenario: give it as --workload")
     source = Source.read(path)
     file = source.parse(ScenarioFile)
 
@@ -125,11 +129,11 @@ def _jobs(tables: list[JobTable], topology: Topology, file: Source, flags: Sourc
         name = table.name or ("job" if len(tables) == 1 else f"job{index + 1}")
         if name in jobs:
             raise file.error(f"two jobs are called {name!r}", "jobs", index, "name")
-        source, where = _origin(flags, "workload", file, "jobs", index, "workload")
+        flag = next((key for key in ("workload", "device_speed") if key in flags.data), "batch")
+        source, where = _origin(flags, flag, file, "jobs", index, "workload")
+        base = flags.folder if "workload" in flags.data else file.folder
         with source.blame(*where):
-            workload = load_workload(
-                table.workload, base=source.folder, flops_per_s=table.device_speed, batch=table.batch
-            )
+            workload = load_workload(table.workload, base=base, flops_per_s=table.device_speed, batch=table.batch)
         ranks = tuple(Rank(host=host) for host in hosts)
         jobs[name] = Job(name=name, workload=workload, ranks=ranks, buckets=table.buckets, rail=table.rail)
     return tuple(jobs.values())

@@ -1,10 +1,12 @@
 """Printing. Users' names and paths pass through as text, never as markup or as a terminal's commands."""
 
+import os
 import re
 import shutil
 import sys
 import textwrap
 from collections.abc import Sequence
+from contextlib import suppress
 
 from rich import box
 from rich.console import Console
@@ -15,7 +17,9 @@ _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 def say(text: str) -> None:
     """Progress and errors go to standard error, which leaves standard output to the result."""
-    print(_printable(text), file=sys.stderr, flush=True)
+    if sys.stderr:
+        with suppress(OSError):  # nobody is reading any more, which is no reason to end a run
+            os.write(sys.stderr.fileno(), f"{_printable(text)}\n".encode(sys.stderr.encoding, "backslashreplace"))
 
 
 def show(text: str = "", *, bullet: str = "") -> None:

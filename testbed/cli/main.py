@@ -1,61 +1,41 @@
-"""The `testbed` command."""
+"""The `testbed` command's entry point. It imports little, so that it is ready for Ctrl-C at once."""
 
 import gc
 import io
+import os
 import signal
 import sys
-from importlib import metadata
-from typing import Annotated
 
-import typer
-
-from testbed.cli.bench import bench
-from testbed.cli.compare import compare
-from testbed.cli.console import say
-from testbed.cli.doctor import doctor
-from testbed.cli.list import list_presets
-from testbed.cli.predict import predict
 from testbed.errors import TestbedError
 
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-)
-app.command()(compare)
-app.command()(predict)
-app.command()(bench)
-app.command()(doctor)
-app.command("list")(list_presets)
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(metadata.version("allreduce-testbed"))
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
-) -> None:
-    """How much of the gain of application-layer scheduling can the network get without knowing the model?
-
-    Exit status: 0 done, 1 the run failed, 2 bad input or an unfit machine, 3 untrusted under --strict.
-    """
+INTERRUPTED = 130
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
-    gc.set_threshold(100_000)  # simulations make many objects and few cycles
+    try:
+        _run()
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+
+
+def _run() -> None:
     for ending in (signal.SIGINT, signal.SIGTERM):  # a shell starts background jobs with SIGINT ignored
         signal.signal(ending, signal.default_int_handler)
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
+    sys.stdout = sys.stdout or io.StringIO()  # it was closed
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+    gc.set_threshold(100_000)  # simulations make many objects and few cycles
+
+    from testbed.cli.app import app
+    from testbed.cli.console import say
+
     try:
         app(prog_name="testbed")
     except TestbedError as error:
         say(f"error: {error}")
         sys.exit(error.exit_status)
+    except OSError as error:
+        say(f"error: {error}")
+        os._exit(1)  # a normal exit would try again to write what the failed output still holds

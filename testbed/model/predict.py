@@ -12,16 +12,16 @@ from testbed.model.simulator import SimulatedJob, Simulation
 from testbed.queues import make_queue
 from testbed.queues.base import LEVELS, Queue
 from testbed.queues.fifo import Fifo
-from testbed.schedulers import make_plan
+from testbed.schedulers import candidate_plans
 from testbed.schedulers.base import Plan, Situation, workers_of
 from testbed.schedulers.hints import lane_marks
 from testbed.schedulers.program import data_parallel
 from testbed.spec.limits import MAX_ITERATIONS
-from testbed.spec.scenario import Job, Policy, Scenario
+from testbed.spec.scenario import Choice, Job, Policy, Scenario
 from testbed.spec.timeline import Timeline
 from testbed.spec.topology import Topology
 
-_LARGE_BYTES = 2.0**50
+_CLEARLY_FASTER = 0.995
 
 
 @dataclass(frozen=True)
@@ -38,13 +38,33 @@ class Forecast:
 class Model:
     def __init__(self, scenario: Scenario) -> None:
         self.scenario = scenario
+        self._plans: dict[str, list[Plan]] = {}
         self.routes = [Routes(scenario.topology, job.hosts, job.rail, scenario.costs) for job in scenario.jobs]
         self.situations = [_situation(job, routes) for job, routes in zip(scenario.jobs, self.routes, strict=True)]
 
     def forecast(self, policy: Policy, *, overhead_s: float = 0.0) -> list[Forecast]:
         """One for each job. `overhead_s` is a further start-up cost for every transfer."""
-        scenario, queue = self.scenario, make_queue(policy.queue)
-        plans = [make_plan(policy.scheduler, situation) for situation in self.situations]
+        key = policy.scheduler.model_dump_json()
+        if key not in self._plans:
+            self._plans[key] = [self._best_plan(policy.scheduler, job) for job in range(len(self.situations))]
+        return self._simulate(self._plans[key], make_queue(policy.queue), overhead_s)
+
+    def alone(self, job: int) -> "Model":
+        """Of this job, without any other traffic."""
+        return Model(self.scenario.model_copy(update={"jobs": (self.scenario.jobs[job],), "background": ()}))
+
+    def _best_plan(self, scheduler: Choice, job: int) -> Plan:
+        best, *others = candidate_plans(scheduler, self.situations[job])
+        if others:
+            alone = self.alone(job)
+            best_s = alone._simulate([best], Fifo())[0].iteration_s
+            for plan in others:
+                if (plan_s := alone._simulate([plan], Fifo())[0].iteration_s) < _CLEARLY_FASTER * best_s:
+                    best, best_s = plan, plan_s
+        return best
+
+    def _simulate(self, plans: Sequence[Plan], queue: Queue, overhead_s: float = 0.0) -> list[Forecast]:
+        scenario = self.scenario
         # Where all iterations are alike one will do, after another only if the queue has to learn.
         alike = scenario.steady and not queue.period_s
         learns = queue.watches and (len(plans[0].lanes) > 1 or bool(scenario.background))
@@ -114,8 +134,8 @@ def _situation(job: Job, routes: Routes) -> Situation:
         layers=job.workload.layers,
         bucket_rule=job.buckets,
         roles=roles,
-        seconds_per_byte=ring.alone_s(_LARGE_BYTES) / _LARGE_BYTES,
-        startup_s=ring.alone_s(1e-9),
+        seconds_per_byte=ring.seconds_per_byte,
+        alone_s=ring.alone_s,
     )
 
 

@@ -8,7 +8,7 @@ from pyroute2 import NetlinkError
 from testbed.errors import MachineError
 from testbed.network.build import Network, via
 from testbed.spec.addresses import address
-from testbed.spec.packets import all_states, largest_packet_bytes, may_drop
+from testbed.spec.packets import all_states, may_drop
 from testbed.spec.scaling import Scaling
 from testbed.spec.scenario import Tcp
 from testbed.spec.topology import Topology
@@ -26,14 +26,15 @@ _IP_AND_TCP_BYTES = 40
 class HostTcp:
     """The settings of one run."""
 
-    def __init__(self, network: Network, topology: Topology, tcp: Tcp, scaling: Scaling) -> None:
+    def __init__(
+        self, network: Network, topology: Topology, tcp: Tcp, scaling: Scaling, largest_packet_bytes: int
+    ) -> None:
         self._network = network
         self._topology = topology
         self._algorithm = tcp.congestion_control
         links = all_states(topology)
         self._mtus = {link.mtu for link in links}
-        largest = largest_packet_bytes(topology, scaling.thin)
-        packets, self.packet_bytes = scaling.backlog(tcp.backlog_bytes, largest)
+        packets, self.packet_bytes = scaling.backlog(tcp.backlog_bytes, largest_packet_bytes)
         # Enough for a round trip over the longest conceivable path, which Linux's 4 MiB may not be.
         round_trip_s = 2 * min(6, len(topology.links)) * max(link.delay_s + link.jitter_s for link in links)
         in_flight = max(link.rate_bps for link in links) / 8 * round_trip_s / scaling.thin

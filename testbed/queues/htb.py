@@ -24,7 +24,9 @@ _ETH_P_ALL, _ETH_P_IP = 0x0003, 0x0800
 _LEAF_BYTES_PER_S = 100
 # Tokens for this long make up for a late timer. An idle port sends as much at once, so it is short.
 _BURST_S = 0.001
-_MIN_BURST_BYTES = 3028
+# A "ready" message waits behind a whole GSO packet at each port, where a real link would make it wait for one
+# segment. That leaves gaps in a ring, and tokens for two packets let the link make up for them.
+_BURST_PACKETS = 2
 
 DEFAULT_LEAF = Leaf(flow=None, level=0)
 
@@ -208,4 +210,4 @@ def _borrower(shaper: Shaper, leaf: Leaf) -> bytes:
 
 def _rate_and_burst(shaper: Shaper) -> tuple[int, int]:
     bytes_per_s = max(1, round(shaper.rate_bps / 8))
-    return bytes_per_s, max(round(bytes_per_s * _BURST_S), _MIN_BURST_BYTES)
+    return bytes_per_s, round(max(bytes_per_s * _BURST_S, _BURST_PACKETS * shaper.packet_bytes))

@@ -8,12 +8,12 @@ from typing import Literal
 
 from pydantic import Field, JsonValue
 
-from testbed.spec.wire import WireReport
 from testbed.queues.tree import TreeState
 from testbed.spec.base import Record
 from testbed.spec.costs import Collective, Costs
 from testbed.spec.scaling import Scaling
 from testbed.spec.scenario import PolicyRole, Scenario
+from testbed.spec.wire import WireReport
 
 FORMAT = 1
 

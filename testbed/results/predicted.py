@@ -50,11 +50,9 @@ def predict(scenario: Scenario) -> Prediction:
 def _policy(policy: Policy, model: Model, ddp_model: Model) -> PolicyPrediction:
     scenario, forecasts = model.scenario, model.forecast(policy)
     jobs = []
-    for job, forecast in zip(scenario.jobs, forecasts, strict=True):
-        alone_ms = None
-        if len(scenario.jobs) > 1 or scenario.background:
-            alone = Model(scenario.model_copy(update={"jobs": (job,), "background": ()}))
-            alone_ms = 1000 * alone.forecast(policy)[0].iteration_s
+    for number, (job, forecast) in enumerate(zip(scenario.jobs, forecasts, strict=True)):
+        shared = len(scenario.jobs) > 1 or scenario.background
+        alone_ms = 1000 * model.alone(number).forecast(policy)[0].iteration_s if shared else None
         jobs.append(JobPrediction(name=job.name, predicted_ms=1000 * forecast.iteration_s, alone_ms=alone_ms))
     plan = forecasts[0].plan
     return PolicyPrediction(

@@ -19,6 +19,7 @@ class Findings:
     handoffs: dict[str, str | None]
     """For each policy, the one with its scheduler over FIFO."""
     on_lanes: set[str]
+    queue_alone: set[str]
     buckets: str
     tcp: Tcp
     repeats: int | None
@@ -38,7 +39,7 @@ def _sentences(findings: Findings) -> Iterator[str]:
     if findings.gain < TIE:
         yield (
             f"Nothing to gain. {rival} saves under {TIE:.0%} of {findings.baseline}'s iteration time "
-            f"({findings.gain:.1%}), so there is no gain for the network to share."
+            f"({findings.gain:z.1%}), so there is no gain for the network to share."
         )
     else:
         yield f"{rival} saves {findings.gain:.1%} of {findings.baseline}'s iteration time."
@@ -51,11 +52,16 @@ def _sentences(findings: Findings) -> Iterator[str]:
         ]
         if controls:
             yield f"Of the controls, {' and '.join(controls)}."
-        if findings.on_lanes & networks.keys():
+        alone = [findings.verdicts[name].share or 0.0 for name in findings.queue_alone]
+        if max(alone, default=0.0) * findings.gain >= TIE:
+            yield "A queue alone gains something here, without any change to the application."
+        elif findings.on_lanes & networks.keys():
             yield (
                 "A queue alone is not enough: the application must give each bucket its own connection "
                 "(a lane), and wait layer by layer in place of a barrier."
             )
+    if findings.repeats is None and findings.on_lanes & networks.keys() and findings.gain >= TIE:
+        yield "Only a measurement can tell how much of a gain is the queue's, and how much TCP's own sharing."
     if networks:
         yield _buckets(networks, findings.buckets)
     if findings.repeats == 1:

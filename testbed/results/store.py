@@ -4,10 +4,11 @@ import itertools
 import json
 import os
 import re
-import shutil
+import sys
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
@@ -28,10 +29,13 @@ class ResultFolder:
     """Entering claims it. Leaving without a result gives it up, and removes what was made for it."""
 
     def __init__(self, out: str | os.PathLike[str] | None, name: str) -> None:
+        if out == "":
+            raise InputError("--out is empty: name a folder, or leave it out")
         self._chosen = out is not None
         stamp = time.strftime("%Y%m%d-%H%M%S")
         self.path = Path("results", f"{stamp}-{_slug(name)}") if out is None else Path(out).expanduser()
         self._made: list[Path] = []
+        self._lock = ExitStack()
 
     def __enter__(self) -> Self:
         first = self.path
@@ -40,7 +44,9 @@ class ResultFolder:
                 if self._claim():
                     break
                 if self._chosen:
-                    raise InputError(f"{self.path} already holds a result, which is kept: choose another --out")
+                    raise InputError(
+                        f"{self.path} already holds a result, or another run is writing one: choose another --out"
+                    )
                 self.path = first.with_name(f"{first.name}-{attempt}")
         except (OSError, ValueError) as error:
             raise InputError(f"cannot store a result in {self.path}: {error}. Choose another --out") from None
@@ -49,9 +55,9 @@ class ResultFolder:
     def __exit__(self, *_: object) -> None:
         with suppress(OSError):
             if not (self.path / RESULT).exists():
-                shutil.rmtree(self.path / _TIMELINES)
-                for folder in self._made:
-                    folder.rmdir()
+                for path in reversed(self._made):
+                    path.rmdir() if path.is_dir() else path.unlink()
+        self._lock.close()
 
     def save(self, result: Stored) -> None:
         self._write(RESULT, to_json(result))
@@ -64,26 +70,39 @@ class ResultFolder:
         return names
 
     def _claim(self) -> bool:
-        """Of two runs that want one folder, only one can make the folder for the timelines."""
-        if os.path.lexists(self.path / RESULT):
-            return False
-        self._made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        self._made = [folder for folder in (*reversed(self.path.parents), self.path) if not folder.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            (self.path / _TIMELINES).mkdir()
-        except FileExistsError:
-            return False
+        with ExitStack() as lock:
+            if sys.platform != "win32":
+                import fcntl
+
+                # A lock ends with its holder, so a run that was killed before its first result claims nothing.
+                descriptor = os.open(self.path, os.O_RDONLY)
+                lock.callback(os.close, descriptor)
+                try:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    return False
+                except OSError:
+                    pass  # some network file systems have no locks on folders
+            if os.path.lexists(self.path / RESULT):
+                return False
+            tempfile.TemporaryFile(dir=self.path).close()  # find out now if it cannot be written
+            self._lock = lock.pop_all()
         return True
 
     def _write(self, name: str, text: str) -> None:
-        with _removed_after(self.path / _TIMELINES / ".partial") as partial:
+        with _removed_after(self.path / ".partial-result") as partial:
             try:
                 with partial.open("w", encoding="utf-8") as file:
                     file.write(text + "\n")
                     if name == RESULT:
                         file.flush()
                         os.fsync(file.fileno())
-                partial.replace(self.path / name)
+                target = self.path / name
+                self._made += [path for path in (target.parent, target) if not path.exists()]
+                target.parent.mkdir(exist_ok=True)
+                partial.replace(target)
             except OSError as error:
                 raise RunError(f"cannot write {self.path / name}: {error.strerror}") from None
 

@@ -31,6 +31,11 @@ class Cast:
         return self.over_fifo(Choice(name="serial"))
 
     @property
+    def queue_alone(self) -> set[str]:
+        """Those that put a queue under the baseline's scheduler."""
+        return {policy.name for policy in self.judged if policy.scheduler.name == "overlap"}
+
+    @property
     def rivals(self) -> list[str]:
         return [policy.name for policy in self.policies if policy.role == "application" and policy.lossless]
 
@@ -71,6 +76,8 @@ def judge(
             "predicted_share": _predicted_share(policy.name, cast, predicted),
             "predicted_share_25mib": _predicted_share(policy.name, cast, predicted_25mib),
         }
+        if repeats is None:  # the model cannot tell TCP's own sharing from a fair queue
+            changes.update(handoff_ms=None, queue_ms=None, queue_adds_nothing=None)
         if policy.role == "control":
             changes.update(outcome=None, reason=None)
         verdicts[policy.name] = verdict.model_copy(update=changes)
@@ -83,6 +90,7 @@ def judge(
         verdicts=verdicts,
         handoffs={policy.name: cast.over_fifo(policy.scheduler) for policy in cast.judged},
         on_lanes={policy.name for policy in policies if policy.scheduler.name == "lanes"},
+        queue_alone=cast.queue_alone,
         buckets=buckets,
         tcp=scenario.tcp,
         repeats=repeats,

@@ -35,7 +35,9 @@ def bench(
     workers, free = len(scenario.jobs[0].ranks), free_memory_bytes()
     capacity = _ALL_GATHER_CAPACITY_USED if collective == "all-gather" else None
     scalers = [
-        Scaler(_for_size(scenario, collective, size), free, collective_cost=_COLLECTIVE_COST, capacity_used=capacity)
+        Scaler(
+            _for_size(scenario, collective, size), free, collective_cost=_COLLECTIVE_COST, capacity_used=capacity
+        )
         for size in sizes
     ]
     for scaler in scalers:

@@ -1,5 +1,6 @@
 """Measure what this machine costs, with the ranks of the largest job on links too fast to matter."""
 
+import math
 import statistics
 
 from testbed.results.format import Calibration
@@ -8,7 +9,7 @@ from testbed.runner.strain import timed_transfers
 from testbed.runner.trial import Trial, TrialJob
 from testbed.schedulers.base import Situation
 from testbed.schedulers.serial import Serial
-from testbed.spec.packets import may_drop
+from testbed.spec.packets import largest_packet_bytes, may_drop
 from testbed.spec.scaling import Scaling
 from testbed.spec.scenario import Choice, Scenario
 from testbed.spec.workload import Layer
@@ -25,13 +26,14 @@ def calibrate(lab: Lab, scenario: Scenario) -> Calibration:
     sizes = [large] + [_SMALL_BYTES] * max(1, 64 // len(hosts))
     layers = tuple(Layer(name="probe", bytes=size, forward_ms=0, backward_ms=0) for size in sizes)
     situation = Situation(
-        layers=layers, bucket_rule="layer", roles=("worker",) * len(hosts), seconds_per_byte=0, startup_s=0
+        layers=layers, bucket_rule="layer", roles=("worker",) * len(hosts), seconds_per_byte=0, alone_s=lambda _: 0
     )
     trial = Trial(
         jobs=(TrialJob(plan=Serial.plan(situation, None), hosts=hosts, rail=job.rail),),
         queue=Choice(name="fifo"),
         tcp=scenario.tcp,
         scaling=Scaling(),
+        largest_packet_bytes=largest_packet_bytes(scenario.topology, Scaling(), math.inf),
         iterations=4 if len(hosts) <= 16 else 2,
         stall_s=60 + len(hosts),
         unshaped=True,

@@ -84,7 +84,9 @@ def _timing(
     return _Timing(
         late=late_s / iteration_s,
         collective_cost=strain.collective_cost(workers[0].timeline, trial.scaling, calibration),
-        packet_grain=strain.packet_grain(scenario, trial.scaling, job.plan, iteration_s),
+        packet_grain=strain.packet_grain(
+            scenario, trial.scaling, trial.largest_packet_bytes, job.plan, iteration_s
+        ),
         real_iteration_s=iteration_s * trial.scaling.slow,
     )
 

@@ -9,13 +9,13 @@ from testbed.errors import RunError
 from testbed.network.build import Network
 from testbed.network.tcp import HostTcp
 from testbed.network.wire.open import Wire, open_wire
-from testbed.spec.wire import Impairment, WireReport
 from testbed.queues import make_queue
 from testbed.queues.attachment import Attachment, attached
 from testbed.queues.fifo import Fifo
 from testbed.queues.tree import Counters, Shaper
 from testbed.runner.trial import PortReport, Trial
 from testbed.spec.topology import Link, Port, Topology
+from testbed.spec.wire import Impairment, WireReport
 
 _DEEP_BYTES = 2**29
 _UNLIMITED_BPS = 1e12
@@ -28,7 +28,7 @@ class Links:
         self._network = network
         self._topology = topology
         self._trial = trial
-        self._tcp = HostTcp(network, topology, trial.tcp, trial.scaling)
+        self._tcp = HostTcp(network, topology, trial.tcp, trial.scaling, trial.largest_packet_bytes)
         self._queues = {port.name: self._attachment(port) for port in topology.ports}
         self._wire: Wire | None = None
         self._settled: dict[str, Counters] = {}

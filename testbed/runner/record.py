@@ -38,8 +38,7 @@ def record(
         scaling=trial.scaling,
         jobs=tuple(jobs),
         background=tuple(
-            _flow(flow.name, seen, trial.scaling)
-            for flow, seen in zip(trial.background, report.flows, strict=True)
+            _flow(flow.name, seen, trial.scaling) for flow, seen in zip(trial.background, report.flows, strict=True)
         ),
         doubts=doubts,
         evidence=evidence,

@@ -1,14 +1,14 @@
 """Choose `--slow` and `--thin`, and tell what a choice will cost in time and memory."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from testbed.errors import InputError
 from testbed.model.predict import Forecast, Model
 from testbed.results.format import Calibration
 from testbed.runner import strain
 from testbed.spec import limits
-from testbed.spec.packets import all_states, impaired_links, may_drop
+from testbed.spec.packets import all_states, impaired_links, largest_packet_bytes, may_drop
 from testbed.spec.scaling import Scaling
 from testbed.spec.scenario import Scenario
 from testbed.spec.units import format_duration, format_rate, format_size
@@ -50,31 +50,37 @@ class Scaler:
         self.forecasts = {policy.name: self._model.forecast(policy) for policy in scenario.policies}
         """For each policy, those of its jobs."""
         self._all = [forecast for forecasts in self.forecasts.values() for forecast in forecasts]
+        self._fastest_s = min(forecast.iteration_s for forecast in self._all)
         self.load = strain.Load(self._model, [forecast.plan for forecast in self._all])
 
     def choose(self, calibration: Calibration) -> Scaling:
         """The quickest scaling that the machine carries, within what the user fixed."""
         if self.scenario.run.slow is not None:
             return self._thinned(self.scenario.run.slow, calibration)
-        fastest_s = min(forecast.iteration_s for forecast in self._all)
         # Short iterations are stretched for the timers' sake, and long ones shortened for the user's. TCP's
         # own timers cannot be shortened with them, so that is only for networks that never wake those.
-        shortened = 1.0 if self.load.why_not_thin else min(1.0, _LONGEST_ITERATION_S / fastest_s)
+        shortened = 1.0 if self.load.why_not_thin else min(1.0, _LONGEST_ITERATION_S / self._fastest_s)
         # At the slowest, gloo's own messages take long enough on the wire.
-        stretched = min(_SHORTEST_ITERATION_S / fastest_s, self._slowest_bps / _SLOWEST_BPS)
+        stretched = min(_SHORTEST_ITERATION_S / self._fastest_s, self._slowest_bps / _SLOWEST_BPS)
         for slow in _ladder(max(stretched, shortened, limits.MIN_SLOW)):
             scaling = self._thinned(slow, calibration)
             if self._slowest_bps / slow <= _SLOWEST_BPS or self._carries(scaling, calibration):
                 break
         return scaling
 
-    def more(self, scaling: Scaling) -> Scaling | None:
-        """Half the load, or None if the user has fixed what could give it."""
-        if self.scenario.run.slow is None:
-            return Scaling(slow=2 * scaling.slow, thin=scaling.thin)
-        if self.scenario.run.thin is None and not self.load.why_not_thin:
-            return Scaling(slow=scaling.slow, thin=2 * scaling.thin)
+    def more(self, scaling: Scaling, causes: Collection[str]) -> Scaling | None:
+        """A scaling that helps against these causes of doubt, or None if the user has fixed what could."""
+        run, slow, thin = self.scenario.run, scaling.slow, scaling.thin
+        if "thin" in causes and run.thin is None and run.slow is None and thin > 1:
+            return Scaling(slow=2 * slow, thin=max(1.0, thin / 2))
+        if ("load" in causes or "slow" in causes) and run.slow is None:
+            return Scaling(slow=2 * slow, thin=thin)
+        if "load" in causes and "thin" not in causes and run.thin is None and not self.load.why_not_thin:
+            return Scaling(slow=slow, thin=2 * thin)
         return None
+
+    def largest_packet_bytes(self, scaling: Scaling) -> int:
+        return largest_packet_bytes(self.scenario.topology, scaling, self._fastest_s)
 
     def check(self, scaling: Scaling, calibration: Calibration) -> None:
         """Refuse what is beyond a limit."""
@@ -130,7 +136,10 @@ class Scaler:
             return False
         if self.load.ping_cost(scaling, calibration) > _PING_COST:
             return False
-        grain = max(strain.packet_grain(self.scenario, scaling, each.plan, each.iteration_s) for each in self._all)
+        largest = self.largest_packet_bytes(scaling)
+        grain = max(
+            strain.packet_grain(self.scenario, scaling, largest, each.plan, each.iteration_s) for each in self._all
+        )
         # Slowing helps the grain only by allowing less thinning.
         if grain > _PACKET_GRAIN and self._thinned(limits.MAX_SCALE, calibration).thin < scaling.thin:
             return False

@@ -55,20 +55,19 @@ class Session:
         self, save_timelines: SaveTimelines | None = None, after_each: Callable[[], object] = lambda: None
     ) -> None:
         for rescalings in range(MAX_RESCALINGS + 1):
-            more = self._more_scaling() if rescalings < MAX_RESCALINGS else None
             for causes in self._run_all(save_timelines):
                 after_each()
-                if more and causes - {"fault"}:
+                if rescalings < MAX_RESCALINGS and (more := self._more_scaling(causes)):
                     break
             else:
                 return
             # All policies share one scaling, so those that have run must run again.
             self._say("Starting again with more scaling.")
             self.discarded += self.runs
-            self.runs, self.scaling = [], more or self.scaling
+            self.runs, self.scaling = [], more
 
-    def _more_scaling(self) -> Scaling | None:
-        more = self._scaler.more(self.scaling)
+    def _more_scaling(self, causes: set[str]) -> Scaling | None:
+        more = self._scaler.more(self.scaling, causes)
         try:
             if more:
                 self._scaler.check(more, self._calibration)
@@ -112,7 +111,7 @@ class Session:
         self._say(
             f"Scaling ({how}): {self.scaling}, so the fastest link really runs at {rate}. "
             + (f"Thinning would change the physics of {unthinned}. " if unthinned else "")
-            + f"Expected duration: {format_duration(round(duration_s))} for {runs} run{'s' * (runs != 1)}."
+            + f"Expected duration: {format_duration(max(1, round(duration_s)))} for {runs} run{'s' * (runs != 1)}."
         )
 
     def _run_once(self, policy: Policy, repeat: int, save_timelines: SaveTimelines | None) -> tuple[Run, set[str]]:
@@ -127,6 +126,7 @@ class Session:
             queue=policy.queue,
             tcp=scenario.tcp,
             scaling=self.scaling,
+            largest_packet_bytes=self._scaler.largest_packet_bytes(self.scaling),
             warmup=scenario.run.warmup,
             iterations=scenario.run.iterations,
             seed=self._random.randrange(2**31),

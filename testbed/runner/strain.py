@@ -7,7 +7,7 @@ from testbed.model.predict import Model
 from testbed.model.routes import Routes
 from testbed.results.format import Calibration
 from testbed.schedulers.base import Plan
-from testbed.spec.packets import largest_packet_bytes, may_drop
+from testbed.spec.packets import may_drop
 from testbed.spec.scaling import Scaling
 from testbed.spec.scenario import Scenario
 from testbed.spec.timeline import Timeline, TransferSpan
@@ -69,14 +69,13 @@ def collective_cost(timeline: Timeline, scaling: Scaling, calibration: Calibrati
     return max(0.0, min(exposed_s, end_s - start_s - computing_s)) / (end_s - start_s)
 
 
-def packet_grain(scenario: Scenario, scaling: Scaling, plan: Plan, iteration_s: float) -> float:
+def packet_grain(scenario: Scenario, scaling: Scaling, largest: int, plan: Plan, iteration_s: float) -> float:
     """The share of an iteration that a ring may wait behind other flows only because packets cannot shrink.
 
     Each of its steps sends a "ready" message and then data, and each finds the backlogs of a few ahead of it.
     """
     if len(plan.lanes) + len(scenario.jobs) + len(scenario.background) == 2:
         return 0.0
-    largest = largest_packet_bytes(scenario.topology, scaling.thin)
     packets, packet_bytes = scaling.backlog(scenario.tcp.backlog_bytes, largest)
     excess_bytes = _LANES_AHEAD * max(0.0, packets * (packet_bytes - 1) * scaling.thin - scenario.tcp.backlog_bytes)
     slowest = min(link.goodput_bytes_per_s for link in scenario.topology.links)

@@ -1,12 +1,12 @@
 """A trial is one policy run once, on new ranks, connections and queues: its order, and what it leaves."""
 
-from testbed.spec.wire import WireReport
 from testbed.queues.tree import Counters, TreeState
 from testbed.schedulers.base import Plan
 from testbed.spec.base import Record
-from testbed.spec.scaling import Scaling
+from testbed.spec.scaling import MAX_PACKET_BYTES, Scaling
 from testbed.spec.scenario import Background, Choice, Tcp
 from testbed.spec.timeline import Timeline
+from testbed.spec.wire import WireReport
 
 
 class TrialJob(Record):
@@ -24,6 +24,7 @@ class Trial(Record):
     queue: Choice
     tcp: Tcp
     scaling: Scaling
+    largest_packet_bytes: int = MAX_PACKET_BYTES
     warmup: int = 1
     iterations: int = 1
     seed: int = 0

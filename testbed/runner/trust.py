@@ -31,8 +31,8 @@ MAX_CHANGE_LATE = 0.25
 
 class Doubt(NamedTuple):
     text: str
-    cause: Literal["load", "scaling", "fault"]
-    """Load may pass, and more scaling helps against it. Scaling stays until it changes. A fault is neither."""
+    cause: Literal["load", "slow", "thin", "fault"]
+    """Load may pass, and any more scaling helps against it. The next two need more `slow`, and less `thin`."""
 
 
 def check(
@@ -59,21 +59,19 @@ def _machine_doubts(seen: Evidence) -> Iterator[Doubt]:
     if seen.timers_late > MAX_LATE:
         yield Doubt(f"compute timers were late by {seen.timers_late:.1%} of an iteration", "load")
     if seen.capacity_used > MAX_CAPACITY_USED:
-        yield Doubt(f"the links ask for {seen.capacity_used:.0%} of what this CPU can carry", "scaling")
+        yield Doubt(f"the links ask for {seen.capacity_used:.0%} of what this CPU can carry", "slow")
     if seen.collective_cost > MAX_COLLECTIVE_COST:
-        yield Doubt(
-            f"up to {seen.collective_cost:.0%} of the time is the emulator's cost per collective", "scaling"
-        )
+        yield Doubt(f"up to {seen.collective_cost:.0%} of the time is the emulator's cost per collective", "slow")
     if seen.packet_grain > MAX_PACKET_GRAIN:
         text = f"thinned this far, whole packets may delay a lane by {seen.packet_grain:.0%} of an iteration"
-        yield Doubt(text, "fault")
+        yield Doubt(text, "thin")
     if seen.headers > MAX_HEADERS:
-        yield Doubt(f"thinned this far, headers and control messages take {seen.headers:.0%} of the time", "fault")
+        yield Doubt(f"thinned this far, headers and control messages take {seen.headers:.0%} of the time", "thin")
     if seen.ping_cost > MAX_PING_COST:
-        yield Doubt(f"the machine may add {seen.ping_cost:.0%} to a ping's round trip", "scaling")
+        yield Doubt(f"the machine may add {seen.ping_cost:.0%} to a ping's round trip", "slow")
     if seen.real_iteration_s < MIN_REAL_ITERATION_S:
         text = f"an iteration really took {1000 * seen.real_iteration_s:.0f} ms, too short for the shaper's bursts"
-        yield Doubt(text, "scaling")
+        yield Doubt(text, "slow")
 
 
 def _counter_doubts(seen: Evidence, topology: Topology, trial: Trial) -> Iterator[Doubt]:

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Literal, Self
 
 from testbed.errors import RunError
-from testbed.spec.wire import WireReport
 from testbed.runner.channel import Channel
 from testbed.runner.cpu import WINDOW_S
 from testbed.runner.nursery import Nursery
+from testbed.spec.wire import WireReport
 
 SILENCE_S = 5.0
 """A rank that sends no heartbeat for this long is frozen."""

@@ -21,6 +21,6 @@ BENCH = "bench"
 """It trains nothing, so no policy file can name it."""
 
 
-def make_plan(choice: Choice, situation: Situation) -> Plan:
+def candidate_plans(choice: Choice, situation: Situation) -> list[Plan]:
     scheduler = Bench if choice.name == BENCH else SCHEDULERS[choice.name]
-    return scheduler.plan(situation, scheduler.Settings.model_validate(choice.settings))
+    return scheduler.candidates(situation, scheduler.Settings.model_validate(choice.settings))

@@ -1,7 +1,7 @@
 """The scheduler interface: plan once, then answer each rank's events with actions."""
 
 import importlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -26,8 +26,9 @@ class Situation:
     bucket_rule: str
     roles: tuple[str, ...]
     seconds_per_byte: float
-    """Of one all-reduce among the workers, on an otherwise idle network."""
-    startup_s: float
+    """Of all-reduces among the workers that keep the slowest port busy."""
+    alone_s: Callable[[float], float]
+    """The time of one all-reduce of this size, with its start-up, on an otherwise idle network."""
 
 
 class Plan(Record):
@@ -74,6 +75,11 @@ class Scheduler:
     @classmethod
     def plan(cls, situation: Situation, settings: Any) -> Plan:
         return cls.new_plan(situation)
+
+    @classmethod
+    def candidates(cls, situation: Situation, settings: Any) -> list[Plan]:
+        """Plans to choose among by simulation. A later one must be clearly faster to win."""
+        return [cls.plan(situation, settings)]
 
     @classmethod
     def new_plan(cls, situation: Situation, **fields: Any) -> Plan:

@@ -8,11 +8,11 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import ClassVar, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from testbed.errors import InputError
 from testbed.schedulers.actions import Action, Slice, Transfer
-from testbed.schedulers.base import LANE_WIDTH, Phase, Plan, Scheduler, Situation
+from testbed.schedulers.base import LANE_WIDTH, Phase, Plan, Scheduler, Situation, workers_of
 from testbed.spec.buckets import Bucket, boundaries, merge
 from testbed.spec.fields import Size
 from testbed.spec.units import format_size
@@ -20,7 +20,8 @@ from testbed.spec.units import format_size
 # An urgent piece waits for at most one other, so a piece's time bounds the loss against the optimum.
 # Each piece also has a start-up cost, which the other piece in flight hides only if both are long enough.
 PIECES_PER_ITERATION = 50
-STARTUPS_PER_PIECE = 2
+LARGER_PIECES = (1, 2, 5, 12)
+MORE_LANES = (1, 2, 8)
 SHORTEST_PIECE = 0.25
 MAX_PIECES = 50_000
 
@@ -32,7 +33,8 @@ class Priority(Scheduler):
         partition: Size | None = None
         """The largest piece. By default it is sized for the link."""
         credit: Size | None = None
-        """A piece starts while fewer bytes than this are in flight. By default two pieces."""
+        """A piece starts while fewer bytes than this are in flight. By default two pieces for each lane."""
+        lanes: int | None = Field(default=None, ge=1, le=64, strict=True)
 
         @model_validator(mode="after")
         def _credit_covers_a_piece(self) -> Self:
@@ -41,18 +43,33 @@ class Priority(Scheduler):
             return self
 
     @classmethod
-    def plan(cls, situation: Situation, settings: Settings) -> Plan:
-        partition = settings.partition or min(_partition_for(situation), settings.credit or 2**62)
-        credit = settings.credit or LANE_WIDTH * partition
+    def candidates(cls, situation: Situation, settings: Settings) -> list[Plan]:
+        """With delay, larger pieces and more lanes hide the round trips, and preempt less finely."""
+        delayed = situation.alone_s(1) > 1000 * situation.seconds_per_byte
+        usual = min(_partition_for(situation), settings.credit or 2**62)
+        sizes = [settings.partition] if settings.partition else [usual * factor for factor in LARGER_PIECES]
+        widths = [settings.lanes] if settings.lanes else MORE_LANES
+        choices = [(size, width) for width in widths for size in sizes if size <= (settings.credit or size)]
+        return [cls._plan(situation, settings, *choice) for choice in (choices if delayed else choices[:1])]
+
+    @classmethod
+    def _plan(cls, situation: Situation, settings: Settings, partition: int, lanes: int) -> Plan:
+        credit = settings.credit or LANE_WIDTH * lanes * partition
         buckets = _fuse(situation, partition)
         if sum(math.ceil(bucket.bytes / partition) for bucket in buckets) > MAX_PIECES:
             raise InputError(
                 f"a partition of {format_size(partition)} cuts this workload into more than "
                 f"{MAX_PIECES:,} pieces: choose a larger one"
             )
-        order = _order(buckets, partition, situation.seconds_per_byte)
-        chosen = {"partition_bytes": partition, "credit_bytes": credit}
-        return cls.new_plan(situation, buckets=buckets, chosen=chosen, details={"order": order})
+        at_once = min(LANE_WIDTH * lanes, math.ceil(credit / partition))
+        seconds_per_byte = max(situation.seconds_per_byte, situation.alone_s(partition) / partition / at_once)
+        return cls.new_plan(
+            situation,
+            buckets=buckets,
+            lanes=(workers_of(situation.roles),) * lanes,
+            chosen={"partition_bytes": partition, "credit_bytes": credit},
+            details={"order": _order(buckets, partition, seconds_per_byte)},
+        )
 
     def __init__(self, plan: Plan, rank: int) -> None:
         super().__init__(plan, rank)
@@ -83,7 +100,8 @@ class Priority(Scheduler):
             piece = self._order[self._next]
             if piece.bucket < self._ready_from:
                 return
-            transfer = Transfer(self._name(self._next), "all-reduce", self.lanes[0], 0, (piece,))
+            lane = self._next % len(self.lanes)
+            transfer = Transfer(self._name(self._next), "all-reduce", self.lanes[lane], lane, (piece,))
             self._next += 1
             self._in_flight += transfer.bytes
             yield transfer
@@ -95,8 +113,7 @@ class Priority(Scheduler):
 def _partition_for(situation: Situation) -> int:
     compute_s = sum(layer.forward_ms + layer.backward_ms for layer in situation.layers) / 1000
     transfer_s = sum(layer.bytes for layer in situation.layers) * situation.seconds_per_byte
-    piece_s = max(max(compute_s, transfer_s) / PIECES_PER_ITERATION, STARTUPS_PER_PIECE * situation.startup_s)
-    return math.ceil(piece_s / situation.seconds_per_byte)
+    return math.ceil(max(compute_s, transfer_s) / PIECES_PER_ITERATION / situation.seconds_per_byte)
 
 
 def _fuse(situation: Situation, partition: int) -> tuple[Bucket, ...]:

@@ -1,9 +1,10 @@
 """What a topology does to packets at any time of its schedule, and so how large they may be."""
 
-from testbed.spec.scaling import MAX_PACKET_BYTES
+from testbed.spec.scaling import MAX_PACKET_BYTES, Scaling
 from testbed.spec.topology import Link, Topology
 
 _PACKETS_PER_BUFFER = 8
+_PACKETS_PER_ITERATION = 400
 _HEADROOM_BYTES = 400  # the kernel keeps this much of a GSO packet's size for headers
 
 
@@ -16,14 +17,18 @@ def may_drop(topology: Topology) -> bool:
     return any(link.loss or link.buffer_bytes for link in all_states(topology))
 
 
-def largest_packet_bytes(topology: Topology, thin: float) -> int:
-    """A GSO packet is lost or dropped whole. So loss needs single segments, and a buffer must hold several."""
+def largest_packet_bytes(topology: Topology, scaling: Scaling, iteration_s: float) -> int:
+    """A GSO packet is sent, lost and dropped whole, where a real link would take it segment by segment.
+
+    So it must be brief beside the fastest iteration, a buffer must hold several, and loss needs single segments.
+    """
     links = all_states(topology)
     segment = min(link.mtu for link in links) + _HEADROOM_BYTES
     if any(link.loss for link in links):
         return segment
-    fitting = [round(link.buffer_bytes / thin / _PACKETS_PER_BUFFER) for link in links if link.buffer_bytes]
-    return max(segment, min([MAX_PACKET_BYTES, *fitting]))
+    limits = [link.buffer_bytes / _PACKETS_PER_BUFFER for link in links if link.buffer_bytes]
+    limits.append(min(link.rate_bps for link in links) / 8 * iteration_s / _PACKETS_PER_ITERATION)
+    return max(segment, round(min(MAX_PACKET_BYTES, min(limits) / scaling.thin)))
 
 
 def impaired_links(topology: Topology) -> list[int]:

@@ -11,10 +11,8 @@ from pathlib import Path
 import pytest
 
 import testbed
-from testbed.model.predict import Model
 from testbed.runner.lab import Lab
 from testbed.runner.lock import machine_lock
-from testbed.runner.trial import Trial
 from testbed.spec.scaling import Scaling
 from tests.support import COMMAND, layers_of, policy_of, scenario_of, trial_of, write_workload
 

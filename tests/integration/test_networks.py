@@ -31,7 +31,11 @@ def sent(policy):
 
 @pytest.mark.parametrize(
     ("preset", "more"),
-    [("leaf-spine", 'placement = "spread"'), ("fat-tree", 'placement = "spread"\nworkers = 6'), ("dual-rail", "rail = 1")],
+    [
+        ("leaf-spine", 'placement = "spread"'),
+        ("fat-tree", 'placement = "spread"\nworkers = 6'),
+        ("dual-rail", "rail = 1"),
+    ],
 )
 def test_packets_take_the_paths_that_the_model_takes(tmp_path, preset, more):
     result = compare(tmp_path, f'{JOB}{more}\n[topology]\npreset = "{preset}"\nrate = "400mbit"')
@@ -117,7 +121,9 @@ def test_a_stalled_relay_makes_the_run_untrusted(tmp_path):
             threading.Thread(target=stall).start()
 
     try:
-        result = compare(tmp_path, f'{JOB}workers = 2\n[topology]\nrate = "50mbit"\ndelay = "1ms"', progress=progress)
+        result = compare(
+            tmp_path, f'{JOB}workers = 2\n[topology]\nrate = "50mbit"\ndelay = "1ms"', progress=progress
+        )
     finally:
         stalling.clear()
     (policy,) = result.policies
@@ -127,8 +133,19 @@ def test_a_stalled_relay_makes_the_run_untrusted(tmp_path):
 
 def test_incast_overflows_the_switch_port_and_is_reported_there(tmp_path):
     flows = "".join(f'[[background]]\nsource = "h{host}"\ntarget = "h5"\n' for host in (2, 3, 4))
-    text = f'policies = ["overlap"]\n{JOB}workers = 2\n{flows}[topology]\nhosts = 6\nrate = "100mbit"\nbuffer = "200kB"'
-    done = run("compare", write_scenario(tmp_path, text), "--slow", 1, "--repeats", 1, "--out", tmp_path / "out")
+    text = f'{JOB}workers = 2\n{flows}[topology]\nhosts = 6\nrate = "100mbit"\nbuffer = "200kB"'
+    done = run(
+        "compare",
+        write_scenario(tmp_path, text),
+        "--policy",
+        "overlap",
+        "--slow",
+        1,
+        "--repeats",
+        1,
+        "--out",
+        tmp_path / "out",
+    )
     assert "s0/eth5 to h5" in done.stdout
     (policy,) = testbed.load_result(tmp_path / "out").policies
     assert [name for name, port in policy.ports.items() if port.drops] == ["s0/eth5"]
@@ -139,7 +156,8 @@ def test_incast_overflows_the_switch_port_and_is_reported_there(tmp_path):
 
 def test_queues_share_a_link_between_jobs_and_flows_as_told(tmp_path):
     flows = '[[background]]\nsource = "h0"\ntarget = "h2"\n[[background]]\nsource = "h1"\ntarget = "h3"\n'
-    text = f'{JOB}workers = 2\n{flows}[topology]\npreset = "dumbbell"\nhosts = 4\nrate = "400mbit"\nbottleneck = "100mbit"'
+    topology = '[topology]\npreset = "dumbbell"\nhosts = 4\nrate = "400mbit"\nbottleneck = "100mbit"'
+    text = f"{JOB}workers = 2\n{flows}{topology}"
     (weighted := tmp_path / "weighted.toml").write_text(
         'scheduler = "overlap"\n[queue]\nname = "jobs"\nweights = [1, 3, 1]\nat = "switches"'
     )
@@ -189,7 +207,8 @@ def test_a_missing_qdisc_is_refused_with_the_nearest_policy(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("collective", "factor", "most_sent"), [("all-reduce", 1.5, 1.5), ("all-gather", 0.75, 0.75), ("broadcast", 1, 2)]
+    ("collective", "factor", "most_sent"),
+    [("all-reduce", 1.5, 1.5), ("all-gather", 0.75, 0.75), ("broadcast", 1, 2)],
 )
 def test_bench(tmp_path, collective, factor, most_sent):
     network = ("--rate", "200mbit", "--slow", 1, "--thin", 1, "--repeats", 1, "--out", tmp_path)
@@ -200,7 +219,9 @@ def test_bench(tmp_path, collective, factor, most_sent):
         assert row["busbw_gbit"] == pytest.approx(factor * row["algbw_gbit"])
         (repeat,) = row["runs"]
         collectives = 6 if collective == "broadcast" else 4
-        assert repeat["queues"]["h0/eth0"]["sent_bytes"] * PAYLOAD == pytest.approx(collectives * most_sent * size, rel=0.03)
+        assert repeat["queues"]["h0/eth0"]["sent_bytes"] * PAYLOAD == pytest.approx(
+            collectives * most_sent * size, rel=0.03
+        )
         assert repeat["evidence"]["updates_checked"] >= 4 * collectives
         assert not [doubt for doubt in row["doubts"] if "sum" in doubt or "only" in doubt]
     assert testbed.load_result(tmp_path).rows[1].ms == result["rows"][1]["ms"]

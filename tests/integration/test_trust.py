@@ -12,7 +12,7 @@ from testbed.runner import trust
 from testbed.runner.lab import Lab
 from testbed.runner.lock import machine_lock
 from testbed.runner.strain import Load
-from testbed.runner.trial import Trial, TrialReport
+from testbed.runner.trial import TrialReport
 from testbed.spec.scaling import Scaling
 from tests.support import layers_of, run, scenario_of, trial_of, write_workload
 

@@ -9,7 +9,9 @@ def test_every_kernel_policy_carries_correct_all_reduces_over_netem(tmp_path):
     policies = [name for name in presets("policy") if name.startswith("kernel-")]
     text = '[[jobs]]\nworkload = "model.csv"\nworkers = 2\n[topology]\nrate = "20mbit"\ndelay = "10ms"'
     scenario = write_scenario(tmp_path, text, [200_000, 100_000], forward_ms=50, backward_ms=100)
-    result = testbed.compare(scenario, policies=policies, slow=1, thin=1, repeats=1, iterations=1, out=tmp_path / "out")
+    result = testbed.compare(
+        scenario, policies=policies, slow=1, thin=1, repeats=1, iterations=1, out=tmp_path / "out"
+    )
     kinds = set()
     for policy in result.policies:
         (repeat,) = policy.runs

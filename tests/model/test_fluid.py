@@ -5,7 +5,9 @@ from testbed.model.routes import Route
 
 
 def stream(ports, connection, **fields):
-    return Stream(Route("push", 2, 1.0, dict.fromkeys(ports, 0.01), 0.01, 0), f"connection {connection}", 1, **fields)
+    return Stream(
+        Route("push", 2, 1.0, dict.fromkeys(ports, 0.01), 0.01, 0), f"connection {connection}", 1, **fields
+    )
 
 
 def speeds(*streams):

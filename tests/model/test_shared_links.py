@@ -50,7 +50,9 @@ def test_jobs_that_take_turns_beat_jobs_that_share(tmp_path):
 
 @pytest.mark.parametrize(("at", "decides"), [("switches", True), ("hosts", False)])
 def test_a_queue_decides_only_where_packets_wait(tmp_path, at, decides):
-    (policy := tmp_path / "placed.toml").write_text(f'scheduler = "overlap"\n[queue]\nname = "job-priority"\nat = "{at}"')
+    (policy := tmp_path / "placed.toml").write_text(
+        f'scheduler = "overlap"\n[queue]\nname = "job-priority"\nat = "{at}"'
+    )
     jobs = f'{JOB}workers = 2\nplacement = "spread"\n' * 2
     found = predict(tmp_path, f'topology = "dumbbell"\n{jobs}', policy)
     assert found["placed"].predicted_ms == pytest.approx(100 + (10 if decides else 20) * MS_PER_MB)

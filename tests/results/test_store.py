@@ -75,3 +75,12 @@ def test_a_bad_result_is_named(tmp_path, change, message):
     path.write_text(change(path.read_text()))
     with pytest.raises(testbed.InputError, match=message):
         testbed.load_result(tmp_path)
+
+
+def test_what_a_killed_run_left_does_not_block_its_folder_and_other_files_stay(tmp_path):
+    (tmp_path / "timelines").mkdir()
+    (mine := tmp_path / "timelines" / "mine.txt").write_text("keep")
+    with ResultFolder(tmp_path, "x"):
+        pass
+    testbed.predict(out=tmp_path, policies="serial")
+    assert mine.read_text() == "keep"

@@ -82,3 +82,13 @@ def test_the_rival_is_the_fastest_application_policy(tmp_path):
     prediction = testbed.predict(policies=[*TIMES, path])
     assert verdict({"tuned": 600}, prediction=prediction).rival == "tuned"
     assert outcomes(verdict(prediction=prediction))["net-newest"] == "inconclusive"
+
+
+def test_a_queue_that_gains_alone_is_not_said_to_need_lanes():
+    text = " ".join(verdict({"overlap-fair": 900}).sentences)
+    assert "A queue alone gains" in text
+    assert "not enough" not in text
+
+
+def test_a_prediction_does_not_split_the_gain():
+    assert PREDICTION.verdict.policies["net-fair"].queue_adds_nothing is None

@@ -36,11 +36,19 @@ def test_what_the_user_fixed_stays_and_the_rest_makes_up_for_it():
 
 
 @pytest.mark.parametrize(
-    ("fixed", "more"),
-    [({}, Scaling(slow=4, thin=5)), ({"slow": 2}, Scaling(slow=2, thin=10)), ({"slow": 2, "thin": 5}, None)],
+    ("fixed", "cause", "more"),
+    [
+        ({}, "load", Scaling(slow=4, thin=5)),
+        ({}, "thin", Scaling(slow=4, thin=2.5)),
+        ({}, "fault", None),
+        ({"slow": 2}, "load", Scaling(slow=2, thin=10)),
+        ({"slow": 2}, "slow", None),
+        ({"thin": 5}, "thin", None),
+        ({"slow": 2, "thin": 5}, "load", None),
+    ],
 )
-def test_a_retry_changes_only_what_is_automatic(fixed, more):
-    assert scaler(**fixed)[1].more(Scaling(slow=2, thin=5)) == more
+def test_a_retry_changes_only_what_is_automatic_and_can_help(fixed, cause, more):
+    assert scaler(**fixed)[1].more(Scaling(slow=2, thin=5), {cause}) == more
 
 
 def test_little_memory_means_more_thinning():
@@ -75,7 +83,7 @@ def test_limits(options, message):
     [
         ({"delay": "50us"}, None),
         ({"delay": "5ms"}, "window"),
-        ({"topology": "leaf-spine"}, None),
+        ({"topology": "dumbbell"}, None),
         ({"topology": "leaf-spine", "placement": "spread"}, "compete at a switch"),
         ({"topology": "leaf-spine", "placement": "spread", "policies": ["overlap"]}, None),
         ({"scenario": "background"}, "buffers"),

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from testbed.model.predict import Model
 from testbed.model.simulator import SimulatedJob, Simulation
 from testbed.queues.fifo import Fifo
-from testbed.schedulers import SCHEDULERS, make_plan
+from testbed.schedulers import SCHEDULERS, candidate_plans
 from testbed.schedulers.base import Plan
 from testbed.schedulers.program import Compute, data_parallel
 from testbed.spec.scenario import Choice
@@ -26,9 +26,9 @@ def jittered(program, seed):
 @pytest.mark.parametrize("name", SCHEDULERS)
 @given(layers=layer_lists, buckets=st.sampled_from(["default", "3", "25MiB"]), seed=st.integers(0, 99))
 def test_every_byte_is_exchanged_after_its_gradient_and_before_its_next_use(name, layers, buckets, seed):
-    scenario = scenario_of(layers, workers=3, buckets=buckets, policies=["serial"])
+    scenario = scenario_of(layers, workers=3, buckets=buckets, delay=f"{seed % 2}ms", policies=["serial"])
     model = Model(scenario)
-    plan = Plan.model_validate_json(make_plan(Choice(name=name), model.situations[0]).model_dump_json())
+    plan = Plan.model_validate_json(candidate_plans(Choice(name=name), model.situations[0])[-1].model_dump_json())
     assert sum(bucket.layers for bucket in plan.buckets) == len(layers)
 
     programs = {rank: jittered(data_parallel(plan, rank, warmup=1, iterations=1), seed + rank) for rank in range(3)}

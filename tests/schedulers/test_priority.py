@@ -37,3 +37,11 @@ def test_tiny_layers_are_fused():
 def test_a_partition_that_is_far_too_small_is_refused():
     with pytest.raises(testbed.InputError, match="choose a larger one"):
         forecast(layers_of([500_000_000]), partition="1kB")
+
+
+@pytest.mark.parametrize(("workers", "delay"), [(16, "50us"), (4, "1ms")])
+def test_with_delay_no_simple_setting_beats_the_default(workers, delay):
+    model = Model(testbed.load_scenario(workload="bert", workers=workers, delay=delay))
+    default_s = model.forecast(policy_of("priority"))[0].iteration_s
+    for size in ("4MB", "16MB", "64MB"):
+        assert default_s < 1.01 * model.forecast(policy_of("priority", partition=size, lanes=1))[0].iteration_s

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 from testbed.network.wire.base import Wire
 from testbed.network.wire.netem import has_netem, open_netem
-from testbed.spec.wire import Method
 from testbed.network.wire.relay import open_relay
+from testbed.spec.wire import Method
 
 __all__ = ["Wire", "has_netem", "open_wire"]
 

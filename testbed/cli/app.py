@@ -1,0 +1,41 @@
+"""The commands, and the options that stand before them."""
+
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from testbed.cli.bench import bench
+from testbed.cli.compare import compare
+from testbed.cli.doctor import doctor
+from testbed.cli.list import list_presets
+from testbed.cli.predict import predict
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+app.command()(compare)
+app.command()(predict)
+app.command()(bench)
+app.command()(doctor)
+app.command("list")(list_presets)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(metadata.version("allreduce-testbed"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """How much of the gain of application-layer scheduling can the network get without knowing the model?
+
+    Exit status: 0 done, 1 the run failed, 2 bad input or an unfit machine, 3 untrusted under --strict.
+    """
