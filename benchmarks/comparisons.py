@@ -55,6 +55,14 @@ def invariance(harness: Harness) -> None:
     common = ("compare", "--workload", harness.profile("espresso/resnet101.csv"), *policies("lanes", "net-fair"))
     automatic = harness.stored("resnet101", *common)
     _against_reference(harness, automatic, harness.stored("resnet101-unthinned", *common, *unthinned))
+    print(
+        "Sixteen layers of 4 MB in 80 ms of compute, whose thinned buckets are only a few packets for each step:\n"
+    )
+    small = harness.out / "small.csv"
+    small.write_text("\n".join(["layer,bytes,forward_ms,backward_ms", *["layer,4000000,1.67,3.35"] * 16]))
+    common = ("compare", "--workload", small, *policies("overlap", "net-fair"), "--repeats", 2)
+    automatic = harness.stored("small", *common)
+    _against_reference(harness, automatic, harness.stored("small-unthinned", *common, "--thin", 1, "--slow", 16))
 
 
 def backlog(harness: Harness) -> None:

@@ -39,3 +39,9 @@ def test_the_example_policy_loads(tmp_path):
 def test_every_flag_is_documented(command):
     flags = set(re.findall(r"--[a-z-]+", run(command, "--help").stdout)) - {"--help"}
     assert {flag for flag in flags if flag not in (ROOT / "docs" / "commands.md").read_text()} == set()
+
+
+def test_the_example_of_competing_jobs_can_be_predicted(tmp_path):
+    (text,) = re.findall(r"```toml\n(.*?)```", (ROOT / "docs" / "sharing.md").read_text(), re.DOTALL)
+    (path := tmp_path / "sharing.toml").write_text(text)
+    assert all(0 < policy.predicted_fairness <= 1 for policy in testbed.predict(path).policies)

@@ -23,7 +23,7 @@ class Link(Record):
     loss: float = 0.0
     """The chance that a packet is lost, in each direction."""
     buffer_bytes: int | None = None
-    """Of each class of each port. None is deeper than TCP ever fills."""
+    """Of each class of each of its ports that is on a switch. None is deeper than TCP ever fills."""
     mtu: int = 1500
 
     @property
