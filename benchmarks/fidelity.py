@@ -72,7 +72,8 @@ def round_trips(harness: Harness) -> None:
     rows = []
     for delay_us in (25, 50, 500, 5000, 25_000, 50_000):
         setting_ms, ping = 2 * delay_us / 1000, _bulk(0, 1, kind="ping")
-        policy = _flows(harness, f"ping-{delay_us}", {"delay": f"{delay_us}us"}, [ping], wait_ms=10 * setting_ms)
+        star = {"delay": f"{delay_us}us", "rate": "10gbit" if delay_us < 1000 else "500mbit"}
+        policy = _flows(harness, f"ping-{delay_us}", star, [ping], wait_ms=10 * setting_ms)
         trip_ms = policy["background"][0]["round_trip_ms"]
         met = harness.target(
             f"round trip of {setting_ms} ms", abs(trip_ms / setting_ms - 1) <= 0.05 and policy["trusted"]

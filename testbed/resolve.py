@@ -2,7 +2,10 @@
 
 import os
 import random
+import re
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -43,11 +46,7 @@ def resolve(scenario: str | os.PathLike[str] | None, options: Mapping[str, Any])
     file = source.parse(ScenarioFile)
 
     tables = [_job_table(table, flags) for table in file.jobs]
-    listed = {host for table in tables if not isinstance(table.placement, str) for host in table.placement}
-    hosts = len(listed) + sum(table.workers or 0 for table in tables if isinstance(table.placement, str))
-    topology = load_topology(
-        file.topology, source, hosts=hosts, flag=flags.topology, rate_bps=flags.rate, delay_s=flags.delay
-    )
+    topology = _topology(file, tables, source, flags)
     jobs = _jobs(tables, topology, source, flag_source)
     run = _override(file.run, flags)
     if run.seed is None:
@@ -59,9 +58,7 @@ def resolve(scenario: str | os.PathLike[str] | None, options: Mapping[str, Any])
         name=path.stem,
         description="" if flags.model_fields_set & _CHANGE_THE_SUBJECT else file.description,
         jobs=jobs,
-        background=tuple(
-            _background(table, index, topology, source) for index, table in enumerate(file.background)
-        ),
+        background=_background(file.background, topology, source),
         topology=topology,
         tcp=Tcp(congestion_control=tcp.congestion_control, backlog_bytes=tcp.backlog or _usual_backlog(topology)),
         policies=_policies(flags.policies or file.policies, flag_source if flags.policies else source),
@@ -120,6 +117,20 @@ def _job_table(table: JobTable, flags: Flags) -> JobTable:
     return table.model_copy(update={"workers": table.workers or usual})
 
 
+def _topology(file: ScenarioFile, jobs: list[JobTable], source: Source, flags: Flags) -> Topology:
+    load = partial(
+        load_topology, file.topology, source, flag=flags.topology, rate_bps=flags.rate, delay_s=flags.delay
+    )
+    named = {host for job in jobs if not isinstance(job.placement, str) for host in job.placement}
+    topology = load(hosts=len(named) + sum(job.workers or 0 for job in jobs if isinstance(job.placement, str)))
+    named |= {host for flow in file.background for host in (flow.source, flow.target)}
+    if numbers := [int(host[1:]) for host in named - set(topology.hosts) if re.fullmatch(r"h[0-9]{1,3}", host)]:
+        # A generated topology grows to hold them. Any other keeps its size, and placement names the host.
+        with suppress(InputError):
+            return load(hosts=max(len(topology.hosts), max(numbers) + 1))
+    return topology
+
+
 def _jobs(tables: list[JobTable], topology: Topology, file: Source, flags: Source) -> tuple[Job, ...]:
     source, where = _origin(flags, "placement", file, "jobs", "placement")
     with source.blame(*where):
@@ -139,22 +150,28 @@ def _jobs(tables: list[JobTable], topology: Topology, file: Source, flags: Sourc
     return tuple(jobs.values())
 
 
-def _background(table: BackgroundTable, index: int, topology: Topology, source: Source) -> Background:
-    with source.blame("background", index):
-        if table.source == table.target:
-            raise InputError(f"its source and its target are both {table.source!r}")
-        if table.kind == "ping" and (table.rate or table.segment):
-            raise InputError("a ping has no rate or segment")
-        place(topology, [(2, (table.source, table.target), table.rail)])
-    return Background(
-        name=table.name or f"{table.kind}{index + 1}",
-        kind=table.kind,
-        source=table.source,
-        target=table.target,
-        rail=table.rail,
-        rate_bps=table.rate,
-        segment_bytes=table.segment,
-    )
+def _background(tables: list[BackgroundTable], topology: Topology, source: Source) -> tuple[Background, ...]:
+    flows: dict[str, Background] = {}
+    for index, table in enumerate(tables):
+        name = table.name or f"{table.kind}{index + 1}"
+        with source.blame("background", index):
+            if name in flows:
+                raise InputError(f"two flows are called {name!r}")
+            if table.source == table.target:
+                raise InputError(f"its source and its target are both {table.source!r}")
+            if table.kind == "ping" and (table.rate or table.segment):
+                raise InputError("a ping has no rate or segment")
+            place(topology, [(2, (table.source, table.target), table.rail)])
+        flows[name] = Background(
+            name=name,
+            kind=table.kind,
+            source=table.source,
+            target=table.target,
+            rail=table.rail,
+            rate_bps=table.rate,
+            segment_bytes=table.segment,
+        )
+    return tuple(flows.values())
 
 
 def _costs(path: Path, jobs: tuple[Job, ...], topology: Topology) -> Costs:

@@ -65,7 +65,7 @@ def test_toml_as_windows_saves_it(tmp_path, encoding):
         ("[run]\nslow = nan", ["line 2", "finite"]),
         ('[[jobs]]\n[[jobs]]\nworkload = "vgg"', ["line 3", "Did you mean 'vgg16'"]),
         ('[[jobs]]\nname = "a"\n[[jobs]]\nname = "a"', ["line 4", "two jobs"]),
-        ('[[jobs]]\nplacement = ["h0", "h9"]', ["line 2", "unknown host 'h9'"]),
+        ('[[jobs]]\nplacement = ["h0", "x9"]', ["line 2", "unknown host 'x9'"]),
         ("[[jobs]]\nrail = 1", ["no rail 1"]),
         ('[[background]]\nsource = "h0"\ntarget = "h0"', ["line 1", "both"]),
         ('[[background]]\nsource = "h0"\ntarget = "s0"', ["unknown host 's0'"]),
@@ -94,3 +94,8 @@ def test_bad_policy_files(tmp_path, text, message):
     path.write_text(text)
     with pytest.raises(testbed.InputError, match=message):
         testbed.load_scenario(policies=[path])
+
+
+def test_a_generated_topology_grows_to_hold_the_hosts_that_are_named(tmp_path):
+    assert len(testbed.load_scenario(topology="leaf-spine", placement="h0,h4").topology.hosts) == 5
+    assert len(load(tmp_path, '[[background]]\nsource = "h5"\ntarget = "h6"').topology.hosts) == 7

@@ -76,6 +76,11 @@ class Replay:
     def now_s(self) -> float:
         return (self._clock - self._origin) / self._slow
 
+    @property
+    def timed_s(self) -> float:
+        """Since the first mark."""
+        return self.now_s - self._driver.timeline.marks_s[0]
+
     def start_compute(self, step: Compute) -> None:
         self.progress += 1
         self._computing, self._deadline = step, self._clock + step.seconds * self._slow

@@ -4,7 +4,7 @@ import bisect
 import heapq
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,6 +12,7 @@ from testbed.errors import InputError
 from testbed.model.fluid import Stream, share
 from testbed.model.routes import Route
 from testbed.queues.base import Queue, Seen
+from testbed.queues.fifo import Fifo
 
 _NOTHING_LEFT_S = 1e-12
 _MAX_TURNS = 1_000_000
@@ -25,15 +26,18 @@ class Connection:
     route: Callable[[], Route]
     mark: int | None = None
     position: int | None = None
+    among: int = 0
     sent_bytes: float = 0.0
     active_s: float = -math.inf
 
 
 class Fabric:
-    def __init__(self, queue: Queue, jobs: int) -> None:
+    def __init__(self, queues: Sequence[Queue]) -> None:
+        """The queue that decides for each job: all are one and the same, or FIFO."""
+        queue = next((queue for queue in queues if not isinstance(queue, Fifo)), queues[0])
         self.now_s = 0.0
-        self._queue = queue
-        self._jobs = jobs
+        self._queues = queues
+        self._idle_s = queue.idle_s
         self._thresholds = queue.thresholds_bytes
         self._period_s = queue.period_s
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
@@ -41,7 +45,6 @@ class Fabric:
         self._streams: dict[Stream, tuple[Connection, float, Callable[[], None]]] = {}
         self._endless = 0
         self._seen: dict[Connection, None] = {}
-        self._learnt = 0
         self._origin_s = math.inf
         self._turns = 0
         self._changed = False
@@ -50,6 +53,10 @@ class Fabric:
     def idle(self) -> bool:
         """True if nothing is left to happen, but for flows that never end."""
         return not self._timers and len(self._streams) == self._endless
+
+    @property
+    def timed_s(self) -> float:
+        return max(0.0, self.now_s - self._origin_s)
 
     def after(self, seconds: float, callback: Callable[[], None]) -> None:
         heapq.heappush(self._timers, (self.now_s + seconds, next(self._sequence), callback))
@@ -65,10 +72,12 @@ class Fabric:
         self._flow(connection, math.inf, lambda: None, most_bytes_per_s)
 
     def begin(self) -> None:
-        """The timed iterations begin. By now a watcher has ranked the connections that it has seen."""
-        self._origin_s, self._learnt = self.now_s, len(self._seen)
-        for position, connection in enumerate(self._seen):
-            connection.position = position
+        """The timed iterations begin. By now each port's watcher has ranked the connections that it has seen."""
+        self._origin_s = self.now_s
+        ports = {connection: connection.route().port_s_per_byte.keys() for connection in self._seen}
+        for connection, own in ports.items():
+            met = [other for other, theirs in ports.items() if not own.isdisjoint(theirs)]
+            connection.position, connection.among = met.index(connection), len(met)
         self._place_all()
 
     def reroute(self) -> None:
@@ -137,7 +146,7 @@ class Fabric:
         route = connection.route()
         stream = Stream(route, connection, size, most_bytes_per_s or route.timing(size)[1])
         self._seen.setdefault(connection)
-        if self._thresholds and self.now_s - connection.active_s > self._queue.idle_s:
+        if self._thresholds and self.now_s - connection.active_s > self._idle_s:
             connection.sent_bytes = 0.0
         self._streams[stream] = (connection, size, done)
         self._place(stream, connection)
@@ -147,15 +156,14 @@ class Fabric:
             self._place(stream, connection)
 
     def _place(self, stream: Stream, connection: Connection) -> None:
-        since_s = max(0.0, self.now_s - self._origin_s)
         seen = Seen(
             connection.position,
-            self._learnt,
+            connection.among,
             connection.job,
-            self._jobs,
+            len(self._queues),
             connection.mark,
             connection.sent_bytes,
-            since_s,
+            self.timed_s,
         )
-        stream.level, stream.group, stream.weight = self._queue.place(seen)
+        stream.level, stream.group, stream.weight = self._queues[connection.job].place(seen)
         self._changed = True

@@ -1,13 +1,14 @@
 """Plan and simulate a scenario's jobs under a policy."""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Sequence
+import statistics
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 from testbed.errors import InputError
-from testbed.model.routes import Route, Routes
+from testbed.model.crowding import waits_at_switch
+from testbed.model.routes import Routes
 from testbed.model.simulator import SimulatedJob, Simulation
 from testbed.queues import make_queue
 from testbed.queues.base import LEVELS, Queue
@@ -18,8 +19,7 @@ from testbed.schedulers.hints import lane_marks
 from testbed.schedulers.program import data_parallel
 from testbed.spec.limits import MAX_ITERATIONS
 from testbed.spec.scenario import Choice, Job, Policy, Scenario
-from testbed.spec.timeline import Timeline
-from testbed.spec.topology import Topology
+from testbed.spec.timeline import Timeline, trim_marks
 
 _CLEARLY_FASTER = 0.995
 
@@ -44,14 +44,33 @@ class Model:
 
     def forecast(self, policy: Policy, *, overhead_s: float = 0.0) -> list[Forecast]:
         """One for each job. `overhead_s` is a further start-up cost for every transfer."""
-        key = policy.scheduler.model_dump_json()
-        if key not in self._plans:
-            self._plans[key] = [self._best_plan(policy.scheduler, job) for job in range(len(self.situations))]
-        return self._simulate(self._plans[key], make_queue(policy.queue), overhead_s)
+        return self._simulate(self._plans_of(policy), make_queue(policy.queue), self.span_s, overhead_s)
+
+    @cached_property
+    def span_s(self) -> float:
+        """The least time for which every policy is timed, so that all of them meet the whole of a schedule.
+
+        The last state of the links lasts as long as the one before it.
+        """
+        times_s = sorted({0.0, *(change.at_s for change in self.scenario.topology.schedule)})
+        if len(times_s) == 1:
+            return 0.0
+        own_s = [
+            forecast.timeline.marks_s[-1] - forecast.timeline.marks_s[0]
+            for policy in self.scenario.policies
+            for forecast in self._simulate(self._plans_of(policy), make_queue(policy.queue))
+        ]
+        return max(2 * times_s[-1] - times_s[-2], *own_s) * (1 - 1e-9)
 
     def alone(self, job: int) -> "Model":
         """Of this job, without any other traffic."""
         return Model(self.scenario.model_copy(update={"jobs": (self.scenario.jobs[job],), "background": ()}))
+
+    def _plans_of(self, policy: Policy) -> list[Plan]:
+        key = policy.scheduler.model_dump_json()
+        if key not in self._plans:
+            self._plans[key] = [self._best_plan(policy.scheduler, job) for job in range(len(self.situations))]
+        return self._plans[key]
 
     def _best_plan(self, scheduler: Choice, job: int) -> Plan:
         best, *others = candidate_plans(scheduler, self.situations[job])
@@ -63,68 +82,57 @@ class Model:
                     best, best_s = plan, plan_s
         return best
 
-    def _simulate(self, plans: Sequence[Plan], queue: Queue, overhead_s: float = 0.0) -> list[Forecast]:
+    def _simulate(
+        self, plans: Sequence[Plan], queue: Queue, span_s: float = 0.0, overhead_s: float = 0.0
+    ) -> list[Forecast]:
         scenario = self.scenario
-        # Where all iterations are alike one will do, after another only if the queue has to learn.
-        alike = scenario.steady and not queue.period_s
-        learns = queue.watches and (len(plans[0].lanes) > 1 or bool(scenario.background))
-        warmup = int(learns or bool(queue.thresholds_bytes)) if alike else scenario.run.warmup
-        ending = _Ending(len(plans))
+        warmup, iterations = scenario.run.warmup, scenario.run.iterations
+        if scenario.steady:  # one iteration will do, after another only if the queue has to learn
+            warmup = int((queue.watches and len(plans[0].lanes) > 1) or bool(queue.thresholds_bytes))
+            iterations = 1 + plans[0].lead_in
+        ending = _Ending(len(plans), lambda: simulation.fabric.timed_s >= span_s)
         jobs = []
         for number, (plan, routes) in enumerate(zip(plans, self.routes, strict=True)):
-            iterations = 1 + plan.lead_in if alike else scenario.run.iterations
             program = partial(data_parallel, warmup=warmup, iterations=iterations)
             keep_going = partial(ending.keep_going, number)
             programs = {rank: program(plan, rank, keep_going=keep_going) for rank in _distinct_ranks(plan)}
             jobs.append(SimulatedJob(plan, routes, programs, lane_marks(plan, queue.hint, LEVELS)))
-        deciding = queue if self._at_bottleneck(queue) else Fifo()
-        simulation = Simulation(scenario.topology, deciding, jobs, scenario.background, overhead_s=overhead_s)
-        forecasts = []
-        for job, timelines in zip(jobs, simulation.run(), strict=True):
-            workers = [timelines[rank] for rank in job.plan.workers if rank in timelines]
-            times_s = iteration_times_s(workers)
-            forecasts.append(Forecast(job.plan, job.marks, workers[0], sum(times_s) / len(times_s)))
-        return forecasts
-
-    def full_speed_routes(self, topology: Topology) -> list[Route]:
-        """On these links, each job's ring and each bulk flow of the background."""
-        flows = [flow for flow in self.scenario.background if flow.kind == "bulk"]
-        return [Routes(topology, job.hosts, job.rail).ring() for job in self.scenario.jobs] + [
-            Routes(topology, (flow.source, flow.target), flow.rail).of("push", (0, 1)) for flow in flows
+        simulation: Simulation = Simulation(
+            scenario.topology, self._deciding(queue), jobs, scenario.background, overhead_s=overhead_s
+        )
+        workers = [
+            [timelines[rank] for rank in job.plan.workers if rank in timelines]
+            for job, timelines in zip(jobs, simulation.run(), strict=True)
+        ]
+        trim_marks(workers, iterations, span_s)
+        return [
+            Forecast(job.plan, job.marks, timelines[0], statistics.fmean(iteration_times_s(timelines)))
+            for job, timelines in zip(jobs, workers, strict=True)
         ]
 
-    def queues_at_switches(self) -> bool:
-        """True if, with every sender at its own link's rate, packets would pile up at a switch."""
-        for _, topology in self.scenario.topology.phases:
-            at_hosts = {port.name for port in topology.ports if port.node in topology.hosts}
-            routes = self.full_speed_routes(topology)
-            crowding: defaultdict[str, float] = defaultdict(float)
-            for route in routes:
-                own_s = max(seconds for port, seconds in route.port_s_per_byte.items() if port in at_hosts)
-                for port, seconds in route.port_s_per_byte.items():
-                    crowding[port] += seconds / own_s
-            most_at_hosts = max(load for port, load in crowding.items() if port in at_hosts)
-            if max(crowding.values()) > 1.001 * most_at_hosts:
-                return True
-        return False
-
-    def _at_bottleneck(self, queue: Queue) -> bool:
-        """A queue decides nothing where no packets wait."""
-        return queue.at == "both" or (queue.at == "switches") == self.queues_at_switches()
+    def _deciding(self, queue: Queue) -> list[Queue]:
+        """For each job and flow. A queue decides nothing where its packets do not wait."""
+        if queue.at == "both":
+            return [queue] * (len(self.scenario.jobs) + len(self.scenario.background))
+        return [queue if (queue.at == "switches") == waits else Fifo() for waits in waits_at_switch(self.scenario)]
 
 
 class _Ending:
-    """Jobs go on until all have been timed."""
+    """Jobs go on until all have been timed, for long enough."""
 
-    def __init__(self, jobs: int) -> None:
+    def __init__(self, jobs: int, long_enough: Callable[[], bool]) -> None:
         self._untimed = set(range(jobs))
+        self._long_enough = long_enough
         self._answers: dict[tuple[int, int], bool] = {}
 
     def keep_going(self, job: int, iteration: int) -> bool:
         if iteration > 5 * MAX_ITERATIONS:
-            raise InputError("one job would run thousands of iterations before another has been timed")
+            raise InputError(
+                f"a job would run over {5 * MAX_ITERATIONS:,} iterations before the other jobs, or the schedule, "
+                "have ended: use jobs of more similar length, fewer iterations or an earlier schedule"
+            )
         self._untimed.discard(job)
-        return self._answers.setdefault((job, iteration), bool(self._untimed))
+        return self._answers.setdefault((job, iteration), bool(self._untimed) or not self._long_enough())
 
 
 def _situation(job: Job, routes: Routes) -> Situation:

@@ -32,14 +32,14 @@ class Simulation:
     def __init__(
         self,
         topology: Topology,
-        queue: Queue,
+        queues: Sequence[Queue],
         jobs: Sequence[SimulatedJob],
         background: Sequence[Background] = (),
         *,
         overhead_s: float = 0.0,
     ) -> None:
-        """`overhead_s` is a further start-up cost for every transfer."""
-        self.fabric = Fabric(queue, len(jobs) + len(background))
+        """`queues` has one for each job and flow. `overhead_s` is a further start-up cost for every transfer."""
+        self.fabric = Fabric(queues)
         self.overhead_s = overhead_s
         self._topology = topology
         self._jobs = [_Job(self, number, job) for number, job in enumerate(jobs)]

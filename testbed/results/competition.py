@@ -1,4 +1,4 @@
-"""Judge how jobs fare that share a network. A job's slowdown is its time over its predicted time alone."""
+"""Judge how jobs fare that share a network. A job's slowdown is its time over its time alone, under overlap."""
 
 import statistics
 from collections.abc import Iterator, Mapping, Sequence

@@ -84,7 +84,7 @@ class JobPrediction(Record):
     name: str
     predicted_ms: float
     alone_ms: float | None = None
-    """Predicted with the same policy, and no other job or traffic. None if there is none anyway."""
+    """Predicted under `overlap`, with no other job or traffic. None if there is none anyway."""
 
 
 class PolicyPrediction(Record):

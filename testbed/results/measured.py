@@ -31,13 +31,13 @@ def summarise(prediction: Prediction, runs: Sequence[Run]) -> tuple[str, tuple[P
     scenario = prediction.scenario
     base = Cast(scenario.policies).baseline or scenario.policies[0].name
     own = {policy.name: [run for run in runs if run.policy == policy.name] for policy in scenario.policies}
-    base_ms = estimate(_repeats(scenario, own[base])).value if own[base] else None
+    base_ms = estimate(repeat_times(scenario, own[base])).value if own[base] else None
     policies = tuple(_policy(scenario, policy, own[policy.name], base_ms) for policy in prediction.policies)
     trusted = [policy for policy in policies if policy.trusted]
     verdict = judge(
         scenario,
         policies,
-        {policy.name: estimate(_repeats(scenario, policy.runs)) for policy in trusted},
+        {policy.name: estimate(repeat_times(scenario, policy.runs)) for policy in trusted},
         {policy.name: [job.slowdown or 0.0 for job in policy.jobs] for policy in trusted},
         buckets=prediction.workload.buckets,
         repeats=scenario.run.repeats,
@@ -72,7 +72,7 @@ def _policy(
 def _job(scenario: Scenario, predicted: JobPrediction, runs: Sequence[Run], number: int) -> JobResult:
     if not runs:
         return JobResult(**dict(predicted), iteration_ms=None, updates_per_s=None)
-    iteration_ms = interval(_repeats(scenario, runs, number))
+    iteration_ms = interval(repeat_times(scenario, runs, number))
     return JobResult(
         **dict(predicted),
         iteration_ms=iteration_ms,
@@ -99,5 +99,5 @@ def _port(repeats: Sequence[PortLoad]) -> PortLoad:
     )
 
 
-def _repeats(scenario: Scenario, runs: Sequence[Run], job: int = 0) -> list[tuple[float, ...]]:
+def repeat_times(scenario: Scenario, runs: Sequence[Run], job: int = 0) -> list[tuple[float, ...]]:
     return [run.jobs[job].iterations_ms if scenario.steady else (summary_ms(run.jobs[job], False),) for run in runs]

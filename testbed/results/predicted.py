@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from testbed.model import closed_form
+from testbed.model.crowding import waits_at_switch
 from testbed.model.predict import Model
 from testbed.queues import QUEUES
 from testbed.results.competition import fairness
@@ -11,7 +12,9 @@ from testbed.results.statistics import Estimate
 from testbed.results.verdict import judge
 from testbed.spec.buckets import DDP_BUCKETS, cut, describe
 from testbed.spec.packets import all_states, may_drop
-from testbed.spec.scenario import Policy, Scenario
+from testbed.spec.scenario import Choice, Policy, Scenario
+
+_OVERLAP = Policy(name="overlap", role="baseline", scheduler=Choice(name="overlap"), queue=Choice(name="fifo"))
 
 
 def predict(scenario: Scenario) -> Prediction:
@@ -19,7 +22,13 @@ def predict(scenario: Scenario) -> Prediction:
     model = Model(scenario)
     ddp_jobs = tuple(each.model_copy(update={"buckets": DDP_BUCKETS}) for each in scenario.jobs)
     ddp_model = Model(scenario.model_copy(update={"jobs": ddp_jobs}))
-    policies = tuple(_policy(policy, model, ddp_model) for policy in scenario.policies)
+    # One yardstick for all policies, or a policy that is slow alone would seem to share well.
+    shared = len(scenario.jobs) > 1 or scenario.background
+    alone_ms = [
+        1000 * model.alone(number).forecast(_OVERLAP)[0].iteration_s if shared else None
+        for number in range(len(scenario.jobs))
+    ]
+    policies = tuple(_policy(policy, model, ddp_model, alone_ms) for policy in scenario.policies)
     workload, seconds_per_byte = job.workload, model.situations[0].seconds_per_byte
     buckets = cut(workload.layers, job.buckets)
     summary = WorkloadSummary(
@@ -47,13 +56,11 @@ def predict(scenario: Scenario) -> Prediction:
     )
 
 
-def _policy(policy: Policy, model: Model, ddp_model: Model) -> PolicyPrediction:
+def _policy(policy: Policy, model: Model, ddp_model: Model, alone_ms: Sequence[float | None]) -> PolicyPrediction:
     scenario, forecasts = model.scenario, model.forecast(policy)
     jobs = []
-    for number, (job, forecast) in enumerate(zip(scenario.jobs, forecasts, strict=True)):
-        shared = len(scenario.jobs) > 1 or scenario.background
-        alone_ms = 1000 * model.alone(number).forecast(policy)[0].iteration_s if shared else None
-        jobs.append(JobPrediction(name=job.name, predicted_ms=1000 * forecast.iteration_s, alone_ms=alone_ms))
+    for job, forecast, own_ms in zip(scenario.jobs, forecasts, alone_ms, strict=True):
+        jobs.append(JobPrediction(name=job.name, predicted_ms=1000 * forecast.iteration_s, alone_ms=own_ms))
     plan = forecasts[0].plan
     return PolicyPrediction(
         name=policy.name,
@@ -82,3 +89,5 @@ def _assumptions(scenario: Scenario, policy: Policy, lanes: int) -> Iterator[str
         yield "loss, jitter and the size of buffers are left out, so the real times can be much longer"
     if lanes > 1 or len(scenario.jobs) > 1 or scenario.background:
         yield QUEUES[policy.queue.name].idealised
+    if policy.queue.name == "fifo" and scenario.background and any(waits_at_switch(scenario)):
+        yield "a bulk flow gets no more of a switch's FIFO than a ring does, where really it can take far more"

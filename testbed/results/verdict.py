@@ -129,7 +129,9 @@ def _judge(
     low, high = share_interval(baseline, own, rival) or (None, None)
     outcome: Outcome = "supported" if part > 0.5 else "refuted"
     reason = None
-    if low is None or high is None or low <= 0.5 <= high:
+    if low is None or high is None:
+        outcome, reason = "inconclusive", "there are too few repeats to bound its share"
+    elif low <= 0.5 <= high:
         outcome, reason = "inconclusive", "its interval spans one half"
     serial = times.get(cast.serial or "")
     handoff = times.get(cast.over_fifo(policy.scheduler) or "")

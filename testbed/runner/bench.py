@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from testbed.errors import InputError, RunError
 from testbed.model.fit import fit
 from testbed.results.format import BenchResult, BenchRow, Status
+from testbed.results.measured import repeat_times
 from testbed.results.statistics import interval
 from testbed.results.store import ResultFolder
 from testbed.runner.lock import machine_lock
@@ -20,10 +21,10 @@ from testbed.spec.scenario import Choice, Policy, Scenario
 from testbed.spec.units import format_size
 from testbed.spec.workload import Layer, Workload
 
-# Nothing hides the emulator's cost here, and the figures are meant to be reused.
-_COLLECTIVE_COST = 0.025
-# torch copies an all-gather's result while the links idle, which takes this share of the time.
-_ALL_GATHER_CAPACITY_USED = 0.009
+# Nothing hides the emulator's cost here, and the figures are meant to be reused. torch also copies an all-gather's
+# result while the links idle, for about the share of the time that the links use of the machine's capacity.
+_STRAIN = {"collective_cost": 0.025}
+_ALL_GATHER_STRAIN = {"collective_cost": 0.012, "capacity_used": 0.006}
 
 
 def bench(
@@ -33,13 +34,8 @@ def bench(
     if len(scenario.jobs) > 1:
         raise InputError(f"bench times one job, and the scenario {scenario.name!r} has {len(scenario.jobs)}")
     workers, free = len(scenario.jobs[0].ranks), free_memory_bytes()
-    capacity = _ALL_GATHER_CAPACITY_USED if collective == "all-gather" else None
-    scalers = [
-        Scaler(
-            _for_size(scenario, collective, size), free, collective_cost=_COLLECTIVE_COST, capacity_used=capacity
-        )
-        for size in sizes
-    ]
+    strain = _ALL_GATHER_STRAIN if collective == "all-gather" else _STRAIN
+    scalers = [Scaler(_for_size(scenario, collective, size), free, **strain) for size in sizes]
     for scaler in scalers:
         scaler.check(scaler.choose(IDEAL_MACHINE), IDEAL_MACHINE)
     rows: list[BenchRow] = []
@@ -99,7 +95,7 @@ def _for_size(scenario: Scenario, collective: Collective, size: int) -> Scenario
 def _row(scaler: Scaler, session: Session, collective: Collective) -> BenchRow:
     job, ((forecast,),) = scaler.scenario.jobs[0], scaler.forecasts.values()
     size = job.workload.bytes
-    times = interval([run.jobs[0].iterations_ms for run in session.runs])
+    times = interval(repeat_times(scaler.scenario, session.runs))
     algbw, busbw = bandwidths_gbit(collective, len(job.ranks), size, times.median / 1000)
     doubts = tuple(f"repeat {run.repeat}: {doubt}" for run in session.runs for doubt in run.doubts)
     return BenchRow(

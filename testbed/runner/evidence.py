@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from testbed.model.predict import iteration_times_s
 from testbed.model.routes import connections, payload_share
-from testbed.queues import QUEUES
+from testbed.queues import make_queue
 from testbed.results.format import Calibration, Evidence
 from testbed.runner import strain
 from testbed.runner.trial import RankReport, Trial, TrialJob, TrialReport
@@ -51,7 +51,7 @@ def gather(
     ranks = [rank for job in report.jobs for rank in job]
     busy = report.cpu.busy or [0.0]
     counted = _count_bytes(scenario.topology, trial, report)
-    real_run_s = max(job.real_iteration_s for job in jobs) * (trial.warmup + trial.iterations)
+    real_run_s = max(step.end_s for step in ranks[0].timeline.computes) * trial.scaling.slow
     return Evidence(
         cpu_busy=statistics.mean(busy),
         cpu_saturated=statistics.mean(share > SATURATED for share in busy),
@@ -136,7 +136,7 @@ def _count_bytes(topology: Topology, trial: Trial, report: TrialReport) -> _Byte
             low.append(port.final.sent_bytes / expected)
             high.append(port.final.sent_bytes / (expected + allowance[name]))
             extra_s.append((port.final.sent_bytes - expected) * 8 / port.final.rate_bps)
-        queue = QUEUES[trial.queue.name].model_validate(trial.queue.settings)
+        queue = make_queue(trial.queue)
         if queue.watches and queue.at in (
             "both",
             "hosts" if name.rpartition("/")[0] in topology.hosts else "switches",

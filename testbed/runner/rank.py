@@ -4,7 +4,6 @@ import os
 import socket
 import threading
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 import torch.distributed as dist
@@ -36,9 +35,12 @@ def run(member: Member, *, job: int, rank: int, namespace: str, address: str) ->
         channel.send("paused")
         resuming.start()
 
-    keep_going = partial(_keep_going, member.folder, job, len(trial.jobs))
+    def keep_going(iteration: int) -> bool:
+        alone = len(trial.jobs) == 1 and not trial.span_s
+        return not alone and _agree(member.folder, job, len(trial.jobs), iteration, replay.timed_s >= trial.span_s)
+
     program = data_parallel(plan, rank, warmup=trial.warmup, iterations=trial.iterations, keep_going=keep_going)
-    replay = Replay(program, plan.start(rank), lanes, buffers, slow=trial.scaling.slow, on_pause=pause)
+    replay: Replay = Replay(program, plan.start(rank), lanes, buffers, slow=trial.scaling.slow, on_pause=pause)
     member.progress = lambda: replay.progress
     resuming = threading.Thread(target=lambda: replay.resume(channel.receive()["at"]), daemon=True)
     channel.send("ready")
@@ -58,14 +60,13 @@ def run(member: Member, *, job: int, rank: int, namespace: str, address: str) ->
     member.report(report)
 
 
-def _keep_going(folder: Path, job: int, jobs: int, iteration: int) -> bool:
-    """True until every job has been timed. The first of a job's ranks to ask decides for all of them."""
-    if jobs == 1:
-        return False
+def _agree(folder: Path, job: int, jobs: int, iteration: int, long_enough: bool) -> bool:
+    """Go on until every job has been timed. The first of a job's ranks to ask decides for all of them."""
     (folder / f"timed{job}").touch()
     answer = folder / f"answer{job}-{iteration}"
+    stop = long_enough and all((folder / f"timed{other}").exists() for other in range(jobs))
     with suppress(FileExistsError):
-        answer.symlink_to("stop" if all((folder / f"timed{other}").exists() for other in range(jobs)) else "go")
+        answer.symlink_to("stop" if stop else "go")
     return answer.readlink().name == "go"
 
 

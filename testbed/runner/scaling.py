@@ -20,6 +20,7 @@ _CAPACITY_USED_BY_PACKETS = 0.25
 _COLLECTIVE_COST = 0.04
 _COLLECTIVES_BUSY = 0.3
 _PACKET_GRAIN = 0.02
+_SMALL_PACKET_BYTES = 20_000  # below this, the ACK for each packet takes a noticeable share of a ring's links
 _PING_COST = 0.025
 _SHORTEST_ITERATION_S = 0.25
 _LONGEST_ITERATION_S = 2.0
@@ -50,8 +51,9 @@ class Scaler:
         self.forecasts = {policy.name: self._model.forecast(policy) for policy in scenario.policies}
         """For each policy, those of its jobs."""
         self._all = [forecast for forecasts in self.forecasts.values() for forecast in forecasts]
+        self.span_s = self._model.span_s
         self._fastest_s = min(forecast.iteration_s for forecast in self._all)
-        self.load = strain.Load(self._model, [forecast.plan for forecast in self._all])
+        self.load = strain.Load(scenario, [forecast.plan for forecast in self._all])
 
     def choose(self, calibration: Calibration) -> Scaling:
         """The quickest scaling that the machine carries, within what the user fixed."""
@@ -113,7 +115,9 @@ class Scaler:
         run, plan = self.scenario.run, self.forecasts[policy][0].plan
         iterations = run.warmup + plan.lead_in + run.iterations
         start_s = self._ranks() * (0.08 + 0.007 * len(plan.lanes))
-        return start_s + iterations * self.iteration_s(policy, scaling, calibration)
+        return start_s + max(
+            iterations * self.iteration_s(policy, scaling, calibration), self.span_s * scaling.slow
+        )
 
     def iteration_s(self, policy: str, scaling: Scaling, calibration: Calibration) -> float:
         """Of the slowest job in real time, also if the machine and not the network is the bottleneck."""
@@ -140,8 +144,10 @@ class Scaler:
         grain = max(
             strain.packet_grain(self.scenario, scaling, largest, each.plan, each.iteration_s) for each in self._all
         )
-        # Slowing helps the grain only by allowing less thinning.
-        if grain > _PACKET_GRAIN and self._thinned(limits.MAX_SCALE, calibration).thin < scaling.thin:
+        # Slowing helps these only by allowing less thinning.
+        if (grain > _PACKET_GRAIN or largest < _SMALL_PACKET_BYTES) and self._thinned(
+            limits.MAX_SCALE, calibration
+        ).thin < scaling.thin:
             return False
         cost_s = calibration.collective_s / scaling.slow
         for forecasts in self.forecasts.values():

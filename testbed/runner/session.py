@@ -16,6 +16,7 @@ from testbed.runner.scaling import Scaler
 from testbed.runner.trial import Trial, TrialJob
 from testbed.spec.scaling import Scaling
 from testbed.spec.scenario import Policy, Scenario
+from testbed.spec.timeline import trim_marks
 from testbed.spec.units import format_duration, format_rate
 
 MAX_RESCALINGS = 2
@@ -129,6 +130,7 @@ class Session:
             largest_packet_bytes=self._scaler.largest_packet_bytes(self.scaling),
             warmup=scenario.run.warmup,
             iterations=scenario.run.iterations,
+            span_s=self._scaler.span_s,
             seed=self._random.randrange(2**31),
             stall_s=self._stall_s(policy, jobs),
         )
@@ -136,6 +138,11 @@ class Session:
             report = self._lab.run(trial)
         except RunError as error:
             raise RunError(f"{policy.name}, repeat {repeat}: {error}") from None
+        workers = [
+            [ranks[rank].timeline for rank in job.plan.workers]
+            for job, ranks in zip(jobs, report.jobs, strict=True)
+        ]
+        trim_marks(workers, trial.iterations, trial.span_s)
         evidence, doubts = trust.check(scenario, trial, report, self._scaler.load, self._calibration)
         self.tcp = report.tcp
         for job, ranks in zip(jobs, report.jobs, strict=True):

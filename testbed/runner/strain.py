@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from testbed.model.predict import Model
+from testbed.model.crowding import senders, waits_at_switch
 from testbed.model.routes import Routes
 from testbed.results.format import Calibration
 from testbed.schedulers.base import Plan
@@ -18,16 +18,11 @@ _LANES_AHEAD = 3
 class Load:
     """What a scenario asks of the machine, whatever the scaling."""
 
-    def __init__(self, model: Model, plans: Sequence[Plan]) -> None:
-        scenario = model.scenario
-        phases = [model.full_speed_routes(topology) for _, topology in scenario.topology.phases]
-        senders = [len(job.ranks) for job in scenario.jobs] + [1] * len(scenario.background)
+    def __init__(self, scenario: Scenario, plans: Sequence[Plan]) -> None:
+        phases = [senders(scenario, topology) for _, topology in scenario.topology.phases]
         self.bytes_per_s = max(
-            sum(
-                count * route.payload / route.seconds_per_byte
-                for count, route in zip(senders, routes, strict=False)
-            )
-            for routes in phases
+            sum(count * route.payload * min(1 / route.seconds_per_byte, most) for route, count, most in found)
+            for found in phases
         )
         """What all senders together send at full speed."""
         pings = [flow for flow in scenario.background if flow.kind == "ping"]
@@ -35,14 +30,16 @@ class Load:
             Routes(scenario.topology, (ping.source, ping.target), ping.rail).ring().round_trip_s for ping in pings
         ]
         self._ping_s = min(filter(None, trips_s), default=math.inf)
-        competing = len(phases[0]) > 1 or any(len(plan.lanes) > 1 for plan in plans)
+        competing = sum(sender.most_bytes_per_s > 0 for sender in phases[0]) > 1 or any(
+            len(plan.lanes) > 1 for plan in plans
+        )
         self.why_not_thin: str | None = None
         """What thinning would change. Packets and windows do not shrink with it."""
         if may_drop(scenario.topology):
             self.why_not_thin = "loss and buffers"
-        elif any(route.window_limited for routes in phases for route in routes):
+        elif any(sender.route.window_limited for found in phases for sender in found):
             self.why_not_thin = "a delay at which gloo's window is the limit"
-        elif competing and model.queues_at_switches():
+        elif competing and any(waits_at_switch(scenario)):
             self.why_not_thin = "connections that compete at a switch"
 
     def capacity_used(self, scaling: Scaling, calibration: Calibration) -> float:

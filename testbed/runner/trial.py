@@ -27,6 +27,8 @@ class Trial(Record):
     largest_packet_bytes: int = MAX_PACKET_BYTES
     warmup: int = 1
     iterations: int = 1
+    span_s: float = 0.0
+    """Jobs run more iterations until they have been timed for this long, in scenario time."""
     seed: int = 0
     stall_s: float
     """The deadline: this much real time without progress on any rank is a hang."""

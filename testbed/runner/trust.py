@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from testbed.queues import QUEUES
+from testbed.queues import make_queue
 from testbed.results.format import Calibration, Evidence
 from testbed.runner.evidence import gather
 from testbed.runner.strain import Load
@@ -48,6 +48,11 @@ def check(
     ]
     if load.why_not_thin and trial.scaling.thin > 1:
         doubts.append(Doubt(f"thinning changes the physics of {load.why_not_thin}: use --thin 1", "fault"))
+    if trial.tcp.congestion_control != "reno" and trial.scaling.slow != 1 and may_drop(scenario.topology):
+        text = (
+            f"{trial.tcp.congestion_control} recovers from drops by the real clock, which --slow does not stretch"
+        )
+        doubts.append(Doubt(f"{text}: use reno, or rates that run with --slow 1", "fault"))
     return seen, doubts
 
 
@@ -80,8 +85,10 @@ def _counter_doubts(seen: Evidence, topology: Topology, trial: Trial) -> Iterato
     if seen.unranked > MAX_UNRANKED:
         yield Doubt(f"{seen.unranked:.0%} of a port's data bypassed its flow classes", "load")
     # Where drops are part of the scenario, so are the bytes that are sent again.
-    if not (may_drop(topology) or QUEUES[trial.queue.name].drops_by_design):
-        if seen.bytes_high > MAX_BYTES:
+    queue = make_queue(trial.queue)
+    if not (may_drop(topology) or queue.drops_by_design):
+        # A flow that changes class overtakes its own packets, and TCP sends some again.
+        if seen.bytes_high > MAX_BYTES and not (queue.period_s or queue.thresholds_bytes):
             yield Doubt(f"a port counted {seen.bytes_high:.0%} of the expected bytes", "load")
         if seen.drops:
             yield Doubt(f"the queues dropped {seen.drops} packets", "load")

@@ -50,8 +50,8 @@ def data_parallel(
     An iteration is timed from the end of one forward pass to the end of the next. Without a barrier that
     is the only moment at which no transfer is in flight, so the program ends with a forward pass.
 
-    After its timed iterations it goes on while `keep_going(iteration)`, which must give every rank the same
-    answer. A job that stopped early would leave the links to its competitors.
+    After these iterations it runs and marks more while `keep_going(iteration)`, which must give every rank the
+    same answer. A job that stopped early would leave the links to its competitors.
     """
     buckets = plan.buckets if plan.roles[rank] == "worker" else ()
     first_timed = warmup + plan.lead_in
@@ -63,9 +63,9 @@ def data_parallel(
             # The very first pass has no transfer to overlap, and is never timed.
             yield Compute(iteration, "forward", index, bucket.forward_s if iteration else 0.0)
         yield Announce("phase-end", iteration, "forward")
-        if iteration == 1:
+        if iteration == max(1, warmup):
             yield Pause()
-        if first_timed <= iteration <= last:
+        if iteration >= first_timed:
             yield Mark()
         if iteration >= last and not keep_going(iteration):
             return

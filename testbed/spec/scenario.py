@@ -6,6 +6,7 @@ from pydantic import Field, JsonValue
 
 from testbed.spec.base import Record
 from testbed.spec.costs import Costs
+from testbed.spec.packets import may_drop
 from testbed.spec.topology import Topology
 from testbed.spec.workload import Workload
 
@@ -92,4 +93,5 @@ class Scenario(Record):
     @property
     def steady(self) -> bool:
         """True if all iterations are alike but for noise, so that their median stands for them."""
-        return len(self.jobs) == 1 and not self.topology.schedule
+        alone = len(self.jobs) == 1 and not self.background
+        return alone and not self.topology.schedule and not may_drop(self.topology)

@@ -96,7 +96,7 @@ def test_links_change_while_the_job_runs(tmp_path):
     (policy,) = compare(tmp_path, text).policies
     times_ms = policy.runs[0].jobs[0].iterations_ms
     assert times_ms[-1] > 1.2e6 * 8 / 40e3 > times_ms[0] - 100
-    assert policy.iteration_ms.median == pytest.approx(sum(times_ms) / 4)
+    assert policy.iteration_ms.median == pytest.approx(sum(times_ms) / len(times_ms))
     assert {tree.rate_bps for tree in policy.runs[0].queues.values()} == {40e6}
     assert faults(policy) == []
 

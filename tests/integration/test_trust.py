@@ -6,7 +6,6 @@ import sys
 import pytest
 
 import testbed
-from testbed.model.predict import Model
 from testbed.results.format import Calibration
 from testbed.runner import trust
 from testbed.runner.lab import Lab
@@ -74,7 +73,7 @@ def doubts(real, path=None, value=None, calibration=MACHINE):
         for key in path[:-1]:
             node = node[key]
         node[path[-1]] = value(node[path[-1]]) if callable(value) else value
-    load = Load(Model(scenario), [trial.jobs[0].plan])
+    load = Load(scenario, [trial.jobs[0].plan])
     found = trust.check(scenario, trial, TrialReport.model_validate(data), load, calibration)[1]
     return " | ".join(doubt.text for doubt in found)
 

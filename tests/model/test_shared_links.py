@@ -58,9 +58,41 @@ def test_a_queue_decides_only_where_packets_wait(tmp_path, at, decides):
     assert found["placed"].predicted_ms == pytest.approx(100 + (10 if decides else 20) * MS_PER_MB)
 
 
-def test_a_schedule_counts_from_the_first_timed_iteration(tmp_path):
+@pytest.mark.parametrize("warmup", [1, 4])
+def test_a_schedule_counts_from_the_first_timed_iteration(tmp_path, warmup):
     text = f'{JOB}workers = 2\n[[topology.schedule]]\nat = "200ms"\nrate = "500mbit"\n[run]\niterations = 2'
-    assert predict(tmp_path, text)["serial"].predicted_ms == pytest.approx(100 + 15 * MS_PER_MB)
+    found = predict(tmp_path, f"{text}\nwarmup = {warmup}")
+    assert found["serial"].predicted_ms == pytest.approx(100 + 15 * MS_PER_MB)
+
+
+def test_every_policy_meets_the_whole_schedule(tmp_path):
+    text = f'{JOB}workers = 2\n[[topology.schedule]]\nat = "10s"\nrate = "100mbit"\n[run]\niterations = 1'
+    # Ten seconds at each rate.
+    iterations = 10_000 / (100 + 10 * MS_PER_MB) + 10_000 / (100 + 100 * MS_PER_MB)
+    assert predict(tmp_path, text)["serial"].predicted_ms == pytest.approx(20_000 / iterations, rel=0.02)
+
+
+def test_a_fast_job_is_timed_for_as_long_as_a_slow_one(tmp_path):
+    (tmp_path / "slow.csv").write_text("layer,bytes,forward_ms,backward_ms\nall,100000000,0,1000")
+    jobs = f'[[jobs]]\nworkload = "slow.csv"\nplacement = ["h0", "h1"]\n{JOB}placement = ["h0", "h1"]'
+    fast = predict(tmp_path, jobs, "job-priority")["job-priority"].jobs[1]
+    assert fast.predicted_ms > 1.4 * fast.alone_ms
+
+
+def test_all_policies_are_held_to_one_time_alone(tmp_path):
+    path = write_scenario(tmp_path, f"{JOB}{JOB}", [10_000_000] * 4)
+    prediction = testbed.predict(path, policies=["overlap", "serial"], rate="1gbit")
+    assert "more than under overlap" in prediction.verdict.sentences[1]
+
+
+def test_flows_elsewhere_change_nothing(tmp_path):
+    (policy := tmp_path / "hosts.toml").write_text('scheduler = "lanes"\n[queue]\nname = "newest"\nat = "hosts"')
+    flows = "".join(f'[[background]]\nsource = "h{host}"\ntarget = "h6"\n' for host in (4, 5))
+    times = [
+        testbed.predict(write_scenario(tmp_path, text, [4_500_000] * 8), policies=[policy], rate="500mbit")
+        for text in (JOB, JOB + flows)
+    ]
+    assert times[1].policies[0].predicted_ms == pytest.approx(times[0].policies[0].predicted_ms)
 
 
 def test_hints_and_bytes_sent_order_the_lanes():

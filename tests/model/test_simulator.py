@@ -111,7 +111,7 @@ def on_two_ranks(toy, program):
     model = Model(scenario)
     plan = model.forecast(policy_of(toy))[0].plan
     job = SimulatedJob(plan, model.routes[0], {rank: program(plan, rank) for rank in (0, 1)})
-    return Simulation(scenario.topology, Fifo(), [job]).run()[0]
+    return Simulation(scenario.topology, [Fifo()], [job]).run()[0]
 
 
 def test_a_program_can_wait_for_a_message_of_its_own():

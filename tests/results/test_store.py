@@ -24,9 +24,10 @@ def test_format_1_results_open_whole(path):
     assert holds(json.loads(path.read_text()), json.loads(to_json(testbed.load_result(path))))
 
 
-def test_format_1_inputs_resolve_as_they_did():
-    stored = testbed.load_result(FORMAT_1 / "result.json")
-    assert testbed.load_scenario(FORMAT_1 / "scenario.toml") == stored.scenario
+@pytest.mark.parametrize(("scenario", "result"), [("scenario.toml", "result.json"), ("shared.toml", "shared.json")])
+def test_format_1_inputs_resolve_as_they_did(scenario, result):
+    stored = testbed.load_result(FORMAT_1 / result)
+    assert testbed.load_scenario(FORMAT_1 / scenario).model_dump() == stored.scenario.model_dump()
     assert named(stored)["overlap"].iteration_ms.median > 0
 
 

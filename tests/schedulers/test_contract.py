@@ -32,7 +32,7 @@ def test_every_byte_is_exchanged_after_its_gradient_and_before_its_next_use(name
     assert sum(bucket.layers for bucket in plan.buckets) == len(layers)
 
     programs = {rank: jittered(data_parallel(plan, rank, warmup=1, iterations=1), seed + rank) for rank in range(3)}
-    (timelines,) = Simulation(scenario.topology, Fifo(), [SimulatedJob(plan, model.routes[0], programs)]).run()
+    (timelines,) = Simulation(scenario.topology, [Fifo()], [SimulatedJob(plan, model.routes[0], programs)]).run()
     for timeline in timelines.values():
         computes = {(step.iteration, step.phase, step.bucket): step for step in timeline.computes}
         sent = defaultdict(int)
