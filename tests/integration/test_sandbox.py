@@ -59,7 +59,7 @@ def test_doctor_tries_each_feature():
 def test_doctor_names_the_remedy_for_a_missing_program(tmp_path):
     done = run("doctor", "--json", env={"PATH": str(tmp_path)})
     assert done.returncode == 2
-    (failed,) = [check for check in json.loads(done.stdout)["checks"] if not check["ok"]]
+    (failed,) = [check for check in json.loads(done.stdout)["checks"] if check["required"] and not check["ok"]]
     assert "Install bash" in failed["remedy"]
 
 
