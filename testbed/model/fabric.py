@@ -32,8 +32,12 @@ class Connection:
 
 
 class Fabric:
-    def __init__(self, queues: Sequence[Queue]) -> None:
-        """The queue that decides for each job: all are one and the same, or FIFO."""
+    def __init__(self, queues: Sequence[Queue], foreseen: int = 0) -> None:
+        """`queues` has the one that decides for each job: all are one and the same, or FIFO.
+
+        If the number of connections is `foreseen`, each is ranked on first sight, which saves a warm-up.
+        """
+        self._foreseen = foreseen
         queue = next((queue for queue in queues if not isinstance(queue, Fifo)), queues[0])
         self.now_s = 0.0
         self._queues = queues
@@ -145,7 +149,10 @@ class Fabric:
     ) -> None:
         route = connection.route()
         stream = Stream(route, connection, size, most_bytes_per_s or route.timing(size)[1])
-        self._seen.setdefault(connection)
+        if connection not in self._seen:
+            if self._foreseen:
+                connection.position, connection.among = min(len(self._seen), self._foreseen - 1), self._foreseen
+            self._seen[connection] = None
         if self._thresholds and self.now_s - connection.active_s > self._idle_s:
             connection.sent_bytes = 0.0
         self._streams[stream] = (connection, size, done)

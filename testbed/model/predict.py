@@ -87,8 +87,10 @@ class Model:
     ) -> list[Forecast]:
         scenario = self.scenario
         warmup, iterations = scenario.run.warmup, scenario.run.iterations
+        foreseen = 0
         if scenario.steady:  # one iteration will do, after another only if the queue has to learn
-            warmup = int((queue.watches and len(plans[0].lanes) > 1) or bool(queue.thresholds_bytes))
+            foreseen = len(plans[0].lanes) if len(_distinct_ranks(plans[0])) == 1 else 0
+            warmup = int((queue.watches and not foreseen) or bool(queue.thresholds_bytes))
             iterations = 1 + plans[0].lead_in
         ending = _Ending(len(plans), lambda: simulation.fabric.timed_s >= span_s)
         jobs = []
@@ -98,7 +100,12 @@ class Model:
             programs = {rank: program(plan, rank, keep_going=keep_going) for rank in _distinct_ranks(plan)}
             jobs.append(SimulatedJob(plan, routes, programs, lane_marks(plan, queue.hint, LEVELS)))
         simulation: Simulation = Simulation(
-            scenario.topology, self._deciding(queue), jobs, scenario.background, overhead_s=overhead_s
+            scenario.topology,
+            self._deciding(queue),
+            jobs,
+            scenario.background,
+            overhead_s=overhead_s,
+            foreseen=foreseen,
         )
         workers = [
             [timelines[rank] for rank in job.plan.workers if rank in timelines]

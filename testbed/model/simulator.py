@@ -37,9 +37,10 @@ class Simulation:
         background: Sequence[Background] = (),
         *,
         overhead_s: float = 0.0,
+        foreseen: int = 0,
     ) -> None:
         """`queues` has one for each job and flow. `overhead_s` is a further start-up cost for every transfer."""
-        self.fabric = Fabric(queues)
+        self.fabric = Fabric(queues, foreseen)
         self.overhead_s = overhead_s
         self._topology = topology
         self._jobs = [_Job(self, number, job) for number, job in enumerate(jobs)]
