@@ -33,8 +33,11 @@ _CHANGE_THE_SUBJECT = {"workload", "workers", "device_speed", "batch", "topology
 DEFAULT_WORKERS = 4
 
 
-def resolve(scenario: str | os.PathLike[str] | None, options: Mapping[str, Any]) -> Scenario:
-    """`options` are the flags by their Python names. One that is None is not set."""
+def resolve(scenario: str | os.PathLike[str] | None, options: Mapping[str, Any], *, swept: bool = False) -> Scenario:
+    """`options` are the flags by their Python names. One that is None is not set.
+
+    With `swept` it is one point of a sweep, so the file may have a [sweep] table.
+    """
     if isinstance(options.get("policies"), str | os.PathLike):
         options = {**options, "policies": [options["policies"]]}
     flag_source = Source({key: _plain(value) for key, value in options.items() if value is not None})
@@ -44,6 +47,8 @@ def resolve(scenario: str | os.PathLike[str] | None, options: Mapping[str, Any])
         raise InputError(f"{path} looks like a workload and not a scenario: give it as --workload")
     source = Source.read(path)
     file = source.parse(ScenarioFile)
+    if file.sweep is not None and not swept:
+        raise source.error("this is a sweep: run it with `testbed sweep`", "sweep")
 
     tables = [_job_table(table, flags) for table in file.jobs]
     topology = _topology(file, tables, source, flags)

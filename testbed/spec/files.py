@@ -97,6 +97,8 @@ class ScenarioFile(Record):
     topology: Annotated[TopologyTable, _short_for("preset")] = Field(default_factory=TopologyTable)
     tcp: TcpTable = Field(default_factory=TcpTable)
     run: RunTable = Field(default_factory=RunTable)
+    sweep: dict[str, Any] | None = None
+    """`testbed sweep` reads and checks it."""
 
     @field_validator("jobs", "background", mode="before")
     @classmethod
