@@ -16,13 +16,14 @@ from pydantic import ValidationError
 
 from testbed.errors import InputError, RunError
 from testbed.results.format import FORMAT, BenchResult, Prediction, Result
+from testbed.results.sweep_format import SweepResult
 from testbed.results.trace import trace
 from testbed.spec.timeline import Timeline
 
 RESULT = "result.json"
 _TIMELINES = "timelines"
 
-Stored = Result | Prediction | BenchResult
+Stored = Result | Prediction | BenchResult | SweepResult
 
 
 class ResultFolder:
@@ -127,6 +128,8 @@ def load(path: str | os.PathLike[str]) -> Stored:
     try:
         if data.get("kind") == "predict":
             return Prediction.model_validate(data)
+        if data.get("kind") == "sweep":
+            return SweepResult.model_validate({**data, "folder": str(file.parent)})
         kind = BenchResult if data.get("kind") == "bench" else Result
         return kind.model_validate({**data, "folder": str(file.parent)})
     except ValidationError as error:

@@ -1,0 +1,184 @@
+"""Format 1 of a sweep's result.json. docs/sweeps.md describes it.
+
+A *point* is one comparison. A *series* is the points that differ only in their rate or ratio. The *ratio* is
+compute over communication, (F + B) / C. A *speed-up* is another policy's iteration time over this one's.
+A stored sweep must open in every later release: add only fields with defaults, or add a migration.
+"""
+
+from typing import Literal
+
+from pydantic import Field, JsonValue
+
+from testbed.results.format import ClosedForms, Interval, Machine, Outcome, Status
+from testbed.spec.base import Record
+from testbed.spec.scaling import Scaling
+from testbed.spec.scenario import PolicyRole
+
+PointStatus = Literal["pending", "predicted", "measured", "failed"]
+ClaimOutcome = Literal["supported", "refuted", "inconclusive"]
+Basis = Literal["measured", "predicted"]
+
+
+class PointPolicy(Record):
+    """Only the fields called predicted are set until the point is measured."""
+
+    name: str
+    role: PolicyRole
+    knows: tuple[str, ...]
+    """Empty means model-blind."""
+    lossless: bool
+    predicted_ms: float
+    predicted_share: float | None = None
+    predicted_outcome: Outcome | None = None
+    iteration_ms: Interval | None = None
+    trusted: bool | None = None
+    doubts: tuple[str, ...] = ()
+    share: float | None = None
+    share_low: float | None = None
+    share_high: float | None = None
+    outcome: Outcome | None = None
+    """None for all but network policies."""
+
+
+class Point(Record):
+    id: str
+    series: str
+    """The name of its series."""
+    name: str
+    """For people: its series and its ratio."""
+    settings: dict[str, JsonValue]
+    """Its value on each axis, as the user wrote it, and the rate that its ratio needs."""
+    status: PointStatus
+    error: str | None = None
+    ratio: float
+    rate_bps: float
+    """Of the slowest link."""
+    compute_ms: float
+    transfer_ms: float
+    bounds: ClosedForms
+    """Predicted. No lossless policy can be faster than `optimal_by_layer_ms`."""
+    serial: str | None
+    baseline: str | None
+    rival: str | None
+    """These three name its policies. The rival is the fastest by measurement, or until then by prediction."""
+    policies: tuple[PointPolicy, ...]
+    trusted: bool | None = None
+    """True if all its policies are. None until it is measured."""
+    folder: str | None = None
+    """Of its full result, relative to the sweep's."""
+    machine: int | None = None
+    """A position in the sweep's `machines`."""
+    scaling: Scaling | None = None
+    wall_s: float | None = None
+
+
+class Curve(Record):
+    """Predictions at closely spaced ratios, in rising order. Every list has a value for each ratio."""
+
+    ratios: tuple[float, ...]
+    predicted_ms: dict[str, tuple[float, ...]]
+    """By policy."""
+    serial_ms: tuple[float, ...]
+    barrier_ms: tuple[float, ...]
+    optimal_ms: tuple[float, ...]
+    optimal_by_layer_ms: tuple[float, ...]
+
+
+class Series(Record):
+    name: str
+    settings: dict[str, JsonValue]
+    """Its value on each axis but the rate and the ratio."""
+    workload: str
+    estimated: bool
+    """True if the workload's compute times come from FLOP counts."""
+    workers: int
+    buckets: str
+    """The rule, such as default or 25MiB."""
+    topology: str
+    fingerprint: str
+    """Of its resolved scenario, so that a sweep is never resumed with files that have changed."""
+    curve: Curve | None = None
+    """None in a predicted sweep, whose points are its curve, and where the rate cannot be set."""
+
+
+class Finding(Record):
+    """One part of a claim: a series for (a) to (c), and a network policy under one bucket rule for (d)."""
+
+    subject: str
+    outcome: ClaimOutcome
+    sentence: str
+    numbers: dict[str, JsonValue]
+    """docs/sweeps.md lists each claim's."""
+
+
+class Claim(Record):
+    key: Literal["a", "b", "c", "d"]
+    statement: str
+    outcome: ClaimOutcome
+    sentences: tuple[str, ...]
+    findings: tuple[Finding, ...]
+
+
+class Miss(Record):
+    point: str
+    """Its id."""
+    name: str
+    policy: str
+    measured_ms: float
+    expected_ms: float
+    error: float
+    """Measured over expected, less 1."""
+
+
+class Accuracy(Record):
+    """Predicted against measured, over every trusted policy of every point."""
+
+    compared: int
+    median_error: float
+    """Of the absolute errors."""
+    within_5_percent: float
+    points: int
+    points_within_5_percent: float
+    """The share of those points at which every trusted policy is."""
+    outliers: tuple[Miss, ...]
+    """Beyond 5%, the worst first."""
+    below_bound: tuple[Miss, ...]
+    """Faster than the lower bound by more than the noise."""
+    sentences: tuple[str, ...]
+
+
+class Study(Record):
+    """The claims, judged from one machine's trusted measurements, or from predictions alone."""
+
+    basis: Basis
+    machine: int | None = None
+    """A position in the sweep's `machines`."""
+    claims: tuple[Claim, ...]
+    accuracy: Accuracy | None = None
+
+
+class SweepResult(Record):
+    format: Literal[1] = 1
+    kind: Literal["sweep"] = "sweep"
+    basis: Basis
+    status: Status
+    """`failed` if it ran to its end and any point failed."""
+    name: str
+    description: str = ""
+    command: str
+    """Reproduces it."""
+    started: str
+    wall_s: float
+    """Summed over every time that it was resumed."""
+    folder: str = Field(default="", exclude=True)
+    """Where it is stored. It is not part of the file, which may be moved."""
+    seed: int
+    axes: dict[str, tuple[JsonValue, ...]]
+    machines: tuple[Machine, ...] = ()
+    """Each unlike the others. A predicted sweep has none."""
+    sentences: tuple[str, ...]
+    """What was run, and what failed or is untrusted."""
+    studies: tuple[Study, ...]
+    """One for each machine, as unlike machines are never pooled. Empty until a point has been measured."""
+    series: tuple[Series, ...]
+    points: tuple[Point, ...]
