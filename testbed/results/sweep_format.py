@@ -62,6 +62,7 @@ class Point(Record):
     rival: str | None
     """These three name its policies. The rival is the fastest by measurement, or until then by prediction."""
     policies: tuple[PointPolicy, ...]
+    """Empty if the model itself failed."""
     trusted: bool | None = None
     """True if all its policies are. None until it is measured."""
     folder: str | None = None
@@ -97,8 +98,12 @@ class Series(Record):
     topology: str
     fingerprint: str
     """Of its resolved scenario, so that a sweep is never resumed with files that have changed."""
+    peak_ratio: float = 1.0
+    """Where the closed forms put the largest gain over the baseline."""
+    bounded: bool = True
+    """False if its points' bounds do not bind a measurement, as when the links change."""
     curve: Curve | None = None
-    """None in a predicted sweep, whose points are its curve, and where the rate cannot be set."""
+    """None in a predicted sweep, whose points are its curve, and for a series of one point."""
 
 
 class Finding(Record):

@@ -1,0 +1,117 @@
+"""Sweeps and their plans, for people."""
+
+import json
+
+from testbed.cli.console import show, show_table
+from testbed.results.format import Machine
+from testbed.results.sweep_format import Point, Study, SweepResult
+from testbed.results.sweep_gains import rival_speedup
+from testbed.spec.units import format_duration, format_rate
+from testbed.sweeps.plan import Plan
+
+_MOST_POINTS = 100
+_MOST_FINDINGS = 24
+
+
+def show_plan(plan: Plan, *, as_json: bool) -> None:
+    expected = plan.expected if plan.scenarios else {}
+    total_s = sum(seconds for seconds, _ in expected.values())
+    points = [(point, *expected.get(point.id, (0.0, point.error))) for point in plan.ledger.points.values()]
+    if as_json:
+        keys = {"id", "series", "name", "settings", "ratio", "rate_bps", "status"}
+        listed = [
+            {**point.model_dump(mode="json", include=keys), "expected_s": seconds, "problem": problem}
+            for point, seconds, problem in points
+        ]
+        print(
+            json.dumps(
+                {"kind": "sweep-plan", "left": len(expected), "expected_s": total_s, "points": listed}, indent=1
+            )
+        )
+        return
+    rows = [
+        [*_where(point), format_duration(round(seconds)) if seconds else "refused" if problem else point.status]
+        for point, seconds, problem in points
+    ]
+    show_table(["point", "series", "ratio", "rate", "expected"], rows, numeric=(2, 3, 4))
+    show()
+    for problem in [
+        *plan.ledger.unreadable,
+        *(f"{point.name} will fail: {why}" for point, _, why in points if why),
+    ]:
+        show(problem, bullet="- ")
+    if plan.scenarios:
+        show(
+            f"{len(expected)} of {len(points)} points to measure, in about {format_duration(round(total_s))} on "
+            "two idle cores of a 2.6 GHz Xeon. Retries of untrusted runs come on top. Nothing was run or stored."
+        )
+    else:
+        show(f"{len(points):,} points to predict. Nothing was stored.")
+
+
+def show_sweep(sweep: SweepResult) -> None:
+    show()
+    if len(sweep.points) <= _MOST_POINTS:
+        _show_points(sweep)
+    else:
+        show(f"There are too many points to list: see {'points.csv' if sweep.folder else '--json or --out'}.")
+    show()
+    for sentence in sweep.sentences:
+        show(sentence)
+    for study in sweep.studies:
+        if study.machine is not None and len(sweep.machines) > 1:
+            show()
+            show(f"On machine {study.machine}: {_machine(sweep.machines[study.machine])}")
+        _show_study(study)
+    if sweep.folder:
+        show()
+        show(f"Stored in {sweep.folder}")
+
+
+def _show_points(sweep: SweepResult) -> None:
+    measured = sweep.basis == "measured"
+    networks = list(
+        {each.name: None for point in sweep.points for each in point.policies if each.role == "network"}
+    )
+    rows = []
+    for point in sweep.points:
+        gains = [rival_speedup(point, over, sweep.basis) for over in (point.serial, point.baseline)]
+        shares = {each.name: each.share if measured else each.predicted_share for each in point.policies}
+        trust = point.status if point.trusted is None else "yes" if point.trusted else "NO"
+        rows.append(
+            [
+                *_where(point),
+                *(f"{gain.value:.2f}x" if gain else "-" for gain in gains),
+                *("-" if (part := shares.get(name)) is None else f"{part:z.0%}" for name in networks),
+                *[trust] * measured,
+            ]
+        )
+    headers = ["point", "series", "ratio", "rate", "serial", "overlap", *networks, *["trusted"] * measured]
+    show_table(headers, rows, numeric=range(2, 6 + len(networks)))
+    show()
+    show(
+        f"These are the rival's {sweep.basis} speed-ups over serial and overlap, and each network policy's share "
+        "of its gain over overlap. A dash is nothing to gain, or no figure that can be trusted."
+    )
+
+
+def _show_study(study: Study) -> None:
+    for claim in study.claims:
+        show()
+        show(f"({claim.key}) {claim.statement}.")
+        show(" ".join(claim.sentences))
+        if len(claim.findings) <= _MOST_FINDINGS:
+            for finding in claim.findings:
+                show(finding.sentence, bullet="- ")
+    if study.accuracy:
+        show()
+        show(" ".join(study.accuracy.sentences))
+
+
+def _where(point: Point) -> list[str]:
+    return [point.id, point.series, f"{point.ratio:.3g}", format_rate(point.rate_bps)]
+
+
+def _machine(machine: Machine) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in machine.versions.items())
+    return f"{machine.cores} cores of {machine.processor}, Linux {machine.kernel}, {versions}."

@@ -1,0 +1,72 @@
+"""How well the model foretold a sweep's trusted measurements, and whether any of them is impossible."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+
+from testbed.results.sweep_findings import some_names
+from testbed.results.sweep_format import Accuracy, Miss, Point, Series
+
+CLOSE = 0.05
+LEAST_NOISE = 0.005
+"""An idle port may send 1 ms at once, which is 0.4% of the shortest real iteration."""
+
+
+def accuracy(series: Sequence[Series], points: Sequence[Point]) -> Accuracy | None:
+    bounded = {each.name for each in series if each.bounded}
+    errors, below = [], []
+    for point in points:
+        bound_ms = point.bounds.optimal_by_layer_ms
+        for policy in point.policies:
+            if not (policy.trusted and (times := policy.iteration_ms)):
+                continue
+            errors.append(_miss(point, policy.name, times.median, policy.predicted_ms))
+            noise_ms = max((times.high or times.median) - times.median, LEAST_NOISE * bound_ms)
+            if policy.lossless and point.series in bounded and times.median + noise_ms < bound_ms:
+                below.append(_miss(point, policy.name, times.median, bound_ms))
+    if not errors:
+        return None
+    outliers = sorted((miss for miss in errors if abs(miss.error) > CLOSE), key=lambda miss: -abs(miss.error))
+    compared = {miss.point for miss in errors}
+    found = Accuracy(
+        compared=len(errors),
+        median_error=statistics.median(abs(miss.error) for miss in errors),
+        within_5_percent=1 - len(outliers) / len(errors),
+        points=len(compared),
+        points_within_5_percent=1 - len({miss.point for miss in outliers}) / len(compared),
+        outliers=tuple(outliers),
+        below_bound=tuple(sorted(below, key=lambda miss: miss.error)),
+        sentences=(),
+    )
+    unbounded = {point.series for point in points if point.id in compared} - bounded
+    return found.model_copy(update={"sentences": tuple(_sentences(found, sorted(unbounded)))})
+
+
+def _miss(point: Point, policy: str, measured_ms: float, expected_ms: float) -> Miss:
+    return Miss(
+        point=point.id,
+        name=point.name,
+        policy=policy,
+        measured_ms=measured_ms,
+        expected_ms=expected_ms,
+        error=measured_ms / expected_ms - 1,
+    )
+
+
+def _sentences(found: Accuracy, unbounded: Sequence[str]) -> Iterator[str]:
+    yield (
+        f"Against the model, the median error of {found.compared} trusted times is {found.median_error:.1%}, and "
+        f"{found.within_5_percent:.1%} of them are within {CLOSE:.0%}. All trusted times are that close at "
+        f"{found.points_within_5_percent:.1%} of {found.points} point{'s' * (found.points != 1)}."
+    )
+    if found.outliers:
+        yield f"Further off: {_named(found.outliers)}."
+    if found.below_bound:
+        yield f"Below the lower bound by more than the noise, so wrong: {_named(found.below_bound)}."
+    else:
+        yield "No trusted time beats its lower bound by more than the noise."
+    if unbounded:
+        yield f"That was not checked where the links change, or costs were given: {some_names(unbounded)}."
+
+
+def _named(misses: Sequence[Miss]) -> str:
+    return some_names([f"{miss.policy} at {miss.name} ({miss.error:+.1%})" for miss in misses], 20)

@@ -1,0 +1,102 @@
+"""Judge the study's four claims from a sweep's points. docs/sweeps.md gives the rules."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from testbed.results import sweep_findings as findings
+from testbed.results.sweep_accuracy import accuracy
+from testbed.results.sweep_format import Basis, Claim, ClaimOutcome, Finding, Point, Series, Study
+
+Key = Literal["a", "b", "c", "d"]
+
+STATEMENTS: dict[Key, str] = {
+    "a": f"Scheduling gains at most {findings.BOUND:g}× over no overlap",
+    "b": "The gain has one peak in the ratio of compute to communication, for every model",
+    "c": f"Once overlap exists, little is left to gain: at most {findings.LITTLE - 1:.0%}",
+    "d": "Network-layer methods that know nothing of the model get most of the gain",
+}
+
+
+def studies(series: Sequence[Series], points: Sequence[Point], basis: Basis) -> tuple[Study, ...]:
+    if basis == "predicted":
+        return (Study(basis=basis, claims=claims(series, points, basis)),)
+    found = []
+    for machine in sorted({point.machine for point in points if point.machine is not None}):
+        own = [point for point in points if point.machine in (machine, None)]
+        found.append(
+            Study(basis=basis, machine=machine, claims=claims(series, own, basis), accuracy=accuracy(series, own))
+        )
+    return tuple(found)
+
+
+def claims(series: Sequence[Series], points: Sequence[Point], basis: Basis) -> tuple[Claim, ...]:
+    own: defaultdict[str, list[Point]] = defaultdict(list)
+    for point in points:
+        own[point.series].append(point)
+    present = [(each, own[each.name]) for each in series if each.name in own]
+    blind: defaultdict[tuple[str, str], list[Point]] = defaultdict(list)
+    for each, its in present:
+        for point in its:
+            for policy in point.policies:
+                if policy.role == "network" and policy.lossless and not policy.knows:
+                    blind[policy.name, each.buckets].append(point)
+    bounds = [findings.bound(*pair, basis) for pair in present]
+    peaks = [findings.one_peak(*pair, basis) for pair in present]
+    left = [findings.little_left(*pair, basis) for pair in present]
+    shares = [findings.most_of_it(*key, its, basis) for key, its in sorted(blind.items())]
+    return (
+        _claim("a", basis, bounds, [_tally(bounds), *_highest(bounds, "serial")]),
+        _claim("b", basis, peaks, [_tally(peaks), *_concavity(peaks)]),
+        _claim("c", basis, left, [_tally(left), *_highest(left, "overlap")]),
+        _claim("d", basis, shares, list(_each_policy(shares))),
+    )
+
+
+def _claim(key: Key, basis: Basis, parts: Sequence[Finding], sentences: Sequence[str]) -> Claim:
+    """Each claim is general, so one counterexample refutes it, and only agreement supports it."""
+    seen = {part.outcome for part in parts}
+    outcome: ClaimOutcome = (
+        "refuted" if "refuted" in seen else "supported" if seen == {"supported"} else "inconclusive"
+    )
+    lead = f"{'Predicted, not measured' if basis == 'predicted' else 'Measured'}: {outcome}."
+    return Claim(
+        key=key,
+        statement=STATEMENTS[key],
+        outcome=outcome,
+        sentences=(f"{lead} {sentences[0]}", *sentences[1:]),
+        findings=tuple(parts),
+    )
+
+
+def _tally(parts: Sequence[Finding]) -> str:
+    counts = Counter(part.outcome for part in parts)
+    return (
+        f"Of {len(parts)} series, it holds for {counts['supported']}, fails for {counts['refuted']} "
+        f"and is open for {counts['inconclusive']}."
+    )
+
+
+def _highest(parts: Sequence[Finding], over: str) -> Iterator[str]:
+    peaks = sorted((peak, part.subject) for part in parts if isinstance(peak := part.numbers.get("peak"), float))
+    if peaks:
+        text = f"The largest speed-up over {over} is {peaks[-1][0]:.2f}× ({peaks[-1][1]})"
+        yield text + (f", and the lowest peak is {peaks[0][0]:.2f}× ({peaks[0][1]})." if len(peaks) > 1 else ".")
+
+
+def _concavity(parts: Sequence[Finding]) -> Iterator[str]:
+    if known := [concave for part in parts if (concave := part.numbers.get("concave")) is not None]:
+        yield (
+            "The claim as published says concave, which is stronger. Beyond the noise, the curve is not concave "
+            f"in {known.count(False)} of the {len(known)} series where that can be told."
+        )
+
+
+def _each_policy(parts: Sequence[Finding]) -> Iterator[str]:
+    if not parts:
+        yield "No model-blind network policy, such as net-fair, is among the policies."
+    for outcome, verb in (("supported", "holds"), ("refuted", "fails"), ("inconclusive", "is open")):
+        if subjects := [part.subject for part in parts if part.outcome == outcome]:
+            yield f"It {verb} for {findings.some_names(subjects)}."
+    if parts:
+        yield "Each policy and bucket rule is judged on its own, and the best of them is never taken."

@@ -1,0 +1,141 @@
+"""A sweep's points as they come in, and the stored result that they add up to."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+
+from testbed.results.format import Machine, Result, Status
+from testbed.results.sweep_claims import studies
+from testbed.results.sweep_findings import some_names
+from testbed.results.sweep_format import Basis, Curve, Point, Series, SweepResult
+from testbed.sweeps.forecast import predicted_policies
+from testbed.sweeps.grid import Grid, Line, fingerprint
+
+
+class Ledger:
+    def __init__(self, grid: Grid, basis: Basis, points: list[Point], curves: list[Curve | None]) -> None:
+        self._grid = grid
+        self._basis = basis
+        self._began = time.monotonic()
+        self._machines: list[Machine] = []
+        self._one_repeat = False
+        self.started = datetime.now(UTC).isoformat(timespec="seconds")
+        self.earlier_s = 0.0
+        self.series = tuple(_series(line, curve) for line, curve in zip(grid.lines, curves, strict=True))
+        self.points = {point.id: point for point in points}
+        self.unreadable: list[str] = []
+
+    def add(self, point_id: str, result: Result, root: Path) -> Point:
+        """Its predictions become those that the result was stored with."""
+        predicted_ms = {policy.name: policy.predicted_ms for policy in result.policies}
+        policies = []
+        for own, row in zip(
+            result.policies, predicted_policies(result.scenario.policies, predicted_ms), strict=True
+        ):
+            found = {"iteration_ms": own.iteration_ms, "trusted": own.trusted, "doubts": own.doubts}
+            if verdict := result.verdict.policies.get(own.name):
+                found |= verdict.model_dump(include={"share", "share_low", "share_high", "outcome"})
+            policies.append(row.model_copy(update=found))
+        changes = {
+            "status": "measured",
+            "error": None,
+            "bounds": result.closed_forms,
+            "rival": result.verdict.rival,
+            "policies": tuple(policies),
+            "trusted": all(policy.trusted for policy in result.policies),
+            "folder": Path(result.folder).relative_to(root).as_posix(),
+            "machine": self._position(result.machine),
+            "scaling": result.scaling,
+            "wall_s": result.wall_s,
+        }
+        self._one_repeat |= result.scenario.run.repeats == 1
+        self.points[point_id] = self.points[point_id].model_copy(update=changes)
+        return self.points[point_id]
+
+    def fail(self, point_id: str, error: str) -> None:
+        """A point that was being measured again keeps the figures that it had."""
+        if self.points[point_id].status != "measured":
+            self.points[point_id] = self.points[point_id].model_copy(update={"status": "failed", "error": error})
+
+    def is_new(self, machine: Machine) -> bool:
+        return bool(self._machines) and not any(_alike(machine, known) for known in self._machines)
+
+    def result(self, status: Status | None = None, folder: str = "") -> SweepResult:
+        """Without a status, it has run to its end."""
+        points, grid = tuple(self.points.values()), self._grid
+        return SweepResult(
+            basis=self._basis,
+            status=status or ("failed" if any(point.status == "failed" for point in points) else "complete"),
+            name=grid.path.stem,
+            description=grid.description,
+            command=grid.command,
+            started=self.started,
+            wall_s=self.earlier_s + time.monotonic() - self._began,
+            folder=folder,
+            seed=grid.seed,
+            axes={key: axis.values for key, axis in grid.axes.items()},
+            machines=tuple(self._machines),
+            sentences=tuple(self._sentences()),
+            studies=studies(self.series, points, self._basis),
+            series=self.series,
+            points=points,
+        )
+
+    def _position(self, machine: Machine) -> int:
+        if not any(_alike(machine, known) for known in self._machines):
+            self._machines.append(machine)
+        return next(position for position, known in enumerate(self._machines) if _alike(machine, known))
+
+    def _sentences(self) -> Iterator[str]:
+        points = self.points.values()
+        counts = Counter(point.status for point in points)
+        whole = f"{len(points):,} point{'s' * (len(points) != 1)} in {len(self.series):,} series"
+        if self._basis == "predicted":
+            yield f"Nothing here was measured. The model predicted {counts['predicted']:,} of {whole}."
+        else:
+            trusted = sum(bool(point.trusted) for point in points)
+            yield f"Of {whole}, {counts['measured']} were measured, and {trusted} of those are wholly trusted."
+        if counts["pending"]:
+            yield f"Still to run: {counts['pending']}. Give the same command and --out to resume."
+        if untrusted := [_with_untrusted(point) for point in points if point.trusted is False]:
+            yield f"Untrusted, so do not quote them. No claim rests on them: {some_names(untrusted)}."
+        if failed := [f"{point.name} ({point.error})" for point in points if point.status == "failed"]:
+            yield f"Failed: {some_names(failed, 4)}."
+        yield from self.unreadable
+        if len(self._machines) > 1:
+            yield f"The points come from {len(self._machines)} unlike machines, and each is judged apart."
+        if self._one_repeat:
+            yield "With one repeat, the intervals cover only one set of connections, and are too narrow to publish."
+        if estimated := sorted({each.workload for each in self.series if each.estimated}):
+            yield f"Compute times are estimated from FLOPs for {', '.join(estimated)}."
+        yield "This covers gloo over TCP. RDMA bypasses tc."
+
+
+def _series(line: Line, curve: Curve | None) -> Series:
+    scenario = line.scenario
+    job = scenario.jobs[0]
+    return Series(
+        name=line.name,
+        settings=line.settings,
+        workload=line.workload_name,
+        estimated=job.workload.estimated,
+        workers=sum(rank.role == "worker" for rank in job.ranks),
+        buckets=job.buckets,
+        topology=scenario.topology.name,
+        fingerprint=fingerprint(scenario),
+        peak_ratio=line.peak_ratio,
+        bounded=not scenario.topology.schedule and scenario.costs is None,
+        curve=curve,
+    )
+
+
+def _alike(first: Machine, second: Machine) -> bool:
+    """A machine's memory differs a little from boot to boot."""
+    same_memory = abs(first.memory_bytes - second.memory_bytes) <= 0.02 * first.memory_bytes
+    return same_memory and first.model_copy(update={"memory_bytes": second.memory_bytes}) == second
+
+
+def _with_untrusted(point: Point) -> str:
+    return f"{point.name} ({', '.join(policy.name for policy in point.policies if not policy.trusted)})"

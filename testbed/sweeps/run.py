@@ -1,0 +1,123 @@
+"""Run a sweep: store each point as it ends, go on after one that fails, and take up what was left."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from testbed.errors import InputError, RunError, TestbedError
+from testbed.results.format import Status
+from testbed.results.sweep_format import Point, SweepResult
+from testbed.spec.units import format_duration
+from testbed.sweeps.plan import PathLike, Plan, make_plan
+
+Say = Callable[[str], None]
+Value = str | int | float | os.PathLike[str]
+
+
+def sweep(
+    scenario: PathLike | None = None,
+    *,
+    predict: bool = False,
+    out: PathLike | None = None,
+    retry: bool = False,
+    progress: Say | None = None,
+    **axes: Value | Sequence[Value] | None,
+) -> SweepResult:
+    """Compare the policies at every point of a grid, and judge the study's claims.
+
+    Each of `axes` is an option of `compare`, or `ratio`, with one value or several. `ratios` is a number of
+    ratios to place around the peak. A measured sweep is stored in `out`, where an earlier run of it is resumed,
+    or in a new folder of ./results. With `retry` its untrusted points are measured again. With `predict` the model
+    alone answers, and that is stored only if `out` is given.
+
+    Raises InputError, MachineError or RunError, but not for a point that fails: check `status` and each `trusted`.
+    """
+    say = progress or (lambda _: None)
+    plan = make_plan(scenario, axes, predict=predict, out=out, retry=retry)
+    if predict and out is None:
+        return plan.ledger.result()
+    if not predict:
+        from testbed.runner.session import require_linux
+
+        require_linux()
+    with plan.folder:
+        plan.take_up()
+        if not predict:
+            _measure_all(plan, say)
+        result = _save(plan)
+        _report(plan.folder.path, say)
+    return result
+
+
+def _measure_all(plan: Plan, say: Say) -> None:
+    from testbed.runner.machine import describe_machine
+
+    ledger, left = plan.ledger, {point: seconds for point, (seconds, _) in plan.expected.items()}
+    for problem in ledger.unreadable:
+        say(problem)
+    if left and ledger.is_new(describe_machine()):
+        say("This machine is unlike the one that measured the earlier points, so its points will be judged apart.")
+    total, path = len(ledger.points), plan.folder.path
+    say(
+        f"{len(left)} of {total} points to measure, in about {_rough(sum(left.values()))}. "
+        f"If it stops, resume it with --out {path}"
+    )
+    _save(plan, "unfinished")
+    # The estimates are for a usual machine, and are corrected by how this one has done so far.
+    spent_s = expected_s = 1.0
+    try:
+        for point in list(left):
+            began = time.monotonic()
+            own_s, done = left.pop(point), _measure(plan, point, say)
+            _save(plan, "unfinished")
+            if done.status == "measured":
+                spent_s, expected_s = spent_s + time.monotonic() - began, expected_s + own_s
+            rest = f"  {_rough(sum(left.values()) * spent_s / expected_s)} left" if left else ""
+            say(f"[{total - len(left):{len(str(total))}}/{total}] {done.name}: {_news(done)}{rest}")
+    except KeyboardInterrupt:
+        _save(plan, "interrupted")
+        say(f"The points that finished are kept. Resume with the same command and --out {path}")
+        raise
+
+
+def _measure(plan: Plan, point: str, say: Say) -> Point:
+    from testbed.sweeps.measure import measure
+
+    def pass_on(line: str) -> None:
+        """A point's own progress is too much, but for what explains a long wait."""
+        if line.startswith(("Another emulation", "Starting again", "This machine refuses")):
+            say(line)
+
+    try:
+        result = measure(plan.scenarios[point], plan.folder.next_attempt(point), pass_on)
+        return plan.ledger.add(point, result, plan.folder.path)
+    except (InputError, RunError) as error:
+        plan.ledger.fail(point, str(error))
+        return plan.ledger.points[point].model_copy(update={"status": "failed", "error": str(error)})
+
+
+def _news(point: Point) -> str:
+    if point.status == "failed":
+        return f"FAILED: {point.error}"
+    doubted = [policy for policy in point.policies if not policy.trusted]
+    return f"untrusted ({doubted[0].name}, {doubted[0].doubts[0]})" if doubted else "trusted"
+
+
+def _rough(seconds: float) -> str:
+    return format_duration(round(seconds))
+
+
+def _save(plan: Plan, status: Status | None = None) -> SweepResult:
+    result = plan.ledger.result(status, str(plan.folder.path))
+    plan.folder.save_sweep(result)
+    return result
+
+
+def _report(folder: Path, say: Say) -> None:
+    from testbed.report.write import write_report  # matplotlib is slow to import
+
+    try:
+        say(f"Report: {write_report(folder)}")
+    except TestbedError as error:
+        say(f"The sweep is stored, but its report is not: {error}")
