@@ -1,0 +1,67 @@
+"""Ask the model how a comparison would go with faster or slower compute."""
+
+from collections.abc import Collection
+
+from testbed.results.format import Prediction, Result
+from testbed.results.predicted import predict
+from testbed.results.sweep_format import Curve
+from testbed.spec.scenario import Scenario
+
+_OCTAVES = 3
+_MOST_STEPS = 4
+"""In each octave."""
+_MOST_WORK = 6000
+"""In buckets simulated. The more of them the policies have, the fewer ratios are tried."""
+
+
+class NoCurveError(Exception):
+    """Its text says why."""
+
+
+def ratio_of(stored: Result | Prediction) -> float:
+    return (stored.workload.forward_ms + stored.workload.backward_ms) / stored.workload.transfer_ms
+
+
+def curve_around(stored: Result | Prediction, names: Collection[str]) -> Curve:
+    """The network stays as it is, since delays and measured costs would not scale with its rate."""
+    scenario, own = stored.scenario, ratio_of(stored)
+    if len(scenario.jobs) > 1 or scenario.background or scenario.topology.schedule:
+        raise NoCurveError("with competing traffic or changing links, no single ratio describes the job")
+    if not own:
+        raise NoCurveError("the workload has no compute")
+    planned = [policy.plan.get("buckets") for policy in stored.policies if policy.name in names]
+    work = sum(buckets for buckets in planned if isinstance(buckets, int)) + 1 + stored.workload.layers // 4
+    if not (steps := min(_MOST_STEPS, _MOST_WORK // (2 * _OCTAVES * work))):
+        raise NoCurveError("so many buckets take long to simulate. Use testbed sweep --predict")
+    grid = [2 ** (step / steps) for step in range(-_OCTAVES * steps, _OCTAVES * steps + 1)]
+    while own < grid[0]:
+        grid.insert(0, grid[0] / 2)
+    while own > grid[-1]:
+        grid.append(grid[-1] * 2)
+    ratios = sorted({*grid, own})
+    policies = tuple(policy for policy in scenario.policies if policy.name in names)
+    scenario = scenario.model_copy(update={"policies": policies})
+    found = [predict(_with_compute(scenario, ratio / own)) for ratio in ratios]
+    return Curve(
+        ratios=tuple(ratios),
+        predicted_ms={
+            policy.name: tuple(each.policies[number].predicted_ms for each in found)
+            for number, policy in enumerate(policies)
+        },
+        serial_ms=tuple(each.closed_forms.serial_ms for each in found),
+        barrier_ms=tuple(each.closed_forms.barrier_ms for each in found),
+        optimal_ms=tuple(each.closed_forms.optimal_ms for each in found),
+        optimal_by_layer_ms=tuple(each.closed_forms.optimal_by_layer_ms for each in found),
+    )
+
+
+def _with_compute(scenario: Scenario, factor: float) -> Scenario:
+    (job,) = scenario.jobs
+    layers = tuple(
+        layer.model_copy(
+            update={"forward_ms": layer.forward_ms * factor, "backward_ms": layer.backward_ms * factor}
+        )
+        for layer in job.workload.layers
+    )
+    job = job.model_copy(update={"workload": job.workload.model_copy(update={"layers": layers})})
+    return scenario.model_copy(update={"jobs": (job,)})

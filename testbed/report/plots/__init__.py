@@ -1,0 +1,1 @@
+"""One file for each kind of figure. Each draws plain data on a `Sheet`."""

@@ -1,0 +1,68 @@
+"""Open a stored result, and refuse one whose parts contradict each other."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from testbed.errors import InputError
+from testbed.results.format import BenchResult, PolicyResult, Prediction, Result
+from testbed.results.store import RESULT, Stored, load
+from testbed.results.sweep_format import SweepResult
+
+
+def read(path: Path) -> Stored:
+    try:
+        stored = load(path)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    if fault := next((fault for sound, fault in _checks(stored) if not sound), None):
+        raise InputError(f"{path / RESULT if path.is_dir() else path} is damaged: {fault}")
+    return stored
+
+
+def _checks(stored: Stored) -> Iterator[tuple[bool, str]]:
+    """Each may rely on those before it."""
+    if isinstance(stored, SweepResult):
+        yield from _sweep(stored)
+        return
+    yield bool(stored.scenario.topology.links), "its topology has no links"
+    if isinstance(stored, BenchResult):
+        yield all(min(row.bytes, row.ms, row.predicted_ms) > 0 for row in stored.rows), "a size has no time"
+    else:
+        yield from _comparison(stored)
+
+
+def _comparison(stored: Result | Prediction) -> Iterator[tuple[bool, str]]:
+    names, jobs = [policy.name for policy in stored.scenario.policies], len(stored.scenario.jobs)
+    yield [policy.name for policy in stored.policies] == names, "its policies are not those of its scenario"
+    named = {*stored.verdict.policies, stored.verdict.rival, getattr(stored, "speedup_over", None)}
+    yield named <= {*names, None}, "it names a policy that it does not hold"
+    yield (
+        min(stored.workload.transfer_ms, stored.closed_forms.optimal_by_layer_ms) > 0,
+        "its workload takes no time",
+    )
+    for policy in stored.policies:
+        yield policy.predicted_ms > 0, f"{policy.name} is predicted to take no time"
+        if isinstance(policy, PolicyResult):
+            yield not policy.iteration_ms or policy.iteration_ms.median > 0, f"{policy.name} took no time"
+            whole = all(len(run.jobs) == jobs and all(job.iterations_ms for job in run.jobs) for run in policy.runs)
+            yield whole and len(policy.jobs) == jobs, f"{policy.name} lacks the times of a job"
+
+
+def _sweep(sweep: SweepResult) -> Iterator[tuple[bool, str]]:
+    held: dict[str, set[str]] = {}
+    for point in sweep.points:
+        if names := {policy.name for policy in point.policies}:
+            named = {point.serial, point.baseline, point.rival} - {None}
+            yield named <= names == held.setdefault(point.series, names), f"point {point.id} lacks a policy"
+            times_ms = [policy.iteration_ms.median for policy in point.policies if policy.iteration_ms]
+            times_ms += [point.bounds.optimal_by_layer_ms, *(policy.predicted_ms for policy in point.policies)]
+            yield min(times_ms) > 0, f"a policy of point {point.id} takes no time"
+    yield held.keys() <= {series.name for series in sweep.series}, "a point belongs to no series"
+    machines = {None, *range(len(sweep.machines))}
+    used = {*(point.machine for point in sweep.points), *(study.machine for study in sweep.studies)}
+    yield used <= machines, "it names a machine that it does not hold"
+    for series in sweep.series:
+        if (curve := series.curve) and series.name in held:
+            lists = [curve.ratios, curve.serial_ms, curve.optimal_by_layer_ms, *curve.predicted_ms.values()]
+            whole = all(len(each) == len(curve.ratios) and min(each, default=0) > 0 for each in lists)
+            yield whole and curve.predicted_ms.keys() == held[series.name], f"the curve of {series.name} has gaps"

@@ -1,0 +1,54 @@
+"""What the checks saw, and why a figure is doubted."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from testbed.report import words
+from testbed.report.page import Badge, Block, Bullets, Cell, Paragraph, Table
+from testbed.results.format import Run
+
+_WORST = {
+    "CPU saturated": "cpu_saturated",
+    "CPU stolen": "cpu_steal",
+    "Capacity used": "capacity_used",
+    "Timers late": "timers_late",
+    "Emulator's cost": "collective_cost",
+}
+
+
+class Checked(NamedTuple):
+    """A policy of a comparison, or a size of a bench."""
+
+    name: str
+    trusted: bool
+    doubts: Sequence[str]
+    runs: Sequence[Run]
+
+
+def trust(checked: Sequence[Checked], heading: str, discarded: Sequence[Run]) -> Iterator[Block]:
+    yield Paragraph(
+        "Every run is checked on evidence from the machine, the kernel and the tensors, and never against the "
+        "prediction. The table gives the worst of the repeats."
+    )
+    headers = [heading, "Trust", "Repeats", *_WORST, "Bytes counted"]
+    yield Table(headers, [_row(each) for each in checked], numeric=range(2, len(headers)))
+    if doubts := [f"{each.name}: {doubt}." for each in checked for doubt in each.doubts]:
+        yield Bullets(doubts)
+    if any(run.doubts for each in checked for run in each.runs):
+        yield Paragraph("Run it on an idle machine, and leave --slow and --thin automatic or raise --slow.")
+    if discarded:
+        rows = [
+            [run.policy, str(run.repeat), str(run.scaling), "; ".join(run.doubts) or "all runs began again"]
+            for run in discarded
+        ]
+        folded = f"{words.count(len(discarded), 'run')} that a retry replaced, and that no figure rests on"
+        yield Table([heading, "Repeat", "Scaling", "Why"], rows, numeric=(1,), folded=folded)
+
+
+def _row(each: Checked) -> list[Cell]:
+    if not each.runs:
+        return [each.name, "did not run", "0", *[words.NONE] * (len(_WORST) + 1)]
+    seen = [run.evidence for run in each.runs]
+    worst = [f"{max(getattr(evidence, field) for evidence in seen):.1%}" for field in _WORST.values()]
+    counted = f"{min(evidence.bytes_low for evidence in seen):.1%}"
+    return [each.name, Badge("trusted" if each.trusted else "untrusted"), str(len(each.runs)), *worst, counted]
