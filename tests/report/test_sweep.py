@@ -1,0 +1,108 @@
+"""What the report of a sweep says."""
+
+import itertools
+import statistics
+import time
+
+import pytest
+
+import testbed
+from testbed.report.series import trends_of
+from testbed.report.sweep import sweep_page
+from testbed.report.write import write_report
+from tests.report.support import FIXTURES, Report, edit, stored_result, stored_sweep
+from tests.support import write_workload
+
+
+def test_it_leads_with_the_claims_and_what_limits_them(swept):
+    report, sweep = Report(swept / "report.html"), testbed.load_result(swept)
+    verdict = report.sections["Verdict"]
+    assert verdict.strip().startswith("1 of 6 points failed. Untrusted figures at 1 point.")
+    assert "with net-newest, but not with net-fair." in verdict
+    assert all(sentence in verdict for claim in sweep.studies[0].claims for sentence in claim.sentences)
+    assert list(report.figures) == ["gain", "gain-over-overlap", "shares", "times", "timeline", "accuracy"]
+    assert {"vgg16", "gpt2", "untrusted", "Lines are predicted"} <= set(report.figures["gain"])
+    assert report.code[0] == sweep.command
+
+
+def test_every_point_is_listed_with_its_state(swept):
+    report, sweep = Report(swept / "report.html"), testbed.load_result(swept)
+    assert [report.row("Rate", point.id)["State"] for point in sweep.points] == [
+        "untrusted",
+        "failed",
+        *["trusted"] * 4,
+    ]
+    first, overlap = report.row("Rate", "0001"), sweep.points[0].policies[1].iteration_ms
+    assert first["net-fair"].endswith("untrusted")
+    assert first["overlap"] == f"{overlap.median:.1f} ± {overlap.high - overlap.median:.1f}"
+    assert report.row("Rate", "0002")["overlap"] == "–"
+    assert "rank 2 died" in report.sections["Trust"]
+
+
+def test_shares_are_of_trusted_points_only(swept):
+    report, sweep = Report(swept / "report.html"), testbed.load_result(swept)
+    shares = [point.policies[2].share for point in sweep.points[2:]]
+    row = report.row("Median share", "net-fair")
+    assert (row["Points"], row["Median share"]) == ("4", f"{statistics.median(shares):z.0%}")
+    assert report.row("Median share", "net-newest")["Points"] == "5"
+
+
+def test_the_dots_are_the_measurements(swept):
+    sweep = testbed.load_result(swept)
+    vgg16, gpt2 = trends_of(sweep, sweep.points, "serial")
+    assert [(dot.ratio, dot.trusted) for dot in vgg16.measured("net-fair")] == [
+        (pytest.approx(0.5), False),
+        (pytest.approx(1), True),
+    ]
+    expected = [
+        each.policies[0].iteration_ms.median / each.policies[3].iteration_ms.median for each in sweep.points[3:]
+    ]
+    assert [dot.speedup for dot in gpt2.measured("net-newest")] == expected
+    assert all(
+        own <= bound * (1 + 1e-9) for own, bound in zip(gpt2.predicted("app-priority"), gpt2.bound, strict=True)
+    )
+
+
+def test_unlike_machines_are_never_pooled(tmp_path):
+    machine, cores = testbed.load_result(FIXTURES / "result.json").machine, itertools.cycle([2, 64])
+
+    def measure(scenario, out):
+        return stored_result(out, scenario, machine=machine.model_copy(update={"cores": next(cores)}))
+
+    sweep = stored_sweep(tmp_path, measure, ratio=[0.5, 1], policies=["serial", "overlap"])
+    charts = {chart.name: chart for chart in sweep_page(sweep, ".").charts}
+    for number, ratio in ((1, 0.5), (2, 1)):
+        (trend,) = charts[f"gain-machine{number}"].draw.keywords["trends"]
+        assert [dot.ratio for dot in trend.measured("overlap")] == [pytest.approx(ratio)]
+
+
+def test_a_sweep_that_was_stopped_before_its_first_point(tmp_path):
+    def measure(scenario, out):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        stored_sweep(tmp_path, measure, ratio=[0.5, 1], policies=["overlap", "net-fair", "app-priority"])
+    report = Report(write_report(tmp_path))
+    assert "Interrupted" in report.sections["Verdict"]
+    assert "No verdict" in report.sections["Verdict"]
+    assert "Predicted speed-up over overlap" in report.figures["gain-over-overlap"]
+
+
+def test_a_thousand_predicted_points(tmp_path):
+    workload = write_workload(tmp_path, [10**6, 10**7])
+    folder, policies = tmp_path / "sweep", ["serial", "overlap", "net-fair", "app-priority"]
+    stored_sweep(folder, predict=True, workload=workload, workers=range(2, 27), ratios=40, policies=policies)
+    began = time.process_time()
+    path = write_report(folder)
+    assert time.process_time() - began < 20
+    report = Report(path)
+    assert len(next(table for table in report.tables if "Rate" in table[0])) == 1001
+    assert list(report.figures) == ["gain-all", "gain", "gain-over-overlap-all", "gain-over-overlap", "shares"]
+    assert all(any(text.startswith("Predicted") for text in texts) for texts in report.figures.values())
+
+
+def test_a_sweep_whose_parts_disagree_is_damaged(tmp_path):
+    stored_sweep(tmp_path, predict=True, ratio=[0.5, 1])
+    edit(tmp_path, lambda data: data["points"][1]["policies"].pop(0))
+    with pytest.raises(testbed.InputError, match=r"result\.json is damaged: point 0002 lacks a policy"):
+        write_report(tmp_path)
