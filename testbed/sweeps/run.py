@@ -14,6 +14,8 @@ from testbed.sweeps.plan import PathLike, Plan, make_plan
 Say = Callable[[str], None]
 Value = str | int | float | os.PathLike[str]
 
+_ALWAYS_SAID = ("Another emulation", "Starting again", "This machine refuses")
+
 
 def sweep(
     scenario: PathLike | None = None,
@@ -84,10 +86,12 @@ def _measure_all(plan: Plan, say: Say) -> None:
 def _measure(plan: Plan, point: str, say: Say) -> Point:
     from testbed.sweeps.measure import measure
 
+    overdue = time.monotonic() + 2 * plan.expected[point][0]
+
     def pass_on(line: str) -> None:
-        """A point's own progress is too much, but for what explains a long wait."""
-        if line.startswith(("Another emulation", "Starting again", "This machine refuses")):
-            say(line)
+        """A point's own progress is too much, unless it explains a long wait."""
+        if line.startswith(_ALWAYS_SAID) or time.monotonic() > overdue:
+            say(f"  {line}")
 
     try:
         result = measure(plan.scenarios[point], plan.folder.next_attempt(point), pass_on)

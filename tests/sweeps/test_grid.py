@@ -1,3 +1,4 @@
+import re
 import shlex
 
 import pytest
@@ -6,7 +7,7 @@ import testbed
 from testbed.spec.presets import presets
 from testbed.sweeps.plan import make_plan
 from testbed.sweeps.run import sweep
-from tests.support import run, run_json, write_scenario, write_workload
+from tests.support import ROOT, run, run_json, write_scenario, write_workload
 
 FEW = ["overlap", "net-fair", "app-priority"]
 OWN_LINK = '[topology]\npreset = "dumbbell"\n[[topology.links]]\na = "s0"\nb = "s1"\nrate = "10gbit"\n'
@@ -147,3 +148,11 @@ def test_a_worst_case_misses_a_real_gain(name):
     (own,) = [each for each in verdict.policies.values() if each.outcome]
     assert verdict.rival_gain >= 0.1
     assert own.outcome == "refuted"
+
+
+def test_the_manual_names_every_flag_of_its_own_and_its_example_runs(tmp_path):
+    manual = (ROOT / "docs" / "sweeps.md").read_text()
+    own, shared = (set(re.findall(r"--[a-z-]+", run(name, "--help").stdout)) for name in ("sweep", "compare"))
+    assert {flag for flag in own - shared if flag not in manual} == set()
+    (path := tmp_path / "example.toml").write_text(re.findall(r"```toml\n(.*?)```", manual, re.DOTALL)[0])
+    assert len(sweep(path, predict=True).points) == 56

@@ -1,0 +1,63 @@
+"""A sweep over emulated links, killed and resumed."""
+
+import csv
+import json
+import subprocess
+
+import pytest
+
+import testbed
+from tests.support import COMMAND, run, write_scenario
+
+TEXT = """policies = ["overlap", "app-priority"]
+[[jobs]]
+workload = "model.csv"
+workers = 2
+[run]
+iterations = 2
+repeats = 1
+[sweep]
+ratio = [0.5, 1]
+"""
+
+
+def test_a_killed_sweep_resumes_and_a_point_that_fails_does_not_end_it(tmp_path):
+    out = tmp_path / "out"
+    # At the second scaling both points are beyond the limits.
+    arguments = ["sweep", write_scenario(tmp_path, TEXT), "--slow", "1,90000", "--thin", "1", "--out", out]
+    with subprocess.Popen([*COMMAND, *map(str, arguments)], stderr=subprocess.PIPE, text=True) as process:
+        heard = next(line for line in process.stderr if line.startswith("[") and "FAILED" not in line)
+        process.kill()
+    killed = testbed.load_result(out)
+    (first,) = [point for point in killed.points if point.status == "measured"]
+    assert killed.status == "unfinished"
+    assert first.name in heard
+    assert heard.rstrip().endswith("left")
+    kept = (out / first.folder / "result.json").read_bytes()
+
+    done = run(*arguments, "--json")
+    assert done.returncode == 1, done.stderr
+    assert "3 of 4 points to measure" in done.stderr
+    assert "2 of 4 points failed" in done.stderr
+    assert json.loads(done.stdout) == json.loads((out / "result.json").read_text())
+    result = testbed.load_result(out)
+    assert [point.status for point in result.points] == ["measured", "measured", "failed", "failed"]
+    assert first in result.points
+    assert (out / first.folder / "result.json").read_bytes() == kept
+    for point, ratio in zip(result.points, (0.5, 1), strict=False):
+        full = testbed.load_result(out / point.folder)
+        assert (full.workload.forward_ms + full.workload.backward_ms) / full.workload.transfer_ms == pytest.approx(
+            ratio, rel=1e-5
+        )
+        assert {tree.sent_bytes > 1_000_000 for tree in full.policies[0].runs[0].queues.values()} == {True}
+    with (out / "points.csv").open(newline="") as file:
+        assert [bool(row["measured_ms"]) for row in csv.DictReader(file)] == [True] * 4 + [False] * 4
+    assert (out / "report.html").is_file()
+
+
+def test_strict_exits_with_3_for_an_untrusted_point(tmp_path):
+    path = write_scenario(tmp_path, TEXT)
+    done = run("sweep", path, "--ratio", 1, "--slow", 0.1, "--thin", 1, "--strict", cwd=tmp_path)
+    assert done.returncode == 3, done.stderr
+    assert "do not quote" in done.stdout
+    assert "Measured: supported" not in done.stdout
