@@ -52,7 +52,7 @@ class Point(Record):
     error: str | None = None
     ratio: float
     rate_bps: float
-    """Of the slowest link."""
+    """The swept rate, or else that of the first worker's link."""
     compute_ms: float
     transfer_ms: float
     bounds: ClosedForms
@@ -99,7 +99,7 @@ class Series(Record):
     fingerprint: str
     """Of its resolved scenario, so that a sweep is never resumed with files that have changed."""
     peak_ratio: float = 1.0
-    """Where the closed forms put the largest gain over the baseline."""
+    """Where the closed forms put the largest gain over the baseline, or over serial if that is a tie."""
     bounded: bool = True
     """False if its points' bounds do not bind a measurement, as when the links change."""
     curve: Curve | None = None

@@ -12,6 +12,7 @@ from testbed.results.sweep_format import Curve, Point, PointPolicy
 from testbed.results.verdict import Cast
 from testbed.spec.buckets import cut
 from testbed.spec.scenario import Policy, Scenario
+from testbed.spec.units import parse_rate
 from testbed.sweeps import ratios
 from testbed.sweeps.grid import Line, Spot
 from testbed.sweeps.parallel import spread
@@ -49,6 +50,8 @@ def figures(scenario: Scenario) -> Figures:
 def predict_point(spot: Spot) -> Point:
     scenario = spot.line.modelled(spot.speed)
     found, cast = figures(scenario), Cast(scenario.policies)
+    job = scenario.jobs[0]
+    own_link = scenario.topology.ports_of(job.hosts[0])[job.rail].link
     ratio = found.compute_ms / found.transfer_ms
     speed = f"rate {spot.speed['rate']}" if spot.speed.keys() == {"rate"} else f"ratio {ratio:.4g}"
     return Point(
@@ -59,7 +62,7 @@ def predict_point(spot: Spot) -> Point:
         status="failed" if found.error else "predicted",
         error=found.error,
         ratio=ratio,
-        rate_bps=min(link.rate_bps for link in scenario.topology.links),
+        rate_bps=parse_rate(spot.speed["rate"]) if spot.speed else own_link.rate_bps,
         compute_ms=found.compute_ms,
         transfer_ms=found.transfer_ms,
         bounds=found.bounds,

@@ -100,7 +100,7 @@ class Ledger:
         if counts["pending"]:
             yield f"Still to run: {counts['pending']}. Give the same command and --out to resume."
         if untrusted := [_with_untrusted(point) for point in points if point.trusted is False]:
-            yield f"Untrusted, so do not quote them. No claim rests on them: {some_names(untrusted)}."
+            yield f"These times are untrusted, so do not quote them. No claim uses them: {some_names(untrusted)}."
         if failed := [f"{point.name} ({point.error})" for point in points if point.status == "failed"]:
             yield f"Failed: {some_names(failed, 4)}."
         yield from self.unreadable

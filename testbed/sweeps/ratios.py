@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from testbed.errors import InputError
 from testbed.model import closed_form
 from testbed.model.predict import Model
-from testbed.spec.buckets import cut
+from testbed.results.statistics import is_tie
+from testbed.spec.buckets import Bucket, cut
 from testbed.spec.limits import MAX_RATE_BPS, MIN_RATE_BPS
 from testbed.spec.scenario import Scenario
 from testbed.spec.units import format_rate
@@ -27,20 +29,19 @@ def transfer_ms(model: Model) -> float:
 
 
 def peak_ratio(scenario: Scenario) -> float:
-    """Where the optimal order gains most over a barrier. Of equal peaks, the one nearest to 1."""
+    """Where the optimal order gains most over a barrier, or over serial if it never beats a barrier."""
     job = scenario.jobs[0]
     buckets, layers = cut(job.workload.layers, job.buckets), cut(job.workload.layers, "layer")
     at_one = compute_ms(scenario) / 1000 / job.workload.bytes
     if not at_one:
         return 1.0
 
-    def merit(ratio: float) -> tuple[float, float]:
-        gain = closed_form.barrier_s(buckets, at_one / ratio) / closed_form.optimal_s(layers, at_one / ratio)
-        return round(gain, 9), -abs(math.log(ratio))
+    def gain(over_s: Callable[[Sequence[Bucket], float], float], ratio: float) -> float:
+        return over_s(buckets, at_one / ratio) / closed_form.optimal_s(layers, at_one / ratio)
 
-    best = 1.0
-    for factor in (1.6, 1.125, 1.03, 1.0075):
-        best = max((best * factor**step for step in range(-4, 5)), key=merit)
+    best = _highest(partial(gain, closed_form.barrier_s))
+    if is_tie(gain(closed_form.barrier_s, best), 1):
+        best = _highest(partial(gain, closed_form.serial_s))
     return float(f"{best:.3g}")
 
 
@@ -84,3 +85,12 @@ def _rate_for(ratio: float, at: Callable[[float], Scenario]) -> float:
 
 def _rounded(rate_bps: float) -> float:
     return float(f"{rate_bps:.7g}")
+
+
+def _highest(gain: Callable[[float], float]) -> float:
+    """Of equal peaks, the one nearest to a ratio of 1."""
+    best = 1.0
+    for factor in (1.6, 1.125, 1.03, 1.0075):
+        near = [best * factor**step for step in range(-4, 5)]
+        best = max(near, key=lambda ratio: (round(gain(ratio), 9), -abs(math.log(ratio))))
+    return best

@@ -58,7 +58,10 @@ def _measure_all(plan: Plan, say: Say) -> None:
     ledger, left = plan.ledger, {point: seconds for point, (seconds, _) in plan.expected.items()}
     for problem in ledger.unreadable:
         say(problem)
-    if left and ledger.is_new(describe_machine()):
+    if not left:
+        say("No point is left to measure.")
+        return
+    if ledger.is_new(describe_machine()):
         say("This machine is unlike the one that measured the earlier points, so its points will be judged apart.")
     total, path = len(ledger.points), plan.folder.path
     say(
