@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from testbed.errors import TestbedError
 from testbed.results.format import Prediction, Result
 from testbed.results.predicted import predict
 from testbed.results.sweep_format import Curve
@@ -12,6 +13,8 @@ _MOST_STEPS = 4
 """In each octave."""
 _MOST_WORK = 6000
 """In buckets simulated. The more of them the policies have, the fewer ratios are tried."""
+_PLANS_WITH_DELAY = 3
+"""Roughly, since a scheduler then simulates several plans to choose one."""
 
 
 class NoCurveError(Exception):
@@ -31,7 +34,10 @@ def curve_around(stored: Result | Prediction, names: Collection[str]) -> Curve:
         raise NoCurveError("the workload has no compute")
     planned = [policy.plan.get("buckets") for policy in stored.policies if policy.name in names]
     work = sum(buckets for buckets in planned if isinstance(buckets, int)) + 1 + stored.workload.layers // 4
-    if not (steps := min(_MOST_STEPS, _MOST_WORK // (2 * _OCTAVES * work))):
+    if any(link.delay_s for link in scenario.topology.links):
+        work *= _PLANS_WITH_DELAY
+    steps = min(_MOST_STEPS, max(1, _MOST_WORK // (2 * _OCTAVES * work)))
+    if work > _MOST_WORK:
         raise NoCurveError("so many buckets take long to simulate. Use testbed sweep --predict")
     grid = [2 ** (step / steps) for step in range(-_OCTAVES * steps, _OCTAVES * steps + 1)]
     while own < grid[0]:
@@ -41,7 +47,10 @@ def curve_around(stored: Result | Prediction, names: Collection[str]) -> Curve:
     ratios = sorted({*grid, own})
     policies = tuple(policy for policy in scenario.policies if policy.name in names)
     scenario = scenario.model_copy(update={"policies": policies})
-    found = [predict(_with_compute(scenario, ratio / own)) for ratio in ratios]
+    try:
+        found = [predict(_with_compute(scenario, ratio / own)) for ratio in ratios]
+    except (TestbedError, LookupError, ValueError) as error:  # such as a scheduler that only another release has
+        raise NoCurveError(f"this release cannot simulate the stored scenario ({error})") from None
     return Curve(
         ratios=tuple(ratios),
         predicted_ms={

@@ -17,7 +17,7 @@ from testbed.report.sections.method import reproduce
 from testbed.report.sections.timelines import timelines
 from testbed.report.sections.verdict import verdict
 from testbed.report.write import write_report
-from tests.report.support import AWKWARD, FIXTURES, Report, stored_result
+from tests.report.support import AWKWARD, FIXTURES, Report, edit, stored_result
 from tests.support import layers_of, named, scenario_of
 
 FEW = ["overlap", "net-fair", "app-priority"]
@@ -148,6 +148,14 @@ def test_a_model_that_has_changed_since_is_pointed_out():
     assert note.text.endswith("differs from the stored prediction for overlap.")
 
 
+def test_a_scheduler_that_this_release_lacks_costs_only_the_curves(tmp_path):
+    testbed.predict(policies=FEW, out=tmp_path)
+    edit(tmp_path, lambda data: data["scenario"]["policies"][2]["scheduler"].update(name="future"))
+    report = report_of(tmp_path)
+    assert "cannot simulate the stored scenario" in report.sections["Gain against ratio"]
+    assert list(report.figures) == ["times", "shares"]
+
+
 def test_servers_raise_the_bound_to_three():
     prediction = testbed.predict(scenario_of(layers_of([10**7] * 3), policies=["serial", "overlap"]))
     curve = curve_around(prediction, ["serial", "overlap"])
@@ -195,14 +203,16 @@ def test_the_loss_is_drawn_where_there_is_one(tmp_path):
 
     def trained(policy):
         run = policy.runs[0]
-        job = run.jobs[0].model_copy(update={"losses": (2.5, 1.75, 0.625), "losses_at_s": (0.9, 1.8, 2.7)})
+        losses = (2.5, 1.75, 0.625 if policy.trusted else None)
+        job = run.jobs[0].model_copy(update={"losses": losses, "losses_at_s": (0.9, 1.8, 2.7)})
         return policy.model_copy(update={"runs": (run.model_copy(update={"jobs": (job,)}),)})
 
     result = result.model_copy(update={"policies": tuple(map(trained, result.policies))})
     (path := tmp_path / "report.html").write_text(document([comparison_page(result, ".")], []), encoding="utf-8")
     report = Report(path)
     assert {"Step", "Time in the scenario (s)", "overlap", "lanes (UNTRUSTED)"} <= set(report.figures["loss"])
-    assert list(report.row("Last loss", "overlap").values()) == ["overlap", "3", "2.5", "0.625", "2.7"]
+    assert list(report.row("Last loss", "overlap").values()) == ["overlap", "2", "2.5", "0.625", "2.7"]
+    assert report.row("Last loss", "lanes")["Last loss"] == "not finite untrusted"
 
 
 def test_the_command_is_quoted_for_a_shell(trusted):

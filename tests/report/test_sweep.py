@@ -88,6 +88,15 @@ def test_a_sweep_that_was_stopped_before_its_first_point(tmp_path):
     assert "Predicted speed-up over overlap" in report.figures["gain-over-overlap"]
 
 
+def test_series_of_one_point_are_listed_by_name(tmp_path):
+    def measure(scenario, out):
+        return stored_result(out, scenario, doubted=["net-fair"] * (len(scenario.jobs[0].ranks) == 2))
+
+    stored_sweep(tmp_path, measure, workers=[2, 8], policies=["overlap", "net-fair"])
+    texts = set(Report(write_report(tmp_path)).figures["gain-over-overlap"])
+    assert {"vgg16, 2 workers", "vgg16, 8 workers", "untrusted", "predicted"} <= texts
+
+
 def test_a_thousand_predicted_points(tmp_path):
     workload = write_workload(tmp_path, [10**6, 10**7])
     folder, policies = tmp_path / "sweep", ["serial", "overlap", "net-fair", "app-priority"]

@@ -15,10 +15,10 @@ from testbed.report.trends import Dot, Trend
 RATIO = "Compute time / communication time"
 _BOUND: dict[str, Any] = {"color": MUTED, "linewidth": 0.5, "zorder": 2.2}
 _BEYOND = "#f0f2f4"
-_LIMIT: dict[str, Any] = {"color": MUTED, "linewidth": 0.7, "linestyle": (0, (6, 2, 1, 2)), "zorder": 1.8}
+LIMIT: dict[str, Any] = {"color": MUTED, "linewidth": 0.7, "linestyle": (0, (6, 2, 1, 2)), "zorder": 1.8}
 _POINT: dict[str, Any] = {"marker": "o", "markersize": 4, "color": MUTED, "linestyle": ""}
 _NO_KEY: dict[str, Any] = {"linestyle": ""}
-_LIMITS = {2: "2×: all-reduce's bound", 3: "3×: servers' bound"}
+LIMITS = {2: "2×: all-reduce's bound", 3: "3×: servers' bound"}
 
 
 def draw_gain(
@@ -35,7 +35,7 @@ def draw_gain(
         axes.set_ylim(bottom - 0.05 * (top - bottom), top + 0.06 * (top - bottom))
         _panel(axes, trend, looks, scale=1.0 if columns < 4 else 0.8)
         if not alike:
-            axes.set_ylabel(_measure(sheet, [trend]))
+            axes.set_ylabel(measure(sheet, [trend]))
         ratios = [*trend.curve.ratios, *(sample.ratio for sample in trend.samples)]
         ratio_axis(axes, ratios, ticks={1: 9, 2: 9, 3: 7}.get(columns, 4), margin=0.0)
     for axes in panels[len(trends) :]:
@@ -43,13 +43,13 @@ def draw_gain(
     _titles(sheet, panels, trends, columns)
     sheet.figure.supxlabel(RATIO)
     if alike:
-        sheet.figure.supylabel(_measure(sheet, trends))
+        sheet.figure.supylabel(measure(sheet, trends))
     _legend(sheet, trends, looks)
 
 
 def draw_pooled(sheet: Sheet, trends: Sequence[Trend], looks: Mapping[str, Look]) -> None:
     """A panel for each policy, with the points of all series."""
-    names = _drawn(trends, looks)
+    names = drawn(trends, looks)
     columns = min(4, len(names))
     rows = math.ceil(len(names) / columns)
     panels = sheet.panels(0.3 + 2.0 * rows, rows, columns, sharex=True, sharey=True)
@@ -64,8 +64,8 @@ def draw_pooled(sheet: Sheet, trends: Sequence[Trend], looks: Mapping[str, Look]
         else:
             ys = [speedup for trend in own for speedup in trend.predicted(name)]
             axes.plot(xs, ys, **looks[name].point(filled=False, scale=0.55))
-        for limit in _limits(own):
-            axes.axhline(limit, **_LIMIT)
+        for limit in limits(own):
+            axes.axhline(limit, **LIMIT)
         axes.set_title(sheet.label(name, 88 // columns), weight="bold")
         axes.tick_params(labelbottom=number + columns >= len(names))
         _speedup_axis(axes)
@@ -73,10 +73,10 @@ def draw_pooled(sheet: Sheet, trends: Sequence[Trend], looks: Mapping[str, Look]
         axes.remove()
     ratio_axis(panels[0], ratios, ticks=4)
     sheet.figure.supxlabel(RATIO)
-    sheet.figure.supylabel(_measure(sheet, trends))
+    sheet.figure.supylabel(measure(sheet, trends))
     entries = [(key(_POINT), "measured") if measured else (key({**_POINT, "mfc": "white"}), "predicted")]
     entries += [(key(CROSS), "untrusted")] * doubted
-    sheet.legend(entries + [(key(_LIMIT), _LIMITS[limit]) for limit in _limits(trends)])
+    sheet.legend(entries + [(key(LIMIT), LIMITS[limit]) for limit in limits(trends)])
 
 
 def ratio_axis(axes: Axes, ratios: Sequence[float], ticks: int, margin: float = 0.04) -> None:
@@ -112,9 +112,9 @@ def _panel(axes: Axes, trend: Trend, looks: Mapping[str, Look], scale: float) ->
         axes.axvline(trend.own_ratio, color=MUTED, linewidth=0.5, zorder=1.6)
         where = axes.get_xaxis_transform()
         axes.text(trend.own_ratio, 1.01, "this scenario", transform=where, ha="center", va="bottom", color=MUTED)
-    for limit in _limits([trend]):
-        axes.axhline(limit, **_LIMIT)
-    for name in _drawn([trend], looks):
+    for limit in limits([trend]):
+        axes.axhline(limit, **LIMIT)
+    for name in drawn([trend], looks):
         style = looks[name].point(filled=False) if lone and not trend.samples else looks[name].line
         axes.plot(ratios, trend.predicted(name), **style)
         plot_dots(axes, trend.measured(name), looks[name], scale)
@@ -147,35 +147,34 @@ def _titles(sheet: Sheet, panels: Sequence[Axes], trends: Sequence[Trend], colum
 
 
 def _legend(sheet: Sheet, trends: Sequence[Trend], looks: Mapping[str, Look]) -> None:
-    names = _drawn(trends, looks)
+    names = drawn(trends, looks)
     dots = [dot for trend in trends for name in names for dot in trend.measured(name)]
-    lone = not dots and any(len(trend.curve.ratios) == 1 for trend in trends)
     policies: list[Entry] = []
     for name in names:
-        marks = [looks[name].point(filled=not lone)] if dots or lone else []
+        marks = [looks[name].point()] if dots else []
         policies.append((key(looks[name].line, *marks), sheet.label(name, 24) + looks[name].remark))
-    entries: list[Entry] = [(key(_NO_KEY), "All is predicted" if lone else "Lines are predicted")]
+    entries: list[Entry] = [(key(_NO_KEY), "Lines are predicted")]
     if dots:
         entries.append((key(_NO_KEY), "Points are measured"))
     if any(trend.bounded for trend in trends):
         entries.append((Patch(facecolor=_BEYOND, edgecolor=MUTED, linewidth=0.5), "beyond the bound"))
-    entries += [(key(_LIMIT), _LIMITS[limit]) for limit in _limits(trends)]
+    entries += [(key(LIMIT), LIMITS[limit]) for limit in limits(trends)]
     if not all(dot.trusted for dot in dots):
         entries.append((key(CROSS), "untrusted"))
     sheet.legend(policies, entries)
 
 
-def _drawn(trends: Sequence[Trend], looks: Mapping[str, Look]) -> list[str]:
+def drawn(trends: Sequence[Trend], looks: Mapping[str, Look]) -> list[str]:
     found = {name for trend in trends for name in trend.policies}
     return [name for name in looks if name in found]
 
 
-def _limits(trends: Sequence[Trend]) -> list[int]:
+def limits(trends: Sequence[Trend]) -> list[int]:
     return sorted({trend.limit for trend in trends if trend.limit})
 
 
 def _values(trend: Trend, looks: Mapping[str, Look]) -> list[float]:
-    names = _drawn([trend], looks)
+    names = drawn([trend], looks)
     measured = [dot.speedup for name in names for dot in trend.measured(name)]
     return [1.0, *measured, *(speedup for name in names for speedup in trend.predicted(name))]
 
@@ -183,9 +182,9 @@ def _values(trend: Trend, looks: Mapping[str, Look]) -> list[float]:
 def _top(trend: Trend, looks: Mapping[str, Look]) -> float:
     # The bound leaves delay out, and with much of that it would flatten the curves.
     highest = max(_values(trend, looks))
-    return max(1.1, highest, min(max(trend.bound, default=1), 1.5 * highest), *_limits([trend]))
+    return max(1.1, highest, min(max(trend.bound, default=1), 1.5 * highest), *limits([trend]))
 
 
-def _measure(sheet: Sheet, trends: Sequence[Trend]) -> str:
+def measure(sheet: Sheet, trends: Sequence[Trend]) -> str:
     over = " or ".join(sheet.label(name, 20) for name in dict.fromkeys(trend.over for trend in trends))
     return f"{'Speed-up' if any(trend.samples for trend in trends) else 'Predicted speed-up'} over {over}"

@@ -28,7 +28,7 @@ class Named(Protocol):
 
 class Look(NamedTuple):
     colour: str
-    marker: str
+    marker: str | tuple[int, int, int]
     dashes: tuple[float, ...] = ()
     broad: bool = False
     """Drawn wide and beneath the others, since the policies that tie with a rival lie on top of it."""
@@ -42,11 +42,12 @@ class Look(NamedTuple):
         return {"color": self.colour, "linestyle": style, "linewidth": width, "zorder": order}
 
     def point(self, *, filled: bool = True, scale: float = 1.0) -> dict[str, Any]:
+        plain = isinstance(self.marker, str)  # a white edge would swallow a star's thin arms
         return {
             "marker": self.marker,
             "markersize": scale * (8.0 if self.broad else 6.2 if self.marker == "o" else 5.0),  # so that ties nest
             "markerfacecolor": self.colour if filled else "white",
-            "markeredgecolor": "#2c6b57" if self.broad else "white" if filled else self.colour,
+            "markeredgecolor": "#2c6b57" if self.broad else "white" if filled and plain else self.colour,
             "markeredgewidth": 0.3 if filled else 0.8,
             "linestyle": "",
             "zorder": 3.0 if self.broad else 3.5,
@@ -86,8 +87,8 @@ def looks_of(policies: Iterable[Named]) -> dict[str, Look]:
             crowded.append(name)
     spare = [look for looks in unused.values() for look in looks]
     for number, name in enumerate(crowded):
-        numbered = Look(f"C{number % 10}", f"${number - len(spare) + 1}$", (1 + number, 2))
-        chosen[name] = spare[number] if number < len(spare) else numbered
+        star = Look(f"C{number % 10}", (3 + number - len(spare), 1, 45), (1 + number, 2))
+        chosen[name] = spare[number] if number < len(spare) else star
     return {name: chosen[name]._replace(remark=_remark(policy)) for name, policy in named.items()}
 
 

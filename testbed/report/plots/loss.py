@@ -14,6 +14,7 @@ _MARKERS = 6
 class Training(NamedTuple):
     policy: str
     losses: Sequence[float]
+    """Before the first step, and after each."""
     at_s: Sequence[float]
     trusted: bool
 
@@ -26,7 +27,7 @@ def draw_loss(sheet: Sheet, trainings: Sequence[Training], looks: Mapping[str, L
         every = max(1, len(losses) // _MARKERS)
         marked = slice(number * every // len(trainings), None, every)
         marks = [looks[name].point()] if trusted else [looks[name].point(filled=False), {**CROSS, "zorder": 4}]
-        for axes, xs in ((by_step, range(1, len(losses) + 1)), (by_time, at_s)):
+        for axes, xs in ((by_step, range(len(losses))), (by_time, at_s)):
             if len(xs) == len(losses):
                 axes.plot(xs, losses, **looks[name].line)
                 for mark in marks:

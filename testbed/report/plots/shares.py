@@ -16,7 +16,7 @@ _LOWEST, _HIGHEST = -0.5, 1.5
 """A share of a small gain can be any number, and would squeeze the others."""
 _POINT: dict[str, Any] = {"marker": "o", "markersize": 4.4, "color": MUTED, "linestyle": ""}
 _PREDICTED: dict[str, Any] = {"marker": "v", "markersize": 4.5, "mfc": "white", "mec": INK, "linestyle": ""}
-_MEDIAN: dict[str, Any] = {"marker": "|", "markersize": 15, "mew": 1.5, "color": INK, "linestyle": ""}
+_MEDIAN: dict[str, Any] = {"marker": "|", "markersize": 15, "mew": 1.2, "color": INK, "linestyle": ""}
 _BEYOND: dict[str, Any] = {"markersize": 5, "color": INK, "linestyle": "", "clip_on": False}
 _GOLDEN = 0.6180339887
 
@@ -84,7 +84,7 @@ def _row(axes: Axes, at: int, row: ShareRow, look: Look, limits: tuple[float, fl
     if len(row.shares) > 1:
         spread = [at + 0.6 * (number * _GOLDEN % 1 - 0.5) for number in range(len(row.shares))]
         axes.plot(row.shares, spread, **look.point(filled=measured, scale=0.85 if len(spread) < 100 else 0.5))
-        axes.plot(statistics.median(row.shares), at, **{**_MEDIAN, "zorder": 2.9 if len(spread) < 100 else 5})
+        axes.plot(statistics.median(row.shares), at, zorder=5, **_MEDIAN)
     else:
         axes.plot(row.shares, [at] * len(row.shares), **look.point(filled=measured, scale=1.25))
     values = [*row.shares, *(row.interval or ()), row.predicted or 0.0]

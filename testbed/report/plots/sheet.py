@@ -19,7 +19,7 @@ WIDTH_IN = 7.2
 """Both columns of a paper."""
 INK, MUTED, FAINT, ALARM = "#1b1f24", "#59636e", "#e4e7eb", "#b3261e"
 
-_LEGEND_LETTERS = 126
+_LEGEND_LETTERS = 130
 _STYLE: dict[str, Any] = {
     "font.family": [FONT, "sans-serif"],
     "font.size": 8,

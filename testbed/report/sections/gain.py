@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 
-from testbed.errors import TestbedError
 from testbed.report import words
 from testbed.report.curves import NoCurveError, curve_around, ratio_of
 from testbed.report.page import Block, Chart, Paragraph
@@ -32,7 +31,7 @@ def gain(stored: Result | Prediction) -> Iterator[Block]:
         return
     try:
         curve = curve_around(stored, {*looks, *bases})
-    except (NoCurveError, TestbedError) as reason:
+    except NoCurveError as reason:
         yield Paragraph(f"There are no predicted curves: {reason}.", "aside")
         return
     samples = []
@@ -53,8 +52,9 @@ def gain(stored: Result | Prediction) -> Iterator[Block]:
         for base in bases
     ]
     caption = (
-        f"This scenario's ratio is {ratio:.3g}. The curves are predictions for the same model and network with "
-        f"faster or slower compute{', and only the points were measured' if samples else ''}."
+        f"This scenario's ratio is {ratio:.3g}. The curves join {len(curve.ratios)} predictions for the same "
+        "model and network, with faster or slower compute."
+        + " Only the points were measured." * bool(samples)
         + f" {BOUNDS}" * is_bounded(scenario)
         + " Controls are left out." * (len(looks) < len(stored.policies))
     )

@@ -6,6 +6,7 @@ from functools import partial
 
 from testbed.report.page import Block, Chart, Paragraph
 from testbed.report.plots.gain import draw_gain, draw_pooled
+from testbed.report.plots.listed import draw_listed
 from testbed.report.sections.gain import BOUNDS, NO_BASE, without_controls
 from testbed.report.series import Base, arranged, trends_of
 from testbed.results.sweep_format import Point, SweepResult
@@ -29,11 +30,15 @@ def gain(sweep: SweepResult, points: Sequence[Point]) -> Iterator[Block]:
         if not trends:
             continue
         measured = any(trend.samples for trend in trends)
-        lone = len(trends) > 1 and all(len(trend.curve.ratios) == 1 for trend in trends)
-        if lone or len(trends) > MOST_PANELS:
+        lone = all(len(trend.curve.ratios) == 1 for trend in trends)
+        if len(trends) > MOST_PANELS:
             kind = "measured" if measured else "predicted"
             caption = f"The {kind} speed-up over {trends[0].over} at every point of all {len(trends):,} series."
             yield Chart(f"{name}-all", caption + controls, partial(draw_pooled, trends=trends, looks=looks))
+        elif lone:
+            kind = "Measured" if measured else "Predicted"
+            caption = f"{kind} speed-up over {trends[0].over}, with a row for each series.{controls}"
+            yield Chart(name, caption, partial(draw_listed, trends=trends, looks=looks))
         if not lone:
             panels, columns = arranged(trends[:: math.ceil(len(trends) / MOST_PANELS)])
             caption = f"Speed-up over {trends[0].over}. {_MEASURED if measured else 'All of it is predicted.'}"

@@ -1,39 +1,39 @@
 """The loss, where a real model was trained."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 
 from testbed.report import words
-from testbed.report.page import Block, Chart, Table
+from testbed.report.page import Block, Cell, Chart, Table
 from testbed.report.plots.looks import looks_of
 from testbed.report.plots.loss import Training, draw_loss
-from testbed.results.format import Result
+from testbed.results.format import PolicyResult, Result
 
 
 def training(result: Result) -> Iterator[Block]:
-    jobs = result.scenario.jobs
+    jobs, looks = result.scenario.jobs, looks_of(result.policies)
     for number, job in enumerate(jobs):
-        firsts = [(policy, policy.runs[0].jobs[number]) for policy in result.policies if policy.runs]
-        trainings = [
-            Training(policy.name, losses, getattr(run, "losses_at_s", ()), policy.trusted)
-            for policy, run in firsts
-            if (losses := getattr(run, "losses", ()))
-        ]
+        trainings = [found for policy in result.policies if (found := _first_repeat(policy, number))]
         if not trainings:
             continue
         of_job, suffix = (f" of {job.name}", f"-job{number + 1}") if len(jobs) > 1 else ("", "")
-        caption = f"Training loss{of_job} in each policy's first repeat. Time is the scenario's own."
-        yield Chart(
-            f"loss{suffix}", caption, partial(draw_loss, trainings=trainings, looks=looks_of(result.policies))
-        )
-        rows = [
-            [
-                name,
-                str(len(losses)),
-                words.figure(f"{losses[0]:.6g}", trusted),
-                words.figure(f"{losses[-1]:.6g}", trusted),
-                words.figure(f"{at_s[-1]:.4g}" if at_s else words.NONE, trusted),
-            ]
-            for name, losses, at_s, trusted in trainings
-        ]
-        yield Table(["Policy", "Steps", "First loss", "Last loss", "Reached at (s)"], rows, numeric=range(1, 5))
+        caption = f"Training loss{of_job} in each policy's first repeat. Step 0 is before any update."
+        if any(math.isnan(loss) for each in trainings for loss in each.losses):
+            caption += " A gap is a loss that was not finite."
+        yield Chart(f"loss{suffix}", caption, partial(draw_loss, trainings=trainings, looks=looks))
+        headers = ["Policy", "Steps", "First loss", "Last loss", "Reached at (s)"]
+        yield Table(headers, [_row(each) for each in trainings], numeric=range(1, 5))
+
+
+def _first_repeat(policy: PolicyResult, job: int) -> Training | None:
+    run = policy.runs[0].jobs[job] if policy.runs else None
+    losses = [math.nan if loss is None else loss for loss in getattr(run, "losses", ())]
+    return Training(policy.name, losses, getattr(run, "losses_at_s", ()), policy.trusted) if losses else None
+
+
+def _row(training: Training) -> list[Cell]:
+    name, losses, at_s, trusted = training
+    figures = ["not finite" if math.isnan(loss) else f"{loss:.6g}" for loss in (losses[0], losses[-1])]
+    figures.append(f"{at_s[-1]:.4g}" if at_s else words.NONE)
+    return [name, str(len(losses) - 1), *(words.figure(text, trusted) for text in figures)]
