@@ -10,6 +10,8 @@ from testbed.cli.compare import compare
 from testbed.cli.doctor import doctor
 from testbed.cli.list import list_presets
 from testbed.cli.predict import predict
+from testbed.cli.report import report
+from testbed.cli.sweep import sweep
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -21,6 +23,8 @@ app = typer.Typer(
 app.command()(compare)
 app.command()(predict)
 app.command()(bench)
+app.command()(sweep)
+app.command()(report)
 app.command()(doctor)
 app.command("list")(list_presets)
 

@@ -16,9 +16,9 @@ from testbed.runner.session import Say, Session, calibrated_lab, require_linux
 from testbed.spec.scenario import Scenario
 
 
-def compare(scenario: Scenario, out: str | os.PathLike[str] | None, say: Say) -> Result:
+def compare(scenario: Scenario, out: str | os.PathLike[str] | None, say: Say, *, quickest: bool = False) -> Result:
     require_linux()
-    scaler = Scaler(scenario, free_memory_bytes())
+    scaler = Scaler(scenario, free_memory_bytes(), quickest=quickest)
     scaler.check(scaler.choose(IDEAL_MACHINE), IDEAL_MACHINE)
     prediction, machine = predict(scenario), describe_machine()
     with ResultFolder(out, scenario.jobs[0].workload.name) as folder, machine_lock(say):

@@ -40,7 +40,9 @@ class Scaler:
         *,
         collective_cost: float = _COLLECTIVE_COST,
         capacity_used: float | None = None,
+        quickest: bool = False,
     ) -> None:
+        self._longest_s = _SHORTEST_ITERATION_S if quickest else _LONGEST_ITERATION_S
         self.scenario = scenario
         self._model = Model(scenario)
         self._memory_limit = limits.MAX_MEMORY_SHARE * free_memory_bytes
@@ -61,7 +63,7 @@ class Scaler:
             return self._thinned(self.scenario.run.slow, calibration)
         # Short iterations are stretched for the timers' sake, and long ones shortened for the user's. TCP's
         # own timers cannot be shortened with them, so that is only for networks that never wake those.
-        shortened = 1.0 if self.load.why_not_thin else min(1.0, _LONGEST_ITERATION_S / self._fastest_s)
+        shortened = 1.0 if self.load.why_not_thin else min(1.0, self._longest_s / self._fastest_s)
         # At the slowest, gloo's own messages take long enough on the wire.
         stretched = min(_SHORTEST_ITERATION_S / self._fastest_s, self._slowest_bps / _SLOWEST_BPS)
         for slow in _ladder(max(stretched, shortened, limits.MIN_SLOW)):

@@ -15,14 +15,14 @@ _USUAL_MEMORY_BYTES = 8 * 2**30
 
 
 def measure(scenario: Scenario, out: Path, say: Say) -> Result:
-    return comparison.compare(scenario, out, say)
+    return comparison.compare(scenario, out, say, quickest=True)
 
 
 def expect(scenario: Scenario) -> tuple[float, str | None]:
     """Its real duration on a usual machine, without retries, and why it would be refused, if so."""
     calibration = _usual_calibration(scenario)
     try:
-        scaler = Scaler(scenario, _USUAL_MEMORY_BYTES)
+        scaler = Scaler(scenario, _USUAL_MEMORY_BYTES, quickest=True)
         scaling = scaler.choose(calibration)
         scaler.check(scaling, calibration)
     except InputError as error:
