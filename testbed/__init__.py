@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING
 from testbed.errors import InputError, MachineError, RunError, TestbedError
 
 if TYPE_CHECKING:
-    from testbed.api import Options, bench, compare, load_result, load_scenario, predict
+    from testbed.api import Options, bench, compare, load_result, load_scenario, predict, profile
     from testbed.results.format import BenchResult, Prediction, Result
     from testbed.spec.scenario import Scenario
+    from testbed.spec.workload import Workload
+    from testbed.training.wrap import wrap
 
 __all__ = [
     "BenchResult",
@@ -23,11 +25,14 @@ __all__ = [
     "RunError",
     "Scenario",
     "TestbedError",
+    "Workload",
     "bench",
     "compare",
     "load_result",
     "load_scenario",
     "predict",
+    "profile",
+    "wrap",
 ]
 
 if not TYPE_CHECKING:
@@ -35,5 +40,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         """Loaded on first use, so that importing one part, such as a queue, does not bring in the rest."""
         if name in __all__:
-            return getattr(importlib.import_module("testbed.api"), name)
+            return getattr(
+                importlib.import_module("testbed.training.wrap" if name == "wrap" else "testbed.api"), name
+            )
         raise AttributeError(f"module 'testbed' has no attribute {name!r}")

@@ -2,14 +2,20 @@
 
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
 from typing import TypedDict, Unpack
 
 from testbed.resolve import resolve
 from testbed.results import predicted, store
 from testbed.results.format import BenchResult, Prediction, Result
-from testbed.spec.files import BenchFlags
+from testbed.spec.files import BenchFlags, ProfileFlags
 from testbed.spec.scenario import Scenario
 from testbed.spec.source import Source
+from testbed.spec.training import ModelChoice, Profiled
+from testbed.spec.workload import Workload
+from testbed.workloads.models import choose_model
+from testbed.workloads.save import check_free, save_table
 
 PathLike = str | os.PathLike[str]
 BENCH_SIZES = ("1MB", "8MB", "64MB")
@@ -19,6 +25,8 @@ class Options(TypedDict, total=False):
     """The command line's flags. Each overrides the scenario file, and None leaves it as it is."""
 
     workload: PathLike | None
+    train: str | None
+    device: str | None
     workers: int | None
     buckets: str | int | None
     device_speed: str | None
@@ -37,9 +45,11 @@ class Options(TypedDict, total=False):
     thin: float | None
 
 
-def load_scenario(scenario: PathLike | None = None, **options: Unpack[Options]) -> Scenario:
-    """Resolve a preset's name or a file, or the default scenario. Raises InputError."""
-    return resolve(scenario, options)
+def load_scenario(
+    scenario: PathLike | None = None, *, progress: Callable[[str], None] | None = None, **options: Unpack[Options]
+) -> Scenario:
+    """Resolve a preset's name, a file or the default scenario, and profile any real model. Raises InputError."""
+    return resolve(scenario, options, profiler=partial(_profiled, progress))
 
 
 def predict(
@@ -67,7 +77,7 @@ def compare(
     """
     from testbed.runner import comparison  # `predict` should not wait for these imports
 
-    return comparison.compare(_resolved(scenario, options), out, progress or (lambda _: None))
+    return comparison.compare(_resolved(scenario, options, progress), out, progress or (lambda _: None))
 
 
 def bench(
@@ -88,14 +98,43 @@ def bench(
     return runner.bench(resolved, chosen.collective, sorted(set(chosen.size)), out, progress or (lambda _: None))
 
 
-def load_result(path: PathLike) -> Result | Prediction | BenchResult:
+def profile(
+    model: str,
+    *,
+    out: PathLike | None = None,
+    device: str = "cpu",
+    batch: int | None = None,
+    steps: int = 10,
+    threads: int = 1,
+    progress: Callable[[str], None] | None = None,
+) -> Workload:
+    """Time a real model's layers in another process. `out` is a new file for its workload table."""
+    flags = Source({"device": device, "batch": batch, "steps": steps, "threads": threads}).parse(ProfileFlags)
+    choice = choose_model(model, base=Path(), device=flags.device, batch=flags.batch)
+    if path := None if out is None else Path(out).expanduser():
+        check_free(path)
+    workload = _profiled(progress, choice, steps=flags.steps, threads=flags.threads).workload
+    if path:
+        save_table(workload, path)
+    return workload
+
+
+def load_result(path: PathLike) -> store.Stored:
     """Open a result's folder, or its result.json. Raises InputError."""
     return store.load(path)
 
 
-def _resolved(scenario: Scenario | PathLike | None, options: Options) -> Scenario:
+def _profiled(progress: Callable[[str], None] | None, choice: ModelChoice, **settings: int) -> Profiled:
+    from testbed.runner.profiling import profile_model
+
+    return profile_model(choice, progress or (lambda _: None), **settings)
+
+
+def _resolved(
+    scenario: Scenario | PathLike | None, options: Options, progress: Callable[[str], None] | None = None
+) -> Scenario:
     if not isinstance(scenario, Scenario):
-        return resolve(scenario, options)
+        return load_scenario(scenario, progress=progress, **options)
     if any(value is not None for value in options.values()):
         raise TypeError("a resolved Scenario takes no options: pass them to load_scenario")
     return scenario

@@ -3,7 +3,7 @@
 import os
 import random
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -11,35 +11,48 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from testbed.errors import InputError, suggest
+from testbed.errors import InputError
 from testbed.model.cost_files import load_costs
-from testbed.queues import QUEUES
-from testbed.queues.fifo import Fifo
-from testbed.schedulers import SCHEDULERS
+from testbed.model.routes import Routes
+from testbed.policy_files import load_policy
 from testbed.spec.costs import Costs
-from testbed.spec.files import BackgroundTable, ChoiceTable, Flags, JobTable, PolicyFile, ScenarioFile
+from testbed.spec.files import BackgroundTable, Flags, JobTable, RunTable, ScenarioFile
+from testbed.spec.limits import MAX_RATE_BPS, MIN_RATE_BPS
 from testbed.spec.placement import place
 from testbed.spec.presets import locate
-from testbed.spec.scenario import Background, Choice, Job, Policy, PolicyRole, Rank, RunSettings, Scenario, Tcp
+from testbed.spec.scenario import Background, Job, Policy, Rank, RunSettings, Scenario, Tcp
 from testbed.spec.source import Place, Source
 from testbed.spec.topology import Topology
+from testbed.spec.training import ModelChoice, Profiled, Training
+from testbed.spec.workload import Workload
 from testbed.topos.load import load_topology
 from testbed.workloads.load import load_workload
+from testbed.workloads.models import choose_model
 
 Table = TypeVar("Table", bound=BaseModel)
-Registered = TypeVar("Registered")
+Profiler = Callable[[ModelChoice], Profiled]
 
-_CHANGE_THE_SUBJECT = {"workload", "workers", "device_speed", "batch", "topology", "rate", "delay", "placement"}
+_CHANGE_THE_SUBJECT = {
+    "workload", "train", "workers", "device_speed", "batch", "topology", "rate", "delay", "placement",
+}  # fmt: skip
 DEFAULT_WORKERS = 4
 
 
-def resolve(scenario: str | os.PathLike[str] | None, options: Mapping[str, Any]) -> Scenario:
-    """`options` are the flags by their Python names. One that is None is not set."""
+def resolve(
+    scenario: str | os.PathLike[str] | None, options: Mapping[str, Any], *, profiler: Profiler | None = None
+) -> Scenario:
+    """`options` are the flags by their Python names. One that is None is not set.
+
+    `profiler` is called for each model that is really trained.
+    """
     if isinstance(options.get("policies"), str | os.PathLike):
         options = {**options, "policies": [options["policies"]]}
     flag_source = Source({key: _plain(value) for key, value in options.items() if value is not None})
     flags = flag_source.parse(Flags)
-    path = locate("scenario", "default" if scenario is None else os.fspath(scenario))
+    if flags.train is not None and flags.workload is not None:
+        raise InputError("--train profiles its own workload, so leave out --workload")
+    usual = "default" if flags.train is None else "train"
+    path = locate("scenario", usual if scenario is None else os.fspath(scenario))
     if path.suffix.lower() in (".csv", ".tsv") or path.name.endswith("graph.txt"):
         raise InputError(f"{path} looks like a workload and not a scenario: give it as --workload")
     source = Source.read(path)
@@ -47,8 +60,17 @@ def resolve(scenario: str | os.PathLike[str] | None, options: Mapping[str, Any])
 
     tables = [_job_table(table, flags) for table in file.jobs]
     topology = _topology(file, tables, source, flags)
-    jobs = _jobs(tables, topology, source, flag_source)
+    policies = _policies(flags.policies or file.policies, flag_source if flags.policies else source)
     run = _override(file.run, flags)
+    if any(table.train is not None for table in tables):
+        _check_training_scaling(run, source, flag_source)
+    jobs = _jobs(tables, topology, source, flag_source, profiler)
+    description = "" if flags.model_fields_set & _CHANGE_THE_SUBJECT else file.description
+    if jobs[0].training and flags.rate is None and flags.topology is None and not file.topology.model_fields_set:
+        topology = _topology(
+            file, tables, source, flags.model_copy(update={"rate": _balanced_bps(jobs[0], topology)})
+        )
+        description = "No rate was given, so communication takes as long as compute, where scheduling matters most"
     if run.seed is None:
         run = run.model_copy(update={"seed": random.randrange(2**31)})
     tcp = _override(file.tcp, flags)
@@ -56,36 +78,14 @@ def resolve(scenario: str | os.PathLike[str] | None, options: Mapping[str, Any])
         costs = None if flags.costs is None else _costs(Path(flags.costs), jobs, topology)
     return Scenario(
         name=path.stem,
-        description="" if flags.model_fields_set & _CHANGE_THE_SUBJECT else file.description,
+        description=description,
         jobs=jobs,
         background=_background(file.background, topology, source),
         topology=topology,
         tcp=Tcp(congestion_control=tcp.congestion_control, backlog_bytes=tcp.backlog or _usual_backlog(topology)),
-        policies=_policies(flags.policies or file.policies, flag_source if flags.policies else source),
+        policies=policies,
         run=RunSettings(**dict(run)),
         costs=costs,
-    )
-
-
-def load_policy(path: Path) -> Policy:
-    source = Source.read(path)
-    file = source.parse(PolicyFile)
-    scheduler = _registered(SCHEDULERS, file.scheduler, source, "scheduler")
-    queue = _registered(QUEUES, file.queue, source, "queue")
-    source.parse(scheduler.Settings, file.scheduler.model_extra, "scheduler")
-    source.parse(queue, file.queue.model_extra, "queue")
-    if scheduler.knows and file.role == "network":
-        knows = " and ".join(scheduler.knows)
-        raise source.error(f"its scheduler knows {knows}, so it cannot count as a network policy", "role")
-    usual: PolicyRole = "application" if scheduler.knows else "control" if queue is Fifo else "network"
-    return Policy(
-        name=path.stem,
-        description=file.description,
-        role=file.role or usual,
-        scheduler=Choice(name=file.scheduler.name, settings=file.scheduler.model_extra or {}),
-        queue=Choice(name=file.queue.name, settings=file.queue.model_extra or {}),
-        knows=tuple(dict.fromkeys(scheduler.knows + queue.knows)),
-        lossless=scheduler.lossless,
     )
 
 
@@ -108,8 +108,9 @@ def _origin(flags: Source, flag: str, file: Source, *where: str | int) -> tuple[
 
 
 def _job_table(table: JobTable, flags: Flags) -> JobTable:
-    if flags.workload is not None:
-        table = table.model_copy(update={"device_speed": None, "batch": None})
+    if flags.workload is not None or flags.train is not None:
+        of_model = {"workload", "train", "device_speed", "batch", *(["device"] if flags.train is None else [])}
+        table = JobTable().model_copy(update={key: value for key, value in table if key not in of_model})
     if flags.placement is not None and not isinstance(flags.placement, str):
         table = table.model_copy(update={"workers": None})
     table = _override(table, flags)
@@ -131,7 +132,9 @@ def _topology(file: ScenarioFile, jobs: list[JobTable], source: Source, flags: F
     return topology
 
 
-def _jobs(tables: list[JobTable], topology: Topology, file: Source, flags: Source) -> tuple[Job, ...]:
+def _jobs(
+    tables: list[JobTable], topology: Topology, file: Source, flags: Source, profiler: Profiler | None
+) -> tuple[Job, ...]:
     source, where = _origin(flags, "placement", file, "jobs", "placement")
     with source.blame(*where):
         placed = place(topology, [(table.workers or 0, table.placement, table.rail) for table in tables])
@@ -140,14 +143,46 @@ def _jobs(tables: list[JobTable], topology: Topology, file: Source, flags: Sourc
         name = table.name or ("job" if len(tables) == 1 else f"job{index + 1}")
         if name in jobs:
             raise file.error(f"two jobs are called {name!r}", "jobs", index, "name")
-        flag = next((key for key in ("workload", "device_speed") if key in flags.data), "batch")
-        source, where = _origin(flags, flag, file, "jobs", index, "workload")
-        base = flags.folder if "workload" in flags.data else file.folder
+        flag = next((key for key in ("workload", "train", "device", "device_speed") if key in flags.data), "batch")
+        source, where = _origin(flags, flag, file, "jobs", index, "workload" if table.train is None else "train")
+        base = flags.folder if flag in ("workload", "train") else file.folder
         with source.blame(*where):
-            workload = load_workload(table.workload, base=base, flops_per_s=table.device_speed, batch=table.batch)
+            workload, training = _work(table, base, profiler)
         ranks = tuple(Rank(host=host) for host in hosts)
-        jobs[name] = Job(name=name, workload=workload, ranks=ranks, buckets=table.buckets, rail=table.rail)
+        jobs[name] = Job(
+            name=name, workload=workload, ranks=ranks, buckets=table.buckets, rail=table.rail, training=training
+        )
     return tuple(jobs.values())
+
+
+def _work(table: JobTable, base: Path, profiler: Profiler | None) -> tuple[Workload, Training | None]:
+    if table.train is None:
+        if table.device == "cuda":
+            raise InputError("replay computes nothing, so a device needs --train")
+        return load_workload(table.workload, base=base, flops_per_s=table.device_speed, batch=table.batch), None
+    if "workload" in table.model_fields_set or table.device_speed:
+        raise InputError("a trained model is profiled, so it takes no workload or device speed")
+    if profiler is None:
+        raise InputError("real training is not possible here: write a workload with `testbed profile`")
+    profiled = profiler(choose_model(table.train, base=base, device=table.device or "cpu", batch=table.batch))
+    return profiled.workload, profiled.training
+
+
+def _check_training_scaling(run: RunTable, file: Source, flags: Source) -> None:
+    for key, wrong, reason in (
+        ("thin", (run.thin or 1) != 1, "real gradients cannot be thinned, so it must be 1"),
+        ("slow", (run.slow or 1) < 1, "real compute cannot be sped up, so it must be at least 1"),
+    ):
+        if wrong:
+            source, where = _origin(flags, key, file, "run", key)
+            raise source.error(reason, *where)
+
+
+def _balanced_bps(job: Job, topology: Topology) -> float:
+    """The rate, to two digits, at which its gradients take as long as its compute."""
+    transfer_ms = 1000 * job.workload.bytes * Routes(topology, job.hosts).ring().seconds_per_byte
+    rate_bps = topology.links[0].rate_bps * transfer_ms / (job.workload.forward_ms + job.workload.backward_ms)
+    return min(max(float(f"{rate_bps:.2g}"), MIN_RATE_BPS), MAX_RATE_BPS)
 
 
 def _background(tables: list[BackgroundTable], topology: Topology, source: Source) -> tuple[Background, ...]:
@@ -199,9 +234,3 @@ def _policies(names: list[str], source: Source) -> tuple[Policy, ...]:
             raise source.error(f"two policies are called {policy.name!r}: drop or rename one", "policies")
         policies[policy.name] = policy
     return tuple(policies.values())
-
-
-def _registered(registry: Mapping[str, Registered], table: ChoiceTable, source: Source, key: str) -> Registered:
-    if table.name not in registry:
-        raise source.error(f"unknown {key} {table.name!r}. {suggest(table.name, registry)}", key, "name")
-    return registry[table.name]

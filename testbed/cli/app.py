@@ -8,8 +8,10 @@ import typer
 from testbed.cli.bench import bench
 from testbed.cli.compare import compare
 from testbed.cli.doctor import doctor
+from testbed.cli.exec import CONTEXT, execute
 from testbed.cli.list import list_presets
 from testbed.cli.predict import predict
+from testbed.cli.profile import profile
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -21,6 +23,8 @@ app = typer.Typer(
 app.command()(compare)
 app.command()(predict)
 app.command()(bench)
+app.command()(profile)
+app.command("exec", context_settings=CONTEXT)(execute)
 app.command()(doctor)
 app.command("list")(list_presets)
 

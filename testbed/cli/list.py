@@ -6,17 +6,19 @@ from typing import Annotated
 import typer
 
 from testbed.cli.console import show, show_table
-from testbed.resolve import load_policy
+from testbed.policy_files import load_policy
 from testbed.spec.presets import Kind, presets
 from testbed.spec.source import Source
+from testbed.spec.training import BUILTIN_MODELS
 from testbed.workloads.builtin import BUILTINS
 
 
 def list_presets(as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False) -> None:
-    """Show the built-in workloads, policies, topologies and scenarios."""
+    """Show the built-in workloads, models, policies, topologies and scenarios."""
     policies = [load_policy(path) for path in presets("policy").values()]
     groups = {
         "workloads": [{"name": name, "description": model.description} for name, model in BUILTINS.items()],
+        "models": [{"name": name, "description": text} for name, text in BUILTIN_MODELS.items()],
         "policies": [
             {
                 "name": policy.name,
@@ -36,6 +38,7 @@ def list_presets(as_json: Annotated[bool, typer.Option("--json", help="Print one
         show_table([title, *list(rows[0])[1:]], [list(row.values()) for row in rows])
         show()
     show("The built-in workloads have exact sizes, and compute times that are estimated from FLOPs.")
+    show("The models are for --train and for `testbed profile`.")
 
 
 def _described(kind: Kind) -> list[dict[str, str]]:

@@ -9,6 +9,7 @@ from typing import Annotated, Any, TypeVar
 from typer import Argument, Option
 
 import testbed
+from testbed.cli.console import say
 
 UNTRUSTED = 3
 
@@ -45,7 +46,7 @@ class NetworkArguments:
 
     def resolve(self) -> "testbed.Scenario":
         options: Any = {name: getattr(self, name, None) for name in testbed.Options.__annotations__}
-        return testbed.load_scenario(self.scenario, **options)
+        return testbed.load_scenario(self.scenario, progress=say, **options)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,10 +56,14 @@ class Arguments(NetworkArguments):
     workload: Annotated[
         str | None, flag("--workload", "NAME|FILE", "A built-in, a workload table or a graph.txt (vgg16).")
     ] = None
+    train: Annotated[
+        str | None, flag("--train", "MODEL", "Really train cnn, transformer or module:function (replay).")
+    ] = None
+    device: Annotated[str | None, flag("--device", "cpu|cuda", "Where a trained model computes (cpu).")] = None
     device_speed: Annotated[
         str | None, flag("--device-speed", "FLOPS", "For a built-in workload's compute times (10tflops).")
     ] = None
-    batch: Annotated[int | None, flag("--batch", "N", "A built-in workload's batch for each worker.")] = None
+    batch: Annotated[int | None, flag("--batch", "N", "Each worker's, for a built-in or a trained model.")] = None
     buckets: Annotated[
         str | None, flag("--buckets", "B", "A count, a size such as 25MiB, or 'layer' (at most 16).")
     ] = None

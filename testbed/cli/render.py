@@ -1,6 +1,6 @@
 """Scenarios, predictions and results, for people."""
 
-from testbed.cli import shared_links
+from testbed.cli import shared_links, training
 from testbed.cli.console import show, show_table
 from testbed.results.format import Interval, PolicyPrediction, PolicyResult, Prediction, Result, Verdict
 from testbed.results.verdict import Cast
@@ -33,6 +33,8 @@ def headline(scenario: Scenario) -> list[str]:
             f" {format_size(workload.bytes)}, "
             f"forward {workload.forward_ms:.1f} ms, backward {workload.backward_ms:.1f} ms."
         )
+        if job.training:
+            lines.append(f"A real model, {workload.source}.")
         if workload.estimated:
             lines.append(f"Built-in workload, with {workload.source}.")
     if scenario.description:
@@ -87,6 +89,7 @@ def show_result(result: Result) -> None:
     ]
     headers = ["policy", "ms/iter", "95% interval", "speed-up", "predicted", "knows", "trusted"]
     show_table(headers, rows, numeric=(1, 2, 3, 4))
+    training.show_losses(result)
     shared_links.show_jobs(result)
     shared_links.show_background(result)
     shared_links.show_ports(result)

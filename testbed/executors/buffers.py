@@ -1,7 +1,7 @@
 """Replay's tensors: gradients with known values, so that every update can be checked."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -57,7 +57,7 @@ class Buffers:
     def stage(self, transfer: Transfer) -> tuple[Values, Callable[[], None]]:
         """The values to hand to gloo, and what to do when it has finished with them."""
         buffer = self._buffers[transfer.buffer]
-        ranges = _join([self._range(piece) for piece in transfer.slices])
+        ranges = join([locate(piece, self._edges, self._bytes) for piece in transfer.slices])
         adding = transfer.kind == "push" and self._rank == transfer.members[1]
         if len(ranges) == 1 and not adding:
             return buffer[ranges[0]], lambda: None
@@ -88,10 +88,12 @@ class Buffers:
     def _bucket(self, buffer: str, bucket: int) -> Values:
         return self._buffers[buffer][self._edges[bucket] : self._edges[bucket + 1]]
 
-    def _range(self, piece: Slice) -> slice:
-        first, size = self._edges[piece.bucket], self._bytes[piece.bucket]
-        count = self._edges[piece.bucket + 1] - first
-        return slice(first + piece.start * count // size, first + piece.stop * count // size)
+
+def locate(piece: Slice, edges: Sequence[int], bucket_bytes: Sequence[int]) -> slice:
+    """Its values in a flat buffer whose buckets lie between these edges."""
+    first, size = edges[piece.bucket], bucket_bytes[piece.bucket]
+    count = edges[piece.bucket + 1] - first
+    return slice(first + piece.start * count // size, first + piece.stop * count // size)
 
 
 def _probes(values: Values) -> Values:
@@ -102,7 +104,7 @@ def _salt(rank: int, iteration: int, bucket: int) -> int:
     return (rank + 1) * (iteration % 13 + 1) + bucket % 17
 
 
-def _join(ranges: list[slice]) -> list[slice]:
+def join(ranges: list[slice]) -> list[slice]:
     joined = ranges[:1]
     for part in ranges[1:]:
         if part.start == joined[-1].stop:

@@ -1,5 +1,6 @@
 """Lanes as gloo process groups, and transfers as calls on them."""
 
+import os
 import random
 import socket
 import threading
@@ -19,6 +20,7 @@ from testbed.schedulers.base import LANE_WIDTH
 # The watchdog ends a stuck run, and unlike gloo it can tell which rank is at fault.
 _TIMEOUT = timedelta(days=1)
 
+Gloo: Any = dist.ProcessGroupGloo
 Done = Callable[[BaseException | None], None]
 
 
@@ -31,17 +33,15 @@ class Lanes:
         rank: int,
         *,
         store: Any,
-        address: str,
+        address: str | None,
         seed: int,
         tos: Sequence[int] = (),
+        timeout: timedelta = _TIMEOUT,
     ) -> None:
+        """Without an address, gloo chooses one as it does for torch.distributed."""
         self._members = members
         self._rank = rank
-        gloo: Any = dist.ProcessGroupGloo
-        options = gloo._Options()
-        options._devices = [gloo.create_device(hostname=address)]
-        options._threads = LANE_WIDTH
-        options._timeout = _TIMEOUT
+        options = gloo_options(address, timeout)
         # Shuffled, so that neither the ports nor the order of the handshakes tells a queue which layer a
         # lane carries. The seed is the same on every rank.
         self.order = random.Random(seed).sample(range(len(members)), len(members))
@@ -51,9 +51,12 @@ class Lanes:
                 # gloo sets no TOS, and does not tell its sockets, so they are found as the new ones.
                 older = {descriptor for descriptor, _ in connections()} if tos else set()
                 own_store = dist.PrefixStore(f"lane{lane}", store)
-                self._groups[lane] = gloo(own_store, members[lane].index(rank), len(members[lane]), options)
+                self._groups[lane] = Gloo(own_store, members[lane].index(rank), len(members[lane]), options)
                 for _, connection in connections(older) if tos else ():
                     connection.setsockopt(socket.IPPROTO_IP, socket.IP_TOS, tos[lane])
+
+    def group(self, lane: int) -> Any:
+        return self._groups[lane]
 
     def start(self, transfer: Transfer, tensor: torch.Tensor, done: Done) -> None:
         """Calls `done` from another thread, with the error if there was one."""
@@ -72,6 +75,19 @@ class Lanes:
         else:
             work = group.allreduce([tensor]) if transfer.kind == "all-reduce" else group.broadcast(tensor, first)
         work.get_future().add_done_callback(lambda future: _report(future.value, done))
+
+
+def gloo_options(address: str | None, timeout: timedelta = _TIMEOUT) -> Any:
+    options = Gloo._Options()
+    if address:
+        options._devices = [Gloo.create_device(hostname=address)]
+    elif interface := os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]:
+        options._devices = [Gloo.create_device(interface=interface)]
+    else:
+        options._devices = [Gloo.create_default_device()]
+    options._threads = LANE_WIDTH
+    options._timeout = timeout
+    return options
 
 
 def connections(but: Container[int] = ()) -> Iterator[tuple[int, socket.socket]]:

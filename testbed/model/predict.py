@@ -44,7 +44,7 @@ class Model:
 
     def forecast(self, policy: Policy, *, overhead_s: float = 0.0) -> list[Forecast]:
         """One for each job. `overhead_s` is a further start-up cost for every transfer."""
-        return self._simulate(self._plans_of(policy), make_queue(policy.queue), self.span_s, overhead_s)
+        return self._simulate(self.plans_of(policy), make_queue(policy.queue), self.span_s, overhead_s)
 
     @cached_property
     def span_s(self) -> float:
@@ -58,7 +58,7 @@ class Model:
         own_s = [
             forecast.timeline.marks_s[-1] - forecast.timeline.marks_s[0]
             for policy in self.scenario.policies
-            for forecast in self._simulate(self._plans_of(policy), make_queue(policy.queue))
+            for forecast in self._simulate(self.plans_of(policy), make_queue(policy.queue))
         ]
         return max(2 * times_s[-1] - times_s[-2], *own_s) * (1 - 1e-9)
 
@@ -66,7 +66,7 @@ class Model:
         """Of this job, without any other traffic."""
         return Model(self.scenario.model_copy(update={"jobs": (self.scenario.jobs[job],), "background": ()}))
 
-    def _plans_of(self, policy: Policy) -> list[Plan]:
+    def plans_of(self, policy: Policy) -> list[Plan]:
         key = policy.scheduler.model_dump_json()
         if key not in self._plans:
             self._plans[key] = [self._best_plan(policy.scheduler, job) for job in range(len(self.situations))]

@@ -127,6 +127,7 @@ class Evidence(Record):
     headers: float
     real_iteration_s: float
     ping_cost: float = 0.0
+    kept_waiting: float = 0.0
     bytes_low: float
     bytes_high: float
     unranked: float
@@ -141,6 +142,12 @@ class JobRun(Record):
     updates_per_s: float
     timelines: tuple[str, ...] = ()
     """One for each rank, relative to the result's folder."""
+    losses: tuple[float | None, ...] = ()
+    """In real training, the mean over the ranks before the first step and after each. None is not finite."""
+    losses_at_s: tuple[float, ...] = ()
+    """When each was known, since training began."""
+    digest: str | None = None
+    """SHA-256 of the trained parameters."""
 
 
 class FlowRun(Record):
@@ -189,6 +196,20 @@ class JobResult(JobPrediction):
     """Its measured time over `alone_ms`."""
 
 
+class Numerics(Record):
+    """What real training computed. The first three are of the first repeat, and the last two of all."""
+
+    first_loss: float | None
+    last_loss: float | None
+    steps: int
+    reference: str
+    """The policy that it is compared with."""
+    loss_difference: float | None
+    """The largest at any step, as a share of the loss."""
+    same_parameters: bool | None
+    """Bit for bit, after the last step."""
+
+
 class PolicyResult(PolicyPrediction):
     iteration_ms: Interval | None
     updates_per_s: float | None
@@ -200,6 +221,7 @@ class PolicyResult(PolicyPrediction):
     background: tuple[FlowRun, ...] = ()
     ports: dict[str, PortLoad] = Field(default_factory=dict)
     """Over all its repeats."""
+    numerics: Numerics | None = None
     runs: tuple[Run, ...]
 
 

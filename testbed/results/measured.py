@@ -9,6 +9,7 @@ from testbed.results.format import (
     JobPrediction,
     JobResult,
     JobRun,
+    Numerics,
     PolicyPrediction,
     PolicyResult,
     PortLoad,
@@ -16,6 +17,7 @@ from testbed.results.format import (
     Run,
     Verdict,
 )
+from testbed.results.losses import numerics
 from testbed.results.statistics import estimate, interval
 from testbed.results.verdict import Cast, judge
 from testbed.spec.scenario import Scenario
@@ -32,7 +34,10 @@ def summarise(prediction: Prediction, runs: Sequence[Run]) -> tuple[str, tuple[P
     base = Cast(scenario.policies).baseline or scenario.policies[0].name
     own = {policy.name: [run for run in runs if run.policy == policy.name] for policy in scenario.policies}
     base_ms = estimate(repeat_times(scenario, own[base])).value if own[base] else None
-    policies = tuple(_policy(scenario, policy, own[policy.name], base_ms) for policy in prediction.policies)
+    policies = tuple(
+        _policy(scenario, policy, own[policy.name], base_ms, numerics(scenario, own, policy.name))
+        for policy in prediction.policies
+    )
     trusted = [policy for policy in policies if policy.trusted]
     verdict = judge(
         scenario,
@@ -46,7 +51,11 @@ def summarise(prediction: Prediction, runs: Sequence[Run]) -> tuple[str, tuple[P
 
 
 def _policy(
-    scenario: Scenario, predicted: PolicyPrediction, runs: Sequence[Run], base_ms: float | None
+    scenario: Scenario,
+    predicted: PolicyPrediction,
+    runs: Sequence[Run],
+    base_ms: float | None,
+    trained: Numerics | None,
 ) -> PolicyResult:
     doubts = [f"repeat {run.repeat}: {doubt}" for run in runs for doubt in run.doubts]
     if len(runs) < scenario.run.repeats:
@@ -65,6 +74,7 @@ def _policy(
         doubts=tuple(doubts),
         background=tuple(map(_flow, zip(*(run.background for run in runs), strict=True))),
         ports={name: _port([run.ports[name] for run in runs]) for name in (runs[0].ports if runs else ())},
+        numerics=trained,
         runs=tuple(runs),
     )
 

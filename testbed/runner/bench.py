@@ -81,7 +81,7 @@ def bench(
 def _for_size(scenario: Scenario, collective: Collective, size: int) -> Scenario:
     tensor = Layer(name=collective, bytes=size, forward_ms=0, backward_ms=0)
     job = scenario.jobs[0].model_copy(
-        update={"workload": Workload(name=collective, source="bench", layers=(tensor,))}
+        update={"workload": Workload(name=collective, source="bench", layers=(tensor,)), "training": None}
     )
     policy = Policy(
         name=f"{collective} of {format_size(size)}",

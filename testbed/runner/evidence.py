@@ -64,6 +64,7 @@ def gather(
         headers=counted.extra_s * (1 - 1 / trial.scaling.thin) / real_run_s,
         real_iteration_s=min(job.real_iteration_s for job in jobs),
         ping_cost=load.ping_cost(trial.scaling, calibration),
+        kept_waiting=max((rank.training.kept_waiting for rank in ranks if rank.training), default=0.0),
         bytes_low=counted.low,
         bytes_high=counted.high,
         unranked=counted.unranked,
@@ -80,7 +81,7 @@ def _timing(
     iteration_s = statistics.median(iteration_times_s([worker.timeline for worker in workers]))
     first = trial.warmup + job.plan.lead_in
     timed = range(first, first + trial.iterations)
-    late_s = statistics.median(max(worker.late_s[iteration] for worker in workers) for iteration in timed)
+    late_s = statistics.median(max(worker.late_s.get(iteration, 0.0) for worker in workers) for iteration in timed)
     return _Timing(
         late=late_s / iteration_s,
         collective_cost=strain.collective_cost(workers[0].timeline, trial.scaling, calibration),
@@ -106,6 +107,9 @@ def _sent(trial: Trial, report: TrialReport) -> Iterator[_Sent]:
             for span in rank.timeline.transfers:
                 if span.members[0] == number:
                     totals[span.kind, span.members].append(span.bytes)
+        if trained := ranks[0].training:
+            count, size_bytes = trained.broadcasts
+            totals["broadcast", job.plan.workers] += [size_bytes, *[0] * count]
         for (kind, members), sizes in totals.items():
             messages = len(sizes) * 4 * len(members) * _STEP_BYTES
             messages += len(job.plan.lanes) * len(job.hosts) * _CONNECTION_BYTES

@@ -1,6 +1,8 @@
 """A process that imports torch once, and forks the ranks, which then share its memory."""
 
+import functools
 import gc
+import importlib
 import json
 import os
 import signal
@@ -12,7 +14,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from testbed import linux
-from testbed.errors import RunError
+from testbed.errors import InputError, RunError
 from testbed.runner.channel import Channel
 from testbed.runner.member import Member
 
@@ -32,7 +34,7 @@ class Nursery:
         self._ask({"kind": "ping"})
 
     def spawn(self, main: str, folder: Path, number: int, arguments: dict[str, object], descriptor: int) -> int:
-        """Start a "rank" or a "flow" that talks on this descriptor, and return its process id."""
+        """Start a "rank", a "trainer" or a "flow" that talks on this descriptor, and return its process id."""
         request = {"kind": "spawn", "main": main, "folder": str(folder), "number": number, "arguments": arguments}
         return self._ask(request, [descriptor])
 
@@ -65,13 +67,10 @@ def _serve(requests: socket.socket) -> NoReturn:
                 break
             request, answer = json.loads(data), 0
             if request["kind"] == "spawn":
+                run = {"rank": rank.run, "flow": flow.run}.get(request["main"]) or _trainer()
                 if (answer := os.fork()) == 0:
                     requests.close()
-                    _be_member(
-                        {"rank": rank.run, "flow": flow.run}[request["main"]],
-                        request,
-                        Channel(descriptors[0], descriptors[0]),
-                    )
+                    _be_member(run, request, Channel(descriptors[0], descriptors[0]))
                 os.close(descriptors[0])
             elif request["kind"] == "end":
                 os.kill(request["pid"], signal.SIGKILL)
@@ -82,6 +81,21 @@ def _serve(requests: socket.socket) -> NoReturn:
     os._exit(1)
 
 
+@functools.cache
+def _trainer() -> Any:
+    """Replay never pays for these imports, and training only once."""
+    # Asking the CUDA runtime whether there is a GPU would make it unusable after the fork.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    import torch
+
+    from testbed.runner import trainer
+
+    for module in ("testbed.training.models.cnn", *(() if torch.cuda.is_available() else ("torch._dynamo",))):
+        importlib.import_module(module)  # every optimizer imports the second
+    gc.freeze()
+    return trainer.run
+
+
 def _be_member(run: Any, request: dict[str, Any], channel: Channel) -> NoReturn:
     try:
         member = Member(Path(request["folder"]), request["number"], channel)
@@ -89,5 +103,7 @@ def _be_member(run: Any, request: dict[str, Any], channel: Channel) -> NoReturn:
         run(member, **request["arguments"])
     except Exception as error:  # noqa: BLE001 - the watchdog reports it
         with suppress(OSError):
-            channel.send("error", text=f"{type(error).__name__}: {error}")
+            channel.send(
+                "error", text=str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+            )
     os._exit(1)

@@ -1,10 +1,12 @@
-"""One rank's process, from its serialised plan to its report."""
+"""One rank's process in replay, from its serialised plan to its report. Real training shares the steps."""
 
 import os
 import socket
 import threading
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 
@@ -15,31 +17,21 @@ from testbed.executors.replay import Replay
 from testbed.queues.base import tos_of
 from testbed.runner.member import Member
 from testbed.runner.trial import RankReport
-from testbed.schedulers.program import data_parallel
+from testbed.schedulers.program import Step, data_parallel
 
 
 def run(member: Member, *, job: int, rank: int, namespace: str, address: str) -> None:
-    linux.name_process(f"testbed-rank{rank}")
-    linux.join_network(namespace)
-    # gloo's poll thread spins on a lock that the thread it has just preempted holds. Batch threads do not
-    # preempt on waking, which makes a small all-reduce three times faster and removes its outliers.
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    enter(rank, namespace)
     trial, channel = member.trial, member.channel
     plan = trial.jobs[job].plan
     buffers = Buffers(plan, rank, trial.scaling.thin)
-    store = dist.FileStore(str(member.folder / f"store{job}"), len(plan.roles))
-    tos = [tos_of(level) for level in trial.jobs[job].marks]
-    lanes = Lanes(plan.lanes, rank, store=store, address=address, seed=trial.seed, tos=tos)
+    lanes = lanes_of(member, job, rank, store_of(member, job), address)
 
     def pause() -> None:
         channel.send("paused")
         resuming.start()
 
-    def keep_going(iteration: int) -> bool:
-        alone = len(trial.jobs) == 1 and not trial.span_s
-        return not alone and _agree(member.folder, job, len(trial.jobs), iteration, replay.timed_s >= trial.span_s)
-
-    program = data_parallel(plan, rank, warmup=trial.warmup, iterations=trial.iterations, keep_going=keep_going)
+    program = program_of(member, job, rank, lambda: replay.timed_s)
     replay: Replay = Replay(program, plan.start(rank), lanes, buffers, slow=trial.scaling.slow, on_pause=pause)
     member.progress = lambda: replay.progress
     resuming = threading.Thread(target=lambda: replay.resume(channel.receive()["at"]), daemon=True)
@@ -48,16 +40,50 @@ def run(member: Member, *, job: int, rank: int, namespace: str, address: str) ->
     channel.send("done")
 
     channel.receive()  # the others have finished too, so this work disturbs nobody
-    report = RankReport(
-        private_bytes=_private_bytes() - buffers.bytes,
+    report(
+        member,
+        tensor_bytes=buffers.bytes,
         timeline=timeline,
         late_s=replay.late_s,
         updates_checked=buffers.checked,
         wrong_sums=buffers.wrong[:10],
-        congestion_controls=sorted({_congestion_control(connection) for _, connection in connections()}),
         lane_order=lanes.order,
     )
-    member.report(report)
+
+
+def enter(rank: int, namespace: str) -> None:
+    linux.name_process(f"testbed-rank{rank}")
+    linux.join_network(namespace)
+    # gloo's poll thread spins on a lock that the thread it has just preempted holds. Batch threads do not
+    # preempt on waking, which makes a small all-reduce three times faster and removes its outliers.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def store_of(member: Member, job: int) -> dist.Store:
+    return dist.FileStore(str(member.folder / f"store{job}"), len(member.trial.jobs[job].plan.roles))
+
+
+def lanes_of(member: Member, job: int, rank: int, store: dist.Store, address: str) -> Lanes:
+    own = member.trial.jobs[job]
+    tos = [tos_of(level) for level in own.marks]
+    return Lanes(own.plan.lanes, rank, store=store, address=address, seed=member.trial.seed, tos=tos)
+
+
+def program_of(member: Member, job: int, rank: int, timed_s: Callable[[], float]) -> Iterator[Step]:
+    trial = member.trial
+
+    def keep_going(iteration: int) -> bool:
+        alone = len(trial.jobs) == 1 and not trial.span_s
+        return not alone and _agree(member.folder, job, len(trial.jobs), iteration, timed_s() >= trial.span_s)
+
+    plan = trial.jobs[job].plan
+    return data_parallel(plan, rank, warmup=trial.warmup, iterations=trial.iterations, keep_going=keep_going)
+
+
+def report(member: Member, *, tensor_bytes: int = 0, **fields: Any) -> None:
+    private_bytes = _private_bytes() - tensor_bytes
+    used = sorted({_congestion_control(connection) for _, connection in connections()})
+    member.report(RankReport(private_bytes=private_bytes, congestion_controls=used, **fields))
 
 
 def _agree(folder: Path, job: int, jobs: int, iteration: int, long_enough: bool) -> bool:

@@ -1,5 +1,6 @@
 """A trial's report as a stored run, in the scenario's own time and bytes."""
 
+import math
 import statistics
 from collections.abc import Callable, Sequence
 
@@ -69,9 +70,17 @@ def _flow(name: str, seen: FlowReport, scaling: Scaling) -> FlowRun:
 def _job(name: str, job: TrialJob, ranks: Sequence[RankReport], files: tuple[str, ...]) -> JobRun:
     workers = [ranks[rank].timeline for rank in job.plan.workers]
     first_s, last_s = workers[0].marks_s[0], workers[0].marks_s[-1]
+    trained = [rank.training for rank in ranks if rank.training]
     return JobRun(
         name=name,
         iterations_ms=tuple(1000 * seconds for seconds in iteration_times_s(workers)),
         updates_per_s=sum(first_s < at_s <= last_s for at_s in workers[0].updates_s) / (last_s - first_s),
         timelines=files,
+        losses=tuple(map(_mean_loss, zip(*(each.losses for each in trained), strict=True))),
+        losses_at_s=tuple(map(max, zip(*(each.losses_at_s for each in trained), strict=True))),
+        digest=trained[0].digest if trained else None,
     )
+
+
+def _mean_loss(losses: Sequence[float | None]) -> float | None:
+    return None if None in losses else math.fsum(filter(None, losses)) / len(losses)

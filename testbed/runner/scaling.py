@@ -24,6 +24,8 @@ _SMALL_PACKET_BYTES = 20_000  # below this, the ACK for each packet takes a noti
 _PING_COST = 0.025
 _SHORTEST_ITERATION_S = 0.25
 _LONGEST_ITERATION_S = 2.0
+_SHORTEST_UNPACED_S = 0.1
+_PACING_MARGIN = 2.0  # paced compute may use half of the cores
 _SLOWEST_BPS = 1e6
 _RANK_BYTES = 30e6
 _STEPS = (1, 1.25, 1.6, 2, 2.5, 3.2, 4, 5, 6.4, 8)
@@ -64,6 +66,11 @@ class Scaler:
         shortened = 1.0 if self.load.why_not_thin else min(1.0, _LONGEST_ITERATION_S / self._fastest_s)
         # At the slowest, gloo's own messages take long enough on the wire.
         stretched = min(_SHORTEST_ITERATION_S / self._fastest_s, self._slowest_bps / _SLOWEST_BPS)
+        if self.load.trains:
+            free_running = self.load.crowding <= 1 and self._fastest_s >= _SHORTEST_UNPACED_S
+            if free_running and self._carries(Scaling(), calibration):
+                return Scaling()
+            shortened = _PACING_MARGIN * max(1.0, self.load.crowding)
         for slow in _ladder(max(stretched, shortened, limits.MIN_SLOW)):
             scaling = self._thinned(slow, calibration)
             if self._slowest_bps / slow <= _SLOWEST_BPS or self._carries(scaling, calibration):
@@ -87,6 +94,7 @@ class Scaler:
     def check(self, scaling: Scaling, calibration: Calibration) -> None:
         """Refuse what is beyond a limit."""
         memory = self._tensor_bytes() / scaling.thin + self._ranks() * _RANK_BYTES
+        memory += sum(len(job.ranks) * job.training.memory_bytes for job in self.scenario.jobs if job.training)
         if memory > self._memory_limit:
             remedy = "a smaller workload" if self.load.why_not_thin else "more --thin"
             raise InputError(
@@ -114,7 +122,7 @@ class Scaler:
         """The expected real time of one repeat of one policy."""
         run, plan = self.scenario.run, self.forecasts[policy][0].plan
         iterations = run.warmup + plan.lead_in + run.iterations
-        start_s = self._ranks() * (0.08 + 0.007 * len(plan.lanes))
+        start_s = self._ranks() * (0.08 + 0.2 * self.load.trains + 0.007 * len(plan.lanes))
         return start_s + max(
             iterations * self.iteration_s(policy, scaling, calibration), self.span_s * scaling.slow
         )

@@ -108,17 +108,28 @@ class Session:
         fixed = [self._scenario.run.slow is not None, self._scenario.run.thin is not None]
         how = "as given" if all(fixed) else "partly automatic" if any(fixed) else "automatic"
         rate = format_rate(self.scaling.rate_bps(max(link.rate_bps for link in self._scenario.topology.links)))
-        unthinned = self._scaler.load.why_not_thin
+        unthinned, note = self._scaler.load.why_not_thin, ""
+        if self._scaler.load.trains:
+            note = "Compute is paced to its profiled times. " if self.scaling.slow > 1 else ""
+        elif unthinned:
+            note = f"Thinning would change the physics of {unthinned}. "
         self._say(
             f"Scaling ({how}): {self.scaling}, so the fastest link really runs at {rate}. "
-            + (f"Thinning would change the physics of {unthinned}. " if unthinned else "")
+            + note
             + f"Expected duration: {format_duration(max(1, round(duration_s)))} for {runs} run{'s' * (runs != 1)}."
         )
 
     def _run_once(self, policy: Policy, repeat: int, save_timelines: SaveTimelines | None) -> tuple[Run, set[str]]:
         scenario = self._scenario
         jobs = tuple(
-            TrialJob(plan=forecast.plan, hosts=job.hosts, rail=job.rail, marks=forecast.marks)
+            TrialJob(
+                plan=forecast.plan,
+                hosts=job.hosts,
+                rail=job.rail,
+                marks=forecast.marks,
+                training=job.training,
+                stock_ddp=policy.scheduler.name == "ddp",
+            )
             for job, forecast in zip(scenario.jobs, self._scaler.forecasts[policy.name], strict=True)
         )
         trial = Trial(
@@ -132,6 +143,7 @@ class Session:
             iterations=scenario.run.iterations,
             span_s=self._scaler.span_s,
             seed=self._random.randrange(2**31),
+            training_seed=scenario.run.seed + 1000 * repeat,
             stall_s=self._stall_s(policy, jobs),
         )
         try:

@@ -3,6 +3,7 @@
 import tempfile
 import time
 from pathlib import Path
+from typing import Literal
 
 from testbed.network.build import build
 from testbed.network.sandbox import SCRATCH
@@ -65,7 +66,8 @@ class Stage:
             for rank, host in enumerate(job.hosts):
                 label = f"rank {rank}{f' of job {number + 1}' if len(trial.jobs) > 1 else ''} (host {host})"
                 own = address(job.rail, hosts.index(host), job_byte(number))
-                members.spawn(label, "rank", job=number, rank=rank, namespace=nodes[host].namespace, address=own)
+                main: Literal["rank", "trainer"] = "trainer" if job.training else "rank"
+                members.spawn(label, main, job=number, rank=rank, namespace=nodes[host].namespace, address=own)
         for number, flow in enumerate(trial.background):
             own = address(flow.rail, hosts.index(flow.target), job_byte(len(trial.jobs) + number))
             source, target = nodes[flow.source].namespace, nodes[flow.target].namespace

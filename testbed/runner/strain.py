@@ -1,6 +1,7 @@
 """How far a scaling strains this machine. The choice of scaling aims below what the trust checks allow."""
 
 import math
+import os
 from collections.abc import Sequence
 
 from testbed.model.crowding import senders, waits_at_switch
@@ -35,7 +36,14 @@ class Load:
         )
         self.why_not_thin: str | None = None
         """What thinning would change. Packets and windows do not shrink with it."""
-        if may_drop(scenario.topology):
+        trained = [job.training for job in scenario.jobs for _ in job.ranks if job.training]
+        self.trains = bool(trained)
+        on_gpus = [each.gpus for each in trained if each.model.device == "cuda"]
+        self.crowding = max(len(trained) / len(os.sched_getaffinity(0)), len(on_gpus) / min(on_gpus, default=1))
+        """The ranks that really compute, for each core or for each GPU."""
+        if trained:
+            self.why_not_thin = "real gradients"
+        elif may_drop(scenario.topology):
             self.why_not_thin = "loss and buffers"
         elif any(sender.route.window_limited for found in phases for sender in found):
             self.why_not_thin = "a delay at which gloo's window is the limit"

@@ -6,6 +6,7 @@ from testbed.spec.base import Record
 from testbed.spec.scaling import MAX_PACKET_BYTES, Scaling
 from testbed.spec.scenario import Background, Choice, Tcp
 from testbed.spec.timeline import Timeline
+from testbed.spec.training import Training
 from testbed.spec.wire import WireReport
 
 
@@ -16,6 +17,9 @@ class TrialJob(Record):
     rail: int = 0
     marks: tuple[int, ...] = ()
     """The level that each lane's packets are marked with, if the queue takes hints."""
+    training: Training | None = None
+    stock_ddp: bool = False
+    """Its training is left to DistributedDataParallel, which the plan only describes."""
 
 
 class Trial(Record):
@@ -30,22 +34,36 @@ class Trial(Record):
     span_s: float = 0.0
     """Jobs run more iterations until they have been timed for this long, in scenario time."""
     seed: int = 0
+    training_seed: int = 0
+    """The same for all policies of one repeat."""
     stall_s: float
     """The deadline: this much real time without progress on any rank is a hang."""
     unshaped: bool = False
     """Links keep their hops, but have no limit, delay or loss."""
 
 
+class TrainingReport(Record):
+    losses: list[float | None]
+    losses_at_s: list[float]
+    digest: str
+    device: str
+    kept_waiting: float
+    """The share of the timed iterations for which its compute waited for a core."""
+    broadcasts: tuple[int, int]
+    """How many it made of its model and its buffers, outside the plan, and their bytes in all."""
+
+
 class RankReport(Record):
     timeline: Timeline
     late_s: dict[int, float]
     updates_checked: int
-    wrong_sums: list[str]
+    wrong_sums: tuple[str, ...] = ()
     congestion_controls: list[str]
     """Read from its sockets."""
     lane_order: list[int]
     private_bytes: int
-    """Beyond its tensors."""
+    """Beyond replay's tensors."""
+    training: TrainingReport | None = None
 
 
 class FlowReport(Record):

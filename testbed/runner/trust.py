@@ -17,6 +17,7 @@ MAX_SATURATED = 0.15
 MAX_STEAL = 0.03
 MAX_CAPACITY_USED = 0.5
 MAX_LATE = 0.02
+MAX_KEPT_WAITING = 0.05
 MAX_COLLECTIVE_COST = 0.05
 MAX_PACKET_GRAIN = 0.05
 MAX_HEADERS = 0.02
@@ -39,8 +40,10 @@ def check(
     scenario: Scenario, trial: Trial, report: TrialReport, load: Load, calibration: Calibration
 ) -> tuple[Evidence, list[Doubt]]:
     seen = gather(scenario, trial, report, load, calibration)
+    unpaced = load.trains and trial.scaling.slow == 1
     doubts = [
-        *_machine_doubts(seen),
+        *_machine_doubts(seen, unpaced),
+        *_training_doubts(seen, report, load, unpaced),
         *_counter_doubts(seen, scenario.topology, trial),
         *_port_doubts(scenario.topology, trial, report),
         *_link_doubts(seen, scenario.topology, trial, report),
@@ -56,8 +59,8 @@ def check(
     return seen, doubts
 
 
-def _machine_doubts(seen: Evidence) -> Iterator[Doubt]:
-    if seen.cpu_saturated > MAX_SATURATED:
+def _machine_doubts(seen: Evidence, unpaced: bool) -> Iterator[Doubt]:
+    if seen.cpu_saturated > MAX_SATURATED and not unpaced:  # real compute is meant to fill its cores
         yield Doubt(f"the CPU was saturated for {seen.cpu_saturated:.0%} of the time", "load")
     if seen.cpu_steal > MAX_STEAL:
         yield Doubt(f"other virtual machines stole {seen.cpu_steal:.0%} of the CPU", "load")
@@ -77,6 +80,18 @@ def _machine_doubts(seen: Evidence) -> Iterator[Doubt]:
     if seen.real_iteration_s < MIN_REAL_ITERATION_S:
         text = f"an iteration really took {1000 * seen.real_iteration_s:.0f} ms, too short for the shaper's bursts"
         yield Doubt(text, "slow")
+
+
+def _training_doubts(seen: Evidence, report: TrialReport, load: Load, unpaced: bool) -> Iterator[Doubt]:
+    if unpaced and load.crowding > 1:
+        yield Doubt(
+            f"{load.crowding:.2g} ranks computed on each core or GPU, and --slow 1 does not pace them", "slow"
+        )
+    elif unpaced and seen.kept_waiting > MAX_KEPT_WAITING:
+        yield Doubt(f"a rank's compute waited for a core for {seen.kept_waiting:.0%} of the time", "load")
+    for ranks in report.jobs:
+        if len({rank.training.digest for rank in ranks if rank.training}) > 1:
+            yield Doubt("the ranks ended with different parameters", "fault")
 
 
 def _counter_doubts(seen: Evidence, topology: Topology, trial: Trial) -> Iterator[Doubt]:

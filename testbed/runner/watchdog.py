@@ -57,12 +57,14 @@ class Watchdog:
         while self._ranks:
             self._end(self._ranks[-1])
 
-    def spawn(self, label: str, main: Literal["rank", "flow"], **arguments: object) -> None:
+    def spawn(self, label: str, main: Literal["rank", "trainer", "flow"], **arguments: object) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             pid = self._nursery.spawn(main, self._folder, len(self._ranks), arguments, theirs.fileno())
         channel = Channel(ours.fileno(), ours.fileno())
         self._ranks.append(_Rank(label, pid, ours, channel))
+        for rank in self._ranks:  # the nursery may have taken long, and nobody was listening
+            rank.heard_at = time.monotonic()
 
     def tell(self, kind: str, **fields: object) -> None:
         for rank in self._ranks:

@@ -1,10 +1,11 @@
 """Application-layer scheduling: which bytes go to which collective, and when.
 
-Each scheduler is written once, without torch, and is driven by simulation and replay alike.
+Each scheduler is written once, without torch, and is driven by simulation, replay and real training alike.
 """
 
 from testbed.schedulers.base import Plan, Scheduler, Situation
 from testbed.schedulers.bench import Bench
+from testbed.schedulers.ddp import Ddp
 from testbed.schedulers.lanes import Lanes
 from testbed.schedulers.overlap import Overlap
 from testbed.schedulers.priority import Priority
@@ -14,6 +15,7 @@ from testbed.spec.scenario import Choice
 SCHEDULERS: dict[str, type[Scheduler]] = {
     "serial": Serial,
     "overlap": Overlap,
+    "ddp": Ddp,
     "lanes": Lanes,
     "priority": Priority,
 }

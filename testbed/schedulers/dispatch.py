@@ -7,6 +7,9 @@ from typing import Protocol
 from testbed.errors import RunError
 from testbed.schedulers.actions import POINT_TO_POINT, Action, Hold, Move, Transfer, Update
 
+REMEMBERED_ITERATIONS = 64
+"""An action may wait for one of this many iterations ago. Endless training forgets older ones."""
+
 
 class Performer(Protocol):
     def start_transfer(self, transfer: Transfer) -> None:
@@ -21,6 +24,7 @@ class Dispatcher:
         self._performer = performer
         self._open: dict[str, Action] = {}
         self._done: set[str] = set()
+        self._done_earlier: set[str] = set()
         self._unmet: dict[str, int] = {}
         self._dependents: defaultdict[str, list[Action]] = defaultdict(list)
         self._lanes: defaultdict[int, deque[Transfer]] = defaultdict(deque)
@@ -44,7 +48,7 @@ class Dispatcher:
                     self._holds[bucket] += 1
             elif action.kind not in POINT_TO_POINT:
                 self._lanes[action.lane].append(action)
-            unmet = set(action.after) - self._done
+            unmet = set(action.after) - self._done - self._done_earlier
             self._unmet[action.name] = len(unmet)
             for name in unmet:
                 self._dependents[name].append(action)
@@ -55,6 +59,10 @@ class Dispatcher:
     def transfer_done(self, transfer: Transfer) -> None:
         self._finish(transfer)
         self._drain()
+
+    def forget(self) -> None:
+        """Drop the names of what was done before the last call of this."""
+        self._done_earlier, self._done = self._done, set()
 
     def _drain(self) -> None:
         while self._ready:

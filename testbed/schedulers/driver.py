@@ -44,6 +44,11 @@ class Driver:
     def start(self) -> None:
         self._advance()
 
+    def forget(self) -> None:
+        """Keep the memory of an endless program bounded."""
+        self.timeline = Timeline()
+        self._dispatcher.forget()
+
     def step_done(self) -> None:
         """The compute step or the pause has ended."""
         step, since_s = self._step, self._busy_since_s

@@ -53,13 +53,17 @@ def boundaries(layers: Sequence[Layer], rule: str) -> list[int]:
     if rule == "default" or rule.isdecimal():
         count = min(DEFAULT_COUNT if rule == "default" else int(rule), len(layers))
         return [index * len(layers) // count for index in range(count + 1)]
-    # As in DDP: fill in the order in which gradients appear, and close a bucket once it is full.
-    size, edges, held = parse_size(rule), [len(layers)], 0
+    return filled(layers, parse_size(rule))
+
+
+def filled(layers: Sequence[Layer], size_bytes: int, *, first_bytes: int | None = None) -> list[int]:
+    """As in DDP: fill in the order in which gradients appear, and close a bucket once it is full."""
+    size, edges, held = first_bytes or size_bytes, [len(layers)], 0
     for index in reversed(range(len(layers))):
         held += layers[index].bytes
         if held >= size or index == 0:
             edges.append(index)
-            held = 0
+            size, held = size_bytes, 0
     return edges[::-1]
 
 

@@ -10,6 +10,7 @@ from testbed.spec.costs import Collective
 from testbed.spec.fields import BucketRule, Delay, Flops, Rate, Size
 from testbed.spec.scenario import PolicyRole
 from testbed.spec.topology_file import TopologyTable
+from testbed.spec.training import Device
 
 DEFAULT_POLICIES = ("serial", "overlap", "overlap-fair", "lanes", "net-fair", "net-newest", "app-priority")
 
@@ -57,6 +58,8 @@ class PolicyFile(Record):
 class JobTable(Record):
     name: str | None = None
     workload: str = "vgg16"
+    train: str | None = None
+    device: Device | None = None
     workers: Workers | None = None
     placement: Placement = "packed"
     rail: Rail = 0
@@ -108,6 +111,8 @@ class Flags(Record):
     """Each overrides the scenario file's key of the same name."""
 
     workload: str | None = None
+    train: str | None = None
+    device: Device | None = None
     workers: Workers | None = None
     buckets: BucketRule | None = None
     device_speed: Flops | None = None
@@ -124,6 +129,13 @@ class Flags(Record):
     seed: Seed | None = None
     slow: Slow | None = None
     thin: Thin | None = None
+
+
+class ProfileFlags(Record):
+    device: Device
+    batch: Batch | None
+    steps: Iterations
+    threads: Annotated[int, Field(ge=1, le=1024, strict=True)]
 
 
 class BenchFlags(Record):

@@ -8,6 +8,7 @@ from testbed.spec.base import Record
 from testbed.spec.costs import Costs
 from testbed.spec.packets import may_drop
 from testbed.spec.topology import Topology
+from testbed.spec.training import Training
 from testbed.spec.workload import Workload
 
 PolicyRole = Literal["baseline", "control", "network", "application"]
@@ -44,6 +45,8 @@ class Job(Record):
     buckets: str = "default"
     rail: int = 0
     """Which of its hosts' links it uses."""
+    training: Training | None = None
+    """If its model is really trained. The workload is then that model's profile."""
 
     @property
     def hosts(self) -> tuple[str, ...]:

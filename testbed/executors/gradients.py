@@ -1,0 +1,93 @@
+"""Real training's buffer: the gradients of a model's parameters, bucket by bucket, on their own device."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from testbed.errors import RunError
+from testbed.executors.buffers import join, locate
+from testbed.executors.lanes import Done, Lanes
+from testbed.schedulers.actions import GRADIENT, Transfer
+from testbed.schedulers.base import Plan
+
+
+def exchanged_type(parameters: Iterable[torch.Tensor]) -> torch.dtype:
+    """A model with several types is exchanged in the widest."""
+    return functools.reduce(torch.promote_types, {parameter.dtype for parameter in parameters})
+
+
+def in_buckets(plan: Plan, layers: Sequence[Sequence[torch.Tensor]]) -> list[list[torch.Tensor]]:
+    remaining = iter(layers)
+    return [list(itertools.chain(*itertools.islice(remaining, bucket.layers))) for bucket in plan.buckets]
+
+
+class Gradients:
+    """After its gradients, a bucket has a flag for each parameter, whose sum tells whether any rank used it."""
+
+    def __init__(self, plan: Plan, buckets: Sequence[Sequence[torch.Tensor]], lanes: Lanes) -> None:
+        self.buckets = buckets
+        self._lanes = lanes
+        self._share = 1 / len(plan.workers)
+        self._bytes = [bucket.bytes for bucket in plan.buckets]
+        counts = [sum(parameter.numel() + 1 for parameter in bucket) for bucket in buckets]
+        self._edges = [0, *itertools.accumulate(counts)]
+        device = buckets[0][0].device
+        self._flat = torch.zeros(self._edges[-1], dtype=exchanged_type(itertools.chain(*buckets)), device=device)
+        self._views: list[list[torch.Tensor]] = []
+        self._flags: list[torch.Tensor] = []
+        for bucket, own in zip(buckets, torch.split(self._flat, counts), strict=True):
+            *parts, flags = torch.split(own, [*(parameter.numel() for parameter in bucket), len(bucket)])
+            self._views.append([_shaped(part, like) for part, like in zip(parts, bucket, strict=True)])
+            self._flags.append(flags)
+        self._all_used = [True] * len(buckets)
+        self._cuda: Any = torch.cuda if device.type == "cuda" else None
+        self._stream: Any = self._cuda and self._cuda.Stream(device)
+        self._filled: dict[int, Any] = {}
+
+    @torch.no_grad()
+    def fill(self, bucket: int, used: Sequence[bool]) -> None:
+        """As DDP does, divide before summing, and count a missing gradient as zeros."""
+        for parameter, view in zip(self.buckets[bucket], self._views[bucket], strict=True):
+            if parameter.grad is None:
+                view.zero_()
+            else:
+                torch.mul(parameter.grad, self._share, out=view)
+        self._all_used[bucket] = all(used)
+        if self._all_used[bucket]:
+            self._flags[bucket].fill_(1)
+        else:
+            self._flags[bucket].copy_(torch.tensor(used))
+        if self._cuda:
+            self._filled[bucket] = self._cuda.current_stream(self._flat.device).record_event()
+
+    def averages(self, bucket: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Each parameter that any rank used, with a view of its mean gradient. Call it after the exchange."""
+        pairs = zip(self.buckets[bucket], self._views[bucket], strict=True)
+        return list(pairs if self._all_used[bucket] else itertools.compress(pairs, self._flags[bucket].tolist()))
+
+    def send(self, transfer: Transfer, done: Done) -> None:
+        ranges = join([locate(piece, self._edges, self._bytes) for piece in transfer.slices])
+        if transfer.kind != "all-reduce" or transfer.buffer != GRADIENT or len(ranges) > 1:
+            raise RunError("real training can only all-reduce one run of gradients at a time")
+        if not self._cuda:
+            self._lanes.start(transfer, self._flat[ranges[0]], done)
+            return
+
+        def landed(error: BaseException | None) -> None:
+            if not error:  # gloo's copy back to the device is only queued, ahead of this callback's stream
+                self._cuda.current_stream(self._flat.device).synchronize()
+            done(error)
+
+        # gloo waits for the current stream. The model's own would hold the transfer behind later layers.
+        with self._cuda.stream(self._stream):
+            for piece in transfer.slices:
+                self._stream.wait_event(self._filled[piece.bucket])
+            self._lanes.start(transfer, self._flat[ranges[0]], landed)
+
+
+def _shaped(part: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """With the parameter's own strides, such as channels last, which fused optimizers insist on."""
+    return part.as_strided(like.shape, torch.empty_like(like, device="meta").stride())

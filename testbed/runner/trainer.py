@@ -1,0 +1,171 @@
+"""One rank's process in real training, from its serialised plan to its report."""
+
+import hashlib
+import math
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from testbed.errors import InputError
+from testbed.executors.lanes import Lanes
+from testbed.runner import rank as ranks
+from testbed.runner.member import Member
+from testbed.runner.trial import TrainingReport
+from testbed.spec.timeline import Timeline
+from testbed.training import stock
+from testbed.training.clock import Clock, Stamp
+from testbed.training.exchange import Exchange
+from testbed.training.module_buffers import ModuleBuffers, pack, unpack
+from testbed.training.optimizers import can_defer, defer_steps
+from testbed.training.replica import Replica
+from testbed.training.support import device_for, trainable
+from testbed.training.task import Task, users_code
+
+_COMPUTE_NICENESS = 10
+
+
+def run(member: Member, *, job: int, rank: int, namespace: str, address: str) -> None:
+    ranks.enter(rank, namespace)
+    os.environ.setdefault("HF_HUB_OFFLINE", "1")  # there is no route out, and profiling has filled the cache
+    member.progress = lambda: int(4 * time.process_time())  # until there are steps to count
+    training = member.trial.jobs[job].training
+    assert training is not None
+    with users_code(training.model):
+        trainer = _Trainer(member, job, rank, address)
+        member.channel.send("ready")
+        trainer.train(member.channel.receive()["at"])
+    member.channel.send("done")
+    member.channel.receive()  # the others have finished too, so this work disturbs nobody
+    trainer.report()
+
+
+class _Trainer:
+    def __init__(self, member: Member, job: int, rank: int, address: str) -> None:
+        self._member = member
+        trial = member.trial
+        plan, training = trial.jobs[job].plan, trial.jobs[job].training
+        assert training is not None
+        self._slow = trial.scaling.slow
+        self._device = device_for(training.model.device, sum(len(each.hosts) for each in trial.jobs[:job]) + rank)
+        self._clock, self._stamps = Clock(self._device), list[Stamp]()
+        self._losses: list[torch.Tensor] = []
+        self._task = task = Task(
+            training.model, self._device, rank=rank, workers=len(plan.workers), seed=trial.training_seed
+        )
+        named = trainable(task.model)
+        if set(named) != {name for layer in training.parameters for name in layer}:
+            raise InputError("its model has other parameters than the one that was profiled")
+        layers = [[named[name] for name in layer] for layer in training.parameters]
+        store = ranks.store_of(member, job)
+        program = ranks.program_of(member, job, rank, lambda: self._walker.now_s - self._walker.timeline.marks_s[0])
+        walking: dict[str, Any] = {"slow": self._slow, "pause": self._pause, "after_compute": self._after_compute}
+        self._onlooker, self._buffers, self._lane_order = None, None, [0]
+        self._model: nn.Module
+        if trial.jobs[job].stock_ddp:
+            self._onlooker = stock.Onlooker(plan, rank, layers, program, **walking)
+            self._walker = self._onlooker.walker
+            self._model = stock.distribute(
+                task.model, store=store, address=address, rank=rank, workers=len(plan.workers),
+                has_unused=training.has_unused,
+            )  # fmt: skip
+        else:
+            _start_alike(task.model, member.folder / f"model{job}", store, rank)
+            lanes = ranks.lanes_of(member, job, rank, store, address)
+            exchange = Exchange(plan, rank, layers, lanes, program, **walking)
+            if can_defer(task.optimizer):
+                defer_steps(task.optimizer, lambda: exchange.pending, lambda: None)
+            if list(task.model.buffers()):
+                side = Lanes([plan.workers], rank, store=dist.PrefixStore("side", store), address=address, seed=0)
+                self._buffers = ModuleBuffers(task.model, side.group(0))
+            self._walker, self._lane_order = exchange.walker, lanes.order
+            self._model = Replica(task.model, lambda: exchange, self._buffers)
+
+    def train(self, origin: float) -> None:
+        # gloo's threads keep the priority that they were made with, as a host's do beside a GPU.
+        os.nice(_COMPUTE_NICENESS)
+        self._member.progress = lambda: self._walker.progress
+        self._walker.start(origin)
+        self._began, self._began_s = self._clock.stamp(), self._walker.now_s
+        last_bucket = len(self._walker.buckets) - 1
+        while True:
+            loss = self._task.loss(self._model)
+            self._losses.append(loss.detach())
+            if not self._walker.reach("backward", last_bucket):
+                break
+            loss.backward()  # type: ignore[no-untyped-call]
+            if self._onlooker:
+                self._onlooker.after_backward()
+            self._task.update()
+        self._kept_waiting = (_run_queue_s() - self._queued_s) / (time.monotonic() - self._resumed_at)
+
+    def report(self) -> None:
+        model, timeline = self._task.model, self._on_device(self._walker.timeline)
+        steps, buffer_bytes = len(self._losses), sum(buffer.nbytes for buffer in model.buffers())
+        broadcast_bytes = steps * buffer_bytes
+        if self._onlooker:  # DDP begins by broadcasting the whole model
+            broadcast_bytes += buffer_bytes + sum(parameter.nbytes for parameter in model.parameters())
+        forward_ends_s = {step.iteration: step.end_s for step in timeline.computes if step.phase == "forward"}
+        training = TrainingReport(
+            losses=[loss if math.isfinite(loss) else None for loss in map(float, self._losses)],
+            losses_at_s=list(forward_ends_s.values()),
+            digest=hashlib.sha256(pack(list(trainable(model).values())).numpy().data).hexdigest(),
+            device=str(self._device),
+            kept_waiting=self._kept_waiting,
+            broadcasts=(steps + 3, broadcast_bytes),
+        )
+        ranks.report(
+            self._member,
+            timeline=timeline,
+            late_s=self._walker.late_s,
+            updates_checked=len(timeline.updates_s),
+            lane_order=self._lane_order,
+            training=training,
+        )
+
+    def _pause(self) -> None:
+        self._member.channel.send("paused")
+        time.sleep(max(0.0, self._member.channel.receive()["at"] - time.monotonic()))
+        self._resumed_at, self._queued_s = time.monotonic(), _run_queue_s()
+
+    def _after_compute(self) -> None:
+        if self._slow > 1:
+            self._clock.catch_up()  # or a late GPU would not show
+        elif self._device.type == "cuda":
+            self._stamps.append(self._clock.stamp())
+
+    def _on_device(self, timeline: Timeline) -> Timeline:
+        """An unpaced GPU runs behind the thread that feeds it, so its own events give the times."""
+        if not self._stamps:
+            return timeline
+        computes, free_s = [], 0.0
+        for step, stamp in zip(timeline.computes, self._stamps, strict=True):
+            start_s = max(step.start_s, free_s)
+            free_s = max(step.end_s, self._began_s + self._clock.between_s(self._began, stamp))
+            computes.append(step._replace(start_s=start_s, end_s=free_s))
+        ends_s = list({step.iteration: step.end_s for step in computes if step.phase == "forward"}.values())
+        marks_s = list(map(max, timeline.marks_s, ends_s[-len(timeline.marks_s) :]))
+        return timeline.model_copy(update={"computes": computes, "marks_s": marks_s})
+
+
+def _start_alike(model: nn.Module, file: Path, store: Any, rank: int) -> None:
+    """Through a file, since a connection that carried the model would take a class in the queues."""
+    tensors = [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.numel()]
+    if rank == 0:
+        torch.save(pack(tensors), file)
+        store.set("model", "saved")
+    else:
+        store.wait(["model"])
+        unpack(torch.load(file), tensors)
+
+
+def _run_queue_s() -> float:
+    """How long this thread has been ready to run while a core was not free."""
+    with suppress(FileNotFoundError):  # a kernel may be built without it
+        return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+    return 0.0

@@ -1,0 +1,49 @@
+"""A model's parameters under one plan."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from testbed.executors.gradients import Gradients, in_buckets
+from testbed.executors.lanes import Lanes
+from testbed.executors.walker import Walker
+from testbed.schedulers.base import Plan
+from testbed.schedulers.program import Step
+from testbed.training.backward import Backward
+from testbed.training.pending import Pending
+
+
+class Exchange:
+    def __init__(
+        self,
+        plan: Plan,
+        rank: int,
+        layers: Sequence[Sequence[torch.Tensor]],
+        lanes: Lanes,
+        program: Iterable[Step],
+        *,
+        after_backward: Callable[[], None] = lambda: None,
+        **walking: Any,
+    ) -> None:
+        """`layers` has the parameters of each of the plan's layers. Start the walker before the first pass."""
+        buckets = in_buckets(plan, layers)
+        self._gradients = Gradients(plan, buckets, lanes)
+        self._after_backward = after_backward
+        self.walker = Walker(program, plan.start(rank), self._gradients.send, **walking)
+        self.pending = Pending(self._gradients, self.walker)
+        self.backward = Backward(buckets, on_begin=self._begin, on_bucket=self._hand_over, on_end=self._end)
+
+    def _begin(self) -> set[int]:
+        # autograd adds to `.grad` past the guards.
+        outdated = self.pending.outdated
+        self.pending.settle_all()
+        return outdated
+
+    def _hand_over(self, bucket: int, used: list[bool]) -> None:
+        self._gradients.fill(bucket, used)
+        self.walker.hand_over(bucket)
+
+    def _end(self) -> None:
+        self.pending.begin()
+        self._after_backward()

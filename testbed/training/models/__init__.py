@@ -1,0 +1,1 @@
+"""The built-in models. Each `setup` is what a user would write."""

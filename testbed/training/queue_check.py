@@ -1,0 +1,62 @@
+"""Warn when a policy's queue is not on the interface that its lanes use."""
+
+import os
+import sys
+import time
+import warnings
+
+from testbed.executors.lanes import connections
+from testbed.queues import make_queue
+from testbed.spec.scenario import Policy
+
+# A queue that watches flows looks like a FIFO until it has seen them.
+_LEARNING_S = 0.5
+_CHANCES = 3
+
+
+class QueueCheck:
+    def __init__(self, policy: Policy, older_sockets: set[int]) -> None:
+        """The lanes' sockets are those that are not among the older ones."""
+        self._policy = policy
+        self._queue = make_queue(policy.queue)
+        self._chances, self._due = 0, 0.0
+        if policy.queue.name == "fifo" or self._queue.at == "switches":
+            return
+        if sys.platform != "linux":
+            self._warn("this system has no tc")
+            return
+        from testbed.queues import presence
+
+        addresses = {connection.getsockname()[0] for _, connection in connections(older_sockets)}
+        named = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
+        self._interface = named or presence.interface_with(addresses)
+        if not self._interface:
+            self._warn("its interface is unknown (set GLOO_SOCKET_IFNAME)")
+        elif not presence.is_on(self._queue, self._interface, learnt=False):
+            self._warn(f"it is absent from the interface {self._interface}")
+        elif self._queue.watches:
+            self._chances = _CHANCES
+
+    def after_step(self) -> None:
+        if not self._chances or time.monotonic() < self._due:
+            return
+        from testbed.queues import presence
+
+        self._chances, self._due = self._chances - 1, time.monotonic() + _LEARNING_S
+        if presence.is_on(self._queue, self._interface, learnt=True) and self._chances < _CHANCES - 1:
+            self._chances = 0
+        elif not self._chances:
+            self._warn(f"it is absent from the interface {self._interface}, which has another")
+
+    def _warn(self, problem: str) -> None:
+        warnings.warn(
+            f"the policy {self._policy.name} needs the queue {self._policy.queue.name!r}, and {problem}. "
+            "testbed.wrap installs none. The training is correct, but its speed is not this policy's. "
+            f"`testbed exec --policy {self._policy.name}` runs a script with the queue in place.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def sockets() -> set[int]:
+    return {descriptor for descriptor, _ in connections()} if sys.platform == "linux" else set()

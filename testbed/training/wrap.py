@@ -1,0 +1,199 @@
+"""`testbed.wrap`: a policy's scheduler in an ordinary torchrun script."""
+
+import atexit
+import hashlib
+import itertools
+import json
+import os
+import sys
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import TypeVar
+
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from testbed.errors import InputError
+from testbed.executors.lanes import Lanes
+from testbed.policy_files import load_policy
+from testbed.queues import make_queue
+from testbed.queues.base import LEVELS, tos_of
+from testbed.schedulers import SCHEDULERS
+from testbed.schedulers.base import Plan
+from testbed.schedulers.dispatch import REMEMBERED_ITERATIONS
+from testbed.schedulers.hints import lane_marks
+from testbed.schedulers.program import data_parallel
+from testbed.spec.buckets import check_rule
+from testbed.spec.presets import locate
+from testbed.spec.scenario import Policy
+from testbed.spec.workload import Layer
+from testbed.training.exchange import Exchange
+from testbed.training.module_buffers import ModuleBuffers, pack, unpack
+from testbed.training.optimizers import can_defer, defer_steps
+from testbed.training.planning import measure_costs, plan_for
+from testbed.training.queue_check import QueueCheck, sockets
+from testbed.training.replica import Replica
+from testbed.training.support import check_model, trainable
+from testbed.training.tracer import Tracer
+
+AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
+
+TRACED_STEPS = 2
+"""These have a barrier. The last of them gives the order and the times of the layers."""
+_TIMEOUT = timedelta(minutes=30)
+_PATIENCE_AT_EXIT_S = 60
+_wrapped = itertools.count()
+_taken: set[nn.Parameter] = set()
+
+
+def wrap(
+    model: nn.Module,
+    optimizer: AnyOptimizer,
+    policy: str | os.PathLike[str] | None = None,
+    *,
+    buckets: str | int = "default",
+    broadcast_buffers: bool = True,
+) -> tuple[Replica | DistributedDataParallel, AnyOptimizer]:
+    """Use it in place of DistributedDataParallel, on every rank. Raises InputError for what it cannot support.
+
+    `policy` is a preset or a file: by default that of `testbed exec`, or else net-fair.
+    """
+    chosen = load_policy(locate("policy", os.fspath(policy or os.environ.get("TESTBED_POLICY") or "net-fair")))
+    try:
+        rule = check_rule(str(buckets))
+    except ValueError as error:
+        raise InputError(f"buckets: {error}") from None
+    if not isinstance(optimizer, Optimizer):
+        raise InputError(f"the optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}")
+    if chosen.scheduler.name != "ddp":
+        check_model(model)
+        if any(each in _taken for each in model.parameters()):
+            raise InputError("this model has been wrapped before, and its gradients would be exchanged twice")
+    older = sockets()
+    _join()
+    if chosen.scheduler.name == "ddp":
+        QueueCheck(chosen, older)
+        return DistributedDataParallel(model, broadcast_buffers=broadcast_buffers), optimizer
+    if dist.get_world_size() == 1:
+        return Replica(model, None), optimizer
+    return _Rank(model, chosen, rule).wrap(optimizer, broadcast_buffers), optimizer
+
+
+def _join() -> None:
+    if dist.is_initialized():
+        return
+    if missing := [name for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
+        raise InputError(
+            f"{missing[0]} is not set: start the script with torchrun or `testbed exec`, "
+            "or call torch.distributed.init_process_group first"
+        )
+    dist.init_process_group("gloo")
+
+
+class _Rank:
+    """Trains with a barrier while it traces the model, and from then on by the plan that the first rank makes."""
+
+    def __init__(self, model: nn.Module, policy: Policy, rule: str) -> None:
+        self._model, self._policy, self._rule = model, policy, rule
+        self._rank, self._workers = dist.get_rank(), dist.get_world_size()
+        self._parameters = trainable(model)
+        self._store = dist.PrefixStore(f"testbed{next(_wrapped)}", dist.distributed_c10d._get_default_store())
+        self._agree()
+        _taken.update(self._parameters.values())
+        older, everyone = sockets(), tuple(range(self._workers))
+        lanes = self._connect("first", (everyone,))
+        self._queue_check = QueueCheck(policy, older)
+        self._group = lanes.group(0)
+        for tensor in (*model.parameters(), *model.buffers()):
+            if tensor.numel():
+                self._group.broadcast(values := pack([tensor]).clone(), 0).wait()
+                unpack(values, [tensor])
+        self._warned: set[str] = set()
+        self._tracer: Tracer | None = Tracer(model)
+        whole = Layer(name="model", bytes=1, forward_ms=0, backward_ms=0)
+        plan = plan_for(load_policy(locate("policy", "serial")), [whole], "layer", self._workers, None)
+        self._start(plan, [tuple(self._parameters)], lanes, self._trace)
+        atexit.register(self._drain)
+
+    def wrap(self, optimizer: Optimizer, broadcast_buffers: bool) -> Replica:
+        if can_defer(optimizer):
+            defer_steps(optimizer, lambda: self._exchange.pending, self._before_step)
+        else:
+            self._warn(f"{type(optimizer).__name__} is not known to treat each parameter on its own")
+        buffers = ModuleBuffers(self._model, self._group) if broadcast_buffers else None
+        return Replica(self._model, lambda: self._exchange, buffers, self._before_forward)
+
+    def _agree(self) -> None:
+        tensors = (*self._model.named_parameters(), *self._model.named_buffers())
+        state = [(name, each.shape, each.dtype) for name, each in tensors]
+        own = repr((state, list(self._parameters), self._policy.scheduler, self._rule))
+        self._store.set(f"model{self._rank}", digest := hashlib.sha256(own.encode()).hexdigest())
+        for rank in range(self._workers):
+            if self._store.get(f"model{rank}").decode() != digest:
+                raise InputError(f"ranks {rank} and {self._rank} have different models, policies or buckets")
+
+    def _connect(self, name: str, members: Sequence[tuple[int, ...]], tos: Sequence[int] = ()) -> Lanes:
+        store = dist.PrefixStore(name, self._store)
+        return Lanes(members, self._rank, store=store, address=None, seed=0, tos=tos, timeout=_TIMEOUT)
+
+    def _start(self, plan: Plan, names: Sequence[Sequence[str]], lanes: Lanes, after: Callable[[], None]) -> None:
+        layers = [[self._parameters[name] for name in layer] for layer in names]
+        program = data_parallel(plan, self._rank, warmup=sys.maxsize, iterations=1)
+        self._exchange = Exchange(plan, self._rank, layers, lanes, program, after_backward=after)
+        self._exchange.walker.start(time.monotonic())
+
+    def _before_forward(self) -> None:
+        if self._tracer:
+            self._tracer.begin_forward()
+
+    def _trace(self) -> None:
+        assert self._tracer is not None
+        seen = self._tracer.end_backward()
+        self._exchange.pending.settle_all()
+        if self._exchange.walker.iteration < TRACED_STEPS:
+            return
+        tracer, self._tracer = self._tracer, None
+        tracer.close()
+        self._exchange.backward.close()
+        size = sum(parameter.nbytes for parameter in self._parameters.values())
+        costs = measure_costs(self._group, size) if SCHEDULERS[self._policy.scheduler.name].knows else None
+        if self._rank == 0:
+            layout = tracer.layout([seen])
+            plan = plan_for(self._policy, layout.layers, self._rule, self._workers, costs)
+            self._store.set("plan", json.dumps([plan.model_dump(mode="json"), layout.parameters]))
+        fields, names = json.loads(self._store.get("plan"))
+        plan = Plan.model_validate(fields)
+        marks = lane_marks(plan, make_queue(self._policy.queue).hint, LEVELS) if sys.platform == "linux" else ()
+        self._start(plan, names, self._connect("planned", plan.lanes, [*map(tos_of, marks)]), self._tidy)
+
+    def _tidy(self) -> None:
+        self._queue_check.after_step()
+        if self._exchange.walker.iteration % REMEMBERED_ITERATIONS == 0:
+            self._exchange.walker.forget()
+
+    def _before_step(self) -> None:
+        walker, pending = self._exchange.walker, self._exchange.pending
+        if self._tracer or walker.iteration < 2 or walker.has_barrier:
+            return
+        if pending.aliased:
+            self._warn("a view, a state_dict or a reference shares a parameter's or a gradient's memory")
+        elif not pending:
+            self._warn("all gradients were read before the step, as global clipping does")
+
+    def _warn(self, reason: str) -> None:
+        if reason not in self._warned and self._rank == 0:
+            self._warned.add(reason)
+            warnings.warn(
+                f"{reason}, so the step waits for the exchange. The training is correct, but the exchange "
+                "no longer overlaps the next forward pass.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def _drain(self) -> None:
+        """The other ranks need this one's part of the last exchange, and gloo must not call back after the end."""
+        self._exchange.walker.drain(1 if hasattr(sys, "last_value") else _PATIENCE_AT_EXIT_S)
