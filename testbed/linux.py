@@ -3,16 +3,20 @@
 import ctypes
 import os
 import signal
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 CLONE_NEWNS = 0x00020000
+CLONE_NEWUTS = 0x04000000
 CLONE_NEWIPC = 0x08000000
 CLONE_NEWUSER = 0x10000000
 CLONE_NEWPID = 0x20000000
 CLONE_NEWNET = 0x40000000
 MS_NOSUID_NODEV_NOEXEC = 0x2 | 0x4 | 0x8
 MS_PRIVATE_RECURSIVE = 0x40000 | 0x4000
+MS_BIND = 0x1000
+_MNT_DETACH = 2
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
@@ -30,6 +34,16 @@ def unshare(flags: int) -> None:
 
 def mount(source: str, target: str, filesystem: str, flags: int) -> None:
     _call("mount", source.encode(), target.encode(), filesystem.encode(), ctypes.c_ulong(flags), None)
+
+
+def unmount(target: str) -> None:
+    _call("umount2", target.encode(), _MNT_DETACH)
+
+
+def take_host_name(name: str) -> None:
+    """For the caller and its children alone."""
+    unshare(CLONE_NEWUTS)
+    socket.sethostname(name)
 
 
 def set_socket_option(descriptor: int, level: int, option: int, value: bytes) -> None:

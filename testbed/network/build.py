@@ -1,6 +1,7 @@
 """Build a topology with Mininet. Call this only inside the sandbox, which also takes it down."""
 
 import socket
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,15 +31,16 @@ class Network:
     """The two interfaces in the wire, by the position of their link."""
 
 
-def build(topology: Topology, jobs: int) -> Network:
+def build(topology: Topology, jobs: int, host_names: Mapping[str, str] | None = None) -> Network:
+    """With `host_names`, Mininet knows the nodes by those, and each node's shell has its own."""
     # Users' names are any text, so Mininet gets others.
-    names = {node: f"node{number}" for number, node in enumerate(topology.hosts + topology.switches)}
+    names = host_names or {node: f"node{number}" for number, node in enumerate(topology.hosts + topology.switches)}
     hops = {position: (f"hop{position}a", f"hop{position}b") for position in impaired_links(topology)}
     topo = Topo()
     for host in topology.hosts:
-        topo.addHost(names[host])
+        topo.addHost(names[host], named=bool(host_names))
     for switch in topology.switches:
-        topo.addSwitch(names[switch])
+        topo.addSwitch(names[switch], named=bool(host_names))
     if hops:
         topo.addHost("wire")
     for position in range(len(topology.links)):
@@ -80,7 +82,8 @@ def _address(topology: Topology, nodes: dict[str, NamespaceNode], jobs: int) -> 
                 peer = _mac(positions[port.name] ^ 1)
                 netlink.neigh("add", ifindex=index, dst=_GATEWAY, lladdr=peer, state=_NUD_PERMANENT)
                 if name in topology.hosts:
-                    for last_byte in (HOST_ITSELF, *map(job_byte, range(jobs))):
+                    # Told only an interface, gloo listens on its first address, so that is the first job's.
+                    for last_byte in (*map(job_byte, range(jobs)), HOST_ITSELF):
                         own = address(rail, topology.hosts.index(name), last_byte)
                         netlink.addr("add", index=index, address=own, prefixlen=32)
             if name in topology.switches:

@@ -75,6 +75,8 @@ class NamespaceNode(Node):  # type: ignore[misc]
                 linux.join_network(self.namespace)
             else:
                 linux.unshare(linux.CLONE_NEWNET)
+            if self.params.get("named"):
+                linux.take_host_name(self.name)
 
         params["close_fds"] = True
         return subprocess.Popen(cmd[3 if attach else 2 :], preexec_fn=prepare, start_new_session=True, **params)
@@ -91,6 +93,13 @@ class Router(NamespaceNode):
 class Interface(Intf):  # type: ignore[misc]
     def config(self, **params: Any) -> None:
         """Its node brings it up."""
+
+    def updateIP(self) -> str | None:
+        return self.ip  # type: ignore[no-any-return]
+
+    def status(self) -> str:
+        with self.node.netlink() as netlink:
+            return "OK" if netlink.link_lookup(ifname=self.name) else "MISSING"
 
 
 class Veth(Link):  # type: ignore[misc]

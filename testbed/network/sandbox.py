@@ -37,6 +37,25 @@ def enter(lifeline: int) -> None:
         _guard(child, lifeline)
 
 
+def appear_as(user: int, group: int) -> None:
+    """Stop being root of the sandbox's user namespace. To the machine, the process stays who it was."""
+    linux.unshare(linux.CLONE_NEWUSER)
+    _map(f"{user} 0 1", f"{group} 0 1")
+
+
+def replace_file(path: Path, text: str) -> None:
+    """Inside the sandbox alone: the machine's own file is covered, and never written."""
+    cover = SCRATCH / path.name
+    cover.write_text(text)
+    cover.chmod(0o644)
+    linux.mount(str(cover), str(path), "", linux.MS_BIND)
+
+
+def drop_scratch() -> None:
+    """Uncover the machine's own /dev/shm."""
+    linux.unmount(str(SCRATCH))
+
+
 def _unshare() -> None:
     user, group = os.geteuid(), os.getegid()
     if user == 0:
@@ -48,9 +67,13 @@ def _unshare() -> None:
         else:
             return
     linux.unshare(_NAMESPACES | linux.CLONE_NEWUSER)
+    _map(f"0 {user} 1", f"0 {group} 1")
+
+
+def _map(users: str, groups: str) -> None:
     Path("/proc/self/setgroups").write_text("deny")
-    Path("/proc/self/uid_map").write_text(f"0 {user} 1")
-    Path("/proc/self/gid_map").write_text(f"0 {group} 1")
+    Path("/proc/self/uid_map").write_text(users)
+    Path("/proc/self/gid_map").write_text(groups)
 
 
 def _guard(child: int, lifeline: int) -> NoReturn:

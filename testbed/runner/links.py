@@ -24,7 +24,9 @@ _UNLIMITED_BPS = 1e12
 class Links:
     """Entering sets them up, and leaving takes all of it away again."""
 
-    def __init__(self, network: Network, topology: Topology, trial: Trial) -> None:
+    def __init__(self, network: Network, topology: Topology, trial: Trial, *, jobs: int | None = None) -> None:
+        """`jobs` is how many the queues tell apart, if those are not the trial's own."""
+        self._jobs = jobs or len(trial.jobs) + len(trial.background)
         self._network = network
         self._topology = topology
         self._trial = trial
@@ -60,6 +62,9 @@ class Links:
         while not all(queue.settled for queue in self._queues.values()):
             time.sleep(0.005)
         self._settled = {name: queue.count() for name, queue in self._queues.items()}
+        self.forget_lateness()
+
+    def forget_lateness(self) -> None:
         if self._wire:
             self._wire.begin()
 
@@ -74,6 +79,9 @@ class Links:
     def sample(self) -> None:
         for name, queue in self._queues.items():
             self._backlogs[name].append(queue.backlog_bytes())
+
+    def sent_bytes(self, port: str) -> int:
+        return self._queues[port].count().sent_bytes
 
     def stop_changing(self) -> None:
         self._stopping.set()
@@ -108,7 +116,7 @@ class Links:
             port.interface,
             self._network.nodes[port.node].namespace,
             scaling=trial.scaling,
-            jobs=len(trial.jobs) + len(trial.background),
+            jobs=self._jobs,
         )
 
     def _shaper(self, port: Port) -> Shaper:
