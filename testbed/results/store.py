@@ -10,11 +10,12 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Self
+from typing import BinaryIO, Self
 
 from pydantic import ValidationError
 
 from testbed.errors import InputError, RunError
+from testbed.results.exec_format import ExecResult
 from testbed.results.format import FORMAT, BenchResult, Prediction, Result
 from testbed.results.trace import trace
 from testbed.spec.timeline import Timeline
@@ -22,7 +23,8 @@ from testbed.spec.timeline import Timeline
 RESULT = "result.json"
 _TIMELINES = "timelines"
 
-Stored = Result | Prediction | BenchResult
+Stored = Result | Prediction | BenchResult | ExecResult
+_MEASURED: dict[str, type[Stored]] = {"bench": BenchResult, "exec": ExecResult}
 
 
 class ResultFolder:
@@ -68,6 +70,18 @@ class ResultFolder:
             names.append(f"{_TIMELINES}/{_slug(title)}-rank{rank}.json")
             self._write(names[-1], json.dumps(trace(timeline, rank, f"{title}, rank {rank}")))
         return names
+
+    def open_log(self, name: str) -> BinaryIO:
+        """A new, unbuffered file, which the caller closes."""
+        path = self.path / name
+        try:
+            if not path.exists():
+                self._made.append(path)
+            elif path.stat().st_size:
+                raise InputError(f"{path} already exists: choose another --out")
+            return path.open("wb", buffering=0)
+        except OSError as error:
+            raise InputError(f"cannot write {path}: {error.strerror}. Choose another --out") from None
 
     def _claim(self) -> bool:
         self._made = [folder for folder in (*reversed(self.path.parents), self.path) if not folder.exists()]
@@ -127,7 +141,7 @@ def load(path: str | os.PathLike[str]) -> Stored:
     try:
         if data.get("kind") == "predict":
             return Prediction.model_validate(data)
-        kind = BenchResult if data.get("kind") == "bench" else Result
+        kind = _MEASURED.get(str(data.get("kind")), Result)
         return kind.model_validate({**data, "folder": str(file.parent)})
     except ValidationError as error:
         problem = error.errors()[0]

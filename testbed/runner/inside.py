@@ -16,6 +16,7 @@ def main() -> None:
     os.dup2(2, 1)
     channel = Channel(requests, answers)
     linux.name_process("testbed-sandbox")
+    launched_as = os.geteuid()
     try:
         sandbox.enter(lifeline=requests)
     except OSError as error:
@@ -31,6 +32,10 @@ def main() -> None:
             from testbed.runner.probes import probe_all
 
             channel.send("probed", failures=probe_all())
+        elif request["kind"] == "exec":
+            from testbed.runner.foreign.serve import serve
+
+            serve(channel, request, launched_as)
         else:
             _serve(channel, request, Nursery(close=(requests, answers)))
     except EOFError:

@@ -6,8 +6,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Self
 
 from testbed import errors
@@ -51,17 +51,27 @@ class Lab:
 
     def build(self, scenario: Scenario) -> None:
         """Refuses a scenario whose policies need what this kernel lacks."""
-        needs = {}
-        for policy in scenario.policies:
-            if (queue := QUEUES[policy.queue.name]).needs:
-                needs[queue.needs] = (
-                    f"{policy.name} needs it. The nearest policy that runs here is {queue.nearest}."
-                )
         jobs = len(scenario.jobs) + len(scenario.background)
-        self._ask("build", topology=scenario.topology.model_dump(mode="json"), jobs=jobs, needs=needs)
+        self._ask("build", topology=scenario.topology.model_dump(mode="json"), jobs=jobs, needs=needs(scenario))
 
     def run(self, trial: Trial) -> TrialReport:
         return TrialReport.model_validate(self._ask("run", trial=trial.model_dump(mode="json"))["report"])
+
+    def fileno(self) -> int:
+        return self._channel.fileno()
+
+    def send(self, kind: str, **fields: object) -> None:
+        with suppress(BrokenPipeError):  # it may have said why before it went
+            self._channel.send(kind, **fields)
+
+    def receive(self) -> Message:
+        with self._listening():
+            return self._checked(self._channel.receive())
+
+    def read(self) -> Iterator[Message]:
+        """What one read completes, for a request that has many answers."""
+        with self._listening():
+            yield from map(self._checked, self._channel.read())
 
     def _launch(self, prefix: list[str]) -> str | None:
         """Returns the reason if there is no sandbox."""
@@ -86,12 +96,17 @@ class Lab:
             return self._last_words()
 
     def _ask(self, kind: str, **fields: object) -> Message:
-        with suppress(BrokenPipeError):  # it may have said why before it went
-            self._channel.send(kind, **fields)
+        self.send(kind, **fields)
+        return self.receive()
+
+    @contextmanager
+    def _listening(self) -> Iterator[None]:
         try:
-            answer = self._channel.receive()
+            yield
         except EOFError:
             raise RunError(f"the sandbox ended unexpectedly: {self._last_words()}") from None
+
+    def _checked(self, answer: Message) -> Message:
         if answer["kind"] == "error":
             cause = f": {self._last_words()}" if "has died" in answer["text"] else ""
             raise getattr(errors, answer["type"])(answer["text"] + cause)
@@ -101,3 +116,12 @@ class Lab:
         self._log.seek(0)
         lines = self._log.read().decode(errors="replace").strip().splitlines()
         return "\n".join(lines[-12:]) or "it was killed, perhaps for lack of memory"
+
+
+def needs(scenario: Scenario) -> dict[str, str]:
+    """The optional kernel features that its policies need, each with what to say if it is missing."""
+    return {
+        queue.needs: f"{policy.name} needs it. The nearest policy that runs here is {queue.nearest}."
+        for policy in scenario.policies
+        if (queue := QUEUES[policy.queue.name]).needs
+    }

@@ -1,0 +1,78 @@
+"""Watch the ports and the CPU while a command runs. This is inside the sandbox."""
+
+import time
+from collections import deque
+from typing import NamedTuple
+
+from testbed.runner.cpu import CpuMeter
+from testbed.runner.foreign.order import Traffic
+from testbed.runner.links import Links
+from testbed.runner.trial import TrialReport
+from testbed.spec.topology import Topology
+
+_PEAK_WINDOWS = 2
+"""In a single one, the shaper's burst would show as a rate well above the link's."""
+_RENDEZVOUS_BYTES_PER_HOST = 2**15
+
+
+class _Count(NamedTuple):
+    """The counters were read between the two times."""
+
+    began: float
+    sent_bytes: dict[str, int]
+    ended: float
+
+
+class Meter:
+    def __init__(self, links: Links, topology: Topology) -> None:
+        self._links = links
+        self._at_hosts = [port.name for port in topology.ports if port.node in topology.hosts]
+        self._peak_bps = {port.name: 0.0 for port in topology.ports}
+        self._hosts_peak_bps = 0.0
+        self._windows: list[tuple[float, int]] = []
+        self._starting = True
+        self._began = time.monotonic()
+        self._cpu = CpuMeter()
+        self._counts = deque([self._count()], maxlen=_PEAK_WINDOWS)
+
+    def sample(self) -> None:
+        if self._cpu.sample():
+            self._links.sample()
+            self._end_window()
+
+    def finish(self) -> tuple[Traffic, TrialReport]:
+        cpu = self._cpu.finish()
+        self._end_window()
+        self._links.stop_changing()
+        report = TrialReport(
+            jobs=[],
+            flows=[],
+            ports=self._links.port_reports(),
+            wire=self._links.wire_report(),
+            tcp=self._links.tcp_settings,
+            cpu=cpu,
+            timed_s=time.monotonic() - self._began,
+            changes_late_s=self._links.changes_late_s,
+        )
+        return Traffic(peak_bps=self._peak_bps, hosts_peak_bps=self._hosts_peak_bps, windows=self._windows), report
+
+    def _count(self) -> _Count:
+        began = time.monotonic()
+        return _Count(began, {port: self._links.sent_bytes(port) for port in self._peak_bps}, time.monotonic())
+
+    def _end_window(self) -> None:
+        first, last, now = self._counts[0], self._counts[-1], self._count()
+        self._counts.append(now)
+        # The longest that it can have taken, so that a late reading never raises a peak.
+        seconds = now.ended - first.began
+        for port, sent in now.sent_bytes.items():
+            self._peak_bps[port] = max(self._peak_bps[port], 8 * (sent - first.sent_bytes[port]) / seconds)
+        sent = self._from_hosts(now)
+        self._hosts_peak_bps = max(self._hosts_peak_bps, 8 * (sent - self._from_hosts(first)) / seconds)
+        self._windows.append((now.ended - last.ended, sent - self._from_hosts(last)))
+        if self._starting and sent > _RENDEZVOUS_BYTES_PER_HOST * len(self._at_hosts):
+            self._starting = False
+            self._links.forget_lateness()  # while the ranks imported torch, it delayed nothing that matters
+
+    def _from_hosts(self, count: _Count) -> int:
+        return sum(count.sent_bytes[port] for port in self._at_hosts)

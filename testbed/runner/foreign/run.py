@@ -1,0 +1,97 @@
+"""Run a command on every rank, and store what comes of it, also if it ends early."""
+
+import signal
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
+
+from testbed.errors import RunError
+from testbed.results.exec_format import ExecResult
+from testbed.results.store import ResultFolder
+from testbed.runner.foreign import judge, record
+from testbed.runner.foreign.environment import check_command, rank_variables, shared_environment
+from testbed.runner.foreign.order import GRACE_S, Order, Report
+from testbed.runner.foreign.output import Output
+from testbed.runner.foreign.setting import Setting
+from testbed.runner.lab import Lab
+from testbed.runner.lock import machine_lock
+from testbed.runner.session import Say, calibrated_lab
+
+
+def run_command(
+    setting: Setting, command: Sequence[str], *, timeout_s: float | None, out: str | None, stdout: int, say: Say
+) -> ExecResult:
+    """`stdout` is the descriptor for the ranks' standard output. A command that fails still gives a result."""
+    scenario, job = setting.scenario, setting.scenario.jobs[0]
+    environment, notes = shared_environment(setting, command)
+    check_command(command, environment)
+    order = Order(
+        mode="command",
+        command=list(command),
+        environment=environment,
+        variables=rank_variables(job.hosts, environment),
+        rail=job.rail,
+        timeout_s=timeout_s,
+    )
+    for note in (notes := [*setting.notes, *notes]):
+        say(note)
+    with ResultFolder(out, "exec") as folder, ExitStack() as cleanup:
+        logs = [cleanup.enter_context(folder.open_log(record.log_name(rank))) for rank in range(len(job.hosts))]
+        output = Output(logs, stdout=stdout)
+        cleanup.enter_context(machine_lock(say))
+        began, started = time.monotonic(), datetime.now(UTC)
+        with calibrated_lab(scenario, say) as (_, calibration):
+            result = record.unfinished(scenario, command, notes, calibration, folder.path, started)
+        if doubt := judge.capacity_doubt(scenario, calibration):
+            say(f"Timings will be untrusted: {doubt}.")
+        say(f"Starting {len(job.hosts)} ranks, with logs in {folder.path}")
+
+        def save(**fields: object) -> ExecResult:
+            nonlocal result
+            result = result.model_copy(update={**fields, "wall_s": time.monotonic() - began})
+            folder.save(result)
+            return result
+
+        with Lab() as lab:
+            order.send(lab, scenario)
+            lab.receive()  # the ranks have started
+            try:
+                with _forwarding_signals(lab):
+                    save(setup_s=time.monotonic() - began)
+                    while (message := lab.receive())["kind"] == "output":
+                        output.add(message["rank"], message["stream"], message["data"].encode("latin-1"))
+                    output.flush()
+            except RunError as error:
+                save(status="failed", error=str(error))
+                raise
+            except KeyboardInterrupt:
+                save(status="interrupted", exit_status=record.INTERRUPTED)
+                raise
+            report = Report.model_validate(message["report"])
+            return save(
+                **record.findings(result, scenario, report),
+                **record.outcome(result, report.ending, output, timeout_s),
+            )
+
+
+@contextmanager
+def _forwarding_signals(lab: Lab) -> Iterator[None]:
+    """The first goes to the ranks, which may have a checkpoint to write. The second ends everything at once."""
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+    heard = [number for number, handler in before.items() if handler != signal.SIG_IGN]
+
+    def forward(number: int, _: object) -> None:
+        for each in (*heard, signal.SIGALRM):
+            signal.signal(each, signal.default_int_handler)
+        signal.alarm(round(2 * GRACE_S))  # in case this process is stuck on output that nobody reads
+        lab.send("signal", number=number)
+
+    for number in heard:
+        signal.signal(number, forward)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
+        for number in heard:
+            signal.signal(number, before[number])

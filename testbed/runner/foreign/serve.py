@@ -1,0 +1,56 @@
+"""Build the network for an order, and carry it out. This is inside the sandbox."""
+
+import os
+import signal
+import time
+
+from testbed.errors import MachineError
+from testbed.network import sandbox
+from testbed.network.build import build
+from testbed.network.names import host_names, install_resolver
+from testbed.runner.channel import Channel, Message
+from testbed.runner.foreign.meter import Meter
+from testbed.runner.foreign.order import Caller, Order, Report
+from testbed.runner.foreign.ranks import Ranks
+from testbed.runner.foreign.shell import converse
+from testbed.runner.links import Links
+from testbed.runner.probes import require_features
+from testbed.runner.trial import Trial
+from testbed.spec.topology import Topology
+
+
+def serve(channel: Channel, request: Message, launched_as: int) -> None:
+    order, caller = Order(**request["order"]), Caller(**request["caller"])
+    topology = Topology.model_validate(request["topology"])
+    through_sudo = launched_as != caller.user
+    require_features(request["needs"])
+    names = host_names(topology)
+    try:
+        install_resolver(topology, names, order.rail)
+        sandbox.drop_scratch()  # users keep data sets in /dev/shm
+    except OSError as error:
+        raise MachineError(f"the sandbox cannot have an /etc/hosts of its own: {error}") from None
+    os.umask(caller.umask)
+    # Programs would inherit the sandbox's deafness. No terminal can reach this process.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if order.mode != "command":
+        os.environ.clear()
+        os.environ.update(order.environment, **({"PYTHONDONTWRITEBYTECODE": "1"} if through_sudo else {}))
+    network = build(topology, 1, names)
+
+    with Links(network, topology, Trial.model_validate(request["trial"]), jobs=1) as links:
+        links.settle()
+        links.begin(time.monotonic())
+        if order.mode != "command":
+            channel.send("started", root=through_sudo)
+            channel.receive()
+            channel.send("ended", code=converse(channel, order, network, topology))
+            return
+        meter = Meter(links, topology)
+        ranks = Ranks(channel, order, caller, through_sudo=through_sudo)
+        for host in order.variables:
+            ranks.start(host, network.nodes[host])
+        channel.send("started")
+        ending = ranks.wait(meanwhile=meter.sample)
+        traffic, seen = meter.finish()
+        channel.send("report", report=Report(ending=ending, traffic=traffic, links=seen).model_dump(mode="json"))
