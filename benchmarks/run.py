@@ -11,9 +11,12 @@ from pathlib import Path
 
 import comparisons
 import fidelity
+import training
 from harness import Harness
 
-SECTIONS = {function.__name__: function for function in comparisons.SECTIONS + fidelity.SECTIONS}
+SECTIONS = {
+    function.__name__: function for function in comparisons.SECTIONS + fidelity.SECTIONS + training.SECTIONS
+}
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypedDict, Unpack
 
+from testbed.errors import InputError
 from testbed.resolve import resolve
 from testbed.results import predicted, store
 from testbed.results.format import BenchResult, Prediction, Result
@@ -106,14 +107,19 @@ def profile(
     batch: int | None = None,
     steps: int = 10,
     threads: int = 1,
+    workers: int = 1,
     progress: Callable[[str], None] | None = None,
 ) -> Workload:
     """Time a real model's layers in another process. `out` is a new file for its workload table."""
-    flags = Source({"device": device, "batch": batch, "steps": steps, "threads": threads}).parse(ProfileFlags)
+    flags = Source(
+        {"device": device, "batch": batch, "steps": steps, "threads": threads, "workers": workers}
+    ).parse(ProfileFlags)
+    if flags.workers > 1 and (flags.threads > 1 or flags.device != "cpu"):
+        raise InputError("--workers runs copies with one CPU thread each, so it takes no --threads or GPU")
     choice = choose_model(model, base=Path(), device=flags.device, batch=flags.batch)
     if path := None if out is None else Path(out).expanduser():
         check_free(path)
-    workload = _profiled(progress, choice, steps=flags.steps, threads=flags.threads).workload
+    workload = _profiled(progress, choice, flags.workers, steps=flags.steps, threads=flags.threads).workload
     if path:
         save_table(workload, path)
     return workload
@@ -124,10 +130,12 @@ def load_result(path: PathLike) -> store.Stored:
     return store.load(path)
 
 
-def _profiled(progress: Callable[[str], None] | None, choice: ModelChoice, **settings: int) -> Profiled:
+def _profiled(
+    progress: Callable[[str], None] | None, choice: ModelChoice, workers: int, **settings: int
+) -> Profiled:
     from testbed.runner.profiling import profile_model
 
-    return profile_model(choice, progress or (lambda _: None), **settings)
+    return profile_model(choice, progress or (lambda _: None), workers=workers, **settings)
 
 
 def _resolved(

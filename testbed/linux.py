@@ -4,7 +4,7 @@ import ctypes
 import os
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 CLONE_NEWNS = 0x00020000
@@ -18,8 +18,9 @@ MS_PRIVATE_RECURSIVE = 0x40000 | 0x4000
 MS_BIND = 0x1000
 _MNT_DETACH = 2
 _PR_SET_PDEATHSIG = 1
+_PR_SET_DUMPABLE = 4
 _PR_SET_NAME = 15
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
 
 
 def _call(function: str, *arguments: object) -> None:
@@ -55,21 +56,32 @@ def die_with_parent() -> None:
     _call("prctl", _PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
+def become(user: int, group: int, groups: Sequence[int]) -> None:
+    """Stop being root, for good."""
+    os.setgroups(groups)
+    os.setgid(group)
+    os.setuid(user)
+    _call("prctl", _PR_SET_DUMPABLE, ctypes.c_ulong(1))  # or its own /proc/self stays root's
+
+
 def name_process(name: str) -> None:
     """Set the name that ps and top show."""
     _call("prctl", _PR_SET_NAME, name.encode())
 
 
-def keep_one_heap() -> None:
+def keep_one_heap(*, for_any_size: bool = False) -> None:
     """Make glibc's malloc use one heap for all threads, and never hand it back.
 
     gloo allocates scratch space for every all-reduce. With a heap for each thread, each lane would keep
-    its own; and memory that is handed back is faulted in again by the next all-reduce.
+    its own; and memory that is handed back is faulted in again by the next all-reduce. So are a real model's
+    activations in every step, unless it is `for_any_size`.
     """
     libc = ctypes.CDLL(None)
     if hasattr(libc, "mallopt"):
         for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_THRESHOLD, 2**22), (_M_TRIM_THRESHOLD, 2**30)):
             libc.mallopt(option, value)
+        if for_any_size:
+            libc.mallopt(_M_MMAP_MAX, 0)
 
 
 def join_network(namespace: str) -> None:

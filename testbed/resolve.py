@@ -30,7 +30,7 @@ from testbed.workloads.load import load_workload
 from testbed.workloads.models import choose_model
 
 Table = TypeVar("Table", bound=BaseModel)
-Profiler = Callable[[ModelChoice], Profiled]
+Profiler = Callable[[ModelChoice, int], Profiled]
 
 _CHANGE_THE_SUBJECT = {
     "workload", "train", "workers", "device_speed", "batch", "topology", "rate", "delay", "placement",
@@ -43,7 +43,7 @@ def resolve(
 ) -> Scenario:
     """`options` are the flags by their Python names. One that is None is not set.
 
-    `profiler` is called for each model that is really trained.
+    `profiler` is called for each model that is really trained, with its number of workers.
     """
     if isinstance(options.get("policies"), str | os.PathLike):
         options = {**options, "policies": [options["policies"]]}
@@ -164,7 +164,8 @@ def _work(table: JobTable, base: Path, profiler: Profiler | None) -> tuple[Workl
         raise InputError("a trained model is profiled, so it takes no workload or device speed")
     if profiler is None:
         raise InputError("real training is not possible here: write a workload with `testbed profile`")
-    profiled = profiler(choose_model(table.train, base=base, device=table.device or "cpu", batch=table.batch))
+    choice = choose_model(table.train, base=base, device=table.device or "cpu", batch=table.batch)
+    profiled = profiler(choice, table.workers or 1)
     return profiled.workload, profiled.training
 
 

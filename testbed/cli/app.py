@@ -8,7 +8,7 @@ import typer
 from testbed.cli.bench import bench
 from testbed.cli.compare import compare
 from testbed.cli.doctor import doctor
-from testbed.cli.exec import CONTEXT, execute
+from testbed.cli.exec import execute
 from testbed.cli.list import list_presets
 from testbed.cli.predict import predict
 from testbed.cli.profile import profile
@@ -24,7 +24,7 @@ app.command()(compare)
 app.command()(predict)
 app.command()(bench)
 app.command()(profile)
-app.command("exec", context_settings=CONTEXT)(execute)
+app.command("exec")(execute)
 app.command()(doctor)
 app.command("list")(list_presets)
 

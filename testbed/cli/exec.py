@@ -17,7 +17,6 @@ from testbed.results.exec_format import ExecResult
 from testbed.results.store import to_json
 from testbed.spec.units import format_duration, format_rate, format_size, parse_time
 
-CONTEXT: dict[str, object] = {}
 _PORTS_SHOWN = 16
 
 

@@ -21,13 +21,14 @@ def profile(
     batch: Annotated[int | None, flag("--batch", "N", "Passed to the model's function.")] = None,
     steps: Annotated[int, flag("--steps", "N", "Timed steps, after three of warm-up (10).")] = 10,
     threads: Annotated[int, flag("--threads", "N", "On the CPU. A rank of --train has one (1).")] = 1,
+    workers: Annotated[int, flag("--workers", "N", "Time it while N train on this machine's CPUs (1).")] = 1,
     as_json: Annotated[bool, Option("--json", help="Print one JSON document in place of the table.")] = False,
 ) -> None:
     """Measure a torch model's layers, in the order in which they run, and write a workload table."""
     if out is None:
         out = re.sub(r"\W+", "-", model.rpartition("/")[2].replace(".py:", ":")) + ".csv"
     workload = testbed.profile(
-        model, out=out, device=device, batch=batch, steps=steps, threads=threads, progress=say
+        model, out=out, device=device, batch=batch, steps=steps, threads=threads, workers=workers, progress=say
     )
     if as_json:
         print(workload.model_dump_json(indent=1))

@@ -127,7 +127,7 @@ class Evidence(Record):
     headers: float
     real_iteration_s: float
     ping_cost: float = 0.0
-    kept_waiting: float = 0.0
+    compute_drift: float = 0.0
     bytes_low: float
     bytes_high: float
     unranked: float

@@ -24,6 +24,7 @@ _ACK_BYTES = 100
 
 class _Timing(NamedTuple):
     late: float
+    compute_drift: float
     collective_cost: float
     packet_grain: float
     real_iteration_s: float
@@ -64,7 +65,7 @@ def gather(
         headers=counted.extra_s * (1 - 1 / trial.scaling.thin) / real_run_s,
         real_iteration_s=min(job.real_iteration_s for job in jobs),
         ping_cost=load.ping_cost(trial.scaling, calibration),
-        kept_waiting=max((rank.training.kept_waiting for rank in ranks if rank.training), default=0.0),
+        compute_drift=max((job.compute_drift for job in jobs), key=abs),
         bytes_low=counted.low,
         bytes_high=counted.high,
         unranked=counted.unranked,
@@ -84,12 +85,23 @@ def _timing(
     late_s = statistics.median(max(worker.late_s.get(iteration, 0.0) for worker in workers) for iteration in timed)
     return _Timing(
         late=late_s / iteration_s,
+        compute_drift=_compute_drift_s(job, workers, timed) / iteration_s if job.training else 0.0,
         collective_cost=strain.collective_cost(workers[0].timeline, trial.scaling, calibration),
         packet_grain=strain.packet_grain(
             scenario, trial.scaling, trial.largest_packet_bytes, job.plan, iteration_s
         ),
         real_iteration_s=iteration_s * trial.scaling.slow,
     )
+
+
+def _compute_drift_s(job: TrialJob, workers: Sequence[RankReport], timed: range) -> float:
+    """How much longer than in its profile the slowest rank computed, in the median iteration."""
+    spent_s: defaultdict[int, list[float]] = defaultdict(lambda: [0.0] * len(workers))
+    for number, worker in enumerate(workers):
+        for step in worker.timeline.computes:
+            spent_s[step.iteration - (step.phase == "forward")][number] += step.end_s - step.start_s
+    profiled_s = sum(bucket.forward_s + bucket.backward_s for bucket in job.plan.buckets)
+    return statistics.median(max(spent_s[iteration]) for iteration in timed) - profiled_s
 
 
 class _Sent(NamedTuple):

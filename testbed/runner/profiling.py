@@ -22,12 +22,17 @@ _BOOT = (
 
 
 def profile_model(
-    choice: ModelChoice, say: Callable[[str], None], *, steps: int = STEPS, threads: int = 1
+    choice: ModelChoice, say: Callable[[str], None], *, steps: int = STEPS, threads: int = 1, workers: int = 1
 ) -> Profiled:
+    """With several `workers` on CPUs, it is timed beside as many copies of itself as would compute at once."""
+    side_by_side = sys.platform == "linux" and choice.device == "cpu" and threads == 1
+    copies = min(workers, len(os.sched_getaffinity(0))) if side_by_side else 1
     with tempfile.TemporaryDirectory() as scratch, machine_lock(say) if sys.platform == "linux" else nullcontext():
         say(f"Profiling {choice.name} on the {'GPU' if choice.device == 'cuda' else 'CPU'}.")
         order, answer = Path(scratch, "order.json"), Path(scratch, "answer.json")
-        order.write_text(json.dumps({"model": choice.model_dump(), "steps": steps, "threads": threads}))
+        order.write_text(
+            json.dumps({"model": choice.model_dump(), "steps": steps, "threads": threads, "copies": copies})
+        )
         path = json.dumps([str(Path(entry).absolute()) for entry in sys.path])
         limits = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
         command = [sys.executable, "-P", "-c", _BOOT, path, str(order), str(answer)]

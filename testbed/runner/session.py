@@ -13,13 +13,14 @@ from testbed.runner.calibrate import calibrate
 from testbed.runner.lab import Lab
 from testbed.runner.record import SaveTimelines, record
 from testbed.runner.scaling import Scaler
-from testbed.runner.trial import Trial, TrialJob
+from testbed.runner.trial import Owner, Trial, TrialJob
 from testbed.spec.scaling import Scaling
 from testbed.spec.scenario import Policy, Scenario
 from testbed.spec.timeline import trim_marks
 from testbed.spec.units import format_duration, format_rate
 
 MAX_RESCALINGS = 2
+MAX_RETRIES_FOR_STEAL = 4
 
 Say = Callable[[str], None]
 
@@ -90,11 +91,15 @@ class Session:
         worth_retrying = True
         for done, (repeat, policy) in enumerate(order, 1):
             run, causes = self._run_once(policy, repeat, save_timelines)
-            if causes == {"load"} and worth_retrying:
+            retries = 0
+            while worth_retrying and causes and causes <= {"steal", "load"}:
+                if retries >= (MAX_RETRIES_FOR_STEAL if "steal" in causes else 1):
+                    worth_retrying = False
+                    break
                 self._say(f"{policy.name}: {run.doubts[0]}. Trying once more.")
                 self.discarded.append(run)
                 run, causes = self._run_once(policy, repeat, save_timelines)
-                worth_retrying = not causes
+                retries += 1
             self.runs.append(run)
             times = ", ".join(f"{summary_ms(job, self._scenario.steady):9.5g}" for job in run.jobs)
             left = f"  {format_duration(round(sum(costs_s[done:])))} left" if done < len(order) else ""
@@ -102,7 +107,8 @@ class Session:
                 f"[{done:{len(str(len(order)))}}/{len(order)}] {policy.name:{width}} {times} ms{left}"
                 + (f"  untrusted: {run.doubts[0]}" if run.doubts else "")
             )
-            yield causes
+            # Steal makes timers late too, and no scaling keeps other virtual machines away.
+            yield causes - {"load"} if "steal" in causes else causes
 
     def _announce(self, runs: int, duration_s: float) -> None:
         fixed = [self._scenario.run.slow is not None, self._scenario.run.thin is not None]
@@ -143,6 +149,7 @@ class Session:
             iterations=scenario.run.iterations,
             span_s=self._scaler.span_s,
             seed=self._random.randrange(2**31),
+            owner=Owner.current() if self._scaler.load.trains else None,
             training_seed=scenario.run.seed + 1000 * repeat,
             stall_s=self._stall_s(policy, jobs),
         )

@@ -4,7 +4,6 @@ import hashlib
 import math
 import os
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from testbed import linux
 from testbed.errors import InputError
 from testbed.executors.lanes import Lanes
 from testbed.runner import rank as ranks
 from testbed.runner.member import Member
-from testbed.runner.trial import TrainingReport
+from testbed.runner.trial import Owner, TrainingReport
 from testbed.spec.timeline import Timeline
 from testbed.training import stock
 from testbed.training.clock import Clock, Stamp
@@ -32,6 +32,9 @@ _COMPUTE_NICENESS = 10
 
 def run(member: Member, *, job: int, rank: int, namespace: str, address: str) -> None:
     ranks.enter(rank, namespace)
+    linux.keep_one_heap(for_any_size=True)
+    if owner := member.trial.owner:
+        _run_as(owner, member.folder)
     os.environ.setdefault("HF_HUB_OFFLINE", "1")  # there is no route out, and profiling has filled the cache
     member.progress = lambda: int(4 * time.process_time())  # until there are steps to count
     training = member.trial.jobs[job].training
@@ -102,7 +105,6 @@ class _Trainer:
             if self._onlooker:
                 self._onlooker.after_backward()
             self._task.update()
-        self._kept_waiting = (_run_queue_s() - self._queued_s) / (time.monotonic() - self._resumed_at)
 
     def report(self) -> None:
         model, timeline = self._task.model, self._on_device(self._walker.timeline)
@@ -116,7 +118,6 @@ class _Trainer:
             losses_at_s=list(forward_ends_s.values()),
             digest=hashlib.sha256(pack(list(trainable(model).values())).numpy().data).hexdigest(),
             device=str(self._device),
-            kept_waiting=self._kept_waiting,
             broadcasts=(steps + 3, broadcast_bytes),
         )
         ranks.report(
@@ -131,7 +132,6 @@ class _Trainer:
     def _pause(self) -> None:
         self._member.channel.send("paused")
         time.sleep(max(0.0, self._member.channel.receive()["at"] - time.monotonic()))
-        self._resumed_at, self._queued_s = time.monotonic(), _run_queue_s()
 
     def _after_compute(self) -> None:
         if self._slow > 1:
@@ -164,8 +164,8 @@ def _start_alike(model: nn.Module, file: Path, store: Any, rank: int) -> None:
         unpack(torch.load(file), tensors)
 
 
-def _run_queue_s() -> float:
-    """How long this thread has been ready to run while a core was not free."""
-    with suppress(FileNotFoundError):  # a kernel may be built without it
-        return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
-    return 0.0
+def _run_as(owner: Owner, folder: Path) -> None:
+    if int(Path("/proc/self/uid_map").read_text().split()[1]) != owner.user and owner.user != 0:
+        os.chown(folder, owner.user, owner.group)
+        linux.become(owner.user, owner.group, owner.groups)
+        os.environ.update({name: value for name, value in owner.environment.items() if "_NUM_THREADS" not in name})

@@ -1,5 +1,8 @@
 """A trial is one policy run once, on new ranks, connections and queues: its order, and what it leaves."""
 
+import os
+from typing import Self
+
 from testbed.queues.tree import Counters, TreeState
 from testbed.schedulers.base import Plan
 from testbed.spec.base import Record
@@ -22,6 +25,20 @@ class TrialJob(Record):
     """Its training is left to DistributedDataParallel, which the plan only describes."""
 
 
+class Owner(Record):
+    """Whose code the trainers run. A sandbox that was started through sudo would run it as root."""
+
+    user: int
+    group: int
+    groups: tuple[int, ...]
+    environment: dict[str, str]
+
+    @classmethod
+    def current(cls) -> Self:
+        plain = {name: value for name, value in os.environ.items() if (name + value).isprintable()}
+        return cls(user=os.geteuid(), group=os.getegid(), groups=tuple(os.getgroups()), environment=plain)
+
+
 class Trial(Record):
     jobs: tuple[TrialJob, ...]
     background: tuple[Background, ...] = ()
@@ -34,6 +51,7 @@ class Trial(Record):
     span_s: float = 0.0
     """Jobs run more iterations until they have been timed for this long, in scenario time."""
     seed: int = 0
+    owner: Owner | None = None
     training_seed: int = 0
     """The same for all policies of one repeat."""
     stall_s: float
@@ -47,8 +65,6 @@ class TrainingReport(Record):
     losses_at_s: list[float]
     digest: str
     device: str
-    kept_waiting: float
-    """The share of the timed iterations for which its compute waited for a core."""
     broadcasts: tuple[int, int]
     """How many it made of its model and its buffers, outside the plan, and their bytes in all."""
 

@@ -17,7 +17,7 @@ MAX_SATURATED = 0.15
 MAX_STEAL = 0.03
 MAX_CAPACITY_USED = 0.5
 MAX_LATE = 0.02
-MAX_KEPT_WAITING = 0.05
+MAX_COMPUTE_DRIFT = 0.1
 MAX_COLLECTIVE_COST = 0.05
 MAX_PACKET_GRAIN = 0.05
 MAX_HEADERS = 0.02
@@ -32,8 +32,8 @@ MAX_CHANGE_LATE = 0.25
 
 class Doubt(NamedTuple):
     text: str
-    cause: Literal["load", "slow", "thin", "fault"]
-    """Load may pass, and any more scaling helps against it. The next two need more `slow`, and less `thin`."""
+    cause: Literal["steal", "load", "slow", "thin", "fault"]
+    """Steal and load may pass, and any more scaling helps against load. Then come more `slow`, and less `thin`."""
 
 
 def check(
@@ -45,7 +45,7 @@ def check(
         *_machine_doubts(seen, unpaced),
         *_training_doubts(seen, report, load, unpaced),
         *_counter_doubts(seen, scenario.topology, trial),
-        *_port_doubts(scenario.topology, trial, report),
+        *port_doubts(scenario.topology, trial, report),
         *_link_doubts(seen, scenario.topology, trial, report),
         *_rank_doubts(trial, report),
     ]
@@ -63,7 +63,7 @@ def _machine_doubts(seen: Evidence, unpaced: bool) -> Iterator[Doubt]:
     if seen.cpu_saturated > MAX_SATURATED and not unpaced:  # real compute is meant to fill its cores
         yield Doubt(f"the CPU was saturated for {seen.cpu_saturated:.0%} of the time", "load")
     if seen.cpu_steal > MAX_STEAL:
-        yield Doubt(f"other virtual machines stole {seen.cpu_steal:.0%} of the CPU", "load")
+        yield Doubt(f"other virtual machines stole {seen.cpu_steal:.0%} of the CPU", "steal")
     if seen.timers_late > MAX_LATE:
         yield Doubt(f"compute timers were late by {seen.timers_late:.1%} of an iteration", "load")
     if seen.capacity_used > MAX_CAPACITY_USED:
@@ -87,8 +87,8 @@ def _training_doubts(seen: Evidence, report: TrialReport, load: Load, unpaced: b
         yield Doubt(
             f"{load.crowding:.2g} ranks computed on each core or GPU, and --slow 1 does not pace them", "slow"
         )
-    elif unpaced and seen.kept_waiting > MAX_KEPT_WAITING:
-        yield Doubt(f"a rank's compute waited for a core for {seen.kept_waiting:.0%} of the time", "load")
+    elif abs(seen.compute_drift) > MAX_COMPUTE_DRIFT:
+        yield Doubt(f"compute differed from its profile by {seen.compute_drift:+.0%} of an iteration", "load")
     for ranks in report.jobs:
         if len({rank.training.digest for rank in ranks if rank.training}) > 1:
             yield Doubt("the ranks ended with different parameters", "fault")
@@ -109,7 +109,7 @@ def _counter_doubts(seen: Evidence, topology: Topology, trial: Trial) -> Iterato
             yield Doubt(f"the queues dropped {seen.drops} packets", "load")
 
 
-def _port_doubts(topology: Topology, trial: Trial, report: TrialReport) -> Iterator[Doubt]:
+def port_doubts(topology: Topology, trial: Trial, report: TrialReport) -> Iterator[Doubt]:
     faults: defaultdict[str, list[str]] = defaultdict(list)
     for position, name in enumerate(port.name for port in topology.ports):
         port, fastest_bps = (

@@ -136,6 +136,7 @@ class ProfileFlags(Record):
     batch: Batch | None
     steps: Iterations
     threads: Annotated[int, Field(ge=1, le=1024, strict=True)]
+    workers: Annotated[int, Field(ge=1, le=limits.MAX_WORKERS, strict=True)]
 
 
 class BenchFlags(Record):

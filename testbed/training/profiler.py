@@ -1,6 +1,7 @@
 """Profile a model. This is a process of its own, which reads its order and writes its answer as JSON files."""
 
 import json
+import os
 import statistics
 import sys
 from pathlib import Path
@@ -18,7 +19,7 @@ from testbed.training.tracer import Tracer
 _WARMUP_STEPS = 3
 
 
-def profile(choice: ModelChoice, steps: int, threads: int) -> Profiled:
+def profile(choice: ModelChoice, steps: int, threads: int, copies: int) -> Profiled:
     """Each time is a median over the steps, and covers all that a rank does for a layer.
 
     So a layer's forward time includes its share of the optimizer's step, which runs just before it, and its
@@ -28,6 +29,8 @@ def profile(choice: ModelChoice, steps: int, threads: int) -> Profiled:
     device = device_for(choice.device)
     with users_code(choice):
         task = Task(choice, device, rank=0, workers=1, seed=0)
+        for _ in range(copies - 1):
+            _train_beside(task)
         parameters = trainable(task.model)
         for parameter in parameters.values():
             copy = torch.empty_like(parameter)
@@ -53,6 +56,7 @@ def profile(choice: ModelChoice, steps: int, threads: int) -> Profiled:
         if device.type == "cuda"
         else f"{threads} CPU thread{'s' * (threads > 1)}"
     )
+    where += f", with {copies} copies running" if copies > 1 else ""
     return Profiled(
         workload=Workload(name=choice.name, source=f"profiled on {where}", layers=layers),
         training=Training(
@@ -63,6 +67,18 @@ def profile(choice: ModelChoice, steps: int, threads: int) -> Profiled:
             memory_bytes=_peak_bytes(),
         ),
     )
+
+
+def _train_beside(task: Task) -> None:
+    """Until this process ends. Cores that share caches, or are threads of one core, slow each other down."""
+    if os.fork() == 0:
+        try:
+            linux.die_with_parent()
+            while True:
+                task.loss(task.model).backward()  # type: ignore[no-untyped-call]
+                task.update()
+        finally:
+            os._exit(0)
 
 
 def _copy(gradient: torch.Tensor | None, target: torch.Tensor) -> None:
@@ -81,10 +97,12 @@ def _peak_bytes() -> int:
 def main(order_file: str, answer_file: str) -> None:
     if sys.platform == "linux":
         linux.die_with_parent()
-        linux.keep_one_heap()  # as the ranks do
+        linux.keep_one_heap(for_any_size=True)  # as the ranks do
     order = json.loads(Path(order_file).read_text())
     try:
-        profiled = profile(ModelChoice.model_validate(order["model"]), order["steps"], order["threads"])
+        profiled = profile(
+            ModelChoice.model_validate(order["model"]), order["steps"], order["threads"], order["copies"]
+        )
         answer = {"profiled": profiled.model_dump(mode="json")}
     except TestbedError as error:
         answer = {"error": {"type": type(error).__name__, "text": str(error)}}

@@ -129,7 +129,7 @@ def _queue_doubts(scenario: Scenario, seen: ExecEvidence, report: Report) -> Ite
     drops = sum(tree.drops for tree in trees)
     if drops and not (may_drop(scenario.topology) or queue.drops_by_design):
         yield f"the queues dropped {drops} packets"
-    yield from (doubt.text for doubt in trust._port_doubts(scenario.topology, trial_of(scenario), report.links))
+    yield from (doubt.text for doubt in trust.port_doubts(scenario.topology, trial_of(scenario), report.links))
 
 
 def _link_doubts(scenario: Scenario, report: Report) -> Iterator[str]:

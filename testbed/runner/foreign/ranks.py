@@ -97,9 +97,7 @@ class Ranks:
         linux.take_host_name(node.name)
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # as for replayed ranks, and the calibration
         if self._through_sudo:
-            os.setgroups(caller.groups)
-            os.setgid(caller.group)
-            os.setuid(caller.user)
+            linux.become(caller.user, caller.group, caller.groups)
         elif os.geteuid() != caller.user:
             sandbox.appear_as(caller.user, caller.group)
 

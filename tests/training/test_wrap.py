@@ -1,0 +1,78 @@
+"""`wrap` as scripts use it."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import testbed
+from tests.support import run
+
+SCRIPT = """
+import sys
+sys.modules["mininet"] = sys.modules["pyroute2"] = None  # so importing them fails
+import os, time, torch, testbed
+
+rank = int(os.environ["RANK"])
+for policy in sys.argv[1:]:
+    torch.manual_seed(rank)
+    model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(4)))
+    model, optimizer = testbed.wrap(model, torch.optim.AdamW(model.parameters()), policy=policy)
+    for step in range(150):
+        optimizer.zero_grad()
+        model(torch.randn(4, 64)).square().mean().backward()
+        optimizer.step()
+        time.sleep(0.008)
+    if rank == 0:  # the other one leaves with its last exchange in flight
+        print("sum", sum(each.double().sum().item() for each in model.state_dict().values()), flush=True)
+"""
+
+
+def test_under_torchrun_without_mininet(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    done = subprocess.run(
+        [*torchrun, f"--master-port={port}", "train.py", "ddp", "app-priority", "net-newest"],
+        cwd=tmp_path,
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        timeout=200,
+        check=False,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.splitlines() == done.stdout.splitlines()[:1] * 3
+    assert "net-newest needs the queue 'newest', and it is absent from the interface lo" in done.stderr
+
+
+def test_it_tells_its_own_queue_from_another_on_emulated_links(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    network = ("--workers", 2, "--rate", "200mbit", "--policy", "net-newest")
+    done = run("exec", *network, "--", sys.executable, "train.py", "net-newest", "net-fair", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "net-newest needs" not in done.stderr
+    assert "net-fair needs the queue 'fair', and it is absent from the interface eth0, which has" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (lambda: nn.Embedding(4, 4, sparse=True), "sparse gradients"),
+        (lambda: nn.LazyLinear(4), "run one forward pass first"),
+        (lambda: nn.Linear(2, 2, dtype=torch.complex64), "complex"),
+        (lambda: nn.Linear(2, 2).requires_grad_(False), "no parameter that needs a gradient"),
+        (lambda: nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2, device="meta")), "are on cpu, meta"),
+        (lambda: torch.compile(nn.Linear(2, 2), backend="eager"), "scripted or compiled"),
+        (lambda: nn.Linear(2, 2), "start the script with torchrun"),
+    ],
+)
+def test_what_cannot_be_supported_is_refused(monkeypatch, model, message):
+    monkeypatch.delenv("RANK", raising=False)
+    with pytest.raises(testbed.InputError, match=message):
+        testbed.wrap(model(), torch.optim.SGD([nn.Parameter(torch.zeros(1))]))
