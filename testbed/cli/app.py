@@ -8,8 +8,10 @@ import typer
 from testbed.cli.bench import bench
 from testbed.cli.compare import compare
 from testbed.cli.doctor import doctor
+from testbed.cli.exec import execute
 from testbed.cli.list import list_presets
 from testbed.cli.predict import predict
+from testbed.cli.profile import profile
 from testbed.cli.report import report
 from testbed.cli.sweep import sweep
 
@@ -25,6 +27,8 @@ app.command()(predict)
 app.command()(bench)
 app.command()(sweep)
 app.command()(report)
+app.command()(profile)
+app.command("exec")(execute)
 app.command()(doctor)
 app.command("list")(list_presets)
 

@@ -1,11 +1,15 @@
 """A trial is one policy run once, on new ranks, connections and queues: its order, and what it leaves."""
 
+import os
+from typing import Self
+
 from testbed.queues.tree import Counters, TreeState
 from testbed.schedulers.base import Plan
 from testbed.spec.base import Record
 from testbed.spec.scaling import MAX_PACKET_BYTES, Scaling
 from testbed.spec.scenario import Background, Choice, Tcp
 from testbed.spec.timeline import Timeline
+from testbed.spec.training import Training
 from testbed.spec.wire import WireReport
 
 
@@ -16,6 +20,23 @@ class TrialJob(Record):
     rail: int = 0
     marks: tuple[int, ...] = ()
     """The level that each lane's packets are marked with, if the queue takes hints."""
+    training: Training | None = None
+    stock_ddp: bool = False
+    """Its training is left to DistributedDataParallel, which the plan only describes."""
+
+
+class Owner(Record):
+    """Whose code the trainers run. A sandbox that was started through sudo would run it as root."""
+
+    user: int
+    group: int
+    groups: tuple[int, ...]
+    environment: dict[str, str]
+
+    @classmethod
+    def current(cls) -> Self:
+        plain = {name: value for name, value in os.environ.items() if (name + value).isprintable()}
+        return cls(user=os.geteuid(), group=os.getegid(), groups=tuple(os.getgroups()), environment=plain)
 
 
 class Trial(Record):
@@ -30,22 +51,35 @@ class Trial(Record):
     span_s: float = 0.0
     """Jobs run more iterations until they have been timed for this long, in scenario time."""
     seed: int = 0
+    owner: Owner | None = None
+    training_seed: int = 0
+    """The same for all policies of one repeat."""
     stall_s: float
     """The deadline: this much real time without progress on any rank is a hang."""
     unshaped: bool = False
     """Links keep their hops, but have no limit, delay or loss."""
 
 
+class TrainingReport(Record):
+    losses: list[float | None]
+    losses_at_s: list[float]
+    digest: str
+    device: str
+    broadcasts: tuple[int, int]
+    """How many it made of its model and its buffers, outside the plan, and their bytes in all."""
+
+
 class RankReport(Record):
     timeline: Timeline
     late_s: dict[int, float]
     updates_checked: int
-    wrong_sums: list[str]
+    wrong_sums: tuple[str, ...] = ()
     congestion_controls: list[str]
     """Read from its sockets."""
     lane_order: list[int]
     private_bytes: int
-    """Beyond its tensors."""
+    """Beyond replay's tensors."""
+    training: TrainingReport | None = None
 
 
 class FlowReport(Record):
