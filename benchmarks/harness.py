@@ -38,6 +38,9 @@ class Harness:
             kept.write_text(json.dumps(self.testbed(*arguments, "--out", self.out / label)))
         return json.loads(kept.read_text())
 
+    def read(self, folder: Path) -> Document:
+        return json.loads((folder / "result.json").read_text())
+
     def target(self, name: str, met: bool) -> str:
         if not met:
             self.missed.append(name)

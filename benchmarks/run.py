@@ -2,7 +2,7 @@
 
     .venv/bin/python benchmarks/run.py [--profiles DIR] [--out DIR] [SECTION ...]
 
-All sections together take about 45 minutes, on a machine that is doing nothing else.
+All sections together take about two and a half hours, on a machine that is doing nothing else.
 """
 
 import argparse
@@ -11,11 +11,13 @@ from pathlib import Path
 
 import comparisons
 import fidelity
+import study
 import training
 from harness import Harness
 
 SECTIONS = {
-    function.__name__: function for function in comparisons.SECTIONS + fidelity.SECTIONS + training.SECTIONS
+    function.__name__: function
+    for function in comparisons.SECTIONS + fidelity.SECTIONS + training.SECTIONS + study.SECTIONS
 }
 
 

@@ -9,8 +9,19 @@ from typing import TYPE_CHECKING
 from testbed.errors import InputError, MachineError, RunError, TestbedError
 
 if TYPE_CHECKING:
-    from testbed.api import Options, bench, compare, load_result, load_scenario, predict, profile
+    from testbed.api import (
+        Options,
+        bench,
+        compare,
+        load_result,
+        load_scenario,
+        predict,
+        profile,
+        sweep,
+        write_report,
+    )
     from testbed.results.format import BenchResult, Prediction, Result
+    from testbed.results.sweep_format import SweepResult
     from testbed.spec.scenario import Scenario
     from testbed.spec.workload import Workload
     from testbed.training.wrap import wrap
@@ -24,6 +35,7 @@ __all__ = [
     "Result",
     "RunError",
     "Scenario",
+    "SweepResult",
     "TestbedError",
     "Workload",
     "bench",
@@ -32,7 +44,9 @@ __all__ = [
     "load_scenario",
     "predict",
     "profile",
+    "sweep",
     "wrap",
+    "write_report",
 ]
 
 if not TYPE_CHECKING:

@@ -6,15 +6,17 @@ from functools import partial
 from pathlib import Path
 from typing import TypedDict, Unpack
 
-from testbed.errors import InputError
+from testbed.errors import InputError, RunError, TestbedError
 from testbed.resolve import resolve
 from testbed.results import predicted, store
 from testbed.results.format import BenchResult, Prediction, Result
+from testbed.results.sweep_format import SweepResult as SweepResult
 from testbed.spec.files import BenchFlags, ProfileFlags
 from testbed.spec.scenario import Scenario
 from testbed.spec.source import Source
 from testbed.spec.training import ModelChoice, Profiled
 from testbed.spec.workload import Workload
+from testbed.sweeps.run import sweep as sweep
 from testbed.workloads.models import choose_model
 from testbed.workloads.save import check_free, save_table
 
@@ -29,6 +31,9 @@ class Options(TypedDict, total=False):
     train: str | None
     device: str | None
     workers: int | None
+    servers: int | None
+    compute_jitter: str | None
+    straggler: float | None
     buckets: str | int | None
     device_speed: str | None
     batch: int | None
@@ -71,14 +76,22 @@ def compare(
     progress: Callable[[str], None] | None = None,
     **options: Unpack[Options],
 ) -> Result:
-    """Measure every policy over emulated links, and store the result in `out` or a new folder of ./results.
+    """Measure every policy over emulated links, and store the result and its report in `out` or in ./results.
 
     `progress` is called with each line that the command would print while it runs. Raises InputError,
     MachineError or RunError. An untrusted result is returned like any other: check each policy's `trusted`.
     """
     from testbed.runner import comparison  # `predict` should not wait for these imports
 
-    return comparison.compare(_resolved(scenario, options, progress), out, progress or (lambda _: None))
+    say = progress or (lambda _: None)
+    try:
+        result = comparison.compare(_resolved(scenario, options, progress), out, say)
+    except RunError as error:
+        if error.result:
+            _report_beside(error.result, say)
+        raise
+    _report_beside(result, say)
+    return result
 
 
 def bench(
@@ -125,9 +138,29 @@ def profile(
     return workload
 
 
+def write_report(
+    folder: PathLike,
+    *,
+    out: PathLike | None = None,
+    figures: PathLike | None = None,
+    formats: Sequence[str] = ("svg",),
+) -> Path:
+    """Write a stored result as one HTML file, by default beside it, and its figures into `figures`."""
+    from testbed.report import write  # nothing else should wait for matplotlib
+
+    return write.write_report(folder, out=out, figures=figures, formats=formats)
+
+
 def load_result(path: PathLike) -> store.Stored:
     """Open a result's folder, or its result.json. Raises InputError."""
     return store.load(path)
+
+
+def _report_beside(result: Result, say: Callable[[str], None]) -> None:
+    try:
+        say(f"Report: {write_report(result.folder)}")
+    except TestbedError as error:
+        say(f"The result is stored, but its report is not: {error}")
 
 
 def _profiled(

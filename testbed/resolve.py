@@ -3,39 +3,31 @@
 import os
 import random
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
-
-from pydantic import BaseModel
+from typing import Any
 
 from testbed.errors import InputError
+from testbed.job_tables import Profiler, check_training_scaling, job_table, make_jobs
 from testbed.model.cost_files import load_costs
 from testbed.model.routes import Routes
 from testbed.policy_files import load_policy
 from testbed.spec.costs import Costs
-from testbed.spec.files import BackgroundTable, Flags, JobTable, RunTable, ScenarioFile
+from testbed.spec.files import BackgroundTable, Flags, JobTable, ScenarioFile
 from testbed.spec.limits import MAX_RATE_BPS, MIN_RATE_BPS
 from testbed.spec.placement import place
 from testbed.spec.presets import locate
-from testbed.spec.scenario import Background, Job, Policy, Rank, RunSettings, Scenario, Tcp
-from testbed.spec.source import Place, Source
+from testbed.spec.scenario import Background, Job, Policy, RunSettings, Scenario, Tcp
+from testbed.spec.source import Source, override
 from testbed.spec.topology import Topology
-from testbed.spec.training import ModelChoice, Profiled, Training
-from testbed.spec.workload import Workload
 from testbed.topos.load import load_topology
-from testbed.workloads.load import load_workload
-from testbed.workloads.models import choose_model
-
-Table = TypeVar("Table", bound=BaseModel)
-Profiler = Callable[[ModelChoice, int], Profiled]
 
 _CHANGE_THE_SUBJECT = {
-    "workload", "train", "workers", "device_speed", "batch", "topology", "rate", "delay", "placement",
+    "workload", "train", "workers", "servers", "straggler", "device_speed", "batch",
+    "topology", "rate", "delay", "placement",
 }  # fmt: skip
-DEFAULT_WORKERS = 4
 
 
 def resolve(
@@ -65,13 +57,17 @@ def resolve(
     if file.sweep is not None and not swept:
         raise source.error("this is a sweep: run it with `testbed sweep`", "sweep")
 
-    tables = [_job_table(table, flags) for table in file.jobs]
+    tables = [job_table(table, flags) for table in file.jobs]
     topology = _topology(file, tables, source, flags)
     policies = _policies(flags.policies or file.policies, flag_source if flags.policies else source)
-    run = _override(file.run, flags)
+    run = override(file.run, flags)
     if any(table.train is not None for table in tables):
-        _check_training_scaling(run, source, flag_source)
-    jobs = _jobs(tables, topology, source, flag_source, profiler)
+        check_training_scaling(run, source, flag_source)
+    if any(table.servers for table in tables) and (
+        ddp := [each for each in policies if each.scheduler.name == "ddp"]
+    ):
+        raise InputError(f"the policy {ddp[0].name} is DDP, which has no parameter servers: leave one of them out")
+    jobs = make_jobs(tables, topology, source, flag_source, profiler)
     description = "" if flags.model_fields_set & _CHANGE_THE_SUBJECT else file.description
     if jobs[0].training and flags.rate is None and flags.topology is None and not file.topology.model_fields_set:
         topology = _topology(
@@ -80,7 +76,7 @@ def resolve(
         description = "No rate was given, so communication takes as long as compute, where scheduling matters most"
     if run.seed is None:
         run = run.model_copy(update={"seed": random.randrange(2**31)})
-    tcp = _override(file.tcp, flags)
+    tcp = override(file.tcp, flags)
     with flag_source.blame("costs"):
         costs = None if flags.costs is None else _costs(Path(flags.costs), jobs, topology)
     return Scenario(
@@ -102,88 +98,18 @@ def _plain(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _override(table: Table, *others: BaseModel) -> Table:
-    """Later ones win."""
-    for other in others:
-        shared = {key: value for key, value in other if key in type(table).model_fields and value is not None}
-        table = table.model_copy(update=shared)
-    return table
-
-
-def _origin(flags: Source, flag: str, file: Source, *where: str | int) -> tuple[Source, Place]:
-    return (flags, (flag,)) if flag in flags.data else (file, where)
-
-
-def _job_table(table: JobTable, flags: Flags) -> JobTable:
-    if flags.workload is not None or flags.train is not None:
-        of_model = {"workload", "train", "device_speed", "batch", *(["device"] if flags.train is None else [])}
-        table = JobTable().model_copy(update={key: value for key, value in table if key not in of_model})
-    if flags.placement is not None and not isinstance(flags.placement, str):
-        table = table.model_copy(update={"workers": None})
-    table = _override(table, flags)
-    usual = DEFAULT_WORKERS if isinstance(table.placement, str) else max(2, len(table.placement))
-    return table.model_copy(update={"workers": table.workers or usual})
-
-
 def _topology(file: ScenarioFile, jobs: list[JobTable], source: Source, flags: Flags) -> Topology:
     load = partial(
         load_topology, file.topology, source, flag=flags.topology, rate_bps=flags.rate, delay_s=flags.delay
     )
     named = {host for job in jobs if not isinstance(job.placement, str) for host in job.placement}
-    topology = load(hosts=len(named) + sum(job.workers or 0 for job in jobs if isinstance(job.placement, str)))
+    topology = load(hosts=len(named) + sum(job.hosts for job in jobs if isinstance(job.placement, str)))
     named |= {host for flow in file.background for host in (flow.source, flow.target)}
     if numbers := [int(host[1:]) for host in named - set(topology.hosts) if re.fullmatch(r"h[0-9]{1,3}", host)]:
         # A generated topology grows to hold them. Any other keeps its size, and placement names the host.
         with suppress(InputError):
             return load(hosts=max(len(topology.hosts), max(numbers) + 1))
     return topology
-
-
-def _jobs(
-    tables: list[JobTable], topology: Topology, file: Source, flags: Source, profiler: Profiler | None
-) -> tuple[Job, ...]:
-    source, where = _origin(flags, "placement", file, "jobs", "placement")
-    with source.blame(*where):
-        placed = place(topology, [(table.workers or 0, table.placement, table.rail) for table in tables])
-    jobs: dict[str, Job] = {}
-    for index, (table, hosts) in enumerate(zip(tables, placed, strict=True)):
-        name = table.name or ("job" if len(tables) == 1 else f"job{index + 1}")
-        if name in jobs:
-            raise file.error(f"two jobs are called {name!r}", "jobs", index, "name")
-        flag = next((key for key in ("workload", "train", "device", "device_speed") if key in flags.data), "batch")
-        source, where = _origin(flags, flag, file, "jobs", index, "workload" if table.train is None else "train")
-        base = flags.folder if flag in ("workload", "train") else file.folder
-        with source.blame(*where):
-            workload, training = _work(table, base, profiler)
-        ranks = tuple(Rank(host=host) for host in hosts)
-        jobs[name] = Job(
-            name=name, workload=workload, ranks=ranks, buckets=table.buckets, rail=table.rail, training=training
-        )
-    return tuple(jobs.values())
-
-
-def _work(table: JobTable, base: Path, profiler: Profiler | None) -> tuple[Workload, Training | None]:
-    if table.train is None:
-        if table.device == "cuda":
-            raise InputError("replay computes nothing, so a device needs --train")
-        return load_workload(table.workload, base=base, flops_per_s=table.device_speed, batch=table.batch), None
-    if "workload" in table.model_fields_set or table.device_speed:
-        raise InputError("a trained model is profiled, so it takes no workload or device speed")
-    if profiler is None:
-        raise InputError("real training is not possible here: write a workload with `testbed profile`")
-    choice = choose_model(table.train, base=base, device=table.device or "cpu", batch=table.batch)
-    profiled = profiler(choice, table.workers or 1)
-    return profiled.workload, profiled.training
-
-
-def _check_training_scaling(run: RunTable, file: Source, flags: Source) -> None:
-    for key, wrong, reason in (
-        ("thin", (run.thin or 1) != 1, "real gradients cannot be thinned, so it must be 1"),
-        ("slow", (run.slow or 1) < 1, "real compute cannot be sped up, so it must be at least 1"),
-    ):
-        if wrong:
-            source, where = _origin(flags, key, file, "run", key)
-            raise source.error(reason, *where)
 
 
 def _balanced_bps(job: Job, topology: Topology) -> float:
@@ -219,8 +145,8 @@ def _background(tables: list[BackgroundTable], topology: Topology, source: Sourc
 
 def _costs(path: Path, jobs: tuple[Job, ...], topology: Topology) -> Costs:
     costs = load_costs(path)
-    if len(jobs) > 1 or topology.schedule:
-        raise InputError("measured costs describe one job on links that do not change")
+    if len(jobs) > 1 or topology.schedule or jobs[0].servers:
+        raise InputError("measured costs describe one job, without servers, on links that do not change")
     if costs.workers != len(jobs[0].ranks):
         raise InputError(f"{path} was measured on {costs.workers} workers: give --workers {costs.workers}")
     return costs

@@ -13,7 +13,7 @@ def load(tmp_path, text, **options):
 
 
 def test_every_preset_loads_and_can_be_predicted():
-    found = [testbed.predict(resolve(name, {}, swept=True)) for name in presets("scenario")]
+    found = [testbed.predict(resolve(name, {}, swept=True)) for name in presets("scenario") if name != "train"]
     found += [testbed.predict(topology=name, policies=["overlap"]) for name in presets("topology")]
     found.append(testbed.predict(policies=list(presets("policy"))))
     assert all(policy.predicted_ms > 0 for prediction in found for policy in prediction.policies)

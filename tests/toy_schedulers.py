@@ -71,7 +71,7 @@ class PushPull(Scheduler):
         yield self.update(iteration, [bucket], (pull.name,))
 
     def on_phase_start(self, iteration, phase):
-        for bucket in range(len(self.buckets)):
+        for bucket in reversed(range(len(self.buckets))):
             if phase == "backward" and self.server(bucket) == self.rank:
                 cleared = (f"{iteration - 1}/{bucket}/update",) if iteration else ()
                 pushes = [self.send("push", iteration, bucket, worker, cleared) for worker in self.workers]

@@ -30,7 +30,9 @@ def _run() -> None:
 
     from testbed.cli.app import app
     from testbed.cli.console import say
+    from testbed.runner.invocation import remember
 
+    remember(sys.argv[1:])
     try:
         app(prog_name="testbed")
     except TestbedError as error:

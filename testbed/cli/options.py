@@ -64,6 +64,11 @@ class Arguments(NetworkArguments):
         str | None, flag("--device-speed", "FLOPS", "For a built-in workload's compute times (10tflops).")
     ] = None
     batch: Annotated[int | None, flag("--batch", "N", "Each worker's, for a built-in or a trained model.")] = None
+    servers: Annotated[int | None, flag("--servers", "N", "Parameter servers, in place of all-reduce (0).")] = None
+    compute_jitter: Annotated[
+        str | None, flag("--compute-jitter", "SHARE", "How much each pass's time varies, such as 5% (none).")
+    ] = None
+    straggler: Annotated[float | None, flag("--straggler", "K", "One worker computes K times as long (1).")] = None
     buckets: Annotated[
         str | None, flag("--buckets", "B", "A count, a size such as 25MiB, or 'layer' (at most 16).")
     ] = None

@@ -28,7 +28,7 @@ def headline(scenario: Scenario) -> list[str]:
     for job in scenario.jobs:
         workload = job.workload
         lines.append(
-            f"{f'{job.name}: ' if len(scenario.jobs) > 1 else ''}{workload.name} on {len(job.ranks)} workers, "
+            f"{f'{job.name}: ' if len(scenario.jobs) > 1 else ''}{workload.name} on {job.cast}, "
             f"{network(scenario.topology)}: {len(workload.layers)} layer{'s' * (len(workload.layers) != 1)},"
             f" {format_size(workload.bytes)}, "
             f"forward {workload.forward_ms:.1f} ms, backward {workload.backward_ms:.1f} ms."
@@ -57,7 +57,8 @@ def show_prediction(prediction: Prediction) -> None:
     forms = prediction.closed_forms
     show()
     show(
-        f"Speed-ups are over {base}. All gradients take {_ms(prediction.workload.transfer_ms)} ms to exchange. "
+        f"Speed-ups are over {base}. All gradients take {_ms(prediction.workload.transfer_ms)} ms to exchange"
+        f"{' in each direction' if prediction.scenario.jobs[0].servers else ''}. "
         f"Closed forms, for one job alone and without delay: serial {_ms(forms.serial_ms)} ms, "
         f"any order with a barrier {_ms(forms.barrier_ms)} ms, "
         f"optimal {_ms(forms.optimal_ms)} ms ({_ms(forms.optimal_by_layer_ms)} ms with a bucket per layer)."

@@ -51,6 +51,9 @@ class Buffers:
                 source, target = self._bucket(action.source, bucket), self._bucket(action.target, bucket)
                 target += source
                 source.fill(0)
+            elif self._rank not in self._workers:  # it holds only shards, which every worker has checked
+                values = self._bucket(action.buffer, bucket)
+                (values if 0 in action.iterations else _probes(values)).fill(0)
             elif not self._update(self._bucket(action.buffer, bucket), bucket, action):
                 self.wrong.append(f"bucket {bucket} in update {action.name}")
 
@@ -61,13 +64,19 @@ class Buffers:
         adding = transfer.kind == "push" and self._rank == transfer.members[1]
         if len(ranges) == 1 and not adding:
             return buffer[ranges[0]], lambda: None
-        staged = np.concatenate([buffer[part] for part in ranges])
+        if adding:
+            staged = np.empty(sum(part.stop - part.start for part in ranges), np.float32)
+        else:
+            staged = np.concatenate([buffer[part] for part in ranges])
 
         def unstage() -> None:
             at = 0
             for part in ranges:
                 arrived = staged[at : (at := at + part.stop - part.start)]
-                buffer[part] = buffer[part] + arrived if adding else arrived
+                if adding:
+                    buffer[part] += arrived
+                else:
+                    buffer[part] = arrived
 
         return staged, unstage
 

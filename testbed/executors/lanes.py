@@ -1,6 +1,7 @@
 """Lanes as gloo process groups, and transfers as calls on them."""
 
 import os
+import queue
 import random
 import socket
 import threading
@@ -21,6 +22,7 @@ from testbed.schedulers.base import LANE_WIDTH
 _TIMEOUT = timedelta(days=1)
 
 Gloo: Any = dist.ProcessGroupGloo
+Wait = Callable[[], object]
 Done = Callable[[BaseException | None], None]
 
 
@@ -46,6 +48,7 @@ class Lanes:
         # lane carries. The seed is the same on every rank.
         self.order = random.Random(seed).sample(range(len(members)), len(members))
         self._groups = {}
+        self._waiting: dict[tuple[int, tuple[int, ...]], queue.SimpleQueue[tuple[Wait, Done]]] = {}
         for lane in self.order:
             if rank in members[lane]:
                 # gloo sets no TOS, and does not tell its sockets, so they are found as the new ones.
@@ -66,8 +69,11 @@ class Lanes:
             tag = zlib.crc32(transfer.name.encode()) >> 1
             sending = self._rank == transfer.members[0]
             work = group.send([tensor], second, tag) if sending else group.recv([tensor], first, tag)
-            # gloo offers no future for these.
-            threading.Thread(target=_report, args=(work.wait, done), daemon=True).start()
+            # gloo offers no future for these, so each direction of a connection has a thread that waits in turn.
+            if (key := (transfer.lane, transfer.members)) not in self._waiting:
+                self._waiting[key] = queue.SimpleQueue()
+                threading.Thread(target=_report_each, args=(self._waiting[key],), daemon=True).start()
+            self._waiting[key].put((work.wait, done))
             return
         if transfer.kind == "all-gather":
             parts = list(tensor.chunk(len(transfer.members)))
@@ -108,7 +114,12 @@ def connections(but: Container[int] = ()) -> Iterator[tuple[int, socket.socket]]
             connection.detach()
 
 
-def _report(wait: Callable[[], object], done: Done) -> None:
+def _report_each(waiting: queue.SimpleQueue[tuple[Wait, Done]]) -> None:
+    while True:
+        _report(*waiting.get())
+
+
+def _report(wait: Wait, done: Done) -> None:
     try:
         wait()
     except RuntimeError as error:

@@ -10,7 +10,7 @@ from testbed.spec.topology import Topology
 
 
 class Sender(NamedTuple):
-    """A job's ring, or a background flow."""
+    """A job's ring or its pushes and pulls, or a background flow."""
 
     route: Route
     connections: int
@@ -20,7 +20,12 @@ class Sender(NamedTuple):
 def senders(scenario: Scenario, topology: Topology) -> list[Sender]:
     """The jobs, then the background flows, on these links."""
     found = [
-        Sender(Routes(topology, job.hosts, job.rail).ring(), len(job.ranks), math.inf) for job in scenario.jobs
+        Sender(
+            Routes(topology, job.hosts, job.rail).exchange(job.roles),
+            2 * job.workers * job.servers or job.workers,
+            math.inf,
+        )
+        for job in scenario.jobs
     ]
     for flow in scenario.background:
         route = Routes(topology, (flow.source, flow.target), flow.rail).of("push", (0, 1))
@@ -30,7 +35,8 @@ def senders(scenario: Scenario, topology: Topology) -> list[Sender]:
 
 def waits_at_switch(scenario: Scenario) -> list[bool]:
     """For each sender, whether a switch's port is ever more crowded than any host's port on its own route."""
-    waits = [False] * (len(scenario.jobs) + len(scenario.background))
+    # The side with more hosts sends faster than the other can receive.
+    waits = [job.servers not in (0, job.workers) for job in scenario.jobs] + [False] * len(scenario.background)
     for _, topology in scenario.topology.phases:
         at_hosts = {port.name for port in topology.ports if port.node in topology.hosts}
         found = senders(scenario, topology)

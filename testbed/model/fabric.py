@@ -15,6 +15,7 @@ from testbed.queues.base import Queue, Seen
 from testbed.queues.fifo import Fifo
 
 _NOTHING_LEFT_S = 1e-12
+_NOTHING_LEFT_BYTES = 1e-4
 _MAX_TURNS = 1_000_000
 
 
@@ -94,13 +95,16 @@ class Fabric:
 
     def step(self) -> None:
         """Advance to the next event, and handle it."""
+        if self._timers and self._timers[0][0] <= self.now_s:  # no time passes, so speeds do not matter yet
+            heapq.heappop(self._timers)[2]()
+            return
         streams = self._streams
         if self._changed and streams:
             share(list(streams))
         self._changed = False
         first, wait_s = None, math.inf
         for stream in streams:
-            if stream.bytes_left < wait_s * stream.bytes_per_s:
+            if stream.bytes_per_s and stream.bytes_left < wait_s * stream.bytes_per_s:
                 first, wait_s = stream, stream.bytes_left / stream.bytes_per_s
         # At a tie the transfer ends first, or a newer one could preempt its last 0 bytes.
         if self._timers and self._timers[0][0] - self.now_s < wait_s - _NOTHING_LEFT_S:
@@ -114,8 +118,9 @@ class Fabric:
         elif first is None:
             heapq.heappop(self._timers)[2]()
         else:
-            self._changed = True
-            streams.pop(first)[2]()
+            self._changed, first.bytes_left = True, 0.0
+            for stream in [stream for stream in streams if stream.bytes_left < _NOTHING_LEFT_BYTES]:
+                streams.pop(stream)[2]()
         if self._thresholds or self._period_s:
             self._place_all()
 

@@ -3,10 +3,11 @@
 import itertools
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from testbed.errors import InputError
+from testbed.model import closed_form
 from testbed.model.crowding import waits_at_switch
 from testbed.model.routes import Routes
 from testbed.model.simulator import SimulatedJob, Simulation
@@ -14,9 +15,10 @@ from testbed.queues import make_queue
 from testbed.queues.base import LEVELS, Queue
 from testbed.queues.fifo import Fifo
 from testbed.schedulers import candidate_plans
-from testbed.schedulers.base import Plan, Situation, workers_of
+from testbed.schedulers.base import Plan, Situation
 from testbed.schedulers.hints import lane_marks
 from testbed.schedulers.program import data_parallel
+from testbed.spec.buckets import cut
 from testbed.spec.limits import MAX_ITERATIONS
 from testbed.spec.scenario import Choice, Job, Policy, Scenario
 from testbed.spec.timeline import Timeline, trim_marks
@@ -44,7 +46,29 @@ class Model:
 
     def forecast(self, policy: Policy, *, overhead_s: float = 0.0) -> list[Forecast]:
         """One for each job. `overhead_s` is a further start-up cost for every transfer."""
-        return self._simulate(self.plans_of(policy), make_queue(policy.queue), self.span_s, overhead_s)
+        simulate = partial(self._simulate, self.plans_of(policy), make_queue(policy.queue), self.span_s, overhead_s)
+        if not any(job.compute_jitter for job in self.scenario.jobs):
+            return simulate()
+        # With the draws that the repeats will meet, and summed up as they will be.
+        repeats = [simulate(repeat) for repeat in range(1, self.scenario.run.repeats + 1)]
+        return [
+            replace(own[0], iteration_s=statistics.median(each.iteration_s for each in own))
+            for own in zip(*repeats, strict=True)
+        ]
+
+    def closed_forms_s(self) -> tuple[float, float, float, float]:
+        """Of the first job: serial, with a barrier, optimal, and optimal with a bucket per layer."""
+        job, seconds_per_byte = self.scenario.jobs[0], self.situations[0].seconds_per_byte
+        buckets, layers = cut(job.workload.layers, job.buckets), cut(job.workload.layers, "layer")
+        in_turn = [("push",), ("pull",)] if job.servers else [()]
+        return (
+            closed_form.serial_s(
+                buckets, sum(self.routes[0].exchange(job.roles, each).seconds_per_byte for each in in_turn)
+            ),
+            closed_form.barrier_s(buckets, seconds_per_byte),
+            closed_form.optimal_s(buckets, seconds_per_byte),
+            closed_form.optimal_s(layers, seconds_per_byte),
+        )
 
     @cached_property
     def span_s(self) -> float:
@@ -83,21 +107,25 @@ class Model:
         return best
 
     def _simulate(
-        self, plans: Sequence[Plan], queue: Queue, span_s: float = 0.0, overhead_s: float = 0.0
+        self, plans: Sequence[Plan], queue: Queue, span_s: float = 0.0, overhead_s: float = 0.0, repeat: int = 1
     ) -> list[Forecast]:
         scenario = self.scenario
         warmup, iterations = scenario.run.warmup, scenario.run.iterations
         foreseen = 0
-        if scenario.steady:  # one iteration will do, after another only if the queue has to learn
-            foreseen = len(plans[0].lanes) if len(_distinct_ranks(plans[0])) == 1 else 0
+        ranks = [_distinct_ranks(plan, job) for plan, job in zip(plans, scenario.jobs, strict=True)]
+        if scenario.steady and scenario.jobs[0].straggler == 1:
+            # One iteration will do, after another only if the queue has to learn.
+            foreseen = len(plans[0].lanes) if len(ranks[0]) == 1 else 0
             warmup = int((queue.watches and not foreseen) or bool(queue.thresholds_bytes))
             iterations = 1 + plans[0].lead_in
         ending = _Ending(len(plans), lambda: simulation.fabric.timed_s >= span_s)
         jobs = []
         for number, (plan, routes) in enumerate(zip(plans, self.routes, strict=True)):
-            program = partial(data_parallel, warmup=warmup, iterations=iterations)
+            program = partial(
+                data_parallel, warmup=warmup, iterations=iterations, pace=scenario.pace(number, repeat)
+            )
             keep_going = partial(ending.keep_going, number)
-            programs = {rank: program(plan, rank, keep_going=keep_going) for rank in _distinct_ranks(plan)}
+            programs = {rank: program(plan, rank, keep_going=keep_going) for rank in ranks[number]}
             jobs.append(SimulatedJob(plan, routes, programs, lane_marks(plan, queue.hint, LEVELS)))
         simulation: Simulation = Simulation(
             scenario.topology,
@@ -143,21 +171,21 @@ class _Ending:
 
 
 def _situation(job: Job, routes: Routes) -> Situation:
-    roles = tuple(rank.role for rank in job.ranks)
-    ring = routes.of("all-reduce", workers_of(roles))
+    route = routes.exchange(job.roles)
     return Situation(
         layers=job.workload.layers,
         bucket_rule=job.buckets,
-        roles=roles,
-        seconds_per_byte=ring.seconds_per_byte,
-        alone_s=ring.alone_s,
+        roles=job.roles,
+        seconds_per_byte=route.seconds_per_byte,
+        alone_s=route.alone_s,
+        slowest=job.straggler,
     )
 
 
-def _distinct_ranks(plan: Plan) -> Sequence[int]:
+def _distinct_ranks(plan: Plan, job: Job) -> Sequence[int]:
     """Workers that meet only in collectives among them all do the same at the same time."""
     alike = len(set(plan.roles)) == 1 and all(lane == plan.workers for lane in plan.lanes)
-    return plan.workers[:1] if alike else range(len(plan.roles))
+    return plan.workers[:1] if alike and job.straggler == 1 and not job.compute_jitter else range(len(plan.roles))
 
 
 def iteration_times_s(workers: Sequence[Timeline]) -> list[float]:

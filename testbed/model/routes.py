@@ -34,6 +34,8 @@ class Route:
         """
         if not self.round_trip_s or not size:
             return self.latency_s, math.inf
+        if self.kind in ("push", "pull"):  # their receives are posted ahead
+            return 0.0, math.inf
         if self.kind != "all-reduce":
             steps = self.members - 1 if self.kind == "all-gather" else math.ceil(math.log2(self.members))
             return steps * self.round_trip_s, math.inf
@@ -91,24 +93,33 @@ class Routes:
         """An all-reduce among all the ranks."""
         return self.of("all-reduce", tuple(range(len(self._hosts))))
 
+    def exchange(self, roles: Sequence[str], directions: Sequence[str] = ("push", "pull")) -> Route:
+        """Of all gradients: around the workers' ring, or to the servers and back, both at once."""
+        workers = tuple(rank for rank, role in enumerate(roles) if role == "worker")
+        servers = [rank for rank, role in enumerate(roles) if role == "server"]
+        if not servers:
+            return self.of("all-reduce", workers)
+        pushes = [(worker, server, 1 / len(servers)) for worker in workers for server in servers]
+        pairs = {"push": pushes, "pull": [(server, worker, share) for worker, server, share in pushes]}
+        return self._carry("push", len(roles), [pair for direction in directions for pair in pairs[direction]])
+
     def of(self, kind: str, members: tuple[int, ...]) -> Route:
         if (kind, members) not in self._known:
-            route = self._find(kind, members)
+            route = self._carry(kind, len(members), connections(kind, members))
             if self._costs and (kind, len(members)) == (self._costs.collective, self._costs.workers):
                 route = _with_costs(route, self._costs)
             self._known[kind, members] = route
         return self._known[kind, members]
 
-    def _find(self, kind: str, members: tuple[int, ...]) -> Route:
+    def _carry(self, kind: str, members: int, pairs: Sequence[tuple[int, int, float]]) -> Route:
         load: defaultdict[str, float] = defaultdict(float)
         round_trip_s = 0.0
-        pairs = connections(kind, members)
         for source, target, payload in pairs:
             path = self.path(source, target)
             round_trip_s = max(round_trip_s, sum(port.link.delay_s for port in path + self.path(target, source)))
             for port in path:
                 load[port.name] += payload / payload_share(path) * 8 / port.link.rate_bps
-        return Route(kind, len(members), pairs[0][2], dict(load), max(load.values()), round_trip_s)
+        return Route(kind, members, pairs[0][2], dict(load), max(load.values()), round_trip_s)
 
 
 def _with_costs(route: Route, costs: Costs) -> Route:

@@ -15,7 +15,7 @@ from testbed.schedulers.base import LANE_WIDTH, Plan
 from testbed.schedulers.driver import Driver
 from testbed.schedulers.program import Compute, Step
 from testbed.spec.scenario import Background
-from testbed.spec.timeline import Timeline
+from testbed.spec.timeline import Timeline, match_ends
 from testbed.spec.topology import Topology
 
 
@@ -39,7 +39,7 @@ class Simulation:
         overhead_s: float = 0.0,
         foreseen: int = 0,
     ) -> None:
-        """`queues` has one for each job and flow. `overhead_s` is a further start-up cost for every transfer."""
+        """`queues` has one for each job and flow. `overhead_s` is a further start-up cost for every collective."""
         self.fabric = Fabric(queues, foreseen)
         self.overhead_s = overhead_s
         self._topology = topology
@@ -63,6 +63,7 @@ class Simulation:
             for rank, driver in job.drivers.items():
                 if not driver.finished:
                     raise RunError(f"the scheduler deadlocks: rank {rank} waits for {driver.unfinished[:5]}")
+            match_ends([driver.timeline for driver in job.drivers.values()])
         return [{rank: driver.timeline for rank, driver in job.drivers.items()} for job in self._jobs]
 
     def pause(self, driver: Driver) -> None:
@@ -100,8 +101,8 @@ class _Job:
         self._arrived: defaultdict[str, int] = defaultdict(int)
         self._issued: defaultdict[tuple[int, int], int] = defaultdict(int)
         self._lane_order: defaultdict[int, list[str]] = defaultdict(list)
-        self._lane_queue: defaultdict[int, deque[Transfer]] = defaultdict(deque)
-        self._lane_busy: defaultdict[int, int] = defaultdict(int)
+        self._lane_queue: defaultdict[Hashable, deque[Transfer]] = defaultdict(deque)
+        self._lane_busy: defaultdict[Hashable, int] = defaultdict(int)
 
     def arrive(self, rank: int, transfer: Transfer) -> None:
         collective = transfer.kind not in POINT_TO_POINT
@@ -112,11 +113,8 @@ class _Job:
             if self._arrived[transfer.name] < len(self._members(transfer)):
                 return
             del self._arrived[transfer.name]
-        if collective:
-            self._lane_queue[transfer.lane].append(transfer)
-            self._fill_lane(transfer.lane)
-        else:
-            self._begin(transfer)
+        self._lane_queue[_turn(transfer)].append(transfer)
+        self._fill_lane(_turn(transfer), LANE_WIDTH if collective else 1)
 
     def _check_order(self, rank: int, transfer: Transfer) -> None:
         order, position = self._lane_order[transfer.lane], self._issued[rank, transfer.lane]
@@ -131,8 +129,8 @@ class _Job:
     def _members(self, transfer: Transfer) -> list[Driver]:
         return [driver for rank, driver in self.drivers.items() if rank in transfer.members]
 
-    def _fill_lane(self, lane: int) -> None:
-        while self._lane_queue[lane] and self._lane_busy[lane] < LANE_WIDTH:
+    def _fill_lane(self, lane: Hashable, width: int) -> None:
+        while self._lane_queue[lane] and self._lane_busy[lane] < width:
             self._lane_busy[lane] += 1
             self._begin(self._lane_queue[lane].popleft())
 
@@ -143,14 +141,27 @@ class _Job:
             connection = Connection(self._number, lambda: self.routes.of(*key[1:]), mark)
             self._connections[key] = connection
         done = partial(self._finish, transfer)
-        self.simulation.fabric.send(connection, transfer.bytes, done, self.simulation.overhead_s)
+        overhead_s = 0.0 if transfer.kind in POINT_TO_POINT else self.simulation.overhead_s
+        self.simulation.fabric.send(connection, transfer.bytes, done, overhead_s)
 
     def _finish(self, transfer: Transfer) -> None:
-        if transfer.kind not in POINT_TO_POINT:
-            self._lane_busy[transfer.lane] -= 1
-            self._fill_lane(transfer.lane)
-        for driver in self._members(transfer):
-            driver.transfer_done(transfer)
+        collective = transfer.kind not in POINT_TO_POINT
+        self._lane_busy[_turn(transfer)] -= 1
+        self._fill_lane(_turn(transfer), LANE_WIDTH if collective else 1)
+        if collective:
+            for driver in self._members(transfer):
+                driver.transfer_done(transfer)
+            return
+        # The next message follows at once, while the end of this one is still on its way.
+        sender, receiver = (self.drivers[rank] for rank in transfer.members)
+        way_s = self.routes.of(transfer.kind, transfer.members).round_trip_s / 2
+        self.simulation.fabric.after(way_s, partial(receiver.transfer_done, transfer))
+        sender.transfer_done(transfer)
+
+
+def _turn(transfer: Transfer) -> Hashable:
+    """What it queues for: its lane, or one direction of one of the lane's connections."""
+    return (transfer.lane, transfer.members) if transfer.kind in POINT_TO_POINT else transfer.lane
 
 
 class _Rank:

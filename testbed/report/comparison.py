@@ -26,7 +26,7 @@ def comparison_page(stored: Result | Prediction, where: str) -> Page:
         kind="Measured comparison" if result else "Prediction",
         title=f"{len(names)} jobs: {words.listed(names)}"
         if names[1:]
-        else f"{stored.workload.name} on {method.ranks(scenario.jobs[0])}",
+        else f"{stored.workload.name} on {scenario.jobs[0].cast}",
         subtitle=f"{method.network(scenario.topology)}." + " Compute times are estimates." * estimated,
         sections=[
             Section("Verdict" if result else "Predicted verdict", [*verdict(stored)]),

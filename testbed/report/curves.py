@@ -13,6 +13,7 @@ _MOST_STEPS = 4
 """In each octave."""
 _MOST_WORK = 6000
 """In buckets simulated. The more of them the policies have, the fewer ratios are tried."""
+_WORK_OF_A_CONNECTION = 2
 _PLANS_WITH_DELAY = 3
 """Roughly, since a scheduler then simulates several plans to choose one."""
 
@@ -34,11 +35,16 @@ def curve_around(stored: Result | Prediction, names: Collection[str]) -> Curve:
         raise NoCurveError("the workload has no compute")
     planned = [policy.plan.get("buckets") for policy in stored.policies if policy.name in names]
     work = sum(buckets for buckets in planned if isinstance(buckets, int)) + 1 + stored.workload.layers // 4
+    job = scenario.jobs[0]
+    if job.servers:  # every connection is simulated, and no two share a route
+        work *= _WORK_OF_A_CONNECTION * job.workers * job.servers
+    elif job.compute_jitter or job.straggler != 1:
+        work *= job.workers * scenario.run.iterations * (scenario.run.repeats if job.compute_jitter else 1) // 2
     if any(link.delay_s for link in scenario.topology.links):
         work *= _PLANS_WITH_DELAY
     steps = min(_MOST_STEPS, max(1, _MOST_WORK // (2 * _OCTAVES * work)))
     if work > _MOST_WORK:
-        raise NoCurveError("so many buckets take long to simulate. Use testbed sweep --predict")
+        raise NoCurveError("so many buckets or ranks take long to simulate. Use testbed sweep --predict")
     grid = [2 ** (step / steps) for step in range(-_OCTAVES * steps, _OCTAVES * steps + 1)]
     while own < grid[0]:
         grid.insert(0, grid[0] / 2)

@@ -4,22 +4,27 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from testbed.errors import InputError
+from testbed.results.exec_format import ExecResult
 from testbed.results.format import BenchResult, PolicyResult, Prediction, Result
-from testbed.results.store import RESULT, Stored, load
+from testbed.results.store import RESULT, load
 from testbed.results.sweep_format import SweepResult
 
+Reportable = Result | Prediction | BenchResult | SweepResult
 
-def read(path: Path) -> Stored:
+
+def read(path: Path) -> Reportable:
     try:
         stored = load(path)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
+    if isinstance(stored, ExecResult):
+        raise InputError(f"{path} is a run of `testbed exec`, which has logs and no report")
     if fault := next((fault for sound, fault in _checks(stored) if not sound), None):
         raise InputError(f"{path / RESULT if path.is_dir() else path} is damaged: {fault}")
     return stored
 
 
-def _checks(stored: Stored) -> Iterator[tuple[bool, str]]:
+def _checks(stored: Reportable) -> Iterator[tuple[bool, str]]:
     """Each may rely on those before it."""
     if isinstance(stored, SweepResult):
         yield from _sweep(stored)

@@ -52,9 +52,6 @@ def _trend(series: Series, points: list[Point], over: Base) -> Trend | None:
         if point.status == "measured"
     ]
     title, variant = _split(series.name, series.settings)
-    beyond_a_ring = any(
-        serial > 2.001 * best for serial, best in zip(curve.serial_ms, curve.optimal_by_layer_ms, strict=True)
-    )
     return Trend(
         title=title,
         variant=variant,
@@ -62,7 +59,7 @@ def _trend(series: Series, points: list[Point], over: Base) -> Trend | None:
         samples=samples,
         over=base,
         serial=first.serial,
-        servers=bool(getattr(series, "servers", 0) or series.settings.get("servers") or beyond_a_ring),
+        servers=series.servers > 0,
         bounded=series.bounded,
     )
 

@@ -247,6 +247,8 @@ class Measurement(Record):
     status: Status
     error: str | None = None
     started: str
+    command: tuple[str, ...] = ()
+    """The arguments of `testbed`, if that made it."""
     folder: str = Field(default="", exclude=True)
     """Where it is stored. It is not part of the file, which may be moved."""
     setup_s: float

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-from testbed.model import closed_form
 from testbed.model.crowding import waits_at_switch
 from testbed.model.predict import Model
 from testbed.queues import QUEUES
@@ -42,18 +41,17 @@ def predict(scenario: Scenario) -> Prediction:
         transfer_ms=1000 * workload.bytes * seconds_per_byte,
         buckets=describe(job.buckets, len(buckets), len(workload.layers)),
     )
-    closed_forms = ClosedForms(
-        serial_ms=1000 * closed_form.serial_s(buckets, seconds_per_byte),
-        barrier_ms=1000 * closed_form.barrier_s(buckets, seconds_per_byte),
-        optimal_ms=1000 * closed_form.optimal_s(buckets, seconds_per_byte),
-        optimal_by_layer_ms=1000 * closed_form.optimal_s(cut(workload.layers, "layer"), seconds_per_byte),
-    )
     times = {policy.name: Estimate(policy.predicted_ms) for policy in policies}
     slowdowns = {policy.name: _slowdowns(policy.jobs) for policy in policies}
     verdict = judge(scenario, policies, times, slowdowns, buckets=summary.buckets, repeats=None)
     return Prediction(
-        workload=summary, closed_forms=closed_forms, policies=policies, verdict=verdict, scenario=scenario
+        workload=summary, closed_forms=closed_forms(model), policies=policies, verdict=verdict, scenario=scenario
     )
+
+
+def closed_forms(model: Model) -> ClosedForms:
+    times_ms = (1000 * seconds for seconds in model.closed_forms_s())
+    return ClosedForms(**dict(zip(ClosedForms.model_fields, times_ms, strict=True)))
 
 
 def _policy(policy: Policy, model: Model, ddp_model: Model, alone_ms: Sequence[float | None]) -> PolicyPrediction:

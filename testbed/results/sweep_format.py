@@ -93,6 +93,7 @@ class Series(Record):
     estimated: bool
     """True if the workload's compute times come from FLOP counts."""
     workers: int
+    servers: int = 0
     buckets: str
     """The rule, such as default or 25MiB."""
     topology: str

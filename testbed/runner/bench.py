@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from typing import Any
 
 from testbed.errors import InputError, RunError
 from testbed.model.fit import fit
@@ -11,6 +12,7 @@ from testbed.results.format import BenchResult, BenchRow, Status
 from testbed.results.measured import repeat_times
 from testbed.results.statistics import interval
 from testbed.results.store import ResultFolder
+from testbed.runner.invocation import ARGUMENTS
 from testbed.runner.lock import machine_lock
 from testbed.runner.machine import describe_machine, free_memory_bytes
 from testbed.runner.scaling import IDEAL_MACHINE, Scaler
@@ -23,8 +25,8 @@ from testbed.spec.workload import Layer, Workload
 
 # Nothing hides the emulator's cost here, and the figures are meant to be reused. torch also copies an all-gather's
 # result while the links idle, for about the share of the time that the links use of the machine's capacity.
-_STRAIN = {"collective_cost": 0.025}
-_ALL_GATHER_STRAIN = {"collective_cost": 0.012, "capacity_used": 0.006}
+_STRAIN: dict[str, Any] = {"collective_cost": 0.025}
+_ALL_GATHER_STRAIN: dict[str, Any] = {"collective_cost": 0.012, "capacity_used": 0.006}
 
 
 def bench(
@@ -33,6 +35,8 @@ def bench(
     require_linux()
     if len(scenario.jobs) > 1:
         raise InputError(f"bench times one job, and the scenario {scenario.name!r} has {len(scenario.jobs)}")
+    if (job := scenario.jobs[0]).servers or job.compute_jitter or job.straggler != 1:
+        raise InputError("bench times a collective, so it takes no servers, compute jitter or straggler")
     workers, free = len(scenario.jobs[0].ranks), free_memory_bytes()
     strain = _ALL_GATHER_STRAIN if collective == "all-gather" else _STRAIN
     scalers = [Scaler(_for_size(scenario, collective, size), free, **strain) for size in sizes]
@@ -51,6 +55,7 @@ def bench(
                     status=status,
                     error=error,
                     started=started,
+                    command=ARGUMENTS.get(),
                     folder=str(folder.path),
                     collective=collective,
                     workers=workers,

@@ -9,6 +9,7 @@ from testbed.results.format import Result, Status
 from testbed.results.measured import summarise
 from testbed.results.predicted import predict
 from testbed.results.store import ResultFolder
+from testbed.runner.invocation import ARGUMENTS
 from testbed.runner.lock import machine_lock
 from testbed.runner.machine import describe_machine, free_memory_bytes
 from testbed.runner.scaling import IDEAL_MACHINE, Scaler
@@ -33,6 +34,7 @@ def compare(scenario: Scenario, out: str | os.PathLike[str] | None, say: Say, *,
                     status=status,
                     error=error,
                     started=started,
+                    command=ARGUMENTS.get(),
                     folder=str(folder.path),
                     workload=prediction.workload,
                     closed_forms=prediction.closed_forms,

@@ -76,8 +76,10 @@ def program_of(member: Member, job: int, rank: int, timed_s: Callable[[], float]
         alone = len(trial.jobs) == 1 and not trial.span_s
         return not alone and _agree(member.folder, job, len(trial.jobs), iteration, timed_s() >= trial.span_s)
 
-    plan = trial.jobs[job].plan
-    return data_parallel(plan, rank, warmup=trial.warmup, iterations=trial.iterations, keep_going=keep_going)
+    own = trial.jobs[job]
+    return data_parallel(
+        own.plan, rank, warmup=trial.warmup, iterations=trial.iterations, pace=own.pace, keep_going=keep_going
+    )
 
 
 def report(member: Member, *, tensor_bytes: int = 0, **fields: Any) -> None:

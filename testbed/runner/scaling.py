@@ -7,6 +7,7 @@ from testbed.errors import InputError
 from testbed.model.predict import Forecast, Model
 from testbed.results.format import Calibration
 from testbed.runner import strain
+from testbed.schedulers.actions import POINT_TO_POINT
 from testbed.spec import limits
 from testbed.spec.packets import all_states, impaired_links, largest_packet_bytes, may_drop
 from testbed.spec.scaling import Scaling
@@ -132,7 +133,10 @@ class Scaler:
     def iteration_s(self, policy: str, scaling: Scaling, calibration: Calibration) -> float:
         """Of the slowest job in real time, also if the machine and not the network is the bottleneck."""
         forecasts = self.forecasts[policy]
-        sent = sum(2 * (len(job.ranks) - 1) * job.workload.bytes for job in self.scenario.jobs) / scaling.thin
+        sent = (
+            sum(2 * (job.workers - (not job.servers)) * job.workload.bytes for job in self.scenario.jobs)
+            / scaling.thin
+        )
         machine_s = (
             sent / calibration.capacity_bytes_per_s + sum(map(_collectives, forecasts)) * calibration.collective_s
         )
@@ -174,12 +178,16 @@ class Scaler:
 
     def _tensor_bytes(self) -> float:
         buffers = max(len(forecast.plan.buffers) for forecast in self._all)
-        return buffers * sum(len(job.ranks) * job.workload.bytes for job in self.scenario.jobs)
+        # Servers receive every worker's gradient beside their own sums.
+        copies = [buffers * len(job.ranks) + job.workers * bool(job.servers) for job in self.scenario.jobs]
+        return sum(count * job.workload.bytes for count, job in zip(copies, self.scenario.jobs, strict=True))
 
 
 def _collectives(forecast: Forecast) -> float:
-    """In each iteration."""
-    return len(strain.timed_transfers(forecast.timeline)) / (len(forecast.timeline.marks_s) - 1)
+    """In each iteration. A push or a pull by every worker costs about one rank's part of a collective."""
+    spans, ranks = strain.timed_transfers(forecast.timeline), len(forecast.plan.roles)
+    count = sum(1 / ranks if span.kind in POINT_TO_POINT else 1 for span in spans)
+    return count / (len(forecast.timeline.marks_s) - 1)
 
 
 def _ladder(least: float) -> Iterator[float]:

@@ -16,7 +16,7 @@ from testbed.runner.scaling import Scaler
 from testbed.runner.trial import Owner, Trial, TrialJob
 from testbed.spec.scaling import Scaling
 from testbed.spec.scenario import Policy, Scenario
-from testbed.spec.timeline import trim_marks
+from testbed.spec.timeline import match_ends, trim_marks
 from testbed.spec.units import format_duration, format_rate
 
 MAX_RESCALINGS = 2
@@ -133,10 +133,13 @@ class Session:
                 hosts=job.hosts,
                 rail=job.rail,
                 marks=forecast.marks,
+                pace=scenario.pace(number, repeat),
                 training=job.training,
                 stock_ddp=policy.scheduler.name == "ddp",
             )
-            for job, forecast in zip(scenario.jobs, self._scaler.forecasts[policy.name], strict=True)
+            for number, (job, forecast) in enumerate(
+                zip(scenario.jobs, self._scaler.forecasts[policy.name], strict=True)
+            )
         )
         trial = Trial(
             jobs=jobs,
@@ -161,6 +164,8 @@ class Session:
             [ranks[rank].timeline for rank in job.plan.workers]
             for job, ranks in zip(jobs, report.jobs, strict=True)
         ]
+        for ranks in report.jobs:
+            match_ends([rank.timeline for rank in ranks])
         trim_marks(workers, trial.iterations, trial.span_s)
         evidence, doubts = trust.check(scenario, trial, report, self._scaler.load, self._calibration)
         self.tcp = report.tcp

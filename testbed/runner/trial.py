@@ -6,6 +6,7 @@ from typing import Self
 from testbed.queues.tree import Counters, TreeState
 from testbed.schedulers.base import Plan
 from testbed.spec.base import Record
+from testbed.spec.pace import EVEN, Pace
 from testbed.spec.scaling import MAX_PACKET_BYTES, Scaling
 from testbed.spec.scenario import Background, Choice, Tcp
 from testbed.spec.timeline import Timeline
@@ -20,6 +21,7 @@ class TrialJob(Record):
     rail: int = 0
     marks: tuple[int, ...] = ()
     """The level that each lane's packets are marked with, if the queue takes hints."""
+    pace: Pace = EVEN
     training: Training | None = None
     stock_ddp: bool = False
     """Its training is left to DistributedDataParallel, which the plan only describes."""

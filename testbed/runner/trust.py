@@ -155,5 +155,5 @@ def _rank_doubts(trial: Trial, report: TrialReport) -> Iterator[Doubt]:
             name = f"rank {number}{f' of job {job}' if len(report.jobs) > 1 else ''}"
             if rank.wrong_sums:
                 yield Doubt(f"{name} had a wrong sum for {rank.wrong_sums[0]}", "fault")
-            elif rank.timeline.computes and not rank.updates_checked:
+            elif number in trial.jobs[job - 1].plan.workers and not rank.updates_checked:
                 yield Doubt(f"{name} applied no update, so no sum was checked", "fault")

@@ -10,6 +10,7 @@ from testbed.schedulers.lanes import Lanes
 from testbed.schedulers.overlap import Overlap
 from testbed.schedulers.priority import Priority
 from testbed.schedulers.serial import Serial
+from testbed.schedulers.servers import with_servers
 from testbed.spec.scenario import Choice
 
 SCHEDULERS: dict[str, type[Scheduler]] = {
@@ -25,4 +26,5 @@ BENCH = "bench"
 
 def candidate_plans(choice: Choice, situation: Situation) -> list[Plan]:
     scheduler = Bench if choice.name == BENCH else SCHEDULERS[choice.name]
-    return scheduler.candidates(situation, scheduler.Settings.model_validate(choice.settings))
+    plans = scheduler.candidates(situation, scheduler.Settings.model_validate(choice.settings))
+    return [with_servers(plan) for plan in plans]

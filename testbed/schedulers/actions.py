@@ -31,7 +31,8 @@ class Transfer(NamedTuple):
     - pull: the second of two members ends with the values of the first.
 
     A collective's members are all of its lane's. Collectives start on a lane in the order in which they
-    were emitted, and gloo needs that order to be the same on every member.
+    were emitted, and gloo needs that order to be the same on every member. Pushes and pulls from one member
+    to another on one lane are sent one after the other, and must be started in the same order at both ends.
     """
 
     name: str

@@ -26,9 +26,11 @@ class Situation:
     bucket_rule: str
     roles: tuple[str, ...]
     seconds_per_byte: float
-    """Of all-reduces among the workers that keep the slowest port busy."""
+    """Of exchanges among the workers that keep the slowest port busy."""
     alone_s: Callable[[float], float]
     """The time of one all-reduce of this size, with its start-up, on an otherwise idle network."""
+    slowest: float = 1.0
+    """The slowest worker computes this many times as long as the layers say."""
 
 
 class Plan(Record):
@@ -47,12 +49,18 @@ class Plan(Record):
     """The scheduler's own notes, as JSON values."""
     lead_in: int = 0
     """Iterations until its pattern repeats, if transfers outlast the next forward pass."""
+    served: bool = False
+    """Its all-reduces go through parameter servers."""
 
     @property
     def workers(self) -> tuple[int, ...]:
         return workers_of(self.roles)
 
     def start(self, rank: int) -> "Scheduler":
+        if self.served:
+            from testbed.schedulers import servers  # it builds on this module
+
+            return servers.start(self, rank)
         module, name = self.scheduler.split(":")
         scheduler: Scheduler = getattr(importlib.import_module(module), name)(self, rank)
         return scheduler
@@ -68,6 +76,8 @@ class Scheduler:
     knows: ClassVar[tuple[str, ...]] = ()
     """What it uses of the model, beyond gradients as they appear."""
     lossless: ClassVar[bool] = True
+    one_direction_at_a_time: ClassVar[bool] = False
+    """With parameter servers, nothing is pulled until all has been pushed."""
 
     class Settings(Record):
         """What a policy file may set."""

@@ -68,7 +68,7 @@ class Priority(Scheduler):
             buckets=buckets,
             lanes=(workers_of(situation.roles),) * lanes,
             chosen={"partition_bytes": partition, "credit_bytes": credit},
-            details={"order": _order(buckets, partition, seconds_per_byte)},
+            details={"order": _order(buckets, partition, seconds_per_byte / situation.slowest)},
         )
 
     def __init__(self, plan: Plan, rank: int) -> None:
@@ -111,7 +111,7 @@ class Priority(Scheduler):
 
 
 def _partition_for(situation: Situation) -> int:
-    compute_s = sum(layer.forward_ms + layer.backward_ms for layer in situation.layers) / 1000
+    compute_s = situation.slowest * sum(layer.forward_ms + layer.backward_ms for layer in situation.layers) / 1000
     transfer_s = sum(layer.bytes for layer in situation.layers) * situation.seconds_per_byte
     return math.ceil(max(compute_s, transfer_s) / PIECES_PER_ITERATION / situation.seconds_per_byte)
 

@@ -2,10 +2,12 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Literal, NamedTuple
 
 from testbed.schedulers.actions import Transfer
 from testbed.schedulers.base import Phase, Plan
+from testbed.spec.pace import EVEN, Pace
 
 
 class Compute(NamedTuple):
@@ -43,9 +45,15 @@ Step = Compute | Communicate | Announce | Mark | Pause
 
 
 def data_parallel(
-    plan: Plan, rank: int, *, warmup: int, iterations: int, keep_going: Callable[[int], bool] = lambda _: False
+    plan: Plan,
+    rank: int,
+    *,
+    warmup: int,
+    iterations: int,
+    pace: Pace = EVEN,
+    keep_going: Callable[[int], bool] = lambda _: False,
 ) -> Iterator[Step]:
-    """Forward and backward passes over the plan's buckets. Ranks other than workers only hear of them.
+    """Forward and backward passes over the plan's buckets. A server only waits for its buckets.
 
     An iteration is timed from the end of one forward pass to the end of the next. Without a barrier that
     is the only moment at which no transfer is in flight, so the program ends with a forward pass.
@@ -53,15 +61,17 @@ def data_parallel(
     After these iterations it runs and marks more while `keep_going(iteration)`, which must give every rank the
     same answer. A job that stopped early would leave the links to its competitors.
     """
-    buckets = plan.buckets if plan.roles[rank] == "worker" else ()
+    buckets, working = plan.buckets, plan.roles[rank] == "worker"
+    factor = partial(pace.factor, rank, len(plan.workers))
     first_timed = warmup + plan.lead_in
     last = first_timed + iterations
     for iteration in itertools.count():
         yield Announce("iteration", iteration)
         yield Announce("phase-start", iteration, "forward")
+        # The very first pass has no transfer to overlap, and is never timed.
+        stretch = factor(iteration, "forward") if iteration and working else 0.0
         for index, bucket in enumerate(buckets):
-            # The very first pass has no transfer to overlap, and is never timed.
-            yield Compute(iteration, "forward", index, bucket.forward_s if iteration else 0.0)
+            yield Compute(iteration, "forward", index, bucket.forward_s * stretch)
         yield Announce("phase-end", iteration, "forward")
         if iteration == max(1, warmup):
             yield Pause()
@@ -70,6 +80,7 @@ def data_parallel(
         if iteration >= last and not keep_going(iteration):
             return
         yield Announce("phase-start", iteration, "backward")
-        for index in reversed(range(len(buckets))):
-            yield Compute(iteration, "backward", index, buckets[index].backward_s)
+        stretch = factor(iteration, "backward")
+        for index in reversed(range(len(buckets) if working else 0)):
+            yield Compute(iteration, "backward", index, buckets[index].backward_s * stretch)
         yield Announce("phase-end", iteration, "backward")

@@ -1,5 +1,6 @@
 """Field types for values that users write with a unit."""
 
+import re
 from collections.abc import Callable
 from typing import Annotated
 
@@ -38,6 +39,14 @@ def _delay(text: str) -> float:
     return delay_s
 
 
+def _spread(text: str) -> float:
+    match = re.fullmatch(r"\s*(?:0(?:\.0*)?|([0-9]+\.?[0-9]*|\.[0-9]+)\s*%)\s*", text)
+    if not match or float(match[1] or 0) > 100:
+        raise ValueError(f'{text!r:.40} is not a percentage up to 100. Write it as "5%".')
+    return float(match[1] or 0) / 100
+
+
+Spread = Annotated[float, _text(_spread)]
 Rate = Annotated[float, _text(_rate)]
 Size = Annotated[int, _text(_size)]
 Delay = Annotated[float, _text(_delay)]

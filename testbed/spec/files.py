@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, field_validator
 from testbed.spec import limits
 from testbed.spec.base import Record
 from testbed.spec.costs import Collective
-from testbed.spec.fields import BucketRule, Delay, Flops, Rate, Size
+from testbed.spec.fields import BucketRule, Delay, Flops, Rate, Size, Spread
 from testbed.spec.scenario import PolicyRole
 from testbed.spec.topology_file import TopologyTable
 from testbed.spec.training import Device
@@ -15,6 +15,8 @@ from testbed.spec.training import Device
 DEFAULT_POLICIES = ("serial", "overlap", "overlap-fair", "lanes", "net-fair", "net-newest", "app-priority")
 
 Workers = Annotated[int, Field(ge=2, le=limits.MAX_WORKERS, strict=True)]
+Servers = Annotated[int, Field(ge=0, le=limits.MAX_SERVERS, strict=True)]
+Straggler = Annotated[float, Field(ge=1, le=100, strict=True)]
 Batch = Annotated[int, Field(ge=1, le=limits.MAX_BATCH, strict=True)]
 Iterations = Annotated[int, Field(ge=1, le=limits.MAX_ITERATIONS, strict=True)]
 Repeats = Annotated[int, Field(ge=1, le=limits.MAX_REPEATS, strict=True)]
@@ -61,11 +63,18 @@ class JobTable(Record):
     train: str | None = None
     device: Device | None = None
     workers: Workers | None = None
+    servers: Servers = 0
+    compute_jitter: Spread = 0.0
+    straggler: Straggler = 1.0
     placement: Placement = "packed"
     rail: Rail = 0
     buckets: BucketRule = "default"
     device_speed: Flops | None = None
     batch: Batch | None = None
+
+    @property
+    def hosts(self) -> int:
+        return (self.workers or 0) + self.servers
 
 
 class BackgroundTable(Record):
@@ -116,6 +125,9 @@ class Flags(Record):
     train: str | None = None
     device: Device | None = None
     workers: Workers | None = None
+    servers: Servers | None = None
+    compute_jitter: Spread | None = None
+    straggler: Straggler | None = None
     buckets: BucketRule | None = None
     device_speed: Flops | None = None
     batch: Batch | None = None

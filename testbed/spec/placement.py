@@ -11,7 +11,7 @@ RULES = ("packed", "spread")
 
 
 def place(topology: Topology, requests: Sequence[tuple[int, str | Sequence[str], int]]) -> list[tuple[str, ...]]:
-    """Each job's hosts in rank order, from its workers, its placement (a rule, or host names) and its rail."""
+    """Each job's hosts in rank order, from its size, its placement (a rule, or host names) and its rail."""
     taken = {host for _, placement, _ in requests if not isinstance(placement, str) for host in placement}
     for workers, placement, _ in requests:
         if not isinstance(placement, str):
@@ -22,7 +22,7 @@ def place(topology: Topology, requests: Sequence[tuple[int, str | Sequence[str],
             hosts = _by_rule(topology, [host for host in topology.hosts if host not in taken], placement, rail)
             if len(hosts) < workers:
                 raise InputError(
-                    f"{workers} workers need as many hosts, but {topology.name} has {len(hosts)} free of "
+                    f"{workers} ranks need as many hosts, but {topology.name} has {len(hosts)} free of "
                     f"{len(topology.hosts)}. Add hosts, or list them by name, which lets jobs share them."
                 )
             chosen = tuple(hosts[:workers])
@@ -53,7 +53,7 @@ def _check_list(topology: Topology, workers: int, hosts: Sequence[str]) -> None:
         if count > 1:
             raise InputError(f"{host!r} is listed {count} times, but each rank of a job needs a host of its own")
     if len(hosts) != workers:
-        raise InputError(f"{workers} workers need a list of {workers} hosts, not {len(hosts)}")
+        raise InputError(f"{workers} ranks need a list of {workers} hosts, not {len(hosts)}")
 
 
 def _check_rail(topology: Topology, hosts: Sequence[str], rail: int) -> None:

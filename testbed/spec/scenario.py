@@ -6,6 +6,7 @@ from pydantic import Field, JsonValue
 
 from testbed.spec.base import Record
 from testbed.spec.costs import Costs
+from testbed.spec.pace import Pace
 from testbed.spec.packets import may_drop
 from testbed.spec.topology import Topology
 from testbed.spec.training import Training
@@ -47,6 +48,28 @@ class Job(Record):
     """Which of its hosts' links it uses."""
     training: Training | None = None
     """If its model is really trained. The workload is then that model's profile."""
+    compute_jitter: float = 0.0
+    straggler: float = 1.0
+
+    @property
+    def servers(self) -> int:
+        return sum(rank.role == "server" for rank in self.ranks)
+
+    @property
+    def workers(self) -> int:
+        return len(self.ranks) - self.servers
+
+    @property
+    def cast(self) -> str:
+        """Its ranks, in words."""
+        text = f"{self.workers} workers"
+        text += f" and {self.servers} server{'s' * (self.servers > 1)}" if self.servers else ""
+        text += f", one {self.straggler:g} times as slow" if self.straggler != 1 else ""
+        return text + (f", with {100 * self.compute_jitter:g}% compute jitter" if self.compute_jitter else "")
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return tuple(rank.role for rank in self.ranks)
 
     @property
     def hosts(self) -> tuple[str, ...]:
@@ -97,4 +120,10 @@ class Scenario(Record):
     def steady(self) -> bool:
         """True if all iterations are alike but for noise, so that their median stands for them."""
         alone = len(self.jobs) == 1 and not self.background
-        return alone and not self.topology.schedule and not may_drop(self.topology)
+        even = not self.jobs[0].compute_jitter
+        return alone and even and not self.topology.schedule and not may_drop(self.topology)
+
+    def pace(self, job: int, repeat: int) -> Pace:
+        """Every policy meets the same draws in one repeat."""
+        own = self.jobs[job]
+        return Pace(jitter=own.compute_jitter, straggler=own.straggler, seed=f"{self.run.seed}/{job}/{repeat}")

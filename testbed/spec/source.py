@@ -90,6 +90,18 @@ class Source:
         return None if found is None else text.count("\n", 0, found) + 1
 
 
+def override(table: Model, *others: BaseModel) -> Model:
+    """Later ones win."""
+    for other in others:
+        shared = {key: value for key, value in other if key in type(table).model_fields and value is not None}
+        table = table.model_copy(update=shared)
+    return table
+
+
+def origin(flags: Source, flag: str, file: Source, *where: str | int) -> tuple[Source, Place]:
+    return (flags, (flag,)) if flag in flags.data else (file, where)
+
+
 def _explain(model: type[BaseModel], problem: ErrorDetails) -> str:
     kind, value = problem["type"], problem.get("input")
     if kind == "extra_forbidden":

@@ -49,3 +49,18 @@ def trim_marks(jobs: Sequence[Sequence[Timeline]], iterations: int, span_s: floa
         within = sum((start + end) / 2 <= end_s for start, end in itertools.pairwise(marks_s))
         for worker in workers:
             del worker.marks_s[within + 1 :]
+
+
+def match_ends(ranks: Sequence[Timeline]) -> None:
+    """Give a push or a pull the same span at both ends: from when both had started it, until it had arrived.
+
+    A receive is posted long before, and a send returns while its socket still holds the data.
+    """
+    spans: dict[str, TransferSpan] = {}
+    for span in (span for rank in ranks for span in rank.transfers if span.kind in ("push", "pull")):
+        other = spans.get(span.name, span)
+        spans[span.name] = span._replace(
+            start_s=max(span.start_s, other.start_s), end_s=max(span.end_s, other.end_s)
+        )
+    for rank in ranks if spans else ():
+        rank.transfers[:] = [spans.get(span.name, span) for span in rank.transfers]

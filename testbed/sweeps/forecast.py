@@ -4,13 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from testbed.errors import InputError, TestbedError
-from testbed.model import closed_form
 from testbed.model.predict import Model
 from testbed.results.format import ClosedForms, Outcome
+from testbed.results.predicted import closed_forms
 from testbed.results.statistics import share
 from testbed.results.sweep_format import Curve, Point, PointPolicy
 from testbed.results.verdict import Cast
-from testbed.spec.buckets import cut
 from testbed.spec.scenario import Policy, Scenario
 from testbed.spec.units import parse_rate
 from testbed.sweeps import ratios
@@ -32,19 +31,12 @@ class Figures:
 
 
 def figures(scenario: Scenario) -> Figures:
-    model, job = Model(scenario), scenario.jobs[0]
-    buckets, seconds_per_byte = cut(job.workload.layers, job.buckets), model.situations[0].seconds_per_byte
-    bounds = ClosedForms(
-        serial_ms=1000 * closed_form.serial_s(buckets, seconds_per_byte),
-        barrier_ms=1000 * closed_form.barrier_s(buckets, seconds_per_byte),
-        optimal_ms=1000 * closed_form.optimal_s(buckets, seconds_per_byte),
-        optimal_by_layer_ms=1000 * closed_form.optimal_s(cut(job.workload.layers, "layer"), seconds_per_byte),
-    )
+    model = Model(scenario)
     try:
         times, error = {each.name: 1000 * model.forecast(each)[0].iteration_s for each in scenario.policies}, None
     except TestbedError as failure:
         times, error = {}, str(failure)
-    return Figures(ratios.compute_ms(scenario), ratios.transfer_ms(model), bounds, times, error)
+    return Figures(ratios.compute_ms(scenario), ratios.transfer_ms(model), closed_forms(model), times, error)
 
 
 def predict_point(spot: Spot) -> Point:

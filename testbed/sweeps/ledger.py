@@ -110,6 +110,11 @@ class Ledger:
             yield "With one repeat, the intervals cover only one set of connections, and are too narrow to publish."
         if estimated := sorted({each.workload for each in self.series if each.estimated}):
             yield f"Compute times are estimated from FLOPs for {', '.join(estimated)}."
+        if any(policy.scheduler.name == "lanes" for policy in self._grid.lines[0].scenario.policies):
+            yield (
+                "The network policies still need the application to give each bucket its own connection (a lane), "
+                "and to wait layer by layer in place of a barrier."
+            )
         yield "This covers gloo over TCP. RDMA bypasses tc."
 
 
@@ -121,12 +126,13 @@ def _series(line: Line, curve: Curve | None) -> Series:
         settings=line.settings,
         workload=line.workload_name,
         estimated=job.workload.estimated,
-        workers=sum(rank.role == "worker" for rank in job.ranks),
+        workers=job.workers,
+        servers=job.servers,
         buckets=job.buckets,
         topology=scenario.topology.name,
         fingerprint=fingerprint(scenario),
         peak_ratio=line.peak_ratio,
-        bounded=not scenario.topology.schedule and scenario.costs is None,
+        bounded=not scenario.topology.schedule and scenario.costs is None and not job.compute_jitter,
         curve=curve,
     )
 

@@ -38,7 +38,7 @@ def gain(stored: Result | Prediction) -> Iterator[Block]:
     if isinstance(stored, Result):
         measured = {policy.name: policy.iteration_ms for policy in stored.policies if policy.iteration_ms}
         samples = [Sample(ratio, measured, frozenset(policy.name for policy in stored.policies if policy.trusted))]
-    servers = any(rank.role == "server" for rank in scenario.jobs[0].ranks)
+    servers = scenario.jobs[0].servers > 0
     trends = [
         Trend(
             curve=curve,

@@ -15,14 +15,16 @@ HERE = "Run it from the folder that holds this report."
 
 def reproduce(stored: Result | Prediction | BenchResult, where: str) -> Iterator[Block]:
     """`where` leads from the report to the result."""
-    if command := getattr(stored, "command", ()):
+    if command := () if isinstance(stored, Prediction) else stored.command:
         fresh = any(word.partition("=")[0] == "--out" for word in command)
         yield Paragraph("The command that made it" + ", which needs another --out the second time" * fresh + ":")
         yield Code(shlex.join(["testbed", *command]))
     arguments = f"testbed.load_result({where!r}).scenario"
     if isinstance(stored, BenchResult):
         arguments += f", collective={stored.collective!r}, sizes={[f'{row.bytes}B' for row in stored.rows]}"
-    yield Paragraph(f"This Python repeats the stored scenario exactly, and needs none of its files. {HERE}")
+    yield Paragraph(
+        f"This Python repeats the stored scenario exactly, and needs no file but a trained model's. {HERE}"
+    )
     yield Code(f"import testbed\ntestbed.{stored.kind}({arguments})")
     if isinstance(stored, Measurement):
         yield Paragraph("Runs happen in real time, so the seed repeats their order and not their timings.", "aside")
@@ -46,11 +48,6 @@ def method(stored: Result | Prediction | BenchResult) -> Iterator[Block]:
             for each in scenario.policies
         ]
         yield Table(["Policy", "Scheduler", "Queue", "Knows", "Description"], rows)
-
-
-def ranks(job: Job) -> str:
-    roles = [rank.role for rank in job.ranks]
-    return words.listed([words.count(roles.count(role), role) for role in dict.fromkeys(roles)])
 
 
 def network(topology: Topology) -> str:
@@ -78,9 +75,9 @@ def machine(machine: Machine) -> str:
 
 def _job(job: Job) -> str:
     workload = job.workload
-    origin = "With" if workload.estimated else "From"
+    origin = "Really trained, and" if job.training else "With" if workload.estimated else "From"
     return (
-        f"{workload.name} on {ranks(job)}: {words.count(len(workload.layers), 'layer')}, "
+        f"{workload.name} on {job.cast}: {words.count(len(workload.layers), 'layer')}, "
         f"{format_size(workload.bytes)}, forward {words.ms(workload.forward_ms)} ms, "
         f"backward {words.ms(workload.backward_ms)} ms. {origin} {workload.source}"
     )

@@ -27,13 +27,14 @@ def training(result: Result) -> Iterator[Block]:
 
 
 def _first_repeat(policy: PolicyResult, job: int) -> Training | None:
-    run = policy.runs[0].jobs[job] if policy.runs else None
-    losses = [math.nan if loss is None else loss for loss in getattr(run, "losses", ())]
-    return Training(policy.name, losses, getattr(run, "losses_at_s", ()), policy.trusted) if losses else None
+    if not policy.runs:
+        return None
+    run = policy.runs[0].jobs[job]
+    losses = [math.nan if loss is None else loss for loss in run.losses]
+    return Training(policy.name, losses, run.losses_at_s, policy.trusted) if losses else None
 
 
 def _row(training: Training) -> list[Cell]:
     name, losses, at_s, trusted = training
     figures = ["not finite" if math.isnan(loss) else f"{loss:.6g}" for loss in (losses[0], losses[-1])]
-    figures.append(f"{at_s[-1]:.4g}" if at_s else words.NONE)
-    return [name, str(len(losses) - 1), *(words.figure(text, trusted) for text in figures)]
+    return [name, str(len(losses) - 1), *figures, words.figure(f"{at_s[-1]:.4g}" if at_s else words.NONE, trusted)]

@@ -60,6 +60,10 @@ def load_setting(name: str | None, options: Mapping[str, Any]) -> Setting:
 def _refuse(file: ScenarioFile, source: Source) -> None:
     if len(file.jobs) > 1:
         raise source.error("exec runs one job: keep one, or use `testbed compare`", "jobs", 1)
+    if (job := file.jobs[0]).servers or job.compute_jitter or job.straggler != 1:
+        raise source.error(
+            "the command decides its own roles and compute: remove servers, jitter and stragglers", "jobs"
+        )
     if file.background:
         raise source.error("exec starts no background flows: remove them, or use `testbed compare`", "background")
     for key, reason in _REFUSED.items():
@@ -73,7 +77,7 @@ def _policy_notes(policy: Policy) -> list[str]:
     if policy.scheduler.name != "overlap":  # which is what DDP does by itself
         notes.append(
             f"Only the queue of {policy.name} is installed. Its scheduler, {policy.scheduler.name}, runs only if "
-            "the script calls testbed.wrap(model, optimizer, policy=os.environ['TESTBED_POLICY'])."
+            "the script calls testbed.wrap(model, optimizer)."
         )
     if make_queue(policy.queue).hint:
         notes.append(f"The queue {policy.queue.name} acts as a FIFO unless the script marks its packets.")
