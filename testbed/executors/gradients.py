@@ -77,8 +77,11 @@ class Gradients:
             return
 
         def landed(error: BaseException | None) -> None:
-            if not error:  # gloo's copy back to the device is only queued, ahead of this callback's stream
-                self._cuda.current_stream(self._flat.device).synchronize()
+            try:
+                if not error:  # gloo's copy back to the device is only queued, ahead of this callback's stream
+                    self._cuda.current_stream(self._flat.device).synchronize()
+            except RuntimeError as failure:  # torch would only log it, and the model would wait for ever
+                error = failure
             done(error)
 
         # gloo waits for the current stream. The model's own would hold the transfer behind later layers.

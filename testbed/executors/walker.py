@@ -1,5 +1,6 @@
 """Real training: the model's own thread says how far it has got, and the driver follows it through the program."""
 
+import os
 import threading
 import time
 from collections import deque
@@ -44,6 +45,7 @@ class Walker:
         self._origin = self._due = 0.0
         self._updates = [0] * len(scheduler.buckets)
         self._in_flight = 0
+        self._process = os.getpid()
         self.buckets = scheduler.buckets
         self.iteration = 0
         self.has_barrier = False
@@ -81,13 +83,17 @@ class Walker:
 
     def wait_for_update(self, bucket: int) -> None:
         """Until its buffer holds the sum of the last iteration's gradients."""
-        self._wait(lambda: self._updates[bucket] == self.iteration)
+        if os.getpid() == self._process:
+            self._wait(lambda: self._updates[bucket] == self.iteration)
+        elif self._updates[bucket] != self.iteration:  # gloo's threads did not come along
+            raise RunError("this process was forked during an exchange: call model.synchronize() before the fork")
 
-    def drain(self, patience_s: float) -> None:
-        """Wait for the transfers in flight, for as long as they keep ending."""
+    def drain(self, patience_s: float, *, despite_failure: bool = False) -> bool:
+        """Wait for the transfers in flight, for as long as they keep ending. True if none is left."""
         with self._changed:
-            while self._in_flight and not self._failure and self._changed.wait(patience_s):
+            while self._in_flight and (despite_failure or not self._failure) and self._changed.wait(patience_s):
                 pass
+            return not self._in_flight
 
     def forget(self) -> None:
         with self._changed:
@@ -108,8 +114,8 @@ class Walker:
 
     def start_transfer(self, transfer: Transfer) -> None:
         self.progress += 1
-        self._in_flight += 1
         self._send(transfer, partial(self._transfer_ended, transfer))
+        self._in_flight += 1
 
     def apply(self, action: Move | Update) -> None:
         if isinstance(action, Move) or action.buffer != GRADIENT or len(action.iterations) > 1:
@@ -146,6 +152,7 @@ class Walker:
 
     def _transfer_ended(self, transfer: Transfer, error: BaseException | None) -> None:
         with self._changed:
+            self._in_flight -= 1
             self._ended.append((transfer, error))
             if not self._driving:  # gloo calls back at once if a transfer ends while it is being started
                 self._drive(lambda: None)
@@ -158,7 +165,6 @@ class Walker:
                 self._kept_waiting = True
                 while self._ended:
                     transfer, error = self._ended.popleft()
-                    self._in_flight -= 1
                     if error:
                         raise error
                     self._driver.transfer_done(transfer)

@@ -1,6 +1,8 @@
 """Find out whether values can be read past a guard, through another tensor or an older reference."""
 
 import sys
+from collections import Counter
+from collections.abc import Sequence
 
 import torch
 
@@ -10,9 +12,20 @@ def shares_memory(parameter: torch.Tensor) -> bool:
     return _storage_users(parameter) > _USUAL_USERS
 
 
-def gradient_is_kept(parameter: torch.Tensor) -> bool:
-    """True if someone else holds its `.grad`."""
-    return parameter.grad is not None and _gradient_references(parameter) > _USUAL_REFERENCES
+def kept_gradients(parameters: Sequence[torch.Tensor]) -> set[int]:
+    """The ids of those whose `.grad` someone else holds, or has a view of."""
+    # Gradients may share memory with each other, as when their parameters were concatenated.
+    storages = {id(each): each.grad.untyped_storage()._cdata for each in parameters if each.grad is not None}
+    sharers = Counter(storages.values())
+    return {
+        id(each)
+        for each in parameters
+        if each.grad is not None
+        and (
+            _gradient_references(each) > _USUAL_REFERENCES
+            or _storage_users(each.grad) >= _USUAL_USERS + sharers[storages[id(each)]]
+        )
+    }
 
 
 def _storage_users(parameter: torch.Tensor) -> int:

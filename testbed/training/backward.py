@@ -1,6 +1,7 @@
 """Follow a backward pass, and say when each bucket's gradients are complete."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,15 @@ from torch.utils._pytree import tree_leaves
 from testbed.errors import InputError
 
 _engine: Any = torch.autograd.Variable._execution_engine
+
+
+@dataclass
+class Origin:
+    """What the wrapped model knows of the next backward pass."""
+
+    wrapped: bool = False
+    """Whether it belongs to a forward pass of the wrapped model, as opposed to the plain one."""
+    in_no_sync: bool = False
 
 
 class Backward:
@@ -35,6 +45,7 @@ class Backward:
         self.running = False
         self.exchanging = True
         """If not, gradients only accumulate."""
+        self.origin: Origin | None = None
         self._handles = [
             handle
             for number, bucket in enumerate(buckets)
@@ -53,13 +64,21 @@ class Backward:
         """Reentrant checkpoints run passes within the pass. The outputs' gradients come in the outermost."""
         for output in tree_leaves(outputs):
             if isinstance(output, torch.Tensor) and output.grad_fn is not None:
-                output.register_hook(self._begin)  # type: ignore[no-untyped-call]
+                output.register_hook(self._begin_at_output)  # type: ignore[no-untyped-call]
+
+    def _begin_at_output(self, gradient: object) -> None:
+        if self.origin:
+            self.origin.wrapped = True
+        self._begin(gradient)
 
     def _begin(self, _: object) -> None:
         if not self.running:
             self.running = True
             self._arrived, self._next = [set() for _ in self._sizes], len(self._sizes) - 1
             _engine.queue_callback(self._end)
+            for handle in self._handles[1::2]:  # the user's hooks may change a gradient, so these must come last
+                if len(hooks := handle.hooks_dict_ref() or {}) > 1 and handle.id in hooks:
+                    hooks[handle.id] = hooks.pop(handle.id)
             self._outdated = self._on_begin()
 
     def _arrive(self, bucket: int, position: int, parameter: torch.Tensor) -> None:
@@ -79,12 +98,21 @@ class Backward:
                 "checkpoints share a weight: pass use_reentrant=False."
             )
         self._used[bucket][position] = True
+        if self.origin and not self.origin.wrapped:
+            if self.origin.in_no_sync:
+                return
+            raise InputError(
+                "this backward pass did not go through the wrapped model, so the other ranks may not expect its "
+                "exchange. Call the model itself, or keep these gradients local with model.no_sync()."
+            )
         self._arrived[bucket].add(position)
         while self.exchanging and self._next >= 0 and len(self._arrived[self._next]) == self._sizes[self._next]:
             self._report()
 
     def _end(self) -> None:
         self.running = False
+        if self.origin and any(self._arrived):
+            self.origin.wrapped = False
         if self.exchanging and any(self._arrived):  # torch.autograd.grad accumulates nothing
             while self._next >= 0:
                 self._report()

@@ -5,6 +5,8 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.utils._python_dispatch import _disable_current_modes
 
 from testbed.executors.gradients import Gradients
 from testbed.executors.walker import Walker
@@ -43,11 +45,11 @@ class Pending:
 
     def begin(self) -> None:
         """All buckets have been handed over."""
+        kept = aliases.kept_gradients([parameter for bucket in self._gradients.buckets for parameter in bucket])
         for bucket, parameters in enumerate(self._gradients.buckets):
-            kept = any(map(aliases.gradient_is_kept, parameters))
             self._deferred[bucket] = []
             guard.guard(parameters, partial(self._use, bucket))
-            if kept:
+            if not kept.isdisjoint(map(id, parameters)):
                 self.aliased = True
                 self.settle(bucket)
 
@@ -76,7 +78,13 @@ class Pending:
         parameters, deferred = self._gradients.buckets[bucket], self._deferred.pop(bucket)
         guard.release(parameters)
         # The use that led here may lie in any mode, and none of them is the optimizer's.
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast(parameters[0].device.type, enabled=False):
+        with (
+            temporarily_clear_interpreter_stack(),
+            _disable_current_modes(),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast(parameters[0].device.type, enabled=False),
+        ):
             dropped = deferred[-1].drops if deferred else ()
             for parameter, average in self._gradients.averages(bucket):
                 if id(parameter) in dropped and average.dtype == parameter.dtype:

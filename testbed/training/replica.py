@@ -10,6 +10,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from testbed.errors import InputError
 from testbed.training import guard
+from testbed.training.backward import Origin
 from testbed.training.exchange import Exchange
 from testbed.training.module_buffers import ModuleBuffers
 from testbed.training.optimizers import defer_zeroing
@@ -34,11 +35,14 @@ class Replica(nn.Module):
         self._shared_buffers = buffers
         self._before_forward = before_forward
         self._fingerprint = set(fingerprint(module))
-        self._exchanging = True
+        self._origin = Origin()
+        if exchange:
+            exchange().backward.origin = self._origin
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             raise InputError("a wrapped model cannot be compiled, as that hides when its parameters are used")
+        self._origin.wrapped |= torch.is_grad_enabled()
         if not self._exchange or torch._C._current_graph_task_id() != -1:  # a checkpoint computes it again
             return self.module(*args, **kwargs)
         exchange = self._exchange()
@@ -49,7 +53,7 @@ class Replica(nn.Module):
             return self.module(*args, **kwargs)
         self._check(exchange)
         self._before_forward()
-        exchange.backward.exchanging = self._exchanging
+        exchange.backward.exchanging = not self._origin.in_no_sync
         with register_module_forward_pre_hook(guard.touch_own):
             exchange.pending.in_forward = True
             try:
@@ -57,18 +61,18 @@ class Replica(nn.Module):
             finally:
                 exchange.pending.in_forward = False
         exchange.backward.watch(outputs)
-        if self._shared_buffers and self._exchanging:
+        if self._shared_buffers and not self._origin.in_no_sync:
             self._shared_buffers.after_forward()
         return outputs
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Gradients of the forward passes within it only accumulate, and are exchanged with the next ones."""
-        before, self._exchanging = self._exchanging, False
+        before, self._origin.in_no_sync = self._origin.in_no_sync, True
         try:
             yield
         finally:
-            self._exchanging = before
+            self._origin.in_no_sync = before
 
     def synchronize(self) -> None:
         """Wait for the exchanges in flight, and apply the updates that waited for them."""

@@ -5,20 +5,23 @@ import hashlib
 import itertools
 import json
 import os
+import socket
 import sys
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from testbed.errors import InputError
-from testbed.executors.lanes import Lanes
+from testbed.executors.lanes import Lanes, connections
 from testbed.policy_files import load_policy
 from testbed.queues import make_queue
 from testbed.queues.base import LEVELS, tos_of
@@ -46,6 +49,7 @@ TRACED_STEPS = 2
 """These have a barrier. The last of them gives the order and the times of the layers."""
 _TIMEOUT = timedelta(minutes=30)
 _PATIENCE_AT_EXIT_S = 60
+_LAST_CALLBACK_S = 0.1
 _wrapped = itertools.count()
 _taken: set[nn.Parameter] = set()
 
@@ -77,10 +81,11 @@ def wrap(
     _join()
     if chosen.scheduler.name == "ddp":
         QueueCheck(chosen, older)
-        return DistributedDataParallel(model, broadcast_buffers=broadcast_buffers), optimizer
+        options: dict[str, Any] = {} if broadcast_buffers else {"broadcast_buffers": False}  # newer releases warn
+        return DistributedDataParallel(model, **options), optimizer
     if dist.get_world_size() == 1:
         return Replica(model, None), optimizer
-    return _Rank(model, chosen, rule).wrap(optimizer, broadcast_buffers), optimizer
+    return _Rank(model, chosen, rule, broadcast_buffers).wrap(optimizer), optimizer
 
 
 def _join() -> None:
@@ -97,40 +102,45 @@ def _join() -> None:
 class _Rank:
     """Trains with a barrier while it traces the model, and from then on by the plan that the first rank makes."""
 
-    def __init__(self, model: nn.Module, policy: Policy, rule: str) -> None:
+    def __init__(self, model: nn.Module, policy: Policy, rule: str, broadcast_buffers: bool) -> None:
         self._model, self._policy, self._rule = model, policy, rule
         self._rank, self._workers = dist.get_rank(), dist.get_world_size()
         self._parameters = trainable(model)
+        self._broadcast_buffers = broadcast_buffers
+        shared = dict(model.named_parameters()) | (dict(model.named_buffers()) if broadcast_buffers else {})
         self._store = dist.PrefixStore(f"testbed{next(_wrapped)}", dist.distributed_c10d._get_default_store())
-        self._agree()
+        self._agree(shared)
         _taken.update(self._parameters.values())
         older, everyone = sockets(), tuple(range(self._workers))
         lanes = self._connect("first", (everyone,))
         self._queue_check = QueueCheck(policy, older)
         self._group = lanes.group(0)
-        for tensor in (*model.parameters(), *model.buffers()):
+        for tensor in shared.values():
             if tensor.numel():
                 self._group.broadcast(values := pack([tensor]).clone(), 0).wait()
                 unpack(values, [tensor])
         self._warned: set[str] = set()
+        self._sockets: set[int] = set()
+        self._process = os.getpid()
         self._tracer: Tracer | None = Tracer(model)
         whole = Layer(name="model", bytes=1, forward_ms=0, backward_ms=0)
         plan = plan_for(load_policy(locate("policy", "serial")), [whole], "layer", self._workers, None)
         self._start(plan, [tuple(self._parameters)], lanes, self._trace)
         atexit.register(self._drain)
 
-    def wrap(self, optimizer: Optimizer, broadcast_buffers: bool) -> Replica:
+    def wrap(self, optimizer: Optimizer) -> Replica:
         if can_defer(optimizer):
             defer_steps(optimizer, lambda: self._exchange.pending, self._before_step)
         else:
             self._warn(f"{type(optimizer).__name__} is not known to treat each parameter on its own")
-        buffers = ModuleBuffers(self._model, self._group) if broadcast_buffers else None
+        buffers = ModuleBuffers(self._model, self._group) if self._broadcast_buffers else None
+        if buffers:
+            buffers.after_forward()  # they may change before the first pass too
         return Replica(self._model, lambda: self._exchange, buffers, self._before_forward)
 
-    def _agree(self) -> None:
-        tensors = (*self._model.named_parameters(), *self._model.named_buffers())
-        state = [(name, each.shape, each.dtype) for name, each in tensors]
-        own = repr((state, list(self._parameters), self._policy.scheduler, self._rule))
+    def _agree(self, shared: Mapping[str, torch.Tensor]) -> None:
+        state = [(name, each.shape, each.dtype) for name, each in shared.items()]
+        own = repr((state, list(self._parameters), self._policy.scheduler, self._rule, self._broadcast_buffers))
         self._store.set(f"model{self._rank}", digest := hashlib.sha256(own.encode()).hexdigest())
         for rank in range(self._workers):
             if self._store.get(f"model{rank}").decode() != digest:
@@ -168,7 +178,11 @@ class _Rank:
         fields, names = json.loads(self._store.get("plan"))
         plan = Plan.model_validate(fields)
         marks = lane_marks(plan, make_queue(self._policy.queue).hint, LEVELS) if sys.platform == "linux" else ()
+        origin = self._exchange.backward.origin
+        older = sockets()
         self._start(plan, names, self._connect("planned", plan.lanes, [*map(tos_of, marks)]), self._tidy)
+        self._sockets = sockets() - older
+        self._exchange.backward.origin = origin
 
     def _tidy(self) -> None:
         self._queue_check.after_step()
@@ -196,4 +210,14 @@ class _Rank:
 
     def _drain(self) -> None:
         """The other ranks need this one's part of the last exchange, and gloo must not call back after the end."""
-        self._exchange.walker.drain(1 if hasattr(sys, "last_value") else _PATIENCE_AT_EXIT_S)
+        if os.getpid() != self._process:
+            return
+        walker = self._exchange.walker
+        if not walker.drain(1 if hasattr(sys, "last_value") else _PATIENCE_AT_EXIT_S) and self._sockets:
+            for descriptor, connection in connections():
+                if descriptor in self._sockets:
+                    with suppress(OSError):
+                        connection.shutdown(socket.SHUT_RDWR)  # so the rest fail now
+            walker.drain(1, despite_failure=True)
+        # A thread that has reported still needs the interpreter to let go of its callback, or the process aborts.
+        time.sleep(_LAST_CALLBACK_S)

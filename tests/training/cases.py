@@ -11,13 +11,14 @@ import sys
 import time
 import warnings
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import testbed
 from testbed.training.guard import Guarded
@@ -80,7 +81,9 @@ class Net(nn.Module):
 class Run:
     """One model under one policy, or under stock DDP if there is none."""
 
-    def __init__(self, policy, optimizer="sgd", *, unused=False, late_schedule=False, prepare=None, **net):
+    def __init__(
+        self, policy, optimizer="sgd", *, unused=False, late_schedule=False, prepare=None, both=None, **net
+    ):
         torch.manual_seed(RANK)  # the first rank's values must win
         self.net = Net(**net)
         if unused:
@@ -94,9 +97,9 @@ class Run:
         if not late_schedule:
             self.schedule = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, STEPS + 5)
         if policy:
-            self.model, self.optimizer = testbed.wrap(self.net, self.optimizer, policy=policy)
+            self.model, self.optimizer = testbed.wrap(self.net, self.optimizer, policy=policy, **both or {})
         else:
-            self.model = DistributedDataParallel(self.net, find_unused_parameters=unused)
+            self.model = DistributedDataParallel(self.net, find_unused_parameters=unused, **both or {})
         if late_schedule:
             self.schedule = torch.optim.lr_scheduler.OneCycleLR(self.optimizer, 0.05, total_steps=STEPS + 5)
         self.seen, self.deferred = [], 0
@@ -272,6 +275,122 @@ def asking_for_gradients(run, step):
     plain(run, step)
 
 
+def clipping_flat_gradients(run, step):
+    if step == 0:
+        parameters = list(run.net.blocks.parameters())
+        run.flat = torch.zeros(sum(each.numel() for each in parameters), device=DEVICE)
+        for each, part in zip(parameters, run.flat.split([each.numel() for each in parameters]), strict=True):
+            each.grad = part.view_as(each)
+    run.optimizer.zero_grad(set_to_none=False)
+    run.backward(run.loss())
+    run.flat.clamp_(-0.01, 0.01)
+    run.step()
+
+
+def hooking_gradients(run, step):
+    def clamp(parameter):
+        parameter.grad.clamp_(-0.001, 0.001)
+
+    if step == 5:
+        for each in run.optimizer.param_groups[0]["params"]:
+            if each.requires_grad:
+                each.register_post_accumulate_grad_hook(clamp)
+    plain(run, step)
+
+
+def calibrating_first(run, step):
+    if step == 0:
+        with torch.no_grad():
+            run.loss(run.net)
+    plain(run, step)
+
+
+def probing_on_one_rank(run, step):
+    if RANK == 0:
+        with run.model.no_sync():
+            run.backward(run.loss(run.net))
+    plain(run, step)
+
+
+def evaluating_on_one_rank(run, step):
+    plain(run, step)
+    if RANK == 0 and step % 3 == 0:
+        run.note(evaluate(run, run.net, torch.no_grad))
+
+
+def transforming(run, step):
+    plain(run, step)
+    run.note(torch.func.jacrev(run.net.borrowed)(torch.ones(16, device=DEVICE)))
+
+
+def changing_the_optimizer(run, step):
+    """It hands some parameters to a second optimizer, and later takes them back as a new group."""
+    if step == 0:
+        run.second = torch.optim.Adam([run.optimizer.param_groups[1]["params"].pop()], eps=1e-4)
+        run.optimizer.register_step_post_hook(lambda *_: run.note(run.net.scale))
+    if step == 10:
+        run.optimizer.add_param_group({"params": run.second.param_groups[0]["params"], "lr": 0.01})
+    run.backward(run.loss())
+    run.optimizer.step()
+    if step < 10:
+        run.second.step()
+    for each in run.net.parameters():
+        each.grad = None
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.gru = nn.LSTM(16, 16), nn.GRU(16, 16)
+        self.normed = nn.utils.parametrizations.weight_norm(nn.Linear(16, 16))
+        self.spectral = nn.utils.parametrizations.spectral_norm(nn.Linear(16, 16))
+
+    def forward(self, hidden):
+        return self.spectral(self.normed(self.gru(self.lstm(hidden)[0])[0]))
+
+
+class Joined(nn.Module):
+    """Its two gradients are parts of one tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.halves = nn.ParameterList(torch.randn(8) for _ in range(2))
+
+    def forward(self, hidden):
+        return hidden * torch.cat(list(self.halves))
+
+
+class Residual(nn.Linear):
+    """It saves the result of an operation that SGD uses too."""
+
+    def __init__(self):
+        super().__init__(16, 16)
+
+    def forward(self, hidden):
+        return (super().forward(hidden) + hidden).sin()
+
+
+def with_block(kind):
+    return {"prepare": lambda net: net.blocks.append(kind().to(DEVICE))}
+
+
+OWN_BUFFERS = {
+    "norm": True,
+    "prepare": lambda net: net.norm.running_mean.fill_(RANK),
+    "both": {"broadcast_buffers": False},
+}
+
+
+def saving_all_but_views(context, operation, *_, **__):
+    return not operation.is_view and not operation._schema.is_mutable
+
+
+SELECTIVE = {
+    "use_reentrant": False,
+    "context_fn": partial(create_selective_checkpoint_contexts, saving_all_but_views),
+}
+
+
 def half_precision_block(net):
     net.blocks[1].to(torch.bfloat16)
     net.blocks[1].register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16())
@@ -307,6 +426,17 @@ CASES = {
             "autograd.grad": (asking_for_gradients, {}, True),
             "checkpoints": (plain, {"checkpoints": {"use_reentrant": False}}, True),
             "reentrant checkpoints": (plain, {"checkpoints": {"use_reentrant": True}}, True),
+            "selective checkpoints": (plain, {"checkpoints": SELECTIVE, **with_block(Residual)}, True),
+            "clipping flat gradients": (clipping_flat_gradients, {}, False),
+            "gradients of one tensor": (plain, with_block(Joined), True),
+            "hooks that change gradients": (hooking_gradients, {}, True),
+            "buffers changed before the first pass": (calibrating_first, {"norm": True}, True),
+            "each rank's own buffers": (plain, OWN_BUFFERS, True),
+            "a backward pass on one rank": (probing_on_one_rank, {}, True),
+            "evaluation on one rank": (evaluating_on_one_rank, {"norm": True}, True),
+            "torch.func": (transforming, {}, True),
+            "two optimizers and a new group": (changing_the_optimizer, {}, False),
+            "recurrent and parametrized layers": (plain, with_block(Recurrent), False),
             "mixed types": (plain, {"prepare": half_precision_block}, True),
         }.items()
     },
@@ -359,6 +489,7 @@ MISTAKES = {
     "twice": lambda run: testbed.wrap(run.net, run.optimizer),
     "copied": lambda run: copy.deepcopy(run.model),
     "stale graph": stale_graph,
+    "past the wrapper": lambda run: run.loss(run.net).backward(),
     "different models": lambda _: testbed.wrap(net := nn.Linear(2, 2 + RANK), torch.optim.SGD(net.parameters())),
 }
 

@@ -58,6 +58,7 @@ def test_updates_outlast_the_step(two, case):
         ("clipping", "as global clipping does"),
         ("aliases", "shares a parameter's"),
         ("clipping kept gradients", "shares a parameter's"),
+        ("clipping flat gradients", "shares a parameter's"),
         ("an optimizer of one's own", "Normalised is not known"),
     ],
 )
@@ -78,6 +79,7 @@ def test_an_absent_queue_is_announced(two):
         ("twice", "wrapped before"),
         ("copied", "save model.module"),
         ("stale graph", "before the last optimizer.step()"),
+        ("past the wrapper", "did not go through the wrapped model"),
         ("different models", "different models"),
     ],
 )

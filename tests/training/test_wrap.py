@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -47,6 +48,7 @@ def test_under_torchrun_without_mininet(tmp_path):
         check=False,
     )
     assert done.returncode == 0, done.stderr
+    assert "FutureWarning" not in done.stderr
     assert done.stdout.splitlines() == done.stdout.splitlines()[:1] * 3
     assert "net-newest needs the queue 'newest', and it is absent from the interface lo" in done.stderr
 
@@ -76,3 +78,44 @@ def test_what_cannot_be_supported_is_refused(monkeypatch, model, message):
     monkeypatch.delenv("RANK", raising=False)
     with pytest.raises(testbed.InputError, match=message):
         testbed.wrap(model(), torch.optim.SGD([nn.Parameter(torch.zeros(1))]))
+
+
+ENDINGS = """
+import os, sys, time, torch, testbed
+
+class Features(torch.utils.data.Dataset):
+    __len__ = lambda self: 2
+    __getitem__ = lambda self, index: model.module(torch.ones(256)).detach()
+
+rank, ending = int(os.environ["RANK"]), sys.argv[1]
+torch.distributed.init_process_group("gloo", init_method=sys.argv[2], rank=rank, world_size=2)
+model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(8)))
+model, optimizer = testbed.wrap(model, torch.optim.AdamW(model.parameters()), policy="net-fair")
+for step, batch in enumerate(torch.utils.data.DataLoader(torch.randn(8, 256), num_workers=1)):
+    if rank == 1 and step == 5 and ending != "fork":
+        sys.exit() if ending == "uneven" else os._exit(0)
+    time.sleep(2 * (rank == 1 and step == 7))
+    optimizer.zero_grad()
+    model(batch).square().mean().backward()
+    optimizer.step()
+if rank == 0:
+    list(torch.utils.data.DataLoader(Features(), num_workers=1))
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "message"),
+    [("uneven", "exchange of gradients failed"), ("death", "exchange of gradients failed"), ("fork", "was forked")],
+)
+def test_an_exchange_that_cannot_end_is_an_error(tmp_path, ending, message):
+    command = [sys.executable, "-c", ENDINGS, ending, (tmp_path / "store").as_uri()]
+    with ExitStack() as cleanup:
+        ranks = []
+        for rank in "01":
+            environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "RANK": rank}
+            process = subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True)
+            ranks.append(cleanup.enter_context(process))
+            cleanup.callback(process.kill)
+        errors = [rank.communicate(timeout=60)[1] for rank in ranks]
+    assert (ranks[0].returncode, ranks[1].returncode in (0, 1)) == (1, True), errors  # neither aborts
+    assert message in errors[0]
