@@ -113,7 +113,10 @@ class Model:
         warmup, iterations = scenario.run.warmup, scenario.run.iterations
         foreseen = 0
         ranks = [_distinct_ranks(plan, job) for plan, job in zip(plans, scenario.jobs, strict=True)]
-        if scenario.steady and scenario.jobs[0].straggler == 1:
+        # Ranking connections by age serves some workers before others, and they take an iteration to drift apart.
+        drifts = scenario.jobs[0].straggler != 1 or bool(scenario.jobs[0].servers and queue.watches)
+        typical = statistics.median if scenario.steady and drifts else statistics.fmean
+        if scenario.steady and not drifts:
             # One iteration will do, after another only if the queue has to learn.
             foreseen = len(plans[0].lanes) if len(ranks[0]) == 1 else 0
             warmup = int((queue.watches and not foreseen) or bool(queue.thresholds_bytes))
@@ -141,7 +144,7 @@ class Model:
         ]
         trim_marks(workers, iterations, span_s)
         return [
-            Forecast(job.plan, job.marks, timelines[0], statistics.fmean(iteration_times_s(timelines)))
+            Forecast(job.plan, job.marks, timelines[0], typical(iteration_times_s(timelines)))
             for job, timelines in zip(jobs, workers, strict=True)
         ]
 

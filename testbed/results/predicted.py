@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from testbed.model.crowding import waits_at_switch
 from testbed.model.predict import Model
-from testbed.queues import QUEUES
+from testbed.queues import QUEUES, make_queue
 from testbed.results.competition import fairness
 from testbed.results.format import ClosedForms, JobPrediction, PolicyPrediction, Prediction, WorkloadSummary
 from testbed.results.statistics import Estimate
@@ -87,5 +87,7 @@ def _assumptions(scenario: Scenario, policy: Policy, lanes: int) -> Iterator[str
         yield "loss, jitter and the size of buffers are left out, so the real times can be much longer"
     if lanes > 1 or len(scenario.jobs) > 1 or scenario.background:
         yield QUEUES[policy.queue.name].idealised
+    if scenario.jobs[0].servers and make_queue(policy.queue).watches:
+        yield "connections that start together are ranked by their ranks' numbers, where really chance decides"
     if policy.queue.name == "fifo" and scenario.background and any(waits_at_switch(scenario)):
         yield "a bulk flow gets no more of a switch's FIFO than a ring does, where really it can take far more"

@@ -57,3 +57,14 @@ def test_servers_take_the_last_hosts_of_a_list():
 def test_what_servers_cannot_do_is_refused(options, message):
     with pytest.raises(testbed.InputError, match=message):
         testbed.load_scenario(**{"servers": 2, **options})
+
+
+def test_newest_first_is_timed_after_the_workers_have_drifted_apart():
+    def time_ms(iterations):
+        options = {"workers": 3, "servers": 1, "iterations": iterations, "policies": ["net-newest", "overlap"]}
+        found = named(testbed.predict(scenario_of(layers_of([10**7, 1000]), **options)))
+        assert found["net-newest"].predicted_ms < 0.9 * found["overlap"].predicted_ms
+        assert "chance decides" in found["net-newest"].idealised[-1]
+        return found["net-newest"].predicted_ms
+
+    assert time_ms(3) == pytest.approx(time_ms(15))

@@ -1,5 +1,6 @@
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import testbed
 from testbed.model.predict import Model
@@ -59,6 +60,38 @@ def test_simulation_agrees_with_the_closed_forms_and_respects_the_bounds(layers)
         assert time_ms >= forms.optimal_by_layer_ms * (1 - 1e-6)
         assert name == "serial" or time_ms <= forms.barrier_ms * (1 + 1e-6)
     assert forms.serial_ms <= 2 * forms.optimal_by_layer_ms * (1 + 1e-6)
+
+
+@settings(max_examples=20)
+@given(layers=layer_lists, workers=st.integers(2, 4), straggler=st.floats(1.01, 3))
+def test_all_reduce_goes_at_the_pace_of_its_straggler(layers, workers, straggler):
+    options = {"workers": workers, "buckets": "layer", "policies": ["serial", "overlap", "net-fair", "net-newest"]}
+    slowed = [
+        layer.model_copy(
+            update={"forward_ms": layer.forward_ms * straggler, "backward_ms": layer.backward_ms * straggler}
+        )
+        for layer in layers
+    ]
+    forms = testbed.predict(scenario_of(slowed, **options)).closed_forms
+    found = named(testbed.predict(scenario_of(layers, straggler=straggler, **options)))
+    assert found["serial"].predicted_ms == pytest.approx(forms.serial_ms, abs=1e-3)
+    assert found["overlap"].predicted_ms == pytest.approx(forms.barrier_ms, abs=1e-3)
+    assert min(policy.predicted_ms for policy in found.values()) >= forms.optimal_by_layer_ms - 1e-3
+
+
+@settings(max_examples=20)
+@given(
+    layers=layer_lists,
+    workers=st.integers(2, 8),
+    topology=st.sampled_from(["star", "dumbbell", "leaf-spine"]),
+    buckets=st.sampled_from(["default", "25MiB", "3"]),
+    delay=st.sampled_from(["0ms", "1ms"]),
+)
+def test_no_network_or_bucket_rule_beats_the_bound(layers, workers, topology, buckets, delay):
+    options = {"workers": workers, "topology": topology, "buckets": buckets, "delay": delay}
+    prediction = testbed.predict(scenario_of(layers, **options))
+    bound_ms = prediction.closed_forms.optimal_by_layer_ms
+    assert min(policy.predicted_ms for policy in prediction.policies) >= bound_ms * (1 - 1e-6)
 
 
 def test_eight_levels_cost_newest_first_a_band_of_sixteen_layers():
