@@ -42,7 +42,7 @@ def peak_ratio(scenario: Scenario) -> float:
     best = _highest(partial(gain, closed_form.barrier_s))
     if is_tie(gain(closed_form.barrier_s, best), 1):
         best = _highest(partial(gain, closed_form.serial_s))
-    return float(f"{best:.3g}")
+    return float(f"{best / job.straggler:.3g}")  # the slowest worker sets the pace
 
 
 def around(peak: float, count: int) -> list[float]:

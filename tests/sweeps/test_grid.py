@@ -156,3 +156,10 @@ def test_the_manual_names_every_flag_of_its_own_and_its_example_runs(tmp_path):
     assert {flag for flag in own - shared if flag not in manual} == set()
     (path := tmp_path / "example.toml").write_text(re.findall(r"```toml\n(.*?)```", manual, re.DOTALL)[0])
     assert len(sweep(path, predict=True).points) == 56
+
+
+def test_a_straggler_moves_the_peak_and_leaves_its_height():
+    result = sweep(predict=True, ratios=3, straggler=[1, 2], workers=2, buckets="4", policies=FEW)
+    even, slowed = (finding.numbers for finding in result.studies[0].claims[2].findings)
+    assert slowed["peak_ratio"] == pytest.approx(even["peak_ratio"] / 2, rel=0.01)
+    assert slowed["peak"] == pytest.approx(even["peak"], rel=0.01)
