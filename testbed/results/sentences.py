@@ -52,12 +52,13 @@ def _sentences(findings: Findings) -> Iterator[str]:
         ]
         if controls:
             yield f"Of the controls, {' and '.join(controls)}."
-        alone = [findings.verdicts[name].share or 0.0 for name in findings.queue_alone]
+        alone = [part for name in findings.queue_alone if (part := findings.verdicts[name].share) is not None]
         if max(alone, default=0.0) * findings.gain >= TIE:
             yield "A queue alone gains something here, without any change to the application."
         elif findings.on_lanes & networks.keys():
+            lead = "A queue alone is not enough:" if alone else "No queue was timed alone. For these shares"
             yield (
-                "A queue alone is not enough: the application must give each bucket its own connection "
+                f"{lead} the application must give each bucket its own connection "
                 "(a lane), and wait layer by layer in place of a barrier."
             )
     if findings.repeats is None and findings.on_lanes & networks.keys() and findings.gain >= TIE:

@@ -92,3 +92,11 @@ def test_a_queue_that_gains_alone_is_not_said_to_need_lanes():
 
 def test_a_prediction_does_not_split_the_gain():
     assert PREDICTION.verdict.policies["net-fair"].queue_adds_nothing is None
+
+
+@pytest.mark.parametrize("control", [[], ["overlap-fair"]])
+def test_a_queue_alone_is_judged_only_if_one_was_timed(control):
+    verdict = testbed.predict(policies=["overlap", "net-fair", "app-priority", *control]).verdict
+    text = " ".join(verdict.sentences)
+    assert ("A queue alone is not enough" in text) == bool(control)
+    assert "must give each bucket its own connection" in text
