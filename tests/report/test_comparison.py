@@ -15,6 +15,7 @@ from testbed.report.page import Paragraph
 from testbed.report.sections.gain import gain
 from testbed.report.sections.method import reproduce
 from testbed.report.sections.timelines import timelines
+from testbed.report.sections.times import is_bounded
 from testbed.report.sections.verdict import verdict
 from testbed.report.write import write_report
 from tests.report.support import AWKWARD, FIXTURES, Report, edit, stored_result
@@ -236,3 +237,8 @@ def test_names_stay_text(awkward):
     labels = [text for text in report.figures["times"] if "…" in text or text in AWKWARD]
     assert AWKWARD[1:4] == labels[1:4]
     assert len(set(labels)) == len(labels) == 6
+
+
+def test_no_bound_is_drawn_that_a_lucky_draw_of_jitter_can_beat():
+    assert is_bounded(testbed.load_scenario(straggler=2))
+    assert not is_bounded(testbed.load_scenario(compute_jitter="10%"))

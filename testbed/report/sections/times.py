@@ -23,8 +23,8 @@ def times(stored: Result | Prediction) -> Iterator[Block]:
 
 
 def is_bounded(scenario: Scenario) -> bool:
-    """The closed forms take the links as they are at the start, or costs that were measured elsewhere."""
-    return not scenario.topology.schedule and scenario.costs is None
+    """The closed forms take the links as they are at the start, costs measured elsewhere, and mean times."""
+    return not scenario.topology.schedule and scenario.costs is None and not scenario.jobs[0].compute_jitter
 
 
 def chart(stored: Result | Prediction) -> Chart:

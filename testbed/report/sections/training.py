@@ -37,4 +37,5 @@ def _first_repeat(policy: PolicyResult, job: int) -> Training | None:
 def _row(training: Training) -> list[Cell]:
     name, losses, at_s, trusted = training
     figures = ["not finite" if math.isnan(loss) else f"{loss:.6g}" for loss in (losses[0], losses[-1])]
-    return [name, str(len(losses) - 1), *figures, words.figure(f"{at_s[-1]:.4g}" if at_s else words.NONE, trusted)]
+    figures.append(f"{at_s[-1]:.4g}" if at_s else words.NONE)
+    return [name, str(len(losses) - 1), *(words.figure(text, trusted) for text in figures)]
