@@ -37,8 +37,9 @@ def accuracy(series: Sequence[Series], points: Sequence[Point]) -> Accuracy | No
         below_bound=tuple(sorted(below, key=lambda miss: miss.error)),
         sentences=(),
     )
-    unbounded = {point.series for point in points if point.id in compared} - bounded
-    return found.model_copy(update={"sentences": tuple(_sentences(found, sorted(unbounded)))})
+    names = {point.series for point in points if point.id in compared}
+    sentences = _sentences(found, sorted(names - bounded), checked=bool(names & bounded))
+    return found.model_copy(update={"sentences": tuple(sentences)})
 
 
 def _miss(point: Point, policy: str, measured_ms: float, expected_ms: float) -> Miss:
@@ -52,7 +53,7 @@ def _miss(point: Point, policy: str, measured_ms: float, expected_ms: float) -> 
     )
 
 
-def _sentences(found: Accuracy, unbounded: Sequence[str]) -> Iterator[str]:
+def _sentences(found: Accuracy, unbounded: Sequence[str], *, checked: bool) -> Iterator[str]:
     yield (
         f"Against the model, the median error of {found.compared} trusted times is {found.median_error:.1%}, and "
         f"{found.within_5_percent:.1%} of them are within {CLOSE:.0%}. All trusted times are that close at "
@@ -62,10 +63,13 @@ def _sentences(found: Accuracy, unbounded: Sequence[str]) -> Iterator[str]:
         yield f"Further off: {_named(found.outliers)}."
     if found.below_bound:
         yield f"Below the lower bound by more than the noise, so wrong: {_named(found.below_bound)}."
-    else:
+    elif checked:
         yield "No trusted time beats its lower bound by more than the noise."
     if unbounded:
-        yield f"That was not checked where the links change, or costs were given: {some_names(unbounded)}."
+        yield (
+            "The lower bound was not checked where the links change, compute has jitter, or costs were given: "
+            f"{some_names(unbounded)}."
+        )
 
 
 def _named(misses: Sequence[Miss]) -> str:

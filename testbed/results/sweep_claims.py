@@ -35,18 +35,18 @@ def claims(series: Sequence[Series], points: Sequence[Point], basis: Basis) -> t
     for point in points:
         own[point.series].append(point)
     present = [(each, own[each.name]) for each in series if each.name in own]
-    blind: defaultdict[tuple[str, str], list[Point]] = defaultdict(list)
+    blind: defaultdict[tuple[str, str, bool], list[Point]] = defaultdict(list)
     for each, its in present:
         for point in its:
             for policy in point.policies:
                 if policy.role == "network" and policy.lossless and not policy.knows:
-                    blind[policy.name, each.buckets].append(point)
+                    blind[policy.name, each.buckets, each.servers > 0].append(point)
     bounds = [findings.bound(*pair, basis) for pair in present]
     peaks = [findings.one_peak(*pair, basis) for pair in present]
     left = [findings.little_left(*pair, basis) for pair in present]
     shares = [findings.most_of_it(*key, its, basis) for key, its in sorted(blind.items())]
     return (
-        _claim("a", basis, bounds, [_tally(bounds), *_highest(bounds, "serial")]),
+        _claim("a", basis, bounds, [_tally(bounds), *_highest(bounds, "serial"), *_untested(present)]),
         _claim("b", basis, peaks, [_tally(peaks), *_concavity(peaks)]),
         _claim("c", basis, left, [_tally(left), *_highest(left, "overlap")]),
         _claim("d", basis, shares, list(_each_policy(shares))),
@@ -84,6 +84,11 @@ def _highest(parts: Sequence[Finding], over: str) -> Iterator[str]:
         yield text + (f", and the lowest peak is {peaks[0][0]:.2f}× ({peaks[0][1]})." if len(peaks) > 1 else ".")
 
 
+def _untested(present: Sequence[tuple[Series, Sequence[Point]]]) -> Iterator[str]:
+    if not any(series.servers for series, _ in present):
+        yield "All-reduce alone cannot exceed 2×, so only a sweep with --servers puts this bound to the test."
+
+
 def _concavity(parts: Sequence[Finding]) -> Iterator[str]:
     if known := [concave for part in parts if (concave := part.numbers.get("concave")) is not None]:
         yield (
@@ -99,4 +104,4 @@ def _each_policy(parts: Sequence[Finding]) -> Iterator[str]:
         if subjects := [part.subject for part in parts if part.outcome == outcome]:
             yield f"It {verb} for {findings.some_names(subjects)}."
     if parts:
-        yield "Each policy and bucket rule is judged on its own, and the best of them is never taken."
+        yield "Each policy, bucket rule and architecture is judged apart, and the best of them is never taken."

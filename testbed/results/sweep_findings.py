@@ -16,6 +16,7 @@ BOUND = 3.0
 LITTLE = 1.10
 FEWEST_RATIOS = 5
 NEAR_THE_PEAK = 1.15
+ON_SERVERS = " on parameter servers"
 
 
 def bound(series: Series, points: Sequence[Point], basis: Basis) -> Finding:
@@ -39,6 +40,11 @@ def bound(series: Series, points: Sequence[Point], basis: Basis) -> Finding:
         text += f" An interval reaches beyond {BOUND:g}×."
     elif not shape.falls_on_both_sides(gains):
         text += " It does not clearly fall on both sides, so the peak may lie elsewhere."
+    elif (missed := _missed(points, basis)) and shape.clearly_above(missed, peak):
+        text += (
+            f" The model predicts {missed.value:.2f}× for {missed.policy} at a ratio of {missed.ratio:.3g}, "
+            "which has no trusted time."
+        )
     else:
         outcome = "supported"
     return _finding(series.name, outcome, text, **_numbers(peak, gains), policy=peak.policy)
@@ -97,7 +103,7 @@ def little_left(series: Series, points: Sequence[Point], basis: Basis) -> Findin
     )
 
 
-def most_of_it(policy: str, buckets: str, points: Sequence[Point], basis: Basis) -> Finding:
+def most_of_it(policy: str, buckets: str, served: bool, points: Sequence[Point], basis: Basis) -> Finding:
     """A point without a trusted outcome counts for neither side, and so against a majority for either."""
     outcomes: defaultdict[str, Counter[Outcome]] = defaultdict(Counter)
     shares = []
@@ -123,7 +129,7 @@ def most_of_it(policy: str, buckets: str, points: Sequence[Point], basis: Basis)
     if failing and len(outcomes) > 1:
         text += f" It fails on {some_names(failing)}."
     return _finding(
-        f"{policy} with {buckets} buckets",
+        f"{policy} with {buckets} buckets{ON_SERVERS * served}",
         _majority(counts),
         text,
         policy=policy,
@@ -148,6 +154,17 @@ def _majority(counts: Counter[Outcome]) -> ClaimOutcome:
     if counts["supported"] > half:
         return "supported"
     return "refuted" if counts["refuted"] >= half > 0 else "inconclusive"
+
+
+def _missed(points: Sequence[Point], basis: Basis) -> Gain | None:
+    """The highest predicted speed-up over serial of those that are untrusted or missing."""
+    gains = shape.in_order(
+        shape.speedup(point, policy.name, point.serial, "predicted")
+        for point in points
+        for policy in point.policies
+        if policy.lossless and not shape.speedup(point, policy.name, point.serial, basis)
+    )
+    return shape.top(gains) if gains else None
 
 
 def _foreseen(series: Series, point: Point) -> list[Stretch] | None:

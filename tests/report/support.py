@@ -67,7 +67,7 @@ def stored_sweep(folder, measure=None, **axes):
     """`measure` takes a point's scenario and folder, in place of the emulation."""
     measure = measure or (lambda scenario, out: stored_result(out, scenario))
     with (
-        mock.patch("testbed.runner.comparison.compare", lambda scenario, out, say: measure(scenario, out)),
+        mock.patch("testbed.runner.comparison.compare", lambda scenario, out, say, **_: measure(scenario, out)),
         mock.patch("testbed.report.write.write_report"),
     ):
         return sweep(out=folder, seed=1, **axes)

@@ -115,3 +115,12 @@ def test_a_sweep_whose_parts_disagree_is_damaged(tmp_path):
     edit(tmp_path, lambda data: data["points"][1]["policies"].pop(0))
     with pytest.raises(testbed.InputError, match=r"result\.json is damaged: point 0002 lacks a policy"):
         write_report(tmp_path)
+
+
+def test_the_answer_tells_all_reduce_from_parameter_servers(tmp_path):
+    options = {"workers": 2, "buckets": "4", "policies": ["overlap", "net-fair", "app-priority"]}
+    testbed.sweep(predict=True, servers=[0, 2], ratio=[0.5, 1], out=tmp_path / "sweep", **options)
+    write_report(tmp_path / "sweep")
+    sections = Report(tmp_path / "sweep" / "report.html").sections
+    assert "with net-fair, but not with net-fair on parameter servers." in sections["Predicted verdict"]
+    assert "All-reduce and parameter servers are pooled." in sections["Share against knowledge"]

@@ -124,3 +124,44 @@ def test_accuracy_names_outliers_and_impossible_times():
     assert [(miss.name, miss.policy) for miss in found.below_bound] == [("model, ratio 1", "rival")]
     assert "overlap at model, ratio 1 (+10.0%)" in found.sentences[1]
     assert accuracy([series_of(bounded=False)], points).below_bound == ()
+
+
+def test_a_bound_that_was_never_checked_is_not_said_to_hold():
+    points = [point_of(1, {"serial": 50}, bound=99)]
+    text = " ".join(accuracy([series_of(bounded=False)], points).sentences)
+    assert "No trusted time beats" not in text
+    assert "compute has jitter" in text
+
+
+def test_all_reduce_does_not_outvote_parameter_servers():
+    times = dict.fromkeys(["overlap", "rival", "fair"], 1.0)
+    points = [point_of(ratio, times, series="ring", outcomes={"fair": "supported"}) for ratio in (1, 2)]
+    points.append(point_of(1, times, series="served", outcomes={"fair": "refuted"}))
+    claim = claims([series_of("ring"), series_of("served", servers=2)], points, "measured")[3]
+    assert {finding.subject: finding.outcome for finding in claim.findings} == {
+        "fair with default buckets": "supported",
+        "fair with default buckets on parameter servers": "refuted",
+    }
+    assert claim.outcome == "refuted"
+
+
+@pytest.mark.parametrize("servers", [0, 2])
+def test_all_reduce_alone_is_said_to_be_no_test_of_the_bound(servers):
+    claim = claims([series_of(servers=servers)], [point_of(1, {"serial": 2, "rival": 1})], "measured")[0]
+    assert ("cannot exceed 2×" in " ".join(claim.sentences)) == (not servers)
+
+
+def test_the_bound_is_open_where_an_untrusted_policy_might_have_broken_it():
+    def outcome(predicted_ms):
+        points = [
+            point_of(
+                ratio,
+                {"serial": 100 * speedup, "overlap": 100, "rival": 100},
+                predicted={"serial": 100 * speedup, "overlap": 100, "rival": predicted_ms},
+                untrusted=["rival"],
+            )
+            for ratio, speedup in zip(RATIOS, [1.2, 1.4, 1.6, 1.4, 1.2], strict=True)
+        ]
+        return claims([series_of()], points, "measured")[0].outcome
+
+    assert (outcome(100), outcome(55)) == ("supported", "inconclusive")

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from testbed.report import words
 from testbed.report.page import Badge, Block, Bullets, Cell, Judgement, Paragraph, Table
 from testbed.report.sections.verdict import PREDICTED, answer, ending
+from testbed.results.sweep_findings import ON_SERVERS
 from testbed.results.sweep_format import Study, SweepResult
 
 
@@ -54,9 +55,8 @@ def _by_outcome(study: Study) -> dict[str, list[str]]:
     """Of claim (d). Bucket rules are named only if they decide an outcome."""
     rules: dict[tuple[str, str], list[str]] = {}
     for each in (finding for claim in study.claims if claim.key == "d" for finding in claim.findings):
-        rules.setdefault((str(each.numbers.get("policy")), each.outcome), []).append(
-            str(each.numbers.get("buckets"))
-        )
+        policy = str(each.numbers.get("policy")) + ON_SERVERS * each.subject.endswith(ON_SERVERS)
+        rules.setdefault((policy, each.outcome), []).append(str(each.numbers.get("buckets")))
     decisive = len(rules) > len({policy for policy, _ in rules})
     named: dict[str, list[str]] = {}
     for (policy, outcome), own in rules.items():

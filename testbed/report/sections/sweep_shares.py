@@ -39,8 +39,8 @@ def shares(sweep: SweepResult, points: Sequence[Point]) -> Iterator[Block]:
     caption = (
         f"A mark for each {'trusted ' * measured}point at which the rival saves at least {TIE:.0%} of the "
         "baseline's time. A share is (baseline − policy) / (baseline − rival), in iteration time."
-        + f" All {len(order)} bucket rules are pooled."
-        * (len(order) > _RULES_APART)
+        + f" All {len(order)} bucket rules are pooled." * (len(order) > _RULES_APART)
+        + " All-reduce and parameter servers are pooled." * (len({each.servers > 0 for each in sweep.series}) > 1)
     )
     yield Chart(
         "shares", caption, partial(draw_shares, rows=rows, looks=looks_of(policies.values()), measured=measured)
