@@ -54,14 +54,15 @@ def show_prediction(prediction: Prediction) -> None:
     ]
     show_table(["policy", "predicted ms", "speed-up", "knows"], rows, numeric=(1, 2))
     shared_links.show_predicted_jobs(prediction)
-    forms = prediction.closed_forms
+    forms, least = prediction.closed_forms, "at least " * bool(prediction.scenario.jobs[0].servers)
     show()
     show(
         f"Speed-ups are over {base}. All gradients take {_ms(prediction.workload.transfer_ms)} ms to exchange"
         f"{' in each direction' if prediction.scenario.jobs[0].servers else ''}. "
-        f"Closed forms, for one job alone and without delay: serial {_ms(forms.serial_ms)} ms, "
-        f"any order with a barrier {_ms(forms.barrier_ms)} ms, "
-        f"optimal {_ms(forms.optimal_ms)} ms ({_ms(forms.optimal_by_layer_ms)} ms with a bucket per layer)."
+        f"Closed forms, for one job alone, with even workers and without delay: serial {_ms(forms.serial_ms)} ms, "
+        f"any order with a barrier {least}{_ms(forms.barrier_ms)} ms, "
+        f"optimal {least}{_ms(forms.optimal_ms)} ms "
+        f"({_ms(forms.optimal_by_layer_ms)} ms with a bucket per layer)."
     )
     show()
     show("Nothing here was measured. The figures are idealised:")
