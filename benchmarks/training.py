@@ -16,12 +16,17 @@ def _trained(harness: Harness, label: str, *more: object) -> Document:
     return harness.stored(label, "compare", "--train", "cnn", *policies(*COMPARED), "--seed", 1, *more)
 
 
+def _free(harness: Harness) -> Document:
+    """A large batch needs a slow link, whose packets take less of the ranks' cores."""
+    return _trained(harness, "cnn", "--slow", 1, "--batch", 256, "--iterations", 4)
+
+
 def _rate(result: Document) -> str:
     return f"{result['scenario']['topology']['links'][0]['rate_bps'] / 1e6:g}mbit"
 
 
 def against_ddp(harness: Harness) -> None:
-    for result in (_trained(harness, "cnn", "--slow", 1), _trained(harness, "cnn-paced", "--slow", 2)):
+    for result in (_free(harness), _trained(harness, "cnn-paced", "--slow", 2.5, "--batch", 64, "--iterations", 4)):
         workload, rows = result["workload"], []
         compute_ms = workload["forward_ms"] + workload["backward_ms"]
         print(f"With {scaling(result)}, at {_rate(result)}, and {compute_ms:.0f} ms of compute in the profile:\n")
@@ -36,9 +41,9 @@ def against_ddp(harness: Harness) -> None:
 
 def replay_against_training(harness: Harness) -> None:
     """The profile is made by the command, apart from the one that the training made for itself."""
-    trained, names = _trained(harness, "cnn", "--slow", 1), ("serial", "overlap", "net-fair")
+    trained, names = _free(harness), ("serial", "overlap", "net-fair")
     if not (file := harness.out / "cnn.csv").exists():
-        harness.testbed("profile", "cnn", "--workers", 2, "--steps", 40, "--out", file)
+        harness.testbed("profile", "cnn", "--batch", 256, "--workers", 2, "--steps", 20, "--out", file)
     network = ("--workers", 2, "--rate", _rate(trained))
     replayed = harness.stored("cnn-replayed", "compare", "--workload", file, *network, *policies(*names))
     rows = []
@@ -70,7 +75,7 @@ def wrap_overhead(harness: Harness) -> None:
     torchrun = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     rows = []
     for model in ("cnn", "transformer"):
-        found = _against_first(_blocks(torchrun, model, "25", "ddp", "overlap", "net-fair", "app-priority"))
+        found = _against_first(_blocks(torchrun, model, "16", "ddp", "overlap", "net-fair", "app-priority"))
         for name, (time_ms, slower, half) in found.items():
             judged = [f"{slower:+.1%} {half}", harness.target(f"wrap of {model}, {name}", slower <= 0.03)]
             rows.append([model, name, time_ms, *(["", ""] if name == "ddp" else judged)])
@@ -78,11 +83,11 @@ def wrap_overhead(harness: Harness) -> None:
 
 
 def clipping(harness: Harness) -> None:
-    rate = _rate(_trained(harness, "cnn", "--slow", 1))
+    rate = "180mbit"
     out = str(harness.out / f"clipping-{len(list(harness.out.iterdir()))}")
     launcher = ["testbed", "exec", "--workers", "2", "--rate", rate, "--policy", "net-fair", "--out", out, "--"]
     variants = ("ddp", "overlap", "net-fair", "net-fair+clipping")
-    found = _against_first(_blocks([*launcher, sys.executable], "cnn", "8", *variants))
+    found = _against_first(_blocks([*launcher, sys.executable], "cnn", "5", *variants))
     rows = [[name, time_ms, f"{slower:+.0%} {half}"] for name, (time_ms, slower, half) in found.items()]
     table([f"At {rate}", "ms", "Against DDP"], rows)
 

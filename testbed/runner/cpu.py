@@ -47,3 +47,13 @@ class CpuMeter:
         ticks = os.sysconf("SC_CLK_TCK") * len(ours)
         idle = sum(int(row[4]) + int(row[5]) for row in ours)
         return _Sample(time.monotonic(), idle / ticks, sum(int(row[8]) for row in ours) / ticks)
+
+
+def has_idle_cores() -> bool:
+    """True if they are idle for most of one of the next few windows."""
+    for _ in range(3):
+        meter = CpuMeter()
+        time.sleep(WINDOW_S)
+        if meter.finish().busy[0] < 0.4:
+            return True
+    return False

@@ -3,11 +3,10 @@
 import tempfile
 import time
 from pathlib import Path
-from typing import Literal
 
 from testbed.network.build import build
 from testbed.network.sandbox import SCRATCH
-from testbed.runner.cpu import CpuMeter
+from testbed.runner.cpu import CpuMeter, has_idle_cores
 from testbed.runner.links import Links
 from testbed.runner.member import TRIAL_FILE, report_file
 from testbed.runner.nursery import Nursery
@@ -62,12 +61,16 @@ class Stage:
 
     def _spawn(self, trial: Trial, members: Watchdog) -> int:
         nodes, hosts = self._network.nodes, self._topology.hosts
+        quiet = any(job.training for job in trial.jobs) and has_idle_cores()
         for number, job in enumerate(trial.jobs):
             for rank, host in enumerate(job.hosts):
                 label = f"rank {rank}{f' of job {number + 1}' if len(trial.jobs) > 1 else ''} (host {host})"
                 own = address(job.rail, hosts.index(host), job_byte(number))
-                main: Literal["rank", "trainer"] = "trainer" if job.training else "rank"
-                members.spawn(label, main, job=number, rank=rank, namespace=nodes[host].namespace, address=own)
+                place = {"job": number, "rank": rank, "namespace": nodes[host].namespace, "address": own}
+                if job.training:
+                    members.spawn(label, "trainer", **place, yielding=quiet)
+                else:
+                    members.spawn(label, "rank", **place)
         for number, flow in enumerate(trial.background):
             own = address(flow.rail, hosts.index(flow.target), job_byte(len(trial.jobs) + number))
             source, target = nodes[flow.source].namespace, nodes[flow.target].namespace

@@ -27,10 +27,9 @@ from testbed.training.replica import Replica
 from testbed.training.support import device_for, trainable
 from testbed.training.task import Task, users_code
 
-_COMPUTE_NICENESS = 10
 
-
-def run(member: Member, *, job: int, rank: int, namespace: str, address: str) -> None:
+def run(member: Member, *, job: int, rank: int, namespace: str, address: str, yielding: bool) -> None:
+    """If `yielding`, compute runs only while nothing else wants its core. On a busy machine it would starve."""
     ranks.enter(rank, namespace)
     linux.keep_one_heap(for_any_size=True)
     if owner := member.trial.owner:
@@ -40,7 +39,7 @@ def run(member: Member, *, job: int, rank: int, namespace: str, address: str) ->
     training = member.trial.jobs[job].training
     assert training is not None
     with users_code(training.model):
-        trainer = _Trainer(member, job, rank, address)
+        trainer = _Trainer(member, job, rank, address, yielding)
         member.channel.send("ready")
         trainer.train(member.channel.receive()["at"])
     member.channel.send("done")
@@ -49,8 +48,9 @@ def run(member: Member, *, job: int, rank: int, namespace: str, address: str) ->
 
 
 class _Trainer:
-    def __init__(self, member: Member, job: int, rank: int, address: str) -> None:
+    def __init__(self, member: Member, job: int, rank: int, address: str, yielding: bool) -> None:
         self._member = member
+        self._yielding = yielding
         trial = member.trial
         plan, training = trial.jobs[job].plan, trial.jobs[job].training
         assert training is not None
@@ -90,8 +90,10 @@ class _Trainer:
             self._model = Replica(task.model, lambda: exchange, self._buffers)
 
     def train(self, origin: float) -> None:
-        # gloo's threads keep the priority that they were made with, as a host's do beside a GPU.
-        os.nice(_COMPUTE_NICENESS)
+        if self._yielding:
+            # gloo's threads, made before this, then get a core at once, as a host's do beside a GPU. Waiting out
+            # compute's time slices would slow a scheduler with many small transfers by a fifth.
+            os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
         self._member.progress = lambda: self._walker.progress
         self._walker.start(origin)
         self._began, self._began_s = self._clock.stamp(), self._walker.now_s
@@ -118,6 +120,7 @@ class _Trainer:
             losses_at_s=list(forward_ends_s.values()),
             digest=hashlib.sha256(pack(list(trainable(model).values())).numpy().data).hexdigest(),
             device=str(self._device),
+            yielded=self._yielding,
             broadcasts=(steps + 3, broadcast_bytes),
         )
         ranks.report(

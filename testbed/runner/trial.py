@@ -65,6 +65,8 @@ class TrainingReport(Record):
     losses_at_s: list[float]
     digest: str
     device: str
+    yielded: bool
+    """Whether its compute gave way to gloo."""
     broadcasts: tuple[int, int]
     """How many it made of its model and its buffers, outside the plan, and their bytes in all."""
 

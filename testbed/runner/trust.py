@@ -90,6 +90,8 @@ def _training_doubts(seen: Evidence, report: TrialReport, load: Load, unpaced: b
     elif abs(seen.compute_drift) > MAX_COMPUTE_DRIFT:
         yield Doubt(f"compute differed from its profile by {seen.compute_drift:+.0%} of an iteration", "load")
     for ranks in report.jobs:
+        if ranks[0].training and not ranks[0].training.yielded:
+            yield Doubt("the machine was busy, so gloo had to wait for the cores behind compute", "load")
         if len({rank.training.digest for rank in ranks if rank.training}) > 1:
             yield Doubt("the ranks ended with different parameters", "fault")
 

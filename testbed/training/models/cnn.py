@@ -15,7 +15,7 @@ from testbed.training.task import Setup
 _SIDE = 32
 
 
-def setup(rank: int, workers: int, batch: int = 64) -> Setup:
+def setup(rank: int, workers: int, batch: int = 128) -> Setup:
     layers: list[nn.Module] = []
     for inputs, width in ((1, 32), (32, 64), (64, 128)):
         layers += [
