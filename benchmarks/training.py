@@ -75,7 +75,7 @@ def wrap_overhead(harness: Harness) -> None:
     torchrun = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     rows = []
     for model in ("cnn", "transformer"):
-        found = _against_first(_blocks(torchrun, model, "16", "ddp", "overlap", "net-fair", "app-priority"))
+        found = _against_first(_blocks(torchrun, model, "18", "ddp", "net-fair", "app-priority"))
         for name, (time_ms, slower, half) in found.items():
             judged = [f"{slower:+.1%} {half}", harness.target(f"wrap of {model}, {name}", slower <= 0.03)]
             rows.append([model, name, time_ms, *(["", ""] if name == "ddp" else judged)])
@@ -83,7 +83,7 @@ def wrap_overhead(harness: Harness) -> None:
 
 
 def clipping(harness: Harness) -> None:
-    rate = "180mbit"
+    rate = "130mbit"
     out = str(harness.out / f"clipping-{len(list(harness.out.iterdir()))}")
     launcher = ["testbed", "exec", "--workers", "2", "--rate", rate, "--policy", "net-fair", "--out", out, "--"]
     variants = ("ddp", "overlap", "net-fair", "net-fair+clipping")

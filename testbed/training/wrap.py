@@ -9,8 +9,8 @@ import socket
 import sys
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -99,6 +99,21 @@ def _join() -> None:
     dist.init_process_group("gloo")
 
 
+@contextmanager
+def _batch_threads() -> Iterator[None]:
+    """gloo's poll thread spins on a lock that the thread it has just preempted holds, which takes a busy core from
+    the model for every bucket. Threads that are made within this do not preempt.
+    """
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
 class _Rank:
     """Trains with a barrier while it traces the model, and from then on by the plan that the first rank makes."""
 
@@ -148,7 +163,8 @@ class _Rank:
 
     def _connect(self, name: str, members: Sequence[tuple[int, ...]], tos: Sequence[int] = ()) -> Lanes:
         store = dist.PrefixStore(name, self._store)
-        return Lanes(members, self._rank, store=store, address=None, seed=0, tos=tos, timeout=_TIMEOUT)
+        with _batch_threads():
+            return Lanes(members, self._rank, store=store, address=None, seed=0, tos=tos, timeout=_TIMEOUT)
 
     def _start(self, plan: Plan, names: Sequence[Sequence[str]], lanes: Lanes, after: Callable[[], None]) -> None:
         layers = [[self._parameters[name] for name in layer] for layer in names]
