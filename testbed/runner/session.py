@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from testbed.errors import InputError, MachineError, RunError
+from testbed.queues import make_queue
 from testbed.results.format import Calibration, Run
 from testbed.results.measured import summary_ms
 from testbed.runner import trust
@@ -181,5 +182,5 @@ class Session:
         """No step takes longer than an iteration. The rest is for connecting lanes, and for a busy machine."""
         connecting_s = sum(0.002 * len(job.plan.lanes) * len(job.hosts) ** 2 for job in jobs)
         # The model knows neither loss nor how badly a competitor can crowd a job out.
-        margin = 100 if self._scaler.load.why_not_thin else 4
+        margin = 100 if self._scaler.load.why_not_thin or make_queue(policy.queue).drops_by_design else 4
         return 10 + connecting_s + margin * self._scaler.iteration_s(policy.name, self.scaling, self._calibration)
