@@ -1,0 +1,1 @@
+"""The user-mode Linux kernel whose clock is virtual: how it is configured, built and found again."""
