@@ -96,7 +96,7 @@ def _show_points(sweep: SweepResult) -> None:
     show()
     show(
         f"These are the rival's {sweep.basis} speed-ups over serial and overlap, and each network policy's share "
-        "of its gain over overlap. A dash is nothing to gain, or no figure that can be trusted."
+        "of its gain over overlap. A dash means that no gain was found, or that the figure cannot be trusted."
     )
 
 

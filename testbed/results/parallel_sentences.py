@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from testbed.results.statistics import Estimate, is_tie
+from testbed.results.statistics import Estimate, saving, ties
 
 NO_CLAIMS = "The study's four claims are about plain data parallelism, so they are not judged on split models."
 
@@ -14,11 +14,13 @@ def narrate_parallel(
     for name, handoff in handoffs.items():
         others = [other for other in dict.fromkeys((baseline, handoff)) if other and other in times]
         if name in times and others:
-            against = " and ".join(_against(times[name].value, other, times[other].value) for other in others)
+            against = " and ".join(_against(times[name], other, times[other]) for other in others)
             yield f"{'In the model, ' * predicted}{name} {against}."
 
 
-def _against(own_ms: float, other: str, other_ms: float) -> str:
-    if is_tie(own_ms, other_ms):
-        return f"ties with {other}"
-    return f"takes {abs(own_ms / other_ms - 1):.1%} {'more' if own_ms > other_ms else 'less'} time than {other}"
+def _against(own: Estimate, name: str, other: Estimate) -> str:
+    saved, tied = saving(own, other), ties(own, other)
+    if tied:
+        return f"ties with {name}"
+    noise = " (which may be noise)" * (saved.low <= 0 <= saved.high)
+    return f"takes {abs(saved.value):.1%} {'more' if saved.value < 0 else 'less'} time than {name}{noise}"

@@ -1,48 +1,73 @@
 """The verdict in plain sentences."""
 
-from collections.abc import Iterator
+import math
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from testbed.results.format import PolicyVerdict
-from testbed.results.statistics import TIE
+from testbed.results.statistics import TIE, Saving
 from testbed.spec.scenario import Tcp
 from testbed.spec.units import format_size
+
+_BOUNDS_PACED_SOCKETS = (6, 16)
+"""Earlier kernels do not apply tcp_limit_output_bytes to a socket that paces itself, as one under BBR does."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Findings:
     baseline: str | None
     rival: str | None
-    gain: float | None
+    gain: Saving | None
     gap: str | None
     verdicts: dict[str, PolicyVerdict]
     handoffs: dict[str, str | None]
     """For each policy, the one with its scheduler over FIFO."""
     on_lanes: set[str]
-    queue_alone: set[str]
+    queue_alone: Sequence[Saving]
+    """What each trusted queue under the baseline's scheduler saves."""
     buckets: str
     tcp: Tcp
     repeats: int | None
     """None if all is predicted."""
+    kernel: str | None
 
 
 def narrate(findings: Findings) -> tuple[str, ...]:
     return tuple(_sentences(findings))
 
 
+def describe_tcp(tcp: Tcp, kernel: str | None) -> str:
+    """The TCP settings that were in force, given the release of the kernel that carried the packets."""
+    name, backlog = tcp.congestion_control, f"backlog of {format_size(tcp.backlog_bytes)}"
+    release = re.match(r"(\d+)\.(\d+)", kernel or "")
+    if name != "bbr" or (release and (int(release[1]), int(release[2])) >= _BOUNDS_PACED_SOCKETS):
+        return f"{name}, with a {backlog} for each connection"
+    if release:
+        return f"{name}, to which Linux {release[0]} does not apply the scenario's {backlog}: that takes Linux 6.16"
+    return f"{name}, whose {backlog} for each connection is in force only from Linux 6.16 on"
+
+
 def _sentences(findings: Findings) -> Iterator[str]:
-    if findings.gain is None:
+    if (gain := findings.gain) is None:
         yield f"No verdict: {findings.gap}."
         return
     networks = {name: verdict for name, verdict in findings.verdicts.items() if verdict.outcome}
     rival = f"{'In the model, the' if findings.repeats is None else 'The'} rival, {findings.rival},"
-    if findings.gain < TIE:
+    if gain.negligible:
         yield (
             f"Nothing to gain. {rival} saves under {TIE:.0%} of {findings.baseline}'s iteration time "
-            f"({findings.gain:z.1%}), so there is no gain for the network to share."
+            f"({gain.value:z.1%}), so there is no gain for the network to share."
+        )
+    elif gain.negligible is None:
+        most = f"a rival may save up to {gain.high:.1%}" if math.isfinite(gain.high) else "that has no interval"
+        yield (
+            f"Whether there is anything to gain is inconclusive. {rival} saves {gain.value:z.1%} of "
+            f"{findings.baseline}'s iteration time, but {most}. More repeats would tell."
         )
     else:
-        yield f"{rival} saves {findings.gain:.1%} of {findings.baseline}'s iteration time."
+        doubt = f", but its interval reaches below {TIE:.0%}, so there may be nothing to gain" * (gain.low < TIE)
+        yield f"{rival} saves {gain.value:.1%} of {findings.baseline}'s iteration time{doubt}."
         for name, verdict in networks.items():
             yield _outcome(name, verdict, findings)
         controls = [
@@ -52,24 +77,29 @@ def _sentences(findings: Findings) -> Iterator[str]:
         ]
         if controls:
             yield f"Of the controls, {' and '.join(controls)}."
-        alone = [part for name in findings.queue_alone if (part := findings.verdicts[name].share) is not None]
-        if max(alone, default=0.0) * findings.gain >= TIE:
+        if any(each.value >= TIE and each.low > 0 for each in findings.queue_alone):
             yield "A queue alone gains something here, without any change to the application."
         elif findings.on_lanes & networks.keys():
-            lead = "A queue alone is not enough:" if alone else "No queue was timed alone. For these shares"
             yield (
-                f"{lead} the application must give each bucket its own connection "
+                f"{_queue_alone(findings.queue_alone)} the application must give each bucket its own connection "
                 "(a lane), and wait layer by layer in place of a barrier."
             )
-    if findings.repeats is None and findings.on_lanes & networks.keys() and findings.gain >= TIE:
+    if findings.repeats is None and findings.on_lanes & networks.keys() and not gain.negligible:
         yield "Only a measurement can tell how much of a gain is the queue's, and how much TCP's own sharing."
     if networks:
         yield _buckets(networks, findings.buckets)
     if findings.repeats == 1:
         yield "With one repeat, the intervals cover only one set of connections, and are too narrow to publish."
-    backlog = format_size(findings.tcp.backlog_bytes)
-    tcp = f" ({findings.tcp.congestion_control}, with a backlog of {backlog} for each connection)"
+    tcp = f" ({describe_tcp(findings.tcp, findings.kernel)})"
     yield f"This covers gloo over TCP{tcp if findings.repeats else ''}. RDMA bypasses tc."
+
+
+def _queue_alone(savings: Sequence[Saving]) -> str:
+    if not savings:
+        return "No queue was timed alone. For these shares"
+    if all(each.negligible for each in savings):
+        return "A queue alone is not enough:"
+    return "The noise hides whether a queue alone gains anything. For these shares"
 
 
 def _outcome(name: str, verdict: PolicyVerdict, findings: Findings) -> str:

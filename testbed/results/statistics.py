@@ -1,5 +1,6 @@
 """95% intervals, for a time and for a share of a gain."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Sequence
@@ -8,6 +9,8 @@ from typing import NamedTuple
 from testbed.results.format import Interval
 
 TIE = 0.02
+_ENOUGH_FOR_A_SHAPE = 8
+"""Fewer samples say too little about their distribution, which is then taken to be normal."""
 
 
 class Estimate(NamedTuple):
@@ -15,6 +18,19 @@ class Estimate(NamedTuple):
     variance: float = 0.0
     """Of the value. A prediction has none, and a single observation's is infinite."""
     freedom: int = 1
+
+
+class Saving(NamedTuple):
+    """The part of another policy's time that one saves, and its 95% interval, whose ends may be infinite."""
+
+    value: float
+    low: float
+    high: float
+
+    @property
+    def negligible(self) -> bool | None:
+        """Whether it is under 2%. None if it seems so, but its interval allows more."""
+        return False if self.value >= TIE else True if self.high < TIE else None
 
 
 def is_tie(first: float, second: float) -> bool:
@@ -29,12 +45,11 @@ def jain(values: Sequence[float]) -> float:
 def estimate(repeats: Sequence[Sequence[float]]) -> Estimate:
     """Each repeat counts once, by its median iteration: iterations on one connection are not independent."""
     samples = _samples(repeats)
-    variance = statistics.variance(samples) / len(samples) if len(samples) > 1 else math.inf
-    return Estimate(statistics.median(samples), variance, len(samples) - 1)
+    return Estimate(statistics.median(samples), _variance_of_median(samples), len(samples) - 1)
 
 
 def interval(repeats: Sequence[Sequence[float]]) -> Interval:
-    """Student's t interval, around the median."""
+    """Student's t interval for the median."""
     median, variance, freedom = estimate(repeats)
     half = _t(freedom) * math.sqrt(variance) if freedom else None
     return Interval(
@@ -47,39 +62,80 @@ def interval(repeats: Sequence[Sequence[float]]) -> Interval:
 
 def share(baseline: float, policy: float, rival: float) -> float | None:
     """The policy's part of the rival's gain, or None if the rival gains nothing."""
-    if rival >= baseline or is_tie(baseline, rival):
+    if rival >= baseline or (baseline - rival) / baseline < TIE:
         return None
     return (baseline - policy) / (baseline - rival)
 
 
 def share_interval(baseline: Estimate, policy: Estimate, rival: Estimate) -> tuple[float, float] | None:
     """Fieller's interval for a ratio. None if it is unbounded, as it is when the rival's gain may be noise."""
-    saved, gain = baseline.value - policy.value, baseline.value - rival.value
-    ratio = saved / gain
-    if math.inf in (baseline.variance, policy.variance, rival.variance):
+    gain = baseline.value - rival.value
+    if not gain or math.inf in (baseline.variance, policy.variance, rival.variance):
         return None
-    if not baseline.variance + policy.variance + rival.variance:
-        return ratio, ratio
+    ratio = (baseline.value - policy.value) / gain
     terms = [
         ((1 - ratio) ** 2 * baseline.variance, baseline.freedom),
         (policy.variance, policy.freedom),
         (ratio**2 * rival.variance, rival.freedom),
     ]
-    spread = sum(variance**2 / freedom for variance, freedom in terms)
-    # Welch and Satterthwaite's degrees of freedom.
-    freedom = sum(variance for variance, _ in terms) ** 2 / spread if spread else baseline.freedom
-    t2 = _t(freedom) ** 2
+    if not (noisy := [(variance, freedom) for variance, freedom in terms if variance]):
+        return ratio, ratio
+    # The ends are the roots of a d² − 2 b d − c, in their distance d from the ratio. Solving for the distance
+    # keeps its precision when the times agree to almost the last digit.
+    t2 = _t_of_sum(noisy) ** 2
     a = gain**2 - t2 * (baseline.variance + rival.variance)
-    b = saved * gain - t2 * baseline.variance
-    c = saved**2 - t2 * (baseline.variance + policy.variance)
+    b = t2 * (ratio * rival.variance - (1 - ratio) * baseline.variance)
+    c = t2 * sum(variance for variance, _ in noisy)
     if a <= 0:
         return None
-    root = math.sqrt(max(0.0, b * b - a * c))
-    return (b - root) / a, (b + root) / a
+    root = math.sqrt(b * b + a * c)
+    return ratio + (b - root) / a, ratio + (b + root) / a
+
+
+def saving(own: Estimate, other: Estimate) -> Saving:
+    """A saving is a share of the gain that a rival would have if it took no time."""
+    low, high = share_interval(other, own, Estimate(0.0)) or (-math.inf, math.inf)
+    return Saving((other.value - own.value) / other.value, low, high)
+
+
+def ties(first: Estimate, second: Estimate) -> bool | None:
+    """Whether two times are within 2% of each other. None if they seem so, but their intervals allow more."""
+    if not is_tie(first.value, second.value):
+        return False
+    return (saving(first, second).negligible and saving(second, first).negligible) or None
 
 
 def _samples(repeats: Sequence[Sequence[float]]) -> Sequence[float]:
     return [statistics.median(repeat) for repeat in repeats] if len(repeats) > 1 else repeats[0]
+
+
+def _variance_of_median(samples: Sequence[float]) -> float:
+    count = len(samples)
+    if count < 2:
+        return math.inf
+    if count < _ENOUGH_FOR_A_SHAPE:
+        # How much more the median of normal samples varies than their mean: a fit, within 1% of the exact values.
+        excess = max(1.0, math.pi / 2 * count / (count + (0.5 if count % 2 else 1.25)))
+        return excess * statistics.variance(samples) / count
+    from scipy.special import betainc
+
+    # After Maritz and Jarrett: each sample weighs as much as its chance to be the median of a resampling.
+    middle, median = (count + 1) / 2, statistics.median(samples)
+    chances = itertools.pairwise(float(betainc(middle, middle, rank / count)) for rank in range(count + 1))
+    return sum(
+        (up_to - below) * (sample - median) ** 2
+        for (below, up_to), sample in zip(chances, sorted(samples), strict=True)
+    )
+
+
+def _t_of_sum(terms: Sequence[tuple[float, int]]) -> float:
+    """The critical value for a sum of independent errors, each with its variance and degrees of freedom."""
+    total = sum(variance for variance, _ in terms)
+    weights = [(variance / total, freedom) for variance, freedom in terms]
+    if len({freedom for _, freedom in terms}) == 1:  # Welch and Satterthwaite
+        return _t(1 / sum(weight**2 / freedom for weight, freedom in weights))
+    # Cochran and Cox. Welch's rule covers only 88% when 2 repeats meet 20.
+    return sum(weight * _t(freedom) for weight, freedom in weights)
 
 
 def _t(freedom: float) -> float:

@@ -7,7 +7,7 @@ from testbed.results.competition import narrate_jobs
 from testbed.results.format import Outcome, PolicyPrediction, PolicyVerdict, Verdict
 from testbed.results.parallel_sentences import narrate_parallel
 from testbed.results.sentences import Findings, narrate
-from testbed.results.statistics import Estimate, is_tie, share, share_interval
+from testbed.results.statistics import Estimate, Saving, saving, share, share_interval, ties
 from testbed.spec.scenario import Choice, Policy, Scenario
 
 _FIFO = Choice(name="fifo")
@@ -53,10 +53,11 @@ def judge(
     *,
     buckets: str,
     repeats: int | None,
+    kernel: str | None = None,
 ) -> Verdict:
     """`times` of the first job and `slowdowns` of all hold the trusted policies only.
 
-    `repeats` is None if they are predictions.
+    `repeats` is None if they are predictions. `kernel` is the release of the Linux that carried the packets.
     """
     policies = scenario.policies
     cast = Cast(policies)
@@ -65,13 +66,18 @@ def judge(
     rival = min(timed, key=lambda name: times.get(name, Estimate(0)).value, default=None)
     predicted = {policy.name: policy.predicted_ms for policy in predictions}
     predicted_25mib = {policy.name: policy.predicted_25mib_ms for policy in predictions}
+    baseline = times.get(cast.baseline or "")
+    savings = {name: saving(own, baseline) for name, own in times.items()} if baseline else {}
+    gain = None if gap else _best([savings[name] for name in cast.rivals])
     verdicts = {}
     for policy in cast.judged:
         problem = gap or (None if policy.name in times else "its own run is untrusted or missing")
-        if problem or not (rival and cast.baseline):
+        if problem or not (gain and rival and baseline):
             verdict = PolicyVerdict(outcome="inconclusive", reason=problem)
+        elif gain.negligible is None:
+            verdict = PolicyVerdict(outcome="inconclusive", reason="there may be something to gain, or nothing")
         else:
-            verdict = _judge(policy, cast, times, times[cast.baseline], times[rival])
+            verdict = _judge(policy, cast, times, baseline, times[rival])
         changes: dict[str, object] = {
             "model_blind": not policy.knows,
             "predicted_share": _predicted_share(policy.name, cast, predicted),
@@ -82,7 +88,6 @@ def judge(
         if policy.role == "control":
             changes.update(outcome=None, reason=None)
         verdicts[policy.name] = verdict.model_copy(update=changes)
-    gain = None if gap or not (rival and cast.baseline) else 1 - times[rival].value / times[cast.baseline].value
     findings = Findings(
         baseline=cast.baseline,
         rival=rival,
@@ -91,10 +96,11 @@ def judge(
         verdicts=verdicts,
         handoffs={policy.name: cast.over_fifo(policy.scheduler) for policy in cast.judged},
         on_lanes={policy.name for policy in policies if policy.scheduler.name == "lanes"},
-        queue_alone=cast.queue_alone,
+        queue_alone=[savings[name] for name in cast.queue_alone if name in savings],
         buckets=buckets,
         tcp=scenario.tcp,
         repeats=repeats,
+        kernel=kernel,
     )
     sentences = narrate(findings)
     if scenario.jobs[0].parallel:
@@ -109,7 +115,12 @@ def judge(
             if cast.rivals
             else about_jobs or ("No verdict: no policy is trusted.",)
         )
-    return Verdict(rival=rival, rival_gain=gain, policies=verdicts, sentences=sentences)
+    return Verdict(rival=rival, rival_gain=gain.value if gain else None, policies=verdicts, sentences=sentences)
+
+
+def _best(savings: Sequence[Saving]) -> Saving:
+    """A rival that seems slower than the fastest may still save more, if its time is less certain."""
+    return max(savings)._replace(high=max(each.high for each in savings))
 
 
 def _gap(cast: Cast, times: Mapping[str, Estimate]) -> str | None:
@@ -147,10 +158,10 @@ def _judge(
         share_low=low,
         share_high=high,
         share_from_serial=share(serial.value, own.value, rival.value) if serial else None,
-        ties_with_rival=is_tie(own.value, rival.value),
+        ties_with_rival=ties(own, rival),
         handoff_ms=baseline.value - handoff.value if handoff else None,
         queue_ms=handoff.value - own.value if handoff else None,
-        queue_adds_nothing=own.value > handoff.value or is_tie(own.value, handoff.value) if handoff else None,
+        queue_adds_nothing=saving(own, handoff).negligible if handoff else None,
     )
 
 

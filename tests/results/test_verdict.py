@@ -1,3 +1,5 @@
+import math
+
 import pytest
 
 import testbed
@@ -16,9 +18,11 @@ TIMES = {
 }
 
 
-def verdict(changes=None, *, variance=1.0, prediction=PREDICTION):
+def verdict(changes=None, *, variance=1.0, prediction=PREDICTION, kernel=None):
     times = {name: Estimate(ms, variance, 2) for name, ms in {**TIMES, **(changes or {})}.items() if ms}
-    return judge(prediction.scenario, prediction.policies, times, {}, buckets="16 buckets", repeats=3)
+    return judge(
+        prediction.scenario, prediction.policies, times, {}, buckets="16 buckets", repeats=3, kernel=kernel
+    )
 
 
 def outcomes(result):
@@ -54,6 +58,51 @@ def test_nothing_to_gain():
         ("nothing-to-gain", None),
         (None, None),
     }
+
+
+@pytest.mark.parametrize("variance", [100, math.inf])
+def test_a_gain_that_the_noise_may_hide_is_not_called_nothing(variance):
+    result = verdict({"app-priority": 995}, variance=variance)
+    assert outcomes(result)["net-fair"] == outcomes(result)["net-newest"] == "inconclusive"
+    assert all(policy.share is None for policy in result.policies.values())
+    assert result.sentences[0].startswith("Whether there is anything to gain is inconclusive.")
+
+
+def test_nothing_to_gain_needs_every_rival_to_be_certain():
+    prediction = testbed.predict(policies=["overlap", "net-fair", "app-priority", "mg-wfbp"])
+    times = {"overlap": Estimate(1000), "net-fair": Estimate(1000), "app-priority": Estimate(995)}
+    for variance, outcome in ((0, "nothing-to-gain"), (400, "inconclusive")):
+        times["mg-wfbp"] = Estimate(999, variance, 2)
+        result = judge(prediction.scenario, prediction.policies, times, {}, buckets="16 buckets", repeats=3)
+        assert (result.rival, result.policies["net-fair"].outcome) == ("app-priority", outcome)
+
+
+def test_a_gain_that_may_be_noise_is_said_to_be():
+    assert "there may be nothing to gain" in verdict({"app-priority": 970}, variance=100).sentences[0]
+    assert "there may be nothing to gain" not in verdict(variance=100).sentences[0]
+
+
+def test_noise_is_no_evidence_that_two_policies_are_alike():
+    result = verdict({"net-newest": 705}, variance=100)
+    assert result.policies["net-fair"].queue_adds_nothing is None
+    assert result.policies["net-newest"].ties_with_rival is None
+    for words in ("adds nothing", "a tie", "not enough"):
+        assert words not in " ".join(result.sentences)
+        assert words in " ".join(verdict({"net-newest": 705}, variance=0).sentences)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "kernel", "words"),
+    [
+        ("reno", "5.15.0-91-generic", "reno, with a backlog of"),
+        ("bbr", "6.8.0-45-generic", "Linux 6.8 does not apply the scenario's backlog"),
+        ("bbr", "6.16.0", "bbr, with a backlog of"),
+        ("bbr", "7.3.0-rc1", "bbr, with a backlog of"),
+        ("bbr", None, "in force only from Linux 6.16"),
+    ],
+)
+def test_a_backlog_is_named_only_if_the_kernel_applies_it(algorithm, kernel, words):
+    assert words in verdict(prediction=testbed.predict(congestion_control=algorithm), kernel=kernel).sentences[-1]
 
 
 def test_an_interval_that_spans_one_half_is_inconclusive():

@@ -32,7 +32,7 @@ def shares(sweep: SweepResult, points: Sequence[Point]) -> Iterator[Block]:
     if not found:
         if any(point.rival and point.baseline for point in points):
             kind = "trusted point" if measured else "point"
-            yield Paragraph(f"There are no shares: at no {kind} does the rival save {TIE:.0%}.")
+            yield Paragraph(f"There are no shares: at no {kind} was the rival found to save {TIE:.0%}.")
         return
     keys = [(name, rule) for name in policies for rule in ("", *order) if (name, rule) in found]
     rows = [_row(policies[name], rule, found[name, rule]) for name, rule in keys]
