@@ -24,9 +24,9 @@ from typing import NamedTuple
 from soak_world import DISK, WORK, WORKLOAD, World, processes
 
 import testbed
+from testbed.backends.lock import machine_lock
 from testbed.network import sandbox
 from testbed.network.wire.open import has_netem
-from testbed.runner.lock import machine_lock
 
 OUT = DISK / "out"
 RUNS_PER_TURN = 10

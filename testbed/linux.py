@@ -76,6 +76,14 @@ def create_files_as(user: int, group: int) -> None:
     _call("prctl", _PR_SET_SECUREBITS, ctypes.c_ulong(bits))
 
 
+def allow_many_files() -> None:
+    """Each lane needs a socket for each peer, which can exceed the usual 1,024."""
+    import resource  # Windows lacks it
+
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 2**16), most))
+
+
 def name_process(name: str) -> None:
     """Set the name that ps and top show."""
     _call("prctl", _PR_SET_NAME, name.encode())

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import strategies as st
 
 import testbed
+from testbed.backends.trial import Trial, TrialJob
 from testbed.model.predict import Model
-from testbed.runner.trial import Trial, TrialJob
 from testbed.spec.scenario import Choice, Policy, Rank
 from testbed.spec.workload import Layer, Workload
 

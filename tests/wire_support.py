@@ -15,9 +15,9 @@ import pytest
 from pyroute2 import IPRoute
 
 from testbed import linux
+from testbed.backends.lock import machine_lock
 from testbed.network import sandbox
 from testbed.network.wire.open import open_wire
-from testbed.runner.lock import machine_lock
 
 _PERMANENT = 0x80
 _PASSED = "passed"

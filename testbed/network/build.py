@@ -30,6 +30,11 @@ class Network:
     hops: dict[int, tuple[str, str]]
     """The two interfaces in the wire, by the position of their link."""
 
+    def take_down(self) -> None:
+        """End the nodes' shells. Their namespaces, and so the links, go with them."""
+        for node in self.mininet.values():
+            node.terminate()
+
 
 def build(topology: Topology, jobs: int, host_names: Mapping[str, str] | None = None) -> Network:
     """With `host_names`, Mininet knows the nodes by those, and each node's shell has its own."""

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+from testbed.backends.lock import machine_lock
+from testbed.backends.machine import describe_machine, free_memory_bytes
 from testbed.errors import InputError, RunError
 from testbed.model.fit import fit
 from testbed.results.format import BenchResult, BenchRow, Status
@@ -13,8 +15,6 @@ from testbed.results.measured import repeat_times
 from testbed.results.statistics import interval
 from testbed.results.store import ResultFolder
 from testbed.runner.invocation import ARGUMENTS
-from testbed.runner.lock import machine_lock
-from testbed.runner.machine import describe_machine, free_memory_bytes
 from testbed.runner.scaling import IDEAL_MACHINE, Scaler
 from testbed.runner.session import Say, Session, calibrated_lab, require_linux
 from testbed.schedulers import BENCH

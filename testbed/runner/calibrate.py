@@ -3,10 +3,10 @@
 import math
 import statistics
 
+from testbed.backends.base import Backend
+from testbed.backends.trial import Trial, TrialJob
 from testbed.results.format import Calibration
-from testbed.runner.lab import Lab
 from testbed.runner.strain import timed_transfers
-from testbed.runner.trial import Trial, TrialJob
 from testbed.schedulers.base import Situation
 from testbed.schedulers.serial import Serial
 from testbed.spec.packets import largest_packet_bytes, may_drop
@@ -18,7 +18,7 @@ _SMALL_BYTES = 4096
 _LARGE_BYTES_IN_ALL = 64 * 2**20
 
 
-def calibrate(lab: Lab, scenario: Scenario) -> Calibration:
+def calibrate(backend: Backend, scenario: Scenario) -> Calibration:
     job = max(scenario.jobs, key=lambda job: len(job.ranks))
     hosts = tuple(rank.host for rank in job.ranks)
     # Where packets are small, each byte takes many times as long.
@@ -38,7 +38,7 @@ def calibrate(lab: Lab, scenario: Scenario) -> Calibration:
         stall_s=60 + len(hosts),
         unshaped=True,
     )
-    timed = timed_transfers(lab.run(trial).jobs[0][0].timeline)
+    timed = timed_transfers(backend.run(trial).jobs[0][0].timeline)
     small_s = statistics.median(span.end_s - span.start_s for span in timed if span.bytes != large)
     large_s = statistics.median(span.end_s - span.start_s for span in timed if span.bytes == large)
     sent = 2 * (len(hosts) - 1) * large

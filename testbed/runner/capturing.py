@@ -6,12 +6,12 @@ import statistics
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from testbed.backends.base import Backend
+from testbed.backends.channel import Message
+from testbed.backends.trial import CAPTURE_LIMIT_BYTES, Trial, TrialReport
 from testbed.errors import InputError, RunError
 from testbed.model.predict import iteration_times_s
 from testbed.results.store import ResultFolder
-from testbed.runner.channel import Message
-from testbed.runner.lab import Lab
-from testbed.runner.trial import CAPTURE_LIMIT_BYTES, Trial, TrialReport
 from testbed.spec.timeline import trim_marks
 from testbed.spec.units import parse_size
 
@@ -49,22 +49,22 @@ def receiving(folder: ResultFolder, name: str) -> Iterator[Callable[[Message], N
                 (folder.path / name).unlink(missing_ok=True)
 
 
-def run_captured(lab: Lab, trial: Trial, folder: ResultFolder, title: str, *, steady: bool) -> TrialReport:
+def run_captured(backend: Backend, trial: Trial, folder: ResultFolder, title: str, *, steady: bool) -> TrialReport:
     """Run the trial with capture and, to compare its times with, without."""
     name = folder.capture_name(title)
     with receiving(folder, name) as add:
-        report, change = with_and_without(lab, trial, add, steady=steady)
+        report, change = with_and_without(backend, trial, add, steady=steady)
     assert report.capture
     capture = report.capture.model_copy(update={"file": name, "time_change": change})
     return report.model_copy(update={"capture": capture})
 
 
 def with_and_without(
-    lab: Lab, trial: Trial, add: Callable[[Message], None], *, steady: bool
+    backend: Backend, trial: Trial, add: Callable[[Message], None], *, steady: bool
 ) -> tuple[TrialReport, float]:
     """The report with capture, and the largest change of a job's iteration time."""
-    plain = lab.run(trial.model_copy(update={"capture": False}))
-    captured = lab.run(trial.model_copy(update={"capture": True, "capture_limit_bytes": limit_bytes()}), add)
+    plain = backend.run(trial.model_copy(update={"capture": False}))
+    captured = backend.run(trial.model_copy(update={"capture": True, "capture_limit_bytes": limit_bytes()}), add)
     pairs = zip(_times_s(trial, captured, steady), _times_s(trial, plain, steady), strict=True)
     return captured, max((with_s / without_s - 1 for with_s, without_s in pairs), key=abs)
 

@@ -4,6 +4,8 @@ import os
 import time
 from datetime import UTC, datetime
 
+from testbed.backends.lock import machine_lock
+from testbed.backends.machine import describe_machine, free_memory_bytes
 from testbed.errors import RunError
 from testbed.results.format import Machine, Prediction, Result, Status
 from testbed.results.hosts_format import RealHosts
@@ -12,8 +14,6 @@ from testbed.results.predicted import predict
 from testbed.results.store import ResultFolder
 from testbed.runner.capturing import limit_bytes
 from testbed.runner.invocation import ARGUMENTS
-from testbed.runner.lock import machine_lock
-from testbed.runner.machine import describe_machine, free_memory_bytes
 from testbed.runner.scaling import IDEAL_MACHINE, Scaler
 from testbed.runner.session import Say, Session, calibrated_lab, require_linux
 from testbed.spec.scenario import Scenario

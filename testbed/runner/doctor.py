@@ -4,14 +4,14 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from testbed.backends.emulation.features import FEATURES, SANDBOX, WITHOUT_LINUX
+from testbed.backends.lock import machine_lock
+from testbed.backends.machine import version
+from testbed.backends.sandbox import Sandbox
 from testbed.errors import TestbedError
 from testbed.queues import QUEUES
 from testbed.resolve import resolve
 from testbed.runner.calibrate import calibrate
-from testbed.runner.features import FEATURES, SANDBOX, WITHOUT_LINUX
-from testbed.runner.lab import Lab
-from testbed.runner.lock import machine_lock
-from testbed.runner.machine import version
 from testbed.spec.units import format_rate
 
 _REINSTALL = "Install the testbed again, with scripts/run or `pip install .` in its folder."
@@ -44,8 +44,8 @@ def _installation(_: Callable[[str], None]) -> Iterator[Check]:
 
 def _kernel(say: Callable[[str], None]) -> Iterator[Check]:
     try:
-        with Lab(say) as lab:
-            failures = lab.probe()
+        with Sandbox(say) as sandbox:
+            failures = sandbox.probe()
     except TestbedError as error:
         failures = {SANDBOX: str(error).removesuffix(FEATURES[SANDBOX]).strip()}
     for feature, failure in {SANDBOX: None, **failures}.items():
@@ -64,9 +64,9 @@ def _without(feature: str) -> str:
 def _all_reduce(say: Callable[[str], None]) -> Iterator[Check]:
     name, scenario = "gloo over Mininet", resolve(None, {})
     try:
-        with machine_lock(say), Lab(say) as lab:
-            lab.build(scenario)
-            speed = calibrate(lab, scenario)
+        with machine_lock(say), Sandbox(say) as sandbox:
+            sandbox.build(scenario)
+            speed = calibrate(sandbox, scenario)
     except TestbedError as error:
         yield Check(name, False, str(error), _REINSTALL)
     else:

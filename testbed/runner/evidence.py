@@ -5,17 +5,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from testbed.backends.trial import SATURATED, RankReport, Trial, TrialJob, TrialReport
 from testbed.model.predict import iteration_times_s
 from testbed.model.routes import connections, payload_share
 from testbed.queues import make_queue
 from testbed.results.format import Calibration, Evidence
 from testbed.runner import strain
-from testbed.runner.trial import RankReport, Trial, TrialJob, TrialReport
 from testbed.schedulers.parallel.messages import with_pairs
 from testbed.spec.scenario import Scenario
 from testbed.spec.topology import Topology
 
-SATURATED = 0.9
 # A step of a ring: gloo's header and "ready" messages, their own headers, and ACKs.
 _STEP_BYTES = 1200
 _CONNECTION_BYTES = 2000

@@ -1,8 +1,8 @@
 """Measure what all-reduces cost on the emulated links, for the schedulers that plan from that."""
 
+from testbed.backends.base import Backend
+from testbed.backends.trial import Trial, TrialJob
 from testbed.model.predict import Model
-from testbed.runner.lab import Lab
-from testbed.runner.trial import Trial, TrialJob
 from testbed.schedulers import links_to_probe
 from testbed.schedulers.probe import PASSES, Probe, fit_curves
 from testbed.spec.curve import CostCurve, probe_sizes
@@ -16,7 +16,9 @@ def jobs_to_probe(scenario: Scenario) -> list[int]:
     return [number for number, job in enumerate(scenario.jobs) if wanted and not job.servers]
 
 
-def probe(lab: Lab, scenario: Scenario, number: int, scaling: Scaling, packet_bytes: int) -> tuple[CostCurve, ...]:
+def probe(
+    backend: Backend, scenario: Scenario, number: int, scaling: Scaling, packet_bytes: int
+) -> tuple[CostCurve, ...]:
     """The job is alone, and the links are as they begin: all passes are warm-up, which no schedule reaches."""
     job, links = scenario.jobs[number], max(links_to_probe(policy.scheduler) for policy in scenario.policies)
     modelled, sizes = Model(scenario).situations[number].curves[:links], probe_sizes(job.workload.bytes)
@@ -31,4 +33,4 @@ def probe(lab: Lab, scenario: Scenario, number: int, scaling: Scaling, packet_by
         iterations=0,
         stall_s=60 + job.workers + 100 * scaling.slow * max(curve.pair(sizes[-1]) for curve in modelled),
     )
-    return fit_curves(plan, lab.run(trial).jobs[0][0].timeline)
+    return fit_curves(plan, backend.run(trial).jobs[0][0].timeline)

@@ -10,8 +10,8 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from testbed import errors
+from testbed.backends.lock import machine_lock
 from testbed.errors import RunError
-from testbed.runner.lock import machine_lock
 from testbed.spec.training import ModelChoice, Profiled
 
 STEPS = 10

@@ -4,11 +4,11 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 
+from testbed.backends.trial import FlowReport, RankReport, Trial, TrialJob, TrialReport
 from testbed.model.predict import iteration_times_s
 from testbed.results.capture_format import Capture
 from testbed.results.format import Evidence, FlowRun, JobRun, PortLoad, Run
 from testbed.results.hosts_format import HostsEvidence
-from testbed.runner.trial import FlowReport, RankReport, Trial, TrialJob, TrialReport
 from testbed.spec.scaling import Scaling
 from testbed.spec.scenario import Scenario
 from testbed.spec.timeline import Timeline

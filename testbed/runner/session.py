@@ -5,6 +5,9 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from testbed.backends.emulation.features import WITHOUT_LINUX
+from testbed.backends.sandbox import Sandbox
+from testbed.backends.trial import Owner, Trial, TrialJob, TrialReport
 from testbed.errors import InputError, MachineError, RunError
 from testbed.model.predict import Model
 from testbed.queues import make_queue
@@ -16,12 +19,9 @@ from testbed.results.store import ResultFolder
 from testbed.runner import trust
 from testbed.runner.calibrate import calibrate
 from testbed.runner.capturing import run_captured
-from testbed.runner.features import WITHOUT_LINUX
-from testbed.runner.lab import Lab
 from testbed.runner.probing import jobs_to_probe, probe
 from testbed.runner.record import SaveTimelines, record
 from testbed.runner.scaling import Scaler
-from testbed.runner.trial import Owner, Trial, TrialJob, TrialReport
 from testbed.schedulers.hints import lane_marks
 from testbed.spec.curve import CostCurve
 from testbed.spec.scaling import Scaling
@@ -42,17 +42,17 @@ def require_linux() -> None:
 
 
 @contextmanager
-def calibrated_lab(scenario: Scenario, say: Say) -> Iterator[tuple[Lab, Calibration]]:
+def calibrated_lab(scenario: Scenario, say: Say) -> Iterator[tuple[Sandbox, Calibration]]:
     """Call it with the machine's lock."""
     say("Building the network and calibrating this machine.")
-    with Lab(say) as lab:
+    with Sandbox(say) as lab:
         lab.build(scenario)
         yield lab, calibrate(lab, scenario)
 
 
 class Session:
     def __init__(
-        self, scaler: Scaler, lab: Lab, calibration: Calibration, say: Say, captures: ResultFolder | None = None
+        self, scaler: Scaler, lab: Sandbox, calibration: Calibration, say: Say, captures: ResultFolder | None = None
     ) -> None:
         self._captures = captures
         self._scenario = scaler.scenario

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from testbed.backends.trial import Trial, TrialReport
 from testbed.queues import make_queue
 from testbed.results.format import Calibration, Evidence
 from testbed.runner.bursts import Bursts
 from testbed.runner.evidence import gather
 from testbed.runner.strain import Load
-from testbed.runner.trial import Trial, TrialReport
 from testbed.spec.packets import may_drop
 from testbed.spec.scenario import Scenario
 from testbed.spec.topology import Topology

@@ -14,6 +14,8 @@ from testbed.spec.training import Training
 from testbed.spec.workload import Workload
 
 PolicyRole = Literal["baseline", "control", "network", "application"]
+Clock = Literal["virtual", "real"]
+ClockChoice = Literal["auto", "virtual", "real"]
 
 
 class Choice(Record):
@@ -118,6 +120,10 @@ class RunSettings(Record):
     capture: bool = False
     target_loss: float | None = None
     target_accuracy: float | None = None
+    clock: ClockChoice = "auto"
+    """As it was asked for. The result says which clock ran."""
+    exact_repeats: bool = True
+    """False if nobody asked for `repeats`. The virtual clock then stops early for a policy whose runs agree."""
 
 
 class Scenario(Record):

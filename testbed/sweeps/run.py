@@ -89,7 +89,7 @@ def _measure_all(plan: Plan, dispatcher: Dispatcher | None, say: Say) -> None:
 
 def _measure_here(plan: Plan, say: Say) -> Generator[tuple[Point, str], None, None]:
     """Each point as it ends, with the time that is left."""
-    from testbed.runner.machine import describe_machine
+    from testbed.backends.machine import describe_machine
 
     if plan.ledger.is_new(describe_machine()):
         say("This machine is unlike the one that measured the earlier points, so its points will be judged apart.")

@@ -13,13 +13,13 @@ from scapy.utils import PcapReader
 
 import testbed
 from testbed import linux
+from testbed.backends.sandbox import Sandbox
+from testbed.backends.trial import Trial
 from testbed.capture import recorder
 from testbed.capture.analysis import Reading, analyze_file
 from testbed.capture.layer import Gloo
 from testbed.capture.stored import analyze_any_file, analyze_result, captured_traffic
 from testbed.report.sections.occupancy import occupancy
-from testbed.runner.lab import Lab
-from testbed.runner.trial import Trial
 from tests.capture.support import frame, totals, tshark_totals
 from tests.integration.test_sandbox import as_ordinary_user
 from tests.support import ROOT, run, write_workload
@@ -31,9 +31,9 @@ SIZES, THIN, SLOW, ITERATIONS = (2_400_000, 600_000), 2, 2, 4
 @pytest.fixture(scope="module")
 def result(tmp_path_factory):
     """The run without capture is made to look ten times as slow as it was."""
-    folder, real_run = tmp_path_factory.mktemp("capture"), Lab.run
+    folder, real_run = tmp_path_factory.mktemp("capture"), Sandbox.run
 
-    def run_stretched(lab: Lab, trial: Trial, *hearers):
+    def run_stretched(lab: Sandbox, trial: Trial, *hearers):
         report = real_run(lab, trial, *hearers)
         for rank in () if trial.capture or trial.unshaped else report.jobs[0]:
             rank.timeline.marks_s[:] = [10 * mark_s for mark_s in rank.timeline.marks_s]
@@ -41,7 +41,7 @@ def result(tmp_path_factory):
 
     options = {"workers": 3, "rate": "1gbit", "slow": SLOW, "thin": THIN, "iterations": ITERATIONS, "repeats": 1}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Lab, "run", run_stretched)
+        patch.setattr(Sandbox, "run", run_stretched)
         workload = write_workload(folder, SIZES)
         return testbed.compare(
             workload=workload, policies=["net-fair"], capture=True, out=folder / "out", **options

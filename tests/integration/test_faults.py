@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 import testbed
-from testbed.runner.lab import Lab
-from testbed.runner.lock import machine_lock
+from testbed.backends.lock import machine_lock
+from testbed.backends.sandbox import Sandbox
 from testbed.spec.scaling import Scaling
 from tests.support import COMMAND, layers_of, policy_of, scenario_of, trial_of, write_workload
 
@@ -122,7 +122,7 @@ def test_sigkill_leaves_nothing_but_the_result(tmp_path):
 @pytest.mark.slow
 def test_a_relay_that_dies_is_named_at_once(tmp_path):
     """With delay, the deadline for progress is a hundred iterations."""
-    with Lab() as lab:
+    with Sandbox() as lab:
         if not lab.probe()["netem"]:
             pytest.skip("a kernel with netem needs no relay")
     with comparing(tmp_path, "--delay", "1ms") as process:
@@ -139,7 +139,7 @@ def test_a_relay_that_dies_is_named_at_once(tmp_path):
 def test_a_rank_that_lives_but_makes_no_progress_is_named_at_the_deadline():
     scenario = scenario_of(layers_of([1000] * 2), workers=3)
     trial = trial_of(scenario, policy_of("stuckonrankone"), scaling=Scaling(thin=100), stall_s=3)
-    with machine_lock(print), Lab() as lab:
+    with machine_lock(print), Sandbox() as lab:
         lab.build(scenario)
         with pytest.raises(testbed.RunError, match=r"^rank 1 \(host h1\) hangs"):
             lab.run(trial)

@@ -6,12 +6,12 @@ import sys
 import pytest
 
 import testbed
+from testbed.backends.lock import machine_lock
+from testbed.backends.sandbox import Sandbox
+from testbed.backends.trial import TrialReport
 from testbed.results.format import Calibration
 from testbed.runner import trust
-from testbed.runner.lab import Lab
-from testbed.runner.lock import machine_lock
 from testbed.runner.strain import Load
-from testbed.runner.trial import TrialReport
 from testbed.spec.scaling import Scaling
 from tests.support import layers_of, run, scenario_of, trial_of, write_workload
 
@@ -59,7 +59,7 @@ def real():
     """One real trial, whose report the tests below spoil in one way each."""
     scenario = scenario_of(LAYERS, rate="500mbit", policies=["net-fair"])
     trial = trial_of(scenario, scenario.policies[0], scaling=Scaling(), stall_s=60)
-    with machine_lock(print), Lab() as lab:
+    with machine_lock(print), Sandbox() as lab:
         lab.build(scenario)
         return scenario, trial, lab.run(trial).model_dump_json()
 

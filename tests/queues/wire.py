@@ -13,11 +13,11 @@ import pytest
 from pyroute2 import IPRoute
 
 from testbed import linux
+from testbed.backends.lock import machine_lock
 from testbed.network import sandbox
 from testbed.queues.attachment import Attachment
 from testbed.queues.base import tos_of
 from testbed.queues.tree import Shaper
-from testbed.runner.lock import machine_lock
 from testbed.spec.addresses import HOST_ITSELF, address, job_byte
 from testbed.spec.scaling import Scaling
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import testbed
+from testbed.backends.trial import CpuUse, PortReport, TrialReport
 from testbed.cli.app import app
 from testbed.network.names import host_names
 from testbed.results.format import Calibration
@@ -16,7 +17,6 @@ from testbed.runner.foreign.environment import shared_environment
 from testbed.runner.foreign.order import Ending, Report, Traffic
 from testbed.runner.foreign.output import Output
 from testbed.runner.foreign.setting import load_setting
-from testbed.runner.trial import CpuUse, PortReport, TrialReport
 from testbed.spec.topology import Topology
 from testbed.spec.wire import WireReport
 from tests.support import ROOT, run

@@ -3,10 +3,10 @@
 import pytest
 
 import testbed
+from testbed.backends.hosts.survey import Survey, check_together
+from testbed.backends.machine import describe_machine
 from testbed.results.hosts_format import Host
 from testbed.runner.hosts.scenario import for_hosts
-from testbed.runner.hosts.survey import Survey, check_together
-from testbed.runner.machine import describe_machine
 
 
 def surveys(count=3, *, shaping=False, **last):

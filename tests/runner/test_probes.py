@@ -1,8 +1,8 @@
 import pytest
 
+from testbed.backends.emulation import probes
+from testbed.backends.emulation.features import FEATURES, SANDBOX
 from testbed.errors import MachineError
-from testbed.runner import probes
-from testbed.runner.features import FEATURES, SANDBOX
 
 
 def missing():

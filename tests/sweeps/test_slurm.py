@@ -3,9 +3,9 @@
 import pytest
 
 import testbed
+from testbed.backends.machine import processor_in
 from testbed.results.sweep_format import JobNote
 from testbed.results.sweep_store import JOB_NOTE
-from testbed.runner.machine import processor_in
 from testbed.sweeps.slurm import client, dispatch
 from tests.support import write_scenario
 

@@ -4,12 +4,12 @@ import itertools
 import math
 from collections.abc import Iterator
 
+from testbed.backends.trial import SATURATED
 from testbed.model.routes import Routes
 from testbed.queues import make_queue
 from testbed.results.exec_format import ExecEvidence
 from testbed.results.format import Calibration
 from testbed.runner import trust
-from testbed.runner.evidence import SATURATED
 from testbed.runner.foreign.order import Report, trial_of
 from testbed.spec.packets import all_states, may_drop
 from testbed.spec.scenario import Scenario

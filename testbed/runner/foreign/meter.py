@@ -4,10 +4,10 @@ import time
 from collections import deque
 from typing import NamedTuple
 
-from testbed.runner.cpu import CpuMeter
+from testbed.backends.cpu import CpuMeter
+from testbed.backends.emulation.links import Links
+from testbed.backends.trial import TrialReport
 from testbed.runner.foreign.order import Traffic
-from testbed.runner.links import Links
-from testbed.runner.trial import TrialReport
 from testbed.spec.topology import Topology
 
 _PEAK_WINDOWS = 2
@@ -37,7 +37,7 @@ class Meter:
 
     def sample(self) -> None:
         if self._cpu.sample():
-            self._links.sample()
+            self._links.ports.sample()
             self._end_window()
 
     def finish(self) -> tuple[Traffic, TrialReport]:
@@ -47,7 +47,7 @@ class Meter:
         report = TrialReport(
             jobs=[],
             flows=[],
-            ports=self._links.port_reports(),
+            ports=self._links.ports.reports(),
             wire=self._links.wire_report(),
             tcp=self._links.tcp_settings,
             cpu=cpu,

@@ -4,14 +4,17 @@ import os
 from dataclasses import asdict, dataclass
 from typing import Literal, Self
 
+from testbed.backends.emulation.client import network_of
+from testbed.backends.sandbox import Sandbox
+from testbed.backends.trial import Trial, TrialReport
 from testbed.runner.capturing import limit_bytes
-from testbed.runner.lab import Lab, needs
-from testbed.runner.trial import Trial, TrialReport
 from testbed.spec.base import Record
 from testbed.spec.packets import largest_packet_bytes
 from testbed.spec.scaling import Scaling
 from testbed.spec.scenario import Scenario
 
+SERVER = "testbed.runner.foreign.serve:main"
+"""What carries out an order in the sandbox."""
 GRACE_S = 5.0
 """Ranks that were told to end are killed after this long."""
 _ASSUMED_ITERATION_S = 1.0
@@ -48,14 +51,13 @@ class Order:
     window: list[int] | None = None
     """The rows and columns of the user's terminal. None if input comes from elsewhere."""
 
-    def send(self, lab: Lab, scenario: Scenario) -> None:
-        lab.send(
+    def send(self, sandbox: Sandbox, scenario: Scenario) -> None:
+        sandbox.send(
             "exec",
             order=asdict(self),
             caller=asdict(Caller.current()),
-            topology=scenario.topology.model_dump(mode="json"),
             trial=trial_of(scenario).model_dump(mode="json"),
-            needs=needs(scenario),
+            **network_of(scenario),
         )
 
 

@@ -11,10 +11,10 @@ from contextlib import suppress
 from typing import Literal
 
 from testbed import linux
+from testbed.backends.channel import Channel
 from testbed.errors import InputError, MachineError
 from testbed.network import sandbox
 from testbed.network.nodes import NamespaceNode
-from testbed.runner.channel import Channel
 from testbed.runner.foreign.order import GRACE_S, Caller, Ending, Order
 
 _TICK_MS = 25

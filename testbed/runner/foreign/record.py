@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
+from testbed.backends.machine import describe_machine
 from testbed.network.names import job_address
 from testbed.results.exec_format import ExecPort, ExecRank, ExecResult
 from testbed.results.format import Calibration
 from testbed.runner.foreign import judge
 from testbed.runner.foreign.order import Ending, Report, exit_status
 from testbed.runner.foreign.output import Output
-from testbed.runner.machine import describe_machine
 from testbed.spec.scenario import Scenario
 from testbed.spec.units import format_duration
 

@@ -6,17 +6,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 
+from testbed.backends.lock import machine_lock
+from testbed.backends.sandbox import Sandbox
 from testbed.errors import RunError
 from testbed.results.exec_format import ExecResult
 from testbed.results.store import ResultFolder
 from testbed.runner.capturing import limit_bytes, receiving
 from testbed.runner.foreign import judge, record, stand_in
 from testbed.runner.foreign.environment import check_command, rank_variables, shared_environment
-from testbed.runner.foreign.order import GRACE_S, Order, Report
+from testbed.runner.foreign.order import GRACE_S, SERVER, Order, Report
 from testbed.runner.foreign.output import Output
 from testbed.runner.foreign.setting import Setting
-from testbed.runner.lab import Lab
-from testbed.runner.lock import machine_lock
 from testbed.runner.session import Say, calibrated_lab
 from testbed.spec.units import format_size
 
@@ -47,8 +47,8 @@ def run_command(
         add_packets = cleanup.enter_context(receiving(folder, pcap)) if scenario.run.capture else lambda _: None
         cleanup.enter_context(machine_lock(say))
         began, started = time.monotonic(), datetime.now(UTC)
-        with calibrated_lab(scenario, say) as (lab, calibration):
-            change = stand_in.time_change(lab, scenario, calibration) if scenario.run.capture else None
+        with calibrated_lab(scenario, say) as (sandbox, calibration):
+            change = stand_in.time_change(sandbox, scenario, calibration) if scenario.run.capture else None
             result = record.unfinished(scenario, command, notes, calibration, folder.path, started)
         if doubt := judge.capacity_doubt(scenario, calibration):
             say(f"Timings will be untrusted: {doubt}.")
@@ -60,18 +60,18 @@ def run_command(
             folder.save(result)
             return result
 
-        with Lab() as lab:
-            order.send(lab, scenario)
-            lab.receive()  # the ranks have started
+        with Sandbox(main=SERVER) as sandbox:
+            order.send(sandbox, scenario)
+            sandbox.receive()  # the ranks have started
             try:
-                with _forwarding_signals(lab):
+                with _forwarding_signals(sandbox):
                     save(setup_s=time.monotonic() - began)
-                    while (message := lab.receive())["kind"] == "output":
+                    while (message := sandbox.receive())["kind"] == "output":
                         output.add(message["rank"], message["stream"], message["data"].encode("latin-1"))
                     output.flush()
                     while message["kind"] == "packets":
                         add_packets(message)
-                        message = lab.receive()
+                        message = sandbox.receive()
             except RunError as error:
                 save(status="failed", error=str(error))
                 raise
@@ -89,7 +89,7 @@ def run_command(
 
 
 @contextmanager
-def _forwarding_signals(lab: Lab) -> Iterator[None]:
+def _forwarding_signals(sandbox: Sandbox) -> Iterator[None]:
     """The first goes to the ranks, which may have a checkpoint to write. The second ends everything at once."""
     before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
     heard = [number for number, handler in before.items() if handler != signal.SIG_IGN]
@@ -98,7 +98,7 @@ def _forwarding_signals(lab: Lab) -> Iterator[None]:
         for each in (*heard, signal.SIGALRM):
             signal.signal(each, signal.default_int_handler)
         signal.alarm(round(2 * GRACE_S))  # in case this process is stuck on output that nobody reads
-        lab.send("signal", number=number)
+        sandbox.send("signal", number=number)
 
     for number in heard:
         signal.signal(number, forward)

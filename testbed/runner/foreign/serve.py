@@ -4,23 +4,30 @@ import os
 import signal
 import time
 
+from testbed.backends.channel import Channel, Message
+from testbed.backends.emulation.links import Links
+from testbed.backends.emulation.probes import require_features
+from testbed.backends.emulation.tap import tapped
+from testbed.backends.sandbox_main import entered
+from testbed.backends.trial import Trial
 from testbed.errors import MachineError
 from testbed.network import sandbox
 from testbed.network.build import build
 from testbed.network.names import host_names, install_resolver
-from testbed.runner.channel import Channel, Message
 from testbed.runner.foreign.meter import Meter
 from testbed.runner.foreign.order import Caller, Order, Report
 from testbed.runner.foreign.ranks import Ranks
 from testbed.runner.foreign.shell import converse
-from testbed.runner.links import Links
-from testbed.runner.probes import require_features
-from testbed.runner.tap import tapped
-from testbed.runner.trial import Trial
 from testbed.spec.topology import Topology
 
 
-def serve(channel: Channel, request: Message, launched_as: int) -> None:
+def main() -> None:
+    launched_as = os.geteuid()
+    with entered() as channel:
+        _serve(channel, channel.receive(), launched_as)
+
+
+def _serve(channel: Channel, request: Message, launched_as: int) -> None:
     order, caller = Order(**request["order"]), Caller(**request["caller"])
     topology = Topology.model_validate(request["topology"])
     through_sudo = launched_as != caller.user
@@ -41,7 +48,7 @@ def serve(channel: Channel, request: Message, launched_as: int) -> None:
 
     trial = Trial.model_validate(request["trial"])
     with Links(network, topology, trial, jobs=1) as links:
-        links.settle()
+        links.ports.settle()
         links.begin(time.monotonic())
         if order.mode != "command":
             channel.send("started", root=through_sudo)

@@ -8,8 +8,8 @@ import traceback
 from contextlib import suppress
 from typing import NoReturn
 
+from testbed.backends.channel import Channel
 from testbed.network.build import Network
-from testbed.runner.channel import Channel
 from testbed.runner.foreign import mininet_cli, on
 from testbed.runner.foreign.order import Order
 from testbed.spec.topology import Topology

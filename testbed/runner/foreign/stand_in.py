@@ -1,10 +1,10 @@
 """What capturing does to an all-reduce on the command's links. The command itself may not be run twice."""
 
+from testbed.backends.base import Backend
+from testbed.backends.trial import TrialJob
 from testbed.results.format import Calibration
 from testbed.runner.capturing import with_and_without
 from testbed.runner.foreign.order import trial_of
-from testbed.runner.lab import Lab
-from testbed.runner.trial import TrialJob
 from testbed.schedulers.base import Situation
 from testbed.schedulers.serial import Serial
 from testbed.spec.scenario import Choice, Scenario
@@ -13,7 +13,7 @@ from testbed.spec.workload import Layer
 _ITERATIONS, _ITERATION_S, _MOST_BYTES = 7, 0.15, 2**26
 
 
-def time_change(lab: Lab, scenario: Scenario, calibration: Calibration) -> float:
+def time_change(backend: Backend, scenario: Scenario, calibration: Calibration) -> float:
     """With no compute between the all-reduces, nothing hides a delay of the packets."""
     job = scenario.jobs[0]
     link_bytes_per_s = min(link.goodput_bytes_per_s for link in scenario.topology.links)
@@ -32,4 +32,4 @@ def time_change(lab: Lab, scenario: Scenario, calibration: Calibration) -> float
         "iterations": _ITERATIONS,
         "stall_s": 60 + len(job.hosts),
     }
-    return with_and_without(lab, trial_of(scenario).model_copy(update=fields), lambda _: None, steady=True)[1]
+    return with_and_without(backend, trial_of(scenario).model_copy(update=fields), lambda _: None, steady=True)[1]

@@ -7,13 +7,13 @@ import tty
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from testbed.backends.lock import machine_lock
+from testbed.backends.sandbox import Sandbox
 from testbed.network.names import host_names
 from testbed.runner.foreign.environment import rank_variables, shared_environment
-from testbed.runner.foreign.order import Mode, Order, exit_status
+from testbed.runner.foreign.order import SERVER, Mode, Order, exit_status
 from testbed.runner.foreign.output import write_all
 from testbed.runner.foreign.setting import Setting
-from testbed.runner.lab import Lab
-from testbed.runner.lock import machine_lock
 from testbed.runner.session import Say
 
 _INPUT_BYTES = 4096
@@ -28,12 +28,12 @@ def interact(setting: Setting, mode: Mode, say: Say) -> int:
     order = Order(mode=mode, environment=environment, variables=variables, rail=job.rail, window=_window())
     for note in (*setting.notes, *notes):
         say(note)
-    with machine_lock(say), Lab(say) as lab:
-        order.send(lab, scenario)
-        say(_greeting(setting, mode, root=lab.receive()["root"]))
-        lab.send("begin")
+    with machine_lock(say), Sandbox(say, SERVER) as sandbox:
+        order.send(sandbox, scenario)
+        say(_greeting(setting, mode, root=sandbox.receive()["root"]))
+        sandbox.send("begin")
         with _raw_terminal():
-            return exit_status(_pass_both_ways(lab, order.window))
+            return exit_status(_pass_both_ways(sandbox, order.window))
 
 
 def _greeting(setting: Setting, mode: Mode, *, root: bool) -> str:
@@ -47,17 +47,17 @@ def _greeting(setting: Setting, mode: Mode, *, root: bool) -> str:
     )
 
 
-def _pass_both_ways(lab: Lab, window: list[int] | None) -> int:
+def _pass_both_ways(sandbox: Sandbox, window: list[int] | None) -> int:
     # One piece of input is under way at a time, so this process never blocks while output waits for it.
     wants_input = False
     while True:
-        ready = select.select([lab.fileno(), *([0] if wants_input else [])], [], [], _RESIZE_S)[0]
+        ready = select.select([sandbox.fileno(), *([0] if wants_input else [])], [], [], _RESIZE_S)[0]
         if window and (resized := _window()) and resized != window:
-            lab.send("resize", window=(window := resized))
+            sandbox.send("resize", window=(window := resized))
         if 0 in ready:
-            lab.send("input", data=os.read(0, _INPUT_BYTES).decode("latin-1"))
+            sandbox.send("input", data=os.read(0, _INPUT_BYTES).decode("latin-1"))
             wants_input = False
-        for message in lab.read() if lab.fileno() in ready else ():
+        for message in sandbox.read() if sandbox.fileno() in ready else ():
             if message["kind"] == "output":
                 write_all(message["stream"], message["data"].encode("latin-1"))
             elif message["kind"] == "ready":

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
+from testbed.backends.hosts.survey import Survey, share_a_host
+from testbed.backends.trial import Trial, TrialReport
 from testbed.queues import make_queue
 from testbed.results.format import Calibration, Evidence
 from testbed.results.hosts_format import HostsEvidence
 from testbed.runner import trust
 from testbed.runner.evidence import gather
-from testbed.runner.hosts.survey import Survey, share_a_host
 from testbed.runner.probing import jobs_to_probe
 from testbed.runner.strain import Load
-from testbed.runner.trial import Trial, TrialReport
 from testbed.runner.trust import Doubt
 from testbed.schedulers import links_to_probe
 from testbed.spec.scenario import Policy, Scenario

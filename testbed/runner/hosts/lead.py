@@ -1,68 +1,23 @@
 """What rank 0 does besides its own part: it plans, gives the orders, checks and stores."""
 
 import time
-from collections.abc import Sequence
 from datetime import UTC, datetime
 
+from testbed.backends.hosts.backend import Cluster
+from testbed.backends.trial import Trial, TrialReport
 from testbed.results.format import Calibration, Result
 from testbed.results.hosts_format import HostsEvidence, RealHosts
 from testbed.results.predicted import predict
 from testbed.results.store import ResultFolder
 from testbed.runner.calibrate import calibrate
 from testbed.runner.comparison import run_and_store
-from testbed.runner.evidence import SATURATED
 from testbed.runner.hosts.judge import Judge
-from testbed.runner.hosts.meeting import Meeting
-from testbed.runner.hosts.station import Order, Station
-from testbed.runner.hosts.survey import Survey
-from testbed.runner.lab import Lab
 from testbed.runner.scaling import IDEAL_MACHINE, Scaler
 from testbed.runner.session import Say, Session
-from testbed.runner.trial import CpuUse, Trial, TrialReport
 from testbed.runner.trust import Doubt
 from testbed.spec.scaling import Scaling
 from testbed.spec.scenario import Policy, Scenario
 from testbed.spec.units import format_duration
-
-_PATIENCE = 3
-"""A real network is less predictable than an emulated one, so a hang takes this many times as long to call."""
-
-
-class Cluster(Lab):
-    """Runs trials as the sandbox does."""
-
-    def __init__(self, scenario: Scenario, surveys: Sequence[Survey], meeting: Meeting, station: Station) -> None:
-        self.surveys = surveys
-        self._meeting = meeting
-        self._station = station
-        self._ports = [scenario.topology.ports_of(host)[0] for host in scenario.jobs[0].hosts]
-
-    def run(self, trial: Trial, on_packets: object = None) -> TrialReport:
-        shaping = self.surveys[0].shaping and not trial.unshaped
-        # The owner holds this process's environment, which is nobody else's business.
-        trial = trial.model_copy(update={"owner": None, "stall_s": _PATIENCE * trial.stall_s})
-        order = Order(trial=trial, rates_bps=tuple(port.link.rate_bps for port in self._ports if shaping))
-        with self._meeting.sharing_errors():
-            self._meeting.broadcast(order.model_dump(mode="json"))
-            parts = self._station.run(order)
-        busiest = max((part.cpu for part in parts), key=_strain)
-        return TrialReport(
-            jobs=[[part.rank for part in parts]],
-            flows=[],
-            ports={port.name: part.port for port, part in zip(self._ports, parts, strict=True) if part.port},
-            wire=None,
-            tcp={port.node: dict(each.tcp) for port, each in zip(self._ports, self.surveys, strict=True)},
-            cpu=busiest.model_copy(update={"steal": max(part.cpu.steal for part in parts)}),
-            timed_s=max(part.timed_s for part in parts),
-            changes_late_s=0.0,
-            on_real_hosts=True,
-        )
-
-
-def _strain(cpu: CpuUse) -> tuple[float, float]:
-    """Saturation is what is judged, and the host that has most of it need not be the busiest on average."""
-    windows = max(1, len(cpu.busy))
-    return sum(share > SATURATED for share in cpu.busy) / windows, sum(cpu.busy) / windows
 
 
 class _Session(Session):

@@ -1,18 +1,18 @@
 """The process that torchrun starts on each host."""
 
 import os
-import resource
 import signal
 import socket
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from testbed import linux
+from testbed.backends.fork_server import ForkServer
 from testbed.errors import InputError
 from testbed.queues.deploy.claim import Claim
 from testbed.queues.deploy.interface import find
 from testbed.results.format import Result
-from testbed.runner.nursery import Nursery
 from testbed.runner.session import Say
 from testbed.spec.scenario import Scenario
 
@@ -32,47 +32,47 @@ def take_part(
 ) -> Result | None:
     """Only rank 0 reads the scenario, and only it has a result."""
     rank, size = _place()
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # each lane needs a socket for each peer
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 2**16), most))
+    linux.allow_many_files()
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")  # before torch is loaded
-    from testbed.runner.hosts.lead import Cluster, lead
-    from testbed.runner.hosts.meeting import Meeting
+    from testbed.backends.hosts.agent import HostAgent, Order
+    from testbed.backends.hosts.backend import Cluster
+    from testbed.backends.hosts.rendezvous import Rendezvous
+    from testbed.backends.hosts.survey import Survey, check_together, survey
+    from testbed.runner.hosts.lead import lead
     from testbed.runner.hosts.scenario import for_hosts
-    from testbed.runner.hosts.station import Order, Station
-    from testbed.runner.hosts.survey import Survey, check_together, survey
 
     with _deaf():  # torchrun signals the whole group, and it is for this process to end the rank
-        nursery = Nursery(close=())
-    meeting, result = Meeting(rank, size, socket.gethostname()), None
-    with meeting.held(), ExitStack() as cleanup:
+        fork_server = ForkServer(close=())
+    rendezvous, result = Rendezvous(rank, size, socket.gethostname()), None
+    with rendezvous.held(), ExitStack() as cleanup:
         if not (interface := interface or os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]):
             raise InputError("name the interface that leads to the other hosts, with --interface")
         found = find(interface)
         own = survey(found, shaping=shape)
-        nursery.wait_until_ready()
-        surveys = [Survey.model_validate(each) for each in meeting.gather(own.model_dump(mode="json"))]
+        fork_server.wait_until_ready()
+        surveys = [Survey.model_validate(each) for each in rendezvous.gather(own.model_dump(mode="json"))]
         if rank == 0:
             check_together(surveys)
-        meeting.barrier()
+        rendezvous.barrier()
         claim = cleanup.enter_context(Claim(found, force=force)) if shape else None
         if claim:
             if claim.is_shaped:
                 raise InputError(f"{interface} has an earlier queue of the testbed's: run `{claim.undo_command}`")
             claim.check()
-        meeting.barrier()
+        rendezvous.barrier()
         if rank == 0:
             introduce(scenario := for_hosts(name, options, surveys, say))
-        meeting.barrier()  # no host is changed unless all can be
+        rendezvous.barrier()  # no host is changed unless all can be
         if claim:
             cleanup.callback(_give_back, claim)
             claim.take()
-        station = Station(meeting, nursery, own.host.address, claim)
+        agent = HostAgent(rendezvous, fork_server, own.host.address, claim)
         if rank == 0:
-            result = lead(scenario, Cluster(scenario, surveys, meeting, station), out, say)
-            meeting.broadcast(None)
+            result = lead(scenario, Cluster(scenario, surveys, rendezvous, agent), out, say)
+            rendezvous.broadcast(None)
         else:
-            while order := meeting.broadcast():
-                station.run(Order.model_validate(order))
+            while order := rendezvous.broadcast():
+                agent.run(Order.model_validate(order))
     return result
 
 

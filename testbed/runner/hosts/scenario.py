@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from testbed.backends.hosts.survey import Survey
 from testbed.errors import InputError
 from testbed.queues import make_queue
 from testbed.queues.jobs import ByJob
 from testbed.resolve import resolve
-from testbed.runner.hosts.survey import Survey
 from testbed.runner.profiling import profile_model
 from testbed.runner.session import Say
 from testbed.spec.scenario import Policy, Scenario, Tcp

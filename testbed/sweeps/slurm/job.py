@@ -5,15 +5,15 @@ import signal
 from functools import partial
 from pathlib import Path
 
+from testbed.backends.sandbox import Sandbox
 from testbed.errors import MachineError, TestbedError
 from testbed.results.sweep_format import JobNote
 from testbed.results.sweep_store import JOB_NOTE
-from testbed.runner.lab import Lab
 from testbed.spec.scenario import Scenario
 from testbed.sweeps import measure
 
 
-class _LabWithoutSudo(Lab):
+class _LabWithoutSudo(Sandbox):
     def _launch(self, prefix: list[str]) -> str | None:
         if refusal := super()._launch(prefix):
             raise MachineError(f"it refuses user namespaces ({refusal}), and a job never uses sudo")

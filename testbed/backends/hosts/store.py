@@ -6,7 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from testbed.runner.member import MeetingPlace
+from testbed.backends.member import MeetingPlace
 
 StoreError = dist.DistError
 

@@ -10,13 +10,13 @@ from contextlib import closing
 from pyroute2 import IPRoute
 
 from testbed import linux
+from testbed.backends.emulation.features import FEATURES
 from testbed.errors import MachineError
 from testbed.network.wire.open import has_netem
 from testbed.queues import support
 from testbed.queues.htb import open_htb
 from testbed.queues.sniffer import Sniffer
 from testbed.queues.tree import Flow, Leaf, Shaper
-from testbed.runner.features import FEATURES
 
 _SHAPER = Shaper(rate_bps=1e9, buffer_bytes=2**20)
 

@@ -13,8 +13,9 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from testbed import errors
+from testbed.backends.failures import public_type
+from testbed.backends.hosts import store
 from testbed.errors import RunError, TestbedError
-from testbed.runner.hosts import store
 
 SILENCE_S = 60.0
 _BEAT_S = 0.5
@@ -26,7 +27,7 @@ class _ElsewhereError(Exception):
     """Another host has failed."""
 
 
-class Meeting:
+class Rendezvous:
     """Every host must make the same calls in the same order."""
 
     def __init__(self, rank: int, size: int, name: str) -> None:
@@ -64,7 +65,7 @@ class Meeting:
 
     @contextmanager
     def sharing_errors(self) -> Iterator[None]:
-        """For a caller that must have the whole story before the meeting ends."""
+        """For a caller that must have the whole story before the rendezvous ends."""
         try:
             yield
         except (TestbedError, _ElsewhereError, store.StoreError) as error:
@@ -134,7 +135,7 @@ class Meeting:
 
     def _confess(self, error: TestbedError) -> None:
         with suppress(store.StoreError):
-            self._store.append("failed", json.dumps([type(error).__name__, self.label, str(error)]) + "\n")
+            self._store.append("failed", json.dumps([public_type(error), self.label, str(error)]) + "\n")
 
     def _beat(self) -> None:
         """Each host listens to the next."""

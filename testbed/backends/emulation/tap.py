@@ -4,11 +4,11 @@ import base64
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from testbed.backends.channel import Channel
+from testbed.backends.trial import Trial
 from testbed.capture.recorder import Recorder
 from testbed.network.build import Network
 from testbed.results.capture_format import Capture
-from testbed.runner.channel import Channel
-from testbed.runner.trial import Trial
 from testbed.spec.topology import Topology
 
 

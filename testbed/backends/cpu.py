@@ -6,9 +6,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from testbed.runner.trial import CpuUse
-
-WINDOW_S = 0.1
+from testbed.backends.trial import WINDOW_S, CpuUse
 
 
 class _Sample(NamedTuple):
@@ -20,25 +18,26 @@ class _Sample(NamedTuple):
 class CpuMeter:
     """Counts idle time, which the kernel measures exactly. Busy time is only sampled at its ticks."""
 
-    def __init__(self) -> None:
+    def __init__(self, window_s: float = WINDOW_S) -> None:
+        self._window_s = window_s
         self._cores = {f"cpu{core}" for core in os.sched_getaffinity(0)}
         self._samples = [self._read()]
 
     def sample(self) -> bool:
         """True if a window has ended."""
-        if due := time.monotonic() - self._samples[-1].at >= WINDOW_S:
+        if due := time.monotonic() - self._samples[-1].at >= self._window_s:
             self._samples.append(self._read())
         return due
 
     def finish(self) -> CpuUse:
         samples, last = self._samples, self._read()
-        if last.at - samples[-1].at >= WINDOW_S / 2:  # in less, the counters' steps of 10 ms dominate
+        if last.at - samples[-1].at >= self._window_s / 2:  # in less, the counters' steps of 10 ms dominate
             samples.append(last)
         busy = [
             max(0.0, 1 - (after.idle_s - before.idle_s) / (after.at - before.at))
             for before, after in itertools.pairwise(samples)
         ]
-        steal = (last.steal_s - samples[0].steal_s) / max(last.at - samples[0].at, WINDOW_S)
+        steal = (last.steal_s - samples[0].steal_s) / max(last.at - samples[0].at, self._window_s)
         return CpuUse(cores=len(self._cores), busy=[round(share, 3) for share in busy], steal=steal)
 
     def _read(self) -> _Sample:

@@ -12,15 +12,15 @@ from typing import Any
 import torch.distributed as dist
 
 from testbed import linux
+from testbed.backends.hosts.store import connect
+from testbed.backends.member import Member
+from testbed.backends.trial import RankReport
 from testbed.executors.buffers import Buffers
 from testbed.executors.lanes import Lanes, connections
 from testbed.executors.messages import Messages
 from testbed.executors.parallel import ParallelBuffers, ParallelLanes
 from testbed.executors.replay import Replay
 from testbed.queues.base import tos_of
-from testbed.runner.hosts.store import connect
-from testbed.runner.member import Member
-from testbed.runner.trial import RankReport
 from testbed.schedulers.parallel.plan import is_parallel
 from testbed.schedulers.parallel.program import rank_program
 from testbed.schedulers.program import Step

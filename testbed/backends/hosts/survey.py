@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from testbed.backends.machine import describe_machine, free_memory_bytes
 from testbed.errors import InputError
 from testbed.queues.deploy import snapshot
 from testbed.queues.deploy.interface import Interface, namespace_id
 from testbed.results.hosts_format import Host
-from testbed.runner.machine import describe_machine, free_memory_bytes
 from testbed.spec.base import Record
 
 _SYSCTLS = (

@@ -5,6 +5,8 @@ import time
 from contextlib import ExitStack
 from typing import Self
 
+from testbed.backends.ports import Ports
+from testbed.backends.trial import Trial
 from testbed.errors import RunError
 from testbed.network.build import Network
 from testbed.network.tcp import HostTcp
@@ -12,8 +14,7 @@ from testbed.network.wire.open import Wire, open_wire
 from testbed.queues import make_queue
 from testbed.queues.attachment import Attachment, attached
 from testbed.queues.fifo import Fifo
-from testbed.queues.tree import Counters, Shaper
-from testbed.runner.trial import PortReport, Trial
+from testbed.queues.tree import Shaper
 from testbed.spec.packets import all_states
 from testbed.spec.topology import Link, Port, Topology
 from testbed.spec.wire import Impairment, WireReport
@@ -34,8 +35,7 @@ class Links:
         self._tcp = HostTcp(network, topology, trial.tcp, trial.scaling, trial.largest_packet_bytes)
         self._queues = {port.name: self._attachment(port) for port in topology.ports}
         self._wire: Wire | None = None
-        self._settled: dict[str, Counters] = {}
-        self._backlogs: dict[str, list[int]] = {name: [] for name in self._queues}
+        self.ports = Ports(self._queues)
         self._stopping = threading.Event()
         self._changer: threading.Thread | None = None
         self._failure: Exception | None = None
@@ -53,19 +53,12 @@ class Links:
                 opened = open_wire(wire.namespace, hops, seed=self._trial.seed, largest_bytes=largest)
                 self._wire = cleanup.enter_context(opened)
                 self._impair(self._topology)
-            cleanup.callback(self.stop_changing)
+            cleanup.callback(self._end_changer)
             self._cleanup = cleanup.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
-
-    def settle(self) -> None:
-        """Wait until the queues have ranked the flows that they have seen, and count from there."""
-        while not all(queue.settled for queue in self._queues.values()):
-            time.sleep(0.005)
-        self._settled = {name: queue.count() for name, queue in self._queues.items()}
-        self.forget_lateness()
 
     def forget_lateness(self) -> None:
         if self._wire:
@@ -73,23 +66,20 @@ class Links:
 
     def begin(self, at: float) -> None:
         """The timed iterations begin at this time of the monotonic clock."""
+        self.forget_lateness()
         for queue in self._queues.values():
             queue.begin(at)
         if self._topology.schedule and not self._trial.unshaped:
             self._changer = threading.Thread(target=self._follow_schedule, args=(at,), daemon=True)
             self._changer.start()
 
-    def sample(self) -> None:
-        for name, queue in self._queues.items():
-            self._backlogs[name].append(queue.backlog_bytes())
-
     def sent_bytes(self, port: str) -> int:
         return self._queues[port].count().sent_bytes
 
     def stop_changing(self) -> None:
-        self._stopping.set()
-        if self._changer:
-            self._changer.join()
+        self._end_changer()
+        if self._failure:
+            raise RunError(f"a scheduled change of the links failed: {self._failure}")
 
     def check_wire(self) -> None:
         if self._wire:
@@ -98,21 +88,10 @@ class Links:
     def wire_report(self) -> WireReport | None:
         return self._wire.report() if self._wire else None
 
-    def port_reports(self) -> dict[str, PortReport]:
-        if self._failure:
-            raise RunError(f"a scheduled change of the links failed: {self._failure}")
-        reports = {}
-        for name, queue in self._queues.items():
-            final, backlogs = queue.read(), self._backlogs[name] or [0]
-            reports[name] = PortReport(
-                settled=self._settled[name],
-                final=final,
-                as_asked=queue.matches(final),
-                watcher_failure=queue.failure,
-                peak_backlog_bytes=max(backlogs),
-                mean_backlog_bytes=sum(backlogs) / len(backlogs),
-            )
-        return reports
+    def _end_changer(self) -> None:
+        self._stopping.set()
+        if self._changer:
+            self._changer.join()
 
     def _attachment(self, port: Port) -> Attachment:
         trial, queue = self._trial, make_queue(self._trial.queue)

@@ -20,6 +20,10 @@ class Channel:
     def fileno(self) -> int:
         return self._reading
 
+    @property
+    def descriptors(self) -> tuple[int, int]:
+        return self._reading, self._writing
+
     def send(self, kind: str, **fields: object) -> None:
         """Raises OSError if the other end has gone."""
         data = memoryview(json.dumps({"kind": kind, **fields}).encode() + b"\n")

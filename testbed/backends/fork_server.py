@@ -14,12 +14,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from testbed import linux
-from testbed.errors import InputError, RunError
-from testbed.runner.channel import Channel
-from testbed.runner.member import Member
+from testbed.backends.channel import Channel
+from testbed.backends.failures import ForkServerError
+from testbed.backends.member import Member
+from testbed.errors import InputError
 
 
-class Nursery:
+class ForkServer:
     """Make it before Mininet is imported or a thread is started: the ranks inherit neither."""
 
     def __init__(self, *, close: Sequence[int]) -> None:
@@ -33,10 +34,18 @@ class Nursery:
     def wait_until_ready(self) -> None:
         self._ask({"kind": "ping"})
 
-    def spawn(self, main: str, folder: Path, number: int, arguments: dict[str, object], descriptor: int) -> int:
+    def spawn(
+        self,
+        main: str,
+        folder: Path,
+        number: int,
+        arguments: dict[str, object],
+        descriptor: int,
+        heartbeat_s: float,
+    ) -> int:
         """Start a "rank", a "trainer" or a "flow" that talks on this descriptor, and return its process id."""
         request = {"kind": "spawn", "main": main, "folder": str(folder), "number": number, "arguments": arguments}
-        return self._ask(request, [descriptor])
+        return self._ask({**request, "heartbeat_s": heartbeat_s}, [descriptor])
 
     def end(self, pid: int) -> int:
         """Kill a rank if it still runs, and return its exit code."""
@@ -47,15 +56,15 @@ class Nursery:
             socket.send_fds(self._socket, [json.dumps(request).encode()], descriptors)
             return int(self._socket.recv(64))
         except (OSError, ValueError) as error:
-            raise RunError("the process that starts the ranks has died") from error
+            raise ForkServerError("the process that starts the ranks has died") from error
 
 
 def _serve(requests: socket.socket) -> NoReturn:
     try:
-        linux.name_process("testbed-nursery")
+        linux.name_process("testbed-forker")
         linux.keep_one_heap()
         os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
-        from testbed.runner import flow, rank, trial
+        from testbed.backends import flow, rank, trial
         from testbed.spec.timeline import Timeline
 
         for record in (trial.Trial, trial.RankReport, Timeline):
@@ -88,7 +97,7 @@ def _trainer() -> Any:
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     import torch
 
-    from testbed.runner import trainer
+    from testbed.backends import trainer
 
     for module in ("testbed.training.models.cnn", *(() if torch.cuda.is_available() else ("torch._dynamo",))):
         importlib.import_module(module)  # every optimizer imports the second
@@ -99,7 +108,7 @@ def _trainer() -> Any:
 def _be_member(run: Any, request: dict[str, Any], channel: Channel) -> NoReturn:
     try:
         member = Member(Path(request["folder"]), request["number"], channel)
-        member.start_heartbeat()
+        member.start_heartbeat(request["heartbeat_s"])
         run(member, **request["arguments"])
     except Exception as error:  # noqa: BLE001 - the watchdog reports it
         with suppress(OSError):

@@ -15,6 +15,9 @@ from testbed.spec.training import Training
 from testbed.spec.wire import WireReport
 
 CAPTURE_LIMIT_BYTES = 128_000_000
+WINDOW_S = 0.1
+SATURATED = 0.9
+"""A window in which the cores were busier than this counts as saturated."""
 
 
 class TrialJob(Record):
@@ -61,6 +64,10 @@ class Trial(Record):
     """The same for all policies of one repeat."""
     stall_s: float
     """The deadline: this much real time without progress on any rank is a hang."""
+    window_s: float = WINDOW_S
+    """How often the CPU and the queues are sampled. Heartbeats follow it, as every wake-up of a guest costs time."""
+    work_s: float = 60.0
+    """Roughly how long the machine will take over it."""
     capture: bool = False
     capture_limit_bytes: int = CAPTURE_LIMIT_BYTES
     unshaped: bool = False
@@ -129,6 +136,8 @@ class TrialReport(Record):
     cpu: CpuUse
     timed_s: float
     """Real time, from the moment that `settled` was counted until `final` was."""
+    paused_s: float = 0.0
+    """How long the whole run stood still while iterations were timed, as on a machine that was suspended."""
     changes_late_s: float
     """The latest, in real time, that a change of the links was complete."""
     capture: Capture | None = None

@@ -1,7 +1,7 @@
-"""The caller's side of the sandbox. Its own process stays outside, and never imports torch or Mininet."""
+"""The real clock's backend: the emulation server in namespaces of the machine's own kernel."""
 
-import json
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -10,23 +10,24 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Self
 
-from testbed import errors
+from testbed.backends.base import Backend
+from testbed.backends.channel import Channel, Message
+from testbed.backends.emulation.client import Client, error_in, python_calling
+from testbed.backends.emulation.features import FEATURES, SANDBOX
 from testbed.errors import MachineError, RunError
-from testbed.queues import QUEUES
-from testbed.runner.channel import Channel, Message
-from testbed.runner.features import FEATURES, SANDBOX
-from testbed.runner.trial import Trial, TrialReport
-from testbed.spec.scenario import Scenario
-
-# A fresh interpreter, because a process with threads cannot enter a user namespace.
-_BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from testbed.runner.inside import main; main()"
 
 
-class Lab:
+class Sandbox(Client, Backend):
     """Leaving it, or the death of this process, ends everything in the sandbox."""
 
-    def __init__(self, say: Callable[[str], None] = lambda _: None) -> None:
+    kernel = platform.release()
+
+    def __init__(
+        self, say: Callable[[str], None] = lambda _: None, main: str = "testbed.backends.sandbox_main:main"
+    ) -> None:
+        """`main` is the function that enters the sandbox and answers requests there."""
         self._say = say
+        self._main = main
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
@@ -45,22 +46,6 @@ class Lab:
 
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
-
-    def probe(self) -> dict[str, str | None]:
-        return dict(self._ask("probe")["failures"])
-
-    def build(self, scenario: Scenario) -> None:
-        """Refuses a scenario whose policies need what this kernel lacks."""
-        jobs = len(scenario.jobs) + len(scenario.background)
-        self._ask("build", topology=scenario.topology.model_dump(mode="json"), jobs=jobs, needs=needs(scenario))
-
-    def run(self, trial: Trial, on_packets: Callable[[Message], None] = lambda _: None) -> TrialReport:
-        """`on_packets` hears the pieces of a capture."""
-        answer = self._ask("run", trial=trial.model_dump(mode="json"))
-        while answer["kind"] == "packets":
-            on_packets(answer)
-            answer = self.receive()
-        return TrialReport.model_validate(answer["report"])
 
     def fileno(self) -> int:
         return self._channel.fileno()
@@ -81,10 +66,10 @@ class Lab:
     def _launch(self, prefix: list[str]) -> str | None:
         """Returns the reason if there is no sandbox."""
         self._log = self._cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        # Under sudo, new bytecode files would belong to root.
-        python = [sys.executable, "-P", *(["-B"] if prefix else [])]
+        # A fresh interpreter, because a process with threads cannot enter a user namespace. Under sudo, new
+        # bytecode files would belong to root.
         process = subprocess.Popen(
-            [*prefix, *python, "-c", _BOOT, json.dumps([os.path.abspath(entry) for entry in sys.path])],  # noqa: PTH100
+            [*prefix, *python_calling(self._main, options=("-B",) if prefix else ())],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -100,10 +85,6 @@ class Lab:
         except EOFError:
             return self._last_words()
 
-    def _ask(self, kind: str, **fields: object) -> Message:
-        self.send(kind, **fields)
-        return self.receive()
-
     @contextmanager
     def _listening(self) -> Iterator[None]:
         try:
@@ -113,20 +94,10 @@ class Lab:
 
     def _checked(self, answer: Message) -> Message:
         if answer["kind"] == "error":
-            cause = f": {self._last_words()}" if "has died" in answer["text"] else ""
-            raise getattr(errors, answer["type"])(answer["text"] + cause)
+            raise error_in(answer, self._last_words() if answer["see_log"] else "")
         return answer
 
     def _last_words(self) -> str:
         self._log.seek(0)
         lines = self._log.read().decode(errors="replace").strip().splitlines()
         return "\n".join(lines[-12:]) or "it was killed, perhaps for lack of memory"
-
-
-def needs(scenario: Scenario) -> dict[str, str]:
-    """The optional kernel features that its policies need, each with what to say if it is missing."""
-    return {
-        queue.needs: f"{policy.name} needs it. The nearest policy that runs here is {queue.nearest}."
-        for policy in scenario.policies
-        if (queue := QUEUES[policy.queue.name]).needs
-    }

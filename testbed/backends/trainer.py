@@ -12,12 +12,12 @@ import torch.distributed as dist
 from torch import nn
 
 from testbed import linux
+from testbed.backends import rank as ranks
+from testbed.backends.hosts.store import get, put
+from testbed.backends.member import Member
+from testbed.backends.trial import Owner, TrainingReport
 from testbed.errors import InputError
 from testbed.executors.lanes import Lanes
-from testbed.runner import rank as ranks
-from testbed.runner.hosts.store import get, put
-from testbed.runner.member import Member
-from testbed.runner.trial import Owner, TrainingReport
 from testbed.spec.timeline import Timeline
 from testbed.training import stock
 from testbed.training.checkpoint import Checkpoints

@@ -6,8 +6,8 @@ import time
 from contextlib import suppress
 
 from testbed import linux
-from testbed.runner.member import Member
-from testbed.runner.trial import FlowReport
+from testbed.backends.member import Member
+from testbed.backends.trial import FlowReport
 
 _SO_MAX_PACING_RATE = 47
 _CHUNK_BYTES = 2**18

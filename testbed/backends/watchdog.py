@@ -1,24 +1,27 @@
-"""Start a trial's ranks, step them through it together, and name the one that dies or hangs."""
+"""Start a trial's members, listen to them, and name the one that dies or hangs."""
 
 import os
 import select
 import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Self
 
+from testbed.backends.channel import Channel
+from testbed.backends.failures import MemberError, StallError
+from testbed.backends.fork_server import ForkServer
+from testbed.backends.member import Stage
 from testbed.errors import RunError
-from testbed.runner.channel import Channel
-from testbed.runner.cpu import WINDOW_S
-from testbed.runner.nursery import Nursery
-from testbed.spec.wire import WireReport
 
-SILENCE_S = 5.0
+_HEARTBEAT_WINDOWS = 5
+_SILENT_WINDOWS = 50
 """A rank that sends no heartbeat for this long is frozen."""
+_PAUSE_WINDOWS = 20
+"""If the watchdog itself did not run for this long, everything was paused, and no rank is to blame."""
 _GRACE_S = 0.3
 
 
@@ -28,7 +31,7 @@ class _Rank:
     pid: int
     connection: socket.socket
     channel: Channel
-    heard_at: float = field(default_factory=time.monotonic)
+    heard_at: float = 0.0
     progress: int = 0
     reached: set[str] = field(default_factory=set)
     error: str | None = None
@@ -38,15 +41,17 @@ class _Rank:
 class Watchdog:
     """Leaving it ends every rank."""
 
-    def __init__(
-        self, nursery: Nursery, folder: Path, stall_s: float, wire_report: Callable[[], WireReport | None]
-    ) -> None:
+    def __init__(self, fork_server: ForkServer, folder: Path, stall_s: float, window_s: float) -> None:
         self._folder = folder
-        self._wire_report = wire_report
-        self._nursery = nursery
+        self._window_s = window_s
+        self._fork_server = fork_server
         self._stall_s = stall_s
         self._ranks: list[_Rank] = []
-        self._progress_at = time.monotonic()
+        self._progress_at = self._awake_at = time.monotonic()
+        self.paused_s = 0.0
+
+    def __len__(self) -> int:
+        return len(self._ranks)
 
     def __enter__(self) -> Self:
         return self
@@ -60,24 +65,28 @@ class Watchdog:
     def spawn(self, label: str, main: Literal["rank", "trainer", "flow"], **arguments: object) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
-            pid = self._nursery.spawn(main, self._folder, len(self._ranks), arguments, theirs.fileno())
+            heartbeat_s = _HEARTBEAT_WINDOWS * self._window_s
+            pid = self._fork_server.spawn(main, self._folder, len(self), arguments, theirs.fileno(), heartbeat_s)
         channel = Channel(ours.fileno(), ours.fileno())
         self._ranks.append(_Rank(label, pid, ours, channel))
-        for rank in self._ranks:  # the nursery may have taken long, and nobody was listening
-            rank.heard_at = time.monotonic()
 
     def tell(self, kind: str, **fields: object) -> None:
         for rank in self._ranks:
             with suppress(OSError):  # the next wait names it
                 rank.channel.send(kind, **fields)
 
-    def wait_for(self, stage: str, meanwhile: Callable[[], None] = lambda: None) -> None:
-        """Return when every rank has said `stage`, or raise RunError."""
-        self._progress_at = time.monotonic()
+    def until(self, stage: Stage) -> Iterator[None]:
+        """Yield at least once in each window, until every rank has said `stage`. Raises RunError if one fails."""
+        self._restart_deadlines(time.monotonic())  # nobody has been listening
         while not all(stage in rank.reached for rank in self._ranks):
-            self._listen(WINDOW_S)
+            self._listen(self._window_s)
             self._check(stage)
-            meanwhile()
+            yield
+
+    def _restart_deadlines(self, now: float) -> None:
+        self._progress_at = self._awake_at = now
+        for rank in self._ranks:
+            rank.heard_at = now
 
     def _listen(self, timeout_s: float) -> None:
         poll = select.poll()
@@ -101,24 +110,27 @@ class Watchdog:
                 elif message["progress"] != rank.progress:
                     rank.progress, self._progress_at = message["progress"], now
 
-    def _check(self, stage: str) -> None:
+    def _check(self, stage: Stage) -> None:
         now = time.monotonic()
+        if now - self._awake_at > _PAUSE_WINDOWS * self._window_s:
+            self.paused_s += now - self._awake_at
+            self._restart_deadlines(now)
+        self._awake_at = now
+        silence_s = _SILENT_WINDOWS * self._window_s
         if any(rank.failed_at for rank in self._ranks):
             # Its peers fail too, as their connections close. Hear them all before naming one.
             while (left_s := now + _GRACE_S - time.monotonic()) > 0:
                 self._listen(left_s)
             failed = [rank for rank in self._ranks if rank.failed_at]
             first = min(failed, key=lambda rank: (_severity(rank.error), rank.failed_at))
-            raise RunError(f"{first.label} {self._cause(first)}")
-        if silent := [rank.label for rank in self._ranks if now - rank.heard_at > SILENCE_S]:
-            raise RunError(f"{', '.join(silent)} hangs: no sign of life for {SILENCE_S:g} s")
+            raise MemberError(first.label, self._cause(first))
+        if silent := [rank.label for rank in self._ranks if now - rank.heard_at > silence_s]:
+            raise RunError(f"{', '.join(silent)} hangs: no sign of life for {silence_s:g} s")
         if now - self._progress_at > self._stall_s:
-            if (wire := self._wire_report()) and wire.failure:
-                raise RunError(f"no packet crosses the delayed links: {wire.failure}")
             waiting = [rank for rank in self._ranks if stage not in rank.reached]
             least = min(rank.progress for rank in waiting)
             behind = ", ".join(rank.label for rank in waiting if rank.progress == least)
-            raise RunError(f"{behind} hangs: furthest behind, after {self._stall_s:.0f} s without progress")
+            raise StallError(f"{behind} hangs: furthest behind, after {self._stall_s:.0f} s without progress")
 
     def _cause(self, rank: _Rank) -> str:
         if rank.error:
@@ -129,7 +141,7 @@ class Watchdog:
     def _end(self, rank: _Rank) -> int:
         self._ranks.remove(rank)
         rank.connection.close()
-        return self._nursery.end(rank.pid)
+        return self._fork_server.end(rank.pid)
 
 
 def _severity(error: str | None) -> int:

@@ -7,12 +7,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
-from testbed.runner.channel import Channel
-from testbed.runner.trial import Trial
+from testbed.backends.channel import Channel
+from testbed.backends.trial import Trial
 from testbed.spec.base import Record
 
-HEARTBEAT_S = 0.5
+Stage = Literal["ready", "paused", "done", "reported"]
+
 TRIAL_FILE = "trial.json"
 PLACE_FILE = "place.json"
 
@@ -30,7 +32,7 @@ def report_file(folder: Path, number: int) -> Path:
 
 
 class Member:
-    """A process that the watchdog steps through "ready", "paused", "done" and "reported"."""
+    """A process that the rank protocol steps through its stages."""
 
     def __init__(self, folder: Path, number: int, channel: Channel) -> None:
         self.folder = folder
@@ -48,8 +50,8 @@ class Member:
         file = self.folder / PLACE_FILE
         return MeetingPlace.model_validate_json(file.read_bytes()) if file.exists() else None
 
-    def start_heartbeat(self) -> None:
-        threading.Thread(target=self._beat, daemon=True).start()
+    def start_heartbeat(self, period_s: float) -> None:
+        threading.Thread(target=self._beat, args=(period_s,), daemon=True).start()
 
     def report(self, report: Record) -> None:
         """Then wait to be ended, as closing a connection now could fail a peer."""
@@ -57,9 +59,9 @@ class Member:
         self.channel.send("reported")
         self.channel.receive()
 
-    def _beat(self) -> None:
+    def _beat(self, period_s: float) -> None:
         with suppress(OSError):
             while True:
                 self.channel.send("alive", progress=self.progress())
-                time.sleep(HEARTBEAT_S)
+                time.sleep(period_s)
         os._exit(1)  # the watchdog has gone, and on a real host no sandbox goes with it

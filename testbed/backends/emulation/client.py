@@ -1,0 +1,71 @@
+"""The caller's side of the emulation server. The caller's own process never imports torch or Mininet."""
+
+import json
+import os
+import sys
+from abc import ABC, abstractmethod
+
+from testbed import errors
+from testbed.backends.base import OnPackets
+from testbed.backends.channel import Message
+from testbed.backends.trial import Trial, TrialReport
+from testbed.errors import TestbedError
+from testbed.queues import QUEUES
+from testbed.spec.scenario import Scenario
+
+_BOOT = (
+    "import json, pkgutil, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "pkgutil.resolve_name(sys.argv[2])(*sys.argv[3:])"
+)
+
+
+class Client(ABC):
+    def probe(self) -> dict[str, str | None]:
+        """For each feature of the server's kernel, what went wrong when it was tried, or None."""
+        self.send("probe")
+        return dict(self.receive()["failures"])
+
+    def build(self, scenario: Scenario) -> None:
+        """Refuses a scenario whose policies need what the server's kernel lacks."""
+        self.send("build", **network_of(scenario))
+        self.receive()
+
+    def run(self, trial: Trial, on_packets: OnPackets = lambda _: None) -> TrialReport:
+        self.send("run", trial=trial.model_dump(mode="json"))
+        while (answer := self.receive())["kind"] != "report":
+            if answer["kind"] == "packets":
+                on_packets(answer)
+        return TrialReport.model_validate(answer["report"])
+
+    @abstractmethod
+    def send(self, kind: str, **fields: object) -> None: ...
+
+    @abstractmethod
+    def receive(self) -> Message:
+        """The server's next message. If that is an error, or the server has gone, this raises."""
+
+
+def network_of(scenario: Scenario) -> Message:
+    """All that the server needs to build a scenario's network."""
+    return {
+        "topology": scenario.topology.model_dump(mode="json"),
+        "jobs": len(scenario.jobs) + len(scenario.background),
+        # The optional kernel features that its policies need, each with what to say if it is missing.
+        "needs": {
+            queue.needs: f"{policy.name} needs it. The nearest policy that runs here is {queue.nearest}."
+            for policy in scenario.policies
+            if (queue := QUEUES[policy.queue.name]).needs
+        },
+    }
+
+
+def python_calling(function: str, *arguments: str, options: tuple[str, ...] = ()) -> list[str]:
+    """The command for a fresh interpreter that finds the modules that this one does, and calls `module:function`."""
+    path = json.dumps([os.path.abspath(entry) for entry in sys.path])  # noqa: PTH100
+    return [sys.executable, "-P", *options, "-c", _BOOT, path, function, *arguments]
+
+
+def error_in(answer: Message, cause: str = "") -> TestbedError:
+    """The error that the server raised, with a cause that only the client can see."""
+    kind: type[TestbedError] = getattr(errors, answer["type"])
+    return kind(answer["text"] + (f": {cause}" if cause else ""))

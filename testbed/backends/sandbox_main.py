@@ -1,0 +1,39 @@
+"""The sandbox's main process: it answers requests on its standard input and output."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from testbed import linux
+from testbed.backends.channel import Channel
+from testbed.backends.failures import reported_on
+from testbed.backends.fork_server import ForkServer
+from testbed.network import sandbox
+
+
+def main() -> None:
+    with entered() as channel:
+        request, fork_server = channel.receive(), ForkServer(close=channel.descriptors)
+        # Imported after the fork: the ranks never see Mininet, and torch loads on another core meanwhile.
+        from testbed.backends.emulation.server import serve
+
+        serve(channel, request, fork_server)
+
+
+@contextmanager
+def entered() -> Iterator[Channel]:
+    """Enter the sandbox, and give the channel to the client, who also hears of any error. Exits if that is refused."""
+    channel = Channel(os.dup(0), os.dup(1))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    linux.name_process("testbed-sandbox")
+    try:
+        sandbox.enter(lifeline=channel.fileno())
+    except OSError as error:
+        channel.send("refused", text=str(error))
+        sys.exit()
+    channel.send("entered")
+    linux.allow_many_files()
+    with reported_on(channel):
+        yield channel
