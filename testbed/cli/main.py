@@ -39,11 +39,13 @@ def _run() -> None:
 
     from testbed.cli.app import app
     from testbed.cli.console import say
+    from testbed.model.progress import reporting
     from testbed.runner.invocation import remember
 
     remember(sys.argv[1:])
     try:
-        app(prog_name="testbed")
+        with reporting(say):
+            app(prog_name="testbed")
     except TestbedError as error:
         say(f"error: {error}")
         sys.exit(error.exit_status)

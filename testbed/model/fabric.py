@@ -4,9 +4,11 @@ import bisect
 import heapq
 import itertools
 import math
+import operator
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 
 from testbed.errors import InputError
 from testbed.model.fluid import Stream, share
@@ -79,10 +81,15 @@ class Fabric:
     def begin(self) -> None:
         """The timed iterations begin. By now each port's watcher has ranked the connections that it has seen."""
         self._origin_s = self.now_s
-        ports = {connection: connection.route().port_s_per_byte.keys() for connection in self._seen}
-        for connection, own in ports.items():
-            met = [other for other, theirs in ports.items() if not own.isdisjoint(theirs)]
-            connection.position, connection.among = met.index(connection), len(met)
+        # With servers there are thousands of connections, so a set of them is an integer with a bit for each.
+        through: defaultdict[str, int] = defaultdict(int)
+        for number, connection in enumerate(self._seen):
+            for port in connection.route().port_s_per_byte:
+                through[port] |= 1 << number
+        for number, connection in enumerate(self._seen):
+            met = reduce(operator.or_, (through[port] for port in connection.route().port_s_per_byte))
+            connection.among = met.bit_count()
+            connection.position = connection.among - (met >> number).bit_count()
         self._place_all()
 
     def reroute(self) -> None:

@@ -6,9 +6,10 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
+from typing import NamedTuple
 
 from testbed.errors import InputError
-from testbed.model import closed_form
+from testbed.model import closed_form, progress
 from testbed.model.crowding import waits_at_switch
 from testbed.model.parallel import ParallelJob
 from testbed.model.routes import Routes
@@ -40,6 +41,15 @@ class Forecast:
     iteration_s: float
 
 
+class Least(NamedTuple):
+    """What one repeat of one policy takes at least, in the scenario's own time."""
+
+    iteration_s: float
+    """Of the slowest job."""
+    iterations: int
+    """With the warm-up."""
+
+
 class Model:
     def __init__(self, scenario: Scenario, probed: Mapping[int, tuple[CostCurve, ...]] | None = None) -> None:
         """`probed` has the costs that were measured for some jobs, for the schedulers that plan from such."""
@@ -52,14 +62,40 @@ class Model:
     def forecast(self, policy: Policy, *, overhead_s: float = 0.0) -> list[Forecast]:
         """One for each job. `overhead_s` is a further start-up cost for every transfer."""
         simulate = partial(self._simulate, self.plans_of(policy), make_queue(policy.queue), self.span_s, overhead_s)
-        if not any(job.compute_jitter for job in self.scenario.jobs):
-            return simulate()
         # With the draws that the repeats will meet, and summed up as they will be.
-        repeats = [simulate(repeat) for repeat in range(1, self.scenario.run.repeats + 1)]
-        return [
-            replace(own[0], iteration_s=statistics.median(each.iteration_s for each in own))
-            for own in zip(*repeats, strict=True)
-        ]
+        repeats = self.scenario.run.repeats if any(job.compute_jitter for job in self.scenario.jobs) else 1
+        with progress.doing(self._title(policy)):
+            with progress.doing(f"repeat 1 of {repeats}" if repeats > 1 else ""):
+                first = simulate()
+            times_s = [[forecast.iteration_s] for forecast in first]
+            for repeat in range(2, repeats + 1):
+                with progress.doing(f"repeat {repeat} of {repeats}"):
+                    for own_s, forecast in zip(times_s, simulate(repeat), strict=True):
+                        own_s.append(forecast.iteration_s)
+        return [replace(each, iteration_s=statistics.median(own)) for each, own in zip(first, times_s, strict=True)]
+
+    def least(self, policy: Policy) -> Least:
+        """Lower bounds on a run of this policy. Nothing is planned or simulated, so they come at once."""
+        iteration_s = max(self._least_s(number, policy) for number in range(len(self.scenario.jobs)))
+        return Least(iteration_s, self.scenario.run.warmup + self.scenario.run.iterations)
+
+    def _least_s(self, number: int, policy: Policy) -> float:
+        job, routes = self.scenario.jobs[number], self.routes[number]
+        if job.parallel:
+            least_s = ParallelJob(job, routes).closed_forms_s()[-1]
+        else:
+            # A lossy policy may send next to nothing, and links that change may get faster.
+            sends_all = policy.lossless and not self.scenario.topology.schedule
+            per_byte_s = routes.exchange(job.roles).seconds_per_byte if sends_all else 0.0
+            least_s = closed_form.optimal_s(cut(job.workload.layers, "layer"), per_byte_s)
+        # A short run may draw only fast passes, but hardly three standard deviations fast on every worker.
+        return least_s / (1 + 3 * job.compute_jitter)
+
+    def _title(self, policy: Policy) -> str:
+        policies = self.scenario.policies
+        if policy not in policies:
+            return policy.name
+        return f"{policy.name} (policy {policies.index(policy) + 1} of {len(policies)})"
 
     def closed_forms_s(self) -> tuple[float, float, float, float]:
         """Of the first job: serial, with a barrier, optimal, and optimal with a bucket per layer."""
@@ -86,11 +122,12 @@ class Model:
         times_s = sorted({0.0, *(change.at_s for change in self.scenario.topology.schedule)})
         if len(times_s) == 1:
             return 0.0
-        own_s = [
-            forecast.timeline.marks_s[-1] - forecast.timeline.marks_s[0]
-            for policy in self.scenario.policies
-            for forecast in self._simulate(self.plans_of(policy), make_queue(policy.queue))
-        ]
+        own_s: list[float] = []
+        for policy in self.scenario.policies:
+            plans = self.plans_of(policy)
+            with progress.doing(f"the length of a run of {self._title(policy)}"):
+                forecasts = self._simulate(plans, make_queue(policy.queue))
+            own_s += (each.timeline.marks_s[-1] - each.timeline.marks_s[0] for each in forecasts)
         return max(2 * times_s[-1] - times_s[-2], *own_s) * (1 - 1e-9)
 
     def alone(self, job: int) -> "Model":
@@ -100,7 +137,8 @@ class Model:
     def plans_of(self, policy: Policy) -> list[Plan]:
         key = policy.scheduler.model_dump_json()
         if key not in self._plans:
-            self._plans[key] = [self._best_plan(policy.scheduler, job) for job in range(len(self.situations))]
+            with progress.doing(f"plans for {self._title(policy)}"):
+                self._plans[key] = [self._best_plan(policy.scheduler, job) for job in range(len(self.situations))]
         return self._plans[key]
 
     def _best_plan(self, scheduler: Choice, job: int) -> Plan:

@@ -1,5 +1,6 @@
 """An event simulator: the real schedulers, driven over a fluid model of the links and their queues."""
 
+import itertools
 import math
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from testbed.errors import RunError
+from testbed.model import progress
 from testbed.model.fabric import Connection, Fabric
 from testbed.model.routes import Route, Routes
 from testbed.queues.base import Queue
@@ -17,6 +19,8 @@ from testbed.schedulers.program import Compute, Step
 from testbed.spec.scenario import Background
 from testbed.spec.timeline import Timeline, match_ends
 from testbed.spec.topology import Topology
+
+_STEPS_IN_A_TICK = 64
 
 
 @dataclass(frozen=True)
@@ -57,8 +61,13 @@ class Simulation:
         for job in self._jobs:
             for driver in job.drivers.values():
                 driver.start()
-        while not self.fabric.idle:
+        timed = next(iter(self._jobs[0].drivers.values())).timeline.marks_s
+        for step in itertools.count():
+            if self.fabric.idle:
+                break
             self.fabric.step()
+            if not step % _STEPS_IN_A_TICK:
+                progress.tick(f"iteration {len(timed)}" if timed else "warming up")
         for job in self._jobs:
             for rank, driver in job.drivers.items():
                 if not driver.finished:
@@ -131,7 +140,7 @@ class _Job:
             )
 
     def _members(self, transfer: Transfer) -> list[Driver]:
-        return [driver for rank, driver in self.drivers.items() if rank in transfer.members]
+        return [self.drivers[rank] for rank in sorted(self.drivers.keys() & transfer.members)]
 
     def _fill_lane(self, lane: Hashable, width: int) -> None:
         while self._lane_queue[lane] and self._lane_busy[lane] < width:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from testbed.model import progress
 from testbed.model.crowding import waits_at_switch
 from testbed.model.predict import Model
 from testbed.queues import QUEUES, make_queue
@@ -62,13 +63,15 @@ def _policy(policy: Policy, model: Model, ddp_model: Model, alone_ms: Sequence[f
     for job, forecast, own_ms in zip(scenario.jobs, forecasts, alone_ms, strict=True):
         jobs.append(JobPrediction(name=job.name, predicted_ms=1000 * forecast.iteration_s, alone_ms=own_ms))
     plan = forecasts[0].plan
+    with progress.doing("DDP's buckets"):
+        ddp_s = ddp_model.forecast(policy)[0].iteration_s
     return PolicyPrediction(
         name=policy.name,
         role=policy.role,
         knows=policy.knows,
         lossless=policy.lossless,
         predicted_ms=jobs[0].predicted_ms,
-        predicted_25mib_ms=1000 * ddp_model.forecast(policy)[0].iteration_s,
+        predicted_25mib_ms=1000 * ddp_s,
         idealised=(*_assumptions(scenario, policy, len(plan.lanes)), *plan.assumes),
         plan=plan.summary,
         jobs=tuple(jobs),
