@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field, JsonValue
@@ -98,6 +99,7 @@ class Plan(Record):
         return scheduler
 
 
+@cache
 def workers_of(roles: tuple[str, ...]) -> tuple[int, ...]:
     return tuple(rank for rank, role in enumerate(roles) if role == "worker")
 

@@ -136,8 +136,10 @@ class _Server(_Sharded):
         for whole, own in zip(coming, pushes, strict=True):
             yield from own
             needed = pushes[-1] if self._understudy.one_direction_at_a_time else own
-            after = tuple(push.name for push in dict.fromkeys((*own, *needed)))
-            pulls += [self._message("pull", whole, each, self.rank, after) for each in self._workers]
+            # The pulls wait for this one action, or each would have to wait for every worker's push.
+            summed = Hold(f"{whole.name}/summed", (), tuple(push.name for push in (*own, *needed)))
+            yield summed
+            pulls += [self._message("pull", whole, each, self.rank, (summed.name,)) for each in self._workers]
         yield from pulls
         buckets = tuple(range(len(self.buckets)))
         yield Update(f"{iteration}/clear", buckets, (iteration,), tuple(pull.name for pull in pulls))

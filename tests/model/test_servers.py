@@ -1,10 +1,14 @@
 """Parameter servers in the model."""
 
+import cProfile
+import pstats
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import testbed
+from testbed.model.predict import Model
 from tests.support import layer_lists, layers_of, named, scenario_of
 
 GOODPUT = 1e10 / 8 * 1448 / 1514
@@ -68,3 +72,15 @@ def test_newest_first_is_timed_after_the_workers_have_drifted_apart():
         return found["net-newest"].predicted_ms
 
     assert time_ms(3) == pytest.approx(time_ms(15))
+
+
+@pytest.mark.parametrize("policy", ["serial", "net-newest"])
+def test_the_work_of_a_prediction_grows_no_faster_than_the_workers(policy):
+    def calls(workers):
+        scenario = scenario_of(layers_of([10**7] * 4), workers=workers, servers=2, policies=[policy])
+        with cProfile.Profile() as profile:
+            Model(scenario).forecast(scenario.policies[0])
+        return pstats.Stats(profile).total_calls
+
+    calls(2)  # the first one also builds what is cached
+    assert calls(64) < 4.1 * calls(16)
