@@ -54,7 +54,7 @@ def show_plan(plan: Plan, *, as_json: bool) -> None:
 def show_sweep(sweep: SweepResult) -> None:
     show()
     if len(sweep.points) <= _MOST_POINTS:
-        split = any(series.parallel for series in sweep.series)
+        split = any(series.split for series in sweep.series)
         (show_times if split else _show_races if only_lossy(sweep) else _show_points)(sweep)
     else:
         show(f"There are too many points to list: see {'points.csv' if sweep.folder else '--json or --out'}.")

@@ -1,16 +1,20 @@
 """Ask the model how a comparison would go with faster or slower compute."""
 
+import math
 from collections.abc import Collection
 
 from testbed.errors import TestbedError
 from testbed.results.format import Prediction, Result
 from testbed.results.predicted import predict
+from testbed.results.sweep_curves import gaps_to_fill
 from testbed.results.sweep_format import Curve
+from testbed.results.verdict import Cast
 from testbed.spec.scenario import Scenario
 
 _OCTAVES = 3
 _MOST_STEPS = 4
 """In each octave."""
+_HALVINGS = 3
 _MOST_WORK = 6000
 """In buckets simulated. The more of them the policies have, the fewer ratios are tried."""
 _WORK_OF_A_CONNECTION = 2
@@ -50,13 +54,9 @@ def curve_around(stored: Result | Prediction, names: Collection[str]) -> Curve:
         grid.insert(0, grid[0] / 2)
     while own > grid[-1]:
         grid.append(grid[-1] * 2)
-    ratios = sorted({*grid, own})
     policies = tuple(policy for policy in scenario.policies if policy.name in names)
-    scenario = scenario.model_copy(update={"policies": policies})
-    try:
-        found = [predict(_with_compute(scenario, ratio / own)) for ratio in ratios]
-    except (TestbedError, LookupError, ValueError) as error:  # such as a scheduler that only another release has
-        raise NoCurveError(f"this release cannot simulate the stored scenario ({error})") from None
+    known = _predict_around(scenario.model_copy(update={"policies": policies}), own, {*grid, own})
+    ratios, found = sorted(known), [known[ratio] for ratio in sorted(known)]
     return Curve(
         ratios=tuple(ratios),
         predicted_ms={
@@ -68,6 +68,26 @@ def curve_around(stored: Result | Prediction, names: Collection[str]) -> Curve:
         optimal_ms=tuple(each.closed_forms.optimal_ms for each in found),
         optimal_by_layer_ms=tuple(each.closed_forms.optimal_by_layer_ms for each in found),
     )
+
+
+def _predict_around(scenario: Scenario, own: float, wanted: set[float]) -> dict[float, Prediction]:
+    """At these ratios, and at a few more where the speed-ups bend most, as they do at a peak."""
+    cast = Cast(scenario.policies)
+    known: dict[float, Prediction] = {}
+    for _ in range(1 + _HALVINGS):
+        try:
+            known |= {ratio: predict(_with_compute(scenario, ratio / own)) for ratio in wanted}
+        except (
+            TestbedError,
+            LookupError,
+            ValueError,
+        ) as error:  # such as a scheduler that only another release has
+            raise NoCurveError(f"this release cannot simulate the stored scenario ({error})") from None
+        ratios = sorted(known)
+        times_ms = [{policy.name: policy.predicted_ms for policy in known[ratio].policies} for ratio in ratios]
+        gaps = gaps_to_fill(ratios, times_ms, (cast.serial, cast.baseline))
+        wanted = {math.sqrt(ratios[gap] * ratios[gap + 1]) for gap in gaps[:2]}
+    return known
 
 
 def _with_compute(scenario: Scenario, factor: float) -> Scenario:

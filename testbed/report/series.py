@@ -14,13 +14,13 @@ Base = Literal["serial", "baseline"]
 _MOST_COLUMNS = 5
 
 
-def trends_of(sweep: SweepResult, points: Sequence[Point], over: Base) -> list[Trend]:
-    """One for each series that has this policy and another."""
+def trends_of(sweep: SweepResult, points: Sequence[Point], over: Base, *, curves: bool = True) -> list[Trend]:
+    """One for each series that has this policy and another. Without `curves`, only its points are predicted."""
     own: defaultdict[str, list[Point]] = defaultdict(list)
     for point in sorted(points, key=lambda point: point.ratio):
         if point.policies and point.ratio > 0:
             own[point.series].append(point)
-    trends = [_trend(series, own[series.name], over) for series in sweep.series if own[series.name]]
+    trends = [_trend(series, own[series.name], over, curves) for series in sweep.series if own[series.name]]
     return [trend for trend in trends if trend and trend.policies]
 
 
@@ -37,8 +37,8 @@ def arranged(trends: Sequence[Trend]) -> tuple[list[Trend], int]:
     return list(trends), {1: 1, 2: 2, 3: 3, 4: 2, 5: 3, 6: 3, 9: 3}.get(len(trends), 4)
 
 
-def _trend(series: Series, points: list[Point], over: Base) -> Trend | None:
-    first, curve = points[0], series.curve or _curve(points)
+def _trend(series: Series, points: list[Point], over: Base, curves: bool) -> Trend | None:
+    first, curve = points[0], series.curve if curves and series.curve else _curve(points)
     base = first.serial if over == "serial" else first.baseline
     if base is None:
         return None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from testbed.results.format import Interval
+from testbed.results.sweep_curves import is_coarse
 from testbed.results.sweep_format import Curve
 
 
@@ -45,6 +46,11 @@ class Trend:
     @property
     def policies(self) -> list[str]:
         return [name for name in self.curve.predicted_ms if name not in (self.over, self.serial)]
+
+    @property
+    def joined(self) -> bool:
+        """Whether its predictions lie close enough together for lines to join them."""
+        return len(self.curve.ratios) > 1 and not is_coarse(self.curve.ratios)
 
     @property
     def limit(self) -> int | None:

@@ -34,8 +34,8 @@ def claims(series: Sequence[Series], points: Sequence[Point], basis: Basis) -> t
     own: defaultdict[str, list[Point]] = defaultdict(list)
     for point in points:
         own[point.series].append(point)
-    present = [(each, own[each.name]) for each in series if each.name in own and not each.parallel]
-    if not present and any(each.parallel for each in series):
+    present = [(each, own[each.name]) for each in series if each.name in own and not each.split]
+    if not present and any(each.split for each in series):
         return ()
     blind: defaultdict[tuple[str, str, bool], list[Point]] = defaultdict(list)
     for each, its in present:
@@ -82,7 +82,7 @@ def _tally(parts: Sequence[Finding]) -> str:
 def _highest(parts: Sequence[Finding], over: str) -> Iterator[str]:
     peaks = sorted((peak, part.subject) for part in parts if isinstance(peak := part.numbers.get("peak"), float))
     if peaks:
-        text = f"The largest speed-up over {over} is {peaks[-1][0]:.2f}× ({peaks[-1][1]})"
+        text = f"At these points the largest speed-up over {over} is {peaks[-1][0]:.2f}× ({peaks[-1][1]})"
         yield text + (f", and the lowest peak is {peaks[0][0]:.2f}× ({peaks[0][1]})." if len(peaks) > 1 else ".")
 
 

@@ -33,11 +33,16 @@ def bound(series: Series, points: Sequence[Point], basis: Basis) -> Finding:
         return _no_data(series, "serial and another policy", basis)
     peak, everything = shape.top(gains), [gain for found in by_point for gain in found]
     text = f"The largest speed-up over serial is {_speedup(peak)}, by {peak.policy} at a ratio of {peak.ratio:.3g}."
+    first = next(point for point in points if point.policies)
+    higher = _passed_over(series, points, [each.name for each in first.policies if each.lossless], first.serial)
+    text += _between(higher)
     outcome: ClaimOutcome = "inconclusive"
     if any(gain.low > BOUND for gain in everything):
         outcome = "refuted"
     elif any(gain.high > BOUND for gain in everything):
         text += f" An interval reaches beyond {BOUND:g}×."
+    elif higher and higher.value > BOUND:
+        text += f" That is beyond {BOUND:g}×, and needs a point of its own."
     elif not shape.falls_on_both_sides(gains):
         text += " It does not clearly fall on both sides, so the peak may lie elsewhere."
     elif (missed := _missed(points, basis)) and shape.clearly_above(missed, peak):
@@ -64,6 +69,8 @@ def one_peak(series: Series, points: Sequence[Point], basis: Basis) -> Finding:
         text += ", but does not clearly fall on both sides."
     else:
         outcome, text = "supported", f"{text}, and that is its one peak."
+    first = next(point for point in points if point.policies)
+    text += _between(_passed_over(series, points, _rivals(first), first.serial))
     if convex:
         text += f" It is not concave: it sags below a chord at {_some(convex)}."
     elif outcome == "supported":
@@ -78,10 +85,15 @@ def little_left(series: Series, points: Sequence[Point], basis: Basis) -> Findin
         return _no_data(series, "overlap and a rival", basis)
     peak, above = shape.top(gains), shape.stretches(gains, LITTLE)
     text = f"The rival's speed-up over overlap is highest at a ratio of {peak.ratio:.3g}, with {_speedup(peak)}."
-    text += f" It exceeds {LITTLE - 1:.0%} {_stretches(above)}{', by interpolation' * bool(above)}."
-    foreseen = _foreseen(series, next(point for point in points if point.policies))
-    if foreseen is not None:
-        text += f" The model predicts that it does {_stretches(foreseen)}."
+    first = next(point for point in points if point.policies)
+    on_curve = _on_curve(series, _rivals(first), first.baseline)
+    foreseen = shape.stretches(on_curve, LITTLE) if on_curve else None
+    if basis == "predicted" and foreseen is not None:  # which is the same, and closer than an interpolation
+        text += f" It exceeds {LITTLE - 1:.0%} {_stretches(foreseen)}."
+    else:
+        text += f" It exceeds {LITTLE - 1:.0%} {_stretches(above)}{', by interpolation' * bool(above)}."
+        text += "" if foreseen is None else f" The model predicts that it does {_stretches(foreseen)}."
+    text += _between(_passed_over(series, points, _rivals(first), first.baseline))
     outcome: ClaimOutcome = "inconclusive"
     if any(gain.low > LITTLE for gain in gains):
         outcome = "refuted"
@@ -167,16 +179,32 @@ def _missed(points: Sequence[Point], basis: Basis) -> Gain | None:
     return shape.top(gains) if gains else None
 
 
-def _foreseen(series: Series, point: Point) -> list[Stretch] | None:
-    if not ((curve := series.curve) and point.baseline):
-        return None
-    rivals = [each.name for each in point.policies if each.role == "application" and each.lossless]
+def _rivals(point: Point) -> list[str]:
+    return [each.name for each in point.policies if each.role == "application" and each.lossless]
+
+
+def _on_curve(series: Series, policies: Sequence[str], over: str | None) -> list[Gain]:
+    """The predicted speed-up of the fastest of these policies, at each ratio of the curve."""
+    if not ((curve := series.curve) and over):
+        return []
     gains = []
     for index, ratio in enumerate(curve.ratios):
-        rival_ms = min(times[index] for name, times in curve.predicted_ms.items() if name in rivals)
-        gain = curve.predicted_ms[point.baseline][index] / rival_ms
+        gain = curve.predicted_ms[over][index] / min(curve.predicted_ms[name][index] for name in policies)
         gains.append(Gain(ratio, gain, gain, gain))
-    return shape.stretches(gains, LITTLE)
+    return gains
+
+
+def _passed_over(series: Series, points: Sequence[Point], policies: Sequence[str], over: str | None) -> Gain | None:
+    """The top of the curve between the points, if it is clearly above the prediction at every one of them."""
+    own = shape.in_order(shape.speedup(point, name, over, "predicted") for point in points for name in policies)
+    inside = [gain for gain in _on_curve(series, policies, over) if own[0].ratio < gain.ratio < own[-1].ratio]
+    return shape.top(inside) if inside and shape.clearly_above(shape.top(inside), shape.top(own)) else None
+
+
+def _between(gain: Gain | None) -> str:
+    if gain is None:
+        return ""
+    return f" Between the points, the model predicts a higher {gain.value:.2f}× at a ratio of {gain.ratio:.3g}."
 
 
 def _finding(subject: str, outcome: ClaimOutcome, text: str, /, **numbers: JsonValue) -> Finding:

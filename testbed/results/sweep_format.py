@@ -11,6 +11,7 @@ from pydantic import Field, JsonValue
 
 from testbed.results.format import ClosedForms, Interval, Machine, Outcome, Status
 from testbed.spec.base import Record
+from testbed.spec.parallel import parse_strategy
 from testbed.spec.scaling import Scaling
 from testbed.spec.scenario import PolicyRole
 
@@ -108,7 +109,7 @@ class Series(Record):
     workers: int
     servers: int = 0
     parallel: str | None = None
-    """Its strategy, if its model is split. The four claims are not judged on such a series."""
+    """Its strategy, if its model is split or is a Transformer described by its sizes."""
     buckets: str
     """The rule, such as default or 25MiB."""
     topology: str
@@ -119,7 +120,12 @@ class Series(Record):
     bounded: bool = True
     """False if its points' bounds do not bind a measurement, as when the links change."""
     curve: Curve | None = None
-    """None in a predicted sweep, whose points are its curve, and for a series of one point."""
+    """None if nothing was predicted between its points, which are then its curve."""
+
+    @property
+    def split(self) -> bool:
+        """False for plain data parallelism, on which alone the four claims are judged."""
+        return bool(self.parallel and dict(parse_strategy(self.parallel)).keys() - {"dp"})
 
 
 class Finding(Record):

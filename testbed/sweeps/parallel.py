@@ -7,7 +7,10 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
+
+from testbed.errors import RunError
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
@@ -16,24 +19,46 @@ _WORTH_A_PROCESS = 16
 _work: Callable[[int], Any]
 
 
-def spread(function: Callable[[Item], Answer], items: Sequence[Item]) -> list[Answer]:
-    """Only the answers are pickled. That needs fork, which is safe to use only on Linux."""
+def spread(
+    function: Callable[[Item], Answer], items: Sequence[Item], lost: Callable[[Item], Answer] | None = None
+) -> list[Answer]:
+    """Only the answers are pickled. That needs fork, which is safe to use only on Linux.
+
+    If a process is killed, which lack of memory can cause, half as many go on. If the last is killed too, its item
+    is answered by `lost`, or else RunError is raised.
+    """
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1
     processes = min(cores, len(items) // _WORTH_A_PROCESS)
     if processes < 2 or multiprocessing.current_process().daemon:
         return [function(item) for item in items]
     context = multiprocessing.get_context("fork")
-    pool = ProcessPoolExecutor(processes, context, _start, (lambda index: function(items[index]),))
-    try:
-        return list(pool.map(_answer, range(len(items)), chunksize=_WORTH_A_PROCESS // 2))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    answers: list[Answer] = []
+    while len(answers) < len(items):
+        pool = ProcessPoolExecutor(processes, context, _start, (lambda index: function(items[index]),))
+        at_once = _WORTH_A_PROCESS // 2 if processes > 1 else 1
+        try:
+            for answer in pool.map(_answer, range(len(answers), len(items)), chunksize=at_once):
+                answers.append(answer)  # those that came before a kill are kept
+        except BrokenProcessPool:
+            if processes > 1:
+                processes //= 2
+            elif lost:
+                answers.append(lost(items[len(answers)]))
+            else:
+                raise RunError(
+                    "the processes that plan this sweep keep being killed, perhaps for lack of memory: "
+                    "free some, or sweep smaller jobs"
+                ) from None
+        finally:
+            pool.shutdown(cancel_futures=True)
+    return answers
 
 
 def _start(work: Callable[[int], Any]) -> None:
     global _work
     _work = work
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears it too, and ends the pool
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the parent's handler would take it for the user's interrupt
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
 

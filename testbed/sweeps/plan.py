@@ -12,7 +12,7 @@ from testbed.results.format import Result
 from testbed.results.sweep_format import SweepResult
 from testbed.results.sweep_store import SweepFolder
 from testbed.spec.scenario import Scenario
-from testbed.sweeps.forecast import curves, predict_point
+from testbed.sweeps.forecast import curves, predict_points
 from testbed.sweeps.grid import Grid, fingerprint, read_grid
 from testbed.sweeps.ledger import Ledger
 from testbed.sweeps.parallel import spread
@@ -92,12 +92,13 @@ def make_plan(
     folder = SweepFolder(out, "sweep")
     grid = read_grid(scenario, flags, predicted=predict, spare_seed=_seed(folder))
     spots = grid.spots
-    points = spread(predict_point, spots)
+    points = predict_points(spots)
+    predicted_curves = curves(grid.lines, points, measured=not predict)
     if predict:
-        return Plan(grid, Ledger(grid, "predicted", points, [None] * len(grid.lines)), folder, {}, retry)
+        return Plan(grid, Ledger(grid, "predicted", points, predicted_curves), folder, {}, retry)
     scenarios = {spot.id: grid.scenario(spot) for spot in spots}
     points = [point if point.error else point.model_copy(update={"status": "pending"}) for point in points]
-    return Plan(grid, Ledger(grid, "measured", points, curves(grid.lines, points)), folder, scenarios, retry)
+    return Plan(grid, Ledger(grid, "measured", points, predicted_curves), folder, scenarios, retry)
 
 
 def _seed(folder: SweepFolder) -> int:

@@ -10,7 +10,7 @@ from testbed.model.predict import Model
 from testbed.results.statistics import is_tie
 from testbed.spec.buckets import Bucket, cut
 from testbed.spec.limits import MAX_RATE_BPS, MIN_RATE_BPS
-from testbed.spec.scenario import Scenario
+from testbed.spec.scenario import Job, Scenario
 from testbed.spec.units import format_rate
 
 SPAN = 5.0
@@ -28,12 +28,17 @@ def transfer_ms(model: Model) -> float:
     return 1000 * model.scenario.jobs[0].workload.bytes * model.situations[0].seconds_per_byte
 
 
+def is_split(job: Job) -> bool:
+    """False for plain data parallelism, which a Transformer described by its sizes can have too."""
+    return bool(job.parallel and dict(job.parallel.sizes).keys() - {"dp"})
+
+
 def peak_ratio(scenario: Scenario) -> float:
     """Where the optimal order gains most over a barrier, or over serial if it never beats a barrier."""
     job = scenario.jobs[0]
     buckets, layers = cut(job.workload.layers, job.buckets), cut(job.workload.layers, "layer")
     at_one = compute_ms(scenario) / 1000 / job.workload.bytes
-    if not at_one or job.parallel:  # the closed forms know only data parallelism
+    if not at_one or is_split(job):  # the closed forms know only data parallelism
         return 1.0
 
     def gain(over_s: Callable[[Sequence[Bucket], float], float], ratio: float) -> float:
@@ -42,7 +47,9 @@ def peak_ratio(scenario: Scenario) -> float:
     best = _highest(partial(gain, closed_form.barrier_s))
     if is_tie(gain(closed_form.barrier_s, best), 1):
         best = _highest(partial(gain, closed_form.serial_s))
-    return float(f"{best / job.straggler:.3g}")  # the slowest worker sets the pace
+    # The exchange overlaps with one micro-batch's compute only, and the slowest worker sets the pace.
+    micro_batches = job.parallel.micro_batches if job.parallel else 1
+    return float(f"{best * micro_batches / job.straggler:.3g}")
 
 
 def around(peak: float, count: int) -> list[float]:

@@ -14,6 +14,8 @@ from testbed.report.trends import Dot, Trend
 
 RATIO = "Compute time / communication time"
 _BOUND: dict[str, Any] = {"color": MUTED, "linewidth": 0.5, "zorder": 2.2}
+_DASH: dict[str, Any] = {"marker": "_", "markersize": 9, "linestyle": ""}
+_LONE_BOUND: dict[str, Any] = {**_BOUND, **_DASH, "markersize": 16, "markeredgewidth": 0.5}
 _BEYOND = "#f0f2f4"
 LIMIT: dict[str, Any] = {"color": MUTED, "linewidth": 0.7, "linestyle": (0, (6, 2, 1, 2)), "zorder": 1.8}
 _POINT: dict[str, Any] = {"marker": "o", "markersize": 4, "color": MUTED, "linestyle": ""}
@@ -37,7 +39,7 @@ def draw_gain(
         if not alike:
             axes.set_ylabel(measure(sheet, [trend]))
         ratios = [*trend.curve.ratios, *(sample.ratio for sample in trend.samples)]
-        ratio_axis(axes, ratios, ticks={1: 9, 2: 9, 3: 7}.get(columns, 4), margin=0.0)
+        ratio_axis(axes, ratios, ticks={1: 9, 2: 9, 3: 7}.get(columns, 4), margin=0.0 if trend.joined else 0.06)
     for axes in panels[len(trends) :]:
         axes.remove()
     _titles(sheet, panels, trends, columns)
@@ -104,10 +106,11 @@ def plot_dots(axes: Axes, dots: Sequence[Dot], look: Look, scale: float) -> None
 
 def _panel(axes: Axes, trend: Trend, looks: Mapping[str, Look], scale: float) -> None:
     ratios = trend.curve.ratios
-    lone = len(ratios) == 1
-    if bound := trend.bound:
+    if (bound := trend.bound) and trend.joined:
         axes.fill_between(ratios, bound, max(*bound, axes.get_ylim()[1]), color=_BEYOND, linewidth=0, zorder=0.4)
-        axes.plot(ratios, bound, marker="_" if lone else "", markersize=14, **_BOUND)
+        axes.plot(ratios, bound, **_BOUND)
+    elif bound:
+        axes.plot(ratios, bound, **_LONE_BOUND)
     if trend.own_ratio:
         axes.axvline(trend.own_ratio, color=MUTED, linewidth=0.5, zorder=1.6)
         where = axes.get_xaxis_transform()
@@ -115,10 +118,16 @@ def _panel(axes: Axes, trend: Trend, looks: Mapping[str, Look], scale: float) ->
     for limit in limits([trend]):
         axes.axhline(limit, **LIMIT)
     for name in drawn([trend], looks):
-        style = looks[name].point(filled=False) if lone and not trend.samples else looks[name].line
-        axes.plot(ratios, trend.predicted(name), **style)
+        axes.plot(ratios, trend.predicted(name), **_predicted(trend, looks[name]))
         plot_dots(axes, trend.measured(name), looks[name], scale)
     _speedup_axis(axes)
+
+
+def _predicted(trend: Trend, look: Look) -> dict[str, Any]:
+    if trend.joined:
+        return look.line
+    # Beside measurements, a hollow marker is an untrusted one.
+    return {**_DASH, "color": look.colour} if trend.samples else look.point(filled=False)
 
 
 def _speedup_axis(axes: Axes) -> None:
@@ -149,15 +158,20 @@ def _titles(sheet: Sheet, panels: Sequence[Axes], trends: Sequence[Trend], colum
 def _legend(sheet: Sheet, trends: Sequence[Trend], looks: Mapping[str, Look]) -> None:
     names = drawn(trends, looks)
     dots = [dot for trend in trends for name in names for dot in trend.measured(name)]
+    joined, apart = ([trend for trend in trends if trend.joined is wanted] for wanted in (True, False))
     policies: list[Entry] = []
     for name in names:
-        marks = [looks[name].point()] if dots else []
-        policies.append((key(looks[name].line, *marks), sheet.label(name, 24) + looks[name].remark))
-    entries: list[Entry] = [(key(_NO_KEY), "Lines are predicted")]
+        marks = [looks[name].point(filled=bool(dots))] if dots or apart else []
+        line = [looks[name].line] if joined else []
+        policies.append((key(*line, *marks), sheet.label(name, 24) + looks[name].remark))
+    entries: list[Entry] = [(key(_NO_KEY), "Lines are predicted")] * bool(joined)
+    entries += [(key(_NO_KEY), f"{'Dashes' if dots else 'Hollow marks'} are predicted")] * bool(apart)
     if dots:
         entries.append((key(_NO_KEY), "Points are measured"))
-    if any(trend.bounded for trend in trends):
+    if any(trend.bounded for trend in joined):
         entries.append((Patch(facecolor=_BEYOND, edgecolor=MUTED, linewidth=0.5), "beyond the bound"))
+    if any(trend.bounded for trend in apart):
+        entries.append((key(_LONE_BOUND), "the bound"))
     entries += [(key(LIMIT), LIMITS[limit]) for limit in limits(trends)]
     if not all(dot.trusted for dot in dots):
         entries.append((key(CROSS), "untrusted"))

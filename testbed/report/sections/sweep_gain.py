@@ -14,6 +14,7 @@ from testbed.results.sweep_format import Point, SweepResult
 MOST_PANELS = 24
 _CHARTS: dict[str, Base] = {"gain": "serial", "gain-over-overlap": "baseline"}
 _MEASURED = "Points are measured, with bars from the opposite ends of both times' intervals. Lines are predicted."
+_APART = " Predictions that lie far apart are not joined by lines, since a peak may lie between them."
 
 
 def gain(sweep: SweepResult, points: Sequence[Point]) -> Iterator[Block]:
@@ -34,7 +35,8 @@ def gain(sweep: SweepResult, points: Sequence[Point]) -> Iterator[Block]:
         if len(trends) > MOST_PANELS:
             kind = "measured" if measured else "predicted"
             caption = f"The {kind} speed-up over {trends[0].over} at every point of all {len(trends):,} series."
-            yield Chart(f"{name}-all", caption + controls, partial(draw_pooled, trends=trends, looks=looks))
+            pooled = trends_of(sweep, points, _CHARTS[name], curves=False)
+            yield Chart(f"{name}-all", caption + controls, partial(draw_pooled, trends=pooled, looks=looks))
         elif lone:
             kind = "Measured" if measured else "Predicted"
             caption = f"{kind} speed-up over {trends[0].over}, with a row for each series.{controls}"
@@ -42,7 +44,8 @@ def gain(sweep: SweepResult, points: Sequence[Point]) -> Iterator[Block]:
         if not lone:
             panels, columns = arranged(trends[:: math.ceil(len(trends) / MOST_PANELS)])
             caption = f"Speed-up over {trends[0].over}. {_MEASURED if measured else 'All of it is predicted.'}"
-            caption += f" {BOUNDS}" * any(panel.bounded for panel in panels) + controls
+            caption += f" {BOUNDS}" * any(panel.bounded and panel.joined for panel in panels) + controls
+            caption += _APART * any(not panel.joined for panel in panels)
             if len(trends) > MOST_PANELS:
                 caption += f" These are {len(panels)} of the {len(trends):,} series, at even steps."
             yield Chart(name, caption, partial(draw_gain, trends=panels, looks=looks, columns=columns, alike=True))
