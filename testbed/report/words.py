@@ -4,7 +4,9 @@ import re
 from collections.abc import Sequence
 
 from testbed.report.page import Cell, Untrusted
-from testbed.results.format import Interval
+from testbed.results.format import Interval, Measurement
+from testbed.results.sentences import describe_tcp
+from testbed.spec.scenario import Tcp
 
 NONE = "–"
 
@@ -34,6 +36,11 @@ def share_interval(low: float | None, high: float | None) -> str:
 def figure(text: str, trusted: bool | None) -> Cell:
     """Every measured figure in a table goes through here."""
     return text if trusted or text == NONE else Untrusted(text)
+
+
+def tcp(settings: Tcp, stored: Measurement) -> str:
+    """What was in force depends on the kernel that carried the packets."""
+    return describe_tcp(settings, stored.machine.kernel)
 
 
 def knows(knowledge: Sequence[str]) -> str:

@@ -27,6 +27,8 @@ class Findings:
     queue_alone: Sequence[Saving]
     """What each trusted queue under the baseline's scheduler saves."""
     buckets: str
+    like_ddp: bool
+    """Whether the workload can be cut into DDP's buckets."""
     tcp: Tcp
     repeats: int | None
     """None if all is predicted."""
@@ -87,7 +89,7 @@ def _sentences(findings: Findings) -> Iterator[str]:
     if findings.repeats is None and findings.on_lanes & networks.keys() and not gain.negligible:
         yield "Only a measurement can tell how much of a gain is the queue's, and how much TCP's own sharing."
     if networks:
-        yield _buckets(networks, findings.buckets)
+        yield f"This is with {findings.buckets}." + f" {_with_ddp_buckets(networks)}" * findings.like_ddp
     if findings.repeats == 1:
         yield "With one repeat, the intervals cover only one set of connections, and are too narrow to publish."
     tcp = f" ({describe_tcp(findings.tcp, findings.kernel)})"
@@ -125,14 +127,14 @@ def _outcome(name: str, verdict: PolicyVerdict, findings: Findings) -> str:
     return text
 
 
-def _buckets(networks: dict[str, PolicyVerdict], buckets: str) -> str:
+def _with_ddp_buckets(networks: dict[str, PolicyVerdict]) -> str:
     shares = [
         f"{_percent(verdict.predicted_share_25mib)} for {name}"
         for name, verdict in networks.items()
         if verdict.predicted_share_25mib is not None
     ]
     predicted = f"a share of {' and '.join(shares)}" if shares else "nothing to gain"
-    return f"This is with {buckets}. With DDP's 25 MiB buckets the model predicts {predicted}."
+    return f"With DDP's 25 MiB buckets the model predicts {predicted}."
 
 
 def _percent(share: float | None) -> str:

@@ -1,5 +1,6 @@
 """Judge each network policy against the rival. docs/verdict.md gives the rules."""
 
+import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -8,7 +9,9 @@ from testbed.results.format import Outcome, PolicyPrediction, PolicyVerdict, Ver
 from testbed.results.parallel_sentences import narrate_parallel
 from testbed.results.sentences import Findings, narrate
 from testbed.results.statistics import Estimate, Saving, saving, share, share_interval, ties
+from testbed.spec.buckets import DDP_BUCKETS
 from testbed.spec.scenario import Choice, Policy, Scenario
+from testbed.spec.units import parse_size
 
 _FIFO = Choice(name="fifo")
 
@@ -45,6 +48,18 @@ class Cast:
         return [policy for policy in self.policies if policy.role in ("network", "control") and policy.lossless]
 
 
+def cuts_like_ddp(scenario: Scenario) -> bool:
+    """Whether filling buckets with the workloads' rows gives about the buckets that DDP would fill with tensors.
+
+    A split model does not use DDP, and the rows of a sized Transformer are whole blocks. So, most likely, are those
+    of any table whose typical row overfills a bucket alone. A few large rows, as in VGG, are real tensors.
+    """
+    return not any(
+        job.parallel or statistics.median(layer.bytes for layer in job.workload.layers) > parse_size(DDP_BUCKETS)
+        for job in scenario.jobs
+    )
+
+
 def judge(
     scenario: Scenario,
     predictions: Sequence[PolicyPrediction],
@@ -65,6 +80,7 @@ def judge(
     timed = [name for name in cast.rivals if name in times] or cast.rivals
     rival = min(timed, key=lambda name: times.get(name, Estimate(0)).value, default=None)
     predicted = {policy.name: policy.predicted_ms for policy in predictions}
+    like_ddp = cuts_like_ddp(scenario)
     predicted_25mib = {policy.name: policy.predicted_25mib_ms for policy in predictions}
     baseline = times.get(cast.baseline or "")
     savings = {name: saving(own, baseline) for name, own in times.items()} if baseline else {}
@@ -81,7 +97,7 @@ def judge(
         changes: dict[str, object] = {
             "model_blind": not policy.knows,
             "predicted_share": _predicted_share(policy.name, cast, predicted),
-            "predicted_share_25mib": _predicted_share(policy.name, cast, predicted_25mib),
+            "predicted_share_25mib": _predicted_share(policy.name, cast, predicted_25mib) if like_ddp else None,
         }
         if repeats is None:  # the model cannot tell TCP's own sharing from a fair queue
             changes.update(handoff_ms=None, queue_ms=None, queue_adds_nothing=None)
@@ -98,6 +114,7 @@ def judge(
         on_lanes={policy.name for policy in policies if policy.scheduler.name == "lanes"},
         queue_alone=[savings[name] for name in cast.queue_alone if name in savings],
         buckets=buckets,
+        like_ddp=like_ddp,
         tcp=scenario.tcp,
         repeats=repeats,
         kernel=kernel,

@@ -1,8 +1,11 @@
 import math
+from pathlib import Path
 
 import pytest
 
 import testbed
+from testbed.report.page import Table
+from testbed.report.sections.shares import shares
 from testbed.results.statistics import Estimate
 from testbed.results.verdict import judge
 
@@ -149,3 +152,28 @@ def test_a_queue_alone_is_judged_only_if_one_was_timed(control):
     text = " ".join(verdict.sentences)
     assert ("A queue alone is not enough" in text) == bool(control)
     assert "must give each bucket its own connection" in text
+
+
+@pytest.mark.parametrize(
+    ("options", "like_ddp"),
+    [
+        ({"workload": "vgg16"}, True),
+        ({"workload": "gpt2"}, True),
+        ({"workload": "gpt-25m", "micro_batches": 1}, False),
+        ({"workload": "gpt-13b", "blocks": 4, "micro_batches": 1, "rate": "1gbit"}, False),
+        ({"workload": "blocks.csv"}, False),
+    ],
+)
+def test_ddps_buckets_are_named_only_for_rows_that_it_could_cut_so(tmp_path, monkeypatch, options, like_ddp):
+    monkeypatch.chdir(tmp_path)
+    Path("blocks.csv").write_text(
+        "layer,bytes,forward_ms,backward_ms\n" + "".join(f"b{n},500000000,200,400\n" for n in range(4))
+    )
+    prediction = testbed.predict(**options)
+    newest = prediction.verdict.policies["net-newest"]
+    assert newest.predicted_share is not None
+    assert (newest.predicted_share_25mib is not None) == like_ddp
+    assert ("25 MiB" in " ".join(prediction.verdict.sentences)) == like_ddp
+    (table,) = [block for block in shares(prediction) if isinstance(block, Table)]
+    assert ("25 MiB" in " ".join(table.headers)) == like_ddp
+    assert {len(row) for row in table.rows} == {len(table.headers)}

@@ -9,7 +9,7 @@ from testbed.report.plots.looks import looks_of
 from testbed.report.plots.shares import ShareRow, draw_shares
 from testbed.results.format import PolicyPrediction, PolicyResult, PolicyVerdict, Prediction, Result
 from testbed.results.statistics import share
-from testbed.results.verdict import Cast
+from testbed.results.verdict import Cast, cuts_like_ddp
 
 
 def shares(stored: Result | Prediction) -> Iterator[Block]:
@@ -61,14 +61,17 @@ def _table(stored: Result | Prediction) -> Table:
     measured = isinstance(stored, Result)
     headers = ["Policy", "Knows", "Outcome" if measured else "Predicted outcome"]
     headers += ["Share", "95% interval", "From serial", "Hand-off saves (ms)", "Queue saves (ms)"] * measured
-    headers += ["Predicted share", "Predicted, 25 MiB buckets"]
+    like_ddp = cuts_like_ddp(stored.scenario)
+    headers += ["Predicted share", *["Predicted, 25 MiB buckets"] * like_ddp]
     rows = []
     for name, each in stored.verdict.policies.items():
         row: list[Cell] = [name, knows[name], Badge(each.outcome) if each.outcome else "control"]
         if measured:
             row += [words.percent(each.share), words.share_interval(each.share_low, each.share_high)]
             row += [words.percent(each.share_from_serial), _saving(each.handoff_ms), _saving(each.queue_ms)]
-        rows.append([*row, words.percent(each.predicted_share), words.percent(each.predicted_share_25mib)])
+        rows.append(
+            [*row, words.percent(each.predicted_share), *[words.percent(each.predicted_share_25mib)] * like_ddp]
+        )
     return Table(headers, rows, numeric=range(3, len(headers)))
 
 
