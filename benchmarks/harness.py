@@ -1,19 +1,27 @@
 """Run the `testbed` command as a user would, and print Markdown tables."""
 
+import hashlib
 import json
+import os
+import platform
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Iterable, Sequence
+import tomllib
+from collections.abc import Iterable, Iterator, Sequence
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 Document = dict[str, Any]
+ROOT = Path(__file__).resolve().parents[1]
 
 
 class Harness:
     def __init__(self, profiles: Path, out: Path) -> None:
         self._profiles = profiles
+        self._installed = _installed()
         self.out = out
         self.missed: list[str] = []
         out.mkdir(parents=True, exist_ok=True)
@@ -32,11 +40,25 @@ class Harness:
         return {**json.loads(output), "command_s": time.monotonic() - began}
 
     def stored(self, label: str, *arguments: object) -> Document:
-        """As `testbed`, but each label runs once."""
-        kept = self.out / f"{label}.json"
-        if not kept.exists():
-            kept.write_text(json.dumps(self.testbed(*arguments, "--out", self.out / label)))
+        """As `testbed`, with `out / label` as its --out. It runs again only if its fingerprint has changed."""
+        made, kept, stamp = (self.out / f"{label}{suffix}" for suffix in ("", ".json", ".fingerprint"))
+        now = _fingerprint(self._installed, arguments)
+        same = stamp.exists() and stamp.read_text() == now
+        if same and kept.exists() and made.exists():
+            return json.loads(kept.read_text())
+        if not (same and arguments[0] == "sweep"):  # which resumes
+            self._set_aside(label, [made, kept])
+        stamp.write_text(now)
+        kept.write_text(json.dumps(self.testbed(*arguments, "--out", made)))
         return json.loads(kept.read_text())
+
+    def _set_aside(self, label: str, paths: Sequence[Path]) -> None:
+        if found := [path for path in paths if path.exists()]:
+            (self.out / "outdated").mkdir(exist_ok=True)
+            folder = Path(tempfile.mkdtemp(prefix=f"{label}-", dir=self.out / "outdated"))
+            for path in found:
+                path.rename(folder / path.name)
+            print(f"Measuring {label} again. Its earlier result is in {folder}", file=sys.stderr)
 
     def read(self, folder: Path) -> Document:
         return json.loads((folder / "result.json").read_text())
@@ -45,6 +67,38 @@ class Harness:
         if not met:
             self.missed.append(name)
         return "met" if met else "MISSED"
+
+
+def _installed() -> list[object]:
+    """The code and the presets of this checkout, the packages beside it, and the machine."""
+    folders = (ROOT / name for name in ("testbed", "policies", "topologies", "scenarios"))
+    files = sorted(path for folder in folders for path in folder.rglob("*") if "__pycache__" not in path.parts)
+    packages = sorted((each.name, each.version) for each in metadata.distributions())
+    code = [(path.relative_to(ROOT).as_posix(), _digest(path)) for path in files if path.is_file()]
+    return [code, packages, platform.uname(), sys.version]
+
+
+def _fingerprint(installed: Sequence[object], arguments: Sequence[object]) -> str:
+    """Of all that decides a result: what is installed, the arguments, and the files that they name."""
+    words = list(map(str, arguments))
+    files = [_digest(path) for path in _named_files([word.split(",") for word in words], Path())]
+    return hashlib.sha256(json.dumps([installed, words, files]).encode()).hexdigest()
+
+
+def _named_files(value: object, folder: Path) -> Iterator[Path]:
+    """Any text may be the path of a file or of a result, and a TOML file may name others."""
+    if isinstance(value, str):
+        for path in filter(os.path.isfile, (folder / value, folder / value / "result.json")):
+            yield path
+            if path.suffix == ".toml":
+                yield from _named_files(tomllib.loads(path.read_text()), path.parent)
+    elif isinstance(value, list | dict):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _named_files(each, folder)
+
+
+def _digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -30,7 +30,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)} (all)")
     parser.add_argument("--profiles", type=Path, default=Path(__file__).parents[2] / "shared" / "profiles")
-    parser.add_argument("--out", type=Path, help="keep the results here, and reuse those that it holds")
+    parser.add_argument(
+        "--out", type=Path, help="keep the results here, and reuse those of the same code and inputs"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - SECTIONS.keys():
         parser.error(f"unknown section {unknown.pop()!r}")

@@ -42,8 +42,8 @@ def against_ddp(harness: Harness) -> None:
 def replay_against_training(harness: Harness) -> None:
     """The profile is made by the command, apart from the one that the training made for itself."""
     trained, names = _free(harness), ("serial", "overlap", "net-fair")
-    if not (file := harness.out / "cnn.csv").exists():
-        harness.testbed("profile", "cnn", "--batch", 256, "--workers", 2, "--steps", 20, "--out", file)
+    file = harness.out / "cnn.csv"
+    harness.stored(file.name, "profile", "cnn", "--batch", 256, "--workers", 2, "--steps", 20)
     network = ("--workers", 2, "--rate", _rate(trained))
     replayed = harness.stored("cnn-replayed", "compare", "--workload", file, *network, *policies(*names))
     rows = []
