@@ -16,9 +16,9 @@ from collections.abc import Sequence
 
 from testbed.errors import RunError
 from testbed.queues import netlink
+from testbed.queues.flow_filter import BULK_BYTES
 from testbed.queues.htb import leaf_class
 from testbed.queues.netlink import Message, Netlink, attribute, attributes, each_attribute
-from testbed.queues.sniffer import BULK_BYTES
 
 # The numbers are those of linux/netfilter/nf_tables.h.
 _NETLINK_NETFILTER, _NFTABLES, _BATCH_BEGIN, _BATCH_END = 12, 10, 16, 17

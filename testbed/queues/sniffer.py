@@ -13,23 +13,15 @@ from collections.abc import Container
 
 from testbed import linux
 from testbed.errors import RunError
+from testbed.queues import flow_filter
 from testbed.queues.tree import Flow
 
-BULK_BYTES = 270
-"""Longer frames are data. ACKs, and up to four of gloo's 48-byte control messages, are not."""
 MAX_FLOWS = 256
 
 _ETH_P_ALL = 0x0003
 _SO_ATTACH_FILTER = 26
 _SOL_PACKET, _PACKET_RX_RING, _PACKET_VERSION, _TPACKET_V2, _STATUS_USER = 263, 5, 10, 1, 1
 _FRAMES, _FRAME_BYTES = 4096, 128
-_PACKET_TYPE = 0xFFFFF000 + 4
-_PACKET_OUTGOING = 4
-_LOAD_WORD, _LOAD_HALF, _LOAD_BYTE, _LOAD_LENGTH = 0x20, 0x28, 0x30, 0x80
-_IF_EQUAL, _IF_GREATER, _RETURN = 0x15, 0x25, 0x06
-_SOURCE_AT, _TARGET_AT, _PORTS_AT, _HEADERS_END = 26, 30, 34, 38
-
-_Instruction = tuple[int, int, int, int]
 
 
 class Sniffer:
@@ -70,7 +62,7 @@ class Sniffer:
             status, _, _, packet = struct.unpack_from("IIIH", self._ring, frame)
             if not status & _STATUS_USER:
                 return
-            addresses = struct.unpack_from("!4s4sHH", self._ring, frame + packet + _SOURCE_AT)
+            addresses = struct.unpack_from("!4s4sHH", self._ring, frame + packet + flow_filter.SOURCE_AT)
             struct.pack_into("I", self._ring, frame, 0)
             self._next_frame = (self._next_frame + 1) % _FRAMES
             flow = Flow.unpacked(*addresses)
@@ -86,31 +78,7 @@ class Sniffer:
         self._attach_filter()
 
     def _attach_filter(self) -> None:
-        program = _program(self.flows)
-        code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
+        program = flow_filter.program(self.flows)
+        code = ctypes.create_string_buffer(b"".join(step.packed() for step in program))
         header = struct.pack("HP", len(program), ctypes.addressof(code))
         self._socket.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, header)
-
-
-def _program(known: list[Flow]) -> list[_Instruction]:
-    drop = (_RETURN, 0, 0, 0)
-    program: list[_Instruction] = []
-    for load, offset, test, value in (
-        (_LOAD_WORD, _PACKET_TYPE, _IF_EQUAL, _PACKET_OUTGOING),
-        (_LOAD_LENGTH, 0, _IF_GREATER, BULK_BYTES),
-        (_LOAD_HALF, 12, _IF_EQUAL, 0x0800),  # IPv4
-        (_LOAD_BYTE, 14, _IF_EQUAL, 0x45),  # without options
-        (_LOAD_BYTE, 23, _IF_EQUAL, socket.IPPROTO_TCP),
-    ):
-        program += [(load, 0, 0, offset), (test, 1, 0, value), drop]
-    for flow in known:
-        program += [
-            (_LOAD_WORD, 0, 0, _PORTS_AT),
-            (_IF_EQUAL, 0, 5, flow.source_port << 16 | flow.target_port),
-            (_LOAD_WORD, 0, 0, _SOURCE_AT),
-            (_IF_EQUAL, 0, 3, int.from_bytes(socket.inet_aton(flow.source))),
-            (_LOAD_WORD, 0, 0, _TARGET_AT),
-            (_IF_EQUAL, 0, 1, int.from_bytes(socket.inet_aton(flow.target))),
-            drop,
-        ]
-    return [*program, (_RETURN, 0, 0, _HEADERS_END)]
