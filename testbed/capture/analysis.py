@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from testbed.capture import rhythm
-from testbed.capture.decode import Segments, decode
+from testbed.capture.decode import Carrier, Segments, decode
 from testbed.capture.files import CaptureFile, Ints
 from testbed.capture.findings import Analysis, CollectiveCount, FlowVolume, Gloo, PairVolume, Volume
 from testbed.capture.flows import MOST_FLOWS, Flows
@@ -19,6 +19,8 @@ from testbed.spec.units import format_duration, format_size
 
 _COLUMNS = tuple(Volume.model_fields)
 _USUAL_MTU = 1500
+_INFINIBAND_LINK = 247
+_KNOWN_LINKS = "Ethernet, IP over InfiniBand, Linux cooked or raw IP"
 _THROUGHPUT_STEPS = 500
 _SUSPECT_REPEATS = 0.25
 _DISORDER_NS = 10**9
@@ -63,6 +65,7 @@ class _Pass:
         self._first_ns: int | None = marks[0] if marks else None
         self._last_ns = marks[-1] if marks else 0
         self._links: Counter[int] = Counter()
+        self._carried: Counter[Carrier] = Counter()
         self._too_short = self._not_tcp = self._not_tcp_bytes = self._guessed = self._early = 0
 
     def read(self) -> None:
@@ -73,6 +76,7 @@ class _Pass:
                 self._until_ns = _FOREVER_NS if end_s is None else zero_ns + round(1e9 * end_s)
             segments, others = decode(frames)
             self._links += others.unknown_links
+            self._carried += others.carried
             self._too_short += others.too_short
             self._not_tcp += others.not_tcp
             self._not_tcp_bytes += others.not_tcp_bytes
@@ -207,8 +211,19 @@ class _Pass:
             return f"{file.path} holds no packets: check the interface and the filter that it was captured with"
         if self._flows.all:
             return f"{file.path} holds no TCP packets in the time asked for. {' '.join(self._file_notes())}".strip()
-        other = "Only TCP is analysed, and so not RDMA."
-        return f"{file.path} holds no TCP packets that can be read. {' '.join(self._file_notes()) or other}"
+        notes = [*self._file_notes(), *self._carrier_notes()]
+        other = f"Its {self._not_tcp:,} packets are of other protocols, and only TCP is analysed."
+        return f"{file.path} holds no TCP packets that can be read. {' '.join(notes) or other}"
+
+    def _carrier_notes(self) -> Iterator[str]:
+        for carrier, count in self._carried.most_common():
+            if carrier.is_tunnel:
+                yield (
+                    f"{count:,} packets belong to a tunnel ({carrier.name}), whose inside is not analysed: capture "
+                    "on the tunnel's own interface, or in the container."
+                )
+            else:
+                yield f"{count:,} packets are RDMA ({carrier.name}), and only TCP is analysed."
 
     def _file_notes(self) -> Iterator[str]:
         file = self._file
@@ -218,7 +233,8 @@ class _Pass:
         if file.dropped:
             yield f"The capture dropped {file.dropped:,} packets, so volumes are too low."
         for link, count in self._links.items():
-            yield f"{count:,} packets have the link type {link}, which is not Ethernet, Linux cooked or raw IP."
+            what = "raw InfiniBand, which carries RDMA" if link == _INFINIBAND_LINK else f"not {_KNOWN_LINKS}"
+            yield f"{count:,} packets have the link type {link}, which is {what}."
         if file.untimed:
             yield f"{file.untimed:,} packets have no timestamp, and are left out."
         if self._too_short:
@@ -227,6 +243,7 @@ class _Pass:
     def _traffic_notes(self, tcp: Volume, missing: int, gloo: Gloo) -> Iterator[str]:
         if self._not_tcp_bytes > tcp.wire_bytes / 10:
             yield f"{self._not_tcp:,} packets with {format_size(self._not_tcp_bytes)} are not TCP."
+            yield from self._carrier_notes()
         if untracked := int(self._volumes[0, -1]):
             yield f"{untracked:,} packets of flows beyond the first {MOST_FLOWS:,} count only in the totals."
         if self._early:

@@ -10,9 +10,9 @@ from testbed.capture.files import Frames, Ints
 
 FIN, SYN, RST = 1, 2, 4
 
-_IPV4, _IPV6, _TCP = 0x0800, 0x86DD, 6
-_LINKS = {1: (12, 14), 113: (14, 16), 276: (0, 20)}
-"""Where the protocol's number lies, and the header's length: Ethernet, and Linux cooked 1 and 2."""
+_IPV4, _IPV6, _TCP, _UDP = 0x0800, 0x86DD, 6, 17
+_LINKS = {1: (12, 14), 113: (14, 16), 276: (0, 20), 242: (40, 44)}
+"""Where the protocol's number lies, and the header's length: Ethernet, Linux cooked 1 and 2, IP over InfiniBand."""
 _BARE_LINKS = {0: 4, 108: 4, 12: 0, 101: 0, 228: 0, 229: 0}
 """The header's length where IP's own version must tell the protocol: BSD loopback, and raw IP."""
 _VLAN_TAGS = (0x8100, 0x88A8, 0x9100)
@@ -20,6 +20,32 @@ _EXTENSIONS, _FRAGMENT = (0, 43, 44, 60), 44
 _MOST_NESTED = 4
 _ETHERNET_BYTES, _TCP_NEEDED_BYTES, _KEY_BYTES = 14, 14, 36
 _MAPPED = np.frombuffer(bytes(10) + b"\xff\xff", np.uint8)
+
+
+class Carrier(NamedTuple):
+    """A protocol that may carry a job's traffic, which then cannot be analysed."""
+
+    name: str
+    is_tunnel: bool = True
+    link_protocols: tuple[int, ...] = ()
+    ip_protocols: tuple[int, ...] = ()
+    udp_ports: tuple[int, ...] = ()
+
+
+_CARRIERS = (
+    Carrier("VXLAN", udp_ports=(4789, 4790, 8472)),
+    Carrier("Geneve", udp_ports=(6081,)),
+    Carrier("GRE", ip_protocols=(47,), udp_ports=(4754,)),
+    Carrier("IP-in-IP", ip_protocols=(4, 41)),
+    Carrier("IPsec", ip_protocols=(50, 51), udp_ports=(4500,)),
+    Carrier("WireGuard", udp_ports=(51820, 51821, 51871)),
+    Carrier("OpenVPN", udp_ports=(1194,)),
+    Carrier("L2TP", ip_protocols=(115,), udp_ports=(1701,)),
+    Carrier("GTP", udp_ports=(2152,)),
+    Carrier("MPLS", link_protocols=(0x8847,), ip_protocols=(137,), udp_ports=(6635,)),
+    Carrier("PPPoE", link_protocols=(0x8864,)),
+    Carrier("RoCE", is_tunnel=False, link_protocols=(0x8915,), udp_ports=(4791,)),
+)
 
 
 class Segments(NamedTuple):
@@ -54,6 +80,8 @@ class Others(NamedTuple):
     """Cut off before the end of TCP's flags."""
     not_tcp: int
     not_tcp_bytes: int
+    carried: Counter[Carrier]
+    """The packets among those that are not TCP."""
 
 
 def decode(frames: Frames) -> tuple[Segments, Others]:
@@ -107,7 +135,12 @@ def decode(frames: Frames) -> tuple[Segments, Others]:
     body = tcp + (byte(tcp + 12) >> 4) * 4
     good = is_tcp & (tcp + _TCP_NEEDED_BYTES <= end) & (body >= tcp + 20) & (body - ip <= ip_bytes)
     rest = known & ~good & ~too_short
-    others = Others(unknown_links, int(too_short.sum()), int(rest.sum()), int(frames.length[rest].sum()))
+    carried: Counter[Carrier] = Counter()
+    if rest.any():
+        within = np.where(v4 | v6, protocol, -1)
+        port = np.where((within == _UDP) & ~later_fragment & (tcp + 4 <= end), half(tcp + 2), -1)
+        carried = _carried(kind[rest], within[rest], port[rest])
+    others = Others(unknown_links, int(too_short.sum()), int(rest.sum()), int(frames.length[rest].sum()), carried)
 
     ip, tcp, body, end, v4, v6 = (each[good] for each in (ip, tcp, body, end, v4, v6))
     keys = np.empty((len(ip), _KEY_BYTES), np.uint8)
@@ -133,6 +166,14 @@ def decode(frames: Frames) -> tuple[Segments, Others]:
         announced_mtu=np.where(announces, half(tcp + 22) + np.where(v4, 40, 60), 0),
     )
     return segments, others
+
+
+def _carried(link_protocol: Ints, ip_protocol: Ints, udp_port: Ints) -> Counter[Carrier]:
+    counts: Counter[Carrier] = Counter()
+    for carrier in _CARRIERS:
+        on = np.isin(link_protocol, carrier.link_protocols) | np.isin(ip_protocol, carrier.ip_protocols)
+        counts[carrier] = int((on | np.isin(udp_port, carrier.udp_ports)).sum())
+    return +counts
 
 
 def endpoints(key: bytes) -> tuple[str, str, int, int]:

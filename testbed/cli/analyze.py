@@ -75,6 +75,14 @@ def analyze(
             except InputError as error:
                 problems.append(str(error))
     found = Analyses(captures=tuple(captures), problems=tuple(map(_storable, problems)))
+    wrote = ""
+    # The files come first, as printing ends the command if its reader has gone.
+    if out and captures:
+        try:
+            pictures = traffic.write(Path(out).expanduser(), found, formats or ["png"])
+            wrote = f"Wrote {traffic.ANALYSIS} and {len(pictures)} pictures into {out}"
+        except InputError as error:
+            problems.append(str(error))
     if as_json and captures:
         print(found.model_dump_json(indent=1))
     for seen in captures:
@@ -82,9 +90,8 @@ def analyze(
             show_analysis(seen)
         elif not seen.complete:
             say(f"warning: {seen.file}: {' '.join(seen.notes)}")
-    if out and captures:
-        pictures = traffic.write(Path(out).expanduser(), found, formats or ["png"])
-        (say if as_json else show)(f"Wrote {traffic.ANALYSIS} and {len(pictures)} pictures into {out}")
+    if wrote:
+        (say if as_json else show)(wrote)
     for problem in problems:
         say(f"error: {problem}")
     if problems:

@@ -92,7 +92,7 @@ def test_drops_that_pcapng_records(analyzed):
         (pcap([])[:10], "cut off before its first packet"),
         (pcapng([])[:30], "cut off before its first packet"),
         (pcap([]), "holds no packets"),
-        (pcap(mixed()[2:3]), "not RDMA"),
+        (pcap(mixed()[2:3]), "only TCP is analysed"),
         (pcap(mixed(), link=105), "link type 105"),
         (pcap(mixed(kept=40)), "end within their headers"),
     ],
@@ -192,3 +192,33 @@ def test_a_file_that_shows_its_own_losses_is_incomplete(analyzed):
     assert analyzed(pcap([first, third, second])).complete
     assert not analyzed(pcap([first, third])).complete
     assert not analyzed(pcap([first, (1, second[1][:40], second[2])])).complete
+
+
+def test_ip_over_infiniband(analyzed):
+    packets = [
+        (at_s, bytes(40) + data[12:14] + bytes(2) + data[14:], length + 30)
+        for at_s, data, length in mixed(kept=110)
+    ]
+    assert totals(analyzed(pcap(packets, link=242))) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("outer", "name"),
+    [
+        (IP(**V4) / UDP(sport=9, dport=4789) / bytes(8) / ETHER, "tunnel (VXLAN)"),
+        (IPv6(**V6) / UDP(sport=9, dport=6081) / bytes(8) / ETHER, "tunnel (Geneve)"),
+        (IP(**V4, proto=47) / bytes(4), "tunnel (GRE)"),
+        (IP(**V4), "tunnel (IP-in-IP)"),
+        (IP(**V4) / UDP(sport=9, dport=4791), "RDMA (RoCE)"),
+        (IP(**V4) / UDP(sport=9, dport=9), "other protocols"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_hides_the_traffic_is_named(analyzed, outer, name):
+    data = bytes(ETHER / outer / IP(**V4) / TCP() / bytes(900))
+    hidden = [(1.0, data, len(data))] * 3
+    with pytest.raises(InputError) as raised:
+        analyzed(pcap(hidden))
+    assert name in str(raised.value)
+    assert ("RDMA" in str(raised.value)) == ("RDMA" in name)
+    assert (name in " ".join(analyzed(pcap(mixed() + hidden)).notes)) == (name != "other protocols")

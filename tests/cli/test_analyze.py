@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ from testbed.capture.stored import analyze_result
 from testbed.cli.app import app
 from testbed.errors import InputError
 from tests.capture.support import pcap, ring_all_reduces
-from tests.support import ROOT, run
+from tests.support import COMMAND, ROOT, run
 
 
 @pytest.fixture
@@ -37,6 +38,15 @@ def test_a_bad_file_does_not_stop_the_others_and_nothing_is_written_over(capture
     assert {path.stem for path in (tmp_path / "out").glob("*.svg")} == {"matrix", "flows", "throughput"}
     again = CliRunner().invoke(app, ["analyze", str(capture), "--out", str(tmp_path / "out")])
     assert "already exists" in str(again.exception)
+
+
+def test_the_files_are_written_though_nobody_reads_the_text(capture, tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    subprocess.run([*COMMAND, "analyze", capture, "--out", tmp_path / "out"], stdout=writer, check=False)
+    os.close(writer)
+    assert len(json.loads((tmp_path / "out" / "analysis.json").read_text())["captures"]) == 1
+    assert len(list((tmp_path / "out").glob("*.png"))) == 3
 
 
 def test_a_cut_off_file_fails_only_under_strict(capture):
