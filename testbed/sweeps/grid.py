@@ -6,7 +6,7 @@ import os
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from testbed.spec.units import parse_rate
 from testbed.sweeps import ratios
 from testbed.sweeps.axes import SPEEDS, Axis, blame_axes, check_size, flag_of, read_axes
 from testbed.sweeps.parallel import spread
+from testbed.topos.custom import Answers, remembering
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ class Grid:
     seed: int
     axes: dict[str, Axis]
     lines: tuple[Line, ...]
+    mininet_files: Answers = field(default_factory=dict)
 
     @property
     def spots(self) -> list[Spot]:
@@ -76,7 +78,7 @@ class Grid:
 
     def scenario(self, spot: Spot) -> Scenario:
         """Exactly what `compare` would run with this point's settings as flags."""
-        with blame_axes(self.axes):
+        with blame_axes(self.axes), remembering(self.mininet_files):
             return resolve(self.path, {**spot.line.options, "rate": spot.speed.get("rate")}, swept=True)
 
 
@@ -100,7 +102,9 @@ def read_grid(
     chosen = [
         {"seed": seed, **dict(zip(across, values, strict=True))} for values in itertools.product(*options.values())
     ]
-    lines = spread(lambda pair: _line(path, axes, *pair), list(zip(settings, chosen, strict=True)))
+    mininet_files: Answers = {}
+    with remembering(mininet_files):
+        lines = spread(lambda pair: _line(path, axes, *pair), list(zip(settings, chosen, strict=True)))
     varied = [key for key, values in across.items() if len(values) > 1 and key != "workload"]
     return Grid(
         path=path,
@@ -109,6 +113,7 @@ def read_grid(
         seed=seed,
         axes=axes,
         lines=tuple(_named(lines, varied)),
+        mininet_files=mininet_files,
     )
 
 

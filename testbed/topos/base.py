@@ -7,7 +7,6 @@ class StandIn:
     """The part of Topo that the generators and their reader use."""
 
     def __init__(self, **arguments: Any) -> None:
-        self._options: list[dict[str, Any]] = []
         self.build(**arguments)
 
     def build(self, *args: Any, **arguments: Any) -> None:
@@ -22,12 +21,8 @@ class StandIn:
     def addSwitch(self, name: str, **options: Any) -> str:
         return self.addNode(name, isSwitch=True, **options)
 
-    def addLink(self, node1: str, node2: str, *args: Any, **options: Any) -> int:
-        self._options.append(options)
-        return len(self._options) - 1
-
-    def linkInfo(self, node1: str, node2: str, key: int) -> dict[str, Any]:
-        return self._options[key]
+    def addLink(self, node1: str, node2: str, **options: Any) -> None:
+        pass
 
 
 if TYPE_CHECKING:

@@ -1,22 +1,29 @@
-"""Run a user's own Mininet Topo class, named as file.py or file.py:ClassName."""
+"""Read a user's own Mininet file, named as file.py, or as file.py:name,3,key=value like `mn --topo`."""
 
+import json
+import os
+import pickle
 import re
-import runpy
+import subprocess
 import sys
-import traceback
+import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from testbed.errors import InputError, suggest
+from testbed.errors import InputError
 from testbed.spec.text import read_text
-from testbed.topos.base import Topo
 from testbed.topos.graph import Graph
-from testbed.topos.reader import read_topo
+from testbed.topos.reader import read_edge
 
-_REFERENCE = re.compile(r"(?P<file>.+\.py)(?::(?P<name>[^:/\\]*))?")
-_MODULE = "custom_topology"
+Answers = dict[bytes, dict[str, Any]]
+
+_REFERENCE = re.compile(r"(?P<file>.+?\.py)(?::(?P<name>[^:/\\,]*))?(?P<arguments>(?:,[^,]+)*)")
+_READER = "testbed.network.custom_file"
+_PATIENCE_S = 60
+_remembered: ContextVar[Answers] = ContextVar("remembered")
 
 
 def names_class(text: str) -> bool:
@@ -25,7 +32,17 @@ def names_class(text: str) -> bool:
 
 def short_name(reference: str) -> str:
     match = _REFERENCE.fullmatch(reference)
-    return match["name"] or Path(match["file"]).stem if match else reference
+    return (match["name"] or Path(match["file"]).stem) + match["arguments"] if match else reference
+
+
+@contextmanager
+def remembering(answers: Answers) -> Iterator[None]:
+    """Within this, a file runs only once for the same arguments, however many scenarios name it."""
+    token = _remembered.set(answers)
+    try:
+        yield
+    finally:
+        _remembered.reset(token)
 
 
 def read_class(reference: str, folder: Path, arguments: Mapping[str, Any]) -> Graph:
@@ -35,42 +52,45 @@ def read_class(reference: str, folder: Path, arguments: Mapping[str, Any]) -> Gr
     path = folder / match["file"]
     if match["file"].startswith("~/"):
         path = Path(match["file"]).expanduser()
-    read_text(path)  # for its account of a missing or unreadable file
-    with _running(path):
-        return read_topo(_choose(runpy.run_path(str(path), run_name=_MODULE), match["name"]), arguments)
-
-
-def _choose(namespace: Mapping[str, Any], name: str | None) -> type[Topo]:
-    classes = {
-        key: value
-        for key, value in namespace.items()
-        if isinstance(value, type) and issubclass(value, Topo) and value is not Topo
-    }
-    if name:
-        if name not in classes:
-            raise InputError(f"it has no Topo class called {name!r}. {suggest(name, classes)}")
-        return classes[name]
-    own = [key for key, value in classes.items() if value.__module__ == _MODULE]
-    if not own:
-        raise InputError("it defines no subclass of mininet.topo.Topo")
-    if len(own) > 1:
-        raise InputError(f"it defines {', '.join(own)}. Choose one, as in file.py:{own[0]}.")
-    return classes[own[0]]
-
-
-@contextmanager
-def _running(path: Path) -> Iterator[None]:
-    """Let the file import its neighbours, keep what it prints out of --json, and say where it fails."""
-    folder = str(path.parent.resolve())
-    sys.path.append(folder)
+    choice = (match["name"] or "") + match["arguments"]
+    request = pickle.dumps({"path": str(path), "text": read_text(path), "choice": choice, "arguments": arguments})
+    answers = _remembered.get({})
+    if request not in answers:
+        answers[request] = _run(path, request)
+    answer = answers[request]
     try:
-        with redirect_stdout(sys.stderr):
-            yield
-    except (Exception, SystemExit) as error:  # noqa: BLE001 (a user's code may raise anything)
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-        where = f"{path}, line {lines[-1]}" if lines else str(path)
-        what = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-        raise InputError(f"{where}: {what}") from None
-    finally:
-        if folder in sys.path:
-            sys.path.remove(folder)
+        if "error" in answer:
+            raise InputError(answer["error"])
+        graph = Graph(
+            list(answer["hosts"]), list(answer["switches"]), [read_edge(*link) for link in answer["links"]]
+        )
+        for edge in graph.edges:
+            graph.check_edge(edge)
+    except InputError as error:
+        line = f", line {answer['line']}" if answer.get("line") else ""
+        raise InputError(f"{path}{line}: {error}") from None
+    for note in answer["notes"]:
+        warnings.warn(f"{path}: {note}", stacklevel=1)
+    return graph
+
+
+def _run(path: Path, request: bytes) -> dict[str, Any]:
+    try:
+        done = subprocess.run(
+            [sys.executable, "-P", "-m", _READER],
+            input=request,
+            capture_output=True,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+            timeout=_PATIENCE_S,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        raise InputError(f"{path} was still running after {_PATIENCE_S} s. Does it wait for something?") from None
+    printed = done.stderr.decode(errors="replace")
+    if done.returncode or not done.stdout:
+        reason = printed.strip().rpartition("\n")[2] or f"it ended with status {done.returncode}"
+        raise InputError(f"{path} could not be run: {reason}")
+    if sys.stderr:
+        sys.stderr.write(printed)
+    answer: dict[str, Any] = json.loads(done.stdout)
+    return answer

@@ -79,9 +79,11 @@ class Graph:
         for a, b in combinations(self.hosts, 2):
             ways = [hops for rail in range(degree[a]) if (hops := routes.hops(a, b, rail))]
             if not ways:
+                several = [host for host in self.hosts if degree[host] > 1]
+                hint = f" If {several[0]!r} is a router, make it a switch." if several else ""
                 raise InputError(
                     f"the topology is disconnected: {a!r} cannot reach {b!r}. Only switches forward, "
-                    "and a host's n-th link talks to the n-th link of the others."
+                    f"and a host's n-th link talks to the n-th link of the others.{hint}"
                 )
             longest = max(longest, min(ways))
         for switch in self.switches:
