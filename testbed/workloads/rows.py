@@ -37,14 +37,18 @@ def fold(rows: Iterable[Row], source: str) -> tuple[Layer, ...]:
         if len(groups) > MAX_LAYERS:
             raise too_many_layers(source)
         if total_bytes > MAX_WORKLOAD_BYTES:
-            raise InputError(
-                f"{row.place}: with this layer the workload passes the limit of "
-                f"{format_size(MAX_WORKLOAD_BYTES)}. Check that the sizes are in bytes."
-            )
+            raise too_many_bytes(row.place)
     if not groups:
         raise InputError(f"{source} has no layer with more than 0 bytes, so there is nothing to send.")
     groups[0] += leading
     return tuple(_merge(group) for group in groups)
+
+
+def too_many_bytes(place: str) -> InputError:
+    return InputError(
+        f"{place}: with this layer the workload passes the limit of {format_size(MAX_WORKLOAD_BYTES)}. "
+        "Check that the sizes are in bytes."
+    )
 
 
 def too_many_layers(source: str) -> InputError:

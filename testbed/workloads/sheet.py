@@ -10,13 +10,14 @@ from itertools import islice
 from typing import NamedTuple
 
 from testbed.errors import InputError
+from testbed.workloads.drawn import is_rule, undraw
 from testbed.workloads.rows import MAX_ROWS, quote, too_many_layers
 
 COLUMNS = ("layer", "bytes", "forward_ms", "backward_ms")
 
 _HEADER = ",".join(COLUMNS)
 _UNITS = {"bytes": "bytes", "forward_ms": "milliseconds", "backward_ms": "milliseconds"}
-_DELIMITERS = ",;\t| "
+_DELIMITERS = ",;\t|│ "
 _MAX_TITLE_ROWS = 100
 _MAX_HEADER_CHARACTERS = 20_000
 _LINE_WITH_WORDS = re.compile(r"^[^\w\n]*\w.*", re.MULTILINE)
@@ -29,6 +30,8 @@ class Cells(NamedTuple):
     bytes: str
     forward_ms: str
     backward_ms: str
+    indent: int
+    """The spaces before its name, where those cannot be padding."""
 
 
 class Sheet(NamedTuple):
@@ -48,12 +51,16 @@ class _Header(NamedTuple):
 
 def read_sheet(text: str, source: str) -> Sheet:
     """The four columns of every row that is not empty, as text."""
+    text = undraw(text)
+    lines = text.split("\n")
     header = _find_header(text, source)
     indices = [_index(column, header, source) for column in COLUMNS]
     _check_titles(text, header, indices[1:], source)
     last_named = max(index for index, name in enumerate(header.names) if name)
     rows: list[Cells] = []
     for line, cells in _body(text, header, source):
+        if header.delimiter == " " and len(cells) == len(header.names) + 1 and cells[0] == str(len(rows)):
+            del cells[0]  # pandas prints its index without a heading
         # A split number pushes the last value into an ignored column, where only the width shows it.
         pushed = len(cells) > len(header.names) and last_named not in indices and cells[last_named]
         if pushed or any(cells[last_named + 1 :]):
@@ -63,7 +70,9 @@ def read_sheet(text: str, source: str) -> Sheet:
                 "or give the extra column a heading."
             )
         cells += [""] * (last_named + 1 - len(cells))
-        rows.append(Cells(line, *(cells[index] for index in indices)))
+        layer, size, forward, backward = (cells[index] for index in indices)
+        start = lines[line - 1].removeprefix('"') if indices[0] == 0 and header.delimiter in ",;\t" else ""
+        rows.append(Cells(line, layer, size, forward, backward, len(start) - len(start.lstrip(" "))))
         if len(rows) > MAX_ROWS:
             raise too_many_layers(source)
     if not rows:
@@ -154,7 +163,7 @@ def _body(text: str, header: _Header, source: str) -> Iterator[tuple[int, list[s
         for raw in reader:
             line, spanned = header.line + lines_read, reader.line_num - lines_read
             lines_read = reader.line_num
-            if not "".join(raw).strip():
+            if is_rule("".join(raw) or " "):
                 continue
             if spanned > 1 and any("\n" in cell and cell.count(header.delimiter) >= 3 for cell in raw):
                 raise InputError(f"{source}, line {line}: a quote is not closed on this line. Close it.")

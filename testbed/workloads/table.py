@@ -1,25 +1,21 @@
 """The workload table: layer,bytes,forward_ms,backward_ms, input layer first."""
 
-import math
-import re
+import warnings
 from collections.abc import Iterable
 from decimal import Decimal
 from typing import NamedTuple
 
 from testbed.errors import InputError
+from testbed.spec.limits import MAX_WORKLOAD_BYTES
 from testbed.spec.workload import Layer
 from testbed.workloads.numerals import Numeral, read_numeral
-from testbed.workloads.rows import Row, fold, quote
+from testbed.workloads.rows import Row, fold, quote, too_many_bytes
 from testbed.workloads.sheet import COLUMNS, Cells, Sheet, read_sheet
+from testbed.workloads.summaries import ROUNDING, TOTAL, without_summaries
 
 _TIMES = ("forward_ms", "backward_ms")
-_SUMMARY = re.compile(
-    r"(?:(?:grand |sub ?-?)?total[es]?|sum|summe|gesamt(?:summe|ergebnis)?|ergebnis|somme|suma|somma|soma"
-    r"|totaal|итого|合计|合計|average|mean)(?: ?\(.*\))? ?:?|",
-    re.IGNORECASE,
-)
-# With fewer, rows of 1, 2 and 3 MB would be taken for two layers and their total.
-_MIN_ROWS_OF_UNNAMED_TOTAL = 3
+_NOTHING = ("--", "(recursive)")
+"""What torchinfo prints for a module without parameters of its own."""
 
 
 class _Convention(NamedTuple):
@@ -33,15 +29,22 @@ def parse_table(text: str, source: str) -> tuple[Layer, ...]:
     """The table's layers. `source` names the file in messages."""
     sheet = read_sheet(text, source)
     last = sheet.rows[-1]
-    has_total = len(sheet.rows) > 1 and _SUMMARY.fullmatch(last.layer) and last.bytes
+    has_total = len(sheet.rows) > 1 and TOTAL.fullmatch(last.layer) and last.bytes
     if has_total:
         # A total need not add up every column.
         sheet.rows[-1] = last._replace(forward_ms=last.forward_ms or "0", backward_ms=last.backward_ms or "0")
     rows = _read_rows(sheet, source)
-    if has_total and rows[-1].bytes == sum(row.bytes for row in rows[:-1]):
+    rounded = [cells for cells in sheet.rows if _is_rounded(cells.bytes)]
+    if rounded:
+        warnings.warn(
+            f"{source}, line {rounded[0].line}, bytes: {quote(rounded[0].bytes)} may have been rounded by the "
+            "program that wrote it, and is read as it stands. For exact sizes, save them with every digit.",
+            stacklevel=1,
+        )
+    above = sum(row.bytes for row in rows[:-1])
+    if has_total and abs(rows[-1].bytes - above) <= (above // round(1 / ROUNDING) if rounded else 0):
         rows.pop()
-    _refuse_summaries(rows)
-    return fold(rows, source)
+    return fold(without_summaries(rows, [cells.indent for cells in sheet.rows[: len(rows)]], source), source)
 
 
 def _read_rows(sheet: Sheet, source: str) -> list[Row]:
@@ -54,12 +57,16 @@ def _read_rows(sheet: Sheet, source: str) -> list[Row]:
             _value(row[column], conventions[column], f"{place}, {column}") for column in COLUMNS[1:]
         )
         size_bytes = _whole_bytes(size, cells.bytes, f"{place}, bytes")
+        if size_bytes > MAX_WORKLOAD_BYTES:
+            raise too_many_bytes(place)
         rows.append(Row(place, cells.layer, size_bytes, float(forward), float(backward)))
     return rows
 
 
 def _numeral(cells: Cells, column: str, source: str) -> Numeral:
     text = getattr(cells, column)
+    if text in _NOTHING and cells.bytes in _NOTHING:
+        text = "0"
     if not text:
         raise InputError(
             f"{source}, line {cells.line}: the row {quote(cells.layer)} has no {column}. "
@@ -102,38 +109,18 @@ def _value(numeral: Numeral, convention: _Convention, place: str) -> Decimal:
     )
 
 
+def _is_rounded(text: str) -> bool:
+    """Programs write the exponent's sign when they round for display; people who type 4e6 do not."""
+    if "e+" not in text.lower():
+        return False
+    value = next(iter(read_numeral(text).readings.values()))
+    return bool(value) and int(value.as_tuple().exponent) > 0
+
+
 def _whole_bytes(value: Decimal, text: str, place: str) -> int:
-    # Programs write the exponent's sign when they round for display; people who type 4e6 do not.
-    if "e+" in text.lower() and value and int(value.as_tuple().exponent) > 0:
-        raise InputError(
-            f"{place}: {quote(text)} may have been rounded by a spreadsheet. "
-            "Format the column as a number without decimals, and save again with every digit."
-        )
     if value != value.to_integral_value():
         raise InputError(
             f"{place}: {quote(text)} reads as {value:f}, which is not a whole number of bytes. "
             "Write bytes, not kB or MB, and leave out thousands separators."
         )
     return int(value)
-
-
-def _refuse_summaries(rows: list[Row]) -> None:
-    for row in rows:
-        if not row.name:
-            raise InputError(f"{row.place}: the layer has no name. Name it, or delete the row if it is a sum.")
-        if row.bytes and _SUMMARY.fullmatch(row.name):
-            raise InputError(
-                f"{row.place}: {quote(row.name)} looks like a summary, but is not a last row that adds up "
-                "the bytes above it. Delete the row, or rename it if it is a layer."
-            )
-    *above, last = rows
-    if (
-        len(above) >= _MIN_ROWS_OF_UNNAMED_TOTAL
-        and 0 < last.bytes == sum(row.bytes for row in above)
-        and math.isclose(last.forward_ms, sum(row.forward_ms for row in above), rel_tol=0.01)
-        and math.isclose(last.backward_ms, sum(row.backward_ms for row in above), rel_tol=0.01)
-    ):
-        raise InputError(
-            f"{last.place}: {quote(last.name)} is the sum of the rows above it. Delete it if it is a total. "
-            "If it is a layer, add a last row of zeros to say so."
-        )

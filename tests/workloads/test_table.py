@@ -10,6 +10,29 @@ COMMAS = "layer,bytes,forward_ms,backward_ms\n"
 SEMICOLONS = COMMAS.replace(",", ";")
 ROWS = "conv,7168,0.5,1.234\nfc,411058176,2,1200.25\n"
 LAYERS = [("conv", 7168, 0.5, 1.234), ("fc", 411_058_176, 2, 1200.25)]
+PRINTED = [
+    """Profile
+
+| | layer | bytes | forward\\_ms | backward\\_ms |
+|-:|:-|--:|--:|--:|
+| 0 | `conv` | 7168 | 0.5 | 1.234 |
+| 1 | fc | 411,058,176 | 2 | 1200.25 |
+| | **Total** | **411065344** | | |""",
+    """    layer        bytes    forward ms    backward ms
+--  -------  ---------  ------------  -------------
+ 0  conv          7168           0.5          1.234
+ 1  fc       411058176           2         1200.25""",
+    """╒═══════╤═══════════╤════════════╤═════════════╕
+│ layer │     bytes │ forward_ms │ backward_ms │
+╞═══════╪═══════════╪════════════╪═════════════╡
+│ conv  │      7168 │        0.5 │       1.234 │
+├───────┼───────────┼────────────┼─────────────┤
+│ fc    │ 411058176 │          2 │     1200.25 │
+╘═══════╧═══════════╧════════════╧═════════════╛""",
+    """  layer      bytes  forward_ms  backward_ms
+0  conv       7168         0.5        1.234
+1    fc  411058176         2.0     1200.250""",
+]
 
 
 def read(text):
@@ -34,6 +57,7 @@ def read(text):
         ",Backward (ms),,LAYER,Forward ms,Bytes,note,\n0,1.234,,conv,0.5,7168,hi,\n1,1200.25,,fc,2,411058176",
         COMMAS + ROWS + "Total,411065344,2.5,1201.5",
         COMMAS + ROWS + ",411065344,,",
+        *PRINTED,
     ],
 )
 def test_every_spelling_gives_the_same_layers(text):
@@ -54,6 +78,53 @@ def test_rows_without_bytes_fold_into_the_layer_before():
     assert read(text) == [("a", 4, 111, 222), ("b", 8, 6, 6)]
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ",70,7,14\nstem,10,1,2\nbody,60,6,12\nbody.0,20,2,4\nbody.1,40,4,8\nbody.1.conv,40,4,8",
+        "stem,10,1,2\nbody/0,20,2,4\nbody/1,40,4,8\nbody,60,6,12",
+        "Net,70,7,14\n  stem,10,1,2\n  body,60,0,0\n    a,20,2,4\n    b,40,4,8",
+        "Net,--,7,14\n├─Conv2d: 1-1,10,1,2\n├─Sequential: 1-2,--,6,12\n│  └─A: 2-1,20,2,4\n│  └─B: 2-2,40,4,8",
+        "Net,70,7,14\n├─stem,10,1,2\n└─body,60,6,12\n│ ├─a,20,2,4\n│ └─b,40,4,8",
+    ],
+)
+def test_parents_do_not_count_again(rows):
+    with pytest.warns(UserWarning, match="count only for what is their own"):
+        assert [row[1:] for row in read(COMMAS + rows)] == [(10, 1, 2), (20, 2, 4), (40, 4, 8)]
+
+
+def test_a_parent_keeps_what_is_its_own():
+    with pytest.warns(UserWarning, match="such as 'vit'"):
+        layers = read(COMMAS + "vit,70,9,9\nvit.b,60,6,6\nvit.b.0,20,2,2\nvit.b.1,40,4,4")
+    assert layers == [("vit", 10, 3, 3), ("vit.b.0", 20, 2, 2), ("vit.b.1", 40, 4, 4)]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "attn,30,1,1\nattn.out,10,2,2\nfc,50,1,1",
+        "a,8,1,1\nb,4,1,1\nc,2,1,1\nd,1,1,1\ne,1,1,1",
+        "1: Net,7,8,8\na,1,2,1\nb,2,1,5\nc,4,5,2",
+        "encoder,90,1,1\nmean,20,1,1\nsum,20,1,1\ndecoder,95,1,1",
+        "encoder,90,1,1\nmean,20,1,1",
+    ],
+)
+def test_rows_that_only_resemble_summaries_are_layers(rows):
+    assert len(read(COMMAS + rows)) == rows.count("\n") + 1
+
+
+def test_a_sum_that_may_be_chance_counts_with_a_warning():
+    with pytest.warns(UserWarning, match="line 3: 'fc' equals the sum of the 4 layers"):
+        assert len(read(COMMAS + "in,9,1,1\nfc,8,4,4\n" + "q,2,1,1\n" * 4)) == 6
+
+
+def test_rounded_sizes_are_read_with_a_warning():
+    with pytest.warns(UserWarning, match="line 2, bytes: '8.00E.07' may have been rounded"):
+        layers = read(COMMAS + "a,8.00E+07,1,2\nb,1234,1,2\nTotal,8.00E+07,2,4")
+    assert layers == [("a", 80_000_000, 1, 2), ("b", 1234, 1, 2)]
+
+
 def test_a_layer_may_equal_the_sum_of_those_before():
     assert len(read(COMMAS + "a,1,1,1\nb,2,2,2\nc,3,3,3")) == 3
     assert len(read(COMMAS + "a,1,1,1\nb,1,1,1\nc,1,1,1\nd,3,3,3\nend,0,0,0")) == 4
@@ -68,7 +139,6 @@ def test_a_layer_may_equal_the_sum_of_those_before():
         (SEMICOLONS + "a;4;0,5;2\nb;4;1.234;2", "line 3, forward_ms: '1.234' is ambiguous"),
         (SEMICOLONS + "a;4;0,5;2\nb;4;2,345;2\nc;4;1.234;2", "line 4, forward_ms: '1.234' is ambiguous"),
         (COMMAS + "a,1.234,0.5,2", "line 2, bytes: '1.234'.*not a whole number"),
-        (SEMICOLONS + "a;4,11E+08;1;2", "line 2, bytes: .*rounded"),
         (COMMAS + "a,1,234,0.5,2", "line 2: .*more cells"),
         (COMMAS.strip() + ",note\na,1,234,0.5,2,", "line 2: .*more cells"),
         (COMMAS + "\na,4,1", "line 3: .*no backward_ms"),
@@ -77,6 +147,11 @@ def test_a_layer_may_equal_the_sum_of_those_before():
         (COMMAS + ROWS + "Total,5,1,1", "line 4: 'Total' looks like a summary"),
         (COMMAS + "Total,411065344,2.5,1201.5\n" + ROWS, "line 2: 'Total'"),
         (COMMAS + "a,1,1,1\nb,2,1,1\nc,4,1,1\nYhteensä,7,3,3", "line 5: .*sum of the rows"),
+        (COMMAS + "Net,7,9,9\na,1,2,1\nb,2,1,5\nc,4,5,2", "line 2: 'Net' is the sum of the rows below"),
+        (COMMAS + "Net,7,9,9\na,3,3,3\na.x,1,1,1\na.y,2,2,2\nb,4,5,5", "line 2: 'Net' is the sum"),
+        (COMMAS + "in,9,1,1\nmid,7,8,8\na,1,2,1\nb,2,1,5\nc,4,5,2", "line 3: 'mid' is the sum of the 3 layers"),
+        (COMMAS + "Sequential,8,3,3\nConv2d,8,2,2\nReLU,0,1,1\nLinear,5,1,1", "line 2: 'Sequential' is the sum"),
+        (COMMAS + "a,2,1,1\nb,6,3,3\nmean,4,2,2", "line 4: 'mean' looks like a summary"),
         (COMMAS + ",4,1,1", "line 2: the layer has no name"),
         (COMMAS + '"a,4,1,1\n"b,4,1,1', "line 2: a quote is not closed"),
         (COMMAS + '"' + "a" * 200_000, "line 2: a cell is too long"),
@@ -96,6 +171,7 @@ def test_a_layer_may_equal_the_sum_of_those_before():
     ],
     ids=lambda value: value[-30:],
 )
+@pytest.mark.filterwarnings("ignore:.*what is their own")
 def test_refusal_names_the_place_and_the_fault(text, message):
     with pytest.raises(InputError, match=f"^m.csv.*{message}"):
         read(text)
