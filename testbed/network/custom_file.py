@@ -191,13 +191,14 @@ def _choose(namespace: Mapping[str, Any], name: str, arguments: Mapping[str, Any
     }
     own = {key: value for key, value in classes.items() if value.__module__ == _MODULE}
     if name:
-        if name not in (known := {**classes, **topos}):
+        known: dict[str, Callable[..., object]] = {**classes, **topos}
+        if name not in known:
             raise InputError(f"it has no entry in `topos` or Topo class called {name!r}. {suggest(name, known)}")
         return known[name]
     if arguments and len(own) == 1 and topos and not any(_takes(entry, arguments) for entry in topos.values()):
         _notes.append(f"Nothing in `topos` takes these arguments, so they go to the class {next(iter(own))}.")
         topos = {}
-    offered = topos or own
+    offered: Mapping[str, Callable[..., object]] = topos or own
     if not offered:
         raise InputError(
             "it defines neither `topos` nor a subclass of mininet.topo.Topo. If it adds its nodes and links to a "
