@@ -3,7 +3,7 @@
 import os
 import random
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -24,12 +24,14 @@ from testbed.spec.presets import locate
 from testbed.spec.scenario import Background, Job, Policy, RunSettings, Scenario, Tcp
 from testbed.spec.source import Source, override
 from testbed.spec.topology import Topology
+from testbed.spec.workload import Workload
 from testbed.topos.load import load_topology
+from testbed.workloads.load import GivenWorkload, by_name
 
-_CHANGE_THE_SUBJECT = {
-    "workload", "train", "workers", "servers", "straggler", "device_speed", "batch",
-    "topology", "rate", "delay", "placement", "parallel", "blocks", "hidden", "sequence", "micro_batches",
+_KEEP_THE_SUBJECT = {
+    "iterations", "repeats", "seed", "slow", "thin", "capture", "clock", "target_loss", "target_accuracy",
 }  # fmt: skip
+"""The flags that say only how to measure. Any other may make a scenario's description false."""
 
 
 def resolve(
@@ -46,8 +48,13 @@ def resolve(
     """
     if isinstance(options.get("policies"), str | os.PathLike):
         options = {**options, "policies": [options["policies"]]}
-    flag_source = Source({key: _plain(value) for key, value in options.items() if value is not None})
+    if isinstance(scenario, Workload):
+        raise InputError("a Workload is not a scenario: give it as workload=")
+    given = {key: by_name(value) for key, value in options.items() if value is not None}
+    flag_source = Source(given)
     flags = flag_source.parse(Flags)
+    if isinstance(given.get("workload"), GivenWorkload):  # parsing has made plain text of it
+        flags = flags.model_copy(update={"workload": given["workload"]})
     if flags.train is not None and flags.workload is not None:
         raise InputError("--train profiles its own workload, so leave out --workload")
     usual = "default" if flags.train is None else "train"
@@ -79,12 +86,14 @@ def resolve(
         policies = tuple(policy for policy in policies if not why_not(policy, jobs))
     if reason := next(filter(None, (why_not(policy, jobs) for policy in policies)), None):
         raise (flag_source if flags.policies else source).error(reason, "policies")
-    description = "" if flags.model_fields_set & _CHANGE_THE_SUBJECT else file.description
+    description = file.description if keep_description(flags.model_fields_set) else ""
     if jobs[0].training and flags.rate is None and flags.topology is None and not file.topology.model_fields_set:
         topology = _topology(
             file, tables, source, flags.model_copy(update={"rate": _balanced_bps(jobs[0], topology)})
         )
         description = "No rate was given, so communication takes as long as compute, where scheduling matters most"
+        if flags.delay or flags.costs:
+            description = "No rate was given, so it is that at which sending the gradients takes as long as compute"
     tcp = override(file.tcp, flags)
     with flag_source.blame("costs"):
         costs = None
@@ -107,10 +116,8 @@ def resolve(
     )
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+def keep_description(flags: Iterable[str]) -> bool:
+    return _KEEP_THE_SUBJECT.issuperset(flags)
 
 
 def _topology(file: ScenarioFile, jobs: list[JobTable], source: Source, flags: Flags) -> Topology:

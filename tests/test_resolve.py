@@ -1,9 +1,13 @@
+import numpy as np
 import pytest
 
 import testbed
 from testbed.resolve import resolve
+from testbed.spec.files import ProfileFlags
 from testbed.spec.presets import presets
-from tests.support import write_workload
+from testbed.spec.source import Source
+from testbed.sweeps.grid import read_grid
+from tests.support import layers_of, write_workload
 
 
 def load(tmp_path, text, **options):
@@ -100,3 +104,47 @@ def test_bad_policy_files(tmp_path, text, message):
 def test_a_generated_topology_grows_to_hold_the_hosts_that_are_named(tmp_path):
     assert len(testbed.load_scenario(topology="leaf-spine", placement="h0,h4").topology.hosts) == 5
     assert len(load(tmp_path, '[[background]]\nsource = "h5"\ntarget = "h6"').topology.hosts) == 7
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [{"buckets": 4}, {"policies": ["overlap"]}, {"compute_jitter": "5%"}, {"congestion_control": "bbr"}],
+    ids=str,
+)
+def test_a_description_does_not_outlive_its_subject(flag):
+    assert "worst case" in testbed.load_scenario("worst-newest-25mib", iterations=5, seed=1).description
+    assert testbed.load_scenario("worst-newest-25mib", **flag).description == ""
+
+
+def test_nor_does_a_sweeps():
+    def description(**flags):
+        return read_grid("study-quick", flags, predicted=True, spare_seed=1).description
+
+    assert "two workloads" in description(repeats=1, workload=None)
+    assert description(workload="bert") == description(ratio=[1.0]) == ""
+
+
+def test_numpys_numbers_count_as_plain_ones():
+    given = {"workers": np.int64(3), "straggler": np.float32(1.1), "seed": np.uint8(7), "capture": np.True_}
+    assert testbed.load_scenario(**given, buckets=np.int32(4), policies=np.array(["serial"])) == (
+        testbed.load_scenario(workers=3, straggler=1.1, seed=7, capture=True, buckets=4, policies=["serial"])
+    )
+    counts = dict.fromkeys(("batch", "steps", "threads", "workers"), np.int64(2))
+    assert Source({"device": "cpu", **counts}).parse(ProfileFlags).steps == 2
+
+
+@pytest.mark.parametrize("more", [{}, {"parallel": "fsdp4"}])
+def test_a_workload_object_is_used_as_it_is(more):
+    workload = testbed.Workload(name="gpt-25m", source="mine", layers=layers_of([4000, 8000]))
+    assert testbed.load_scenario(workload=workload, **more).jobs[0].workload == workload
+    with pytest.raises(testbed.InputError, match="holds its own compute times"):
+        testbed.predict(workload=workload, batch=2)
+
+
+def test_a_sweep_over_arrays_and_workload_objects(tmp_path):
+    workloads = [testbed.Workload(name="m", source="", layers=layers_of([size] * 2)) for size in (10**6, 10**7)]
+    axes = {"workload": workloads, "workers": np.arange(2, 4), "ratio": np.array([0.1, 2], np.float32)}
+    result = testbed.sweep(**axes, policies=["overlap"], seed=np.int64(1), predict=True, out=tmp_path / "out")
+    assert (result.axes["workers"], result.axes["ratio"]) == ((2, 3), (0.1, 2.0))
+    assert len({point.settings["rate"] for point in result.points}) == 8
+    assert len({series.name for series in testbed.load_result(tmp_path / "out").series}) == 4

@@ -1,5 +1,6 @@
 """Where settings came from, so that an error can point at the file, the line and the key."""
 
+import os
 import re
 import tomllib
 import typing
@@ -46,7 +47,8 @@ class Source:
     def parse(self, model: type[Model], data: Mapping[str, Any] | None = None, *place: str) -> Model:
         """Validate all of it, or the table `data` that it has at `place`."""
         try:
-            return model.model_validate(self.data if data is None else data)
+            given = self.data if data is None else data
+            return model.model_validate(given if self.path else {key: plain(value) for key, value in given.items()})
         except ValidationError as error:
             # A misspelt key also shows up as a missing one, which says less.
             problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
@@ -88,6 +90,18 @@ class Source:
             if match := pattern.search(text, at):
                 at = found = match.start(1)
         return None if found is None else text.count("\n", 0, found) + 1
+
+
+def plain(value: Any) -> Any:
+    """A value from Python as a file would give it: without paths, tuples, or the numbers and arrays of numpy."""
+    if isinstance(value, list | tuple | range):
+        return [plain(item) for item in value]
+    if hasattr(value, "tolist"):
+        if getattr(value, "ndim", 0):
+            return [plain(item) for item in value]
+        # By its digits, or float32's 0.1 would become 0.10000000149.
+        return float(str(value)) if getattr(getattr(value, "dtype", None), "kind", "") == "f" else value.tolist()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def override(table: Model, *others: BaseModel) -> Model:

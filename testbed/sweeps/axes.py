@@ -11,8 +11,9 @@ from typing import Any
 from testbed.errors import InputError, suggest
 from testbed.spec.files import Flags
 from testbed.spec.presets import presets
-from testbed.spec.source import Place, Source
+from testbed.spec.source import Place, Source, plain
 from testbed.workloads.builtin import BUILTINS
+from testbed.workloads.load import by_name
 from testbed.workloads.transformers import TRANSFORMERS
 
 MAX_MEASURED_POINTS = 1000
@@ -50,7 +51,7 @@ class Axis:
 
 def read_axes(source: Source, table: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Axis]:
     """A flag replaces the file's axis of the same name, and any way to set the rate replaces any other."""
-    given = {key: _plain(value) for key, value in flags.items() if value is not None}
+    given = {key: _named(plain(value)) for key, value in flags.items() if value is not None}
     from_file, from_flags = _read(source, table, "sweep"), _read(Source(given), given)
     if from_flags.keys() & SPEEDS:
         from_file = {key: axis for key, axis in from_file.items() if key not in SPEEDS}
@@ -139,9 +140,5 @@ def _ratio(value: Any) -> float:
     return float(value)
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, list | tuple | range):
-        return [_plain(item) for item in value]
-    if isinstance(value, float):  # numpy's too
-        return float(value)
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+def _named(value: Any) -> Any:
+    return [by_name(item) for item in value] if isinstance(value, list) else by_name(value)

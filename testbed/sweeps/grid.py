@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from testbed.resolve import resolve
+from testbed.resolve import keep_description, resolve
 from testbed.spec.files import ScenarioFile
 from testbed.spec.presets import locate
 from testbed.spec.scenario import Scenario
@@ -106,9 +106,10 @@ def read_grid(
     with remembering(mininet_files):
         lines = spread(lambda pair: _line(path, axes, *pair), list(zip(settings, chosen, strict=True)))
     varied = [key for key, values in across.items() if len(values) > 1 and key != "workload"]
+    overridden = [key for key, axis in axes.items() if axis.source.path is None]
     return Grid(
         path=path,
-        description=file.description if file.sweep else "",
+        description=file.description if file.sweep and keep_description(overridden) else "",
         command=_command(scenario, axes, seed, predicted),
         seed=seed,
         axes=axes,

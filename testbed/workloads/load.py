@@ -1,11 +1,14 @@
 """From what the user typed to a workload."""
 
+import hashlib
 import os
 import re
 from pathlib import Path
 
 from testbed.errors import InputError, suggest
+from testbed.spec.limits import MAX_WORKLOAD_BYTES
 from testbed.spec.text import nearest_file, read_text
+from testbed.spec.units import format_size
 from testbed.spec.workload import Workload
 from testbed.workloads.builtin import BUILTINS, build_builtin
 from testbed.workloads.pipedream import is_graph, parse_graph
@@ -17,10 +20,31 @@ from testbed.workloads.transformers import TRANSFORMERS
 _EXTENSION = re.compile(r"\.[A-Za-z]+")
 
 
+class GivenWorkload(str):
+    """A name for a Workload from Python, which carries it wherever a workload's name or path can go."""
+
+    workload: Workload
+
+
+def by_name(value: object) -> object:
+    """Name a Workload by its content too, so that a sweep tells two of one name apart. Leave any other value."""
+    if not isinstance(value, Workload):
+        return value
+    digest = hashlib.sha256(value.model_dump_json().encode()).hexdigest()[:8]
+    name = GivenWorkload(f"<Workload {value.name} {digest}>")
+    name.workload = value
+    return name
+
+
 def load_workload(
     name_or_path: str, *, base: Path = Path(), flops_per_s: float | None = None, batch: int | None = None
 ) -> Workload:
     """A built-in by its name, or else a table or PipeDream graph at a path relative to `base`."""
+    if isinstance(name_or_path, GivenWorkload):
+        _refuse_estimates("A Workload", flops_per_s, batch)
+        if name_or_path.workload.bytes > MAX_WORKLOAD_BYTES:
+            raise InputError(f"its layers pass the limit of {format_size(MAX_WORKLOAD_BYTES)}")
+        return name_or_path.workload
     # Unlike Path's, these two functions never raise, whatever the user typed.
     path = base / os.path.expanduser(name_or_path)  # noqa: PTH111
     exists = os.path.exists(path) and bool(name_or_path)  # noqa: PTH110
@@ -33,17 +57,21 @@ def load_workload(
         known = suggest(spelling, [*BUILTINS, *TRANSFORMERS])
         raise InputError(f"Unknown workload {quote(name_or_path)}. {known} {advice}")
     text = read_text(path)
-    if flops_per_s is not None or batch is not None:
-        setting = "a device speed" if flops_per_s is not None else "a batch"
-        raise InputError(
-            f"{path} holds its own compute times, so {setting} would be ignored. "
-            f"Leave it out, or use a built-in workload: {', '.join(BUILTINS)}."
-        )
+    _refuse_estimates(str(path), flops_per_s, batch)
     if not text.strip():
         raise InputError(f"{path} is empty. A workload table has the header layer,bytes,forward_ms,backward_ms.")
     parse = parse_graph if is_graph(text) else parse_table
     layers = parse(text, str(path))
     return Workload(name=_storable(_without_extensions(path)), source=_storable(name_or_path), layers=layers)
+
+
+def _refuse_estimates(what: str, flops_per_s: float | None, batch: int | None) -> None:
+    if flops_per_s is not None or batch is not None:
+        setting = "a device speed" if flops_per_s is not None else "a batch"
+        raise InputError(
+            f"{what} holds its own compute times, so {setting} would be ignored. "
+            f"Leave it out, or use a built-in workload: {', '.join(BUILTINS)}."
+        )
 
 
 def _storable(name: str) -> str:
