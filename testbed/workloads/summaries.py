@@ -3,6 +3,7 @@
 import math
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 from typing import NamedTuple
@@ -20,7 +21,7 @@ _AVERAGE = re.compile(rf"(?:average|avg|mean){_NOTE}", re.IGNORECASE)
 _NUMBERED = re.compile(r"[0-9]+: ")
 """How `testbed profile` names its layers. Such a row is never taken for a summary."""
 _TORCHINFO_DEPTH = re.compile(r": ([0-9]+)(?:-[0-9]+)?$")
-_BRANCHES = re.compile(r"[\s│├└─|`+-]*")
+_BRANCHES = re.compile(r"(?:[\s│├└─|]|[`+]?--+)*")
 _CONTAINER = re.compile(r"Sequential|Module(?:List|Dict)")
 _BLOCK = re.compile(r"\w*(?:Block|Bottleneck|Encoder|Decoder|Attention|Embeddings|MLP)")
 """The names of classes that hold other modules."""
@@ -75,7 +76,8 @@ def _parents(rows: list[Row], indents: Sequence[int]) -> dict[int, int]:
     if not any(depths):
         drawn = (match.end() if (match := _BRANCHES.match(name)) else 0 for name in names)
         depths = [indent + width for indent, width in zip(indents, drawn, strict=True)]
-    if len(set(depths)) > 1 and (found := _nest(range(len(rows)), lambda a, b: depths[a] < depths[b])):
+    found = _nest(range(len(rows)), lambda outer, inner: depths[outer] < depths[inner])
+    if found and (any("─" in name for name in names) or _has_a_family(rows, found)):
         return found
 
     def holds(outer: int, inner: int) -> bool:
@@ -85,6 +87,20 @@ def _parents(rows: list[Row], indents: Sequence[int]) -> dict[int, int]:
     # Hooks that write a row when a module ends put the parent after its children.
     before, after = _nest(range(len(rows)), holds), _nest(reversed(range(len(rows))), holds)
     return after if len(after) > len(before) else before
+
+
+def _has_a_family(rows: list[Row], parents: dict[int, int]) -> bool:
+    """Whether some row has several children that add up to it. Without one, a depth may be a stray space."""
+    children = defaultdict[int, list[Row]](list)
+    for child, parent in parents.items():
+        children[parent].append(rows[child])
+    return any(
+        math.isclose(rows[at].bytes, _sum(its).bytes, rel_tol=ROUNDING)
+        if rows[at].bytes
+        else _ms(rows[at]) >= _TIME_RATIOS[0] * _ms(_sum(its))
+        for at, its in children.items()
+        if len(its) > 1
+    )
 
 
 def _nest(order: Iterable[int], holds: Callable[[int, int], bool]) -> dict[int, int]:

@@ -108,6 +108,8 @@ def test_a_parent_keeps_what_is_its_own():
         "1: Net,7,8,8\na,1,2,1\nb,2,1,5\nc,4,5,2",
         "encoder,90,1,1\nmean,20,1,1\nsum,20,1,1\ndecoder,95,1,1",
         "encoder,90,1,1\nmean,20,1,1",
+        "a,4,1,1\n b,4,1,1\n-c,4,1,1",
+        "layer: 1,4,1,1\nlayer: 2,4,1,1\nlayer: 3,4,1,1",
     ],
 )
 def test_rows_that_only_resemble_summaries_are_layers(rows):
