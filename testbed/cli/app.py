@@ -11,6 +11,7 @@ from testbed.cli.compare import compare
 from testbed.cli.doctor import doctor
 from testbed.cli.exec import execute
 from testbed.cli.hosts import hosts
+from testbed.cli.kernel import kernel
 from testbed.cli.list import list_presets
 from testbed.cli.predict import predict
 from testbed.cli.profile import profile
@@ -35,6 +36,7 @@ app.command()(profile)
 app.command("exec")(execute)
 app.command()(hosts)
 app.command()(shape)
+app.command()(kernel)
 app.command()(doctor)
 app.command("list")(list_presets)
 

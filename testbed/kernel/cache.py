@@ -56,6 +56,10 @@ def folder() -> Path:
     return (caches if caches.is_absolute() else _home() / ".cache") / "allreduce-testbed" / "kernel"
 
 
+def build_log() -> Path:
+    return folder() / "build.log"
+
+
 def install(built: Kernel) -> Kernel:
     """Copy the kernel in. Runs that are under way keep the one that they started with."""
     kernel = Kernel(_entry().with_name(f"linux-{built.release}"), built.release, built.seccomp)
