@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2154
-# Debian's packages, for the tests. setup.sh sources it. It prints to standard error only.
+# Debian's packages, for the tests and the kernel's build. setup.sh sources it. It prints to standard error only.
 
 has() {
     local program
@@ -21,7 +21,7 @@ apt_install() {
 
 # Usage: apt_unpack FOLDER PACKAGE...
 # The packages' files, and those of the dependencies that this machine lacks. It needs no privilege, and runs none of
-# their scripts.
+# their scripts. Where $unpack_all_dependencies is set, it takes also those that the machine has.
 apt_unpack() (
     folder=$1
     shift
@@ -30,6 +30,7 @@ apt_unpack() (
     cd "$work" && mkdir -p lists/partial cache/archives/partial || exit
     apt=(apt-get -qq -o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work/cache")
     apt+=(-o Debug::NoLocking=1 -o "APT::Sandbox::User=$(id -un)")
+    [ -z "${unpack_all_dependencies:-}" ] || apt+=(-o Dir::State::status=/dev/null)
     "${apt[@]}" update || true
     "${apt[@]}" install --download-only --reinstall --yes --no-install-recommends "$@" || exit
     for package in cache/archives/*.deb; do

@@ -93,6 +93,18 @@ install_command() {
     ln --symbolic --force "$prefix/bin/testbed" "$command"
 }
 
+# Under sudo it goes into the caller's cache, which in Vagrant's machine is that of the user vagrant.
+install_kernel() {
+    [ "$(uname -m)" = x86_64 ] || return 0
+    [ "$("$prefix/bin/python" -P -m testbed.kernel)" != built ] || return 0
+    install_packages gcc libc6-dev make flex bison bc xz-utils bzip2 || true # the build names what is missing
+    change "Building the kernel of the virtual clock. This takes about five minutes on two cores."
+    "$prefix/bin/testbed" kernel </dev/null || {
+        [ $? -ne 130 ] || exit 130
+        echo "Runs use the real clock until \`testbed kernel\` succeeds."
+    }
+}
+
 [ "$(id -u)" -eq 0 ] || fail "this needs root: sudo $0. scripts/run needs none."
 command -v apt-get >/dev/null || fail "this needs Debian or Ubuntu. Elsewhere, use scripts/run."
 [ -f "$checkout/scripts/constraints.txt" ] || fail "$checkout is no checkout of the testbed. Usage: $0 [CHECKOUT]"
@@ -108,4 +120,5 @@ install_python
 install_modules
 install_testbed
 install_command
+install_kernel
 if $changed; then echo "Done. \`testbed doctor\` checks this machine."; else echo "Nothing to change."; fi

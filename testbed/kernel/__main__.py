@@ -1,17 +1,20 @@
-"""`python -m testbed.kernel` prints `due` if no build has been tried yet. scripts/run asks before each run."""
+"""`python -m testbed.kernel` prints `built`, `failed` or `untried`. scripts/run asks it before each run."""
 
 from testbed.errors import MachineError
-from testbed.kernel import cache, workshop
+from testbed.kernel import cache
 
 
-def _is_due() -> bool:
+def _state() -> str:
     try:
         cache.find()
     except MachineError:
-        return cache.last_failure() is None
-    return False
+        return "untried" if cache.last_failure() is None else "failed"
+    return "built"
 
 
 if __name__ == "__main__":
-    workshop.tidy()
-    print("due" if _is_due() else "settled")
+    if cache.work().is_symlink() or cache.work().exists():
+        from testbed.kernel.workshop import tidy
+
+        tidy()
+    print(_state())

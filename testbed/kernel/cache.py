@@ -56,6 +56,11 @@ def folder() -> Path:
     return (caches if caches.is_absolute() else _home() / ".cache") / "allreduce-testbed" / "kernel"
 
 
+def work() -> Path:
+    """It exists only during a build, or after one that was killed."""
+    return folder() / "work"
+
+
 def build_log() -> Path:
     return folder() / "build.log"
 

@@ -97,8 +97,14 @@ def complaint(lines: Sequence[str]) -> str:
 @contextmanager
 def locked(progress: Progress) -> Iterator[None]:
     """Wait for any other build, and remove what a killed one left."""
-    cache.folder().mkdir(parents=True, exist_ok=True)
-    with (cache.folder() / "lock").open("a") as lock:
+    try:
+        cache.folder().mkdir(parents=True, exist_ok=True)
+        lock = (cache.folder() / "lock").open("a")
+    except OSError as error:
+        raise MachineError(
+            f"cannot keep the kernel in {cache.folder()}: {error.strerror}. Name another folder in TESTBED_CACHE"
+        ) from error
+    with lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -111,7 +117,7 @@ def locked(progress: Progress) -> Iterator[None]:
 @contextmanager
 def opened(progress: Progress) -> Iterator[Workshop]:
     """The caller holds the lock."""
-    place = _work()
+    place = cache.work()
     try:
         if re.fullmatch(r"[\w/.@+-]+", str(place.resolve())):
             place.mkdir(exist_ok=True)
@@ -125,27 +131,19 @@ def opened(progress: Progress) -> Iterator[Workshop]:
 
 def tidy() -> None:
     """Remove what a killed build left, without waiting for one that is under way."""
-    if os.path.lexists(_work()):
-        with suppress(OSError), (cache.folder() / "lock").open("r+") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            _remove_work()
-
-
-def _work() -> Path:
-    return cache.folder() / "work"
+    with suppress(OSError), (cache.folder() / "lock").open("r+") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        _remove_work()
 
 
 def _remove_work() -> None:
-    if _work().is_symlink() and _work().readlink().name.startswith(_ELSEWHERE):
-        _remove(_work().readlink())
-    _remove(_work())
-
-
-def _remove(path: Path) -> None:
-    if path.is_symlink() or path.is_file():
-        path.unlink()
-    else:
-        shutil.rmtree(path, ignore_errors=True)
+    place = cache.work()
+    if not place.is_symlink():
+        shutil.rmtree(place, ignore_errors=True)
+        return
+    if place.readlink().name.startswith(_ELSEWHERE):
+        shutil.rmtree(place.readlink(), ignore_errors=True)
+    place.unlink()
 
 
 def _end(group: int) -> None:
