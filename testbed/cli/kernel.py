@@ -43,7 +43,8 @@ def _leave_sudo() -> None:
     user, group = (os.environ.get(name, "") for name in ("SUDO_UID", "SUDO_GID"))
     if os.geteuid() == 0 and user.isdecimal() and group.isdecimal() and int(user) != 0:
         os.environ["TESTBED_CACHE"] = str(folder().parent)
-        linux.become(int(user), int(group), [])
+        groups = os.getgrouplist(os.environ.get("SUDO_USER", ""), int(group))
+        linux.become(int(user), int(group), groups)
 
 
 def _progress() -> "Progress":

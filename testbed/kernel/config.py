@@ -38,5 +38,5 @@ FRAGMENT = "".join(f"CONFIG_{option}=y\n" for option in (*REQUIRED, *_WANTED))
 DIGEST = hashlib.sha256(FRAGMENT.encode()).hexdigest()[:12]
 """Names the configuration in the cache, so that a changed one is built anew."""
 
-ABOUT_OBJECTS = 560
+ABOUT_OBJECTS = 663
 """How many files Linux 7.3 compiles with these options. Only the progress uses it."""
