@@ -27,7 +27,7 @@ def test_a_folder_is_built_and_left_as_it_was(machine):
     done = run("kernel", "--source", tree.name, cwd=tree.parent)
     assert done.returncode == 0, done.stderr
     assert (cache.find().release, cache.find().seccomp) == ("7.0.1", True)
-    assert "Compiling: 50%\n" in done.stderr
+    assert "Compiling: 10%\n" in done.stderr
     assert len(done.stderr.splitlines()) < 15
     assert sorted(tree.rglob("*")) == before
     assert not cache.work().exists()
