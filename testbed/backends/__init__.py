@@ -1,7 +1,7 @@
 """The places where a trial can run.
 
-A `Trial` is one run of one policy. A `Backend` takes it, starts its ranks, and returns a `TrialReport`. There are three:
-`sandbox` emulates the network on the real clock, `virtual` does so inside kernels whose clock is virtual, and `hosts`
-uses real machines. All three step their ranks through the one protocol of `protocol.py`. What to run, and whether to
-trust the report, is decided by the caller.
+A `Trial` is one run of one policy. A `Backend` takes it, starts its ranks, and returns a `TrialReport`. There are
+three: `sandbox` emulates the network on the real clock, `virtual` does so inside kernels whose clock is virtual,
+and `hosts` uses real machines. All three step their ranks through the one protocol of `protocol.py`. What to run,
+and whether to trust the report, is decided by the caller.
 """

@@ -1,4 +1,4 @@
-"""One emulation at a time on a machine, since two would spoil each other's timing."""
+"""One emulation on the real clock at a time, since two would spoil each other's timing."""
 
 import errno
 import socket
@@ -13,16 +13,17 @@ _NAME = "\0allreduce-testbed"
 @contextmanager
 def machine_lock(say: Callable[[str], None]) -> Iterator[None]:
     with socket.socket(socket.AF_UNIX) as holder:
-        if not _take(holder):
+        if not take_name(holder, _NAME):
             say("Another emulation is running on this machine. Waiting for it to end.")
-            while not _take(holder):
+            while not take_name(holder, _NAME):
                 time.sleep(0.2)
         yield
 
 
-def _take(holder: socket.socket) -> bool:
+def take_name(holder: socket.socket, name: str) -> bool:
+    """False if another socket has it."""
     try:
-        holder.bind(_NAME)
+        holder.bind(name)
     except OSError as error:
         if error.errno != errno.EADDRINUSE:
             raise

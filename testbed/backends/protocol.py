@@ -1,8 +1,8 @@
 """The rank protocol, which every backend follows.
 
-The members of a trial are its ranks and background flows. Each says "ready" when it has connected, "paused" after the
-warm-up, "done" after the timed iterations, and "reported" when its report is written. None goes on until all have got
-as far. A `Site` supplies what differs between an emulated network and one real host.
+The members of a trial are its ranks and background flows. Each says "ready" when it has connected, "paused" after
+the warm-up, "done" after the timed iterations, and "reported" when its report is written. None goes on until all
+have got as far. A `Site` supplies what differs between an emulated network and one real host.
 """
 
 import tempfile

@@ -23,7 +23,7 @@ def main() -> None:
 
 @contextmanager
 def entered() -> Iterator[Channel]:
-    """Enter the sandbox, and give the channel to the client, who also hears of any error. Exits if that is refused."""
+    """Enter the sandbox, or exit. It gives the channel to the client, who also hears of any error."""
     channel = Channel(os.dup(0), os.dup(1))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)

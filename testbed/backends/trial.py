@@ -65,9 +65,11 @@ class Trial(Record):
     stall_s: float
     """The deadline: this much real time without progress on any rank is a hang."""
     window_s: float = WINDOW_S
-    """How often the CPU and the queues are sampled. Heartbeats follow it, as every wake-up of a guest costs time."""
+    """How often the CPU and the queues are sampled. Heartbeats follow it. In a guest, each costs time."""
     work_s: float = 60.0
     """Roughly how long the machine will take over it."""
+    memory_bytes: float = 0.0
+    """Roughly what its members need together."""
     capture: bool = False
     capture_limit_bytes: int = CAPTURE_LIMIT_BYTES
     unshaped: bool = False

@@ -60,7 +60,7 @@ def network_of(scenario: Scenario) -> Message:
 
 
 def python_calling(function: str, *arguments: str, options: tuple[str, ...] = ()) -> list[str]:
-    """The command for a fresh interpreter that finds the modules that this one does, and calls `module:function`."""
+    """The command for a fresh interpreter that has this one's modules, and calls `module:function`."""
     path = json.dumps([os.path.abspath(entry) for entry in sys.path])  # noqa: PTH100
     return [sys.executable, "-P", *options, "-c", _BOOT, path, function, *arguments]
 

@@ -1,0 +1,166 @@
+"""One guest kernel as a process of this machine: starting it, talking to its server, and ending it."""
+
+import json
+import os
+import shlex
+import signal
+import subprocess
+import tempfile
+import time
+from collections import deque
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+
+from testbed.backends.base import OnPackets
+from testbed.backends.channel import Channel, Message
+from testbed.backends.emulation.client import Client, error_in, network_of, python_calling
+from testbed.backends.threads import check_interrupted
+from testbed.backends.trial import Trial, TrialReport
+from testbed.backends.virtual.mailbox import BOOTED, SETTING, answer_file, request_file
+from testbed.backends.virtual.watch import Watch
+from testbed.errors import MachineError, RunError
+from testbed.kernel.cache import Kernel
+from testbed.spec.scenario import Scenario
+
+_POLL_S = 0.01
+_READ_EARLY = ("LD_LIBRARY_PATH", "PYTHON", "LANG", "LC_", "HOME")
+# The keeper is the guest's parent. When its pipe closes, as it does however the caller ends, it kills the guest's
+# process group and removes the scratch folder. Its first `read` waits until it has been pinned to its core.
+_KEEPER = """
+scratch=$1; shift
+ulimit -c 0; ulimit -S -n "$(ulimit -H -n)"
+if read -r _; then
+    "$@" </dev/null >console 2>&1 &
+    echo $!
+    read -r _
+    kill -KILL $! -$!
+    wait
+fi
+rm -rf -- "$scratch"
+"""
+# The kernel's command line cannot hold every path. Until the guest mounts its own /proc it sees the machine's,
+# where this is the scratch folder.
+_HERE = "/proc/self/cwd"
+
+
+class Guest(Client):
+    """It begins to boot at once. Closing it, or the death of this process, leaves nothing of it."""
+
+    def __init__(
+        self, kernel: Kernel, memory_bytes: int, core: int, main: str = "testbed.backends.virtual.init:main"
+    ) -> None:
+        """`main` is the function that is its first process."""
+        self.memory_bytes = memory_bytes
+        self.network: Message | None = None
+        """What its server has built."""
+        self._requests = 0
+        self._heard: deque[Message] = deque()
+        self._asking = ExitStack()
+        with ExitStack() as cleanup:
+            try:
+                self._scratch = Path(tempfile.mkdtemp(prefix="testbed-guest-")).resolve()
+                self._pid = self._start(kernel, core, main, cleanup)
+                self._watch = Watch(psutil.Process(self._pid), self._scratch / "console", memory_bytes)
+            except (OSError, ValueError, psutil.Error) as error:
+                raise MachineError(f"the virtual clock's kernel could not be started ({error})") from None
+            cleanup.callback(self._asking.close)
+            self._cleanup = cleanup.pop_all()
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def build(self, scenario: Scenario) -> None:
+        if (network := network_of(scenario)) != self.network:
+            super().build(scenario)
+            self.network = network
+
+    def run(self, trial: Trial, on_packets: OnPackets = lambda _: None) -> TrialReport:
+        with self._watch.during(trial):
+            return super().run(trial, on_packets)
+
+    def send(self, kind: str, **fields: object) -> None:
+        self._asking.close()
+        request, answers = (file(self._scratch, self._requests) for file in (request_file, answer_file))
+        self._requests += 1
+        try:
+            answers.touch()
+            (partial := request.with_suffix(".partial")).write_text(json.dumps({"kind": kind, **fields}))
+            partial.replace(request)
+        except OSError as error:
+            raise RunError(f"cannot write to {self._scratch}: {error.strerror}") from None
+        for file in (request, answers):
+            self._asking.callback(file.unlink, missing_ok=True)
+        descriptor = self._asking.enter_context(answers.open("rb")).fileno()
+        self._channel = Channel(descriptor, descriptor)
+        self._watch.hear(None)
+        self._signal(signal.SIGCONT)
+
+    def receive(self) -> Message:
+        while not self._heard:
+            check_interrupted()
+            alive = self._watch.alive  # asked first, so that its last words are still read
+            try:
+                self._heard.extend(self._channel.read())
+            except EOFError:  # nothing new has been written
+                if not alive:
+                    raise self._watch.death() from None
+                self._watch.check()
+                time.sleep(_POLL_S)
+        message = self._heard.popleft()
+        self._watch.hear(message.get("awaited"))
+        if message["kind"] == "error":
+            raise self._watch.explain(error_in(message), message["member"], see_log=message["see_log"])
+        return message
+
+    def rest(self) -> None:
+        """Stop it until the next request, as an idle guest would keep its core busy with jumping ahead."""
+        self._signal(signal.SIGSTOP)
+
+    def _signal(self, number: int) -> None:
+        with suppress(ProcessLookupError):  # `receive` tells why
+            os.kill(self._pid, number)
+
+    def _start(self, kernel: Kernel, core: int, main: str, cleanup: ExitStack) -> int:
+        command = [
+            kernel.path, f"mem={self.memory_bytes >> 20}M", "time-travel=inf-cpu", *["seccomp=auto"] * kernel.seccomp,
+            "rootfstype=hostfs", "rootflags=/", "ro", f"uml_dir={_HERE}", "umid=state", "con=null", "con0=null,fd:1",
+            "loglevel=4", "panic=-1", "init=/bin/sh", "--", f"{_HERE}/init",
+        ]  # fmt: skip
+        keeper = cleanup.enter_context(
+            subprocess.Popen(
+                ["/bin/sh", "-c", _KEEPER, "testbed-keeper", self._scratch, *command],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                bufsize=0,
+                cwd=self._scratch,
+                env={"PATH": os.defpath, "TMPDIR": _memory_folder(self.memory_bytes)},
+                start_new_session=True,
+            )
+        )
+        assert keeper.stdin is not None
+        assert keeper.stdout is not None
+        # The kernel and its processes take turns thousands of times a second, which is quickest on one core.
+        os.sched_setaffinity(keeper.pid, {core})
+        python = python_calling(main, str(self._scratch), options=("-B",))
+        # The interpreter and the dynamic loader read these as they start.
+        early = [f"{name}={value}" for name, value in os.environ.items() if name.startswith(_READ_EARLY)]
+        script = "\n".join(
+            map(shlex.join, [["echo", BOOTED], *(["export", each] for each in early), ["exec", *python]])
+        )
+        (self._scratch / "init").write_bytes(os.fsencode(script))
+        (self._scratch / SETTING).write_text(json.dumps({"environment": {**os.environ}, "folder": str(Path.cwd())}))
+        keeper.stdin.write(b"\n")
+        return int(keeper.stdout.readline())
+
+
+def _memory_folder(memory_bytes: int) -> str:
+    """A guest's memory is a nameless file, from which it must be able to execute. A disk will do, but is slower."""
+    for folder in ("/dev/shm", tempfile.gettempdir(), "/var/tmp"):
+        with suppress(OSError):
+            found = os.statvfs(folder)
+            if found.f_bavail * found.f_frsize >= memory_bytes and not found.f_flag & (os.ST_NOEXEC | os.ST_RDONLY):
+                return folder
+    raise OSError(f"neither /dev/shm nor $TMPDIR has room for {memory_bytes >> 20} MiB and allows execution")

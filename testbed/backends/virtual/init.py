@@ -1,0 +1,81 @@
+"""The first process of a guest. It makes the guest a usable machine, and then is its emulation server."""
+
+import itertools
+import json
+import os
+import resource
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from testbed import linux
+from testbed.backends.channel import Channel, Message
+from testbed.backends.failures import reported_on
+from testbed.backends.fork_server import ForkServer
+from testbed.backends.virtual.mailbox import SETTING, answer_file, request_file
+
+_SCRATCH = Path("/dev/scratch")
+_MOST_FILES = 2**20
+_POLL_S = 0.01
+# These are the guest's own. Its memory is that of all emulated hosts, and one host's limits would soon bind.
+_SYSCTLS = {
+    "fs/file-max": 2**22,
+    "kernel/threads-max": 2**17,
+    "net/core/netdev_max_backlog": 2**16,
+    "net/ipv4/tcp_mem": "16777216 16777216 16777216",
+    "vm/overcommit_memory": 1,
+}
+
+
+def main(scratch: str) -> None:
+    with started(scratch) as channel:
+        fork_server = ForkServer(close=channel.descriptors)
+        from testbed.backends.emulation.server import serve  # after the fork, so that ranks never see Mininet
+
+        serve(channel, channel.receive(), fork_server)
+
+
+@contextmanager
+def started(scratch: str) -> Iterator[Channel]:
+    """Prepare the guest, and give the channel to the client, who also hears of any error."""
+    linux.name_process("testbed-guest")
+    _mount(scratch)
+    for name, value in _SYSCTLS.items():
+        Path("/proc/sys", name).write_text(str(value))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (2**16, _MOST_FILES))
+    setting = json.loads((_SCRATCH / SETTING).read_bytes())
+    os.environ.update(setting["environment"], TMPDIR="/dev/shm")
+    os.chdir(setting["folder"])
+    with reported_on(channel := _Mail()):
+        yield channel
+
+
+def _mount(scratch: str) -> None:
+    """The machine's files are mounted read-only already. Only the scratch folder is added for writing."""
+    for kind, target in (("proc", "/proc"), ("sysfs", "/sys"), ("devpts", "/dev/pts"), ("tmpfs", "/dev/shm")):
+        Path(target).mkdir(exist_ok=True)
+        linux.mount(kind, target, kind, 0, "size=100%" if kind == "tmpfs" else "")
+    Path("/dev/fd").symlink_to("/proc/self/fd")
+    # hostfs takes a folder's path as an option, which cannot hold every character. A bind mount can.
+    whole = Path("/dev/whole")
+    for folder in (whole, _SCRATCH):
+        folder.mkdir()
+    linux.mount("none", str(whole), "hostfs", 0)
+    linux.mount(f"{whole}{scratch}", str(_SCRATCH), "", linux.MS_BIND)
+    linux.unmount(str(whole))
+
+
+class _Mail(Channel):
+    def __init__(self) -> None:
+        super().__init__(os.open(os.devnull, os.O_RDONLY), os.open(os.devnull, os.O_WRONLY))
+        self._numbers = itertools.count()
+
+    def read(self) -> list[Message]:
+        """The client stops the guest between requests, so this polls only for a moment."""
+        number = next(self._numbers)
+        while not request_file(_SCRATCH, number).exists():
+            time.sleep(_POLL_S)
+        with answer_file(_SCRATCH, number).open("ab") as answers:
+            os.dup2(answers.fileno(), self.descriptors[1], inheritable=False)
+        return [json.loads(request_file(_SCRATCH, number).read_bytes())]

@@ -1,0 +1,20 @@
+"""The files of the scratch folder, through which a guest and its client talk.
+
+A guest cannot wait on a pipe to the outside: while it is idle, its clock races ahead.
+"""
+
+from pathlib import Path
+
+BOOTED = "The guest has booted."
+"""On the console, this follows all that the kernel says as it starts."""
+SETTING = "setting.json"
+"""The caller's environment and working folder."""
+
+
+def request_file(scratch: Path, number: int) -> Path:
+    """It appears whole, and after the file for its answers."""
+    return scratch / f"request{number}"
+
+
+def answer_file(scratch: Path, number: int) -> Path:
+    return scratch / f"answers{number}"
