@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TypedDict, Unpack
+from typing import SupportsFloat, SupportsIndex, TypedDict, Unpack
 
 from testbed.errors import InputError, RunError, TestbedError
 from testbed.resolve import resolve
@@ -27,23 +27,23 @@ BENCH_SIZES = ("1MB", "8MB", "64MB")
 class Options(TypedDict, total=False):
     """The command line's flags. Each overrides the scenario file, and None leaves it as it is."""
 
-    workload: PathLike | None
+    workload: PathLike | Workload | None
     train: str | None
     device: str | None
-    workers: int | None
-    servers: int | None
+    workers: SupportsIndex | None
+    servers: SupportsIndex | None
     compute_jitter: str | None
-    straggler: float | None
-    buckets: str | int | None
+    straggler: SupportsFloat | None
+    buckets: str | SupportsIndex | None
     device_speed: str | None
-    batch: int | None
+    batch: SupportsIndex | None
     parallel: str | None
-    blocks: int | None
-    hidden: int | None
-    sequence: int | None
-    micro_batches: int | None
-    prefetch: int | None
-    skew: float | None
+    blocks: SupportsIndex | None
+    hidden: SupportsIndex | None
+    sequence: SupportsIndex | None
+    micro_batches: SupportsIndex | None
+    prefetch: SupportsIndex | None
+    skew: SupportsFloat | None
     placement: str | Sequence[str] | None
     topology: PathLike | None
     rate: str | None
@@ -51,14 +51,14 @@ class Options(TypedDict, total=False):
     congestion_control: str | None
     costs: PathLike | None
     policies: Sequence[PathLike] | None
-    topk_ratio: float | None
-    target_loss: float | None
-    target_accuracy: float | None
-    iterations: int | None
-    repeats: int | None
-    seed: int | None
-    slow: float | None
-    thin: float | None
+    topk_ratio: SupportsFloat | None
+    target_loss: SupportsFloat | None
+    target_accuracy: SupportsFloat | None
+    iterations: SupportsIndex | None
+    repeats: SupportsIndex | None
+    seed: SupportsIndex | None
+    slow: SupportsFloat | None
+    thin: SupportsFloat | None
     capture: bool | None
 
 
@@ -135,10 +135,10 @@ def profile(
     *,
     out: PathLike | None = None,
     device: str = "cpu",
-    batch: int | None = None,
-    steps: int = 10,
-    threads: int = 1,
-    workers: int = 1,
+    batch: SupportsIndex | None = None,
+    steps: SupportsIndex = 10,
+    threads: SupportsIndex = 1,
+    workers: SupportsIndex = 1,
     progress: Callable[[str], None] | None = None,
 ) -> Workload:
     """Time a real model's layers in another process. `out` is a new file for its workload table."""

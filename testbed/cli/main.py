@@ -5,6 +5,7 @@ import io
 import os
 import signal
 import sys
+import warnings
 
 from testbed.errors import TestbedError
 
@@ -42,6 +43,7 @@ def _run() -> None:
     from testbed.model.progress import reporting
     from testbed.runner.invocation import remember
 
+    warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
     remember(sys.argv[1:])
     try:
         with reporting(say):

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import typing
 from collections.abc import Callable
 from contextlib import suppress
@@ -71,10 +72,11 @@ def _values(key: str, hint: Any, texts: list[str]) -> object:
 
 
 def _words(key: str, text: str) -> list[str]:
-    """One placement has commas of its own, and so may a file's name."""
+    """One placement has commas of its own, and so may a file's name and a Mininet file's arguments."""
     if key == "placement" or os.path.exists(text):  # noqa: PTH110
         return [text]
-    return [word.strip() for word in text.split(",")]
+    comma = r",(?![^,]*=|[-+.0-9e]+(?:,|$))" if key == "topology" else ","
+    return [word.strip() for word in re.split(comma, text)]
 
 
 def _number(word: str, kinds: tuple[Any, ...]) -> object:

@@ -2,20 +2,22 @@
 
 import os
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import SupportsFloat
 
 from testbed.errors import InputError, RunError, TestbedError
 from testbed.results.format import Status
 from testbed.results.sweep_format import Point, SweepResult
 from testbed.spec.units import format_duration
+from testbed.spec.workload import Workload
 from testbed.sweeps.plan import PathLike, Plan, make_plan
 from testbed.sweeps.slurm.dispatch import Dispatcher
 from testbed.sweeps.slurm.settings import read_settings
 
 Say = Callable[[str], None]
-Value = str | int | float | os.PathLike[str]
+Value = str | SupportsFloat | os.PathLike[str] | Workload
 
 _ALWAYS_SAID = ("Another emulation", "Starting again", "This machine refuses")
 
@@ -30,7 +32,7 @@ def sweep(
     sbatch: Sequence[str] = (),
     slurm_jobs: int | None = None,
     progress: Say | None = None,
-    **axes: Value | Sequence[Value] | None,
+    **axes: Value | Collection[Value] | None,
 ) -> SweepResult:
     """Compare the policies at every point of a grid, and judge the study's claims.
 
