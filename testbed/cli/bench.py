@@ -75,7 +75,7 @@ def _show(result: testbed.BenchResult) -> None:
             f"Fit: {format_duration(fit.latency_s)} + {1e9 * fit.seconds_per_byte:.4g} ns per byte, "
             f"which misses by at most {fit.worst_error:.1%}."
             + (
-                " To plan and predict from it, give this folder as --costs."
+                " To plan and predict from these times, give this folder as --costs."
                 if result.collective == "all-reduce"
                 else ""
             )

@@ -1,23 +1,34 @@
-"""All-reduce costs from a file: the result of `testbed bench`, or the output of nccl-tests."""
+"""All-reduce costs from a file: the result of `testbed bench`, the output of nccl-tests, or a plain table."""
 
+import itertools
 import json
 import re
+import statistics
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from testbed.errors import InputError
+from testbed.model.cost_table import read_cost_table
 from testbed.model.fit import fit
-from testbed.model.nccl_output import read_nccl_output
-from testbed.spec.costs import Costs
+from testbed.model.nccl_output import Measured, read_nccl_output
+from testbed.spec.costs import Costs, Point, last_slope
 from testbed.spec.text import read_text
+from testbed.spec.units import format_duration, format_size
 
 _FORMAT = 1
 _AGAIN = "Make the file with `testbed bench --collective all-reduce --size 1MB --size 8MB --out DIR`."
 # A log can start with a bracket too, as in "[1,0]<stdout>:".
 _JSON = re.compile(r'\s*(\{|\[\s*[\[\]{"])')
+# Among small sizes, NCCL's changes of protocol raise the time in steps that look like a slope. In public logs of
+# 10 GbE and InfiniBand they end below this size, and within this many times the latency.
+_STEPS_END_BYTES = 10**6
+_LATENCIES_BEYOND_STEPS = 10
+_DISAGREEMENT = 1.5
 
 
-def load_costs(path: Path) -> Costs:
+def load_costs(path: Path, workers: int | None = None) -> Costs:
+    """`workers` is the job's number. It chooses among the runs of a log, and a plain table is taken to be of it."""
     try:
         if path.is_dir():
             path /= "result.json"
@@ -27,17 +38,72 @@ def load_costs(path: Path) -> Costs:
     if _JSON.match(text):
         workers, points = _read_bench(text, path)
         advice = f"Only trusted rows count. {_AGAIN}"
-    else:
-        workers, points = read_nccl_output(text, path)
+    elif runs := read_nccl_output(text, path):
+        workers, points = _one_network(runs, workers)
         advice = "Run all_reduce_perf over a range, such as -b 32K -e 256M -f 2."
+    elif (table := read_cost_table(text, path)) is not None:
+        if workers is None:
+            raise InputError(f"{path} does not say on how many workers it was measured.")
+        _check_agreement(str(path), table)
+        points, advice = table, "Add rows up to the size of your buckets, such as 256 MB."
+    else:
+        raise InputError(
+            f"{path} is neither the JSON of `testbed bench`, nor a table with the header bytes,ms, nor nccl-tests "
+            "output with rows of times under the header 'size count type ... time algbw busbw'. Give one of those."
+        )
     costs = fit("all-reduce", workers, points, str(path))
     if costs is None:
         found = "only one usable size" if points else "no usable size"
-        raise InputError(f"{path} holds {found}, and a fit needs two different sizes. {advice}")
+        raise InputError(f"{path} holds {found}, and a curve needs two different sizes. {advice}")
+    costs = costs.model_copy(update={"curve": tuple(_medians(points).items())})
+    if not _reaches_bandwidth(costs):
+        raise InputError(
+            f"{path} has nothing above {format_size(costs.curve[-1][0])}, and up to there the time is mostly "
+            f"latency, so it does not tell the network's bandwidth. {advice}"
+        )
     return costs
 
 
-def _read_bench(text: str, path: Path) -> tuple[int, list[tuple[int, float]]]:
+def _medians(points: Iterable[Point]) -> dict[int, float]:
+    by_size = itertools.groupby(sorted(points), key=lambda point: point[0])
+    return {size: statistics.median(seconds for _, seconds in own) for size, own in by_size}
+
+
+def _reaches_bandwidth(costs: Costs) -> bool:
+    """Whether at some size, by the slope up to it, the bytes took most of the time."""
+    for count, (size, seconds) in enumerate(costs.curve[1:], 2):
+        beyond_steps = size >= _STEPS_END_BYTES or seconds >= _LATENCIES_BEYOND_STEPS * costs.startup_s
+        if beyond_steps and size * last_slope(costs.curve[:count]) >= seconds / 2:
+            return True
+    return False
+
+
+def _one_network(runs: list[Measured], wanted: int | None) -> tuple[int, list[Point]]:
+    counts = sorted({run.workers for run in runs})
+    if len(counts) > 1 and wanted not in counts:
+        other = next(run for run in runs if run.workers != runs[0].workers)
+        raise InputError(
+            f"{other.where}: a run on {other.workers} ranks follows one on {runs[0].workers}. "
+            f"Give --workers {' or '.join(map(str, counts))}, or keep one run in the file."
+        )
+    runs = [run for run in runs if len(counts) == 1 or run.workers == wanted]
+    if common := set.intersection(*({size for size, _ in run.points} for run in runs)):
+        _check_agreement(runs[0].where, [(max(common), _medians(run.points)[max(common)]) for run in runs])
+    return runs[0].workers, [point for run in runs for point in run.points]
+
+
+def _check_agreement(where: str, points: list[Point]) -> None:
+    """The median of two networks, or of two settings, would describe neither. Small sizes are too noisy to tell."""
+    size = max((size for size, _ in points), default=0)
+    times_s = [seconds for own, seconds in points if own == size]
+    if times_s and max(times_s) > _DISAGREEMENT * min(times_s):
+        raise InputError(
+            f"{where}: the file holds several runs, in which {format_size(size)} take from "
+            f"{format_duration(min(times_s))} to {format_duration(max(times_s))}. Keep those of one network."
+        )
+
+
+def _read_bench(text: str, path: Path) -> tuple[int, list[Point]]:
     try:
         document = json.loads(text)
     except json.JSONDecodeError as error:

@@ -139,7 +139,7 @@ class Fabric:
             stream.bytes_left -= stream.bytes_per_s * seconds
         if self._thresholds:
             for stream, (connection, _, _) in self._streams.items():
-                connection.sent_bytes += stream.bytes_per_s * stream.route.payload * seconds
+                connection.sent_bytes += stream.bytes_per_s * stream.payload * seconds
                 connection.active_s = self.now_s
 
     def _next_turn_s(self) -> float:
@@ -149,7 +149,7 @@ class Fabric:
             wait_s = self._period_s * (1 + 1e-9) - (self.now_s - self._origin_s) % self._period_s
         speeds: dict[Connection, float] = {}
         for stream, (connection, _, _) in self._streams.items():
-            speeds[connection] = speeds.get(connection, 0.0) + stream.bytes_per_s * stream.route.payload
+            speeds[connection] = speeds.get(connection, 0.0) + stream.bytes_per_s * stream.payload
         for connection, speed in speeds.items():
             passed = bisect.bisect_left(self._thresholds, connection.sent_bytes)
             if speed and passed < len(self._thresholds):
@@ -160,7 +160,9 @@ class Fabric:
         self, connection: Connection, size: float, done: Callable[[], None], most_bytes_per_s: float | None = None
     ) -> None:
         route = connection.route()
-        stream = Stream(route, connection, size, most_bytes_per_s or route.timing(size)[1])
+        load_bytes = route.load_bytes(size)
+        payload = route.payload * (size / load_bytes if load_bytes > size else 1)
+        stream = Stream(route, connection, load_bytes, most_bytes_per_s or route.timing(size)[1], payload)
         if connection not in self._seen:
             if self._foreseen:
                 connection.position, connection.among = min(len(self._seen), self._foreseen - 1), self._foreseen

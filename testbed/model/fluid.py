@@ -13,7 +13,10 @@ class Stream:
     connection: Hashable
     """Streams on one connection split its share."""
     bytes_left: float
+    """Of its load on the ports, which under measured costs can exceed its size."""
     most_bytes_per_s: float = math.inf
+    payload: float = 1.0
+    """The bytes on one connection for each byte of its load."""
     level: int = 0
     group: int | None = None
     """Connections of one level and group split one class's share. None is a class of its own."""

@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from pathlib import Path
 
 from testbed.errors import InputError
@@ -29,8 +30,10 @@ def load_bandwidths(text: str, job: Job, topology: Topology) -> dict[Traffic, fl
     bandwidths = {}
     for traffic, exchange in found.items():
         if traffic in paths:
-            costs = load_costs(Path(paths[traffic]).expanduser())
-            seconds = costs.latency_s + costs.seconds_per_byte * exchange.bytes
+            costs = load_costs(Path(paths[traffic]).expanduser(), len(exchange.groups[0]))
+            if warning := costs.unmeasured(exchange.bytes):
+                warnings.warn(warning, stacklevel=1)
+            seconds = costs.alone_s(exchange.bytes)
             bandwidths[traffic] = exchange.bytes * bus_factor(costs.collective, costs.workers) / seconds
             if not bandwidths[traffic]:
                 raise InputError(f"{paths[traffic]} was measured on one worker, so it tells no bandwidth")

@@ -12,7 +12,7 @@ from testbed.errors import InputError
 from testbed.model import closed_form, progress
 from testbed.model.crowding import waits_at_switch
 from testbed.model.parallel import ParallelJob
-from testbed.model.routes import Routes
+from testbed.model.routes import Route, Routes
 from testbed.model.simulator import SimulatedJob, Simulation
 from testbed.queues import make_queue
 from testbed.queues.base import LEVELS, Queue
@@ -22,7 +22,7 @@ from testbed.schedulers.base import CLEARLY_FASTER, Plan, Situation
 from testbed.schedulers.hints import lane_marks
 from testbed.schedulers.parallel.program import rank_program
 from testbed.schedulers.servers import with_servers
-from testbed.spec.buckets import cut
+from testbed.spec.buckets import Bucket, cut
 from testbed.spec.curve import CostCurve
 from testbed.spec.limits import MAX_ITERATIONS
 from testbed.spec.scaling import VALUE_BYTES
@@ -99,10 +99,12 @@ class Model:
 
     def closed_forms_s(self) -> tuple[float, float, float, float]:
         """Of the first job: serial, with a barrier, optimal, and optimal with a bucket per layer."""
-        job, seconds_per_byte = self.scenario.jobs[0], self.situations[0].seconds_per_byte
+        job = self.scenario.jobs[0]
         if job.parallel:
             return ParallelJob(job, self.routes[0]).closed_forms_s()
-        buckets, layers = cut(job.workload.layers, job.buckets), cut(job.workload.layers, "layer")
+        route = self.routes[0].exchange(job.roles)
+        buckets, layers = _loads(job, job.buckets, route), _loads(job, "layer", route)
+        seconds_per_byte = route.seconds_per_byte
         in_turn = [("push",), ("pull",)] if job.servers else [()]
         return (
             closed_form.serial_s(
@@ -147,7 +149,11 @@ class Model:
             curve = self._probed[job][0]
             overhead_s = max(0.0, curve.alone_s[0] - situation.alone_s(curve.bytes[0]))
             situation = replace(
-                situation, curves=self._probed[job], alone_s=curve.alone, seconds_per_byte=curve.seconds_per_byte
+                situation,
+                curves=self._probed[job],
+                alone_s=curve.alone,
+                seconds_per_byte=curve.seconds_per_byte,
+                busy_s=None,
             )
         alone = cache(partial(self.alone, job))
 
@@ -243,14 +249,22 @@ class _Ending:
         return self._answers.setdefault((job, iteration), bool(self._untimed) or not self._long_enough())
 
 
+def _loads(job: Job, rule: str, route: Route) -> list[Bucket]:
+    """The job's buckets, each with the bytes that would keep the links busy for as long as it does."""
+    buckets = cut(job.workload.layers, rule)
+    return [bucket._replace(bytes=round(route.load_bytes(bucket.bytes))) for bucket in buckets]
+
+
 def _situation(job: Job, routes: Routes) -> Situation:
     route = ParallelJob(job, routes).overall() if job.parallel else routes.exchange(job.roles)
+    load = sum(bucket.bytes for bucket in _loads(job, job.buckets, route)) / job.workload.bytes
     return Situation(
         layers=job.workload.layers,
         bucket_rule=job.buckets,
         roles=job.roles,
-        seconds_per_byte=route.seconds_per_byte,
+        seconds_per_byte=route.seconds_per_byte * load,
         alone_s=route.alone_s,
+        busy_s=route.busy_s if route.costs else None,
         slowest=job.straggler,
         curves=tuple(routes.on_rail(rail).exchange(job.roles).curve(rail) for rail in routes.rails),
         value_bytes=job.training.value_bytes if job.training else VALUE_BYTES,

@@ -24,28 +24,43 @@ class Route:
     """Of the busiest port."""
     round_trip_s: float
     """Of the longest connection."""
-    latency_s: float = 0.0
-    """A measured start-up time, which stands in for the round trips."""
+    costs: Costs | None = None
+    """Measured times, which stand in for the links' rates and round trips."""
+
+    def load_bytes(self, size: float) -> float:
+        """As many bytes as would keep the ports busy, at their full speed, for as long as this transfer does.
+
+        A measured curve does not tell how much of a slow transfer's time another one could use. Only the start-up
+        is taken to be free, so that running many at once cannot make up bandwidth that was never measured.
+        """
+        if not (self.costs and self.costs.curve):
+            return size
+        return max(size, (self.costs.alone_s(size) - self.costs.startup_s) / self.seconds_per_byte)
+
+    def busy_s(self, size: float) -> float:
+        """How long a transfer of this size keeps the busiest port from others."""
+        return self.load_bytes(size) * self.seconds_per_byte
 
     def timing(self, size: float) -> tuple[float, float]:
         """The start-up time of a transfer of this size, and the most bytes per second that its window allows."""
-        if self.latency_s:
-            return self.latency_s, math.inf
+        if self.costs:
+            return max(0.0, self.costs.alone_s(size) - self.busy_s(size)), math.inf
         link_s_per_byte = self.seconds_per_byte / gloo.busiest_port(self.kind, self.members)
         return gloo.timing(self.kind, self.members, size, self.round_trip_s, link_s_per_byte)
 
     def alone_s(self, size: float) -> float:
         """On an otherwise idle network."""
         startup_s, most_bytes_per_s = self.timing(size)
-        return startup_s + size * max(self.seconds_per_byte, 1 / most_bytes_per_s)
+        return startup_s + max(self.busy_s(size), size / most_bytes_per_s)
 
     def pair_s(self, size: float) -> float:
         """Of two at once, on separate lanes."""
         startup_s, most_bytes_per_s = self.timing(size)
-        return startup_s + size * max(2 * self.seconds_per_byte, 1 / most_bytes_per_s)
+        return startup_s + max(2 * self.busy_s(size), size / most_bytes_per_s)
 
     def curve(self, rail: int) -> CostCurve:
-        sizes = (*FITTED_BYTES, *(2**power for power in range(22, 32)))
+        measured = (size for size, _ in self.costs.curve) if self.costs else ()
+        sizes = tuple(sorted({*FITTED_BYTES, *(2**power for power in range(22, 32)), *measured}))
         alone_s, pair_s = tuple(map(self.alone_s, sizes)), tuple(map(self.pair_s, sizes))
         return CostCurve(rail=rail, bytes=sizes, alone_s=alone_s, pair_s=pair_s)
 
@@ -142,11 +157,11 @@ class Routes:
 
 
 def _with_costs(route: Route, costs: Costs) -> Route:
-    factor = costs.seconds_per_byte / route.seconds_per_byte
+    factor = costs.best_s_per_byte / route.seconds_per_byte
     return replace(
         route,
         port_s_per_byte={port: seconds * factor for port, seconds in route.port_s_per_byte.items()},
-        seconds_per_byte=costs.seconds_per_byte,
+        seconds_per_byte=costs.best_s_per_byte,
         round_trip_s=0.0,
-        latency_s=costs.latency_s,
+        costs=costs,
     )

@@ -1,10 +1,12 @@
 """Put the model's answers for a scenario into the stored format."""
 
+import math
+import warnings
 from collections.abc import Iterator, Sequence
 
 from testbed.model import progress
 from testbed.model.crowding import waits_at_switch
-from testbed.model.predict import Model
+from testbed.model.predict import Forecast, Model
 from testbed.queues import QUEUES, make_queue
 from testbed.results.competition import fairness
 from testbed.results.format import ClosedForms, JobPrediction, PolicyPrediction, Prediction, WorkloadSummary
@@ -12,8 +14,10 @@ from testbed.results.parallel import summarise_parallel
 from testbed.results.statistics import Estimate
 from testbed.results.verdict import judge
 from testbed.spec.buckets import DDP_BUCKETS, cut, describe
+from testbed.spec.costs import Costs
 from testbed.spec.packets import all_states, may_drop
 from testbed.spec.scenario import Choice, Policy, Scenario
+from testbed.spec.units import format_duration, format_size
 
 _OVERLAP = Policy(name="overlap", role="baseline", scheduler=Choice(name="overlap"), queue=Choice(name="fifo"))
 
@@ -23,6 +27,8 @@ def predict(scenario: Scenario) -> Prediction:
     model = Model(scenario)
     ddp_jobs = tuple(each.model_copy(update={"buckets": DDP_BUCKETS}) for each in scenario.jobs)
     ddp_model = Model(scenario.model_copy(update={"jobs": ddp_jobs}))
+    for policy in scenario.policies:  # a scheduler that refuses the job should not wait for the others' simulations
+        model.plans_of(policy)
     # One yardstick for all policies, or a policy that is slow alone would seem to share well.
     shared = len(scenario.jobs) > 1 or scenario.background
     alone_ms = [
@@ -72,7 +78,11 @@ def _policy(policy: Policy, model: Model, ddp_model: Model, alone_ms: Sequence[f
         lossless=policy.lossless,
         predicted_ms=jobs[0].predicted_ms,
         predicted_25mib_ms=1000 * ddp_s,
-        idealised=(*_assumptions(scenario, policy, len(plan.lanes)), *plan.assumes),
+        idealised=(
+            *_costs(scenario.costs, forecasts[0]),
+            *_assumptions(scenario, policy, len(plan.lanes)),
+            *plan.assumes,
+        ),
         plan=plan.summary,
         jobs=tuple(jobs),
         predicted_fairness=fairness(_slowdowns(jobs)),
@@ -84,11 +94,27 @@ def _slowdowns(jobs: Sequence[JobPrediction]) -> list[float]:
     return [job.predicted_ms / job.alone_ms for job in jobs if job.alone_ms]
 
 
-def _assumptions(scenario: Scenario, policy: Policy, lanes: int) -> Iterator[str]:
-    if scenario.costs:
-        yield f"each all-reduce costs what was fitted to {scenario.costs.source}"
-    else:
+def _costs(costs: Costs | None, forecast: Forecast) -> Iterator[str]:
+    """Where the times of its all-reduces come from."""
+    if not costs:
         yield "links are fluid, and have no cost per message beyond their delay"
+    elif not costs.curve:
+        yield f"each all-reduce costs what was fitted to {costs.source}"
+    else:
+        yield (
+            f"each all-reduce takes the time interpolated between the {len(costs.curve)} sizes of {costs.source}, "
+            f"from {format_size(costs.curve[0][0])} to {format_size(costs.curve[-1][0])}, and at most "
+            f"{format_duration(costs.startup_s)} of that time overlaps with another all-reduce"
+        )
+        sizes = [span.bytes for span in forecast.timeline.transfers if span.kind == costs.collective]
+        if min(sizes, default=math.inf) < costs.curve[0][0]:
+            yield "all-reduces below the smallest measured size are interpolated from the fitted latency"
+        if warning := costs.unmeasured(max(sizes, default=0)):
+            warnings.warn(warning, stacklevel=1)
+            yield warning
+
+
+def _assumptions(scenario: Scenario, policy: Policy, lanes: int) -> Iterator[str]:
     if may_drop(scenario.topology) or any(link.jitter_s for link in all_states(scenario.topology)):
         yield "loss, jitter and the size of buffers are left out, so the real times can be much longer"
     if lanes > 1 or len(scenario.jobs) > 1 or scenario.background:

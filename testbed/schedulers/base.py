@@ -36,6 +36,8 @@ class Situation:
     """Of exchanges among the workers that keep the slowest port busy."""
     alone_s: Callable[[float], float]
     """The time of one all-reduce of this size, with its start-up, on an otherwise idle network."""
+    busy_s: Callable[[float], float] | None = None
+    """How long one of this size keeps the links from others, where that was measured and is not in proportion."""
     slowest: float = 1.0
     """The slowest worker computes this many times as long as the layers say."""
     curves: tuple[CostCurve, ...] = ()
