@@ -36,7 +36,7 @@ _ROW = re.compile(
 )
 _REST_OF_ROW = re.compile(rf"(?<![\w.,:-]){_NUMBER.pattern}\s+\d+\.\d+\s+\d+\.\d+.*")
 _CELL = re.compile(rf"{_NUMBER.pattern}|-1|N/A|{_OPERATIONS}")
-# A row is written in three parts, and a message can stick to the last cell of each. Host names may begin with digits.
+# A row is written in three parts, and a message can stick to the last cell of each, even with a digit.
 _STUCK_CELL = re.compile(rf"\de[+-]\d\d|0|-?\d|N/A|{_OPERATIONS}")
 _ROW_START = re.compile(r"\s*\d[\d,.]*(?:\s+\d|\s*$)")
 _LOG = re.compile(r"[NR]CCL (?:INFO|WARN|TRACE|version)")

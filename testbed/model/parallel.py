@@ -107,8 +107,10 @@ class ParallelJob:
             scheduler = Choice(name="serial")
         stages = [candidate_plans(scheduler, self._situation(stage)) for stage in range(self.parallel.size("pp"))]
         return [
-            make_plan(self.parallel, self._layers, scheduler.name, chosen, bench)
-            for chosen in zip(*stages, strict=False)
+            make_plan(
+                self.parallel, self._layers, scheduler.name, [own[min(at, len(own) - 1)] for own in stages], bench
+            )
+            for at in range(max(map(len, stages)))
         ]
 
     def _situation(self, stage: int) -> Situation:

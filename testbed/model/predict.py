@@ -165,7 +165,7 @@ class Model:
         best, *others = split or candidate_plans(scheduler, replace(situation, trial_s=trial_s))
         best_s = trial_s(best) if others else 0.0
         for plan in others:
-            if (plan_s := trial_s(plan)) < CLEARLY_FASTER * best_s:
+            if plan.least_s < CLEARLY_FASTER * best_s and (plan_s := trial_s(plan)) < CLEARLY_FASTER * best_s:
                 best, best_s = plan, plan_s
         return best
 

@@ -72,6 +72,8 @@ class Plan(Record):
     """Settings as planned, for the stored result."""
     details: dict[str, Any] = Field(default_factory=dict)
     """The scheduler's own notes, as JSON values."""
+    least_s: float = 0.0
+    """The best iteration time to hope for. The plan is not worth a trial once another has come near that."""
     lead_in: int = 0
     """Iterations until its pattern repeats, if transfers outlast the next forward pass."""
     period: int = 1

@@ -1,6 +1,7 @@
 """ByteScheduler's core: cut tensors, send the input side first, bound what is in flight, cross the barrier."""
 
 import math
+from collections.abc import Iterable
 from functools import cache, partial
 from typing import Annotated, Any, Self
 
@@ -18,10 +19,12 @@ from testbed.schedulers.ordered import (
     plan_order,
     usual_piece,
 )
+from testbed.schedulers.pieces import Pieces, each_s, has_startup, ladder, least_s, promising
 from testbed.spec.fields import positive_size
 from testbed.spec.scaling import VALUE_BYTES
 
 MORE_LANES = (1, 2, 8)
+_SIMULATED_RUNGS = 5
 SHORTEST_PIECE = 0.25
 OFF = 2**62
 """A partition that cuts nothing, or a credit that holds nothing back."""
@@ -63,60 +66,78 @@ class Priority(Ordered):
 
     @classmethod
     def candidates(cls, situation: Situation, settings: Settings) -> list[Plan]:
-        """With delay, larger pieces and more lanes hide the round trips, and preempt less finely."""
+        """Where each piece has a start-up cost, other sizes and more lanes can hide it."""
         given = settings.partition if settings.partition != OFF else None
         usual = given or min(usual_piece(situation), settings.credit or OFF)
+        widths = [LANE_WIDTH * lanes for lanes in ([settings.lanes] if settings.lanes else MORE_LANES)]
+        first = Pieces(usual, widths[0])
+        if not (settings.tune or has_startup(situation)):
+            return [cls._plan(situation, settings, first)]
+
+        def best_of(sizes: Iterable[int], most: int, *, even: bool = False) -> list[Pieces]:
+            allowed = [size for size in sizes if size <= (settings.credit or OFF)]
+            return promising(situation, [Pieces(size, width, even) for width in widths for size in allowed], most)
+
+        rungs = [] if given else best_of(ladder(situation), _SIMULATED_RUNGS, even=True)
         if settings.tune:
-            return [cls._tuned(situation, settings, usual, fixed=given is not None)]
-        delayed = situation.alone_s(1) > 1000 * situation.seconds_per_byte
-        sizes = [given] if given else [usual * factor for factor in LARGER_PIECES]
-        widths = [settings.lanes] if settings.lanes else MORE_LANES
-        choices = [(size, LANE_WIDTH * width) for width in widths for size in sizes]
-        choices = [(size, pieces) for size, pieces in choices if size <= (settings.credit or size)]
-        return [cls._plan(situation, settings, *choice) for choice in (choices if delayed else choices[:1])]
+            leaps = rungs[:1] if has_startup(situation) else []
+            return [cls._tuned(situation, settings, first, leaps, fixed=given is not None)]
+        larger = best_of([given] if given else [usual * factor for factor in LARGER_PIECES], len(MORE_LANES))
+        choices = {*larger, *rungs, *(rung._replace(even=False) for rung in rungs[:2])} - {first}
+        # The fewest lanes and pieces come first, since a later plan must be clearly faster.
+        ordered = sorted(choices, key=lambda choice: (choice.at_once, -choice.size, choice.even))
+        return [cls._plan(situation, settings, choice) for choice in (first, *ordered)]
 
     @classmethod
-    def _tuned(cls, situation: Situation, settings: Settings, usual: int, *, fixed: bool) -> Plan:
-        """Search the partition and the credit in turn, more finely each time. A trial is a simulation."""
+    def _tuned(
+        cls, situation: Situation, settings: Settings, usual: Pieces, leaps: list[Pieces], *, fixed: bool
+    ) -> Plan:
+        """Search the partition and the credit in turn, more finely each time. A trial is a simulation.
+
+        The search goes on from one of the `leaps` if its own first steps have not found better.
+        """
         smallest = max(VALUE_BYTES, math.ceil(sum(layer.bytes for layer in situation.layers) / MAX_PIECES))
 
         @cache
-        def trial(size: int, pieces: int) -> tuple[float, Plan]:
-            plan = cls._plan(situation, settings, size, pieces)
+        def trial(choice: Pieces) -> tuple[float, Plan]:
+            plan = cls._plan(situation, settings, choice)
             return situation.trial_s(plan), plan
 
-        best = usual, LANE_WIDTH * (settings.lanes or 1)
-        for moves in (
-            [(0.5, 1), (2, 1), (5, 1), (12, 1)],
-            [(1, 0.5), (1, 2), (0.5, 2), (0.4, 8), (1, 8)],
-            [(0.5, 1), (2, 1), (0.7, 1), (1.4, 1), (1, 2)],
+        best = usual
+        for moves, others in (
+            ([(0.5, 1), (2, 1), (5, 1), (12, 1)], []),
+            ([(1, 0.5), (1, 2), (0.5, 2), (0.4, 8), (1, 8)], leaps),
+            ([(0.5, 1), (2, 1), (0.7, 1), (1.4, 1), (1, 2)], []),
         ):
-            size, pieces = best
-            for larger, more in moves:
-                tried = size if fixed else round(size * larger), min(max(1, round(pieces * more)), 64)
-                allowed = smallest <= tried[0] <= (settings.credit or OFF)
-                if allowed and trial(*tried)[0] < CLEARLY_FASTER * trial(*best)[0]:
+            size, pieces, even = best
+            near = [
+                Pieces(size if fixed else round(size * larger), min(max(1, round(pieces * more)), 64), even)
+                for larger, more in moves
+            ]
+            for tried in (*near, *others):
+                allowed = smallest <= tried.size <= (settings.credit or OFF)
+                if allowed and trial(tried)[0] < CLEARLY_FASTER * trial(best)[0]:
                     best = tried
-        plan = trial(*best)[1]
+        plan = trial(best)[1]
         return plan.model_copy(update={"chosen": {**plan.chosen, "trials": trial.cache_info().currsize}})
 
     @classmethod
-    def _plan(cls, situation: Situation, settings: Settings, size: int, pieces: int) -> Plan:
-        """`pieces` of this size are in flight, unless the settings say otherwise."""
+    def _plan(cls, situation: Situation, settings: Settings, choice: Pieces) -> Plan:
+        """So many pieces are in flight, unless the settings say otherwise."""
+        size, pieces, even = choice
         check_piece(
             situation, size, "credit" if size == settings.credit and not settings.partition else "partition"
         )
         credit, lanes = settings.credit or pieces * size, settings.lanes or math.ceil(pieces / LANE_WIDTH)
         partition = OFF if settings.partition == OFF else size
         at_once = min(LANE_WIDTH * lanes, math.ceil(credit / size))
-        seconds_per_byte = max(situation.seconds_per_byte, situation.alone_s(size) / size / at_once)
-        seconds_per_byte /= situation.slowest
+        seconds_per_byte = each_s(situation, size, at_once) / size / situation.slowest
         buckets = fuse_small(situation, size)
         # Without credit every piece is handed over as it appears, and nothing is left to put in order.
         order = plan_order(
             buckets,
-            partial(_piece, partition, seconds_per_byte),
-            lambda sent: sent * seconds_per_byte,
+            partial(_even_piece, partition) if even else partial(_piece, partition, seconds_per_byte),
+            lambda sent: each_s(situation, sent, at_once) / situation.slowest if even else sent * seconds_per_byte,
             urgent_first=settings.priority and credit != OFF,
         )
         return cls.new_plan(
@@ -127,6 +148,7 @@ class Priority(Ordered):
                 "partition_bytes": None if partition == OFF else partition,
                 "credit_bytes": None if credit == OFF else credit,
             },
+            least_s=least_s(situation, buckets, Pieces(partition, LANE_WIDTH * lanes)),
             details={"order": order, "credit": credit, "barrier": not settings.cross_barrier},
         )
 
@@ -141,3 +163,7 @@ def _piece(partition: int, seconds_per_byte: float, unsent: list[Slice], free_s:
     if start + size < stop:
         unsent.append(Slice(bucket, start + size, stop))
     return (Slice(bucket, start, start + size),)
+
+
+def _even_piece(partition: int, unsent: list[Slice], _: float) -> Block:
+    return _piece(partition, 1.0, unsent, math.inf)

@@ -15,11 +15,13 @@ from testbed.schedulers.ordered import (
     plan_order,
     usual_piece,
 )
+from testbed.schedulers.pieces import Pieces, has_startup, ladder, promising
 from testbed.spec.fields import Size
 from testbed.spec.scaling import VALUE_BYTES
 
 _BUCKETS_IN_A_BLOCK = 4
 _FULL_LINK = 1.05
+_SMALLER_BLOCKS = 3
 
 
 class UsByte(Ordered):
@@ -33,7 +35,7 @@ class UsByte(Ordered):
 
     @classmethod
     def candidates(cls, situation: Situation, settings: Settings) -> list[Plan]:
-        """Blocks grow only until two of them fill the link.
+        """Blocks grow only until two of them fill the link. On a fast link with delay, smaller ones may be better.
 
         An urgent block waits behind a large one's segments for longer than the simulator knows.
         """
@@ -42,6 +44,11 @@ class UsByte(Ordered):
             plans.append(cls._plan(situation, size))
             if curve.pair(size) / 2 < _FULL_LINK * size * curve.seconds_per_byte:
                 break
+        if not settings.block and has_startup(situation):
+            smaller = [Pieces(size, LANE_WIDTH) for size in ladder(situation) if size < usual]
+            plans += [
+                cls._plan(situation, choice.size) for choice in promising(situation, smaller, _SMALLER_BLOCKS)
+            ]
         return plans
 
     @classmethod

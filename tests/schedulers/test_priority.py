@@ -1,10 +1,12 @@
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import testbed
 from testbed.model.predict import Model
 from testbed.queues.fifo import Fifo
 from testbed.spec.curve import CostCurve
-from tests.support import layers_of, policy_of, scenario_of
+from tests.support import layer_lists, layers_of, policy_of, scenario_of
 
 
 def forecast(layers, rate="1gbit", **settings):
@@ -67,7 +69,7 @@ def test_tuning_finds_larger_pieces_where_each_has_a_cost():
     probed = {0: (CostCurve.linear(0.03, seconds_per_byte),)}
     (usual,) = Model(scenario, probed).plans_of(policy_of("priority"))
     (tuned,) = Model(scenario, probed).plans_of(policy_of("priority", tune=True))
-    assert 5 <= tuned.chosen["trials"] <= 15
+    assert 5 <= tuned.chosen["trials"] <= 16
     assert tuned.chosen["credit_bytes"] > usual.chosen["credit_bytes"]
     model = Model(scenario)
     times_s = [model._simulate([plan], Fifo(), overhead_s=0.03)[0].iteration_s for plan in (usual, tuned)]
@@ -95,3 +97,27 @@ def test_us_byte_fuses_ready_neighbours_and_sends_the_rest_in_forward_order():
     (plan,) = Model(scenario).plans_of(policy_of("us-byte", block="8MB"))
     blocks = [[(piece.bucket, piece.stop - piece.start) for piece in block] for block in plan.details["order"]]
     assert blocks == [[(4, 8_000_000)], [(at, 300_000) for at in range(4)], [(4, 8_000_000)], [(4, 4_000_000)]]
+
+
+@pytest.mark.parametrize("policy", ["app-priority", "app-priority-tuned", "us-byte"])
+def test_a_far_faster_link_with_delay_does_not_slow_a_rival(policy):
+    def time_s(rate):
+        scenario = testbed.load_scenario(workload="gpt2", delay="5ms", rate=rate, policies=[policy])
+        return Model(scenario).forecast(scenario.policies[0])[0].iteration_s
+
+    assert time_s("400gbit") < 1.02 * time_s("25gbit")
+
+
+@settings(max_examples=20, deadline=None)
+@given(
+    layers=layer_lists,
+    workers=st.sampled_from([2, 4, 8]),
+    delay=st.sampled_from(["0ms", "50us", "1ms", "5ms"]),
+    rates_gbit=st.sets(st.sampled_from([1, 2, 5, 10, 16, 25, 40, 100, 400]), min_size=2, max_size=2),
+)
+def test_more_bandwidth_never_slows_a_default_policy(layers, workers, delay, rates_gbit):
+    slow, fast = (
+        Model(scenario_of(layers, workers=workers, delay=delay, rate=f"{rate}gbit")) for rate in sorted(rates_gbit)
+    )
+    for policy in slow.scenario.policies:
+        assert fast.forecast(policy)[0].iteration_s <= 1.02 * slow.forecast(policy)[0].iteration_s, policy.name
