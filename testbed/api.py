@@ -60,6 +60,7 @@ class Options(TypedDict, total=False):
     slow: SupportsFloat | None
     thin: SupportsFloat | None
     capture: bool | None
+    clock: str | None
 
 
 def load_scenario(

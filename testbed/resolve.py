@@ -111,7 +111,7 @@ def resolve(
         topology=topology,
         tcp=Tcp(congestion_control=tcp.congestion_control, backlog_bytes=tcp.backlog or _usual_backlog(topology)),
         policies=policies,
-        run=RunSettings(**dict(run)),
+        run=RunSettings(**dict(run), exact_repeats="repeats" in run.model_fields_set),
         costs=costs,
     )
 

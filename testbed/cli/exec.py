@@ -39,6 +39,7 @@ class ExecArguments(NetworkArguments):
     iterations: Annotated[int | None, Option("--iterations", hidden=True)] = None
     repeats: Annotated[int | None, Option("--repeats", hidden=True)] = None
     slow: Annotated[float | None, Option("--slow", hidden=True)] = None
+    clock: Annotated[str | None, Option("--clock", hidden=True)] = None
     thin: Annotated[float | None, Option("--thin", hidden=True)] = None
 
 
@@ -48,7 +49,7 @@ def execute(arguments: ExecArguments) -> None:
 
     For example: testbed exec --rate 200mbit --policy overlap-fair -- python train.py
     """
-    from testbed.runner.session import require_linux
+    from testbed.runner.clocks import require_linux
 
     require_linux()
     from testbed.runner.foreign import run, terminal

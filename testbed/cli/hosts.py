@@ -25,6 +25,7 @@ class HostsArguments(Arguments):
     shape: Annotated[bool, Option("--shape", help="Put each policy's queue on it, as root, during the run.")] = (
         False
     )
+    clock: Annotated[str | None, Option("--clock", hidden=True)] = None
     force: Annotated[bool, Option("--force", help="Even over a foreign qdisc, or on the default route.")] = False
 
 

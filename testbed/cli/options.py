@@ -39,7 +39,8 @@ class NetworkArguments:
         str | None, flag("--congestion-control", "NAME", "reno, cubic or bbr (reno).")
     ] = None
     iterations: Annotated[int | None, flag("--iterations", "N", "Timed iterations in each repeat (3).")] = None
-    repeats: Annotated[int | None, flag("--repeats", "N", "Runs of each, on new connections (3).")] = None
+    repeats: Annotated[int | None, flag("--repeats", "N", "Runs of each, on new connections (2 or 3).")] = None
+    clock: Annotated[str | None, flag("--clock", "CLOCK", "auto, virtual or real (auto).")] = None
     slow: Annotated[float | None, flag("--slow", "K", "Stretch time by K (automatic).")] = None
     thin: Annotated[float | None, flag("--thin", "K", "Divide bytes and rates by K (automatic).")] = None
     seed: Annotated[int | None, flag("--seed", "N", "For the order of policies and lanes (random).")] = None

@@ -1,6 +1,7 @@
 """Replay's tensors: gradients with known values, so that every update can be checked."""
 
 import itertools
+import mmap
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -29,10 +30,9 @@ class Buffers:
         self._workers = plan.workers
         self._bytes = [bucket.bytes for bucket in plan.buckets]
         self._edges = [0, *itertools.accumulate(thinned_values(size, thin) for size in self._bytes)]
-        self._buffers = {name: np.empty(self._edges[-1], np.float32) for name in plan.buffers}
-        for name, buffer in self._buffers.items():
-            # The dense part of the first gradients. Filling also touches every page before timing begins.
-            buffer.fill(rank + 1 if name == GRADIENT and rank in self._workers else 0)
+        self._buffers = {name: zeros(self._edges[-1]) for name in plan.buffers}
+        if GRADIENT in self._buffers and rank in self._workers:
+            self._buffers[GRADIENT].fill(rank + 1)  # the dense part of the first gradients
         self._pattern = (np.arange(2 * _PROBES) % _PATTERN).astype(np.float32)
         self._dense_in: list[str | None] = [GRADIENT] * len(self._bytes)
         self.checked = 0
@@ -102,6 +102,16 @@ class Buffers:
 
     def _bucket(self, buffer: str, bucket: int) -> Values:
         return self._buffers[buffer][self._edges[bucket] : self._edges[bucket + 1]]
+
+
+def zeros(count: int) -> Values:
+    """Its pages are all there at once, so none is faulted in while iterations are timed.
+
+    In a guest kernel that is also ten times as quick, and the pages lie together. Each scattered one would be a
+    mapping of its own on the machine, which allows only so many.
+    """
+    flags = mmap.MAP_PRIVATE | mmap.MAP_POPULATE
+    return np.frombuffer(mmap.mmap(-1, max(1, count) * VALUE_BYTES, flags=flags), np.float32, count)
 
 
 def locate(piece: Slice, edges: Sequence[int], bucket_bytes: Sequence[int]) -> slice:

@@ -3,9 +3,7 @@
 import zlib
 from collections.abc import Callable
 
-import numpy as np
-
-from testbed.executors.buffers import Values, probes_of
+from testbed.executors.buffers import Values, probes_of, zeros
 from testbed.schedulers.actions import Move, Transfer, Update
 from testbed.spec.gloo import GATHERS
 from testbed.spec.scaling import thinned_values
@@ -37,7 +35,7 @@ class Messages:
         key = transfer.lane, transfer.slices[0].bucket, transfer.buffer
         room = self._spare.pop(key, None)  # until this transfer has ended, as the next may begin before that
         if room is None or len(room) < size:
-            room = np.zeros(size, np.float32)
+            room = zeros(size)
         values = room[:size]
         parts = [probes_of(part) for part in values.reshape(count, -1)]
         salt = 1 + zlib.crc32(transfer.name.encode()) % 251

@@ -7,10 +7,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import numpy as np
 import torch
 
-from testbed.executors.buffers import Buffers, Values
+from testbed.executors.buffers import Buffers, Values, zeros
 from testbed.executors.lanes import Done, Lanes
 from testbed.schedulers.actions import Move, Transfer, Update
 from testbed.schedulers.base import Plan
@@ -55,7 +54,7 @@ class ParallelBuffers(Buffers):
         # Sizes of all-to-alls seldom repeat, so they share buffers of a few sizes.
         room = 1 << (sum(sizes) - 1).bit_length() if transfer.kind == "all-to-all" else sum(sizes)
         spare = self._spare[transfer.kind, room]
-        whole = spare.pop() if spare else np.full(room, 0, np.float32)
+        whole = spare.pop() if spare else zeros(room)
         edges = itertools.pairwise([0, *itertools.accumulate(sizes)])
         # Counted from the end, so that a message that was cut short shows.
         parts = [whole[start:stop][:: -max(1, (stop - start) // _PROBES)] for start, stop in edges]

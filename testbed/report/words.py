@@ -40,7 +40,7 @@ def figure(text: str, trusted: bool | None) -> Cell:
 
 def tcp(settings: Tcp, stored: Measurement) -> str:
     """What was in force depends on the kernel that carried the packets."""
-    return describe_tcp(settings, stored.machine.kernel)
+    return describe_tcp(settings, stored.kernel)
 
 
 def knows(knowledge: Sequence[str]) -> str:

@@ -4,9 +4,9 @@ Times and bytes are the scenario's own, except in the records of the kernel and 
 A stored result must open in every later release: add only fields with defaults, or add a migration.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import Field, JsonValue
+from pydantic import Field, JsonValue, model_validator
 
 from testbed.queues.tree import TreeState
 from testbed.results.capture_format import Capture
@@ -17,7 +17,7 @@ from testbed.spec.base import Record
 from testbed.spec.costs import Collective, Costs
 from testbed.spec.curve import CostCurve
 from testbed.spec.scaling import Scaling
-from testbed.spec.scenario import PolicyRole, Scenario
+from testbed.spec.scenario import Clock, PolicyRole, Scenario
 from testbed.spec.timeline import Front, StepChoice
 from testbed.spec.wire import WireReport
 
@@ -181,7 +181,7 @@ class PortLoad(Record):
     drops: int
     """Packets, warm-up included."""
     peak_backlog_bytes: int
-    """Of samples taken ten times in a real second."""
+    """Of samples taken ten times a second, or on the virtual clock at least ten times an iteration."""
     mean_backlog_bytes: int
 
 
@@ -261,7 +261,7 @@ class PolicyResult(PolicyPrediction):
 
 
 class Calibration(Record):
-    """This machine's own speed with the scenario's number of ranks, in real time and bytes."""
+    """This machine's own speed with the scenario's number of ranks, unscaled and on the clock that ran."""
 
     collective_s: float
     capacity_bytes_per_s: float
@@ -282,6 +282,16 @@ class Measurement(Record):
     wall_s: float
     calibration: Calibration
     machine: Machine
+    clock: Clock = "real"
+    kernel: str = ""
+    """The release of the Linux that carried the packets. On the real clock, that is the machine's own."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _own_kernel_unless_named(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and "machine" in fields and "kernel" not in fields:
+            return {**fields, "kernel": Machine.model_validate(fields["machine"]).kernel}
+        return fields
 
 
 class Result(Measurement):

@@ -18,9 +18,10 @@ from testbed.results.format import (
     Verdict,
 )
 from testbed.results.losses import numerics
+from testbed.results.repeats import RESOLUTION, repeats_needed
 from testbed.results.statistics import estimate, interval
 from testbed.results.verdict import Cast, judge
-from testbed.spec.scenario import Scenario
+from testbed.spec.scenario import Clock, Scenario
 
 
 def summary_ms(run: JobRun, steady: bool) -> float:
@@ -28,35 +29,40 @@ def summary_ms(run: JobRun, steady: bool) -> float:
     return statistics.median(run.iterations_ms) if steady else statistics.mean(run.iterations_ms)
 
 
-def summarise(prediction: Prediction, runs: Sequence[Run]) -> tuple[str, tuple[PolicyResult, ...], Verdict]:
+def summarise(
+    prediction: Prediction, runs: Sequence[Run], clock: Clock = "real", kernel: str | None = None
+) -> tuple[str, tuple[PolicyResult, ...], Verdict]:
     """The policy that speed-ups are counted from, every policy's figures, and the verdict."""
     scenario = prediction.scenario
     base = Cast(scenario.policies).baseline or scenario.policies[0].name
     own = {policy.name: [run for run in runs if run.policy == policy.name] for policy in scenario.policies}
     base_ms = estimate(repeat_times(scenario, own[base])).value if own[base] else None
-    policies = tuple(_policy(scenario, policy, own, base_ms) for policy in prediction.policies)
+    policies = tuple(_policy(scenario, clock, policy, own, base_ms) for policy in prediction.policies)
     trusted = [policy for policy in policies if policy.trusted]
     verdict = judge(
         scenario,
         policies,
-        {policy.name: estimate(repeat_times(scenario, policy.runs)) for policy in trusted},
+        {policy.name: estimate(repeat_times(scenario, policy.runs), RESOLUTION[clock]) for policy in trusted},
         {policy.name: [job.slowdown or 0.0 for job in policy.jobs] for policy in trusted},
         buckets=prediction.workload.buckets,
         repeats=scenario.run.repeats,
+        kernel=kernel,
     )
     return base, policies, verdict
 
 
 def _policy(
-    scenario: Scenario, predicted: PolicyPrediction, all_runs: Mapping[str, Sequence[Run]], base_ms: float | None
+    scenario: Scenario,
+    clock: Clock,
+    predicted: PolicyPrediction,
+    all_runs: Mapping[str, Sequence[Run]],
+    base_ms: float | None,
 ) -> PolicyResult:
     runs = all_runs[predicted.name]
     doubts = [f"repeat {run.repeat}: {doubt}" for run in runs for doubt in run.doubts]
-    if len(runs) < scenario.run.repeats:
-        doubts.append(
-            f"only {len(runs)} of its {scenario.run.repeats} repeats finished" if runs else "it did not run"
-        )
-    jobs = tuple(_job(scenario, job, runs, number) for number, job in enumerate(predicted.jobs))
+    if len(runs) < (needed := repeats_needed(scenario, clock, runs)):
+        doubts.append(f"only {len(runs)} of its {needed} repeats finished" if runs else "it did not run")
+    jobs = tuple(_job(scenario, clock, job, runs, number) for number, job in enumerate(predicted.jobs))
     iteration_ms = jobs[0].iteration_ms
     return PolicyResult(
         **{**dict(predicted), "jobs": jobs},
@@ -74,10 +80,10 @@ def _policy(
     )
 
 
-def _job(scenario: Scenario, predicted: JobPrediction, runs: Sequence[Run], number: int) -> JobResult:
+def _job(scenario: Scenario, clock: Clock, predicted: JobPrediction, runs: Sequence[Run], number: int) -> JobResult:
     if not runs:
         return JobResult(**dict(predicted), iteration_ms=None, updates_per_s=None)
-    iteration_ms = interval(repeat_times(scenario, runs, number))
+    iteration_ms = interval(repeat_times(scenario, runs, number), RESOLUTION[clock])
     return JobResult(
         **dict(predicted),
         iteration_ms=iteration_ms,

@@ -42,15 +42,20 @@ def jain(values: Sequence[float]) -> float:
     return sum(values) ** 2 / (len(values) * sum(value**2 for value in values))
 
 
-def estimate(repeats: Sequence[Sequence[float]]) -> Estimate:
-    """Each repeat counts once, by its median iteration: iterations on one connection are not independent."""
+def estimate(repeats: Sequence[Sequence[float]], resolution: float = 0.0) -> Estimate:
+    """Each repeat counts once, by its median iteration: iterations on one connection are not independent.
+
+    Its interval reaches at least the share `resolution` to either side.
+    """
     samples = _samples(repeats)
-    return Estimate(statistics.median(samples), _variance_of_median(samples), len(samples) - 1)
+    median, freedom = statistics.median(samples), len(samples) - 1
+    least = (resolution * median / _t(freedom)) ** 2 if resolution and freedom else 0.0
+    return Estimate(median, max(least, _variance_of_median(samples)), freedom)
 
 
-def interval(repeats: Sequence[Sequence[float]]) -> Interval:
+def interval(repeats: Sequence[Sequence[float]], resolution: float = 0.0) -> Interval:
     """Student's t interval for the median."""
-    median, variance, freedom = estimate(repeats)
+    median, variance, freedom = estimate(repeats, resolution)
     half = _t(freedom) * math.sqrt(variance) if freedom else None
     return Interval(
         median=median,

@@ -3,20 +3,23 @@
 import os
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from testbed.backends.lock import machine_lock
 from testbed.backends.machine import describe_machine, free_memory_bytes
 from testbed.errors import InputError, RunError
 from testbed.model.fit import fit
 from testbed.results.format import BenchResult, BenchRow, Status
 from testbed.results.measured import repeat_times
+from testbed.results.repeats import RESOLUTION
 from testbed.results.statistics import interval
 from testbed.results.store import ResultFolder
+from testbed.runner.calibrate import calibrate
+from testbed.runner.clocks import Say, running_clock
 from testbed.runner.invocation import ARGUMENTS
 from testbed.runner.scaling import IDEAL_MACHINE, Scaler
-from testbed.runner.session import Say, Session, calibrated_lab, require_linux
+from testbed.runner.session import Session
 from testbed.schedulers import BENCH
 from testbed.schedulers.parallel.exchanges import exchanges
 from testbed.spec.costs import Collective, bus_factor
@@ -66,54 +69,56 @@ def _bench(
     out: str | os.PathLike[str] | None,
     say: Say,
 ) -> BenchResult:
-    require_linux()
     if len(scenario.jobs) > 1:
         raise InputError(f"bench times one job, and the scenario {scenario.name!r} has {len(scenario.jobs)}")
     if (job := scenario.jobs[0]).servers or job.compute_jitter or job.straggler != 1:
         raise InputError("bench times a collective, so it takes no servers, compute jitter or straggler")
-    workers, free = len(scenario.jobs[0].ranks), free_memory_bytes()
-    scalers = [Scaler(probe.scenario, free, **probe.strain) for probe in probes]
-    for scaler in scalers:
-        scaler.check(scaler.choose(IDEAL_MACHINE), IDEAL_MACHINE)
+    began, started = time.monotonic(), datetime.now(UTC).isoformat(timespec="seconds")
     rows: list[BenchRow] = []
-    with ResultFolder(out, "traffic" if probes[0].traffic else collective) as folder, machine_lock(say):
-        began, started = time.monotonic(), datetime.now(UTC).isoformat(timespec="seconds")
-        with calibrated_lab(scalers[0].scenario, say) as (lab, calibration):
-            sessions = [Session(scaler, lab, calibration, say) for scaler in scalers]
-            setup_s = time.monotonic() - began
+    with ExitStack() as cleanup:
+        clock = cleanup.enter_context(running_clock(probes[0].scenario, say))
+        scalers = [clock.scaler.checked(probe.scenario, free_memory_bytes(), **probe.strain) for probe in probes]
+        folder = cleanup.enter_context(ResultFolder(out, "traffic" if probes[0].traffic else collective))
+        memory_bytes = max(scaler.memory_bytes(scaler.choose(IDEAL_MACHINE)) for scaler in scalers)
+        backend = cleanup.enter_context(clock.backend(probes[0].scenario, memory_bytes, say))
+        calibration = calibrate(backend, probes[0].scenario)
+        sessions = [Session(scaler, backend, calibration, say) for scaler in scalers]
+        workers, setup_s = len(job.ranks), time.monotonic() - began
 
-            def save(status: Status, error: str | None = None) -> BenchResult:
-                points = [(row.bytes, row.ms / 1000) for row in rows if row.trusted and not row.traffic]
-                result = BenchResult(
-                    status=status,
-                    error=error,
-                    started=started,
-                    command=ARGUMENTS.get(),
-                    folder=str(folder.path),
-                    collective=collective,
-                    workers=workers,
-                    rows=tuple(rows),
-                    fit=fit(collective, workers, points, "testbed bench"),
-                    calibration=calibration,
-                    machine=describe_machine(),
-                    setup_s=setup_s,
-                    wall_s=time.monotonic() - began,
-                    scenario=scalers[0].scenario,
-                )
-                folder.save(result)
-                return result
+        def save(status: Status, error: str | None = None) -> BenchResult:
+            points = [(row.bytes, row.ms / 1000) for row in rows if row.trusted and not row.traffic]
+            result = BenchResult(
+                status=status,
+                error=error,
+                started=started,
+                command=ARGUMENTS.get(),
+                folder=str(folder.path),
+                collective=collective,
+                workers=workers,
+                rows=tuple(rows),
+                fit=fit(collective, workers, points, "testbed bench"),
+                calibration=calibration,
+                clock=backend.clock,
+                kernel=backend.kernel,
+                machine=describe_machine(),
+                setup_s=setup_s,
+                wall_s=time.monotonic() - began,
+                scenario=scalers[0].scenario,
+            )
+            folder.save(result)
+            return result
 
-            try:
-                for probe, scaler, session in zip(probes, scalers, sessions, strict=True):
-                    session.run()
-                    rows.append(_row(probe, scaler, session))
-                    save("unfinished")
-            except (RunError, KeyboardInterrupt) as error:
-                if rows:
-                    save(*(("failed", str(error)) if isinstance(error, RunError) else ("interrupted", None)))
-                    say(f"The sizes that finished are kept in {folder.path}")
-                raise
-            return save("complete")
+        try:
+            for probe, scaler, session in zip(probes, scalers, sessions, strict=True):
+                session.run()
+                rows.append(_row(probe, scaler, session))
+                save("unfinished")
+        except (RunError, KeyboardInterrupt) as error:
+            if rows:
+                save(*(("failed", str(error)) if isinstance(error, RunError) else ("interrupted", None)))
+                say(f"The sizes that finished are kept in {folder.path}")
+            raise
+        return save("complete")
 
 
 def _for_size(scenario: Scenario, collective: Collective, size: int) -> Scenario:
@@ -132,7 +137,7 @@ def _policy(name: str, settings: dict[str, Any]) -> Policy:
 
 def _row(probe: _Probe, scaler: Scaler, session: Session) -> BenchRow:
     ((forecast,),) = scaler.forecasts.values()
-    times = interval(repeat_times(scaler.scenario, session.runs))
+    times = interval(repeat_times(scaler.scenario, session.runs), RESOLUTION[session.backend.clock])
     algbw = 8 * probe.bytes / times.median / 1e6
     doubts = tuple(f"repeat {run.repeat}: {doubt}" for run in session.runs for doubt in run.doubts)
     return BenchRow(

@@ -23,7 +23,10 @@ def calibrate(backend: Backend, scenario: Scenario) -> Calibration:
     hosts = tuple(rank.host for rank in job.ranks)
     # Where packets are small, each byte takes many times as long.
     large = max(_LARGE_BYTES_IN_ALL // len(hosts), 2**22) // (8 if may_drop(scenario.topology) else 1)
-    sizes = [large] + [_SMALL_BYTES] * max(1, 64 // len(hosts))
+    count, iterations = max(1, 64 // len(hosts)), 4 if len(hosts) <= 16 else 2
+    if backend.clock == "virtual":  # which has no noise to average out
+        large, count, iterations = large // 8, 1, 1
+    sizes = [large] + [_SMALL_BYTES] * count
     layers = tuple(Layer(name="probe", bytes=size, forward_ms=0, backward_ms=0) for size in sizes)
     situation = Situation(
         layers=layers, bucket_rule="layer", roles=("worker",) * len(hosts), seconds_per_byte=0, alone_s=lambda _: 0
@@ -34,7 +37,8 @@ def calibrate(backend: Backend, scenario: Scenario) -> Calibration:
         tcp=scenario.tcp,
         scaling=Scaling(),
         largest_packet_bytes=largest_packet_bytes(scenario.topology, Scaling(), math.inf),
-        iterations=4 if len(hosts) <= 16 else 2,
+        iterations=iterations,
+        work_s=60 + len(hosts) ** 2 / 100,
         stall_s=60 + len(hosts),
         unshaped=True,
     )

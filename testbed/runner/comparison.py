@@ -4,7 +4,6 @@ import os
 import time
 from datetime import UTC, datetime
 
-from testbed.backends.lock import machine_lock
 from testbed.backends.machine import describe_machine, free_memory_bytes
 from testbed.errors import RunError
 from testbed.results.format import Machine, Prediction, Result, Status
@@ -12,28 +11,32 @@ from testbed.results.hosts_format import RealHosts
 from testbed.results.measured import summarise
 from testbed.results.predicted import predict
 from testbed.results.store import ResultFolder
+from testbed.runner.calibrate import calibrate
 from testbed.runner.capturing import limit_bytes
+from testbed.runner.clocks import Say, running_clock
 from testbed.runner.invocation import ARGUMENTS
-from testbed.runner.scaling import IDEAL_MACHINE, Scaler
-from testbed.runner.session import Say, Session, calibrated_lab, require_linux
+from testbed.runner.scaling import IDEAL_MACHINE
+from testbed.runner.session import Session
 from testbed.spec.scenario import Scenario
 from testbed.spec.units import format_size
 
 
 def compare(scenario: Scenario, out: str | os.PathLike[str] | None, say: Say, *, quickest: bool = False) -> Result:
-    require_linux()
-    scaler = Scaler(scenario, free_memory_bytes(), quickest=quickest)
-    scaler.check(scaler.choose(IDEAL_MACHINE), IDEAL_MACHINE)
-    if scenario.run.capture:
-        say(
-            f"Capturing up to {format_size(limit_bytes())} a run. "
-            "Each run is also made without capture, to check that its time is the same."
-        )
-    prediction, machine = predict(scenario), describe_machine()
-    with ResultFolder(out, scenario.jobs[0].workload.name) as folder, machine_lock(say):
-        began, started = time.monotonic(), datetime.now(UTC).isoformat(timespec="seconds")
-        with calibrated_lab(scenario, say) as (lab, calibration):
-            session = Session(scaler, lab, calibration, say, folder if scenario.run.capture else None)
+    began, started = time.monotonic(), datetime.now(UTC).isoformat(timespec="seconds")
+    with running_clock(scenario, say) as clock:
+        scaler = clock.scaler.checked(scenario, free_memory_bytes(), quickest=quickest)
+        if scenario.run.capture:
+            say(
+                f"Capturing up to {format_size(limit_bytes())} a run. "
+                "Each run is also made without capture, to check that its time is the same."
+            )
+        with (
+            ResultFolder(out, scenario.jobs[0].workload.name) as folder,
+            clock.backend(scenario, scaler.memory_bytes(scaler.choose(IDEAL_MACHINE)), say) as backend,
+        ):
+            prediction, machine = predict(scenario), describe_machine()
+            calibration = calibrate(backend, scenario)
+            session = Session(scaler, backend, calibration, say, folder if scenario.run.capture else None)
             result = run_and_store(session, prediction, folder, say, began, started=started, machine=machine)
     for run in session.runs:
         for gap in run.capture.gaps if run.capture else ():
@@ -53,10 +56,10 @@ def run_and_store(
     hosts: RealHosts | None = None,
 ) -> Result:
     """`began` is `started` on the monotonic clock."""
-    scenario, setup_s = prediction.scenario, time.monotonic() - began
+    scenario, backend, setup_s = prediction.scenario, session.backend, time.monotonic() - began
 
     def save(status: Status = "unfinished", error: str | None = None) -> Result:
-        speedup_over, policies, verdict = summarise(prediction, session.runs)
+        speedup_over, policies, verdict = summarise(prediction, session.runs, backend.clock, backend.kernel)
         result = Result(
             status=status,
             error=error,
@@ -73,6 +76,8 @@ def run_and_store(
             tcp=session.tcp,
             probed={scenario.jobs[number].name: curves for number, curves in session.probed.items()},
             calibration=session.calibration,
+            clock=backend.clock,
+            kernel=backend.kernel,
             machine=machine,
             setup_s=setup_s,
             wall_s=time.monotonic() - began,

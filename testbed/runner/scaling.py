@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple, Self
 
+from testbed.backends.trial import WINDOW_S
 from testbed.errors import InputError
 from testbed.model.predict import Forecast, Model
 from testbed.model.routes import connections
@@ -11,53 +13,66 @@ from testbed.runner import bursts, strain
 from testbed.spec import limits
 from testbed.spec.packets import all_states, impaired_links, iteration_at_slowest_s, largest_packet_bytes, may_drop
 from testbed.spec.scaling import Scaling
-from testbed.spec.scenario import Scenario
+from testbed.spec.scenario import RunSettings, Scenario
 from testbed.spec.units import format_duration, format_rate, format_size
 
-# Shaped links cost far more CPU for each byte than the calibration's unshaped ones, in timers and wake-ups.
-_CAPACITY_USED = 0.12
-# With a relay or with small packets, the calibration has already paid for most of those.
+# With a relay or with small packets, the calibration has already paid for most of the timers and wake-ups.
 _CAPACITY_USED_BY_PACKETS = 0.25
 # torch copies each all-gather's result while the links idle, for about the share of the capacity that they use.
 _CAPACITY_USED_BY_SHARDS = 0.02
-_COLLECTIVE_COST = 0.04
-_COLLECTIVES_BUSY = 0.3
 _PACKET_GRAIN = 0.02
 _SMALL_PACKET_BYTES = 20_000  # below this, the ACK for each packet takes a noticeable share of a ring's links
 _SMALL_TOPK_PACKET_BYTES = 4400  # three segments: top-k leaves its links idle for much of the time
 _COPYING = 0.03
-_PING_COST = 0.025
 _SHORTEST_ITERATION_S = 0.25
 _LONGEST_ITERATION_S = 2.0
 _SHORTEST_UNPACED_S = 0.1
-_PACING_MARGIN = 2.0  # paced compute may use half of the cores
+PACING_MARGIN = 2.0  # paced compute may use half of the cores
 _SLOWEST_BPS = 1e6
 _RANK_BYTES = 30e6
+_LONG_RUN_ITERATIONS, _SHORT_RUN_ITERATIONS = 30, 2
 _STEPS = (1, 1.25, 1.6, 2, 2.5, 3.2, 4, 5, 6.4, 8)
 
 IDEAL_MACHINE = Calibration(collective_s=0.0, capacity_bytes_per_s=1e30)
 """What is beyond a limit even on this can be refused before the real one is calibrated."""
 
 
+class Aims(NamedTuple):
+    """How much of each kind of overhead a scaling aims to stay below. The trust checks allow more."""
+
+    collective_cost: float
+    collectives_busy: float
+    capacity_used: float
+    ping_cost: float
+
+
 class Scaler:
+    """The scaler of the real clock."""
+
+    # Shaped links cost far more CPU for each byte than the calibration's unshaped ones, in timers and wake-ups.
+    aims = Aims(collective_cost=0.04, collectives_busy=0.3, capacity_used=0.12, ping_cost=0.025)
+
     def __init__(
         self,
         scenario: Scenario,
         free_memory_bytes: int,
         *,
-        collective_cost: float = _COLLECTIVE_COST,
+        collective_cost: float = 1.0,
         capacity_used: float | None = None,
         quickest: bool = False,
     ) -> None:
+        """`collective_cost` and `capacity_used` are for a caller that needs lower aims than the usual."""
         self._longest_s = _SHORTEST_ITERATION_S if quickest else _LONGEST_ITERATION_S
         self.scenario = scenario
         self.model = Model(scenario)
         self._memory_limit = limits.MAX_MEMORY_SHARE * free_memory_bytes
-        self._collective_cost = collective_cost
+        self._collective_cost = min(collective_cost, self.aims.collective_cost)
         if any(job.parallel and job.parallel.size("fsdp") > 1 for job in scenario.jobs):
             capacity_used = capacity_used or _CAPACITY_USED_BY_SHARDS
         by_packets = may_drop(scenario.topology) or impaired_links(scenario.topology)
-        self._capacity_used = capacity_used or (_CAPACITY_USED_BY_PACKETS if by_packets else _CAPACITY_USED)
+        self._capacity_used = capacity_used or (
+            _CAPACITY_USED_BY_PACKETS if by_packets else self.aims.capacity_used
+        )
         self._slowest_bps = min(link.rate_bps for link in all_states(scenario.topology))
         self.forecasts = {policy.name: self.model.forecast(policy) for policy in scenario.policies}
         """For each policy, those of its jobs."""
@@ -74,6 +89,19 @@ class Scaler:
         ]
         self.load = strain.Load(scenario, [forecast.plan for forecast in self._all])
 
+    @classmethod
+    def checked(cls, scenario: Scenario, free_memory_bytes: int, **options: Any) -> Self:
+        """Refuses what is beyond a limit on any machine. A long run is judged first by a short one like it."""
+        run = scenario.run
+        if run.iterations * run.repeats > _LONG_RUN_ITERATIONS:
+            short = run.model_copy(update={"iterations": min(run.iterations, _SHORT_RUN_ITERATIONS), "repeats": 1})
+            jobs = tuple(job.model_copy(update={"compute_jitter": 0.0}) for job in scenario.jobs)
+            sample = cls(scenario.model_copy(update={"run": short, "jobs": jobs}), free_memory_bytes, **options)
+            sample.check(sample.choose(IDEAL_MACHINE), IDEAL_MACHINE, run)
+        scaler = cls(scenario, free_memory_bytes, **options)
+        scaler.check(scaler.choose(IDEAL_MACHINE), IDEAL_MACHINE)
+        return scaler
+
     def choose(self, calibration: Calibration) -> Scaling:
         """The quickest scaling that the machine carries, within what the user fixed."""
         if self.scenario.run.slow is not None:
@@ -84,11 +112,10 @@ class Scaler:
         # At the slowest, gloo's own messages take long enough on the wire.
         stretched = min(_SHORTEST_ITERATION_S / self._fastest_s, self._slowest_bps / _SLOWEST_BPS)
         if self.load.trains:
-            free_running = self.load.crowding <= 1 and self._fastest_s >= _SHORTEST_UNPACED_S
-            if free_running and self._carries(Scaling(), calibration):
+            shortened = self._least_slow_for_training(calibration)
+            if shortened == 1:
                 return Scaling()
-            shortened = _PACING_MARGIN * max(1.0, self.load.crowding)
-        for slow in _ladder(max(stretched, shortened, limits.MIN_SLOW)):
+        for slow in ladder(max(stretched, shortened, limits.MIN_SLOW)):
             scaling = self._thinned(slow, calibration)
             if self._slowest_bps / slow <= _SLOWEST_BPS or self._carries(scaling, calibration):
                 break
@@ -109,18 +136,21 @@ class Scaler:
         most = min(each.largest_packet_bytes for each in self._bursts)
         return largest_packet_bytes(self.scenario.topology, scaling, self._at_slowest_s, most)
 
-    def check(self, scaling: Scaling, calibration: Calibration) -> None:
-        """Refuse what is beyond a limit."""
-        memory = self._tensor_bytes() / scaling.thin + self._ranks() * _RANK_BYTES
-        memory += sum(len(job.ranks) * job.training.memory_bytes for job in self.scenario.jobs if job.training)
-        if memory > self._memory_limit:
+    def memory_bytes(self, scaling: Scaling) -> float:
+        """What the ranks of one run need together."""
+        trained = sum(len(job.ranks) * job.training.memory_bytes for job in self.scenario.jobs if job.training)
+        return self._tensor_bytes() / scaling.thin + self._ranks() * _RANK_BYTES + trained
+
+    def check(self, scaling: Scaling, calibration: Calibration, longer: RunSettings | None = None) -> None:
+        """Refuse what is beyond a limit, also with the iterations and repeats of `longer`."""
+        if (memory := self.memory_bytes(scaling)) > self._memory_limit:
             remedy = "a smaller workload" if self.load.why_not_thin else "more --thin"
             raise InputError(
                 f"with {scaling} the ranks need {format_size(round(memory))} of memory, and the limit is "
                 f"{format_size(round(self._memory_limit))} ({limits.MAX_MEMORY_SHARE:.0%} of what is free): "
                 f"use {remedy}, or fewer workers"
             )
-        if (duration_s := self.duration_s(scaling, calibration)) > limits.MAX_DURATION_S:
+        if (duration_s := self.duration_s(scaling, calibration, longer)) > limits.MAX_DURATION_S:
             raise InputError(
                 f"with {scaling} this would take {format_duration(duration_s)}, and the limit is "
                 f"{format_duration(limits.MAX_DURATION_S)}: ask for fewer iterations, repeats, policies, "
@@ -132,35 +162,56 @@ class Scaler:
                 f"{format_rate(limits.MIN_SCALED_RATE_BPS)}: lower --thin or --slow"
             )
 
-    def duration_s(self, scaling: Scaling, calibration: Calibration) -> float:
-        run_s = sum(self.run_s(policy, scaling, calibration) for policy in self.forecasts)
-        return self.scenario.run.repeats * run_s
+    def duration_s(self, scaling: Scaling, calibration: Calibration, longer: RunSettings | None = None) -> float:
+        run = longer or self.scenario.run
+        more = run.iterations - self.scenario.run.iterations
+        runs_s = [self.run_s(policy, scaling, calibration, more) for policy in self.forecasts]
+        return max(*runs_s, run.repeats * sum(runs_s) / self.at_once())
 
-    def run_s(self, policy: str, scaling: Scaling, calibration: Calibration) -> float:
-        """The expected real time of one repeat of one policy."""
-        plan, *others = (forecast.plan for forecast in self.forecasts[policy])
-        iterations = plan.lead_in + sum(self.model.lengths([plan, *others]))
-        start_s = self._ranks() * (0.08 + 0.2 * self.load.trains + 0.007 * len(plan.lanes))
-        return start_s + max(
-            iterations * self.iteration_s(policy, scaling, calibration), self.span_s * scaling.slow
-        )
+    def at_once(self) -> int:
+        """How many runs can go side by side."""
+        return 1
+
+    def run_s(self, policy: str, scaling: Scaling, calibration: Calibration, more_iterations: int = 0) -> float:
+        """How long the user is expected to wait for one repeat of one policy."""
+        lanes = len(self.forecasts[policy][0].plan.lanes)
+        start_s = self._ranks() * (0.08 + 0.2 * self.load.trains + 0.007 * lanes)
+        iterations_s = (self._iterations(policy) + more_iterations) * self.iteration_s(policy, scaling, calibration)
+        return start_s + max(iterations_s, self.span_s * scaling.slow)
 
     def iteration_s(self, policy: str, scaling: Scaling, calibration: Calibration) -> float:
-        """Of the slowest job in real time, also if the machine and not the network is the bottleneck."""
+        """Of the slowest job on the ranks' clock, also if the machine and not the network is the bottleneck."""
         forecasts = self.forecasts[policy]
-        sent = (
-            sum(
-                _compressed_bytes(forecast)
-                if forecast.plan.compresses
-                else 2 * (job.workers - (not job.servers)) * job.workload.bytes
-                for job, forecast in zip(self.scenario.jobs, forecasts, strict=True)
-            )
-            / scaling.thin
-        )
-        machine_s = (
-            sent / calibration.capacity_bytes_per_s + sum(map(_collectives, forecasts)) * calibration.collective_s
-        )
+        machine_s = self._sent_bytes(policy) / scaling.thin / calibration.capacity_bytes_per_s
+        machine_s += sum(map(_collectives, forecasts)) * calibration.collective_s
         return max(machine_s, *(forecast.iteration_s * scaling.slow for forecast in forecasts))
+
+    def window_s(self, scaling: Scaling) -> float:
+        """How often a run samples its queues."""
+        return WINDOW_S
+
+    def _iterations(self, policy: str) -> int:
+        plans = [forecast.plan for forecast in self.forecasts[policy]]
+        return plans[0].lead_in + sum(self.model.lengths(plans))
+
+    def _sent_bytes(self, policy: str) -> float:
+        """By all ranks in one iteration of each job, unthinned."""
+        return sum(
+            _compressed_bytes(forecast)
+            if forecast.plan.compresses
+            else 2 * (job.workers - (not job.servers)) * job.workload.bytes
+            for job, forecast in zip(self.scenario.jobs, self.forecasts[policy], strict=True)
+        )
+
+    def _least_slow_for_training(self, calibration: Calibration) -> float:
+        """1 lets it run freely, and any more paces it."""
+        free_running = self.load.crowding <= 1 and self._fastest_s >= _SHORTEST_UNPACED_S
+        if free_running and self._carries(Scaling(), calibration):
+            return 1.0
+        return PACING_MARGIN * max(1.0, self.load.crowding)
+
+    def _thin_for_memory(self) -> float:
+        return 2 * self._tensor_bytes() / self._memory_limit
 
     def _thinned(self, slow: float, calibration: Calibration) -> Scaling:
         thin = self.scenario.run.thin
@@ -168,13 +219,13 @@ class Scaler:
             for_cpu = self.load.capacity_used(Scaling(slow=slow), calibration) / self._capacity_used
             copies = (strain.copying(each.timeline, calibration) for each in self._all if each.plan.compresses)
             for_cpu = max(for_cpu, max(copies, default=0.0) / slow / _COPYING)
-            thin = next(_ladder(max(1.0, for_cpu, 2 * self._tensor_bytes() / self._memory_limit)))
+            thin = next(ladder(max(1.0, for_cpu, self._thin_for_memory())))
         return Scaling(slow=slow, thin=thin or 1)
 
     def _carries(self, scaling: Scaling, calibration: Calibration) -> bool:
         if self.load.capacity_used(scaling, calibration) > self._capacity_used:
             return False
-        if self.load.ping_cost(scaling, calibration) > _PING_COST:
+        if self.load.ping_cost(scaling, calibration) > self.aims.ping_cost:
             return False
         largest = self.largest_packet_bytes(scaling)
         grain = max(
@@ -189,7 +240,7 @@ class Scaler:
         cost_s = calibration.collective_s / scaling.slow
         for forecasts in self.forecasts.values():
             busy = (strain.collectives_busy(each.timeline, each.plan, scaling, calibration) for each in forecasts)
-            if sum(busy) > _COLLECTIVES_BUSY:
+            if sum(busy) > self.aims.collectives_busy:
                 return False
         if any(job.parallel for job in self.scenario.jobs):  # their groups cost less than `cost_s` each
             costs = (strain.collective_cost(each.timeline, scaling, calibration, each.plan) for each in self._all)
@@ -223,7 +274,7 @@ def _compressed_bytes(forecast: Forecast) -> float:
     return sent / (len(forecast.timeline.marks_s) - 1)
 
 
-def _ladder(least: float) -> Iterator[float]:
+def ladder(least: float) -> Iterator[float]:
     """Round factors from `least` up to the limit, which always ends them."""
     for decade in range(math.floor(math.log10(least)), round(math.log10(limits.MAX_SCALE))):
         for step in _STEPS:

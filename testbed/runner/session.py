@@ -1,31 +1,35 @@
 """Run every policy of a scenario, repeatedly and in shuffled order, and retry what is untrusted."""
 
+import bisect
+import itertools
 import random
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
+from typing import NamedTuple
 
-from testbed.backends.emulation.features import WITHOUT_LINUX
-from testbed.backends.sandbox import Sandbox
+from testbed.backends.base import Backend
+from testbed.backends.threads import side_by_side
 from testbed.backends.trial import Owner, Trial, TrialJob, TrialReport
-from testbed.errors import InputError, MachineError, RunError
+from testbed.errors import InputError, RunError
 from testbed.model.predict import Model
 from testbed.queues import make_queue
 from testbed.queues.base import LEVELS
 from testbed.results.format import Calibration, Evidence, Run
 from testbed.results.hosts_format import HostsEvidence
 from testbed.results.measured import summary_ms
+from testbed.results.repeats import first_repeats, repeats_needed
 from testbed.results.store import ResultFolder
 from testbed.runner import trust
-from testbed.runner.calibrate import calibrate
 from testbed.runner.capturing import run_captured
+from testbed.runner.clocks import Say
 from testbed.runner.probing import jobs_to_probe, probe
 from testbed.runner.record import SaveTimelines, record
 from testbed.runner.scaling import Scaler
 from testbed.schedulers.hints import lane_marks
 from testbed.spec.curve import CostCurve
 from testbed.spec.scaling import Scaling
-from testbed.spec.scenario import Policy, Scenario
+from testbed.spec.scenario import Policy
 from testbed.spec.timeline import match_ends, trim_marks
 from testbed.spec.units import format_duration, format_rate
 
@@ -33,31 +37,35 @@ MAX_RESCALINGS = 2
 MAX_RETRIES_FOR_LOAD = 1
 MAX_RETRIES_FOR_STEAL = 4
 
-Say = Callable[[str], None]
+
+class _Turn(NamedTuple):
+    """A run that is to be made."""
+
+    policy: Policy
+    repeat: int
+    retries: int = 0
 
 
-def require_linux() -> None:
-    if sys.platform != "linux":
-        raise MachineError(f"the emulation needs Linux. {WITHOUT_LINUX}")
-
-
-@contextmanager
-def calibrated_lab(scenario: Scenario, say: Say) -> Iterator[tuple[Sandbox, Calibration]]:
-    """Call it with the machine's lock."""
-    say("Building the network and calibrating this machine.")
-    with Sandbox(say) as lab:
-        lab.build(scenario)
-        yield lab, calibrate(lab, scenario)
+class _Made(NamedTuple):
+    turn: _Turn
+    position: int
+    trial: Trial
+    report: TrialReport
 
 
 class Session:
     def __init__(
-        self, scaler: Scaler, lab: Sandbox, calibration: Calibration, say: Say, captures: ResultFolder | None = None
+        self,
+        scaler: Scaler,
+        backend: Backend,
+        calibration: Calibration,
+        say: Say,
+        captures: ResultFolder | None = None,
     ) -> None:
         self._captures = captures
         self._scenario = scaler.scenario
         self._scaler = scaler
-        self._lab = lab
+        self.backend = backend
         self.calibration = calibration
         self._say = say
         self._random = random.Random(self._scenario.run.seed)
@@ -68,17 +76,19 @@ class Session:
         self.tcp: dict[str, dict[str, str]] = {}
         self.probed: dict[int, tuple[CostCurve, ...]] = {}
         self._planner = scaler.model
+        self._positions = itertools.count(1)
 
     def run(
         self, save_timelines: SaveTimelines | None = None, after_each: Callable[[], object] = lambda: None
     ) -> None:
         for rescalings in range(MAX_RESCALINGS + 1):
-            for causes in self._run_all(save_timelines):
-                after_each()
-                if rescalings < MAX_RESCALINGS and (more := self._more_scaling(causes)):
-                    break
-            else:
-                return
+            with closing(self._run_all(save_timelines)) as runs:
+                for causes in runs:
+                    after_each()
+                    if rescalings < MAX_RESCALINGS and (more := self._more_scaling(causes)):
+                        break
+                else:
+                    return
             # All policies share one scaling, so those that have run must run again.
             self._say("Starting again with more scaling.")
             self.discarded += self.runs
@@ -93,48 +103,58 @@ class Session:
             return None
         return more
 
-    def _run_all(self, save_timelines: SaveTimelines | None) -> Iterator[set[str]]:
+    def _run_all(self, save_timelines: SaveTimelines | None) -> Generator[set[str], None, None]:
         """Yields the causes of each kept run's doubts."""
-        policies, repeats = self._scenario.policies, self._scenario.run.repeats
-        order = [
-            (repeat, policy)
-            for repeat in range(1, repeats + 1)
-            for policy in self._random.sample(policies, len(policies))
-        ]
-        costs_s = [self._scaler.run_s(policy.name, self.scaling, self.calibration) for _, policy in order]
-        costs_s = [2 * cost_s for cost_s in costs_s] if self._captures else costs_s
-        self._announce(len(order), sum(costs_s))
+        scenario, clock = self._scenario, self.backend.clock
+        planned = dict.fromkeys((policy.name for policy in scenario.policies), first_repeats(scenario, clock))
+        waiting = deque(
+            _Turn(policy, repeat)
+            for repeat in range(1, first_repeats(scenario, clock) + 1)
+            for policy in self._random.sample(scenario.policies, len(scenario.policies))
+        )
+        self._announce(len(waiting), self._left_s(planned))
         self._probe()
-        width = max(len(policy.name) for policy in policies)
-        worth_retrying = True
-        for done, (repeat, policy) in enumerate(order, 1):
-            run, causes = self._run_once(policy, repeat, save_timelines)
-            retries = 0
-            while worth_retrying and causes and causes <= {"steal", "load"}:
-                if retries >= (MAX_RETRIES_FOR_STEAL if "steal" in causes else MAX_RETRIES_FOR_LOAD):
-                    worth_retrying = False
-                    break
-                self._say(f"{policy.name}: {run.doubts[0]}. Trying once more.")
-                self.discarded.append(run)
-                run, causes = self._run_once(policy, repeat, save_timelines)
-                retries += 1
-            self.runs.append(run)
-            times = ", ".join(
-                f"{summary_ms(job, self._scenario.steady_under(policy.name)):9.5g}" for job in run.jobs
-            )
-            left = f"  {format_duration(round(sum(costs_s[done:])))} left" if done < len(order) else ""
-            self._say(
-                f"[{done:{len(str(len(order)))}}/{len(order)}] {policy.name:{width}} {times} ms{left}"
-                + (f"  untrusted: {run.doubts[0]}" if run.doubts else "")
-            )
-            # Steal makes timers late too, and no scaling keeps other virtual machines away.
-            yield causes - {"load"} if "steal" in causes else causes
+        worth_retrying = clock == "real"  # on a virtual clock, no trouble passes by itself
+        with closing(side_by_side(self._make, waiting, self.backend.width)) as all_made:
+            for made in all_made:
+                (policy, repeat, retries), (run, causes) = made.turn, self._judge(made, save_timelines)
+                if worth_retrying and causes and causes <= {"steal", "load"}:
+                    worth_retrying = retries < (
+                        MAX_RETRIES_FOR_STEAL if "steal" in causes else MAX_RETRIES_FOR_LOAD
+                    )
+                    if worth_retrying:
+                        self._say(f"{policy.name}: {run.doubts[0]}. Trying once more.")
+                        self.discarded.append(run)
+                        waiting.appendleft(_Turn(policy, repeat, retries + 1))
+                        continue
+                bisect.insort(self.runs, run, key=lambda run: run.position)
+                needed = repeats_needed(scenario, clock, [each for each in self.runs if each.policy == policy.name])
+                waiting.extend(_Turn(policy, more + 1) for more in range(planned[policy.name], needed))
+                planned[policy.name] = max(planned[policy.name], needed)
+                self._tell(run, planned)
+                # Steal makes timers late too, and no scaling keeps other virtual machines away.
+                yield causes - {"load"} if "steal" in causes else causes
+
+    def _left_s(self, planned: Mapping[str, int]) -> float:
+        """`planned` has each policy's number of runs."""
+        left = Counter(planned) - Counter(run.policy for run in self.runs)
+        runs_s = [self._scaler.run_s(policy, self.scaling, self.calibration) for policy in left.elements()]
+        return max([*runs_s, sum(runs_s) / self.backend.width]) * (2 if self._captures else 1)
+
+    def _tell(self, run: Run, planned: Mapping[str, int]) -> None:
+        done, total, width = len(self.runs), sum(planned.values()), max(map(len, planned))
+        times = ", ".join(f"{summary_ms(job, self._scenario.steady_under(run.policy)):9.5g}" for job in run.jobs)
+        left = f"  {format_duration(max(1, round(self._left_s(planned))))} left" if done < total else ""
+        self._say(
+            f"[{done:{len(str(total))}}/{total}] {run.policy:{width}} {times} ms{left}"
+            + (f"  untrusted: {run.doubts[0]}" if run.doubts else "")
+        )
 
     def _probe(self) -> None:
         if numbers := jobs_to_probe(self._scenario):
             self._say("Measuring what all-reduces cost on these links, for the schedulers that plan from that.")
             sizes = self.scaling, self._scaler.largest_packet_bytes(self.scaling)
-            self.probed = {number: probe(self._lab, self._scenario, number, *sizes) for number in numbers}
+            self.probed = {number: probe(self.backend, self._scenario, number, *sizes) for number in numbers}
             self._planner = Model(self._scenario, self.probed)
 
     def _announce(self, runs: int, duration_s: float) -> None:
@@ -147,12 +167,26 @@ class Session:
         elif unthinned:
             note = f"Thinning would change the physics of {unthinned}. "
         self._say(
-            f"Scaling ({how}): {self.scaling}, so the fastest link really runs at {rate}. "
+            f"Scaling ({how}): {self.scaling}, so the fastest link runs at {rate}. "
             + note
             + f"Expected duration: {format_duration(max(1, round(duration_s)))} for {runs} run{'s' * (runs != 1)}."
         )
 
-    def _run_once(self, policy: Policy, repeat: int, save_timelines: SaveTimelines | None) -> tuple[Run, set[str]]:
+    def _make(self, turn: _Turn) -> _Made:
+        """Several threads may be here at once."""
+        position, trial, name = next(self._positions), self._trial(turn), turn.policy.name
+        try:
+            if self._captures:
+                title, steady = f"{position:02}-{name}-repeat{turn.repeat}", self._scenario.steady_under(name)
+                report = run_captured(self.backend, trial, self._captures, title, steady=steady)
+            else:
+                report = self.backend.run(trial)
+        except RunError as error:
+            raise RunError(f"{name}, repeat {turn.repeat}: {error}") from None
+        return _Made(turn, position, trial, report)
+
+    def _trial(self, turn: _Turn) -> Trial:
+        policy, repeat, retries = turn
         scenario, plans = self._scenario, self._planner.plans_of(policy)
         warmup, iterations = self._planner.lengths(plans)
         jobs = tuple(
@@ -167,7 +201,7 @@ class Session:
             )
             for number, (job, plan) in enumerate(zip(scenario.jobs, plans, strict=True))
         )
-        trial = Trial(
+        return Trial(
             jobs=jobs,
             background=scenario.background,
             queue=policy.queue,
@@ -177,22 +211,20 @@ class Session:
             warmup=warmup,
             iterations=iterations,
             span_s=self._scaler.span_s,
-            seed=self._random.randrange(2**31),
+            seed=random.Random(f"{scenario.run.seed}/{policy.name}/{repeat}/{retries}").randrange(2**31),
             owner=Owner.current() if self._scaler.load.trains else None,
             training_seed=scenario.run.seed + 1000 * repeat,
             stall_s=self._stall_s(policy, jobs),
+            window_s=self._scaler.window_s(self.scaling),
+            work_s=self._scaler.run_s(policy.name, self.scaling, self.calibration),
+            memory_bytes=self._scaler.memory_bytes(self.scaling),
             capture=bool(self._captures),
         )
-        try:
-            if self._captures:
-                title = f"{len(self.runs) + len(self.discarded) + 1:02}-{policy.name}-repeat{repeat}"
-                report = run_captured(
-                    self._lab, trial, self._captures, title, steady=scenario.steady_under(policy.name)
-                )
-            else:
-                report = self._lab.run(trial)
-        except RunError as error:
-            raise RunError(f"{policy.name}, repeat {repeat}: {error}") from None
+
+    def _judge(self, made: _Made, save_timelines: SaveTimelines | None) -> tuple[Run, set[str]]:
+        """The run as it is stored, and the causes of its doubts."""
+        (policy, repeat, _), position, trial, report = made
+        scenario, jobs = self._scenario, trial.jobs
         workers = [
             [ranks[rank].timeline for rank in job.plan.workers]
             for job, ranks in zip(jobs, report.jobs, strict=True)
@@ -205,7 +237,6 @@ class Session:
         for job, ranks in zip(jobs, report.jobs, strict=True):
             for host, rank in zip(job.hosts, ranks, strict=True):
                 self.tcp[host]["congestion_control"] = " ".join(rank.congestion_controls)
-        position = len(self.runs) + len(self.discarded) + 1
         texts = tuple(doubt.text for doubt in doubts)
         run = record(scenario, trial, report, (policy.name, repeat, position), evidence, texts, save_timelines)
         return run, {doubt.cause for doubt in doubts}
@@ -213,11 +244,16 @@ class Session:
     def _check(
         self, policy: Policy, trial: Trial, report: TrialReport
     ) -> tuple[Evidence | HostsEvidence, list[trust.Doubt]]:
-        return trust.check(self._scenario, trial, report, self._scaler.load, self.calibration)
+        return trust.check(self._scenario, trial, report, self._scaler.load, self.calibration, self.backend.clock)
 
     def _stall_s(self, policy: Policy, jobs: Sequence[TrialJob]) -> float:
         """No step takes longer than an iteration. The rest is for connecting lanes, and for a busy machine."""
         connecting_s = sum(0.002 * len(job.plan.lanes) * len(job.hosts) ** 2 for job in jobs)
         # The model knows neither loss nor how badly a competitor can crowd a job out.
         margin = 100 if self._scaler.load.why_not_thin or make_queue(policy.queue).drops_by_design else 4
-        return 10 + connecting_s + margin * self._scaler.iteration_s(policy.name, self.scaling, self.calibration)
+        # Progress is heard of only with each heartbeat.
+        return (
+            100 * self._scaler.window_s(self.scaling)
+            + connecting_s
+            + margin * self._scaler.iteration_s(policy.name, self.scaling, self.calibration)
+        )

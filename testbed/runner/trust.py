@@ -11,7 +11,7 @@ from testbed.runner.bursts import Bursts
 from testbed.runner.evidence import gather
 from testbed.runner.strain import Load
 from testbed.spec.packets import may_drop
-from testbed.spec.scenario import Scenario
+from testbed.spec.scenario import Clock, Scenario
 from testbed.spec.topology import Topology
 
 MAX_SATURATED = 0.15
@@ -41,12 +41,14 @@ class Doubt(NamedTuple):
 
 
 def check(
-    scenario: Scenario, trial: Trial, report: TrialReport, load: Load, calibration: Calibration
+    scenario: Scenario, trial: Trial, report: TrialReport, load: Load, calibration: Calibration, clock: Clock
 ) -> tuple[Evidence, list[Doubt]]:
     seen = gather(scenario, trial, report, load, calibration)
     unpaced = load.trains and trial.scaling.slow == 1
     doubts = [
-        *_machine_doubts(seen, unpaced),
+        *(_busy_doubts(seen, unpaced) if clock == "real" else ()),
+        *pause_doubts(report),
+        *_machine_doubts(seen),
         *_training_doubts(seen, report, load, unpaced),
         *_counter_doubts(seen, scenario.topology, trial),
         *port_doubts(scenario.topology, trial, report),
@@ -63,19 +65,26 @@ def check(
             doubts.append(Doubt(f"the shaper's bursts may shorten an iteration by {free:.0%}", "slow"))
     if load.why_not_thin and trial.scaling.thin > 1:
         doubts.append(Doubt(f"thinning changes the physics of {load.why_not_thin}: use --thin 1", "fault"))
-    if trial.tcp.congestion_control != "reno" and trial.scaling.slow != 1 and may_drop(scenario.topology):
-        text = (
-            f"{trial.tcp.congestion_control} recovers from drops by the real clock, which --slow does not stretch"
-        )
+    if scenario.cannot_be_slowed and trial.scaling.slow != 1:
+        text = f"{trial.tcp.congestion_control} recovers from drops by a clock that --slow does not stretch"
         doubts.append(Doubt(f"{text}: use reno, or rates that run with --slow 1", "fault"))
     return seen, doubts
 
 
-def _machine_doubts(seen: Evidence, unpaced: bool) -> Iterator[Doubt]:
+def _busy_doubts(seen: Evidence, unpaced: bool) -> Iterator[Doubt]:
+    """What else the machine does cannot reach a virtual clock."""
     if seen.cpu_saturated > MAX_SATURATED and not unpaced:  # real compute is meant to fill its cores
         yield Doubt(f"the CPU was saturated for {seen.cpu_saturated:.0%} of the time", "load")
     if seen.cpu_steal > MAX_STEAL:
         yield Doubt(f"other virtual machines stole {seen.cpu_steal:.0%} of the CPU", "steal")
+
+
+def pause_doubts(report: TrialReport) -> Iterator[Doubt]:
+    if report.paused_s:
+        yield Doubt(f"the whole run was paused for {report.paused_s:.0f} s", "steal")
+
+
+def _machine_doubts(seen: Evidence) -> Iterator[Doubt]:
     if seen.timers_late > MAX_LATE:
         yield Doubt(f"compute timers were late by {seen.timers_late:.1%} of an iteration", "load")
     if seen.capacity_used > MAX_CAPACITY_USED:
@@ -161,11 +170,15 @@ def _link_doubts(seen: Evidence, topology: Topology, trial: Trial, report: Trial
         yield Doubt(f"the {wire.method} lost {wire.overflowed} packets that it should have carried", "load")
     if wire.late_max_s > max(MAX_STALL * seen.real_iteration_s, MIN_STALL_S):
         yield Doubt(f"the relay stalled for {1000 * wire.late_max_s:.0f} ms", "load")
-    # A long delay at one time of a schedule does not excuse being late at another.
-    longest_s = [max(link.delay_s for link in phase.links) for _, phase in topology.phases]
-    delay_s = min(filter(None, longest_s), default=0.0) * trial.scaling.slow
+    delay_s = binding_delay_s(topology) * trial.scaling.slow
     if wire.late_mean_s > max(MAX_RELAY_LATE * delay_s, MIN_RELAY_LATE_S):
         yield Doubt(f"the relay was late by {1000 * wire.late_mean_s:.1f} ms on average", "load")
+
+
+def binding_delay_s(topology: Topology) -> float:
+    """The delay that the relay's lateness is held to. A long one at one time does not excuse it at another."""
+    longest_s = [max(link.delay_s for link in phase.links) for _, phase in topology.phases]
+    return min(filter(None, longest_s), default=0.0)
 
 
 def rank_doubts(trial: Trial, report: TrialReport) -> Iterator[Doubt]:

@@ -8,7 +8,7 @@ from testbed.spec import limits
 from testbed.spec.base import Record
 from testbed.spec.costs import Collective
 from testbed.spec.fields import BucketRule, Delay, Flops, Rate, Ratio, Size, Split, Spread
-from testbed.spec.scenario import PolicyRole
+from testbed.spec.scenario import ClockChoice, PolicyRole
 from testbed.spec.topology_file import TopologyTable
 from testbed.spec.training import Device
 
@@ -119,6 +119,7 @@ class RunTable(Record):
     capture: Annotated[bool, Field(strict=True)] = False
     target_loss: TargetLoss | None = None
     target_accuracy: TargetAccuracy | None = None
+    clock: ClockChoice = "auto"
 
 
 class ScenarioFile(Record):
@@ -175,6 +176,7 @@ class Flags(Record):
     slow: Slow | None = None
     thin: Thin | None = None
     capture: Annotated[bool, Field(strict=True)] | None = None
+    clock: ClockChoice | None = None
 
 
 class ProfileFlags(Record):

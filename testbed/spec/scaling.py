@@ -25,7 +25,8 @@ class Scaling(Record):
         """
         size = scenario_bytes / self.thin
         packets = math.ceil(size / largest_packet_bytes)
-        return packets, max(round(size / packets), min(_MIN_PACKET_BYTES, largest_packet_bytes))
+        least_bytes = min(_MIN_PACKET_BYTES, largest_packet_bytes) if packets == 1 else 0
+        return packets, max(round(size / packets), least_bytes)
 
     def __str__(self) -> str:
         return f"--slow {self.slow:g} --thin {self.thin:g}"

@@ -146,6 +146,11 @@ class Scenario(Record):
         even = not self.jobs[0].compute_jitter and not (parallel and parallel.size("ep") > 1 and parallel.skew)
         return alone and even and not self.topology.schedule and not may_drop(self.topology)
 
+    @property
+    def cannot_be_slowed(self) -> bool:
+        """CUBIC and BBR recover from drops by clocks of their own, which `slow` does not stretch."""
+        return self.tcp.congestion_control != "reno" and may_drop(self.topology)
+
     def steady_under(self, policy: str) -> bool:
         """A lossy policy's iterations differ by design."""
         return self.steady and all(each.lossless for each in self.policies if each.name == policy)

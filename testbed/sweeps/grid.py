@@ -126,6 +126,7 @@ def fingerprint(scenario: Scenario) -> str:
         "jobs": {"__all__": {"workload": {"source"}}},
         "policies": {"__all__": {"description"}},
         "costs": {"source"},
+        "run": {"exact_repeats"},
     }
     return hashlib.sha256(scenario.model_dump_json(exclude=prose, exclude_defaults=True).encode()).hexdigest()[:16]
 

@@ -5,8 +5,8 @@ from pathlib import Path
 from testbed.errors import InputError
 from testbed.results.format import Calibration, Result
 from testbed.runner import comparison
+from testbed.runner.clocks import Say
 from testbed.runner.scaling import Scaler
-from testbed.runner.session import Say
 from testbed.spec.packets import impaired_links, may_drop
 from testbed.spec.scenario import Scenario
 

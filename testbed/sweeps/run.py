@@ -50,7 +50,7 @@ def sweep(
     if predict and out is None:
         return plan.ledger.result()
     if not predict:
-        from testbed.runner.session import require_linux
+        from testbed.runner.clocks import require_linux
 
         require_linux()
     with plan.folder:

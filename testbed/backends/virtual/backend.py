@@ -14,7 +14,7 @@ _STEP_BYTES = 2**29
 """Sizes are rounded up to this, so that one guest serves many scenarios."""
 
 
-class VirtualClock(Backend):
+class VirtualBackend(Backend):
     """Use it only while the pool is entered."""
 
     clock = "virtual"

@@ -18,7 +18,7 @@ from testbed.backends.channel import Channel, Message
 from testbed.backends.emulation.client import Client, error_in, network_of, python_calling
 from testbed.backends.threads import check_interrupted
 from testbed.backends.trial import Trial, TrialReport
-from testbed.backends.virtual.mailbox import BOOTED, SETTING, answer_file, request_file
+from testbed.backends.virtual.mailbox import BOOTED, SETTING, STARTED, answer_file, request_file
 from testbed.backends.virtual.watch import Watch
 from testbed.errors import MachineError, RunError
 from testbed.kernel.cache import Kernel
@@ -70,6 +70,21 @@ class Guest(Client):
 
     def close(self) -> None:
         self._cleanup.close()
+
+    def wait_until_started(self) -> None:
+        """Return when it has mounted its files and runs Python, which is long before it has imported torch."""
+        while not (self._scratch / STARTED).exists():
+            try:
+                if not self._watch.alive:
+                    raise self._watch.death()
+                self._watch.check()
+            except RunError as error:
+                reason = " ".join(str(error).split())
+                raise MachineError(
+                    f"the virtual clock's kernel does not start here ({reason}); "
+                    "`testbed kernel --force` builds it anew"
+                ) from None
+            time.sleep(_POLL_S)
 
     def build(self, scenario: Scenario) -> None:
         if (network := network_of(scenario)) != self.network:
@@ -123,14 +138,14 @@ class Guest(Client):
             os.kill(self._pid, number)
 
     def _start(self, kernel: Kernel, core: int, main: str, cleanup: ExitStack) -> int:
-        command = [
-            kernel.path, f"mem={self.memory_bytes >> 20}M", "time-travel=inf-cpu", *["seccomp=auto"] * kernel.seccomp,
-            "rootfstype=hostfs", "rootflags=/", "ro", f"uml_dir={_HERE}", "umid=state", "con=null", "con0=null,fd:1",
-            "loglevel=4", "panic=-1", "init=/bin/sh", "--", f"{_HERE}/init",
-        ]  # fmt: skip
+        settings = (
+            f"mem={self.memory_bytes >> 20}M time-travel=inf-cpu {'seccomp=auto' * kernel.seccomp} "
+            f"rootfstype=hostfs rootflags=/ ro uml_dir={_HERE} con=null con0=null,fd:1 loglevel=4 "
+            f"init=/bin/sh -- {_HERE}/init"
+        )
         keeper = cleanup.enter_context(
             subprocess.Popen(
-                ["/bin/sh", "-c", _KEEPER, "testbed-keeper", self._scratch, *command],
+                ["/bin/sh", "-c", _KEEPER, "testbed-keeper", self._scratch, kernel.path, *settings.split()],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,

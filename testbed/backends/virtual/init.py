@@ -6,14 +6,13 @@ import os
 import resource
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from testbed import linux
 from testbed.backends.channel import Channel, Message
 from testbed.backends.failures import reported_on
-from testbed.backends.fork_server import ForkServer
-from testbed.backends.virtual.mailbox import SETTING, answer_file, request_file
+from testbed.backends.virtual.mailbox import SETTING, STARTED, answer_file, request_file
 
 _SCRATCH = Path("/dev/scratch")
 _MOST_FILES = 2**20
@@ -30,6 +29,8 @@ _SYSCTLS = {
 
 def main(scratch: str) -> None:
     with started(scratch) as channel:
+        from testbed.backends.fork_server import ForkServer  # only now, as the client waits to hear of the start
+
         fork_server = ForkServer(close=channel.descriptors)
         from testbed.backends.emulation.server import serve  # after the fork, so that ranks never see Mininet
 
@@ -46,7 +47,9 @@ def started(scratch: str) -> Iterator[Channel]:
     resource.setrlimit(resource.RLIMIT_NOFILE, (2**16, _MOST_FILES))
     setting = json.loads((_SCRATCH / SETTING).read_bytes())
     os.environ.update(setting["environment"], TMPDIR="/dev/shm")
-    os.chdir(setting["folder"])
+    with suppress(OSError):  # it may lie under a folder that the guest has covered
+        os.chdir(setting["folder"])
+    (_SCRATCH / STARTED).touch()
     with reported_on(channel := _Mail()):
         yield channel
 

@@ -7,6 +7,8 @@ from pathlib import Path
 
 BOOTED = "The guest has booted."
 """On the console, this follows all that the kernel says as it starts."""
+STARTED = "started"
+"""The guest makes it once it can write."""
 SETTING = "setting.json"
 """The caller's environment and working folder."""
 

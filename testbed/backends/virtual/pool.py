@@ -48,9 +48,23 @@ class Pool:
         """How many guests of this size may run at once."""
         return max(1, min(len(os.sched_getaffinity(0)), int(self._budget_bytes // memory_bytes)))
 
+    def try_to_boot(self, kernel: Kernel, memory_bytes: int) -> None:
+        """Raises MachineError if guests do not start on this machine. The one that did goes on booting."""
+        with self._changed:
+            if not self._guests:
+                guest = self._boot(kernel, memory_bytes)
+                try:
+                    guest.wait_until_started()
+                except BaseException:
+                    self._end(guest)
+                    raise
+                self._idle.append(guest)
+
     def warm(self, kernel: Kernel, memory_bytes: int, count: int) -> None:
         """Begin to boot guests, up to this many in all."""
         with self._changed:
+            for guest in [guest for guest in self._idle if guest.memory_bytes < memory_bytes]:
+                self._end(guest)
             while len(self._guests) < count and self._has_room(memory_bytes):
                 self._idle.append(self._boot(kernel, memory_bytes))
 

@@ -36,8 +36,10 @@ _CAUSES = {
         "the guest kernel ran out of memory mappings on this machine. Use more --thin or --clock real, or raise "
         "vm.max_map_count"
     ),
-    r"mount likely just ran out of space": "the folder that holds the guest's memory is full. Free /dev/shm or $TMPDIR",
-    r"Out of memory|deadlocked on memory": "the guest ran out of its {memory} of memory. Use more --thin, or --clock real",
+    r"mount likely just ran out of space": "there is no room for the guest's memory. Free /dev/shm or $TMPDIR",
+    r"Out of memory|deadlocked on memory": (
+        "the guest ran out of its {memory} of memory. Use more --thin, a smaller model, or --clock real"
+    ),
 }
 
 
@@ -155,7 +157,7 @@ class Watch:
 
 def _spinning(who: str, seconds: float) -> str:
     return (
-        f"{who} spins: it computed for {seconds:.0f} s without waiting for anything, which stops the virtual clock. "
+        f"{who} spins: it computed for {seconds:.0f} s without waiting, which stops the virtual clock. "
         "If it has to, use --clock real"
     )
 

@@ -11,7 +11,7 @@ from testbed.results.exec_format import ExecEvidence
 from testbed.results.format import Calibration
 from testbed.runner import trust
 from testbed.runner.foreign.order import Report, trial_of
-from testbed.spec.packets import all_states, may_drop
+from testbed.spec.packets import may_drop
 from testbed.spec.scenario import Scenario
 from testbed.spec.units import format_duration
 
@@ -146,7 +146,7 @@ def _link_doubts(scenario: Scenario, report: Report) -> Iterator[str]:
     if wire.overflowed:
         yield f"the {wire.method} lost {wire.overflowed} packets that it should have carried"
     # No `slow` stretches a short delay here, so it is held to its own length.
-    delay_s = max(link.delay_s for link in all_states(scenario.topology))
+    delay_s = trust.binding_delay_s(scenario.topology)
     if wire.late_mean_s > (_MAX_RELAY_LATE * delay_s or trust.MIN_RELAY_LATE_S):
         late = format_duration(wire.late_mean_s)
         yield f"the relay added {late} on average to a link's delay of {format_duration(delay_s)}"

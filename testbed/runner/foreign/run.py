@@ -11,13 +11,14 @@ from testbed.backends.sandbox import Sandbox
 from testbed.errors import RunError
 from testbed.results.exec_format import ExecResult
 from testbed.results.store import ResultFolder
+from testbed.runner.calibrate import calibrate
 from testbed.runner.capturing import limit_bytes, receiving
+from testbed.runner.clocks import Say, built_sandbox
 from testbed.runner.foreign import judge, record, stand_in
 from testbed.runner.foreign.environment import check_command, rank_variables, shared_environment
 from testbed.runner.foreign.order import GRACE_S, SERVER, Order, Report
 from testbed.runner.foreign.output import Output
 from testbed.runner.foreign.setting import Setting
-from testbed.runner.session import Say, calibrated_lab
 from testbed.spec.units import format_size
 
 
@@ -47,7 +48,8 @@ def run_command(
         add_packets = cleanup.enter_context(receiving(folder, pcap)) if scenario.run.capture else lambda _: None
         cleanup.enter_context(machine_lock(say))
         began, started = time.monotonic(), datetime.now(UTC)
-        with calibrated_lab(scenario, say) as (sandbox, calibration):
+        with built_sandbox(scenario, say) as sandbox:
+            calibration = calibrate(sandbox, scenario)
             change = stand_in.time_change(sandbox, scenario, calibration) if scenario.run.capture else None
             result = record.unfinished(scenario, command, notes, calibration, folder.path, started)
         if doubt := judge.capacity_doubt(scenario, calibration):

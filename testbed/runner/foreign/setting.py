@@ -36,6 +36,8 @@ def load_setting(name: str | None, options: Mapping[str, Any]) -> Setting:
     if len(policies) > 1:
         raise InputError("--policy: exec installs one queue, so give one policy")
     scenario = resolve(name, {**options, "policies": policies or (None if name else [_DEFAULT_POLICY])})
+    if scenario.run.clock == "virtual":
+        raise InputError("exec needs the real clock: on the virtual one, the command's compute would take no time")
     if scenario.jobs[0].parallel:
         raise InputError(f"{name} splits a model, but the command decides that: give only --topology and --workers")
     policy, notes = policies[0] if policies else _DEFAULT_POLICY, []

@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from testbed.backends.lock import machine_lock
 from testbed.backends.sandbox import Sandbox
 from testbed.network.names import host_names
+from testbed.runner.clocks import Say
 from testbed.runner.foreign.environment import rank_variables, shared_environment
 from testbed.runner.foreign.order import SERVER, Mode, Order, exit_status
 from testbed.runner.foreign.output import write_all
 from testbed.runner.foreign.setting import Setting
-from testbed.runner.session import Say
 
 _INPUT_BYTES = 4096
 _RESIZE_S = 0.2

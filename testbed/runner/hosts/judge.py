@@ -45,6 +45,7 @@ class Judge:
             *_machine_doubts(seen, load.trains),
             *(self._shaped_doubts(seen, trial) if shaped else ()),
             *trust.port_doubts(self._scenario.topology, trial, report),
+            *trust.pause_doubts(report),
             *trust.rank_doubts(trial, report),
             *(Doubt(text, "fault") for text in self._faults(policy, trial, report)),
         ]

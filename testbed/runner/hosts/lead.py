@@ -10,10 +10,11 @@ from testbed.results.hosts_format import HostsEvidence, RealHosts
 from testbed.results.predicted import predict
 from testbed.results.store import ResultFolder
 from testbed.runner.calibrate import calibrate
+from testbed.runner.clocks import Say
 from testbed.runner.comparison import run_and_store
 from testbed.runner.hosts.judge import Judge
 from testbed.runner.scaling import IDEAL_MACHINE, Scaler
-from testbed.runner.session import Say, Session
+from testbed.runner.session import Session
 from testbed.runner.trust import Doubt
 from testbed.spec.scaling import Scaling
 from testbed.spec.scenario import Policy, Scenario

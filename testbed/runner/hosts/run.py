@@ -13,7 +13,7 @@ from testbed.errors import InputError
 from testbed.queues.deploy.claim import Claim
 from testbed.queues.deploy.interface import find
 from testbed.results.format import Result
-from testbed.runner.session import Say
+from testbed.runner.clocks import Say
 from testbed.spec.scenario import Scenario
 
 _ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

@@ -10,8 +10,8 @@ from testbed.errors import InputError
 from testbed.queues import make_queue
 from testbed.queues.jobs import ByJob
 from testbed.resolve import resolve
+from testbed.runner.clocks import Say
 from testbed.runner.profiling import profile_model
-from testbed.runner.session import Say
 from testbed.spec.scenario import Policy, Scenario, Tcp
 
 _LARGEST_MTU = 65535
@@ -57,6 +57,7 @@ def _refuse_emulation(scenario: Scenario, hosts: int) -> None:
         (any(len(topology.ports_of(host)) > 1 for host in job.hosts), "hosts with several links"),
         (len(set(job.hosts)) < len(job.hosts), "several ranks on one host"),
         ({run.slow, run.thin} - {None, 1}, "--slow or --thin other than 1"),
+        (run.clock == "virtual", "a virtual clock"),
         (run.capture, "--capture (use tcpdump)"),
     ):
         if present:

@@ -1,0 +1,111 @@
+"""Choose `--slow` and `--thin` for the virtual clock.
+
+There, emulated seconds are nearly free and packets are not. So `thin` is as large as accuracy allows, and `slow` as
+large as is needed to make the virtual processor's own cost vanish.
+"""
+
+import itertools
+import os
+
+from testbed.backends.trial import WINDOW_S
+from testbed.model.predict import Forecast
+from testbed.model.routes import connections
+from testbed.results.format import Calibration
+from testbed.runner import strain
+from testbed.runner.scaling import PACING_MARGIN, Aims, Scaler, ladder
+from testbed.spec import limits
+from testbed.spec.gloo import SEGMENT_BYTES
+from testbed.spec.scaling import Scaling
+
+_MESSAGES = 0.006
+"""Of an iteration: what gloo's control messages may take, as they do not shrink with `thin`."""
+_MESSAGE_BYTES = 400
+"""On each link, for each segment that gloo sends: its header, the "ready" message, and their ACKs."""
+_PACKET_GRAIN = 0.01
+_SMALL_PACKET_BYTES = 30_000  # ACKs then take 0.2% of a link, and smaller packets would not be fewer
+_WINDOWS_PER_ITERATION = 10
+# The machine's time, fitted on a 2.6 GHz Xeon with Linux 7.3 in seccomp mode. Only estimates of duration use these.
+_RANK_S, _TRAINER_S, _CONNECTION_S = 0.15, 1.0, 0.001
+_SEGMENT_S, _PACKET_S, _BYTE_S = 4e-4, 7e-5, 6e-10
+_IDLE_S = 0.003
+"""For each rank and virtual second, since gloo's poll thread wakes every 10 ms."""
+
+
+class VirtualScaler(Scaler):
+    aims = Aims(collective_cost=0.001, collectives_busy=0.02, capacity_used=0.05, ping_cost=0.005)
+
+    def choose(self, calibration: Calibration) -> Scaling:
+        if self.scenario.run.slow is None and self.scenario.cannot_be_slowed and not self.load.trains:
+            return self._thinned(1.0, calibration)  # any other would be untrusted
+        return super().choose(calibration)
+
+    def at_once(self) -> int:
+        return len(os.sched_getaffinity(0))
+
+    def run_s(self, policy: str, scaling: Scaling, calibration: Calibration, more_iterations: int = 0) -> float:
+        forecasts, ranks = self.forecasts[policy], self._ranks()
+        pairs = sum(len(lane) ** 2 for each in forecasts for lane in each.plan.lanes)
+        start_s = ranks * (_TRAINER_S if self.load.trains else _RANK_S) + pairs * _CONNECTION_S
+        slowest_s = max(each.iteration_s for each in forecasts)
+        timed_s = max((self._iterations(policy) + more_iterations) * slowest_s, self.span_s)
+        sent_bytes = self._sent_bytes(policy) / slowest_s
+        if self.scenario.background:
+            sent_bytes = max(sent_bytes, self.load.bytes_per_s)
+        busy = sent_bytes * (_PACKET_S / self._bytes_per_packet(scaling.thin) + _BYTE_S / scaling.thin)
+        busy += ranks * scaling.slow * _IDLE_S
+        for job, each in zip(self.scenario.jobs, forecasts, strict=True):
+            busy += len(job.ranks) * _segments(each, scaling.thin) * _SEGMENT_S / each.iteration_s
+            if job.training:
+                busy += (
+                    len(job.ranks) * (job.workload.forward_ms + job.workload.backward_ms) / 1000 / each.iteration_s
+                )
+        return start_s + busy * timed_s
+
+    def window_s(self, scaling: Scaling) -> float:
+        return max(WINDOW_S, self._fastest_s * scaling.slow / _WINDOWS_PER_ITERATION)
+
+    def _least_slow_for_training(self, calibration: Calibration) -> float:
+        return PACING_MARGIN
+
+    def _thinned(self, slow: float, calibration: Calibration) -> Scaling:
+        thin = self.scenario.run.thin
+        if thin is None and not self.load.why_not_thin:
+            for_memory = next(ladder(max(1.0, self._thin_for_memory())))
+            harmless = itertools.takewhile(
+                lambda thin: self._is_harmless(Scaling(slow=slow, thin=thin)), ladder(1.0)
+            )
+            # Packets are cut to fit TCP's backlog, so more thinning need not mean fewer of them.
+            fewest_packets = max(harmless, key=lambda thin: (self._bytes_per_packet(thin), thin), default=1.0)
+            thin = max(for_memory, fewest_packets)
+        return Scaling(slow=slow, thin=thin or 1)
+
+    def _bytes_per_packet(self, thin: float) -> float:
+        """How many of the scenario's bytes one packet stands for."""
+        scaling = Scaling(thin=thin)
+        return thin * scaling.backlog(self.scenario.tcp.backlog_bytes, self.largest_packet_bytes(scaling))[1]
+
+    def _is_harmless(self, scaling: Scaling) -> bool:
+        largest = self.largest_packet_bytes(scaling)
+        if largest < _SMALL_PACKET_BYTES or scaling.rate_bps(self._slowest_bps) < limits.MIN_SCALED_RATE_BPS:
+            return False
+        link_bytes_per_s = min(
+            port.link.rate_bps / 8
+            for job in self.scenario.jobs
+            for port in self.scenario.topology.ports_of(job.hosts[0])
+        )
+        return all(
+            _segments(each, scaling.thin) * _MESSAGE_BYTES * scaling.thin / link_bytes_per_s
+            <= _MESSAGES * each.iteration_s
+            and strain.packet_grain(self.scenario, scaling, largest, each.plan, each.iteration_s) <= _PACKET_GRAIN
+            for each in self._all
+        )
+
+
+def _segments(forecast: Forecast, thin: float) -> float:
+    """How many gloo sends over the busiest connection of a job, in each iteration."""
+    count = 0.0
+    for span in strain.timed_transfers(forecast.timeline):
+        steps = {"all-reduce": 4, "all-gather": 2, "reduce-scatter": 1}.get(span.kind, 0) * (len(span.members) - 1)
+        payload = max(payload for *_, payload in connections(span.kind, span.members))
+        count += max(1, steps, span.bytes * payload / thin / SEGMENT_BYTES)
+    return count / (len(forecast.timeline.marks_s) - 1)
