@@ -1,13 +1,12 @@
 """The benchmarks of `compare` and `predict`."""
 
 import json
-import os
 import statistics
 import subprocess
 import sys
 from pathlib import Path
 
-from harness import Document, Harness, by_name, measured, median_ms, policies, scaling, show, table
+from harness import Document, Harness, busy_machine, by_name, measured, median_ms, policies, scaling, show, table
 
 VGG16 = "pipedream/vgg16.graph.txt"
 # The model's values for that profile, and how near each measurement should be.
@@ -116,15 +115,9 @@ def trust(harness: Harness) -> None:
     quick = ("--repeats", 1, "--iterations", 2)
     results = {"`--slow 1 --thin 1`": _vgg16(harness, "unscaled", "--slow", 1, "--thin", 1, *quick)}
     usual = _vgg16(harness, "vgg16")["scaling"]
-    spin = "import time\nend = time.monotonic() + 300\nwhile time.monotonic() < end: pass"
-    hogs = [subprocess.Popen([sys.executable, "-c", spin]) for _ in range(2 * len(os.sched_getaffinity(0)))]
-    try:
-        fixed = ("--slow", usual["slow"], "--thin", usual["thin"])
+    with busy_machine():
+        fixed = ("--slow", usual["slow"], "--thin", usual["thin"], "--clock", "real")
         results["two busy processes for each core"] = _vgg16(harness, "starved", *fixed, *quick)
-    finally:
-        for hog in hogs:
-            hog.kill()
-            hog.wait()
     rows = []
     for case, result in results.items():
         untrusted = sum(not policy["trusted"] for policy in result["policies"])

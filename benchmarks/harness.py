@@ -10,6 +10,7 @@ import tempfile
 import time
 import tomllib
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,9 @@ ROOT = Path(__file__).resolve().parents[1]
 
 
 class Harness:
-    def __init__(self, profiles: Path, out: Path) -> None:
+    def __init__(self, profiles: Path, out: Path, clock: str) -> None:
+        """`clock` is for every emulation that names none."""
+        self._clock = clock
         self._profiles = profiles
         self._installed = _installed()
         self.out = out
@@ -35,14 +38,14 @@ class Harness:
     def testbed(self, *arguments: object) -> Document:
         """Its JSON, with the command's own wall time added as `command_s`."""
         began = time.monotonic()
-        command = [sys.executable, "-m", "testbed", *map(str, arguments), "--json"]
+        command = [sys.executable, "-m", "testbed", *map(str, self._with_clock(arguments)), "--json"]
         output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
         return {**json.loads(output), "command_s": time.monotonic() - began}
 
     def stored(self, label: str, *arguments: object) -> Document:
         """As `testbed`, with `out / label` as its --out. It runs again only if its fingerprint has changed."""
         made, kept, stamp = (self.out / f"{label}{suffix}" for suffix in ("", ".json", ".fingerprint"))
-        now = _fingerprint(self._installed, arguments)
+        now = _fingerprint(self._installed, self._with_clock(arguments))
         same = stamp.exists() and stamp.read_text() == now
         if same and kept.exists() and made.exists():
             return json.loads(kept.read_text())
@@ -51,6 +54,10 @@ class Harness:
         stamp.write_text(now)
         kept.write_text(json.dumps(self.testbed(*arguments, "--out", made)))
         return json.loads(kept.read_text())
+
+    def _with_clock(self, arguments: Sequence[object]) -> Sequence[object]:
+        emulates = arguments[0] in ("compare", "bench", "sweep") and "--predict" not in arguments
+        return (*arguments, "--clock", self._clock) if emulates and "--clock" not in arguments else arguments
 
     def _set_aside(self, label: str, paths: Sequence[Path]) -> None:
         if found := [path for path in paths if path.exists()]:
@@ -99,6 +106,16 @@ def _named_files(value: object, folder: Path) -> Iterator[Path]:
 
 def _digest(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+@contextmanager
+def busy_machine() -> Iterator[None]:
+    """Two processes for each core compute meanwhile. Each also ends if this process does."""
+    spin = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: sum(range(10**5))"
+    with ExitStack() as cleanup:
+        for _ in range(2 * len(os.sched_getaffinity(0))):
+            cleanup.callback(cleanup.enter_context(subprocess.Popen([sys.executable, "-c", spin])).kill)
+        yield
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

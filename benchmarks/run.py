@@ -1,6 +1,6 @@
 """Measure the testbed against its targets, and print the tables of docs/benchmarks.md.
 
-    .venv/bin/python benchmarks/run.py [--profiles DIR] [--out DIR] [SECTION ...]
+    .venv/bin/python benchmarks/run.py [--profiles DIR] [--out DIR] [--clock CLOCK] [SECTION ...]
 
 All sections together take about four hours, on a machine that is doing nothing else.
 """
@@ -9,6 +9,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
+import clocks
 import comparisons
 import fidelity
 import packets
@@ -21,7 +22,7 @@ from harness import Harness
 
 SECTIONS = {
     function.__name__: function
-    for module in (comparisons, fidelity, training, study, packets, rivals, topk, parallelism)
+    for module in (clocks, comparisons, fidelity, training, study, packets, rivals, topk, parallelism)
     for function in module.SECTIONS
 }
 
@@ -33,11 +34,14 @@ def main() -> None:
     parser.add_argument(
         "--out", type=Path, help="keep the results here, and reuse those of the same code and inputs"
     )
+    parser.add_argument(
+        "--clock", choices=("real", "virtual"), default="real", help="for sections that fix none (real)"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - SECTIONS.keys():
         parser.error(f"unknown section {unknown.pop()!r}")
     with tempfile.TemporaryDirectory() as scratch:
-        harness = Harness(arguments.profiles, arguments.out or Path(scratch))
+        harness = Harness(arguments.profiles, arguments.out or Path(scratch), arguments.clock)
         for name in arguments.sections or SECTIONS:
             print(f"## {name}\n", flush=True)
             SECTIONS[name](harness)

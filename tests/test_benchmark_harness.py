@@ -34,7 +34,9 @@ def bench(tmp_path, monkeypatch):
         "--costs",
         tmp_path / "costs",
     )
-    return lambda name, *more: module.Harness(tmp_path, tmp_path / "out").stored("label", name, *inputs, *more)
+    return lambda name, *more: module.Harness(tmp_path, tmp_path / "out", "real").stored(
+        "label", name, *inputs, *more
+    )
 
 
 def test_a_result_is_reused_until_its_arguments_change(bench, tmp_path):

@@ -10,6 +10,7 @@ from testbed.api import BENCH_SIZES
 from testbed.cli import render, shared_links
 from testbed.cli.console import say, show, show_table
 from testbed.cli.options import PARALLEL, UNTRUSTED, NetworkArguments, flag, with_arguments
+from testbed.results.clock_words import clock_of
 from testbed.results.parallel import row_name
 from testbed.results.store import to_json
 from testbed.spec.units import format_duration
@@ -66,6 +67,7 @@ def _show(result: testbed.BenchResult) -> None:
     headers = ["size", "ms", "95% interval", "predicted", "algbw Gbit/s", "busbw Gbit/s", "trusted"]
     show_table(headers, rows, numeric=range(6))
     show()
+    show(f"Measured on {clock_of(result)}.")
     for row in result.rows:
         if row.doubts:
             show(f"Do not quote {row_name(row)}: {row.doubts[0]}.")

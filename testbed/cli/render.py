@@ -3,6 +3,7 @@
 from testbed.cli import lossy, shared_links, training
 from testbed.cli.console import show, show_table
 from testbed.cli.parallel import show_parallel
+from testbed.results.clock_words import REMEDY, clock_of
 from testbed.results.format import Interval, PolicyPrediction, PolicyResult, Prediction, Result, Verdict
 from testbed.results.verdict import Cast
 from testbed.spec.scenario import Scenario
@@ -107,7 +108,7 @@ def show_result(result: Result) -> None:
         (
             "Measured on real hosts"
             if result.hosts
-            else f"Measured with {result.scaling}, in the scenario's own time"
+            else f"Measured on {clock_of(result)}, with {result.scaling}. Times are the scenario's own"
         )
         + f". Speed-ups are over {result.speedup_over}. Predictions are idealised."
         + (" The first table is the first job's." if len(result.scenario.jobs) > 1 else "")
@@ -119,7 +120,7 @@ def show_result(result: Result) -> None:
         for policy in untrusted:
             show(f"{policy.name}: {_doubts(policy)}.", bullet="- ")
         if not result.hosts and any(run.doubts for policy in untrusted for run in policy.runs):
-            show("Run it on an idle machine, and leave --slow and --thin automatic or raise --slow.")
+            show(REMEDY[result.clock])
     _show_verdict("Verdict", result.verdict)
     show()
     show(f"Stored in {result.folder}")

@@ -59,5 +59,5 @@ def _of_bench(path: Path, job: Job, topology: Topology, wanted: list[Traffic]) -
     for traffic in wanted:
         trusted, gbit = rows.get(traffic, (False, 0.0))
         if not (trusted and 0 < gbit < 1e9):
-            raise InputError(f"{path} has no trusted row for {traffic}: run the bench again on an idle machine")
+            raise InputError(f"{path} has no trusted row for {traffic}: run the bench again on the virtual clock")
     return {traffic: rows[traffic][1] * 1e9 / 8 for traffic in wanted}

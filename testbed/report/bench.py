@@ -19,13 +19,13 @@ def bench_page(result: BenchResult, where: str) -> Page:
     discarded = [run for row in result.rows for run in row.discarded]
     job = result.scenario.jobs[0]
     return Page(
-        kind="Measured collective",
+        kind=f"Measured collective, on the {result.clock} clock",
         title=f"{f'Traffic of {job.workload.name}' if job.parallel else result.collective} on {job.cast}",
         subtitle=f"{method.network(result.scenario.topology)}.",
         sections=[
             Section("Costs", [*_costs(result)]),
             Section("Times", [*_times(result)] if result.rows else []),
-            Section("Trust", [*trust(checked, "Size", discarded)]),
+            Section("Trust", [*trust(checked, "Size", discarded, result.clock)]),
             Section("Reproduce", [*method.reproduce(result, where)]),
             Section("Setup", [*method.method(result)]),
         ],

@@ -25,11 +25,11 @@ def comparison_page(stored: Result | Prediction, where: str) -> Page:
         checks += hosts.trust(result)
     elif result:
         checked = [Checked(each.name, each.trusted, each.doubts, each.runs) for each in result.policies]
-        checks += trust(checked, "Policy", result.discarded)
+        checks += trust(checked, "Policy", result.discarded, result.clock)
     estimated = any(job.workload.estimated for job in scenario.jobs)
     names = [job.name for job in scenario.jobs]
     page = Page(
-        kind="Measured comparison" if result else "Prediction",
+        kind=f"Measured comparison, on the {result.clock} clock" if result else "Prediction",
         title=f"{len(names)} jobs: {words.listed(names)}"
         if names[1:]
         else f"{stored.workload.name} on {scenario.jobs[0].cast}",

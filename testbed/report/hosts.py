@@ -74,7 +74,7 @@ def _reproduce(result: Result, hosts: RealHosts) -> Iterator[Block]:
 
 def _as_stated(facts: Facts) -> Facts:
     """The table of hosts stands in for the machine."""
-    kept = ((name, text) for name, text in facts.items if name not in ("Scaling", "Machine"))
+    kept = ((name, text) for name, text in facts.items if name not in ("Scaling", "Clock", "Machine"))
     return Facts([("Network, as stated" if name == "Network" else name, text) for name, text in kept])
 
 

@@ -1,4 +1,4 @@
-"""Try everything that the emulation needs, ending with a real all-reduce."""
+"""Try everything that the emulation needs on each clock, ending with a real all-reduce."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -8,7 +8,10 @@ from testbed.backends.emulation.features import FEATURES, SANDBOX, WITHOUT_LINUX
 from testbed.backends.lock import machine_lock
 from testbed.backends.machine import version
 from testbed.backends.sandbox import Sandbox
+from testbed.backends.virtual.backend import VirtualBackend, guest_bytes
+from testbed.backends.virtual.pool import POOL
 from testbed.errors import TestbedError
+from testbed.kernel import cache
 from testbed.queues import QUEUES
 from testbed.resolve import resolve
 from testbed.runner.calibrate import calibrate
@@ -26,15 +29,39 @@ class Check(NamedTuple):
 
 
 def examine(say: Callable[[str], None]) -> Iterator[Check]:
-    """Stops after the first group of checks with a failure, as the later ones build on it."""
-    for group in (_installation, _kernel, _all_reduce):
-        checks = list(group(say))
-        yield from checks
-        if not all(check.ok for check in checks if check.required):
-            return
+    """One clock is enough. So where the virtual one works, nothing that the real one needs is required."""
+    installation = list(_installation())
+    yield from installation
+    if not all(check.ok for check in installation):
+        return
+    yield (virtual := _virtual_clock())
+    real = list(_kernel(say))
+    if all(check.ok for check in real if check.required):
+        real.append(_all_reduce(say))
+    for check in real:
+        if virtual.ok and check.required and not check.ok:
+            check = check._replace(required=False, remedy=f"Only the real clock needs it. {check.remedy}")
+        elif virtual.ok and not check.ok:
+            check = check._replace(remedy=f"The virtual clock has it. On the real one: {check.remedy}")
+        yield check
 
 
-def _installation(_: Callable[[str], None]) -> Iterator[Check]:
+def _virtual_clock() -> Check:
+    name, scenario = "the virtual clock", resolve(None, {})
+    try:
+        kernel = cache.find()
+        with POOL:
+            POOL.try_to_boot(kernel, guest_bytes(0))
+            calibrate(VirtualBackend(kernel, scenario, 0, 1), scenario)
+    except TestbedError as error:
+        return Check(name, False, str(error), "Without it, comparisons run on the real clock.", required=False)
+    mode = "with" if kernel.seccomp else "without"
+    return Check(
+        name, True, f"4 ranks all-reduced in Linux {kernel.release}, {mode} the seccomp mode", required=False
+    )
+
+
+def _installation() -> Iterator[Check]:
     linux = sys.platform == "linux"
     yield Check("Linux", linux, sys.platform, "" if linux else WITHOUT_LINUX)
     for package in ("torch", "mininet", "pyroute2") if linux else ():
@@ -61,14 +88,13 @@ def _without(feature: str) -> str:
     return "A relay makes delay and loss in its place."
 
 
-def _all_reduce(say: Callable[[str], None]) -> Iterator[Check]:
+def _all_reduce(say: Callable[[str], None]) -> Check:
     name, scenario = "gloo over Mininet", resolve(None, {})
     try:
         with machine_lock(say), Sandbox(say) as sandbox:
             sandbox.build(scenario)
             speed = calibrate(sandbox, scenario)
     except TestbedError as error:
-        yield Check(name, False, str(error), _REINSTALL)
-    else:
-        rate = format_rate(8 * speed.capacity_bytes_per_s)
-        yield Check(name, True, f"4 ranks: {rate} in all, {1000 * speed.collective_s:.1f} ms per small all-reduce")
+        return Check(name, False, str(error), _REINSTALL)
+    rate = format_rate(8 * speed.capacity_bytes_per_s)
+    return Check(name, True, f"4 ranks: {rate} in all, {1000 * speed.collective_s:.1f} ms per small all-reduce")

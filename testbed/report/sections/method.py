@@ -5,12 +5,18 @@ from collections.abc import Iterator
 
 from testbed.report import words
 from testbed.report.page import Block, Code, Facts, Paragraph, Table
+from testbed.results.clock_words import clock_of
 from testbed.results.format import BenchResult, Machine, Measurement, Prediction, Result
+from testbed.results.repeats import first_repeats
 from testbed.spec.scenario import Choice, Job, Scenario
 from testbed.spec.topology import Topology
 from testbed.spec.units import format_duration, format_rate, format_size
 
 HERE = "Run it from the folder that holds this report."
+_SEED = {
+    "real": "Runs happen in real time, so the seed repeats their order and not their timings.",
+    "virtual": "On the virtual clock the seed also repeats the times, except where TCP or chance decides.",
+}
 
 
 def reproduce(stored: Result | Prediction | BenchResult, where: str) -> Iterator[Block]:
@@ -27,7 +33,7 @@ def reproduce(stored: Result | Prediction | BenchResult, where: str) -> Iterator
     )
     yield Code(f"import testbed\ntestbed.{stored.kind}({arguments})")
     if isinstance(stored, Measurement):
-        yield Paragraph("Runs happen in real time, so the seed repeats their order and not their timings.", "aside")
+        yield Paragraph(_SEED[stored.clock], "aside")
 
 
 def method(stored: Result | Prediction | BenchResult) -> Iterator[Block]:
@@ -84,12 +90,16 @@ def _job(job: Job) -> str:
 
 
 def _measurement(stored: Measurement, scenario: Scenario) -> Iterator[tuple[str, str]]:
-    tcp, run = scenario.tcp, scenario.run
-    yield "TCP", f"{tcp.congestion_control}, with a backlog of {format_size(tcp.backlog_bytes)} for each connection"
-    timed = f"{words.count(run.repeats, 'repeat')} of {words.count(run.iterations, 'timed iteration')}"
+    run = scenario.run
+    yield "TCP", words.tcp(scenario.tcp, stored)
+    repeats = words.count(run.repeats, "repeat")
+    if (first := first_repeats(scenario, stored.clock)) < run.repeats:
+        repeats = f"{first} repeats, or {run.repeats} where those differed,"
+    timed = f"{repeats} of {words.count(run.iterations, 'timed iteration')}"
     yield "Runs", f"{timed}, after {run.warmup} of warm-up, with seed {run.seed}"
     if isinstance(stored, Result):
         yield "Scaling", f"{stored.scaling}. All figures are converted back to the scenario's own time and bytes"
+    yield "Clock", f"Measured on {clock_of(stored)}"
     yield "Machine", machine(stored.machine)
     yield "Started", f"{stored.started}, and ran for {format_duration(stored.wall_s)}"
 

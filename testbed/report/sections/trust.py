@@ -1,15 +1,16 @@
 """What the checks saw, and why a figure is doubted."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from testbed.report import words
 from testbed.report.page import Badge, Block, Bullets, Cell, Paragraph, Table
+from testbed.results.clock_words import REMEDY
 from testbed.results.format import Evidence, Run
+from testbed.spec.scenario import Clock
 
+_OF_A_BUSY_MACHINE = {"CPU saturated": "cpu_saturated", "CPU stolen": "cpu_steal"}
 _WORST = {
-    "CPU saturated": "cpu_saturated",
-    "CPU stolen": "cpu_steal",
     "Capacity used": "capacity_used",
     "Timers late": "timers_late",
     "Emulator's cost": "collective_cost",
@@ -25,17 +26,18 @@ class Checked(NamedTuple):
     runs: Sequence[Run]
 
 
-def trust(checked: Sequence[Checked], heading: str, discarded: Sequence[Run]) -> Iterator[Block]:
+def trust(checked: Sequence[Checked], heading: str, discarded: Sequence[Run], clock: Clock) -> Iterator[Block]:
     yield Paragraph(
         "Every run is checked on evidence from the machine, the kernel and the tensors, and never against the "
         "prediction. The table gives the worst of the repeats."
     )
-    headers = [heading, "Trust", "Repeats", *_WORST, "Bytes counted"]
-    yield Table(headers, [_row(each) for each in checked], numeric=range(2, len(headers)))
+    shown = _OF_A_BUSY_MACHINE | _WORST if clock == "real" else _WORST
+    headers = [heading, "Trust", "Repeats", *shown, "Bytes counted"]
+    yield Table(headers, [_row(each, shown.values()) for each in checked], numeric=range(2, len(headers)))
     if doubts := [f"{each.name}: {doubt}." for each in checked for doubt in each.doubts]:
         yield Bullets(doubts)
     if any(run.doubts for each in checked for run in each.runs):
-        yield Paragraph("Run it on an idle machine, and leave --slow and --thin automatic or raise --slow.")
+        yield Paragraph(REMEDY[clock])
     if discarded:
         rows = [
             [run.policy, str(run.repeat), str(run.scaling), "; ".join(run.doubts) or "all runs began again"]
@@ -45,10 +47,10 @@ def trust(checked: Sequence[Checked], heading: str, discarded: Sequence[Run]) ->
         yield Table([heading, "Repeat", "Scaling", "Why"], rows, numeric=(1,), folded=folded)
 
 
-def _row(each: Checked) -> list[Cell]:
+def _row(each: Checked, fields: Collection[str]) -> list[Cell]:
     seen = [run.evidence for run in each.runs if isinstance(run.evidence, Evidence)]
     if not seen:
-        return [each.name, "did not run", "0", *[words.NONE] * (len(_WORST) + 1)]
-    worst = [f"{max(getattr(evidence, field) for evidence in seen):.1%}" for field in _WORST.values()]
+        return [each.name, "did not run", "0", *[words.NONE] * (len(fields) + 1)]
+    worst = [f"{max(getattr(evidence, field) for evidence in seen):.1%}" for field in fields]
     counted = f"{min(evidence.bytes_low for evidence in seen):.1%}"
     return [each.name, Badge("trusted" if each.trusted else "untrusted"), str(len(each.runs)), *worst, counted]
