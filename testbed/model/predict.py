@@ -29,6 +29,12 @@ from testbed.spec.scaling import VALUE_BYTES
 from testbed.spec.scenario import Choice, Job, Policy, Scenario
 from testbed.spec.timeline import Timeline, trim_marks
 
+_MOST_ITERATIONS = 5 * MAX_ITERATIONS
+_TOO_MANY_ITERATIONS = (
+    f"a job would run over {_MOST_ITERATIONS:,} iterations before the other jobs, or the schedule, "
+    "have ended: use jobs of more similar length, fewer iterations or an earlier schedule"
+)
+
 
 @dataclass(frozen=True)
 class Forecast:
@@ -129,7 +135,11 @@ class Model:
             plans = self.plans_of(policy)
             with progress.doing(f"the length of a run of {self._title(policy)}"):
                 forecasts = self._simulate(plans, make_queue(policy.queue))
-            own_s += (each.timeline.marks_s[-1] - each.timeline.marks_s[0] for each in forecasts)
+            # If these iterations came before the first change, many more like them will. They vary a little.
+            before = [each.iteration_s for each in forecasts if _timed_s(each) < times_s[1]]
+            if times_s[1] > 1.25 * _MOST_ITERATIONS * min(before, default=math.inf):
+                raise InputError(_TOO_MANY_ITERATIONS)
+            own_s += map(_timed_s, forecasts)
         return max(2 * times_s[-1] - times_s[-2], *own_s) * (1 - 1e-9)
 
     def alone(self, job: int) -> "Model":
@@ -240,13 +250,14 @@ class _Ending:
         self._answers: dict[tuple[int, int], bool] = {}
 
     def keep_going(self, job: int, iteration: int) -> bool:
-        if iteration > 5 * MAX_ITERATIONS:
-            raise InputError(
-                f"a job would run over {5 * MAX_ITERATIONS:,} iterations before the other jobs, or the schedule, "
-                "have ended: use jobs of more similar length, fewer iterations or an earlier schedule"
-            )
+        if iteration > _MOST_ITERATIONS:
+            raise InputError(_TOO_MANY_ITERATIONS)
         self._untimed.discard(job)
         return self._answers.setdefault((job, iteration), bool(self._untimed) or not self._long_enough())
+
+
+def _timed_s(forecast: Forecast) -> float:
+    return forecast.timeline.marks_s[-1] - forecast.timeline.marks_s[0]
 
 
 def _loads(job: Job, rule: str, route: Route) -> list[Bucket]:

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import testbed
 from testbed.model import progress
 from testbed.model.predict import Model
-from tests.support import COMMAND, layer_lists, scenario_of
+from tests.support import COMMAND, layer_lists, policy_of, scenario_of
 
 
 def clock_of(monkeypatch, step_s):
@@ -76,3 +76,23 @@ def test_the_lower_bounds_are_close_and_need_no_simulation(monkeypatch):
     monkeypatch.delattr(Model, "_simulate")
     least = Model(model.scenario).least(rival)
     assert least == (pytest.approx(predicted_s, rel=0.03), 1000 + model.scenario.run.warmup)
+
+
+def test_a_schedule_that_is_too_long_is_refused_after_a_few_iterations(tmp_path, monkeypatch):
+    (path := tmp_path / "late.toml").write_text(
+        'kind = "star"\nrate = "10gbit"\n[[schedule]]\nat = "9000s"\nrate = "1gbit"'
+    )
+    details = []
+    monkeypatch.setattr(progress, "tick", lambda detail="": details.append(detail))
+    with pytest.raises(testbed.InputError, match="over 5,000 iterations"):
+        testbed.predict(topology=path, iterations=3)
+    assert any(detail.startswith("iteration") for detail in details)
+    assert "iteration 10" not in details
+
+
+def test_a_plan_is_refused_before_any_policy_is_simulated(monkeypatch):
+    scenario = testbed.load_scenario(policies=["serial"])
+    policies = (*scenario.policies, policy_of("priority", partition="1kB"))
+    monkeypatch.delattr(Model, "_simulate")
+    with pytest.raises(testbed.InputError, match="choose a larger one"):
+        testbed.predict(scenario.model_copy(update={"policies": policies}))
