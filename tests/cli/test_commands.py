@@ -59,7 +59,7 @@ def test_bad_input_is_exit_2_without_a_traceback_or_a_file(tmp_path, command, ar
 
 
 def test_a_run_beyond_the_limits_is_refused_before_anything_is_built(tmp_path):
-    done = run("compare", "--slow", 5000, cwd=tmp_path)
+    done = run("compare", "--slow", 5000, "--clock", "real", cwd=tmp_path)
     assert done.returncode == 2
     assert "would take" in done.stderr
     assert "Building" not in done.stderr

@@ -16,8 +16,6 @@ from testbed.queues.sniffer import MAX_FLOWS, Sniffer
 from testbed.queues.tree import Flow
 from tests.queues.wire import Wire, sandboxed, wait_until
 
-pytestmark = pytest.mark.guest
-
 MIXER = flow_filter._MIXERS[0]
 
 

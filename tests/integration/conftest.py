@@ -1,11 +1,10 @@
 import pytest
 
-from testbed.runner import session
+from testbed.backends.virtual.pool import POOL
 
 
-@pytest.fixture(autouse=True)
-def _no_retries(request, monkeypatch):
-    """Only the tests of trust need them. On a noisy machine they would make the others several times as long."""
-    if request.path.name != "test_trust.py":
-        monkeypatch.setattr(session, "MAX_RETRIES_FOR_LOAD", 0)
-        monkeypatch.setattr(session, "MAX_RETRIES_FOR_STEAL", 0)
+@pytest.fixture(scope="session", autouse=True)
+def _guests_stay_alive():
+    """A guest takes several times as long to boot as a small run takes."""
+    with POOL:
+        yield

@@ -1,51 +1,31 @@
-"""Captures of real gloo traffic. These assert on bytes and counts."""
+"""Captures of real gloo traffic."""
 
 import shutil
-import socket
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from pyroute2 import IPRoute
 from scapy.layers.inet import TCP
 from scapy.utils import PcapReader
 
 import testbed
-from testbed import linux
-from testbed.backends.sandbox import Sandbox
-from testbed.backends.trial import Trial
-from testbed.capture import recorder
+from testbed.backends.virtual.backend import VirtualBackend
 from testbed.capture.analysis import Reading, analyze_file
 from testbed.capture.layer import Gloo
-from testbed.capture.stored import analyze_any_file, analyze_result, captured_traffic
+from testbed.capture.stored import analyze_any_file, captured_traffic
 from testbed.report.sections.occupancy import occupancy
-from tests.capture.support import frame, totals, tshark_totals
-from tests.integration.test_sandbox import as_ordinary_user
-from tests.support import ROOT, run, write_workload
-from tests.wire_support import Namespace, sandboxed
+from tests.capture.support import totals, tshark_totals
+from tests.integration.support import VIRTUAL, assert_as_predicted, measure
+from tests.support import write_workload
 
-SIZES, THIN, SLOW, ITERATIONS = (2_400_000, 600_000), 2, 2, 4
+SIZES, THIN, ITERATIONS = (2_400_000, 600_000), 2, 4
+OPTIONS = {"rate": "1gbit", "thin": THIN, "iterations": ITERATIONS, "policies": ["net-fair"], "capture": True}
 
 
 @pytest.fixture(scope="module")
 def result(tmp_path_factory):
-    """The run without capture is made to look ten times as slow as it was."""
-    folder, real_run = tmp_path_factory.mktemp("capture"), Sandbox.run
-
-    def run_stretched(lab: Sandbox, trial: Trial, *hearers):
-        report = real_run(lab, trial, *hearers)
-        for rank in () if trial.capture or trial.unshaped else report.jobs[0]:
-            rank.timeline.marks_s[:] = [10 * mark_s for mark_s in rank.timeline.marks_s]
-        return report
-
-    options = {"workers": 3, "rate": "1gbit", "slow": SLOW, "thin": THIN, "iterations": ITERATIONS, "repeats": 1}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Sandbox, "run", run_stretched)
-        workload = write_workload(folder, SIZES)
-        return testbed.compare(
-            workload=workload, policies=["net-fair"], capture=True, out=folder / "out", **options
-        )
+    folder = tmp_path_factory.mktemp("capture")
+    return measure(workload=write_workload(folder, SIZES), workers=3, out=folder / "out", **OPTIONS)
 
 
 @pytest.fixture(scope="module")
@@ -53,9 +33,30 @@ def capture(result):
     return result.policies[0].runs[0].capture
 
 
-def test_a_run_is_untrusted_if_its_time_differs_from_that_without_capture(result, capture):
-    assert capture.time_change < -0.5
-    assert any("with capture differed by" in doubt for doubt in result.policies[0].doubts)
+def test_capturing_does_not_change_the_time(result, capture):
+    assert abs(capture.time_change) < 0.002
+    assert_as_predicted(result)
+    assert analyze_any_file(Path(result.folder, capture.file), Reading()).trusted
+
+
+def test_a_run_and_its_file_are_untrusted_if_its_time_differs_from_that_without_capture(tmp_path, monkeypatch):
+    honest_run = VirtualBackend.run
+
+    def run_stretched(backend, trial, *hearers):
+        """The run without capture is made to look ten times as slow as it was."""
+        report = honest_run(backend, trial, *hearers)
+        for rank in () if trial.capture or trial.unshaped else report.jobs[0]:
+            rank.timeline.marks_s[:] = [10 * mark_s for mark_s in rank.timeline.marks_s]
+        return report
+
+    monkeypatch.setattr(VirtualBackend, "run", run_stretched)
+    options = VIRTUAL | OPTIONS | {"slow": 10, "workers": 2}
+    result = testbed.compare(workload=write_workload(tmp_path, SIZES), out=tmp_path / "out", **options)
+    (policy,) = result.policies
+    assert policy.runs[0].capture.time_change == pytest.approx(-0.9, abs=0.001)
+    assert any("with capture differed by" in doubt for doubt in policy.doubts)
+    seen = analyze_any_file(Path(result.folder, policy.runs[0].capture.file), Reading())
+    assert (seen.trusted, seen.complete) == (False, True)
 
 
 def test_the_matrix_is_the_rings(result):
@@ -77,11 +78,6 @@ def test_the_file_agrees_with_tshark_and_with_the_queues_counters(result, captur
     seen = analyze_any_file(Path(seen.file), Reading())
     rows = {(row.kind, row.count, row.members, row.size_bytes) for row in seen.gloo.collectives}
     assert rows == {("all-reduce", 1 + ITERATIONS, 3, size / THIN) for size in SIZES}
-
-
-def test_a_file_has_the_trust_of_its_run(result, capture):
-    seen = analyze_any_file(Path(result.folder, capture.file), Reading())
-    assert (seen.trusted, seen.complete) == (False, True)
 
 
 def test_the_scapy_layer_reads_real_headers(result, capture):
@@ -107,45 +103,3 @@ def test_a_result_whose_capture_was_cut_or_removed(result, capture, tmp_path):
     assert "No picture of net-fair" in next(occupancy(testbed.load_result(folder))).text
     with pytest.raises(testbed.InputError, match="Did you mean 'net-fair'"):
         captured_traffic(folder, "netfair")
-
-
-def record(count, limit_bytes):
-    """Frames between the two ends of a veth pair, in a namespace of its own."""
-    host, pieces = Namespace(), []
-    with linux.in_network(host.path), IPRoute() as netlink, socket.socket(socket.AF_PACKET, socket.SOCK_RAW) as raw:
-        netlink.link("add", kind="veth", ifname="near", peer="far")
-        for name in ("near", "far"):
-            netlink.link("set", index=socket.if_nametoindex(name), state="up")
-        raw.bind(("near", 0))
-        with recorder.Recorder([host.path], limit_bytes) as recording:
-            for number in range(count):
-                raw.send(frame(1, 2, 1000 * number, bytes(1000))[0])
-            return recording.finish(0, pieces.append), b"".join(pieces)
-
-
-@sandboxed
-def test_the_size_is_bounded_and_every_packet_that_is_missing_is_counted(monkeypatch):
-    capture, data = record(500, 20_000)
-    assert (capture.packets, capture.left_out, capture.dropped, len(data)) == (112, 388, 0, 24 + 112 * (16 + 162))
-    assert "reached its limit" in capture.gaps[0]
-    monkeypatch.setattr(recorder, "_DRAIN_S", 60)
-    capture, _ = record(25_000, 10**8)
-    assert (capture.packets + capture.dropped, capture.left_out) == (25_000, 0)
-    assert "dropped" in capture.gaps[0]
-
-
-@pytest.mark.slow
-def test_exec_without_root_and_every_kind_of_collective(tmp_path):
-    script = ROOT / "tests" / "capture" / "every_collective.py"
-    flags = ("--workers", 3, "--rate", "200mbit", "--out", tmp_path / "out", "--capture")
-    done = run("exec", *flags, "--", sys.executable, script, preexec_fn=as_ordinary_user())
-    assert done.returncode == 0, done.stderr
-    assert testbed.load_result(tmp_path / "out").capture.time_change is not None
-    (seen,) = analyze_result(tmp_path / "out")
-    assert seen.complete
-    sizes = {"all-reduce": 1_200_004, "all-gather": 240_000, "broadcast": 200_000, "all-to-all": 2400, "barrier": 0}
-    assert {row.kind for row in seen.gloo.collectives} == {*sizes, "send"}
-    # Where data flows both ways, a header may lie too deep in its packet. Then there is no size.
-    for row in seen.gloo.collectives:
-        assert row.size_bytes in ({**sizes, "send": 28_000}[row.kind], None), row
-    assert any(row.size_bytes for row in seen.gloo.collectives)

@@ -1,4 +1,4 @@
-"""The seven default policies over emulated links. These assert on bytes, order and shares."""
+"""The seven default policies over emulated links."""
 
 import itertools
 import json
@@ -6,6 +6,7 @@ import json
 import pytest
 
 import testbed
+from tests.integration.support import measure, times_ms, trusted
 from tests.support import named, run, write_workload
 
 ITERATIONS = 3
@@ -16,7 +17,7 @@ WIRE_BYTES = 1.5 * 36e6 / THIN * 1514 / 1448 * (1 + ITERATIONS)
 @pytest.fixture(scope="module")
 def compared(tmp_path_factory):
     out = tmp_path_factory.mktemp("compare") / "it's $(a) result"
-    arguments = ("--slow", 1, "--thin", THIN, "--repeats", 1, "--iterations", ITERATIONS, "--seed", 5)
+    arguments = ("--clock", "virtual", "--thin", THIN, "--repeats", 1, "--iterations", ITERATIONS, "--seed", 5)
     done = run("compare", "equal-layers", *arguments, "--out", out, "--json")
     assert done.returncode == 0, done.stderr
     return done, out
@@ -24,15 +25,13 @@ def compared(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def result(compared):
-    return testbed.load_result(compared[1])
+    return trusted(testbed.load_result(compared[1]))
 
 
 def test_standard_output_is_the_stored_document_and_progress_is_apart(compared):
     done, out = compared
     assert json.loads(done.stdout) == json.loads((out / "result.json").read_text())
-    assert (
-        done.stderr.index("--slow 1 --thin 2") < done.stderr.index("Expected duration") < done.stderr.index("[1/7]")
-    )
+    assert done.stderr.index("--thin 2") < done.stderr.index("Expected duration") < done.stderr.index("[1/7]")
 
 
 def test_the_result_describes_itself(result):
@@ -54,15 +53,14 @@ def test_every_port_of_hosts_and_switch_carried_the_rings_bytes(result):
         queues = policy.runs[0].queues
         assert len(queues) == 8
         for tree in queues.values():
-            assert tree.rate_bps == 1e9 / THIN
-            assert WIRE_BYTES <= tree.sent_bytes <= 1.05 * WIRE_BYTES
+            assert tree.rate_bps == pytest.approx(1e9 / THIN / result.scaling.slow)
+            assert WIRE_BYTES <= tree.sent_bytes <= 1.01 * WIRE_BYTES
             assert tree.drops == 0
 
 
 def test_every_rank_checked_its_sums(result):
     for policy in result.policies:
         assert policy.runs[0].evidence.updates_checked == 4 * 8 * (1 + ITERATIONS)
-        assert not [doubt for doubt in policy.doubts if "sum" in doubt]
 
 
 def test_queues_gave_each_lane_a_class(result):
@@ -75,12 +73,22 @@ def test_queues_gave_each_lane_a_class(result):
 
 
 def test_on_equal_layers_only_priority_gains(result):
-    times = {name: policy.iteration_ms.median for name, policy in named(result).items()}
+    times = times_ms(result)
     gain = times["overlap"] - times["app-priority"]
     assert times["serial"] > times["overlap"] > times["app-priority"]
-    assert (times["overlap"] - times["net-newest"]) / gain > 0.5
-    assert (times["overlap"] - times["net-fair"]) / gain < 0.5
-    assert min(times.values()) > 0.98 * result.closed_forms.optimal_ms
+    assert (times["overlap"] - times["net-newest"]) / gain > 0.95
+    assert (times["overlap"] - times["net-fair"]) / gain < 0.1
+    assert min(times.values()) > 0.998 * result.closed_forms.optimal_ms
+
+
+def test_the_times_are_those_of_the_closed_forms(result):
+    times, forms = times_ms(result), result.closed_forms
+    ideal = {"serial": forms.serial_ms, "overlap": forms.barrier_ms, "app-priority": forms.optimal_ms}
+    assert {name: times[name] for name in ideal} == pytest.approx(ideal, rel=0.01)
+    assert {name: each.outcome for name, each in result.verdict.policies.items() if each.outcome} == {
+        "net-fair": "refuted",
+        "net-newest": "supported",
+    }
 
 
 def test_timelines_are_trace_events_that_never_overlap_on_a_track(compared, result):
@@ -97,8 +105,8 @@ def test_no_layer_order_leaks_through_the_making_of_lanes(tmp_path):
     # Each layer has its own size, by which its flow is recognised. The sizes are in no order either.
     sizes = [800_000, 100_000, 3_200_000, 200_000, 1_600_000, 400_000]
     workload = write_workload(tmp_path, sizes, forward_ms=5, backward_ms=50)
-    options = {"rate": "500mbit", "slow": 1, "thin": 1, "iterations": 2, "repeats": 3, "seed": 1, "workers": 3}
-    result = testbed.compare(workload=workload, policies=["net-newest"], out=tmp_path / "out", **options)
+    options = {"rate": "500mbit", "iterations": 2, "repeats": 3, "workers": 3}
+    result = measure(workload=workload, policies=["net-newest"], out=tmp_path / "out", **options)
     runs = result.policies[0].runs
     orders = {repeat.lane_order for repeat in runs}
     assert len(orders) == 3

@@ -6,17 +6,18 @@ from collections import Counter
 import pytest
 
 import testbed
+from tests.integration.support import VIRTUAL, assert_as_predicted, trusted
 
 SMALL = {"workload": "gpt-25m", "hidden": 256, "batch": 1, "micro_batches": 2, "device_speed": "1tflops"}
-QUICK = {"slow": 1, "thin": 1, "repeats": 1, "iterations": 1, "seed": 1}
+QUICK = {**VIRTUAL, "iterations": 1}
 
 
 def measure(out, **options):
-    result = testbed.compare(out=out, **{**SMALL, **QUICK, "rate": "1gbit", **options})
+    result = trusted(testbed.compare(out=out, **{**SMALL, **QUICK, "rate": "1gbit", **options}))
     for policy in result.policies:
         (run,) = policy.runs
-        assert [doubt for doubt in run.doubts if "sum" in doubt or "counted only" in doubt] == []
         assert run.evidence.bytes_low == pytest.approx(1, abs=0.05)
+    assert_as_predicted(result)
     return result
 
 
@@ -53,6 +54,7 @@ def test_bench_gives_the_formulas_their_bandwidths(tmp_path):
     options = {**SMALL, "parallel": "tp2-pp2", "rate": "100mbit"}
     bench = testbed.bench(out=tmp_path, **options, **QUICK)
     assert [(row.traffic, row.bytes) for row in bench.rows] == [("tp", 2**17), ("pp", 2**17)]
+    assert [row.doubts for row in bench.rows] == [(), ()]
     assert "Each row is one kind of traffic" in testbed.write_report(tmp_path).read_text()
 
     def predict_with(trusted, **changes):

@@ -1,17 +1,13 @@
-"""The rivals and the lossy policies over emulated links. Only bytes, sums and choices are asserted, never times."""
+"""The rivals and the lossy policies over emulated links."""
 
 import pytest
 
 import testbed
+from tests.integration.support import assert_as_predicted, measure
 from tests.report.support import Report
 from tests.support import named, write_scenario, write_workload
 
-FAULTS = ("counted only", "parameters", "no update", "wrong sum")
-QUICK = {"repeats": 1, "iterations": 1, "slow": 1, "thin": 1, "seed": 1}
-
-
-def faults(result):
-    return [doubt for policy in result.policies for doubt in policy.doubts if any(word in doubt for word in FAULTS)]
+QUICK = {"iterations": 1}
 
 
 def sent(policy, interface):
@@ -22,16 +18,14 @@ def sent(policy, interface):
     )
 
 
-@pytest.mark.slow
 def test_rivals_plan_from_measured_costs_and_deft_uses_the_second_link(tmp_path):
     workload = write_workload(tmp_path, [80_000] * 10, 3, 6)
     policies = ["asc-wfbp", "fusion-optimal", "us-byte", "deft", "deft-two-links"]
     network = {"topology": "dual-rail", "rate": "80mbit", "delay": "1ms", "workers": 3}
-    result = testbed.compare(workload=workload, policies=policies, out=tmp_path / "out", **network, **QUICK)
-    assert faults(result) == []
+    result = measure(workload=workload, policies=policies, out=tmp_path / "out", **network, **QUICK)
     first, second = result.probed["job"]
     assert (first.rail, second.rail) == (0, 1)
-    assert first.alone_s[0] > 4 * 0.002  # four round trips, which no noise can shorten
+    assert first.alone_s[0] > 4 * 0.002  # four round trips
     assert second.alone_s[-1] > first.bytes[-1] * 8 / 20e6
     found = named(result)
     assert found["asc-wfbp"].runs[0].jobs[0].plan["startup_ms"] == pytest.approx(1000 * first.startup_s)
@@ -41,11 +35,10 @@ def test_rivals_plan_from_measured_costs_and_deft_uses_the_second_link(tmp_path)
     assert testbed.load_result(tmp_path / "out") == result
 
 
-@pytest.mark.slow
 def test_each_exchange_sends_its_own_count_of_bytes(tmp_path):
     policies = ["topk-allgather", "topk-allgather-direct", "topk-var", "topk-star-tree", "topk-net-fair"]
     workload = write_workload(tmp_path, [2_000_000, 4_000_000], 5, 10)
-    result = testbed.compare(
+    result = measure(
         workload=workload,
         policies=policies,
         topk_ratio=0.1,
@@ -54,9 +47,9 @@ def test_each_exchange_sends_its_own_count_of_bytes(tmp_path):
         out=tmp_path / "out",
         **QUICK,
     )
-    assert faults(result) == []
     for policy in result.policies:
         assert sent(policy, "eth0") * 1448 / 1514 == pytest.approx(2 * policy.plan["payload_bytes"], rel=0.03)
+    assert_as_predicted(result)
 
 
 @pytest.mark.slow
@@ -71,8 +64,7 @@ def test_it_switches_when_the_links_change(tmp_path):
         delay = "1ms"
         schedule = [{ at = "1s", rate = "50mbit", delay = "30ms" }, { at = "5s", rate = "50mbit" }]
     """
-    result = testbed.compare(write_scenario(tmp_path, text, [400_000], 5, 100), out=tmp_path / "out", **QUICK)
-    assert faults(result) == []
+    result = measure(write_scenario(tmp_path, text, [400_000], 5, 100), out=tmp_path / "out", **QUICK)
     choices = result.policies[0].runs[0].jobs[0].choices
     assert [choice.exchange for choice in choices].count("ring") > 4  # more than a try
     assert choices[-1].exchange == "direct"
@@ -87,8 +79,7 @@ def test_lossy_policies_really_train_and_their_replicas_stay_equal(tmp_path):
     )
     policies = ["overlap", "deft", "topk-var-tree", "topk-lanes", adaptive]
     options = {**QUICK, "iterations": 22, "workers": 3, "rate": "1gbit", "topk_ratio": 0.1, "target_loss": 2.2}
-    result = testbed.compare(train="mlp", policies=policies, out=tmp_path / "out", **options)
-    assert faults(result) == []
+    result = measure(train="mlp", policies=policies, out=tmp_path / "out", **options)
     assert result.scenario.jobs[0].training.statistics.mean > 0
     for policy in result.policies:
         assert policy.convergence.last_accuracies[0] > 0.3

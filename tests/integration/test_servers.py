@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 
 import testbed
+from tests.integration.support import VIRTUAL, assert_as_predicted, trusted
 from tests.support import layers_of, named, scenario_of
 
 LAYERS = layers_of([400_000, 1_000_000, 1, 600_000], forward_ms=10, backward_ms=20)
-QUICK = {"rate": "200mbit", "slow": 1, "thin": 1, "repeats": 1, "iterations": 2}
+QUICK = {"rate": "200mbit", "iterations": 2, **VIRTUAL}
 
 
 def events(result, policy, rank):
@@ -20,10 +21,10 @@ def events(result, policy, rank):
 def test_every_scheduler_sums_correctly_through_sharded_servers(tmp_path):
     policies = ["serial", "overlap", "net-newest", "net-marked", "app-priority"]
     result = testbed.compare(scenario_of(LAYERS, workers=3, servers=2, policies=policies, **QUICK), out=tmp_path)
+    assert_as_predicted(trusted(result))
     for policy in result.policies:
         (run,) = policy.runs
         assert run.evidence.updates_checked >= 3 * 3 * 4
-        assert [doubt for doubt in run.doubts if "sum" in doubt or "counted only" in doubt] == []
         payload = [run.queues[f"h{host}/eth0"].sent_bytes * 1448 / 1514 / 3 for host in range(5)]
         assert payload == pytest.approx([2e6] * 3 + [3e6] * 2, rel=0.08)
 
@@ -36,10 +37,10 @@ def test_every_scheduler_sums_correctly_through_sharded_servers(tmp_path):
     assert "3 workers and 2 servers" in (tmp_path / "report.html").read_text()
 
 
-@pytest.mark.slow
 def test_ranks_compute_for_their_seeded_times_under_every_policy(tmp_path):
     options = {"workers": 2, "compute_jitter": "20%", "straggler": 2, "policies": ["overlap", "app-priority"]}
     result = testbed.compare(scenario := scenario_of(LAYERS, **options, **QUICK), out=tmp_path)
+    assert_as_predicted(trusted(result))
     for policy in options["policies"]:
         for rank in (0, 1):
             steps = [event for event in events(result, policy, rank) if event["name"].startswith("backward")]

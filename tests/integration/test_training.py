@@ -1,62 +1,42 @@
-"""Real training over emulated links."""
-
-import json
-import os
+"""Real training, paced to a profile that is made outside the guest."""
 
 import pytest
 
 import testbed
-from tests.support import ROOT, named, run
+from tests.integration.support import VIRTUAL, assert_as_predicted, trusted
+from tests.support import ROOT
 
 OWN = ROOT / "tests" / "training" / "own_models.py"
-POLICIES = ["ddp", "serial", "overlap", "net-newest", "net-marked", "app-priority"]
 
 
-def faults(result):
-    doubts = [doubt for policy in result.policies for doubt in policy.doubts]
-    return [doubt for doubt in doubts if any(word in doubt for word in ("counted only", "parameters", "no update"))]
+@pytest.fixture(scope="module")
+def scenario():
+    """A guest has one core, so any two ranks are more than that."""
+    policies = ["ddp", "overlap", "net-newest", "app-priority"]
+    options = {"policies": policies, "workers": 3, "iterations": 6, "rate": "200mbit", "batch": 64}
+    return testbed.load_scenario(train="mlp", **VIRTUAL, **options)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_every_policy_trains_a_users_model_as_ddp_does(tmp_path, device):
-    options = {"policies": POLICIES, "repeats": 1, "iterations": 18, "rate": "100mbit", "slow": 1}
-    result = testbed.compare(train=f"{OWN}:backwards", device=device, out=tmp_path, **options)
-    assert faults(result) == []
+def test_more_ranks_than_cores_train_as_ddp_does_in_the_profiled_time(tmp_path, scenario):
+    result = trusted(testbed.compare(scenario, out=tmp_path))
     for policy in result.policies:
-        numerics, (run,) = policy.numerics, policy.runs
-        assert (numerics.reference, numerics.steps, numerics.loss_difference) == ("ddp", 20, 0)
-        assert numerics.same_parameters
-        assert numerics.last_loss < numerics.first_loss / 2
-        assert sorted(run.jobs[0].losses_at_s) == list(run.jobs[0].losses_at_s)
-        assert len(run.jobs[0].losses_at_s) == len(run.jobs[0].losses) == 21
-        assert run.queues["h1/eth0"].sent_bytes > 20 * result.workload.bytes
-    assert len(named(result)["net-newest"].runs[0].queues["h1/eth0"].leaves) >= 4
-    assert testbed.load_result(tmp_path) == result
+        assert (policy.numerics.reference, policy.numerics.steps) == ("ddp", 8)
+        assert policy.numerics.loss_difference < 1e-5
+        assert policy.numerics.last_loss < policy.numerics.first_loss
+        assert min(policy.runs[0].jobs[0].iterations_ms) > result.workload.forward_ms + result.workload.backward_ms
+    assert_as_predicted(result)
 
 
-def on_one_core():
-    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-
-
-@pytest.mark.slow
-def test_ranks_that_share_a_core_are_paced_or_untrusted_and_their_losses_count(tmp_path):
-    common = ("compare", "--train", "mlp", "--batch", 64, "--workers", 3, "--repeats", 1, "--iterations", 2)
-    common += ("--policy", "net-fair", "--rate", "200mbit", "--seed", 1)
-    done = run(*common, "--slow", 1, "--policy", "ddp", "--out", tmp_path / "unpaced", preexec_fn=on_one_core)
-    assert "3 ranks computed on each core" in " ".join(done.stdout.split()), done.stderr
-    assert "against ddp" in done.stdout
-    unpaced = testbed.load_result(tmp_path / "unpaced")
-    assert not any(policy.trusted for policy in unpaced.policies)
-    assert unpaced.policies[0].numerics.loss_difference < 1e-5
-
-    paced = json.loads(run(*common, "--json", "--out", tmp_path / "paced", preexec_fn=on_one_core).stdout)
-    assert paced["scaling"]["slow"] >= 6
-    (job,) = paced["policies"][0]["runs"][0]["jobs"]
-    assert job["losses"] == list(unpaced.policies[0].runs[0].jobs[0].losses)
-    assert min(job["iterations_ms"]) > 0.9 * (paced["workload"]["forward_ms"] + paced["workload"]["backward_ms"])
+def test_training_that_runs_freely_is_refused(tmp_path, scenario):
+    free = scenario.model_copy(update={"run": scenario.run.model_copy(update={"slow": 1})})
+    with pytest.raises(testbed.InputError, match="with --slow 1 training runs freely"):
+        testbed.compare(free, out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.slow
 def test_an_error_in_a_users_code_names_the_rank_and_the_line(tmp_path):
     with pytest.raises(testbed.RunError, match=r"rank 1 \(host h1\) failed: .*own_models.py, line \d+: TypeError"):
-        testbed.compare(train=f"{OWN}:dying_on_rank_one", policies=["lanes"], rate="100mbit", slow=1, out=tmp_path)
+        testbed.compare(
+            train=f"{OWN}:dying_on_rank_one", policies=["lanes"], rate="100mbit", out=tmp_path, **VIRTUAL
+        )

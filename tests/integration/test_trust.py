@@ -1,14 +1,13 @@
+"""Runs that must be doubted, and the evidence that raises each doubt."""
+
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 
 import testbed
-from testbed.backends.lock import machine_lock
-from testbed.backends.sandbox import Sandbox
 from testbed.backends.trial import TrialReport
+from testbed.backends.virtual.backend import VirtualBackend
+from testbed.kernel import cache
 from testbed.results.format import Calibration
 from testbed.runner import trust
 from testbed.runner.strain import Load
@@ -20,10 +19,10 @@ MACHINE = Calibration(collective_s=0.001, capacity_bytes_per_s=3e9)
 
 
 def test_an_unscaled_run_is_untrusted_gives_no_verdict_and_fails_strict(tmp_path):
-    workload = write_workload(tmp_path, [20_000_000] * 4, forward_ms=0.2, backward_ms=0.4)
+    workload = write_workload(tmp_path, [2_000_000] * 4, forward_ms=0.02, backward_ms=0.04)
     policies = ["--policy", "overlap", "--policy", "net-fair", "--policy", "app-priority"]
     options = ["--rate", "400gbit", "--slow", 1, "--thin", 1, "--repeats", 1, "--strict", "--out", tmp_path / "out"]
-    done = run("compare", "--workload", workload, *policies, *options)
+    done = run("compare", "--workload", workload, "--clock", "virtual", *policies, *options)
     assert done.returncode == 3
     assert "Untrusted" in done.stdout
     assert "No verdict" in done.stdout
@@ -33,54 +32,29 @@ def test_an_unscaled_run_is_untrusted_gives_no_verdict_and_fails_strict(tmp_path
     assert result.verdict.policies["net-fair"].outcome == "inconclusive"
 
 
-@pytest.mark.slow
-def test_a_starved_run_is_retried_with_more_scaling_and_then_marked(tmp_path):
-    scenario = scenario_of(LAYERS, rate="1gbit", slow=1, repeats=1, iterations=2, policies=["overlap"])
-    spin = "import time\nend = time.monotonic() + 200\nwhile time.monotonic() < end: pass"
-    hogs = []
-
-    def starve(line):
-        if line.startswith("Scaling") and not hogs:
-            hogs.extend(subprocess.Popen([sys.executable, "-c", spin]) for _ in range(2 * os.cpu_count()))
-
-    try:
-        result = testbed.compare(scenario, out=tmp_path, progress=starve)
-    finally:
-        for hog in hogs:
-            hog.kill()
-            hog.wait()
-    assert any("saturated" in doubt for doubt in result.policies[0].doubts)
-    assert result.scaling.thin == 4 * result.discarded[0].scaling.thin
-    assert result.scaling.slow == 1
-
-
 @pytest.fixture(scope="module")
-def real():
-    """One real trial, whose report the tests below spoil in one way each."""
+def made():
+    """One trial, whose report the tests below spoil in one way each."""
     scenario = scenario_of(LAYERS, rate="500mbit", policies=["net-fair"])
     trial = trial_of(scenario, scenario.policies[0], scaling=Scaling(), stall_s=60)
-    with machine_lock(print), Sandbox() as lab:
-        lab.build(scenario)
-        return scenario, trial, lab.run(trial).model_dump_json()
+    return scenario, trial, VirtualBackend(cache.find(), scenario, 0, 1).run(trial).model_dump_json()
 
 
-def doubts(real, path=None, value=None, calibration=MACHINE):
-    scenario, trial, report = real
+def doubts(made, path=None, value=None, calibration=MACHINE, clock="real"):
+    scenario, trial, report = made
     data = node = json.loads(report)
     data["cpu"].update(busy=[0.3] * 10, steal=0)
-    for rank in data["jobs"][0]:
-        rank["late_s"] = dict.fromkeys(rank["late_s"], 0.0)
     if path:
         for key in path[:-1]:
             node = node[key]
         node[path[-1]] = value(node[path[-1]]) if callable(value) else value
     load = Load(scenario, [trial.jobs[0].plan])
-    found = trust.check(scenario, trial, TrialReport.model_validate(data), load, calibration)[1]
+    found = trust.check(scenario, trial, TrialReport.model_validate(data), load, calibration, clock)[1]
     return " | ".join(doubt.text for doubt in found)
 
 
-def test_a_sound_run_has_no_doubts(real):
-    assert doubts(real) == ""
+def test_a_sound_run_has_no_doubts(made):
+    assert doubts(made) == ""
 
 
 PORT = ("ports", "s0/eth1")
@@ -89,8 +63,6 @@ PORT = ("ports", "s0/eth1")
 @pytest.mark.parametrize(
     ("path", "value", "words"),
     [
-        (("cpu", "busy"), [0.3] * 7 + [0.99] * 3, "saturated"),
-        (("cpu", "steal"), 0.1, "stole"),
         (("jobs", 0, 2, "late_s"), {0: 0, 1: 0.1, 2: 0.1}, "timers were late"),
         ((*PORT, "final", "sent_bytes"), lambda sent: sent // 2, "counted only"),
         ((*PORT, "final", "sent_bytes"), lambda sent: sent * 6 // 5, "of the expected bytes"),
@@ -109,12 +81,22 @@ PORT = ("ports", "s0/eth1")
         (("jobs", 0, 3, "wrong_sums"), ["bucket 2"], "rank 3 had a wrong sum"),
     ],
 )
-def test_each_kind_of_evidence_raises_its_doubt(real, path, value, words):
-    assert words in doubts(real, path, value)
+def test_each_kind_of_evidence_raises_its_doubt(made, path, value, words):
+    assert words in doubts(made, path, value)
+    assert words in doubts(made, path, value, clock="virtual")
 
 
-def test_a_slow_machine_raises_doubts_whatever_the_times_were(real):
-    found = doubts(real, calibration=Calibration(collective_s=0.1, capacity_bytes_per_s=1e8))
+@pytest.mark.parametrize(
+    ("path", "value", "words"),
+    [(("cpu", "busy"), [0.3] * 7 + [0.99] * 3, "saturated"), (("cpu", "steal"), 0.1, "stole")],
+)
+def test_load_and_steal_matter_on_the_real_clock_alone(made, path, value, words):
+    assert words in doubts(made, path, value)
+    assert doubts(made, path, value, clock="virtual") == ""
+
+
+def test_a_slow_machine_raises_doubts_whatever_the_times_were(made):
+    found = doubts(made, calibration=Calibration(collective_s=0.1, capacity_bytes_per_s=1e8))
     assert "cost per collective" in found
     assert "handling the collectives" in found
     assert "what this CPU can carry" in found

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import testbed
+from tests.integration.support import trusted
 from tests.support import ROOT
 
 
@@ -20,7 +21,8 @@ def test_it_runs_from_top_to_bottom(tmp_path):
         ["bash", "-e", "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True, check=False
     )
     assert done.returncode == 0, done.stderr
-    assert testbed.load_result(tmp_path / "first").verdict.policies["net-newest"].predicted_share > 0.5
+    verdict = trusted(testbed.load_result(tmp_path / "first")).verdict.policies["net-newest"]
+    assert (verdict.outcome, verdict.predicted_share > 0.5) == ("supported", True)
     assert list((tmp_path / "figures").glob("*.pdf"))
     assert len(testbed.load_result(tmp_path / "ratios").points) == 5
     assert "eriod" in done.stdout

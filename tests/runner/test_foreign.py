@@ -32,6 +32,7 @@ MACHINE = Calibration(collective_s=0.001, capacity_bytes_per_s=1e9)
         ("python train.py", "put -- before the command"),
         ("--cli --json", "--json is for a command"),
         ("--slow 2 -- true", "cannot scale"),
+        ("--clock virtual -- true", "exec needs the real clock"),
         ("--timeout 5 -- true", "--timeout: "),
         ("--timeout 0s -- true", "above zero"),
         ("--policy overlap --policy serial -- true", "one policy"),

@@ -32,6 +32,7 @@ def test_the_scenario_takes_the_hosts_own_facts_and_drops_the_queues_that_it_can
         (None, {"rate": None}, "give --rate"),
         (None, {"policies": ["net-fair"]}, "give --shape"),
         (None, {"policies": ["job-fair"]}, "several jobs"),
+        (None, {"clock": "virtual"}, "a virtual clock"),
         (None, {"thin": 10}, "--slow or --thin"),
         (None, {"workers": 4}, "started 3 processes"),
         (None, {"congestion_control": "reno"}, "the hosts use cubic"),

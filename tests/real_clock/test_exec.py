@@ -20,7 +20,7 @@ from testbed import linux
 from testbed.runner.foreign.order import Caller
 from testbed.runner.foreign.run import run_command
 from testbed.runner.foreign.setting import load_setting
-from tests.integration.test_sandbox import as_ordinary_user
+from tests.processes import as_ordinary_user
 from tests.support import COMMAND, run
 
 PAIR = ("exec", "--workers", "2", "--rate", "100mbit")

@@ -1,5 +1,5 @@
 from testbed.network.wire.open import has_netem, open_wire
-from tests.integration.test_wire import Contract
+from tests.wire_contract import Contract
 from tests.wire_support import Bench, sandboxed
 
 

@@ -1,24 +1,8 @@
 import json
-import os
 from pathlib import Path
 
-from testbed import linux
+from tests.processes import as_ordinary_user
 from tests.support import run, run_json, write_workload
-
-
-def as_ordinary_user(*, user_namespaces=True):
-    """For the child of a fork: a user namespace of its own, in which exec leaves it without privilege."""
-
-    def become():
-        user, group = os.geteuid(), os.getegid()
-        linux.unshare(linux.CLONE_NEWUSER)
-        Path("/proc/self/setgroups").write_text("deny")
-        Path("/proc/self/uid_map").write_text(f"1000 {user} 1")
-        Path("/proc/self/gid_map").write_text(f"1000 {group} 1")
-        if not user_namespaces:
-            Path("/proc/sys/user/max_user_namespaces").write_text("0")  # of this namespace alone
-
-    return become
 
 
 def settings():
@@ -37,7 +21,7 @@ def test_it_runs_without_root_or_networking_tools_and_changes_nothing(tmp_path):
     before = settings()
     result = run_json(
         *("compare", "--workload", workload, "--rate", "200mbit", "--policy", "net-newest", "--repeats", 1),
-        *("--slow", 1, "--thin", 1),
+        *("--slow", 1, "--thin", 1, "--clock", "real"),
         cwd=tmp_path,
         env={"PATH": str(programs), "GLOO_SOCKET_IFNAME": "nonesuch"},
         preexec_fn=as_ordinary_user(),
@@ -68,7 +52,9 @@ def test_without_user_namespaces_it_tries_sudo_and_then_names_the_remedy(tmp_pat
     sudo.write_text('#!/bin/sh\necho "sudo $1: a password is required" >&2\nexit 1\n')
     sudo.chmod(0o755)
     refused = as_ordinary_user(user_namespaces=False)
-    done = run("compare", cwd=tmp_path, env={"PATH": str(tmp_path)}, preexec_fn=refused, input="")
+    done = run(
+        "compare", "--clock", "real", cwd=tmp_path, env={"PATH": str(tmp_path)}, preexec_fn=refused, input=""
+    )
     assert done.returncode == 2
     assert "sudo -n: a password is required" in done.stderr
     assert "max_user_namespaces" in done.stderr

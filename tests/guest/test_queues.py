@@ -6,7 +6,6 @@ from contextlib import closing
 import pytest
 
 from testbed.errors import RunError
-from testbed.queues import QUEUES
 from testbed.queues.demotion import Demotion
 from testbed.queues.fair import Fair
 from testbed.queues.fifo import Fifo
@@ -16,11 +15,10 @@ from testbed.queues.jobs import Jobs
 from testbed.queues.least_sent import LeastSent
 from testbed.queues.marked import Marked
 from testbed.queues.newest import Newest
-from testbed.queues.support import PROBES
 from testbed.queues.tc import Tc
 from testbed.queues.tree import Shaper
 from testbed.spec.scaling import Scaling
-from tests.queues.wire import SHAPER, Wire, jain, sandboxed, shares, wait_until
+from tests.queues.wire import Wire, jain, sandboxed, shares, wait_until
 
 
 @sandboxed
@@ -159,19 +157,3 @@ def test_a_tree_that_was_removed_is_reported():
         tc.delete_root(0x1_0000)
         with pytest.raises(RunError, match="removed the HTB tree"):
             port.count()
-
-
-@sandboxed
-def test_a_probe_passes_exactly_when_its_queue_starts():
-    wire = Wire()
-    for queue in (queue for queue in QUEUES.values() if queue.needs):
-        try:
-            PROBES[queue.needs]()
-        except RunError:
-            with pytest.raises(RunError, match="the kernel refused"), wire.queue(queue()):
-                pass
-        else:
-            with wire.queue(queue()):
-                pass
-        with wire.queue(Fifo(), SHAPER):  # nothing was left in its way
-            pass

@@ -1,22 +1,19 @@
+"""What both ways of making delay, jitter and loss must do: the relay and netem."""
+
 import os
 import random
-import signal
 import socket
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from testbed.errors import RunError
-from testbed.network.wire.open import has_netem, open_wire
 from testbed.spec.wire import Impairment
 from tests.wire_support import Bench, cross, sandboxed, settled
 
 
 class Contract:
-    """What both methods must do. tests/kernel/test_netem.py runs it for netem."""
-
     method = None
 
     @sandboxed
@@ -133,90 +130,3 @@ class Contract:
         bench.hops = [("a0", "nonesuch")]
         with pytest.raises(RunError, match="no interface"), bench.open(self.method):
             pass
-
-
-class TestRelay(Contract):
-    method = "relay"
-
-    @sandboxed
-    def test_the_seed_decides_which_packets_are_lost(self):
-        bench = Bench()
-
-        def survivors(seed):
-            with bench.open("relay", seed) as wire:
-                wire.set(0, Impairment(loss=0.5))
-                sender, receiver = bench.datagrams()
-                for number in range(100):
-                    sender.send(bytes([number]))
-                return {receiver.recv(1) for _ in range(settled(wire, 100).forwarded)}
-
-        assert survivors(1) == survivors(1) != survivors(2)
-
-    @sandboxed
-    def test_a_long_queue_further_on_does_not_fill_its_socket(self):
-        bench = Bench()
-        with bench.middle.netlink() as netlink:
-            index = socket.if_nametoindex("b0")
-            netlink.tc("add", "htb", index, 0x1_0000, default=1)
-            netlink.tc("add-class", "htb", index, 0x1_0001, parent=0x1_0000, rate=10_000)
-            netlink.tc("add", "pfifo", index, 0x2_0000, parent=0x1_0001, limit=10_000)
-        with bench.open("relay") as wire:
-            sender, _receiver = bench.datagrams()
-            for burst in range(1, 5):
-                for _ in range(500):
-                    sender.send(bytes(8192))
-                report = settled(wire, burst * 500)
-        assert (report.forwarded, report.overflowed) == (2000, 0)
-
-    @sandboxed
-    def test_a_pause_shows_as_lateness_and_overflow(self):
-        bench = Bench()
-        with bench.open("relay") as wire:
-            assert Path(f"/proc/{wire.pid}/comm").read_text() == "testbed-relay\n"
-            sender, _receiver = bench.datagrams()
-            stop(wire.pid)
-            for _ in range(2000):
-                sender.send(bytes(8192))
-            time.sleep(0.3)
-            os.kill(wire.pid, signal.SIGCONT)
-            report = settled(wire, 2000)
-            assert report.late_max_s >= report.late_p99_s >= 0.3
-            assert report.late_mean_s >= 0.3
-            assert report.overflowed == 2000 - report.forwarded > 0
-            assert report.failure is None
-            wire.begin()
-            assert wire.report().late_max_s == 0
-
-    @sandboxed
-    def test_a_stalled_relay_is_reported_and_blocks_nothing(self):
-        with Bench().open("relay") as wire:
-            stop(wire.pid)
-            assert "stalled: no answer" in wire.report().failure
-            for _ in range(10_000):
-                wire.set(0, Impairment(delay_s=0.1))
-            os.kill(wire.pid, signal.SIGCONT)
-            assert "missed a change" in wire.report().failure
-            stop(wire.pid)
-        assert not Path(f"/proc/{wire.pid}").exists()
-
-    @sandboxed
-    def test_a_killed_relay_is_reported(self):
-        with Bench().open("relay") as wire:
-            os.kill(wire.pid, signal.SIGKILL)
-            wire.set(0, Impairment(delay_s=0.1))
-            wire.begin()
-            assert wire.report().failure == "the relay died: it was killed by signal 9"
-
-
-@sandboxed
-def test_it_chooses_netem_only_where_the_kernel_has_it():
-    bench = Bench()
-    home = Path("/proc/thread-self/ns/net").readlink()
-    with open_wire(bench.middle.path, bench.hops, seed=0) as wire:
-        assert wire.report().method == ("netem" if has_netem() else "relay")
-    assert Path("/proc/thread-self/ns/net").readlink() == home
-
-
-def stop(pid):
-    os.kill(pid, signal.SIGSTOP)
-    os.waitid(os.P_PID, pid, os.WSTOPPED)

@@ -5,7 +5,7 @@ import signal
 import socket
 import subprocess
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -14,37 +14,8 @@ import testbed
 from testbed.backends.lock import machine_lock
 from testbed.backends.sandbox import Sandbox
 from testbed.spec.scaling import Scaling
+from tests.processes import descendants, running, wait_for
 from tests.support import COMMAND, layers_of, policy_of, scenario_of, trial_of, write_workload
-
-
-def descendants(root):
-    """Process id to name."""
-    parents, names = {}, {}
-    for path in Path("/proc").glob("[0-9]*/stat"):
-        with suppress(OSError):
-            head, tail = path.read_text().rsplit(")", 1)
-            pid = int(path.parent.name)
-            names[pid] = head.split("(", 1)[1]
-            parents[pid] = int(tail.split()[1])
-    found = {root}
-    while more := {pid for pid, parent in parents.items() if parent in found} - found:
-        found |= more
-    return {pid: names[pid] for pid in found - {root}}
-
-
-def running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()[0] != "Z"
-    except OSError:
-        return False
-
-
-def wait_for(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return value
 
 
 @contextmanager
@@ -52,6 +23,7 @@ def comparing(tmp_path, *more):
     workload = write_workload(tmp_path, [500_000] * 4, forward_ms=30, backward_ms=60)
     arguments = ["compare", "--workload", workload, "--rate", "200mbit", "--slow", 1, "--thin", 1, "--repeats", 1]
     arguments += ["--policy", "overlap", "--policy", "net-fair", "--iterations", 6, "--out", tmp_path / "out"]
+    arguments += ["--clock", "real"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([*COMMAND, *map(str, arguments), *more], start_new_session=True, **pipes) as process:
         try:

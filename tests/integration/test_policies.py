@@ -1,0 +1,41 @@
+"""Every shipped policy runs on the virtual clock, is trusted, and takes the time that it should."""
+
+import pytest
+
+from testbed.spec.presets import presets
+from tests.integration.support import assert_as_predicted, measure
+from tests.support import write_scenario, write_workload
+
+SIZES = [1_200_000, 400_000, 800_000]
+KERNEL = [name for name in presets("policy") if name.startswith("kernel-")]
+FAMILIES = {
+    "applications": [name for name in presets("policy") if name.startswith("app-")],
+    "queues": [name for name in presets("policy") if name.startswith(("net-", "job-"))],
+    "top-k": [name for name in presets("policy") if name.startswith("topk-")],
+}
+FAMILIES["others"] = sorted(set(presets("policy")).difference(KERNEL, *FAMILIES.values()))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_policy_is_trusted_and_as_predicted(tmp_path, family):
+    network = {"topology": "dual-rail", "workers": 2, "rate": "200mbit"}
+    workload = write_workload(tmp_path, SIZES)
+    options = {"policies": FAMILIES[family], "topk_ratio": 0.1, "iterations": 2}
+    assert_as_predicted(measure(workload=workload, out=tmp_path / "out", **network, **options))
+
+
+def test_every_kernel_policy_carries_correct_all_reduces_over_netem(tmp_path):
+    text = '[[jobs]]\nworkload = "model.csv"\nworkers = 2\n[topology]\nrate = "20mbit"\ndelay = "10ms"'
+    scenario = write_scenario(tmp_path, text, [200_000, 100_000], forward_ms=50, backward_ms=100)
+    result = measure(scenario, policies=KERNEL, iterations=1, out=tmp_path / "out")
+    kinds = set()
+    for policy in result.policies:
+        (repeat,) = policy.runs
+        assert (repeat.wire.method, repeat.wire.overflowed) == ("netem", 0)
+        assert repeat.wire.forwarded > 0
+        assert repeat.evidence.updates_checked == 2 * 2 * 2
+        # The last bucket's ring takes two round trips after the backward pass.
+        assert policy.iteration_ms.median > 300 + 2 * 20
+        kinds |= {tree.qdisc.kind for tree in repeat.queues.values()}
+    assert kinds == {"prio", "sfq", "drr", "fq", "fq_codel", "cake"}
+    assert_as_predicted(result)

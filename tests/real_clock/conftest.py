@@ -1,0 +1,11 @@
+import pytest
+
+from testbed.runner import session
+
+
+@pytest.fixture(autouse=True)
+def _no_retries(request, monkeypatch):
+    """Only the tests of trust need them. On a noisy machine they would make the others several times as long."""
+    if request.path.name != "test_trust.py":
+        monkeypatch.setattr(session, "MAX_RETRIES_FOR_LOAD", 0)
+        monkeypatch.setattr(session, "MAX_RETRIES_FOR_STEAL", 0)
