@@ -27,6 +27,7 @@ _HTB_INIT = 2
 _U32_HASH, _U32_COUNTERS, _U32_FLAGS = 2, 9, 11
 _U32_NODE, _U32_OWN_TABLES, _U32_SKIP_FLAGS = 0xFFF, 0x800 << 20, 0x3
 _CODEL_TIMES = {"fq_codel": {1, 3, 7}, "codel": {1, 3, 5}}
+_CAKE_NAT = 11
 _SFQ_LIMIT_AND_FLOWS = struct.Struct("8xI4xI")
 _SPARE = "spare"
 
@@ -127,6 +128,8 @@ def _settable(entry: Entry) -> Entry:
     elif entry.kind in _CODEL_TIMES:  # rounded down to microseconds on the way out, and to ticks on the way in
         for time in _CODEL_TIMES[entry.kind] & found.keys():
             found[time] = struct.pack("I", struct.unpack("I", found[time])[0] + 1)
+    elif entry.kind == "cake" and not any(found.get(_CAKE_NAT, b"")):
+        found.pop(_CAKE_NAT, None)  # a kernel without conntrack refuses even to turn it off
     elif entry.kind == "sfq" and operator.lt(*_SFQ_LIMIT_AND_FLOWS.unpack_from(entry.options)):
         # That is the default limit, which would cap the flows if it were asked for.
         return entry._replace(options=entry.options[:8] + bytes(4) + entry.options[12:])
