@@ -8,6 +8,8 @@ from testbed.spec.scaling import Scaling
 
 _REFILL_S = 0.04
 _WHOLE_TICKS_US = 20_000  # at any HZ, so that it reads back unchanged
+_UNUSED_RATE_BYTES_PER_S = 4_000_000_000
+"""Without pacing, it limits nothing. But it turns off the fast path of Linux 6.7, a FIFO for up to 8 packets."""
 
 
 class Fq(Hashed):
@@ -21,6 +23,7 @@ class Fq(Hashed):
             "quantum": QUANTUM_BYTES,
             "initial_quantum": QUANTUM_BYTES,
             "pacing": 0,
+            "max_bytes_per_s": _UNUSED_RATE_BYTES_PER_S,
             "refill_delay_us": real_us(_REFILL_S, scaling) // _WHOLE_TICKS_US * _WHOLE_TICKS_US,
         }
         return Qdisc(kind="fq", options=options)

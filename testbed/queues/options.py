@@ -14,7 +14,15 @@ _STRUCTS = {
 }
 _ATTRIBUTES: dict[str, dict[str, int]] = {
     "drr": {},
-    "fq": {"limit": 1, "flow_limit": 2, "quantum": 3, "initial_quantum": 4, "pacing": 5, "refill_delay_us": 9},
+    "fq": {
+        "limit": 1,
+        "flow_limit": 2,
+        "quantum": 3,
+        "initial_quantum": 4,
+        "pacing": 5,
+        "max_bytes_per_s": 7,
+        "refill_delay_us": 9,
+    },
     "fq_codel": {"target_us": 1, "limit": 2, "interval_us": 3, "memory_bytes": 9},
     "cake": {
         "bytes_per_s": 2,

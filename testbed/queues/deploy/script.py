@@ -18,7 +18,7 @@ _WORDS = {
     "prio": "bands {bands} priomap" + " 0" * 16,
     "sfq": "quantum {quantum} limit {limit} divisor {divisor} flows {flows} depth {depth}",
     "fq": "limit {limit} flow_limit {flow_limit} quantum {quantum} initial_quantum {initial_quantum} nopacing "
-    "refill_delay {refill_delay_us}us",
+    "maxrate {max_bytes_per_s}bps refill_delay {refill_delay_us}us",
     "fq_codel": "limit {limit} target {target_us}us interval {interval_us}us memory_limit {memory_bytes}",
     "cake": "unlimited besteffort flows rtt {rtt_us}us memlimit {memory_bytes} no-split-gso",
 }
