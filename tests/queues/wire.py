@@ -8,6 +8,7 @@ import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import pytest
 from pyroute2 import IPRoute
@@ -25,6 +26,7 @@ HERE = "/proc/thread-self/ns/net"
 SHAPER = Shaper(rate_bps=200e6, buffer_bytes=2**26)
 _UNSCALED = Scaling()
 _JOBS = 3
+_BEYOND = "10.200.0.1"
 _PATIENCE_S = 60
 
 
@@ -97,6 +99,7 @@ class Wire:
             _bring_up("port", host=0)
             thread.submit(_bring_up, "far", host=1).result()
             self._listener = thread.submit(socket.create_server, ("", 5000)).result()
+            self._far_sender = thread.submit(_sender_through_port).result()
 
     @contextmanager
     def queue(self, queue, shaper=SHAPER, *, scaling=_UNSCALED, jobs=1):
@@ -124,11 +127,13 @@ class Wire:
         return Connection(near, self._listener.accept()[0])
 
     def burst(self, packets):
-        """Datagrams, which unlike TCP do not wait for room in the queue."""
-        target = self.connect().near.getpeername()
-        with socket.socket(type=socket.SOCK_DGRAM) as sender:
-            for _ in range(packets):
-                sender.sendto(bytes(1400), target)
+        """Datagrams that are forwarded, as on a switch, so that no sender waits for room in the queue."""
+        next_hop, _ = self.connect().near.getpeername()
+        Path("/proc/sys/net/ipv4/ip_forward").write_text("1")  # of the sandbox
+        with IPRoute(groups=0) as netlink:
+            netlink.route("add", dst=f"{_BEYOND}/32", gateway=next_hop)
+        for _ in range(packets):
+            self._far_sender.sendto(bytes(1400), (_BEYOND, 5000))
 
 
 def shares(connections, total_bytes=12e6, after_bytes=4e6):
@@ -151,6 +156,12 @@ def jain(values):
 def _new_namespace():
     linux.unshare(linux.CLONE_NEWNET)
     return os.open(HERE, os.O_RDONLY)
+
+
+def _sender_through_port():
+    with IPRoute(groups=0) as netlink:
+        netlink.route("add", dst=f"{_BEYOND}/32", gateway=address(0, 0, HOST_ITSELF))
+    return socket.socket(type=socket.SOCK_DGRAM)
 
 
 def _bring_up(interface, host):
