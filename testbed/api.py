@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import SupportsFloat, SupportsIndex, TypedDict, Unpack
 
 from testbed.errors import InputError, RunError, TestbedError
+from testbed.model.progress import reporting
 from testbed.resolve import resolve
 from testbed.results import predicted, store
 from testbed.results.format import BenchResult, Prediction, Result
@@ -71,12 +73,22 @@ def load_scenario(
 
 
 def predict(
-    scenario: Scenario | PathLike | None = None, *, out: PathLike | None = None, **options: Unpack[Options]
+    scenario: Scenario | PathLike | None = None,
+    *,
+    out: PathLike | None = None,
+    progress: Callable[[str], None] | None = None,
+    **options: Unpack[Options],
 ) -> Prediction:
-    """Answer from the model alone, on any system. It is stored only if `out` is given."""
-    prediction = predicted.predict(_resolved(scenario, options))
-    if out is not None:
-        with store.ResultFolder(out, prediction.workload.name) as folder:
+    """Answer from the model alone, on any system. It is stored only if `out` is given.
+
+    `progress` is called with a line now and then, once the prediction has taken 2 s.
+    """
+    resolved = _resolved(scenario, options, progress)
+    # The folder comes first, so that a bad one is refused before a long simulation.
+    place = nullcontext() if out is None else store.ResultFolder(out, resolved.jobs[0].workload.name)
+    with place as folder, reporting(progress):
+        prediction = predicted.predict(resolved)
+        if folder:
             folder.save(prediction)
     return prediction
 
@@ -97,7 +109,8 @@ def compare(
 
     say = progress or (lambda _: None)
     try:
-        result = comparison.compare(_resolved(scenario, options, progress), out, say)
+        with reporting(progress):
+            result = comparison.compare(_resolved(scenario, options, progress), out, say)
     except RunError as error:
         if error.result:
             _report_beside(error.result, say)

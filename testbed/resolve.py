@@ -166,7 +166,7 @@ def _background(tables: list[BackgroundTable], topology: Topology, source: Sourc
 
 
 def _costs(path: Path, jobs: tuple[Job, ...], topology: Topology) -> Costs:
-    costs = load_costs(path)
+    costs = load_costs(path, len(jobs[0].ranks))
     if len(jobs) > 1 or topology.schedule or jobs[0].servers:
         raise InputError("measured costs describe one job, without servers, on links that do not change")
     if costs.workers != len(jobs[0].ranks):

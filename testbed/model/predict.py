@@ -6,7 +6,6 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
-from typing import NamedTuple
 
 from testbed.errors import InputError
 from testbed.model import closed_form, progress
@@ -47,15 +46,6 @@ class Forecast:
     iteration_s: float
 
 
-class Least(NamedTuple):
-    """What one repeat of one policy takes at least, in the scenario's own time."""
-
-    iteration_s: float
-    """Of the slowest job."""
-    iterations: int
-    """With the warm-up."""
-
-
 class Model:
     def __init__(self, scenario: Scenario, probed: Mapping[int, tuple[CostCurve, ...]] | None = None) -> None:
         """`probed` has the costs that were measured for some jobs, for the schedulers that plan from such."""
@@ -79,23 +69,6 @@ class Model:
                     for own_s, forecast in zip(times_s, simulate(repeat), strict=True):
                         own_s.append(forecast.iteration_s)
         return [replace(each, iteration_s=statistics.median(own)) for each, own in zip(first, times_s, strict=True)]
-
-    def least(self, policy: Policy) -> Least:
-        """Lower bounds on a run of this policy. Nothing is planned or simulated, so they come at once."""
-        iteration_s = max(self._least_s(number, policy) for number in range(len(self.scenario.jobs)))
-        return Least(iteration_s, self.scenario.run.warmup + self.scenario.run.iterations)
-
-    def _least_s(self, number: int, policy: Policy) -> float:
-        job, routes = self.scenario.jobs[number], self.routes[number]
-        if job.parallel:
-            least_s = ParallelJob(job, routes).closed_forms_s()[-1]
-        else:
-            # A lossy policy may send next to nothing, and links that change may get faster.
-            sends_all = policy.lossless and not self.scenario.topology.schedule
-            per_byte_s = routes.exchange(job.roles).seconds_per_byte if sends_all else 0.0
-            least_s = closed_form.optimal_s(cut(job.workload.layers, "layer"), per_byte_s)
-        # A short run may draw only fast passes, but hardly three standard deviations fast on every worker.
-        return least_s / (1 + 3 * job.compute_jitter)
 
     def _title(self, policy: Policy) -> str:
         policies = self.scenario.policies

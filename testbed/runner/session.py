@@ -112,6 +112,11 @@ class Session:
             for repeat in range(1, first_repeats(scenario, clock) + 1)
             for policy in self._random.sample(scenario.policies, len(scenario.policies))
         )
+        if (
+            self.backend.width > 1
+        ):  # the order then changes no figure, and long runs at the end would leave cores idle
+            runs_s = {name: self._scaler.run_s(name, self.scaling, self.calibration) for name in planned}
+            waiting = deque(sorted(waiting, key=lambda turn: -runs_s[turn.policy.name]))
         self._announce(len(waiting), self._left_s(planned))
         self._probe()
         worth_retrying = clock == "real"  # on a virtual clock, no trouble passes by itself

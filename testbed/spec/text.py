@@ -28,18 +28,19 @@ _BINARY_FORMATS = {
     b"{\\rtf": "a rich text document. Save it as plain text",
 }
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
+_COLOUR = re.compile(r"\x1b(?:\[[0-9;:?]*[A-Za-z]|\(B)")
 _MAX_NEIGHBOURS = 2000
 
 
 def read_text(path: Path) -> str:
-    """The file's text, without a byte order mark, and with LF line ends."""
+    """The file's text, without a byte order mark or a terminal's colours, and with LF line ends."""
     data = _read_bytes(path)
     for magic, advice in _BINARY_FORMATS.items():
         if data.startswith(magic):
             raise InputError(f"{path} is {advice}.")
     # DOS tools end a file with Ctrl-Z.
     text = _decode(data, path).lstrip("\ufeff").removesuffix("\x1a")
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    text = _COLOUR.sub("", text).replace("\r\n", "\n").replace("\r", "\n")
     if control := _CONTROL.search(text):
         line = text.count("\n", 0, control.start()) + 1
         raise InputError(

@@ -83,6 +83,7 @@ READABLE = {
     + nccl()
     + nccl("bare", slower=3, factor=0.75)
     + nccl(slower=3, factor=1).replace("sum -1", "sum 0"),
+    "colours": re.sub(r"(?m)^", "\x1b[36m(worker pid=7)\x1b[0m ", nccl()),
     "after one rank": nccl(workers=1, slower=0.1) + nccl(),
     **{kind: nccl().replace("float", kind) for kind in ("fp8_e4m3", "f4e2m1", "float32")},
     **{tag: re.sub(r"(?m)^", tag, nccl()) for tag in ("[1,0]<stdout>:", " 0: ", "[0] ", "(worker pid=7) ")},

@@ -89,3 +89,8 @@ def test_the_stored_fit_stays_and_a_scenario_without_a_curve_follows_it(tmp_path
     (serial,) = testbed.predict(scenario_with(stored, [8 * MIB], policies=["serial"])).policies
     assert serial.predicted_ms == pytest.approx(0.9 + 1000 * (line.latency_s + line.seconds_per_byte * 8 * MIB))
     assert "what was fitted" in serial.idealised[0]
+
+
+def test_a_table_is_taken_to_be_of_the_jobs_workers(tmp_path):
+    costs_of(tmp_path)
+    assert testbed.load_scenario(costs=tmp_path / "costs.csv", workers=6).costs.workers == 6

@@ -6,13 +6,11 @@ import subprocess
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import testbed
 from testbed.model import progress
 from testbed.model.predict import Model
-from tests.support import COMMAND, layer_lists, policy_of, scenario_of
+from tests.support import COMMAND, policy_of
 
 
 def clock_of(monkeypatch, step_s):
@@ -24,8 +22,8 @@ def clock_of(monkeypatch, step_s):
 def test_a_long_prediction_says_where_it_is(monkeypatch):
     clock_of(monkeypatch, 0.3)
     lines = []
-    with progress.reporting(lines.append):
-        testbed.predict(policies=["serial", "net-fair"], compute_jitter="5%", repeats=3, iterations=4)
+    options = {"policies": ["serial", "net-fair"], "compute_jitter": "5%", "repeats": 3, "iterations": 4}
+    testbed.predict(progress=lines.append, **options)
     assert lines[0].startswith("Simulating for 2 s: ")
     assert any(re.search(r"net-fair \(policy 2 of 2\), repeat \d of 3, iteration \d\.$", line) for line in lines)
 
@@ -51,31 +49,6 @@ def test_the_command_line_shows_it_on_standard_error():
         process.kill()
         assert not process.stdout.read()
     assert re.match(r"Simulating for \d+ s: .*\(policy \d of 7\)", line)
-
-
-@settings(max_examples=20, deadline=None)
-@given(
-    layers=layer_lists,
-    options=st.sampled_from(
-        [{}, {"servers": 2}, {"straggler": 1.5}, {"delay": "1ms"}, {"compute_jitter": "10%", "seed": 1}]
-    ),
-)
-def test_the_lower_bounds_hold(layers, options):
-    policies = ["overlap", "net-newest", "app-priority"]
-    model = Model(scenario_of(layers, policies=policies, repeats=1, iterations=2, workers=2, **options))
-    for policy in model.scenario.policies:
-        least = model.least(policy)
-        assert least.iteration_s <= model.forecast(policy)[0].iteration_s * (1 + 1e-6) + 1e-6
-        assert least.iterations <= sum(model.lengths(model.plans_of(policy)))
-
-
-def test_the_lower_bounds_are_close_and_need_no_simulation(monkeypatch):
-    model = Model(testbed.load_scenario(iterations=1000, policies=["app-priority"]))
-    (rival,) = model.scenario.policies
-    predicted_s = model.forecast(rival)[0].iteration_s
-    monkeypatch.delattr(Model, "_simulate")
-    least = Model(model.scenario).least(rival)
-    assert least == (pytest.approx(predicted_s, rel=0.03), 1000 + model.scenario.run.warmup)
 
 
 def test_a_schedule_that_is_too_long_is_refused_after_a_few_iterations(tmp_path, monkeypatch):
