@@ -1,6 +1,6 @@
 """Break many comparisons at random moments, and check what each leaves behind.
 
-    scripts/soak [--runs 100] [--seed N] [--fault NAME]...
+    scripts/soak [--clock virtual|real] [--runs 100] [--seed N] [--fault NAME]...
 
 Each run gets one fault. Afterwards there must be no process, namespace, link or stray file of it, its result must
 open and hold the runs that had finished, and the bystanders must be unharmed. All of it happens in namespaces of
@@ -18,20 +18,24 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import NamedTuple
 
 from soak_world import DISK, WORK, WORKLOAD, World, processes
 
 import testbed
 from testbed.backends.lock import machine_lock
+from testbed.kernel import cache
 from testbed.network import sandbox
 from testbed.network.wire.open import has_netem
 
 OUT = DISK / "out"
 RUNS_PER_TURN = 10
-"""They run two at a time. Then the machine's lock is given up for a moment."""
+"""They run two at a time. On the real clock, the machine's lock is then given up for a moment."""
 PATIENCE_S = 60
+CLOCKS = ("virtual", "real")
+SETUP_S = {"virtual": 10.0, "real": 2.0}
+"""Roughly how long it takes to build the network, and to boot the guests before that."""
 
 
 class Fault(NamedTuple):
@@ -40,12 +44,16 @@ class Fault(NamedTuple):
     signal: int
     statuses: set[int]
     named_by: str = ""
+    clocks: tuple[str, ...] = CLOCKS
 
 
 FAULTS = {
     "kill-parent": Fault("", signal.SIGKILL, {-signal.SIGKILL}),
-    "kill-rank": Fault("testbed-rank", signal.SIGKILL, {1}, "died of SIGKILL"),
-    "kill-relay": Fault("testbed-relay", signal.SIGKILL, {1}, "the relay died"),
+    "kill-rank": Fault("testbed-rank", signal.SIGKILL, {1}, "died of SIGKILL", ("real",)),
+    "kill-relay": Fault("testbed-relay", signal.SIGKILL, {1}, "the relay died", ("real",)),
+    "kill-guest": Fault("linux-", signal.SIGKILL, {1}, "the guest kernel ended unexpectedly", ("virtual",)),
+    # A guest's ranks, its server and its hosts' shells all have this name outside.
+    "kill-in-guest": Fault("uml-userspace", signal.SIGKILL, {1}, "killed from outside", ("virtual",)),
     "full-disk": Fault(None, 0, {1, 2}, "No space left on device"),
     "stop-parent": Fault("", signal.SIGTERM, {130, -signal.SIGTERM}),
 }
@@ -61,11 +69,12 @@ COMMAND = [
 class Run:
     """One comparison, and what it has printed."""
 
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, clock: str) -> None:
         self._world = world
+        self._clock = clock
         self.text = ""
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
-        self.process = subprocess.Popen(COMMAND, cwd=WORK, start_new_session=True, **pipes)
+        self.process = subprocess.Popen([*COMMAND, "--clock", clock], cwd=WORK, start_new_session=True, **pipes)
 
     def follow(self, seconds: float, until=lambda: False) -> None:
         deadline = time.monotonic() + seconds
@@ -81,7 +90,7 @@ class Run:
 
     def strike(self, fault: Fault, chance: random.Random) -> bool:
         """After a random line of progress and a random wait. False if the run was over by then."""
-        moments = [("Building", 2.0), ("Scaling", 0.5), ("[1/3]", 0.5), ("[2/3]", 0.4)]
+        moments = [("Building", SETUP_S[self._clock]), ("Scaling", 0.5), ("[1/3]", 0.5), ("[2/3]", 0.4)]
         line, longest_s = chance.choice(moments + ([] if fault.victim else [("", 0.8), ("[3/3]", 0.3)]))
         self.follow(PATIENCE_S, until=lambda: line in self.text)
         self.follow(chance.uniform(0, longest_s))
@@ -153,11 +162,11 @@ def check_result(run: Run, fault: Fault) -> Iterator[str]:
         yield "result: a run is trusted though its relay failed"
 
 
-def soak_once(world: World, name: str, seed: str) -> dict[str, object]:
+def soak_once(world: World, clock: str, name: str, seed: str) -> dict[str, object]:
     """A run that its fault did not change is checked like any other, and does not count."""
     fault, chance, problems, output = FAULTS[name], random.Random(seed), [], ""
     for attempt in range(1, 11):  # noqa: B007
-        run = Run(world)
+        run = Run(world, clock)
         struck, struck_at = run.strike(fault, chance), time.monotonic()
         found = list(run.end())
         ended_s = time.monotonic() - struck_at
@@ -173,27 +182,27 @@ def soak_once(world: World, name: str, seed: str) -> dict[str, object]:
     return record | {"kept": kept, "attempts": attempt, "namespaces": world.namespaces_noted()}
 
 
-def work(orders: list[tuple[str, str]]) -> None:
+def work(clock: str, orders: list[tuple[str, str]]) -> None:
     sandbox.enter(lifeline=0)
     assert len(processes()) == 2, "the soak is not alone in its PID namespace"
     world = World()
     for name, seed in orders:
         if name != "kill-relay" or not has_netem():
-            print(json.dumps(soak_once(world, name, seed)), flush=True)
+            print(json.dumps(soak_once(world, clock, name, seed)), flush=True)
     os._exit(0)
 
 
 @contextmanager
-def worker(orders: list[tuple[str, str]]) -> Iterator[subprocess.Popen[str]]:
-    arguments = [sys.executable, __file__, "--work", json.dumps(orders)]
+def worker(clock: str, orders: list[tuple[str, str]]) -> Iterator[subprocess.Popen[str]]:
+    arguments = [sys.executable, __file__, "--clock", clock, "--work", json.dumps(orders)]
     with subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         yield process
     if process.returncode:
         sys.exit(f"error: the soak itself failed, with status {process.returncode}")
 
 
-def take_turn(orders: list[tuple[str, str]]) -> Iterator[dict]:
-    with worker(orders[0::2]) as first, worker(orders[1::2]) as second:
+def take_turn(clock: str, orders: list[tuple[str, str]]) -> Iterator[dict]:
+    with worker(clock, orders[0::2]) as first, worker(clock, orders[1::2]) as second:
         for process in (first, second):
             yield from map(json.loads, process.stdout)
 
@@ -211,7 +220,8 @@ def summarise(records: list[dict], wanted: int, seconds: float) -> None:
     counts = {kind: kinds.count(kind) for kind in ("process", "link", "file", "result", "bystander", "ending")}
     spared = sum(record["attempts"] - 1 for record in records)
     print(f"\n{len(records)} runs in {seconds:.0f} s, and {spared} more that their fault came too late for.")
-    print(f"{sum(record['namespaces'] for record in records)} network namespaces were followed to their end.")
+    if namespaces := sum(record["namespaces"] for record in records):  # a guest's are its own
+        print(f"{namespaces} network namespaces were followed to their end.")
     print(f"Problems by kind: {', '.join(f'{kind} {count}' for kind, count in counts.items())}.")
     if len(records) < wanted:
         print("This kernel has netem, so there was no relay to kill.")
@@ -219,23 +229,33 @@ def summarise(records: list[dict], wanted: int, seconds: float) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--clock", choices=CLOCKS, default="virtual", help="default: virtual")
     parser.add_argument("--runs", type=int, default=100)
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="of the moments and the victims")
     parser.add_argument("--fault", action="append", choices=FAULTS, help="default: each in turn")
     parser.add_argument("--work", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+    clock = arguments.clock
     if arguments.work is not None:
-        work(arguments.work)
+        work(clock, arguments.work)
     if arguments.runs < 1:
         parser.error("--runs must be at least 1")
-    names = arguments.fault or list(FAULTS)
+    fitting = [name for name, fault in FAULTS.items() if clock in fault.clocks]
+    names = arguments.fault or fitting
+    if not set(names) <= set(fitting):
+        parser.error(f"the faults of the {clock} clock are {', '.join(fitting)}")
+    if clock == "virtual":
+        try:
+            cache.find()
+        except testbed.MachineError as error:
+            sys.exit(f"error: {error}")
     orders = [(names[number % len(names)], f"{arguments.seed}-{number}") for number in range(arguments.runs)]
     print(f"Seed {arguments.seed}", file=sys.stderr)
     records, seconds = [], 0.0
     for start in range(0, len(orders), RUNS_PER_TURN):
-        with machine_lock(lambda text: print(text, file=sys.stderr)):
+        with machine_lock(lambda text: print(text, file=sys.stderr)) if clock == "real" else nullcontext():
             began = time.monotonic()
-            for record in take_turn(orders[start : start + RUNS_PER_TURN]):
+            for record in take_turn(clock, orders[start : start + RUNS_PER_TURN]):
                 records.append(record)
                 outcome = "; ".join(record["problems"]) or "clean"
                 print(f"[{len(records)}/{len(orders)}] {record['fault']}: {outcome}", file=sys.stderr)

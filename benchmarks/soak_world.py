@@ -23,6 +23,7 @@ from pyroute2.netlink.rtnl.marshal import MarshalRtnl
 
 import testbed
 from testbed import linux
+from testbed.kernel import cache
 from testbed.network.sandbox import SCRATCH
 
 WORK = Path("/run/work")
@@ -67,6 +68,7 @@ class World:
             (folder / "h1.log").write_text("a bystander's\n")
         self._processes, self._files, self._state = processes(), self._read_files(), self._read_state()
         self._noted, self._blamed = 0, set()
+        self._nameless = self._nameless_bytes()
 
     def newcomers(self) -> dict[int, str]:
         return {pid: name for pid, name in processes().items() if pid not in self._processes}
@@ -97,6 +99,10 @@ class World:
         yield from (f"process: {name}" for name in self.newcomers().values())
         if left := self._namespaces():
             yield f"link: {len(left)} network namespaces are left"
+        while self._nameless_bytes() > self._nameless and time.monotonic() < deadline:
+            time.sleep(0.02)
+        if (left_bytes := self._nameless_bytes() - self._nameless) > 0:
+            yield f"file: {left_bytes} bytes in files without a name, such as a guest's memory"
         files = self._read_files()
         for path in sorted(files.keys() - self._files.keys() - {_FILLER}):
             if not path.is_relative_to(besides):
@@ -128,6 +134,11 @@ class World:
         self._blamed &= numbers
         return numbers - self._blamed
 
+    def _nameless_bytes(self) -> int:
+        """Each of the folders is a file system of its own."""
+        used = sum(shutil.disk_usage(folder).used for folder in (*self._folders, DISK))
+        return used - sum(512 * path.lstat().st_blocks for folder in self._folders for path in folder.rglob("*"))
+
     def _read_files(self) -> dict[Path, bytes | None]:
         paths = [path for folder in self._folders for path in folder.rglob("*") if not path.is_relative_to(_CACHE)]
         return {path: path.read_bytes() if path.name == "h1.log" else None for path in paths}
@@ -153,7 +164,7 @@ def _answers(echo: subprocess.Popen[bytes]) -> bool:
 
 def _cover_folders() -> list[Path]:
     """Put empty file systems over the places for temporary files, unless the installation is there."""
-    needed = [Path(path).resolve() for path in (sys.prefix, sys.base_prefix, testbed.__file__)]
+    needed = [Path(path).resolve() for path in (sys.prefix, sys.base_prefix, testbed.__file__, cache.folder())]
     folders = [Path(name) for name in ("/run", "/tmp", "/var/tmp")]
     folders = [folder for folder in folders if not any(path.is_relative_to(folder) for path in needed)]
     if WORK.parent not in folders:
@@ -164,5 +175,6 @@ def _cover_folders() -> list[Path]:
         folder.mkdir()
     linux.mount("tmpfs", str(DISK), "tmpfs", 0, "size=8m")
     WORKLOAD.write_text("layer,bytes,forward_ms,backward_ms\nfirst,50000,10,20\nlast,50000,10,20\n")
+    os.environ["TESTBED_CACHE"] = str(cache.folder().parent)
     os.environ.update(TMPDIR=str(DISK), HOME=str(WORK), MPLCONFIGDIR=str(_CACHE), XDG_CACHE_HOME=str(_CACHE))
     return folders

@@ -1,8 +1,11 @@
 """One guest kernel as a process of this machine: starting it, talking to its server, and ending it."""
 
+import fcntl
 import json
 import os
+import secrets
 import shlex
+import shutil
 import signal
 import subprocess
 import tempfile
@@ -10,6 +13,7 @@ import time
 from collections import deque
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import IO
 
 import psutil
 
@@ -18,21 +22,24 @@ from testbed.backends.channel import Channel, Message
 from testbed.backends.emulation.client import Client, error_in, network_of, python_calling
 from testbed.backends.threads import check_interrupted
 from testbed.backends.trial import Trial, TrialReport
-from testbed.backends.virtual.mailbox import BOOTED, SETTING, STARTED, answer_file, request_file
+from testbed.backends.virtual.mailbox import BOOTED, REST_CONSOLE, SETTING, STARTED, answer_file, request_file
 from testbed.backends.virtual.watch import Watch
 from testbed.errors import MachineError, RunError
 from testbed.kernel.cache import Kernel
 from testbed.spec.scenario import Scenario
 
 _POLL_S = 0.01
+_START_S = 60
 _READ_EARLY = ("LD_LIBRARY_PATH", "PYTHON", "LANG", "LC_", "HOME")
-# The keeper is the guest's parent. When its pipe closes, as it does however the caller ends, it kills the guest's
-# process group and removes the scratch folder. Its first `read` waits until it has been pinned to its core.
+# The keeper is the guest's parent, and owns the scratch folder. When its pipe closes, as it does however the caller
+# ends, it kills the guest's process group and removes the folder. Its first `read` waits until the folder is filled.
 _KEEPER = """
 scratch=$1; shift
+trap '' HUP INT PIPE TERM
 ulimit -c 0; ulimit -S -n "$(ulimit -H -n)"
-if read -r _; then
-    "$@" </dev/null >console 2>&1 &
+mkdir -m 700 -- "$scratch" || exit
+if cd -- "$scratch" && echo && read -r _; then
+    "$@" 3>&1 </dev/null >console 2>&1 &
     echo $!
     read -r _
     kill -KILL $! -$!
@@ -60,9 +67,11 @@ class Guest(Client):
         self._asking = ExitStack()
         with ExitStack() as cleanup:
             try:
-                self._scratch = Path(tempfile.mkdtemp(prefix="testbed-guest-")).resolve()
-                self._pid = self._start(kernel, core, main, cleanup)
-                self._watch = Watch(psutil.Process(self._pid), self._scratch / "console", memory_bytes)
+                self._scratch = Path(tempfile.gettempdir(), f"testbed-guest-{secrets.token_hex(8)}").resolve()
+                cleanup.callback(shutil.rmtree, self._scratch, ignore_errors=True)  # if the keeper was killed
+                memory_folder = _memory_folder(memory_bytes)
+                self._kernel, self._rests = self._start(kernel, core, main, memory_folder, cleanup)
+                self._watch = Watch(self._kernel, self._scratch / "console", memory_bytes, memory_folder)
             except (OSError, ValueError, psutil.Error) as error:
                 raise MachineError(f"the virtual clock's kernel could not be started ({error})") from None
             cleanup.callback(self._asking.close)
@@ -71,20 +80,24 @@ class Guest(Client):
     def close(self) -> None:
         self._cleanup.close()
 
+    @property
+    def alive(self) -> bool:
+        return self._watch.alive
+
     def wait_until_started(self) -> None:
         """Return when it has mounted its files and runs Python, which is long before it has imported torch."""
-        while not (self._scratch / STARTED).exists():
-            try:
-                if not self._watch.alive:
-                    raise self._watch.death()
-                self._watch.check()
-            except RunError as error:
-                reason = " ".join(str(error).split())
-                raise MachineError(
-                    f"the virtual clock's kernel does not start here ({reason}); "
-                    "`testbed kernel --force` builds it anew"
-                ) from None
+        for _ in range(round(_START_S / _POLL_S)):  # counted, as a pause would run a deadline down
+            if (self._scratch / STARTED).exists():
+                return
+            if not self.alive:
+                reason = " ".join(str(self._watch.death()).split())
+                break
             time.sleep(_POLL_S)
+        else:
+            reason = f"it was silent for {_START_S:g} s"
+        raise MachineError(
+            f"the virtual clock's kernel does not start here ({reason}); `testbed kernel --force` builds it anew"
+        )
 
     def build(self, scenario: Scenario) -> None:
         if (network := network_of(scenario)) != self.network:
@@ -109,13 +122,14 @@ class Guest(Client):
             self._asking.callback(file.unlink, missing_ok=True)
         descriptor = self._asking.enter_context(answers.open("rb")).fileno()
         self._channel = Channel(descriptor, descriptor)
-        self._watch.hear(None)
-        self._signal(signal.SIGCONT)
+        self._rests.read()  # or its pipe would fill
+        self._watch.hear({})
+        self._wake()
 
     def receive(self) -> Message:
         while not self._heard:
             check_interrupted()
-            alive = self._watch.alive  # asked first, so that its last words are still read
+            alive = self.alive  # asked first, so that its last words are still read
             try:
                 self._heard.extend(self._channel.read())
             except EOFError:  # nothing new has been written
@@ -123,25 +137,23 @@ class Guest(Client):
                     raise self._watch.death() from None
                 self._watch.check()
                 time.sleep(_POLL_S)
+                self._wake()  # it may have gone to rest just as the request came
         message = self._heard.popleft()
-        self._watch.hear(message.get("awaited"))
+        self._watch.hear(message)
         if message["kind"] == "error":
             raise self._watch.explain(error_in(message), message["member"], see_log=message["see_log"])
         return message
 
-    def rest(self) -> None:
-        """Stop it until the next request, as an idle guest would keep its core busy with jumping ahead."""
-        self._signal(signal.SIGSTOP)
+    def _wake(self) -> None:
+        with suppress(psutil.NoSuchProcess):  # `receive` tells why
+            self._kernel.resume()
 
-    def _signal(self, number: int) -> None:
-        with suppress(ProcessLookupError):  # `receive` tells why
-            os.kill(self._pid, number)
-
-    def _start(self, kernel: Kernel, core: int, main: str, cleanup: ExitStack) -> int:
+    def _start(self, kernel: Kernel, core: int, main: str, memory_folder: Path, cleanup: ExitStack) -> tuple[psutil.Process, IO[bytes]]:
+        """Returns the kernel, and the pipe through which it asks to rest."""
         settings = (
             f"mem={self.memory_bytes >> 20}M time-travel=inf-cpu {'seccomp=auto' * kernel.seccomp} "
-            f"rootfstype=hostfs rootflags=/ ro uml_dir={_HERE} con=null con0=null,fd:1 loglevel=4 "
-            f"init=/bin/sh -- {_HERE}/init"
+            f"rootfstype=hostfs rootflags=/ ro uml_dir={_HERE} con=null con0=null,fd:1 "
+            f"con{REST_CONSOLE}=null,fd:3 loglevel=4 init=/bin/sh -- {_HERE}/init"
         )
         keeper = cleanup.enter_context(
             subprocess.Popen(
@@ -150,13 +162,14 @@ class Guest(Client):
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 bufsize=0,
-                cwd=self._scratch,
-                env={"PATH": os.defpath, "TMPDIR": _memory_folder(self.memory_bytes)},
+                env={"PATH": os.defpath, "TMPDIR": str(memory_folder)},
                 start_new_session=True,
             )
         )
         assert keeper.stdin is not None
         assert keeper.stdout is not None
+        if not keeper.stdout.readline():
+            raise OSError(f"no folder can be made in {self._scratch.parent}")
         # The kernel and its processes take turns thousands of times a second, which is quickest on one core.
         os.sched_setaffinity(keeper.pid, {core})
         python = python_calling(main, str(self._scratch), options=("-B",))
@@ -168,14 +181,30 @@ class Guest(Client):
         (self._scratch / "init").write_bytes(os.fsencode(script))
         (self._scratch / SETTING).write_text(json.dumps({"environment": {**os.environ}, "folder": str(Path.cwd())}))
         keeper.stdin.write(b"\n")
-        return int(keeper.stdout.readline())
+        process = psutil.Process(int(keeper.stdout.readline()))
+        cleanup.callback(_kill, process)  # if the keeper was killed
+        _stop_on_data(keeper.stdout.fileno(), process.pid)
+        return process, keeper.stdout
 
 
-def _memory_folder(memory_bytes: int) -> str:
+def _kill(kernel: psutil.Process) -> None:
+    with suppress(psutil.NoSuchProcess):
+        kernel.kill()
+
+
+def _stop_on_data(pipe: int, pid: int) -> None:
+    """The machine's kernel sends the signal, so this also works while the caller is stopped, as after Ctrl-Z."""
+    fcntl.fcntl(pipe, fcntl.F_SETOWN, pid)
+    fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGSTOP)
+    fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+
+
+def _memory_folder(memory_bytes: int) -> Path:
     """A guest's memory is a nameless file, from which it must be able to execute. A disk will do, but is slower."""
     for folder in ("/dev/shm", tempfile.gettempdir(), "/var/tmp"):
         with suppress(OSError):
             found = os.statvfs(folder)
-            if found.f_bavail * found.f_frsize >= memory_bytes and not found.f_flag & (os.ST_NOEXEC | os.ST_RDONLY):
-                return folder
+            usable = os.access(folder, os.W_OK) and not found.f_flag & os.ST_NOEXEC
+            if usable and found.f_bavail * found.f_frsize >= memory_bytes:
+                return Path(folder)
     raise OSError(f"neither /dev/shm nor $TMPDIR has room for {memory_bytes >> 20} MiB and allows execution")

@@ -12,11 +12,12 @@ from pathlib import Path
 from testbed import linux
 from testbed.backends.channel import Channel, Message
 from testbed.backends.failures import reported_on
-from testbed.backends.virtual.mailbox import SETTING, STARTED, answer_file, request_file
+from testbed.backends.virtual.mailbox import REST_CONSOLE, SETTING, STARTED, answer_file, request_file
 
 _SCRATCH = Path("/dev/scratch")
 _MOST_FILES = 2**20
-_POLL_S = 0.01
+_SETTLE_S = 0.5
+"""This much time passes only once all other processes have done their work, such as importing torch."""
 # These are the guest's own. Its memory is that of all emulated hosts, and one host's limits would soon bind.
 _SYSCTLS = {
     "fs/file-max": 2**22,
@@ -73,12 +74,17 @@ class _Mail(Channel):
     def __init__(self) -> None:
         super().__init__(os.open(os.devnull, os.O_RDONLY), os.open(os.devnull, os.O_WRONLY))
         self._numbers = itertools.count()
+        self._rest = os.open(f"/dev/tty{REST_CONSOLE}", os.O_WRONLY | os.O_NOCTTY)
+
+    def send(self, kind: str, **fields: object) -> None:
+        """Each message tells how long the guest has been idle in all. That stops growing when a process spins."""
+        super().send(kind, **fields, idle_s=float(Path("/proc/uptime").read_bytes().split()[1]))
 
     def read(self) -> list[Message]:
-        """The client stops the guest between requests, so this polls only for a moment."""
         number = next(self._numbers)
         while not request_file(_SCRATCH, number).exists():
-            time.sleep(_POLL_S)
+            time.sleep(_SETTLE_S)
+            os.write(self._rest, b".")
         with answer_file(_SCRATCH, number).open("ab") as answers:
             os.dup2(answers.fileno(), self.descriptors[1], inheritable=False)
         return [json.loads(request_file(_SCRATCH, number).read_bytes())]

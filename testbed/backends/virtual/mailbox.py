@@ -1,12 +1,15 @@
 """The files of the scratch folder, through which a guest and its client talk.
 
-A guest cannot wait on a pipe to the outside: while it is idle, its clock races ahead.
+A guest cannot wait on a pipe to the outside: while it is idle, its clock races ahead, and keeps a core busy. So it
+rests between requests, stopped by SIGSTOP, until the client wakes it.
 """
 
 from pathlib import Path
 
 BOOTED = "The guest has booted."
 """On the console, this follows all that the kernel says as it starts."""
+REST_CONSOLE = 1
+"""Writing to the console of this number stops the guest."""
 STARTED = "started"
 """The guest makes it once it can write."""
 SETTING = "setting.json"

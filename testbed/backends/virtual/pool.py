@@ -81,12 +81,13 @@ class Pool:
             with self._changed:
                 self._end(guest)
             raise
-        guest.rest()
         with self._changed:
             self._idle.append(guest)
             self._changed.notify_all()
 
     def _take(self, kernel: Kernel, memory_bytes: int, network: Message | None) -> Guest | None:
+        for guest in [guest for guest in self._idle if not guest.alive]:
+            self._end(guest)
         if large_enough := [guest for guest in self._idle if guest.memory_bytes >= memory_bytes]:
             self._idle.remove(best := max(large_enough, key=lambda guest: guest.network == network))
             return best
@@ -99,9 +100,8 @@ class Pool:
         return not self._guests or (fits and len(self._guests) < len(os.sched_getaffinity(0)))
 
     def _boot(self, kernel: Kernel, memory_bytes: int) -> Guest:
-        if (
-            not self._guests and not sys.dont_write_bytecode
-        ):  # a guest cannot store bytecode, and would compile anew
+        # A guest cannot store bytecode, and would compile anew.
+        if not self._guests and not sys.dont_write_bytecode:
             compileall.compile_dir(Path(testbed.__file__).parent, quiet=2)
         with ExitStack() as cleanup:
             guest = Guest(kernel, memory_bytes, cleanup.enter_context(least_used_core()))

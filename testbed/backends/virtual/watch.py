@@ -6,6 +6,7 @@ processes is a child of its kernel on this machine.
 """
 
 import re
+import shutil
 import signal
 import time
 from collections.abc import Iterator
@@ -14,48 +15,56 @@ from pathlib import Path
 
 import psutil
 
+from testbed.backends.channel import Message
 from testbed.backends.member import Stage
-from testbed.backends.trial import Trial
+from testbed.backends.trial import Trial, TrialJob
 from testbed.backends.virtual.mailbox import BOOTED
 from testbed.errors import RunError, TestbedError
 from testbed.spec.units import format_size
 
 SPIN_S = 5.0
 """A member that has the guest to itself for this long, beyond what its work explains, spins."""
-_ALONE = 0.98
+_ALONE = 0.9
 _FILLED_BYTES_PER_S = 30e6
 _STEPS_AT_ONCE = 10
 _LOADING_A_MODEL_S = 120.0
-_STANDSTILL_S = 20.0
+_WORK_MARGIN = 10
 _SERVER_S = 600.0
 _NAMING_S = 3.0
 _PERIOD_S = 0.5
+_NO_MAPPINGS = "Use more --thin, a smaller model or --clock real, or raise vm.max_map_count"
 # What the kernel prints is the only sign of these. The first that is found is the cause.
 _CAUSES = {
-    r"out of memory on the host side|Error flushing stub syscalls|stub syscall.*-12": (
-        "the guest kernel ran out of memory mappings on this machine. Use more --thin or --clock real, or raise "
-        "vm.max_map_count"
+    r"UML ran out of memory on the host side": (
+        f"the guest kernel ran out of memory mappings on this machine. {_NO_MAPPINGS}"
     ),
     r"mount likely just ran out of space": "there is no room for the guest's memory. Free /dev/shm or $TMPDIR",
-    r"Out of memory|deadlocked on memory": (
+    r"Out of memory: Killed process|System is deadlocked on memory": (
         "the guest ran out of its {memory} of memory. Use more --thin, a smaller model, or --clock real"
+    ),
+    r"failed to wait for stub, pid = -1": (
+        "a process of the guest was killed from outside, as happens when this machine runs out of memory"
     ),
 }
 
 
 class Watch:
-    def __init__(self, kernel: psutil.Process, console: Path, memory_bytes: int) -> None:
+    def __init__(self, kernel: psutil.Process, console: Path, memory_bytes: int, memory_folder: Path) -> None:
         self._kernel = kernel
         self._console = console
         self._memory_bytes = memory_bytes
+        self._folders = console.parent.parent, memory_folder
         self._trial: Trial | None = None
         self._standing: set[psutil.Process] = set()
         self._awaited: Stage | None = None
         self._looked_at = 0.0
         self._used_s: dict[psutil.Process, float] = {}
-        self._silent_s = self._alone_s = 0.0
+        self._idle_s = 0.0
+        # The processor time used since the clock last jumped ahead: by members, by the leader alone, by the server.
+        self._members_s = self._alone_s = self._server_s = 0.0
         self._leader: psutil.Process | None = None
         self._spun_s: float | None = None
+        self._mappings = 0
 
     @property
     def alive(self) -> bool:
@@ -67,17 +76,19 @@ class Watch:
     @contextmanager
     def during(self, trial: Trial) -> Iterator[None]:
         """The processes that appear meanwhile are the trial's members."""
-        self._used_s = self._times()
+        self._used_s, self._mappings = self._times(), 0
         self._trial, self._standing, self._awaited = trial, set(self._used_s), "ready"
         try:
             yield
         finally:
             self._trial = None
 
-    def hear(self, awaited: Stage | None) -> None:
-        """The server has spoken, so the clock moves."""
-        self._awaited = awaited or self._awaited
-        self._silent_s = 0.0
+    def hear(self, message: Message) -> None:
+        """Note a message to or from the server. A pulse proves little, as reading the clock moves it a little."""
+        awaited, idle_s = message.get("awaited", self._awaited), message.get("idle_s", self._idle_s)
+        if message.get("kind") != "pulse" or awaited != self._awaited or idle_s > self._idle_s:
+            self._members_s = self._alone_s = self._server_s = 0.0
+        self._awaited, self._idle_s = awaited, idle_s
 
     def check(self) -> None:
         """End a member that spins, so that the watchdog inside names it. Raises RunError if that does not help."""
@@ -86,32 +97,31 @@ class Watch:
         before, self._used_s, self._looked_at = self._used_s, self._times(), time.monotonic()
         spent = {process: used_s - before.get(process, 0.0) for process, used_s in self._used_s.items()}
         total_s = sum(spent.values())
-        self._silent_s += total_s
         spent.pop(self._kernel, None)
-        if not total_s or not spent:
+        leader = max(spent, key=spent.__getitem__, default=None)
+        self._mappings = max(self._mappings, _mappings_of(leader) if leader else 0)
+        if not (self._trial and leader and spent[leader]) or leader in self._standing:
+            self._server_s += total_s
+            if self._server_s > _SERVER_S:
+                raise RunError(_spinning("the guest's server", self._server_s))
             return
-        leader = max(spent, key=spent.__getitem__)
         alone = leader == self._leader and spent[leader] >= _ALONE * sum(spent.values())
         self._leader, self._alone_s = leader, self._alone_s + total_s if alone else 0.0
+        self._members_s += total_s
         if self._spun_s is not None:
-            if self._silent_s > _NAMING_S:
-                raise RunError(_spinning("a process in the guest", self._spun_s))
-        elif self._trial and leader not in self._standing:
-            patience_s = self._patience_s(self._trial)
-            # Members that spin in turns are never alone, but the clock stands still all the same.
-            if self._alone_s > patience_s or self._silent_s > patience_s + _STANDSTILL_S + 10 * self._trial.work_s:
-                self._spun_s, self._silent_s = max(self._alone_s, self._silent_s), 0.0
-                with suppress(psutil.NoSuchProcess):
-                    leader.send_signal(signal.SIGILL)  # the kernel passes this one on to its process
-        elif self._silent_s > _SERVER_S:
-            raise RunError(_spinning("the guest's server", self._silent_s))
+            if self._members_s > _NAMING_S:
+                raise RunError(self._cause() or _spinning("more than one rank", self._spun_s))
+        elif self._spins(self._trial):
+            self._spun_s, self._members_s = self._members_s, 0.0
+            with suppress(psutil.NoSuchProcess):
+                leader.send_signal(signal.SIGILL)  # the kernel passes this one on to its process
 
     def explain(self, error: TestbedError, member: str | None, *, see_log: bool) -> TestbedError:
         """Add what only the outside knows to an error of the server's."""
-        if self._spun_s is not None:
-            return RunError(_spinning(member or "a process in the guest", self._spun_s))
         if cause := self._cause() or (see_log and self._last_words()):
             return type(error)(f"{error}: {cause}")
+        if self._spun_s is not None:
+            return RunError(_spinning(member or "a process in the guest", self._spun_s))
         return error
 
     def death(self) -> RunError:
@@ -123,17 +133,20 @@ class Watch:
             return RunError(f"the guest kernel panicked: {panic[1].strip()}\n{before}".strip())
         return RunError(f"the guest kernel ended unexpectedly: {self._last_words() or 'it was killed'}")
 
-    def _patience_s(self, trial: Trial) -> float:
-        """How long one member may rightly work alone in the present stage."""
-        patience_s = SPIN_S
-        for job in trial.jobs:
-            if job.training:
-                step_s = sum(bucket.forward_s + bucket.backward_s for bucket in job.plan.buckets)
-                patience_s += _STEPS_AT_ONCE * step_s
-                patience_s += _LOADING_A_MODEL_S * (self._awaited in ("ready", "reported"))
-            size_bytes = len(job.plan.buffers) * sum(bucket.bytes for bucket in job.plan.buckets)
-            patience_s += size_bytes / trial.scaling.thin / _FILLED_BYTES_PER_S
-        return patience_s
+    def _spins(self, trial: Trial) -> bool:
+        """Members that spin in turns are never alone, but the clock stands still all the same."""
+        work_s = [self._work_s(job, trial) for job in trial.jobs for _ in job.hosts]
+        together_s = sum(work_s) + _WORK_MARGIN * trial.work_s
+        return self._alone_s > SPIN_S + max(work_s, default=0) or self._members_s > SPIN_S + together_s
+
+    def _work_s(self, job: TrialJob, trial: Trial) -> float:
+        """How long one of the job's ranks may rightly work without waiting, in the present stage."""
+        size_bytes = len(job.plan.buffers) * sum(bucket.bytes for bucket in job.plan.buckets)
+        work_s = size_bytes / trial.scaling.thin / _FILLED_BYTES_PER_S
+        if job.training:
+            work_s += _STEPS_AT_ONCE * sum(bucket.forward_s + bucket.backward_s for bucket in job.plan.buckets)
+            work_s += _LOADING_A_MODEL_S * (self._awaited in ("ready", "reported"))
+        return work_s
 
     def _times(self) -> dict[psutil.Process, float]:
         times = {}
@@ -144,15 +157,36 @@ class Watch:
         return times
 
     def _cause(self) -> str | None:
+        for folder in self._folders:
+            with suppress(OSError):
+                if not shutil.disk_usage(folder).free:  # then the console may be cut off too
+                    return f"the guest cannot write to {folder}: No space left on device"
         console = self._read_console()
-        found = (cause for pattern, cause in _CAUSES.items() if re.search(pattern, console))
-        return next((cause.format(memory=format_size(self._memory_bytes)) for cause in found), None)
+        for pattern, cause in _CAUSES.items():
+            if re.search(pattern, console):
+                return cause.format(memory=format_size(self._memory_bytes))
+        # In seccomp mode the kernel overlooks a mapping that fails. The process then crashes or spins.
+        most = int(Path("/proc/sys/vm/max_map_count").read_text())
+        if self._mappings > most / 2 and (self._spun_s is not None or "segfault at" in console):
+            return (
+                f"a process in the guest has probably run out of memory mappings, as it had {self._mappings:,} of "
+                f"the {most:,} that this machine allows. {_NO_MAPPINGS}"
+            )
+        return None
 
     def _last_words(self) -> str:
         return _last_lines(self._read_console())
 
     def _read_console(self) -> str:
         return self._console.read_text(errors="replace") if self._console.exists() else ""
+
+
+def _mappings_of(process: psutil.Process) -> int:
+    """Each run of adjacent pages in a guest's process is one mapping on the machine."""
+    try:
+        return Path(f"/proc/{process.pid}/maps").read_bytes().count(b"\n")
+    except OSError:
+        return 0
 
 
 def _spinning(who: str, seconds: float) -> str:

@@ -1,0 +1,37 @@
+"""A pause of the whole run on the real clock, as when a machine is suspended."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+
+import pytest
+
+import testbed
+from tests.integration.test_faults import comparing, descendants, wait_for
+
+pytestmark = pytest.mark.slow
+
+
+def ranks_of(process):
+    return {pid for pid, name in descendants(process.pid).items() if name.startswith("testbed-rank")}
+
+
+@pytest.mark.parametrize("more", [(), ("--delay", "1ms")], ids=["plain", "delayed"])
+def test_a_paused_run_is_made_again_and_blames_no_rank(tmp_path, more):
+    with comparing(tmp_path, "--clock", "real", "--workers", "2", "--iterations", "12", *more) as process:
+        next(line for line in process.stderr if line.startswith("Scaling"))
+        wait_for(lambda: len(ranks_of(process)) == 2)
+        time.sleep(3)  # the warm-up takes under a second, and the timed iterations more than four
+        everyone = [process.pid, *descendants(process.pid)]
+        for number, wait_s in ((signal.SIGSTOP, 10), (signal.SIGCONT, 0)):
+            for pid in everyone:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, number)
+            time.sleep(wait_s)
+        said = process.communicate(timeout=240)[1]
+    assert process.returncode == 0, said
+    result = testbed.load_result(tmp_path / "out")
+    assert result.status == "complete"
+    assert "the whole run was paused for 10 s" in result.discarded[0].doubts, said
+    assert not any("paused" in doubt for policy in result.policies for doubt in policy.doubts)
