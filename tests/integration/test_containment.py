@@ -1,4 +1,4 @@
-"""A guest keeps to itself, is named when it goes wrong, and leaves nothing. Signals go only to our own processes."""
+"""A guest keeps to itself, is named when it goes wrong, and leaves nothing. Only our own processes get signals."""
 
 import os
 import random
@@ -37,12 +37,14 @@ print(guest.receive()["kind"], flush=True)
 input()
 """
 SPINNING_MODEL = """
-import os, torch
+import itertools, os, torch
 
 def setup(rank):
     model = torch.nn.Linear(64, 64)
+    steps = itertools.count()
     def loss(model, batch):
-        while rank == 1 and os.path.exists("/dev/scratch"):
+        step = next(steps)
+        while rank == 1 and step == 2 and os.path.exists("/dev/scratch"):
             pass
         return model(batch).sum()
     return model, torch.optim.SGD(model.parameters(), lr=0.01), [torch.ones(4, 64)], loss
@@ -115,7 +117,8 @@ def test_a_guest_that_dies_says_why(function, words):
         ask(guest, function)
 
 
-@pytest.mark.parametrize("seccomp", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("seccomp", [True, False])
 def test_running_out_of_mappings_is_named(seccomp):
     most = int(Path("/proc/sys/vm/max_map_count").read_text())
     with (
@@ -150,8 +153,8 @@ def test_auto_falls_back_in_one_line_if_the_kernel_does_not_start(tmp_path, monk
     with running_clock(scenario_of(layers_of([1000]), clock="auto"), said.append) as clock:
         assert isinstance(clock, RealClock)
     assert said == [
-        "Using the real clock: the virtual clock's kernel does not start here (the guest kernel ended unexpectedly: "
-        "no such processor); `testbed kernel --force` builds it anew."
+        "Using the real clock: the virtual clock's kernel does not start here (the guest kernel ended "
+        "unexpectedly: no such processor); `testbed kernel --force` builds it anew."
     ]
     with (
         pytest.raises(testbed.MachineError, match="does not start here"),
@@ -181,7 +184,9 @@ def test_sigkill_while_a_guest_is_being_started_leaves_nothing(scratch):
     [
         ("integration.guest_faults:Spinning", r"^rank 1 \(host h1\) spins"),
         pytest.param("integration.guest_faults:Calling", r"^rank 1 \(host h1\) spins", marks=pytest.mark.slow),
-        pytest.param("integration.guest_faults:AllReadingTheClock", r"^more than one rank spins", marks=pytest.mark.slow),
+        pytest.param(
+            "integration.guest_faults:AllReadingTheClock", r"^more than one rank spins", marks=pytest.mark.slow
+        ),
         pytest.param("toy_schedulers:StuckOnRankOne", r"^rank 1 \(host h1\) hangs", marks=pytest.mark.slow),
     ],
 )

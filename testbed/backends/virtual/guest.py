@@ -32,7 +32,7 @@ _POLL_S = 0.01
 _START_S = 60
 _READ_EARLY = ("LD_LIBRARY_PATH", "PYTHON", "LANG", "LC_", "HOME")
 # The keeper is the guest's parent, and owns the scratch folder. When its pipe closes, as it does however the caller
-# ends, it kills the guest's process group and removes the folder. Its first `read` waits until the folder is filled.
+# ends, it kills the guest's process group and removes the folder. Its first `read` awaits the folder's files.
 _KEEPER = """
 scratch=$1; shift
 trap '' HUP INT PIPE TERM
@@ -148,7 +148,9 @@ class Guest(Client):
         with suppress(psutil.NoSuchProcess):  # `receive` tells why
             self._kernel.resume()
 
-    def _start(self, kernel: Kernel, core: int, main: str, memory_folder: Path, cleanup: ExitStack) -> tuple[psutil.Process, IO[bytes]]:
+    def _start(
+        self, kernel: Kernel, core: int, main: str, memory_folder: Path, cleanup: ExitStack
+    ) -> tuple[psutil.Process, IO[bytes]]:
         """Returns the kernel, and the pipe through which it asks to rest."""
         settings = (
             f"mem={self.memory_bytes >> 20}M time-travel=inf-cpu {'seccomp=auto' * kernel.seccomp} "

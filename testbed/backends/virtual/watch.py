@@ -27,7 +27,8 @@ SPIN_S = 5.0
 _ALONE = 0.9
 _FILLED_BYTES_PER_S = 30e6
 _STEPS_AT_ONCE = 10
-_LOADING_A_MODEL_S = 120.0
+_USERS_CODE_S: dict[Stage, float] = {"ready": 120.0, "paused": 30.0, "done": 0.0, "reported": 120.0}
+"""For what a profile leaves out: loading the model, what its first step sets up, and judging its accuracy."""
 _WORK_MARGIN = 10
 _SERVER_S = 600.0
 _NAMING_S = 3.0
@@ -56,7 +57,7 @@ class Watch:
         self._folders = console.parent.parent, memory_folder
         self._trial: Trial | None = None
         self._standing: set[psutil.Process] = set()
-        self._awaited: Stage | None = None
+        self._awaited: Stage = "ready"
         self._looked_at = 0.0
         self._used_s: dict[psutil.Process, float] = {}
         self._idle_s = 0.0
@@ -142,10 +143,11 @@ class Watch:
     def _work_s(self, job: TrialJob, trial: Trial) -> float:
         """How long one of the job's ranks may rightly work without waiting, in the present stage."""
         size_bytes = len(job.plan.buffers) * sum(bucket.bytes for bucket in job.plan.buckets)
-        work_s = size_bytes / trial.scaling.thin / _FILLED_BYTES_PER_S
+        share_bytes = trial.memory_bytes / sum(len(each.hosts) for each in trial.jobs)
+        work_s = max(size_bytes / trial.scaling.thin, share_bytes) / _FILLED_BYTES_PER_S
         if job.training:
             work_s += _STEPS_AT_ONCE * sum(bucket.forward_s + bucket.backward_s for bucket in job.plan.buckets)
-            work_s += _LOADING_A_MODEL_S * (self._awaited in ("ready", "reported"))
+            work_s += _USERS_CODE_S[self._awaited]
         return work_s
 
     def _times(self) -> dict[psutil.Process, float]:
