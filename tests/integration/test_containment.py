@@ -21,7 +21,7 @@ from testbed.backends.virtual.pool import POOL
 from testbed.kernel import cache
 from testbed.runner.clocks import RealClock, running_clock
 from testbed.spec.scaling import Scaling
-from tests.integration.test_faults import running, wait_for
+from tests.processes import running, wait_for
 from tests.support import COMMAND, ROOT, layers_of, policy_of, scenario_of, trial_of, write_workload
 
 CORE = max(os.sched_getaffinity(0))

@@ -8,7 +8,8 @@ from contextlib import suppress
 import pytest
 
 import testbed
-from tests.integration.test_faults import comparing, descendants, wait_for
+from tests.processes import descendants, wait_for
+from tests.real_clock.test_faults import comparing
 
 pytestmark = pytest.mark.slow
 
