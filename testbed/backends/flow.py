@@ -1,6 +1,7 @@
 """One background flow's process, which holds both ends of its connection."""
 
 import socket
+import struct
 import threading
 import time
 from contextlib import suppress
@@ -27,7 +28,7 @@ def run(member: Member, *, flow: int, source: str, target: str, address: str) ->
         sender.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, spec.segment_bytes)
     if spec.rate_bps:
         limit = round(trial.scaling.rate_bps(spec.rate_bps) / 8)
-        sender.setsockopt(socket.SOL_SOCKET, _SO_MAX_PACING_RATE, min(limit, 2**31 - 1))
+        sender.setsockopt(socket.SOL_SOCKET, _SO_MAX_PACING_RATE, struct.pack("Q", limit))
     sender.connect(listener.getsockname())
     traffic = _Traffic(sender, listener.accept()[0])
     channel.send("ready")

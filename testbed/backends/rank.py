@@ -65,7 +65,13 @@ def enter(rank: int, namespace: str) -> None:
         linux.join_network(namespace)
     # gloo's poll thread spins on a lock that the thread it has just preempted holds. Batch threads do not
     # preempt on waking, which makes a small all-reduce three times faster and removes its outliers.
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    give_way(os.SCHED_BATCH)
+
+
+def give_way(policy: int) -> None:
+    """Take this scheduling policy, except in a guest, where every thread runs until it waits."""
+    if os.sched_getscheduler(0) != os.SCHED_FIFO:
+        os.sched_setscheduler(0, policy, os.sched_param(0))
 
 
 def store_of(member: Member, job: int) -> dist.Store:

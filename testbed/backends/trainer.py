@@ -104,7 +104,7 @@ class _Trainer:
         if self._yielding:
             # gloo's threads, made before this, then get a core at once, as a host's do beside a GPU. Waiting out
             # compute's time slices would slow a scheduler with many small transfers by a fifth.
-            os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+            ranks.give_way(os.SCHED_IDLE)
         self._member.progress = lambda: self._walker.progress
         self._walker.start(origin)
         self._began, self._began_s = self._clock.stamp(), self._walker.now_s

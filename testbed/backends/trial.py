@@ -3,7 +3,7 @@
 import os
 from typing import Self
 
-from testbed.queues.tree import Counters, TreeState
+from testbed.queues.tree import BURST_S, Counters, TreeState
 from testbed.results.capture_format import Capture
 from testbed.schedulers.base import Plan
 from testbed.spec.base import Record
@@ -54,6 +54,7 @@ class Trial(Record):
     tcp: Tcp
     scaling: Scaling
     largest_packet_bytes: int = MAX_PACKET_BYTES
+    burst_s: float = BURST_S
     warmup: int = 1
     iterations: int = 1
     span_s: float = 0.0

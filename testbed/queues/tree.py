@@ -7,6 +7,8 @@ from testbed.spec.base import Record
 
 QUANTUM_BYTES = 72 * 1024
 """At least the largest GSO packet with the headers of its segments, or turns stop being equal."""
+BURST_S = 0.001
+"""Tokens for this long make up for a late timer. An idle port sends as much at once, so it is short."""
 
 
 class Flow(NamedTuple):
@@ -30,6 +32,7 @@ class Shaper(Record):
     buffer_bytes: int
     packet_bytes: int = 1514
     """The usual size of a queued packet, for the qdiscs whose limits count packets."""
+    burst_s: float = BURST_S
 
     @property
     def buffer_packets(self) -> int:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 
 from testbed.model.routes import Routes
+from testbed.queues.tree import BURST_S
 from testbed.runner.strain import timed_transfers
 from testbed.spec.scaling import Scaling
 from testbed.spec.scenario import Job
@@ -16,7 +17,6 @@ from testbed.spec.topology import Topology
 
 AIM = 0.02
 """Of an iteration."""
-_BURST_S = 0.001
 _BURST_PACKETS = 2
 
 
@@ -29,7 +29,7 @@ class Bursts:
 
     def share(self, scaling: Scaling, packet_bytes: int) -> float:
         """The most by which they shorten the timed iterations."""
-        least_s, burst_bytes = _BURST_S / scaling.slow, _BURST_PACKETS * packet_bytes * scaling.thin
+        least_s, burst_bytes = BURST_S / scaling.slow, _BURST_PACKETS * packet_bytes * scaling.thin
         free_s = sum(min(idle_s, max(least_s, burst_bytes * s_per_byte)) for idle_s, s_per_byte in self._gaps)
         return free_s / self._timed_s
 

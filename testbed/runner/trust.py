@@ -46,7 +46,7 @@ def check(
     seen = gather(scenario, trial, report, load, calibration)
     unpaced = load.trains and trial.scaling.slow == 1
     doubts = [
-        *(_busy_doubts(seen, unpaced) if clock == "real" else ()),
+        *(_real_clock_doubts(seen, unpaced) if clock == "real" else ()),
         *pause_doubts(report),
         *_machine_doubts(seen),
         *_training_doubts(seen, report, load, unpaced),
@@ -71,12 +71,15 @@ def check(
     return seen, doubts
 
 
-def _busy_doubts(seen: Evidence, unpaced: bool) -> Iterator[Doubt]:
-    """What else the machine does cannot reach a virtual clock."""
+def _real_clock_doubts(seen: Evidence, unpaced: bool) -> Iterator[Doubt]:
+    """What else the machine does cannot reach a virtual clock, whose shapers also need next to no burst."""
     if seen.cpu_saturated > MAX_SATURATED and not unpaced:  # real compute is meant to fill its cores
         yield Doubt(f"the CPU was saturated for {seen.cpu_saturated:.0%} of the time", "load")
     if seen.cpu_steal > MAX_STEAL:
         yield Doubt(f"other virtual machines stole {seen.cpu_steal:.0%} of the CPU", "steal")
+    if seen.real_iteration_s < MIN_REAL_ITERATION_S:
+        text = f"an iteration really took {1000 * seen.real_iteration_s:.0f} ms, too short for the shaper's bursts"
+        yield Doubt(text, "slow")
 
 
 def pause_doubts(report: TrialReport) -> Iterator[Doubt]:
@@ -102,9 +105,6 @@ def _machine_doubts(seen: Evidence) -> Iterator[Doubt]:
         yield Doubt(f"thinned this far, headers and control messages take {seen.headers:.0%} of the time", "thin")
     if seen.ping_cost > MAX_PING_COST:
         yield Doubt(f"the machine may add {seen.ping_cost:.0%} to a ping's round trip", "slow")
-    if seen.real_iteration_s < MIN_REAL_ITERATION_S:
-        text = f"an iteration really took {1000 * seen.real_iteration_s:.0f} ms, too short for the shaper's bursts"
-        yield Doubt(text, "slow")
 
 
 def _training_doubts(seen: Evidence, report: TrialReport, load: Load, unpaced: bool) -> Iterator[Doubt]:

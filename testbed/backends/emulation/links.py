@@ -114,6 +114,7 @@ class Links:
             rate_bps=self._trial.scaling.rate_bps(port.link.rate_bps),
             buffer_bytes=min(round(buffer / self._trial.scaling.thin), _DEEP_BYTES) if buffer else _DEEP_BYTES,
             packet_bytes=self._tcp.packet_bytes,
+            burst_s=self._trial.burst_s,
         )
 
     def _impair(self, phase: Topology) -> None:

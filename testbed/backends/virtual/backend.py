@@ -10,6 +10,8 @@ from testbed.spec.scenario import Scenario
 _OWN_BYTES = 2**30
 """For the kernel, torch, the server and the sockets."""
 _MARGIN = 1.25
+_BURST_S = 20e-6
+"""A guest's timers are never late. Its links may be fast, and then the usual burst would be a megabyte or more."""
 _STEP_BYTES = 2**29
 """Sizes are rounded up to this, so that one guest serves many scenarios."""
 
@@ -34,7 +36,7 @@ class VirtualBackend(Backend):
         memory_bytes = max(self._memory_bytes, guest_bytes(trial.memory_bytes + captured_bytes))
         with POOL.lease(self._built, memory_bytes, self._network) as guest:
             guest.build(self._scenario)
-            return guest.run(trial, on_packets)
+            return guest.run(trial.model_copy(update={"burst_s": _BURST_S}), on_packets)
 
 
 def guest_bytes(members_bytes: float) -> int:

@@ -21,6 +21,7 @@ _SETTLE_S = 0.5
 # These are the guest's own. Its memory is that of all emulated hosts, and one host's limits would soon bind.
 _SYSCTLS = {
     "fs/file-max": 2**22,
+    "kernel/sched_rt_runtime_us": -1,
     "kernel/threads-max": 2**17,
     "net/core/netdev_max_backlog": 2**16,
     "net/ipv4/tcp_mem": "16777216 16777216 16777216",
@@ -32,7 +33,11 @@ def main(scratch: str) -> None:
     with started(scratch) as channel:
         from testbed.backends.fork_server import ForkServer  # only now, as the client waits to hear of the start
 
+        # Threads run until they wait. If one lost the processor with a lock in hand, gloo's poll thread would spin
+        # on that lock until the next tick, for up to 10 ms of virtual time. Only the server may interrupt them.
+        os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
         fork_server = ForkServer(close=channel.descriptors)
+        os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(2))
         from testbed.backends.emulation.server import serve  # after the fork, so that ranks never see Mininet
 
         serve(channel, channel.receive(), fork_server)

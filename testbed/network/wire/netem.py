@@ -24,8 +24,9 @@ _BRIDGE_GROUP = 1
 _MAX_U32 = 2**32 - 1
 # netem counts overflow and loss as one, so the limit is out of reach: 64 MB of the smallest frames, 16 times over.
 _LIMIT_PACKETS = 2**24
-# Jitter reorders packets unless a rate is set. This is the highest that fits, 34 Gbit/s.
-_RATE_BYTES_PER_S = _MAX_U32
+# Jitter reorders packets unless a rate is set. The highest that fits is 34 Gbit/s, which a guest's links may
+# exceed. So every packet counts as one cell of one byte.
+_NO_LIMIT = {"rate": _MAX_U32, "cell_size": 2**20, "cell_overhead": 1 - 2**20}
 
 
 class Netem:
@@ -148,7 +149,7 @@ def _apply(netlink: Any, port: int, impairment: Impairment) -> None:
     options = _options(impairment)
     if max(options.values()) > _MAX_U32:
         raise RunError(f"netem cannot delay for more than {_MAX_U32 / tick_in_usec / 1e6:.0f} s: {impairment}")
-    rate = ("TCA_NETEM_RATE", {"rate": _RATE_BYTES_PER_S})
+    rate = ("TCA_NETEM_RATE", _NO_LIMIT)
     message = tcmsg()
     message.update(index=port, handle=_HANDLE, parent=TC_H_ROOT)
     message["attrs"] = [("TCA_KIND", "netem"), ("TCA_OPTIONS", {**options, "attrs": [rate]})]
@@ -158,6 +159,7 @@ def _apply(netlink: Any, port: int, impairment: Impairment) -> None:
 
 def _holds(qdisc: Any, impairment: Impairment) -> bool:
     options = qdisc.get_attr("TCA_OPTIONS")
-    return options.get_attr("TCA_NETEM_RATE")["rate"] == _RATE_BYTES_PER_S and all(
+    rate = options.get_attr("TCA_NETEM_RATE")
+    return all(rate[name] == value for name, value in _NO_LIMIT.items()) and all(
         options[name] == value for name, value in _options(impairment).items()
     )
