@@ -28,7 +28,6 @@ def _pass_on(request, guest):
     def run_inside():
         guest.send("test", name=request.node.nodeid)
         failure = guest.receive()["failure"]
-        guest.rest()
         if failure:
             pytest.fail(failure, pytrace=False)
 
