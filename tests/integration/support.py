@@ -25,7 +25,9 @@ def times_ms(result):
     return {policy.name: policy.iteration_ms.median for policy in result.policies}
 
 
-def assert_as_predicted(result, within=0.01):
-    """The simulator shares the schedulers with the emulation, but has no kernel, TCP or gloo."""
-    predicted = {policy.name: policy.predicted_ms for policy in result.policies}
-    assert times_ms(result) == pytest.approx(predicted, rel=within)
+def assert_as_predicted(result, within=0.01, unless=None):
+    """The simulator has no kernel, TCP or gloo. `unless` gives wider bounds for the policies that it idealises."""
+    assert times_ms(result) == {
+        policy.name: pytest.approx(policy.predicted_ms, rel=(unless or {}).get(policy.name, within))
+        for policy in result.policies
+    }

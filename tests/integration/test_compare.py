@@ -6,7 +6,7 @@ import json
 import pytest
 
 import testbed
-from tests.integration.support import measure, times_ms, trusted
+from tests.integration.support import assert_as_predicted, measure, times_ms, trusted
 from tests.support import named, run, write_workload
 
 ITERATIONS = 3
@@ -83,8 +83,9 @@ def test_on_equal_layers_only_priority_gains(result):
 
 def test_the_times_are_those_of_the_closed_forms(result):
     times, forms = times_ms(result), result.closed_forms
-    ideal = {"serial": forms.serial_ms, "overlap": forms.barrier_ms, "app-priority": forms.optimal_ms}
-    assert {name: times[name] for name in ideal} == pytest.approx(ideal, rel=0.01)
+    ideal = {"serial": forms.serial_ms, "overlap": forms.barrier_ms, "net-newest": forms.optimal_ms}
+    assert {name: times[name] for name in ideal} == pytest.approx(ideal, rel=0.005)
+    assert_as_predicted(result)
     assert {name: each.outcome for name, each in result.verdict.policies.items() if each.outcome} == {
         "net-fair": "refuted",
         "net-newest": "supported",

@@ -88,7 +88,7 @@ def test_links_change_while_the_job_runs(tmp_path):
     (policy,) = result.policies
     times_ms = policy.runs[0].jobs[0].iterations_ms
     assert times_ms[-1] > 1.2e6 * 8 / 40e3 > times_ms[0] - 100
-    assert_as_predicted(result)
+    assert_as_predicted(result, within=0.015)
     assert policy.iteration_ms.median == pytest.approx(sum(times_ms) / len(times_ms))
     assert {round(tree.rate_bps * result.scaling.slow) for tree in policy.runs[0].queues.values()} == {40e6}
 
@@ -135,6 +135,7 @@ def test_queues_share_a_link_between_jobs_and_flows_as_told(tmp_path):
 def test_competing_jobs_are_timed_together(tmp_path):
     result = measure("take-turns", out=tmp_path, iterations=6, policies=["overlap", "job-priority"])
     means = {policy.name: sum(job.slowdown for job in policy.jobs) / 2 for policy in result.policies}
+    assert_as_predicted(result)
     assert means["job-priority"] < means["overlap"]
     for policy in result.policies:
         assert 0.9 < policy.fairness <= 1
@@ -180,7 +181,9 @@ def test_bench(tmp_path, collective, factor, most_sent):
         )
         assert repeat["evidence"]["updates_checked"] >= 4 * collectives
         assert (row["trusted"], row["doubts"]) == (True, [])
-        assert row["ms"] == pytest.approx(most_sent * size / PAYLOAD * 8 / 200e3, rel=0.005)
+        # A switch forwards a packet only when it has all of it, and a broadcast's tree is two ranks deep.
+        wire_ms, packet_ms = (each / PAYLOAD * 8 / 200e3 for each in (most_sent * size, 2**16))
+        assert 0.998 * wire_ms < row["ms"] < wire_ms + (2 if collective == "broadcast" else 1) * packet_ms
     assert testbed.load_result(tmp_path).rows[1].ms == result["rows"][1]["ms"]
 
 

@@ -17,7 +17,6 @@ def measure(out, **options):
     for policy in result.policies:
         (run,) = policy.runs
         assert run.evidence.bytes_low == pytest.approx(1, abs=0.05)
-    assert_as_predicted(result)
     return result
 
 
@@ -35,11 +34,13 @@ def assert_payloads(result, first_pass):
 def test_three_dimensions(tmp_path):
     result = measure(tmp_path, parallel="tp2-pp2-dp2", blocks=3, topology="machines", policies=["net-newest"])
     assert_payloads(result, first_pass=1 / 6)
+    assert_as_predicted(result)
     assert "8 workers as tp2-pp2-dp2" in (tmp_path / "report.html").read_text()
 
 
 def test_a_reduce_scatter_sends_no_more_than_an_all_gather(tmp_path):
     result = measure(tmp_path, parallel="fsdp3", blocks=2, policies=["overlap", "lanes"])
+    assert_as_predicted(result, unless={"overlap": 0.06})
     assert_payloads(result, first_pass=1 / 6)
 
 

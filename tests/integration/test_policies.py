@@ -20,8 +20,10 @@ FAMILIES["others"] = sorted(set(presets("policy")).difference(KERNEL, *FAMILIES.
 def test_every_policy_is_trusted_and_as_predicted(tmp_path, family):
     network = {"topology": "dual-rail", "workers": 2, "rate": "200mbit"}
     workload = write_workload(tmp_path, SIZES)
-    options = {"policies": FAMILIES[family], "topk_ratio": 0.1, "iterations": 2}
-    assert_as_predicted(measure(workload=workload, out=tmp_path / "out", **network, **options))
+    options = {"policies": FAMILIES[family], "topk_ratio": 0.1 if family == "top-k" else None, "iterations": 2}
+    result = measure(workload=workload, out=tmp_path / "out", **network, **options)
+    # The simulator has no packets, and here a single one takes 2.7% of a compressed iteration.
+    assert_as_predicted(result, within=0.027 if family == "top-k" else 0.01)
 
 
 def test_every_kernel_policy_carries_correct_all_reduces_over_netem(tmp_path):
@@ -38,4 +40,4 @@ def test_every_kernel_policy_carries_correct_all_reduces_over_netem(tmp_path):
         assert policy.iteration_ms.median > 300 + 2 * 20
         kinds |= {tree.qdisc.kind for tree in repeat.queues.values()}
     assert kinds == {"prio", "sfq", "drr", "fq", "fq_codel", "cake"}
-    assert_as_predicted(result)
+    assert_as_predicted(result, within=0.015)

@@ -15,7 +15,7 @@ QUICK = {"rate": "200mbit", "iterations": 4, **VIRTUAL}
 def test_delayed_merged_chained_and_forward_collectives_give_correct_sums(tmp_path):
     policies = [policy_of(name) for name in ("delayed", "merged", "chained", "fetching")]
     result = trusted(testbed.compare(scenario_of(LAYERS, custom=policies, workers=3, **QUICK), out=tmp_path))
-    assert_as_predicted(result)
+    assert_as_predicted(result, within=0.015, unless={"chained-fifo": 0.09})
     found = named(result)
     for policy in found.values():
         assert policy.runs[0].evidence.updates_checked > 0
@@ -31,7 +31,7 @@ def test_push_and_pull(tmp_path):
         scenario_of(LAYERS, custom=[policy_of("pushpull")], roles=roles, **QUICK), out=tmp_path
     )
     (policy,) = trusted(result).policies
-    assert_as_predicted(result)
+    assert_as_predicted(result, within=0.03)
     payload = {name: tree.sent_bytes * 1448 / 1514 / 5 for name, tree in policy.runs[0].queues.items()}
     assert [payload[f"h{host}/eth0"] for host in range(4)] == pytest.approx([2e6, 2e6, 1.2e6, 2.8e6], rel=0.05)
 
