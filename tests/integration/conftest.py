@@ -2,6 +2,8 @@ import pytest
 
 from testbed.backends.virtual.pool import POOL
 
+pytest.register_assert_rewrite("tests.integration.support")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _guests_stay_alive():

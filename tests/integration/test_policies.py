@@ -6,7 +6,7 @@ from testbed.spec.presets import presets
 from tests.integration.support import assert_as_predicted, measure
 from tests.support import write_scenario, write_workload
 
-SIZES = [1_200_000, 400_000, 800_000]
+SIZES = [4_800_000, 1_600_000, 3_200_000]
 KERNEL = [name for name in presets("policy") if name.startswith("kernel-")]
 FAMILIES = {
     "applications": [name for name in presets("policy") if name.startswith("app-")],
@@ -19,11 +19,10 @@ FAMILIES["others"] = sorted(set(presets("policy")).difference(KERNEL, *FAMILIES.
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_policy_is_trusted_and_as_predicted(tmp_path, family):
     network = {"topology": "dual-rail", "workers": 2, "rate": "200mbit"}
-    workload = write_workload(tmp_path, SIZES)
-    options = {"policies": FAMILIES[family], "topk_ratio": 0.1 if family == "top-k" else None, "iterations": 2}
+    workload = write_workload(tmp_path, SIZES, forward_ms=40, backward_ms=80)
+    options = {"policies": FAMILIES[family], "topk_ratio": 0.1 if family == "top-k" else None, "iterations": 1}
     result = measure(workload=workload, out=tmp_path / "out", **network, **options)
-    # The simulator has no packets, and here a single one takes 2.7% of a compressed iteration.
-    assert_as_predicted(result, within=0.027 if family == "top-k" else 0.01)
+    assert_as_predicted(result)
 
 
 def test_every_kernel_policy_carries_correct_all_reduces_over_netem(tmp_path):

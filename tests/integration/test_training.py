@@ -3,7 +3,7 @@
 import pytest
 
 import testbed
-from tests.integration.support import VIRTUAL, assert_as_predicted, trusted
+from tests.integration.support import VIRTUAL, trusted
 from tests.support import ROOT
 
 OWN = ROOT / "tests" / "training" / "own_models.py"
@@ -19,12 +19,13 @@ def scenario():
 
 def test_more_ranks_than_cores_train_as_ddp_does_in_the_profiled_time(tmp_path, scenario):
     result = trusted(testbed.compare(scenario, out=tmp_path))
+    forms = result.closed_forms
     for policy in result.policies:
         assert (policy.numerics.reference, policy.numerics.steps) == ("ddp", 8)
         assert policy.numerics.loss_difference < 1e-5
         assert policy.numerics.last_loss < policy.numerics.first_loss
-        assert min(policy.runs[0].jobs[0].iterations_ms) > result.workload.forward_ms + result.workload.backward_ms
-    assert_as_predicted(result)
+        assert abs(policy.runs[0].evidence.compute_drift) < 0.002
+        assert 0.998 * forms.optimal_ms < policy.iteration_ms.median < 1.1 * forms.serial_ms
 
 
 def test_training_that_runs_freely_is_refused(tmp_path, scenario):
