@@ -22,7 +22,7 @@ def test_every_policy_is_trusted_and_as_predicted(tmp_path, family):
     workload = write_workload(tmp_path, SIZES, forward_ms=40, backward_ms=80)
     options = {"policies": FAMILIES[family], "topk_ratio": 0.1 if family == "top-k" else None, "iterations": 1}
     result = measure(workload=workload, out=tmp_path / "out", **network, **options)
-    assert_as_predicted(result)
+    assert_as_predicted(result, within=0.015, unless={"topk-adaptive": 0.04})  # its ratio follows what it sees
 
 
 def test_every_kernel_policy_carries_correct_all_reduces_over_netem(tmp_path):

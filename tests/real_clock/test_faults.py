@@ -69,7 +69,8 @@ def kept(tmp_path, status):
 def test_a_rank_that_dies_or_freezes_is_named_and_finished_policies_are_kept(tmp_path, fault, words):
     with in_second_policy(tmp_path) as (process, rank):
         os.kill(rank, fault)
-        assert process.wait(10) == 1
+        wait_for(lambda: testbed.load_result(tmp_path / "out").status == "failed", 15)
+        assert process.wait(120) == 1  # it first draws the report
         errors = process.stderr.read()
     assert f"rank 2 (host h2) {words}" in errors
     assert "Traceback" not in errors
