@@ -1,6 +1,7 @@
 """The few Linux calls that Python 3.11 lacks."""
 
 import ctypes
+import mmap
 import os
 import signal
 import socket
@@ -17,6 +18,7 @@ MS_NOSUID_NODEV_NOEXEC = 0x2 | 0x4 | 0x8
 MS_PRIVATE_RECURSIVE = 0x40000 | 0x4000
 MS_BIND = 0x1000
 _MNT_DETACH = 2
+_MADV_POPULATE_WRITE = 23
 _PR_SET_PDEATHSIG = 1
 _PR_SET_DUMPABLE = 4
 _PR_SET_NAME = 15
@@ -98,10 +100,27 @@ def keep_one_heap(*, for_any_size: bool = False) -> None:
     """
     libc = ctypes.CDLL(None)
     if hasattr(libc, "mallopt"):
-        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_THRESHOLD, 2**22), (_M_TRIM_THRESHOLD, 2**30)):
+        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_THRESHOLD, 2**22), (_M_TRIM_THRESHOLD, -1)):
             libc.mallopt(option, value)
         if for_any_size:
             libc.mallopt(_M_MMAP_MAX, 0)
+
+
+def populate_heap(size_bytes: int) -> None:
+    """Give glibc's heap this much free memory whose pages are all there. Call `keep_one_heap` first."""
+    libc, piece_bytes = ctypes.CDLL(None), 2**21  # a larger piece would get a mapping of its own
+    libc.malloc.restype = ctypes.c_void_p
+    pieces = [libc.malloc(piece_bytes) for _ in range(size_bytes // piece_bytes)]
+    for piece in filter(None, pieces):
+        start = ctypes.c_void_p(piece - piece % mmap.PAGESIZE)
+        libc.madvise(start, ctypes.c_size_t(piece_bytes + mmap.PAGESIZE), _MADV_POPULATE_WRITE)
+    for piece in pieces:
+        libc.free(ctypes.c_void_p(piece))
+
+
+def trim_heap() -> None:
+    if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def join_network(namespace: str) -> None:

@@ -16,8 +16,12 @@ from typing import Any, NoReturn
 from testbed import linux
 from testbed.backends.channel import Channel
 from testbed.backends.failures import ForkServerError
+from testbed.backends.in_guest import importing
 from testbed.backends.member import Member
 from testbed.errors import InputError
+
+_TORCH_BYTES, _TRAINING_BYTES = 200 * 2**20, 200 * 2**20
+"""The heap that importing each takes, with a CUDA build of torch 2.14."""
 
 
 class ForkServer:
@@ -64,8 +68,9 @@ def _serve(requests: socket.socket) -> NoReturn:
         linux.name_process("testbed-forker")
         linux.keep_one_heap()
         os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
-        from testbed.backends import flow, rank, trial
-        from testbed.spec.timeline import Timeline
+        with importing(_TORCH_BYTES):
+            from testbed.backends import flow, rank, trial
+            from testbed.spec.timeline import Timeline
 
         for record in (trial.Trial, trial.RankReport, Timeline):
             record.model_rebuild(force=True)  # here once, and not in every rank
@@ -95,12 +100,13 @@ def _trainer() -> Any:
     """Replay never pays for these imports, and training only once."""
     # Asking the CUDA runtime whether there is a GPU would make it unusable after the fork.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    import torch
+    with importing(_TRAINING_BYTES):
+        import torch
 
-    from testbed.backends import trainer
+        from testbed.backends import trainer
 
-    for module in ("testbed.training.models.cnn", *(() if torch.cuda.is_available() else ("torch._dynamo",))):
-        importlib.import_module(module)  # every optimizer imports the second
+        for module in ("testbed.training.models.cnn", *(() if torch.cuda.is_available() else ("torch._dynamo",))):
+            importlib.import_module(module)  # every optimizer imports the second
     gc.freeze()
     return trainer.run
 

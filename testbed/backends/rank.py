@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from testbed import linux
 from testbed.backends.hosts.store import connect
+from testbed.backends.in_guest import give_way
 from testbed.backends.member import Member
 from testbed.backends.trial import RankReport
 from testbed.executors.buffers import Buffers
@@ -66,12 +67,6 @@ def enter(rank: int, namespace: str) -> None:
     # gloo's poll thread spins on a lock that the thread it has just preempted holds. Batch threads do not
     # preempt on waking, which makes a small all-reduce three times faster and removes its outliers.
     give_way(os.SCHED_BATCH)
-
-
-def give_way(policy: int) -> None:
-    """Take this scheduling policy, except in a guest, where every thread runs until it waits."""
-    if os.sched_getscheduler(0) != os.SCHED_FIFO:
-        os.sched_setscheduler(0, policy, os.sched_param(0))
 
 
 def store_of(member: Member, job: int) -> dist.Store:

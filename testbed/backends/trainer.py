@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -14,6 +15,7 @@ from torch import nn
 from testbed import linux
 from testbed.backends import rank as ranks
 from testbed.backends.hosts.store import get, put
+from testbed.backends.in_guest import give_way, reserve_heap
 from testbed.backends.member import Member
 from testbed.backends.trial import Owner, TrainingReport
 from testbed.errors import InputError
@@ -41,6 +43,7 @@ def run(member: Member, *, job: int, rank: int, namespace: str, address: str, yi
     member.progress = lambda: int(4 * time.process_time())  # until there are steps to count
     training = member.trial.jobs[job].training
     assert training is not None
+    reserve_heap(training.memory_bytes - psutil.Process().memory_info().rss)
     with users_code(training.model):
         trainer = _Trainer(member, job, rank, address, yielding)
         member.channel.send("ready")
@@ -104,7 +107,7 @@ class _Trainer:
         if self._yielding:
             # gloo's threads, made before this, then get a core at once, as a host's do beside a GPU. Waiting out
             # compute's time slices would slow a scheduler with many small transfers by a fifth.
-            ranks.give_way(os.SCHED_IDLE)
+            give_way(os.SCHED_IDLE)
         self._member.progress = lambda: self._walker.progress
         self._walker.start(origin)
         self._began, self._began_s = self._clock.stamp(), self._walker.now_s

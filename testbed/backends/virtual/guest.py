@@ -17,6 +17,7 @@ from typing import IO
 
 import psutil
 
+from testbed.backends import in_guest
 from testbed.backends.base import OnPackets
 from testbed.backends.channel import Channel, Message
 from testbed.backends.emulation.client import Client, error_in, network_of, python_calling
@@ -177,6 +178,7 @@ class Guest(Client):
         python = python_calling(main, str(self._scratch), options=("-B",))
         # The interpreter and the dynamic loader read these as they start.
         early = [f"{name}={value}" for name, value in os.environ.items() if name.startswith(_READ_EARLY)]
+        early += [f"{name}={value}" for name, value in in_guest.ENVIRONMENT.items()]
         script = "\n".join(
             map(shlex.join, [["echo", BOOTED], *(["export", each] for each in early), ["exec", *python]])
         )

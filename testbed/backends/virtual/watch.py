@@ -103,6 +103,8 @@ class Watch:
         self._mappings = max(self._mappings, _mappings_of(leader) if leader else 0)
         if not (self._trial and leader and spent[leader]) or leader in self._standing:
             self._server_s += total_s
+            if self._mappings >= _most_mappings() and self._server_s > SPIN_S:
+                raise RunError(f"the guest's server ran out of memory mappings on this machine. {_NO_MAPPINGS}")
             if self._server_s > _SERVER_S:
                 raise RunError(_spinning("the guest's server", self._server_s))
             return
@@ -168,7 +170,7 @@ class Watch:
             if re.search(pattern, console):
                 return cause.format(memory=format_size(self._memory_bytes))
         # In seccomp mode the kernel overlooks a mapping that fails. The process then crashes or spins.
-        most = int(Path("/proc/sys/vm/max_map_count").read_text())
+        most = _most_mappings()
         if self._mappings > most / 2 and (self._spun_s is not None or "segfault at" in console):
             return (
                 f"a process in the guest has probably run out of memory mappings, as it had {self._mappings:,} of "
@@ -189,6 +191,10 @@ def _mappings_of(process: psutil.Process) -> int:
         return Path(f"/proc/{process.pid}/maps").read_bytes().count(b"\n")
     except OSError:
         return 0
+
+
+def _most_mappings() -> int:
+    return int(Path("/proc/sys/vm/max_map_count").read_text())
 
 
 def _spinning(who: str, seconds: float) -> str:
