@@ -17,12 +17,12 @@ import pytest
 import testbed
 from testbed.backends.virtual.backend import guest_bytes
 from testbed.backends.virtual.guest import Guest
-from testbed.backends.virtual.pool import POOL
+from testbed.backends.virtual.pool import Pool
 from testbed.kernel import cache
-from testbed.runner.clocks import RealClock, running_clock
+from testbed.runner import clocks
 from testbed.spec.scaling import Scaling
 from tests.processes import running, wait_for
-from tests.support import COMMAND, ROOT, layers_of, policy_of, scenario_of, trial_of, write_workload
+from tests.support import COMMAND, ROOT, layers_of, policy_of, run, scenario_of, trial_of, write_workload
 
 CORE = max(os.sched_getaffinity(0))
 SMALL_BYTES = 2**27
@@ -129,12 +129,13 @@ def test_running_out_of_mappings_is_named(seccomp):
 
 
 def test_a_guest_that_died_in_the_pool_is_replaced(scratch):
-    with POOL:
-        POOL.warm(cache.find(), guest_bytes(0), 1)
+    pool = Pool()
+    with pool:
+        pool.warm(cache.find(), guest_bytes(0), 1)
         (kernel,) = wait_for(lambda: kernels_in(scratch))
         kernel.kill()
         wait_for(lambda: not running(kernel.pid))
-        with POOL.lease(cache.find(), guest_bytes(0)) as guest:
+        with pool.lease(cache.find(), guest_bytes(0)) as guest:
             guest.wait_until_started()
             assert len(list(scratch.iterdir())) == 1
 
@@ -149,16 +150,17 @@ def test_auto_falls_back_in_one_line_if_the_kernel_does_not_start(tmp_path, monk
     (broken := tmp_path / "broken").write_text("#!/bin/sh\necho no such\necho processor\nexit 1\n")
     monkeypatch.setenv("TESTBED_CACHE", str(tmp_path))
     cache.install(cache.Kernel(broken, "0.0", seccomp=False))
+    monkeypatch.setattr(clocks, "POOL", Pool())  # the shared one may have a guest already
     said = []
-    with running_clock(scenario_of(layers_of([1000]), clock="auto"), said.append) as clock:
-        assert isinstance(clock, RealClock)
+    with clocks.running_clock(scenario_of(layers_of([1000]), clock="auto"), said.append) as clock:
+        assert isinstance(clock, clocks.RealClock)
     assert said == [
         "Using the real clock: the virtual clock's kernel does not start here (the guest kernel ended "
         "unexpectedly: no such processor); `testbed kernel --force` builds it anew."
     ]
     with (
         pytest.raises(testbed.MachineError, match="does not start here"),
-        running_clock(scenario_of(layers_of([1000]), clock="virtual"), said.append),
+        clocks.running_clock(scenario_of(layers_of([1000]), clock="virtual"), said.append),
     ):
         pass
 
@@ -263,7 +265,7 @@ def test_a_pause_changes_no_figure(tmp_path, scratch):
             time.sleep(2)
         assert process.wait(120) == 0
     (policy,) = testbed.load_result(tmp_path / "out").policies
-    times_ms = [time_ms for run in policy.runs for time_ms in run.jobs[0].iterations_ms]
+    times_ms = [time_ms for each in policy.runs for time_ms in each.jobs[0].iterations_ms]
     assert policy.trusted
     assert len(policy.runs) == 8
     assert max(times_ms) < 1.01 * min(times_ms)
@@ -272,6 +274,10 @@ def test_a_pause_changes_no_figure(tmp_path, scratch):
 @pytest.mark.slow
 def test_a_model_that_spins_only_in_the_guest_is_named(tmp_path):
     (tmp_path / "model.py").write_text(SPINNING_MODEL)
-    options = {"workers": 2, "policies": ["overlap"], "repeats": 1, "clock": "virtual", "device": "cpu"}
-    with pytest.raises(testbed.RunError, match=r"rank 1 \(host h1\) spins"):
-        testbed.compare(train=f"{tmp_path / 'model.py'}:setup", out=tmp_path / "out", **options)
+    options = ("--clock", "virtual", "--device", "cpu", "--workers", 2, "--policy", "overlap", "--repeats", 1)
+    done = run(
+        "compare", "--train", "model.py:setup", *options, cwd=tmp_path, env={**os.environ, "PYTHONPATH": ROOT}
+    )
+    assert done.returncode == 1
+    assert "rank 1 (host h1) spins" in done.stderr
+    assert "Traceback" not in done.stderr

@@ -33,12 +33,13 @@ _WORK_MARGIN = 10
 _SERVER_S = 600.0
 _NAMING_S = 3.0
 _PERIOD_S = 0.5
-_NO_MAPPINGS = "Use more --thin, a smaller model or --clock real, or raise vm.max_map_count"
+_NO_MAPPINGS = (
+    "a process in the guest {} out of memory mappings on this machine. Use more --thin, a smaller model or "
+    "--clock real, or raise vm.max_map_count"
+)
 # What the kernel prints is the only sign of these. The first that is found is the cause.
 _CAUSES = {
-    r"UML ran out of memory on the host side": (
-        f"the guest kernel ran out of memory mappings on this machine. {_NO_MAPPINGS}"
-    ),
+    r"UML ran out of memory on the host side": _NO_MAPPINGS.format("ran"),
     r"mount likely just ran out of space": "there is no room for the guest's memory. Free /dev/shm or $TMPDIR",
     r"Out of memory: Killed process|System is deadlocked on memory": (
         "the guest ran out of its {memory} of memory. Use more --thin, a smaller model, or --clock real"
@@ -65,7 +66,7 @@ class Watch:
         self._members_s = self._alone_s = self._server_s = 0.0
         self._leader: psutil.Process | None = None
         self._spun_s: float | None = None
-        self._mappings = 0
+        self._mappings, self._most_mappings = 0, int(Path("/proc/sys/vm/max_map_count").read_text())
 
     @property
     def alive(self) -> bool:
@@ -101,10 +102,10 @@ class Watch:
         spent.pop(self._kernel, None)
         leader = max(spent, key=spent.__getitem__, default=None)
         self._mappings = max(self._mappings, _mappings_of(leader) if leader else 0)
+        if self._mappings >= self._most_mappings:  # in seccomp mode the kernel overlooks it, and tries for ever
+            raise RunError(_NO_MAPPINGS.format("ran"))
         if not (self._trial and leader and spent[leader]) or leader in self._standing:
             self._server_s += total_s
-            if self._mappings >= _most_mappings() and self._server_s > SPIN_S:
-                raise RunError(f"the guest's server ran out of memory mappings on this machine. {_NO_MAPPINGS}")
             if self._server_s > _SERVER_S:
                 raise RunError(_spinning("the guest's server", self._server_s))
             return
@@ -113,7 +114,7 @@ class Watch:
         self._members_s += total_s
         if self._spun_s is not None:
             if self._members_s > _NAMING_S:
-                raise RunError(self._cause() or _spinning("more than one rank", self._spun_s))
+                raise RunError(_spinning("more than one rank", self._spun_s))
         elif self._spins(self._trial):
             self._spun_s, self._members_s = self._members_s, 0.0
             with suppress(psutil.NoSuchProcess):
@@ -169,13 +170,8 @@ class Watch:
         for pattern, cause in _CAUSES.items():
             if re.search(pattern, console):
                 return cause.format(memory=format_size(self._memory_bytes))
-        # In seccomp mode the kernel overlooks a mapping that fails. The process then crashes or spins.
-        most = _most_mappings()
-        if self._mappings > most / 2 and (self._spun_s is not None or "segfault at" in console):
-            return (
-                f"a process in the guest has probably run out of memory mappings, as it had {self._mappings:,} of "
-                f"the {most:,} that this machine allows. {_NO_MAPPINGS}"
-            )
+        if self._mappings > self._most_mappings / 2 and "segfault at" in console:  # between two looks
+            return _NO_MAPPINGS.format("may have run")
         return None
 
     def _last_words(self) -> str:
@@ -191,10 +187,6 @@ def _mappings_of(process: psutil.Process) -> int:
         return Path(f"/proc/{process.pid}/maps").read_bytes().count(b"\n")
     except OSError:
         return 0
-
-
-def _most_mappings() -> int:
-    return int(Path("/proc/sys/vm/max_map_count").read_text())
 
 
 def _spinning(who: str, seconds: float) -> str:
