@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -38,10 +39,19 @@ def version(package: str) -> str | None:
 
 
 def free_memory_bytes() -> int:
-    free = _meminfo("MemAvailable")
-    with suppress(OSError, ValueError):  # a container's limit, if there is one
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return free
+    return min([_meminfo("MemAvailable"), *cgroup_limits_bytes(Path("/"))])
+
+
+def cgroup_limits_bytes(root: Path) -> Iterator[int]:
+    """The memory limits of this process's cgroup and of all above it, as a container or a Slurm job sets them."""
+    groups = ""
+    with suppress(OSError):
+        groups = (root / "proc/self/cgroup").read_text()
+    for controller, group in re.findall(r"^\d+:(memory|):/(.*)", groups, re.MULTILINE):
+        name = "memory.limit_in_bytes" if controller else "memory.max"  # in version 1, and in version 2
+        for folder in (Path(group), *Path(group).parents):
+            with suppress(OSError, ValueError):
+                yield int((root / "sys/fs/cgroup" / controller / folder / name).read_text())
 
 
 def _meminfo(key: str) -> int:

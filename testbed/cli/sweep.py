@@ -25,9 +25,13 @@ def sweep(arguments: SweepArguments, axes: dict[str, Any]) -> None:
     how: Any = {"predict": arguments.predict, "out": arguments.out, "retry": arguments.retry}
     cluster: Any = {"slurm": arguments.slurm, "sbatch": arguments.sbatch or (), "slurm_jobs": arguments.slurm_jobs}
     if arguments.dry_run:
-        read_settings(predict=arguments.predict, **cluster)
+        settings = read_settings(predict=arguments.predict, **cluster)
         plan = make_plan(arguments.scenario, axes, **how)
         plan.take_up()
+        if not arguments.predict:
+            plan.choose_clocks(say, try_here=False)
+        if settings:
+            settings.check(plan.clocks)
         sweep_render.show_plan(plan, as_json=arguments.json)
         return
     result = run.sweep(arguments.scenario, progress=say, **how, **cluster, **axes)

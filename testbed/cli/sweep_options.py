@@ -27,7 +27,7 @@ class SweepArguments:
     retry: Annotated[bool, Option("--retry", help="On resuming, measure the untrusted points again.")] = False
     json: Annotated[bool, Option("--json", help="Print one JSON document in place of the tables.")] = False
     strict: Annotated[bool, Option("--strict", help="Exit with 3 if a point is untrusted.")] = False
-    slurm: Annotated[bool, Option("--slurm", help="Measure each point on a Slurm node of its own.")] = False
+    slurm: Annotated[bool, Option("--slurm", help="Measure each point in a Slurm job of its own.")] = False
     sbatch: Annotated[
         list[str] | None, flag("--sbatch", "KEY=VALUE", "An option for sbatch, such as partition=cpu. Repeat it.")
     ] = None

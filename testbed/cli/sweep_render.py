@@ -9,6 +9,7 @@ from testbed.results.sweep_format import Point, Study, SweepResult
 from testbed.results.sweep_gains import rival_speedup
 from testbed.results.sweep_winners import only_lossy, races
 from testbed.spec.units import format_duration, format_rate
+from testbed.sweeps.ledger import name_clocks
 from testbed.sweeps.plan import Plan
 
 _MOST_POINTS = 100
@@ -17,12 +18,16 @@ _MOST_FINDINGS = 24
 
 def show_plan(plan: Plan, *, as_json: bool) -> None:
     expected = plan.expected if plan.scenarios else {}
-    total_s = sum(seconds for seconds, _ in expected.values())
-    points = [(point, *expected.get(point.id, (0.0, point.error))) for point in plan.ledger.points.values()]
+    total_s = _duration_s(plan) if expected else 0.0
+    points = [
+        (point, own.seconds, own.problem) if (own := expected.get(point.id)) else (point, 0.0, point.error)
+        for point in plan.ledger.points.values()
+    ]
     if as_json:
         keys = {"id", "series", "name", "settings", "ratio", "rate_bps", "status"}
         listed = [
             {**point.model_dump(mode="json", include=keys), "expected_s": seconds, "problem": problem}
+            | {"clock": expected[point.id].clock if point.id in expected else point.clock}
             for point, seconds, problem in points
         ]
         print(
@@ -43,12 +48,26 @@ def show_plan(plan: Plan, *, as_json: bool) -> None:
     ]:
         show(problem, bullet="- ")
     if plan.scenarios:
-        show(
-            f"{len(expected)} of {len(points)} points to measure, in about {format_duration(round(total_s))} on "
-            "two idle cores of a 2.6 GHz Xeon. Retries of untrusted runs come on top. Nothing was run or stored."
-        )
+        count = f"{len(expected)} of {len(points)} points to measure, in about {format_duration(round(total_s))}"
+        show(count + (f", on {name_clocks(plan.clocks)}." if expected else ".") + " Nothing was run or stored.")
+        if "virtual" in plan.clocks:
+            show(
+                "A point on the virtual clock is listed with its time on one core of a 2.6 GHz Xeon. "
+                "The total is for as many cores as are here."
+            )
+        if "real" in plan.clocks:
+            show(
+                "Times on the real clock are for two idle cores of a 2.6 GHz Xeon. "
+                "Retries of untrusted runs come on top."
+            )
     else:
         show(f"{len(points):,} points to predict. Nothing was stored.")
+
+
+def _duration_s(plan: Plan) -> float:
+    from testbed.sweeps.local import Local  # a predicted sweep should not wait for the runner's imports
+
+    return Local(plan, show).left_s()
 
 
 def show_sweep(sweep: SweepResult) -> None:
@@ -64,7 +83,7 @@ def show_sweep(sweep: SweepResult) -> None:
     for study in () if only_lossy(sweep) else sweep.studies:
         if study.machine is not None and len(sweep.machines) > 1:
             show()
-            show(f"On machine {study.machine + 1}: {_machine(sweep.machines[study.machine])}")
+            show(f"On {sweep.place(study.machine)}: {_machine(sweep.machines[study.machine])}")
         _show_study(study)
     if sweep.folder:
         show()
@@ -72,7 +91,7 @@ def show_sweep(sweep: SweepResult) -> None:
 
 
 def _show_points(sweep: SweepResult) -> None:
-    measured, several = sweep.basis == "measured", len(sweep.machines) > 1
+    measured, several = sweep.basis == "measured", sweep.several_machines
     networks = list(
         {each.name: None for point in sweep.points for each in point.policies if each.role == "network"}
     )

@@ -1,4 +1,4 @@
-"""The page of a sweep. Machines that differ are never pooled, so each gets its own claims and figures."""
+"""The page of a sweep. Unlike clocks and machines are never pooled, so each gets its own claims and figures."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -36,7 +36,11 @@ def sweep_page(sweep: SweepResult, where: str) -> Page:
             Section("The fastest top-k policy", [*sweep_winners.winners(sweep, points)]),
             Section("Measured against predicted", [*sweep_trust.accuracy(sweep, points, machine)]),
         ]
-        sections += [_on_machine(section, machine + 1) for section in own] if len(sweep.machines) > 1 else own
+        sections += (
+            [_on_machine(section, machine + 1, sweep.place(machine)) for section in own]
+            if len(sweep.machines) > 1
+            else own
+        )
     sections += [
         Section("Times", [*sweep_points.times(sweep)]),
         Section("Trust", [*sweep_trust.trust(sweep)]),
@@ -52,12 +56,12 @@ def sweep_page(sweep: SweepResult, where: str) -> Page:
     )
 
 
-def _on_machine(section: Section, number: int) -> Section:
+def _on_machine(section: Section, number: int, place: str) -> Section:
     blocks = [
         replace(block, name=f"{block.name}-machine{number}") if isinstance(block, Chart) else block
         for block in section.blocks
     ]
-    return Section(f"{section.title}, on machine {number}", blocks)
+    return Section(f"{section.title}, on {place}", blocks)
 
 
 def _reproduce(sweep: SweepResult, where: str) -> Iterator[Block]:
@@ -83,5 +87,8 @@ def _facts(sweep: SweepResult) -> Iterator[tuple[str, str]]:
     for number, machine in enumerate(sweep.machines, 1):
         nodes = sorted({point.node for point in sweep.points if point.node and point.machine == number - 1})
         named = f". Slurm nodes: {', '.join(nodes)}" if nodes else ""
-        yield f"Machine {number}" if len(sweep.machines) > 1 else "Machine", method.machine(machine) + named
+        clock, kernel = sweep.clock_of(number - 1)
+        hardware = "such as " * (clock == "virtual" and len(nodes) > 1) + method.machine(machine)
+        ran = f"The {clock} clock, in Linux {kernel}. Its machine: {hardware}{named}"
+        yield f"Machine {number}" if sweep.several_machines else "Clock", ran
     yield "Started", f"{sweep.started}, and ran for {format_duration(sweep.wall_s)}"

@@ -23,7 +23,10 @@ _POINT = (
 )
 _POLICY = ("policy", "role", "knows", "predicted_ms", "predicted_share", "predicted_outcome")
 _MEASURED = ("measured_ms", "low_ms", "high_ms", "trusted", "speedup_over_serial", "speedup_over_overlap")
-_VERDICT = ("share", "share_low", "share_high", "outcome", "doubts", "machine", "slow", "thin", "folder", "error")
+_VERDICT = (
+    "share", "share_low", "share_high", "outcome", "doubts", "machine", "slow", "thin", "folder", "error", "clock",
+    "kernel",
+)  # fmt: skip
 
 Row = dict[str, object]
 
@@ -61,6 +64,8 @@ def _point(point: Point, series: Series) -> Row:
         "transfer_ms": point.transfer_ms,
         "bound_ms": point.bounds.optimal_by_layer_ms,
         "machine": point.machine,
+        "clock": point.clock,
+        "kernel": point.kernel,
         **({"node": point.node} if point.node else {}),
         "folder": point.folder,
         "error": point.error,

@@ -5,15 +5,16 @@ compute over communication, (F + B) / C. A *speed-up* is another policy's iterat
 A stored sweep must open in every later release: add only fields with defaults, or add a migration.
 """
 
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
-from pydantic import Field, JsonValue
+from pydantic import Field, JsonValue, model_validator
 
 from testbed.results.format import ClosedForms, Interval, Machine, Outcome, Status
 from testbed.spec.base import Record
 from testbed.spec.parallel import parse_strategy
 from testbed.spec.scaling import Scaling
-from testbed.spec.scenario import PolicyRole
+from testbed.spec.scenario import Clock, PolicyRole
 
 PointStatus = Literal["pending", "predicted", "measured", "failed"]
 ClaimOutcome = Literal["supported", "refuted", "inconclusive"]
@@ -71,6 +72,9 @@ class Point(Record):
     """Of its full result, relative to the sweep's."""
     machine: int | None = None
     """A position in the sweep's `machines`."""
+    clock: Clock | None = None
+    kernel: str | None = None
+    """The release of the Linux that carried its packets. Both are None until it is measured."""
     scaling: Scaling | None = None
     wall_s: float | None = None
     node: str | None = None
@@ -202,10 +206,47 @@ class SweepResult(Record):
     seed: int
     axes: dict[str, tuple[JsonValue, ...]]
     machines: tuple[Machine, ...] = ()
-    """Each unlike the others. A predicted sweep has none."""
+    """One for each set of points that is judged together. A predicted sweep has none.
+
+    A machine is listed for each clock that it ran. On the virtual clock, one stands for all that ran its kernel.
+    """
+    clock: Clock | Literal["both"] | None = None
+    kernel: str | None = None
+    """Those of its measured points, and None without any. Several kernels are separated by commas."""
     sentences: tuple[str, ...]
     """What was run, and what failed or is untrusted."""
     studies: tuple[Study, ...]
     """One for each machine, as unlike machines are never pooled. Empty until a point has been measured."""
     series: tuple[Series, ...]
     points: tuple[Point, ...]
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _real_unless_named(cls, fields: Any, validate: Callable[[Any], "SweepResult"]) -> "SweepResult":
+        """A sweep that was stored before there were two clocks ran on its machines' own."""
+        sweep = validate(fields)
+        if sweep.clock or not sweep.machines:
+            return sweep
+        kernels: dict[int | None, str] = {number: each.kernel for number, each in enumerate(sweep.machines)}
+        points = [
+            point.model_copy(update={"clock": "real", "kernel": kernels[point.machine]})
+            if point.machine in kernels
+            else point
+            for point in sweep.points
+        ]
+        kernel = ", ".join(dict.fromkeys(kernels.values()))
+        return validate({**dict(sweep), "clock": "real", "kernel": kernel, "points": points})
+
+    @property
+    def several_machines(self) -> bool:
+        """True if the points of one clock are judged apart."""
+        return len(self.machines) > (2 if self.clock == "both" else 1)
+
+    def clock_of(self, machine: int | None) -> tuple[Clock | None, str | None]:
+        """The clock and the kernel of a position in `machines`."""
+        return next(((each.clock, each.kernel) for each in self.points if each.machine == machine), (None, None))
+
+    def place(self, machine: int | None) -> str:
+        """What tells a position in `machines` from the others, to follow the word "on"."""
+        number, clock = f"machine {(machine or 0) + 1}", f"the {self.clock_of(machine)[0]} clock"
+        return number if self.clock != "both" else f"{number}, with {clock}" if self.several_machines else clock

@@ -42,21 +42,22 @@ class RealClock(Clock):
 class VirtualClock(Clock):
     scaler = VirtualScaler
 
-    def __init__(self, kernel: cache.Kernel) -> None:
+    def __init__(self, kernel: cache.Kernel, cores: int | None = None) -> None:
         self.kernel = kernel
+        self._cores = cores or len(os.sched_getaffinity(0))
 
     def backend(self, scenario: Scenario, members_bytes: float, say: Say) -> AbstractContextManager[Backend]:
         runs = len(scenario.policies) * scenario.run.repeats
-        backend = VirtualBackend(self.kernel, scenario, members_bytes, min(runs, len(os.sched_getaffinity(0))))
+        backend = VirtualBackend(self.kernel, scenario, members_bytes, min(runs, self._cores))
         guests = f"{backend.width} guests" if backend.width > 1 else "a guest"
         say(f"Building the network on the virtual clock, in {guests} of Linux {self.kernel.release}.")
         return nullcontext(backend)
 
 
 @contextmanager
-def running_clock(scenario: Scenario, say: Say) -> Iterator[Clock]:
+def running_clock(scenario: Scenario, say: Say, cores: int | None = None) -> Iterator[Clock]:
     """As `choose_clock`, but a virtual clock has also shown that it starts here, and its guests last meanwhile."""
-    clock = choose_clock(scenario, say)
+    clock = choose_clock(scenario, say, cores)
     with POOL:
         if isinstance(clock, VirtualClock):
             try:
@@ -66,14 +67,14 @@ def running_clock(scenario: Scenario, say: Say) -> Iterator[Clock]:
         yield clock
 
 
-def choose_clock(scenario: Scenario, say: Say = lambda _: None) -> Clock:
+def choose_clock(scenario: Scenario, say: Say = lambda _: None, cores: int | None = None) -> Clock:
     """`auto` is the virtual clock wherever that can serve. Where it cannot, one line says why."""
     require_linux()
     if scenario.run.clock == "real":
         return RealClock()
     try:
         _check_virtual(scenario)
-        return VirtualClock(cache.find())
+        return VirtualClock(cache.find(), cores)
     except (InputError, MachineError) as error:
         return _fall_back(scenario, error, say)
 

@@ -21,10 +21,19 @@ from testbed.spec.scenario import Scenario
 from testbed.spec.units import format_size
 
 
-def compare(scenario: Scenario, out: str | os.PathLike[str] | None, say: Say, *, quickest: bool = False) -> Result:
+def compare(
+    scenario: Scenario,
+    out: str | os.PathLike[str] | None,
+    say: Say,
+    *,
+    quickest: bool = False,
+    cores: int | None = None,
+    free_bytes: int | None = None,
+) -> Result:
+    """`cores` and `free_bytes` are for comparisons that share the machine, on the virtual clock."""
     began, started = time.monotonic(), datetime.now(UTC).isoformat(timespec="seconds")
-    with running_clock(scenario, say) as clock:
-        scaler = clock.scaler.checked(scenario, free_memory_bytes(), quickest=quickest)
+    with running_clock(scenario, say, cores) as clock:
+        scaler = clock.scaler.checked(scenario, free_bytes or free_memory_bytes(), quickest=quickest)
         if scenario.run.capture:
             say(
                 f"Capturing up to {format_size(limit_bytes())} a run. "

@@ -119,14 +119,14 @@ def read_grid(
 
 
 def fingerprint(scenario: Scenario) -> str:
-    """Of all that decides a result. Where its files lie, and what they say of themselves, does not."""
+    """Of all that decides a result on one clock. Where its files lie and what they say of themselves does not."""
     prose: Any = {
         "name": True,
         "description": True,
         "jobs": {"__all__": {"workload": {"source"}}},
         "policies": {"__all__": {"description"}},
         "costs": {"source"},
-        "run": {"exact_repeats"},
+        "run": {"exact_repeats", "clock"},
     }
     return hashlib.sha256(scenario.model_dump_json(exclude=prose, exclude_defaults=True).encode()).hexdigest()[:16]
 

@@ -1,18 +1,41 @@
 """A sweep's points as they come in, and the stored result that they add up to."""
 
+import statistics
 import time
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import NamedTuple, Self
 
 from testbed.results.format import Machine, Result, Status
 from testbed.results.sweep_claims import studies
 from testbed.results.sweep_findings import some_names
 from testbed.results.sweep_format import Basis, Curve, Point, Series, SweepResult
 from testbed.results.sweep_store import job_note
+from testbed.spec.scenario import Clock
 from testbed.sweeps.forecast import predicted_policies
 from testbed.sweeps.grid import Grid, Line, fingerprint
+
+
+class Origin(NamedTuple):
+    """What measured a point. Only points of like origins are judged together."""
+
+    clock: Clock
+    kernel: str
+    machine: Machine
+
+    @classmethod
+    def of(cls, result: Result) -> Self:
+        return cls(result.clock, result.kernel, result.machine)
+
+    def is_like(self, other: Self) -> bool:
+        if (self.clock, self.kernel) != (other.clock, other.kernel):
+            return False
+        # A guest's times do not depend on the hardware, but it runs the machine's torch.
+        if self.clock == "virtual":
+            return self.machine.versions == other.machine.versions
+        return self.machine.is_like(other.machine)
 
 
 class Ledger:
@@ -20,7 +43,7 @@ class Ledger:
         self._grid = grid
         self._basis = basis
         self._began = time.monotonic()
-        self._machines: list[Machine] = []
+        self._origins: list[Origin] = []
         self._one_repeat = False
         self.started = datetime.now(UTC).isoformat(timespec="seconds")
         self.earlier_s = 0.0
@@ -47,7 +70,9 @@ class Ledger:
             "policies": tuple(policies),
             "trusted": all(policy.trusted for policy in result.policies),
             "folder": Path(result.folder).relative_to(root).as_posix(),
-            "machine": self._position(result.machine),
+            "machine": self._position(Origin.of(result)),
+            "clock": result.clock,
+            "kernel": result.kernel,
             "scaling": result.scaling,
             "wall_s": result.wall_s,
             "node": note.node if (note := job_note(Path(result.folder))) else None,
@@ -63,8 +88,10 @@ class Ledger:
             self.points[point_id] = failed
         return failed
 
-    def is_new(self, machine: Machine) -> bool:
-        return bool(self._machines) and not any(machine.is_like(known) for known in self._machines)
+    def is_new(self, origin: Origin) -> bool:
+        """True if its clock has earlier points, and they would all be judged apart from it."""
+        known = [each for each in self._origins if each.clock == origin.clock]
+        return bool(known) and not any(map(origin.is_like, known))
 
     def result(self, status: Status | None = None, folder: str = "") -> SweepResult:
         """Without a status, it has run to its end."""
@@ -77,6 +104,8 @@ class Ledger:
                 for point in self.points.values()
             ),
         )
+        origins = [self._origins[position] for position in order]
+        clocks = {origin.clock for origin in origins}
         return SweepResult(
             basis=self._basis,
             status=status or ("failed" if any(point.status == "failed" for point in points) else "complete"),
@@ -88,19 +117,21 @@ class Ledger:
             folder=folder,
             seed=grid.seed,
             axes={key: axis.values for key, axis in grid.axes.items()},
-            machines=tuple(self._machines[position] for position in order),
-            sentences=tuple(self._sentences()),
+            machines=tuple(origin.machine for origin in origins),
+            clock="both" if len(clocks) > 1 else next(iter(clocks), None),
+            kernel=_kernels(origins) or None,
+            sentences=tuple(self._sentences(origins)),
             studies=studies(self.series, points, self._basis),
             series=self.series,
             points=points,
         )
 
-    def _position(self, machine: Machine) -> int:
-        if not any(machine.is_like(known) for known in self._machines):
-            self._machines.append(machine)
-        return next(position for position, known in enumerate(self._machines) if machine.is_like(known))
+    def _position(self, origin: Origin) -> int:
+        if not any(map(origin.is_like, self._origins)):
+            self._origins.append(origin)
+        return next(position for position, known in enumerate(self._origins) if origin.is_like(known))
 
-    def _sentences(self) -> Iterator[str]:
+    def _sentences(self, origins: Collection[Origin]) -> Iterator[str]:
         points = self.points.values()
         counts = Counter(point.status for point in points)
         whole = f"{len(points):,} point{'s' * (len(points) != 1)} in {len(self.series):,} series"
@@ -109,6 +140,8 @@ class Ledger:
         else:
             trusted = sum(bool(point.trusted) for point in points)
             yield f"Of {whole}, {counts['measured']} were measured, and {trusted} of those are wholly trusted."
+        yield from _about_origins(origins)
+        yield from _cross_check(points)
         if counts["pending"]:
             yield f"Still to run: {counts['pending']}. Give the same command and --out to resume."
         if untrusted := [_with_untrusted(point) for point in points if point.trusted is False]:
@@ -116,8 +149,6 @@ class Ledger:
         if failed := [f"{point.name} ({point.error})" for point in points if point.status == "failed"]:
             yield f"Failed: {some_names(failed, 4)}."
         yield from self.unreadable
-        if len(self._machines) > 1:
-            yield f"The points come from {len(self._machines)} unlike machines, and each is judged apart."
         if self._one_repeat:
             yield "With one repeat, the intervals cover only one set of connections, and are too narrow to publish."
         if estimated := sorted({each.workload for each in self.series if each.estimated}):
@@ -128,6 +159,48 @@ class Ledger:
                 "and to wait layer by layer in place of a barrier."
             )
         yield "This covers gloo over TCP. RDMA bypasses tc."
+
+
+def name_clocks(clocks: Collection[Clock]) -> str:
+    return "both clocks" if len(clocks) > 1 else f"the {next(iter(clocks))} clock"
+
+
+def _kernels(origins: Iterable[Origin]) -> str:
+    return ", ".join(dict.fromkeys(origin.kernel for origin in origins))
+
+
+def _about_origins(origins: Collection[Origin]) -> Iterator[str]:
+    counts = Counter(origin.clock for origin in origins)
+    ran = [
+        f"on the {clock} clock, in Linux {_kernels(each for each in origins if each.clock == clock)}"
+        for clock in counts
+    ]
+    if ran:
+        yield f"The points ran {', and '.join(ran)}." + " Each clock's points are judged apart." * (len(ran) > 1)
+    if counts["real"] > 1:
+        yield f"The points come from {counts['real']} unlike machines, and each is judged apart."
+    if counts["virtual"] > 1:
+        yield f"The guests had {counts['virtual']} unlike kernels or installations, and each is judged apart."
+
+
+def _cross_check(points: Iterable[Point]) -> Iterator[str]:
+    """Compare the trusted times of points that differ only in their clock."""
+    times_ms: defaultdict[tuple[str, str], dict[Clock, float]] = defaultdict(dict)
+    differences = []
+    for point in points:
+        for policy in point.policies:
+            if point.clock and policy.trusted and policy.iteration_ms:
+                pair = times_ms[repr({**point.settings, "clock": None}), policy.name]
+                pair[point.clock] = policy.iteration_ms.median
+                if len(pair) > 1:
+                    differences.append((abs(pair["real"] / pair["virtual"] - 1), policy.name, point.name))
+    if differences:
+        most, policy_name, name = max(differences)
+        yield (
+            f"Times that are trusted on both clocks: {len(differences):,}. The clocks differ by a median of "
+            f"{statistics.median(each[0] for each in differences):.1%}, and at most by {most:.1%}, "
+            f"for {policy_name} at {name}."
+        )
 
 
 def _series(line: Line, curve: Curve | None) -> Series:

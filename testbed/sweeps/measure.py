@@ -1,40 +1,64 @@
-"""Measure one point, and tell beforehand how long that takes. Nothing here knows of the other points."""
+"""Measure one point, and tell beforehand what that takes. Nothing here knows of the other points."""
 
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from testbed.errors import InputError
+from testbed.errors import InputError, MachineError
 from testbed.results.format import Calibration, Result
+from testbed.results.repeats import first_repeats
 from testbed.runner import comparison
-from testbed.runner.clocks import Say
-from testbed.runner.scaling import Scaler
+from testbed.runner.clocks import Say, choose_clock
+from testbed.runner.scaling import IDEAL_MACHINE, Scaler
+from testbed.runner.virtual_scaling import VirtualScaler
 from testbed.spec.packets import impaired_links, may_drop
-from testbed.spec.scenario import Scenario
+from testbed.spec.scenario import Clock, Scenario
 
 _SETUP_S = 3.0
 _USUAL_MEMORY_BYTES = 8 * 2**30
 
 
-def measure(scenario: Scenario, out: Path, say: Say) -> Result:
-    return comparison.compare(scenario, out, say, quickest=True)
+class Expected(NamedTuple):
+    """What a point takes on a usual machine, without retries."""
+
+    clock: Clock
+    seconds: float
+    """On the virtual clock, with one core."""
+    members_bytes: float
+    """The memory that the ranks of one run need together."""
+    problem: str | None = None
+    """Why it would be refused."""
 
 
-def expect(scenario: Scenario) -> tuple[float, str | None]:
-    """Its real duration on a usual machine, without retries, and why it would be refused, if so."""
-    calibration = _usual_calibration(scenario)
+def measure(
+    scenario: Scenario, out: Path, say: Say, cores: int | None = None, free_bytes: int | None = None
+) -> Result:
+    return comparison.compare(scenario, out, say, quickest=True, cores=cores, free_bytes=free_bytes)
+
+
+def expect(scenario: Scenario) -> Expected:
+    """The scenario's clock is no longer `auto`."""
+    clock: Clock = "virtual" if scenario.run.clock == "virtual" else "real"
+    calibration, members_bytes = _usual_calibration(scenario, clock), 0.0
     try:
-        scaler = Scaler(scenario, _USUAL_MEMORY_BYTES, quickest=True)
+        with suppress(MachineError):  # another machine may measure it
+            choose_clock(scenario)
+        scaler = (VirtualScaler if clock == "virtual" else Scaler)(scenario, _USUAL_MEMORY_BYTES, quickest=True)
+        members_bytes = scaler.memory_bytes(scaler.choose(IDEAL_MACHINE))
         scaling = scaler.choose(calibration)
         scaler.check(scaling, calibration)
     except InputError as error:
-        return 0.0, str(error)
-    return _SETUP_S + scaler.duration_s(scaling, calibration), None
+        return Expected(clock, 0.0, members_bytes, str(error))
+    repeat_s = sum(scaler.run_s(policy.name, scaling, calibration) for policy in scenario.policies)
+    return Expected(clock, _SETUP_S + first_repeats(scenario, clock) * repeat_s, members_bytes)
 
 
-def _usual_calibration(scenario: Scenario) -> Calibration:
-    """Roughly that of two cores of a 2.6 GHz Xeon."""
+def _usual_calibration(scenario: Scenario, clock: Clock) -> Calibration:
+    """Roughly that of two cores of a 2.6 GHz Xeon, or that of a guest on any machine."""
     ranks = max(len(job.ranks) for job in scenario.jobs)
-    collective_s, capacity = 1.7e-3 * ranks * (ranks - 1) / 12, 4.5e9
-    if impaired_links(scenario.topology):
+    four_ranks_s, capacity = (3e-4, 7.8e10) if clock == "virtual" else (1.7e-3, 4.5e9)
+    collective_s = four_ranks_s * ranks * (ranks - 1) / 12
+    if impaired_links(scenario.topology) and clock == "real":  # a guest needs no relay
         collective_s, capacity = 2 * collective_s, capacity / 6
     if may_drop(scenario.topology):
         capacity /= 4

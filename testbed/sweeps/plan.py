@@ -2,20 +2,24 @@
 
 import os
 import random
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from testbed.errors import InputError
 from testbed.results.format import Result
 from testbed.results.sweep_format import SweepResult
 from testbed.results.sweep_store import SweepFolder
-from testbed.spec.scenario import Scenario
+from testbed.spec.scenario import Clock, Scenario
 from testbed.sweeps.forecast import curves, predict_points
 from testbed.sweeps.grid import Grid, fingerprint, read_grid
 from testbed.sweeps.ledger import Ledger
 from testbed.sweeps.parallel import spread
+
+if TYPE_CHECKING:
+    from testbed.sweeps.measure import Expected
 
 PathLike = str | os.PathLike[str]
 
@@ -44,23 +48,58 @@ class Plan:
                 ):
                     raise InputError(f"{found.folder} holds a point of another sweep: choose another --out")
                 elif found.status == "complete":
+                    if self.scenarios[point].run.clock not in ("auto", found.clock):
+                        raise InputError(
+                            f"{self.folder.path} holds points that were measured on the {found.clock} clock: "
+                            f"resume it with --clock {found.clock}, or choose another --out"
+                        )
                     ledger.add(point, found, self.folder.path)
                     break
 
-    @cached_property
-    def expected(self) -> dict[str, tuple[float, str | None]]:
-        """The points that are left, each with its duration and why it may be refused.
+    def choose_clocks(self, say: Callable[[str], None], *, try_here: bool) -> None:
+        """Replace `auto` by one clock for all its points, so that they can be judged together.
 
-        They run in shuffled order, so that a drift of the machine cannot pass for an effect of an axis.
+        Call it after `take_up`. With `try_here`, a guest must also start here. Without, nothing is run.
+        """
+        from testbed.runner.clocks import RealClock, choose_clock, running_clock
+
+        automatic = {point: each for point, each in self.scenarios.items() if each.run.clock == "auto"}
+        earlier = (self.ledger.points[point].clock for point in automatic)
+        left = [automatic[point] for point in self._left() if point in automatic]
+        if clock := next(filter(None, earlier), None):
+            if clock == "real" and left:
+                say("Using the real clock: the earlier points of this sweep were measured on it.")
+        elif sys.platform != "linux" or any(isinstance(choose_clock(each, say), RealClock) for each in left):
+            clock = "real"
+        elif try_here and left:
+            with running_clock(left[0], say) as running:
+                clock = "real" if isinstance(running, RealClock) else "virtual"
+        for point, each in automatic.items():
+            run = each.run.model_copy(update={"clock": clock or "virtual"})
+            self.scenarios[point] = each.model_copy(update={"run": run})
+
+    @property
+    def clocks(self) -> set[Clock]:
+        """Those of the points that are left."""
+        return {each.clock for each in self.expected.values()}
+
+    @cached_property
+    def expected(self) -> dict[str, "Expected"]:
+        """The points that are left. It forks, so ask for it after `choose_clocks` and while no guest exists.
+
+        They are in shuffled order, so that a drift of the machine cannot pass for an effect of an axis.
         """
         from testbed.sweeps.measure import expect  # a predicted sweep should not wait for the runner's imports
 
+        left = self._left()
+        return dict(zip(left, spread(lambda point: expect(self.scenarios[point]), left), strict=True))
+
+    def _left(self) -> list[str]:
         order = random.Random(self.grid.seed).sample(list(self.scenarios), len(self.scenarios))
         points = [self.ledger.points[point] for point in order]
-        left = [
+        return [
             point.id for point in points if point.status == "pending" or (self.retry and point.trusted is False)
         ]
-        return dict(zip(left, spread(lambda point: expect(self.scenarios[point]), left), strict=True))
 
     def _check_same_grid(self, earlier: SweepResult) -> None:
         before = {each.name: each.fingerprint for each in earlier.series}

@@ -34,6 +34,7 @@ def test_a_killed_sweep_resumes_and_a_point_that_fails_does_not_end_it(tmp_path)
     assert killed.status == "unfinished"
     assert first.name in heard
     assert heard.rstrip().endswith("left")
+    assert (killed.clock, first.clock) == ("virtual", "virtual")
     kept = (out / first.folder / "result.json").read_bytes()
 
     done = run(*arguments, "--json")
@@ -58,7 +59,8 @@ def test_a_killed_sweep_resumes_and_a_point_that_fails_does_not_end_it(tmp_path)
 
 def test_strict_exits_with_3_for_an_untrusted_point(tmp_path):
     path = write_scenario(tmp_path, TEXT)
-    done = run("sweep", path, "--ratio", 1, "--slow", 0.1, "--thin", 1, "--strict", cwd=tmp_path)
+    done = run("sweep", path, "--ratio", 1, "--slow", 0.1, "--thin", 1, "--clock", "real", "--strict", cwd=tmp_path)
     assert done.returncode == 3, done.stderr
     assert "do not quote" in done.stdout
+    assert "ran on the real clock" in done.stdout
     assert "Measured: supported" not in done.stdout

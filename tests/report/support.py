@@ -69,6 +69,7 @@ def stored_sweep(folder, measure=None, **axes):
     with (
         mock.patch("testbed.runner.comparison.compare", lambda scenario, out, say, **_: measure(scenario, out)),
         mock.patch("testbed.report.write.write_report"),
+        mock.patch("testbed.kernel.cache.find", side_effect=testbed.MachineError("there is no kernel")),
     ):
         return sweep(out=folder, seed=1, **axes)
 

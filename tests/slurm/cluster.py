@@ -32,7 +32,7 @@ SelectTypeParameters=CR_CPU
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 SlurmdParameters=config_overrides
 KillWait=2
-NodeName={node} NodeAddr=127.0.0.1 CPUs=4 RealMemory=1000
+NodeName={node} NodeAddr=127.0.0.1 CPUs=4 RealMemory=10000
 PartitionName=main Nodes={node} Default=YES MaxTime=INFINITE State=UP
 """
 

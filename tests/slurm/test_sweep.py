@@ -25,7 +25,8 @@ repeats = 1
 slow = 1
 thin = 1
 [sweep]
-ratio = [0.5, 1]
+ratio = 1
+clock = ["auto", "real"]
 """
 
 
@@ -66,12 +67,14 @@ def send(process, ending):
 def test_a_sweep_outlives_a_lost_job_and_its_own_death(slurm, command, out):
     assert slurm.run("id", "-u").stdout.strip() != "0"
     first = slurm.start(*command, "--sbatch", "comment=two words; $(date)", stderr=subprocess.PIPE)
-    lost, second = (hear(first, r"Job (\d+):")[1] for _ in range(2))
+    jobs = {match[2]: match[1] for match in (hear(first, r"Job (\d+): .*clock (\w+)") for _ in range(2))}
+    lost, second = jobs.values()
     wait_until(lambda: slurm.jobs()[lost] == "RUNNING")
-    shown = slurm.run("scontrol", "show", "job", lost).stdout
-    assert "NumCPUs=4" in shown  # the whole node, so the other has to wait
-    assert "Comment=two words; $(date)" in shown
-    assert slurm.jobs()[second] == "PENDING"
+    assert slurm.jobs()[second] == "PENDING"  # the real clock has the node to itself
+    shown = {clock: slurm.run("scontrol", "show", "job", job).stdout for clock, job in jobs.items()}
+    assert "OverSubscribe=NO" in shown["real"]
+    assert {"OverSubscribe=OK", "NumCPUs=2", "MinMemoryNode=4390M"} <= set(shown["auto"].split())
+    assert "Comment=two words; $(date)" in shown["real"]
     slurm.run("scancel", lost)
     hear(first, rf"Job {lost} was lost \(CANCELLED\)")
     again = hear(first, r"Job (\d+):")[1]
@@ -83,9 +86,12 @@ def test_a_sweep_outlives_a_lost_job_and_its_own_death(slurm, command, out):
     assert max(map(int, slurm.jobs())) == int(again)  # nothing was submitted twice
     result = testbed.load_result(out)
     assert [(point.status, point.node) for point in result.points] == [("measured", NODE)] * 2
+    assert [point.clock for point in result.points] == ["virtual", "real"]
     assert sorted(Path(point.folder).name for point in result.points) == ["attempt-1", "attempt-2"]
     for point in result.points:
-        policies = testbed.load_result(out / point.folder).policies
+        full = testbed.load_result(out / point.folder)
+        assert full.scenario.run.clock == point.clock  # a job never chooses
+        policies = full.policies
         assert [policy.name for policy in policies] == ["overlap", "net-fair"]
         assert all(tree.sent_bytes > 1_000_000 for policy in policies for tree in policy.runs[0].queues.values())
     with (out / "points.csv").open(newline="") as file:

@@ -1,5 +1,7 @@
 import pytest
 
+from testbed.backends.virtual.pool import POOL
+from testbed.kernel import cache
 from testbed.sweeps import measure, run
 from tests.sweeps.support import FakeLab
 
@@ -10,7 +12,20 @@ def _no_report(monkeypatch):
 
 
 @pytest.fixture
-def lab(monkeypatch):
+def lab(monkeypatch, tmp_path):
+    """A machine without the virtual clock's kernel."""
+    monkeypatch.setenv("TESTBED_CACHE", str(tmp_path / "cache"))
     fake = FakeLab()
     monkeypatch.setattr(measure, "measure", fake.measure)
     return fake
+
+
+@pytest.fixture
+def build_kernel(lab, monkeypatch, tmp_path):
+    """Call it to give that machine a kernel, whose guests would start."""
+
+    def build():
+        monkeypatch.setattr(cache, "find", lambda: cache.Kernel(tmp_path, lab.guest_kernel, seccomp=True))
+        monkeypatch.setattr(POOL, "try_to_boot", lambda *_: None)
+
+    return build

@@ -1,5 +1,7 @@
 """Points with chosen times, and a stand-in for the emulation that stores real results."""
 
+import threading
+
 import testbed
 from testbed.results.format import ClosedForms, Interval
 from testbed.results.measured import summarise
@@ -56,10 +58,13 @@ class FakeLab:
         self.machine = self.sample.machine
         self.calls = []
         self.mishaps = {}
+        self.guest_kernel = "7.0.0"
+        self._counting = threading.Lock()
 
-    def measure(self, scenario, out, say):
-        self.calls.append(out.parent.name)
-        mishap = self.mishaps.get(len(self.calls))
+    def measure(self, scenario, out, say, cores=None, free_bytes=None):
+        with self._counting:
+            self.calls.append(out.parent.name)
+            mishap = self.mishaps.get(len(self.calls))
         prediction, sample = testbed.predict(scenario), self.sample.policies[0].runs[0]
         runs = []
         for policy in prediction.policies:
@@ -71,6 +76,8 @@ class FakeLab:
                 runs.append(sample.model_copy(update={"policy": policy.name, "jobs": (job,), "doubts": doubts}))
         _, policies, verdict = summarise(prediction, runs)
         own = {"policies": policies, "verdict": verdict, "machine": self.machine, "folder": str(out)}
+        virtual = scenario.run.clock == "virtual"
+        own |= {"clock": scenario.run.clock, "kernel": self.guest_kernel if virtual else self.machine.kernel}
         status = "unfinished" if isinstance(mishap, BaseException) else "complete"
         shared = {key: getattr(prediction, key) for key in ("workload", "closed_forms", "scenario")}
         result = self.sample.model_copy(update={**shared, **own, "status": status})

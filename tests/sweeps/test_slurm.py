@@ -3,7 +3,7 @@
 import pytest
 
 import testbed
-from testbed.backends.machine import processor_in
+from testbed.backends.machine import cgroup_limits_bytes, processor_in
 from testbed.results.sweep_format import JobNote
 from testbed.results.sweep_store import JOB_NOTE
 from testbed.sweeps.slurm import client, dispatch
@@ -22,6 +22,7 @@ class FakeSlurm:
 
     def __init__(self, lab):
         self.lab, self.fates, self.limit, self.outages = lab, {}, 99, 0
+        self.asked = []
         self.submitted, self.cancelled, self.queued, self.listed = [], [], {}, {}
 
     def submit(self, scenario, attempt, name, minutes, options):
@@ -29,6 +30,7 @@ class FakeSlurm:
         if len(self.queued) >= self.limit:
             raise testbed.RunError("QOSMaxSubmitJobPerUserLimit")
         self.submitted.append((attempt.parent.name, minutes))
+        self.asked.append((scenario.run.clock, options))
         self.queued[str(len(self.submitted))] = scenario, attempt, name
         return str(len(self.submitted))
 
@@ -87,6 +89,35 @@ def test_unlike_nodes_are_announced_and_judged_apart(go, slurm):
     assert go().points == result.points
 
 
+def test_on_the_virtual_clock_jobs_share_their_nodes_and_unlike_nodes_are_pooled(go, slurm, build_kernel):
+    build_kernel()
+    slurm.cores, said = lambda job: 64 if job == "2" else 2, []
+    result = go(progress=said.append)
+    assert slurm.asked == [("virtual", {"cpus-per-task": "2", "mem": "4390M"})] * 3  # two guests of 1.5 GiB in 70%
+    assert [study.accuracy.points for study in result.studies] == [3]
+    assert not any("unlike" in line for line in said)
+
+
+@pytest.mark.parametrize(
+    ("clock", "sbatch", "asked"),
+    [
+        ("real", [], {"exclusive": True, "mem": "0"}),
+        ("real", ["mem=9G"], {"exclusive": True, "mem": "9G"}),
+        ("virtual", ["exclusive"], {"exclusive": True, "mem": "0"}),
+        ("virtual", ["cpus_per_task=4"], {"cpus-per-task": "4", "mem": "8779M"}),
+        (
+            "virtual",
+            ["mem-per-cpu=3G", "oversubscribe"],
+            {"cpus-per-task": "2", "mem-per-cpu": "3G", "oversubscribe": True},
+        ),
+    ],
+)
+def test_a_job_asks_for_what_its_clock_needs_unless_the_user_says(go, slurm, build_kernel, clock, sbatch, asked):
+    build_kernel()
+    go(clock=clock, sbatch=sbatch, ratio=1)
+    assert slurm.asked == [(clock, asked)]
+
+
 def test_a_point_whose_jobs_are_all_lost_fails_alone_and_is_tried_on_resuming(go, slurm):
     slurm.fates = {"1": "TIMEOUT", "4": "forgotten", "5": "NODE_FAIL"}
     (failed,) = [point for point in go().points if point.status != "measured"]
@@ -122,6 +153,8 @@ def test_a_limit_on_submissions_and_an_outage_only_delay_it(go, slurm):
         ({"sbatch": ["comment=a\ndate"]}, "long options"),
         ({"sbatch": ["-p cpu"]}, "long options"),
         ({"sbatch": ["oversub"]}, "one node to itself"),
+        ({"sbatch": ["exclusive=user"]}, "one node to itself"),
+        ({"sbatch": ["cpus-per-task=many"]}, "number of cores"),
         ({"sbatch": ["--job_name=x"]}, "finds its jobs"),
         ({"slurm_jobs": 0}, "at least 1"),
         ({"predict": True}, "needs no cluster"),
@@ -138,6 +171,22 @@ def test_without_slurm_the_missing_program_is_named(go, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(testbed.MachineError, match="needs sbatch"):
         go()
+
+
+@pytest.mark.parametrize(
+    ("listed", "top", "name", "none"),
+    [
+        ("0::/slurm/job_7/step", "", "memory.max", "max"),
+        ("5:cpu:/other\n4:memory:/slurm/job_7/step\n0::/", "memory", "memory.limit_in_bytes", 2**63 - 4096),
+    ],
+)
+def test_a_jobs_memory_limit_is_found_above_its_own_cgroup(tmp_path, listed, top, name, none):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text(f"{listed}\n")
+    for group, limit in {"slurm/job_7/step": none, "slurm/job_7": 5000, "slurm": 9000, "slurm/job_8": 1}.items():
+        (folder := tmp_path / "sys/fs/cgroup" / top / group).mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(f"{limit}\n")
+    assert min(cgroup_limits_bytes(tmp_path)) == 5000
 
 
 def test_arm_processors_are_told_apart():

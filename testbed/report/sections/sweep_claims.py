@@ -23,7 +23,7 @@ def verdict(sweep: SweepResult) -> Iterator[Block]:
     if not sweep.studies:
         yield Paragraph("No verdict: no point has been measured.", "answer")
     for study in sweep.studies:
-        yield from _study(study, f"On machine {(study.machine or 0) + 1}: " * (len(sweep.studies) > 1))
+        yield from _study(study, f"On {sweep.place(study.machine)}: " * (len(sweep.studies) > 1))
     yield Bullets(sweep.sentences)
 
 

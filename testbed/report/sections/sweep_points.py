@@ -45,7 +45,7 @@ def closer_look(sweep: SweepResult, points: Sequence[Point]) -> Iterator[Block]:
 
 
 def times(sweep: SweepResult) -> Iterator[Block]:
-    measured, several = sweep.basis == "measured", len(sweep.machines) > 1
+    measured, several = sweep.basis == "measured", sweep.several_machines
     names = list(dict.fromkeys(policy.name for point in sweep.points for policy in point.policies))
     rows = []
     for point in sweep.points:

@@ -45,13 +45,10 @@ def submit(scenario: Scenario, attempt: Path, name: str, minutes: int, options: 
     from testbed.sweeps.slurm.job import measure_point
 
     executor = submitit.SlurmExecutor((attempt / JOB_NOTE).parent, python=f"{shlex.quote(sys.executable)} -P")
-    asks_for_memory = any(key.startswith("mem") and key != "mem-bind" for key in options)
     executor.update_parameters(
         job_name=name,
         time=minutes,
         nodes=1,
-        exclusive=True,
-        mem=None if asks_for_memory else "0",  # all of the node's
         wckey=None,
         stderr_to_stdout=True,
         use_srun=False,  # a step may be bound to one core, and the batch script has them all

@@ -20,6 +20,7 @@ from testbed.results.format import Result
 from testbed.results.store import load
 from testbed.results.sweep_format import Point
 from testbed.results.sweep_store import JOB_NOTE, POINTS, job_note
+from testbed.sweeps.ledger import Origin
 from testbed.sweeps.plan import Plan
 from testbed.sweeps.slurm import client
 from testbed.sweeps.slurm.settings import Settings
@@ -64,6 +65,11 @@ class Dispatcher:
         self._said: set[str] = set()
         self._answered_at = time.monotonic()
 
+    def left_s(self) -> float:
+        """Of all the jobs together."""
+        cores = {"real": 1, "virtual": self._settings.cores}
+        return sum(each.seconds / cores[each.clock] for each in self._plan.expected.values())
+
     def measure(self) -> Generator[tuple[Point, str], None, None]:
         """Each point that is left as it ends, with where it ran. Ctrl-C and an unfit node cancel the jobs."""
         left = self._plan.expected
@@ -85,15 +91,19 @@ class Dispatcher:
             raise
 
     def _fill(self) -> None:
+        from testbed.backends.virtual.backend import guest_bytes  # a predicted sweep should not wait for it
+
         plan = self._plan
         while self._waiting and len(self._jobs) < self._settings.most_jobs:
             point = self._waiting[0]
+            expected = plan.expected[point]
             attempt = self._root / plan.folder.next_attempt(point).relative_to(plan.folder.path)
             # Retries and a slower node come on top of the estimate.
-            minutes = (10 + math.ceil(6 * plan.expected[point][0] / 60)) * 2 ** self._losses[point]
+            minutes = (10 + math.ceil(6 * expected.seconds / 60)) * 2 ** self._losses[point]
             name = f"{self._prefix}-{point}-{attempt.name}"
+            options = self._settings.options(expected.clock, guest_bytes(expected.members_bytes))
             try:
-                number = client.submit(plan.scenarios[point], attempt, name, minutes, self._settings.sbatch)
+                number = client.submit(plan.scenarios[point], attempt, name, minutes, options)
             except RunError as error:
                 shutil.rmtree(attempt, ignore_errors=True)  # it holds only the script that was refused
                 if not self._jobs:
@@ -142,7 +152,7 @@ class Dispatcher:
             return None
         if not isinstance(result, Result) or result.status != "complete":
             return None
-        if ledger.is_new(result.machine):
+        if ledger.is_new(Origin.of(result)):
             self._say(
                 f"{note.node if note else 'A node'} is unlike the machines of the earlier points, so its "
                 "points are judged apart. --sbatch constraint=FEATURE keeps a sweep to one kind."

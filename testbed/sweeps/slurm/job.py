@@ -25,9 +25,13 @@ def measure_point(scenario: str, attempt: str) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     note = JobNote(job=os.environ["SLURM_JOB_ID"], node=os.environ["SLURMD_NODENAME"])
     try:
-        with _LabWithoutSudo():
-            pass
-        measure.measure(Scenario.model_validate_json(scenario), Path(attempt), partial(print, flush=True))
+        point = Scenario.model_validate_json(scenario)
+        if point.run.clock != "virtual":
+            with _LabWithoutSudo():
+                pass
+        # Not every cluster confines a job to the cores that it was given.
+        cores = min(len(os.sched_getaffinity(0)), int(os.environ["SLURM_CPUS_ON_NODE"]))
+        measure.measure(point, Path(attempt), partial(print, flush=True), cores)
     except TestbedError as error:
         note = note.model_copy(update={"error": str(error), "unfit": isinstance(error, MachineError)})
     file = Path(attempt, JOB_NOTE)
