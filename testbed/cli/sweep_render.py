@@ -83,7 +83,9 @@ def show_sweep(sweep: SweepResult) -> None:
     for study in () if only_lossy(sweep) else sweep.studies:
         if study.machine is not None and len(sweep.machines) > 1:
             show()
-            show(f"On {sweep.place(study.machine)}: {_machine(sweep.machines[study.machine])}")
+            clock, kernel = sweep.clock_of(study.machine)
+            guest = f"Linux {kernel}, as a guest of " * (clock == "virtual")
+            show(f"On {sweep.place(study.machine)}: {guest}{_machine(sweep.machines[study.machine])}")
         _show_study(study)
     if sweep.folder:
         show()

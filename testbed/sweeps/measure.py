@@ -33,7 +33,7 @@ class Expected(NamedTuple):
 def measure(
     scenario: Scenario, out: Path, say: Say, cores: int | None = None, free_bytes: int | None = None
 ) -> Result:
-    return comparison.compare(scenario, out, say, quickest=True, cores=cores, free_bytes=free_bytes)
+    return comparison.compare(scenario, out, say, quickest=_quickest(scenario), cores=cores, free_bytes=free_bytes)
 
 
 def expect(scenario: Scenario) -> Expected:
@@ -43,7 +43,9 @@ def expect(scenario: Scenario) -> Expected:
     try:
         with suppress(MachineError):  # another machine may measure it
             choose_clock(scenario)
-        scaler = (VirtualScaler if clock == "virtual" else Scaler)(scenario, _USUAL_MEMORY_BYTES, quickest=True)
+        scaler = (VirtualScaler if clock == "virtual" else Scaler)(
+            scenario, _USUAL_MEMORY_BYTES, quickest=_quickest(scenario)
+        )
         members_bytes = scaler.memory_bytes(scaler.choose(IDEAL_MACHINE))
         scaling = scaler.choose(calibration)
         scaler.check(scaling, calibration)
@@ -51,6 +53,11 @@ def expect(scenario: Scenario) -> Expected:
         return Expected(clock, 0.0, members_bytes, str(error))
     repeat_s = sum(scaler.run_s(policy.name, scaling, calibration) for policy in scenario.policies)
     return Expected(clock, _SETUP_S + first_repeats(scenario, clock) * repeat_s, members_bytes)
+
+
+def _quickest(scenario: Scenario) -> bool:
+    """Shorter iterations cost some accuracy, and on the virtual clock they would save next to no time."""
+    return scenario.run.clock != "virtual"
 
 
 def _usual_calibration(scenario: Scenario, clock: Clock) -> Calibration:
