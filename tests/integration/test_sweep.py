@@ -59,8 +59,8 @@ def test_a_killed_sweep_resumes_and_a_point_that_fails_does_not_end_it(tmp_path)
 
 def test_strict_exits_with_3_for_an_untrusted_point(tmp_path):
     path = write_scenario(tmp_path, TEXT)
-    done = run("sweep", path, "--ratio", 1, "--slow", 0.1, "--thin", 1, "--clock", "real", "--strict", cwd=tmp_path)
+    done = run("sweep", path, "--ratio", 1, "--slow", 0.01, "--thin", 1, "--strict", cwd=tmp_path)
     assert done.returncode == 3, done.stderr
     assert "do not quote" in done.stdout
-    assert "ran on the real clock" in done.stdout
+    assert "ran on the virtual clock" in done.stdout
     assert "Measured: supported" not in done.stdout
