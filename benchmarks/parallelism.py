@@ -142,4 +142,31 @@ def parallel_policies(harness: Harness) -> None:
     _policies_on(harness, "experts", "overlap", "net-fair", "net-newest", iterations=1, repeats=2)
 
 
-SECTIONS = (gpt_3b, against_formulas, traffic_from_packets, parallel_policies)
+def experts(harness: Harness) -> None:
+    """The simulator against the emulation, on jobs whose time is mostly all-to-alls."""
+    job = "--workload gpt-25m --blocks 2 --hidden 256 --micro-batches 2 --device-speed 0.1tflops --rate 200mbit"
+    rows = []
+    for number, flags in enumerate((
+        "--parallel pp2-ep2 --topology fat-tree --placement spread --straggler 1.3",
+        "--parallel ep2 --skew 0",
+        "--parallel ep2 --skew 0 --delay 1ms",
+        "--parallel ep4",
+        "--parallel ep4 --skew 0 --straggler 1.3",
+    )):  # fmt: skip
+        arguments = (
+            *job.split(),
+            *flags.split(),
+            *policies("overlap"),
+            *_ONCE,
+            "--iterations",
+            2,
+            "--clock",
+            "virtual",
+        )
+        (policy,) = harness.stored(f"experts-{number}", "compare", *arguments)["policies"]
+        error = policy["predicted_ms"] / policy["iteration_ms"]["median"] - 1
+        rows.append([f"`{flags}`", measured(policy), f"{policy['predicted_ms']:.1f}", f"{error:+.1%}"])
+    table(["Job", "Measured ms", "Predicted ms", "Error"], rows)
+
+
+SECTIONS = (gpt_3b, against_formulas, experts, traffic_from_packets, parallel_policies)

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,6 +15,7 @@ from testbed.queues.base import Queue
 from testbed.schedulers.actions import POINT_TO_POINT, Compress, Move, Transfer, Update
 from testbed.schedulers.base import LANE_WIDTH, Plan
 from testbed.schedulers.driver import Driver
+from testbed.schedulers.parallel.plan import OWN
 from testbed.schedulers.program import Compute, Step
 from testbed.spec.scenario import Background
 from testbed.spec.timeline import Timeline, match_ends
@@ -110,6 +111,8 @@ class _Job:
         self._numbers: defaultdict[str, dict[int, tuple[float, ...]]] = defaultdict(dict)
         self._connections: dict[Hashable, Connection] = {}
         self._arrived: defaultdict[str, int] = defaultdict(int)
+        self._written: dict[Hashable, str] = {}
+        self._held: defaultdict[str, list[Callable[[], None]]] = defaultdict(list)
         self._issued: defaultdict[tuple[int, int], int] = defaultdict(int)
         self._lane_order: defaultdict[int, list[str]] = defaultdict(list)
         self._lane_queue: defaultdict[Hashable, deque[Transfer]] = defaultdict(deque)
@@ -117,6 +120,9 @@ class _Job:
 
     def arrive(self, rank: int, transfer: Transfer) -> None:
         collective = transfer.kind not in POINT_TO_POINT
+        if not collective and rank == transfer.members[1] and (behind := self._ahead_of_ready(transfer)):
+            self._held[behind].append(partial(self.arrive, rank, transfer))
+            return
         if transfer.numbers:
             self._numbers[transfer.name][rank] = transfer.numbers
         if len(self.drivers) > 1:
@@ -126,8 +132,17 @@ class _Job:
             if self._arrived[transfer.name] < len(self._members(transfer)):
                 return
             del self._arrived[transfer.name]
+            if not collective and transfer.buffer == OWN and rank == transfer.members[0]:
+                self._written[_turn(transfer)] = transfer.name
         self._lane_queue[_turn(transfer)].append(transfer)
         self._fill_lane(_turn(transfer), LANE_WIDTH if collective else 1)
+
+    def _ahead_of_ready(self, receive: Transfer) -> str | None:
+        """The message that the receiver is sending on the same connection, and that its "ready" must wait behind.
+
+        gloo's all-to-all sends before it receives, so the two directions of a pair often go in turn.
+        """
+        return self._written.get((receive.lane, receive.members[::-1]))
 
     def _check_order(self, rank: int, transfer: Transfer) -> None:
         order, position = self._lane_order[transfer.lane], self._issued[rank, transfer.lane]
@@ -176,6 +191,10 @@ class _Job:
         sender, receiver = (self.drivers[rank] for rank in transfer.members)
         way_s = self.routes.of(transfer.kind, transfer.members).round_trip_s / 2
         self.simulation.fabric.after(way_s, partial(receiver.transfer_done, transfer))
+        if self._written.get(_turn(transfer)) == transfer.name:
+            del self._written[_turn(transfer)]
+        for post in self._held.pop(transfer.name, ()):
+            post()
         sender.transfer_done(transfer)
 
 

@@ -53,10 +53,17 @@ def test_each_term_is_the_papers():
     assert (formulas.compute_s, formulas.bubble_s) == pytest.approx((compute, (p - 1) * (compute + tp + pp) / m))
 
 
-@pytest.mark.parametrize("parallel", ["tp4", "dp4", "tp2-dp2", "fsdp4", "tp2-fsdp2", "ep4", "ep2-dp2", "tp2-ep2"])
+@pytest.mark.parametrize("parallel", ["tp4", "dp4", "tp2-dp2", "fsdp4", "tp2-fsdp2"])
 def test_without_a_pipeline_the_simulated_serial_time_is_the_formulas(parallel):
-    prediction = testbed.predict(small(parallel, **({"skew": 0.0} if "ep" in parallel else {})))
+    prediction = testbed.predict(small(parallel))
     assert prediction.policies[0].predicted_ms == pytest.approx(prediction.workload.parallel.iteration_ms, rel=1e-4)
+
+
+@pytest.mark.parametrize(("parallel", "least"), [("ep2-dp2", 0.999), ("tp2-ep2", 0.999), ("ep4", 0.1)])
+def test_the_directions_of_an_all_to_all_go_in_turn_which_the_formulas_leave_out(parallel, least):
+    prediction = testbed.predict(small(parallel, skew=0.0))
+    formulas = prediction.workload.parallel
+    assert least < (prediction.policies[0].predicted_ms - formulas.iteration_ms) / formulas.traffic["ep"].ms < 1.001
 
 
 @pytest.mark.parametrize(("stages", "micro_batches"), [(2, 1), (4, 2), (4, 8)])

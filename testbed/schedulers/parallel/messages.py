@@ -25,12 +25,13 @@ def all_to_all(seat: Seat, name: str) -> Transfer:
 
 
 def as_pulls(transfer: Transfer, rank: int) -> tuple[Transfer, ...]:
-    """This rank's part of an all-to-all, which gloo sends as one message for each pair."""
-    pairs = itertools.product(transfer.members, repeat=2)
+    """This rank's part of an all-to-all, in gloo's order: a send and then a receive, to ever further members."""
+    members, own = transfer.members, transfer.members.index(rank)
+    pieces = dict(zip(itertools.product(members, repeat=2), transfer.slices, strict=True))
     return tuple(
-        transfer._replace(name=f"{transfer.name}/{pair}", kind="pull", members=pair, slices=(piece,))
-        for pair, piece in zip(pairs, transfer.slices, strict=True)
-        if pair.count(rank) == 1
+        transfer._replace(name=f"{transfer.name}/{pair}", kind="pull", members=pair, slices=(pieces[pair],))
+        for step in range(1, len(members))
+        for pair in ((rank, members[(own + step) % len(members)]), (members[own - step], rank))
     )
 
 
