@@ -15,9 +15,10 @@ from testbed.runner import strain
 from testbed.runner.scaling import PACING_MARGIN, Aims, Scaler, ladder
 from testbed.spec import limits
 from testbed.spec.gloo import SEGMENT_BYTES
+from testbed.spec.packets import largest_packet_bytes
 from testbed.spec.scaling import Scaling
 
-_MESSAGES = 0.006
+_MESSAGES = 0.007
 """Of an iteration: what gloo's control messages may take, as they do not shrink with `thin`."""
 _MESSAGE_BYTES = 400
 """On each link, for each segment that gloo sends: its header, the "ready" message, and their ACKs."""
@@ -38,6 +39,10 @@ class VirtualScaler(Scaler):
         if self.scenario.run.slow is None and self.scenario.cannot_be_slowed and not self.load.trains:
             return self._thinned(1.0, calibration)  # any other would be untrusted
         return super().choose(calibration)
+
+    def largest_packet_bytes(self, scaling: Scaling) -> int:
+        usual = super().largest_packet_bytes(scaling)
+        return min(usual, max(_SMALL_PACKET_BYTES, self._fine_packet_bytes(scaling)))
 
     def at_once(self) -> int:
         return len(os.sched_getaffinity(0))
@@ -79,6 +84,10 @@ class VirtualScaler(Scaler):
             thin = max(for_memory, fewest_packets)
         return Scaling(slow=slow, thin=thin or 1)
 
+    def _fine_packet_bytes(self, scaling: Scaling) -> int:
+        """An idle port sends two packets at once. At half the usual size, those are 0.25% of an iteration."""
+        return largest_packet_bytes(self.scenario.topology, scaling, self._at_slowest_s / 2)
+
     def _bytes_per_packet(self, thin: float) -> float:
         """How many of the scenario's bytes one packet stands for."""
         scaling = Scaling(thin=thin)
@@ -86,7 +95,10 @@ class VirtualScaler(Scaler):
 
     def _is_harmless(self, scaling: Scaling) -> bool:
         largest = self.largest_packet_bytes(scaling)
-        if largest < _SMALL_PACKET_BYTES or scaling.rate_bps(self._slowest_bps) < limits.MIN_SCALED_RATE_BPS:
+        if (
+            min(largest, self._fine_packet_bytes(scaling)) < _SMALL_PACKET_BYTES
+            or scaling.rate_bps(self._slowest_bps) < limits.MIN_SCALED_RATE_BPS
+        ):
             return False
         link_bytes_per_s = min(
             port.link.rate_bps / 8

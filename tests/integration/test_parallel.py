@@ -40,7 +40,7 @@ def test_three_dimensions(tmp_path):
 
 def test_a_reduce_scatter_sends_no_more_than_an_all_gather(tmp_path):
     result = measure(tmp_path, parallel="fsdp3", blocks=2, policies=["overlap", "lanes"])
-    assert_as_predicted(result, unless={"overlap": 0.06})
+    assert_as_predicted(result, unless={"overlap": 0.08})  # the simulator leaves out the waits of "ready" messages
     assert_payloads(result, first_pass=1 / 6)
 
 
@@ -49,6 +49,15 @@ def test_skewed_experts_load_their_links_unevenly(tmp_path):
     (policy,) = measure(tmp_path, parallel="ep3", policies=["app-priority"], **options).policies
     sent = [policy.runs[0].queues[f"h{host}/eth0"].sent_bytes for host in range(3)]
     assert max(sent) > 1.2 * min(sent)
+
+
+def test_the_directions_of_an_all_to_all_go_in_turn_as_predicted(tmp_path):
+    """If both went at once, it would be a third quicker."""
+    options = {"blocks": 1, "batch": 4, "micro_batches": 1, "skew": 0.0, "rate": "200mbit"}
+    result = measure(tmp_path, parallel="ep2", policies=["serial"], **options)
+    formulas = result.workload.parallel
+    assert result.policies[0].iteration_ms.median > formulas.iteration_ms + 0.8 * formulas.traffic["ep"].ms
+    assert_as_predicted(result, within=0.05)
 
 
 def test_bench_gives_the_formulas_their_bandwidths(tmp_path):

@@ -1,5 +1,7 @@
 """The virtual clock's backend, which lends each trial a guest from the pool."""
 
+import math
+
 from testbed.backends.base import Backend, OnPackets
 from testbed.backends.emulation.client import network_of
 from testbed.backends.trial import Trial, TrialReport
@@ -41,4 +43,4 @@ class VirtualBackend(Backend):
 
 def guest_bytes(members_bytes: float) -> int:
     """A guest takes from the machine only as much of this as it touches."""
-    return -int(-(_OWN_BYTES + _MARGIN * members_bytes) // _STEP_BYTES) * _STEP_BYTES
+    return _OWN_BYTES + max(1, math.ceil(_MARGIN * members_bytes / _STEP_BYTES)) * _STEP_BYTES
