@@ -1,9 +1,10 @@
 """Judge how jobs fare that share a network. A job's slowdown is its time over its time alone, under overlap."""
 
+import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
-from testbed.results.statistics import is_tie, jain
+from testbed.results.statistics import Estimate, jain, saving, ties
 
 
 def fairness(slowdowns: Sequence[float]) -> float | None:
@@ -11,16 +12,31 @@ def fairness(slowdowns: Sequence[float]) -> float | None:
     return jain([1 / slowdown for slowdown in slowdowns]) if len(slowdowns) > 1 else None
 
 
-def narrate_jobs(slowdowns: Mapping[str, Sequence[float]], baseline: str | None) -> Iterator[str]:
+def narrate_jobs(slowdowns: Mapping[str, Sequence[Estimate]], baseline: str | None) -> Iterator[str]:
     """`slowdowns` holds the trusted policies only."""
-    means = {name: statistics.mean(values) for name, values in slowdowns.items()}
+    means = {name: _mean(values) for name, values in slowdowns.items()}
     for name, mean in means.items():
-        text = f"Under {name} the jobs take on average {mean:.2f} times their predicted time alone, "
-        text += f"with a fairness of {fairness(slowdowns[name]):.3f}"
-        if baseline in means and name != baseline:
-            change = mean / means[baseline] - 1
-            if is_tie(mean, means[baseline]):
-                text += f". That is a tie with {baseline}"
-            else:
-                text += f". That is {abs(change):.0%} {'less' if change < 0 else 'more'} than under {baseline}"
+        text = f"Under {name} the jobs take on average {mean.value:.2f} times their predicted time alone, "
+        text += f"with a fairness of {fairness([each.value for each in slowdowns[name]]):.3f}"
+        if baseline and baseline in means and name != baseline:
+            text += f". {_against(mean, means[baseline], baseline)}"
         yield text + "."
+
+
+def _mean(slowdowns: Sequence[Estimate]) -> Estimate:
+    """Jobs that share links do not vary independently, so their errors are taken to add up in full."""
+    return Estimate(
+        statistics.mean(each.value for each in slowdowns),
+        statistics.fmean(math.sqrt(each.variance) for each in slowdowns) ** 2,
+        min(each.freedom for each in slowdowns),
+    )
+
+
+def _against(own: Estimate, other: Estimate, name: str) -> str:
+    if tie := ties(own, other):
+        return f"That is a tie with {name}"
+    if tie is None:
+        return f"The noise hides whether that differs from {name}"
+    saved = saving(own, other)
+    doubt = ", but the noise could account for it" * (saved.low <= 0 <= saved.high)
+    return f"That is {abs(saved.value):.0%} {'less' if saved.value > 0 else 'more'} than under {name}{doubt}"

@@ -19,7 +19,7 @@ from testbed.results.format import (
 )
 from testbed.results.losses import numerics
 from testbed.results.repeats import RESOLUTION, repeats_needed
-from testbed.results.statistics import estimate, interval
+from testbed.results.statistics import Estimate, estimate, interval
 from testbed.results.verdict import Cast, judge
 from testbed.spec.scenario import Clock, Scenario
 
@@ -43,12 +43,21 @@ def summarise(
         scenario,
         policies,
         {policy.name: estimate(repeat_times(scenario, policy.runs), RESOLUTION[clock]) for policy in trusted},
-        {policy.name: [job.slowdown or 0.0 for job in policy.jobs] for policy in trusted},
+        {policy.name: _slowdowns(scenario, clock, policy) for policy in trusted},
         buckets=prediction.workload.buckets,
         repeats=scenario.run.repeats,
         kernel=kernel,
     )
     return base, policies, verdict
+
+
+def _slowdowns(scenario: Scenario, clock: Clock, policy: PolicyResult) -> list[Estimate]:
+    slowdowns = []
+    for number, job in enumerate(policy.jobs):
+        if job.alone_ms:
+            ms, variance, freedom = estimate(repeat_times(scenario, policy.runs, number), RESOLUTION[clock])
+            slowdowns.append(Estimate(ms / job.alone_ms, variance / job.alone_ms**2, freedom))
+    return slowdowns
 
 
 def _policy(

@@ -51,7 +51,7 @@ def predict(scenario: Scenario) -> Prediction:
         parallel=summarise_parallel(job, model.routes[0]),
     )
     times = {policy.name: Estimate(policy.predicted_ms) for policy in policies}
-    slowdowns = {policy.name: _slowdowns(policy.jobs) for policy in policies}
+    slowdowns = {policy.name: [Estimate(each) for each in _slowdowns(policy.jobs)] for policy in policies}
     verdict = judge(scenario, policies, times, slowdowns, buckets=summary.buckets, repeats=None)
     return Prediction(
         workload=summary, closed_forms=closed_forms(model), policies=policies, verdict=verdict, scenario=scenario

@@ -64,7 +64,7 @@ def judge(
     scenario: Scenario,
     predictions: Sequence[PolicyPrediction],
     times: Mapping[str, Estimate],
-    slowdowns: Mapping[str, Sequence[float]],
+    slowdowns: Mapping[str, Sequence[Estimate]],
     *,
     buckets: str,
     repeats: int | None,
