@@ -128,6 +128,19 @@ def test_links_and_queues_that_were_not_as_asked_are_doubts():
     assert "acted as a FIFO" in doubts(calm, policies=["net-marked"])
 
 
+def test_a_long_delay_at_one_time_does_not_excuse_the_relay_at_another(tmp_path):
+    calm, wire = [(10**6, 0.3)] * 10, WireReport(method="relay", late_mean_s=0.0005)
+
+    def under(first, then):
+        path = tmp_path / "links.toml"
+        path.write_text(f'kind = "star"\ndelay = "{first}"\n[[schedule]]\nat = "1s"\ndelay = "{then}"\n')
+        return doubts(calm, wire=wire, topology=path)
+
+    assert under("20ms", "40ms") == ""
+    assert "relay added 500 µs on average to a link's delay of 500 µs" in under("1ms", "40ms")
+    assert under("40ms", "1ms") == under("1ms", "40ms")
+
+
 def test_the_rate_that_it_names_is_one_that_it_trusts():
     def scenario(rate_bps):
         return load_setting(None, {"topology": "leaf-spine", "rate": f"{rate_bps:.0f}bit"}).scenario
