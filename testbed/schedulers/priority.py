@@ -1,7 +1,7 @@
 """ByteScheduler's core: cut tensors, send the input side first, bound what is in flight, cross the barrier."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache, partial
 from typing import Annotated, Any, Self
 
@@ -20,6 +20,7 @@ from testbed.schedulers.ordered import (
     usual_piece,
 )
 from testbed.schedulers.pieces import Pieces, each_s, has_startup, ladder, least_s, promising
+from testbed.spec.buckets import Bucket, cut
 from testbed.spec.fields import positive_size
 from testbed.spec.scaling import VALUE_BYTES
 
@@ -86,7 +87,18 @@ class Priority(Ordered):
         choices = {*larger, *rungs, *(rung._replace(even=False) for rung in rungs[:2])} - {first}
         # The fewest lanes and pieces come first, since a later plan must be clearly faster.
         ordered = sorted(choices, key=lambda choice: (choice.at_once, -choice.size, choice.even))
-        return [cls._plan(situation, settings, choice) for choice in (first, *ordered)]
+        plans = [cls._plan(situation, settings, choice) for choice in (first, *ordered)]
+        return [*plans, *cls._with_the_jobs_buckets(situation, settings, widths)]
+
+    @classmethod
+    def _with_the_jobs_buckets(cls, situation: Situation, settings: Settings, widths: list[int]) -> Iterator[Plan]:
+        """A measured curve can favour large all-reduces by more than a start-up, which no number of lanes hides."""
+        buckets = cut(situation.layers, situation.bucket_rule)
+        size = max(bucket.bytes for bucket in buckets)
+        fits = settings.partition in (None, OFF) and size <= (settings.credit or OFF)
+        if situation.busy_s and fits and len(buckets) < len(cut(situation.layers, "default")):
+            for width in widths:
+                yield cls._plan(situation, settings, Pieces(size, width, even=True), buckets)
 
     @classmethod
     def _tuned(
@@ -122,7 +134,9 @@ class Priority(Ordered):
         return plan.model_copy(update={"chosen": {**plan.chosen, "trials": trial.cache_info().currsize}})
 
     @classmethod
-    def _plan(cls, situation: Situation, settings: Settings, choice: Pieces) -> Plan:
+    def _plan(
+        cls, situation: Situation, settings: Settings, choice: Pieces, buckets: tuple[Bucket, ...] = ()
+    ) -> Plan:
         """So many pieces are in flight, unless the settings say otherwise."""
         size, pieces, even = choice
         check_piece(
@@ -132,7 +146,7 @@ class Priority(Ordered):
         partition = OFF if settings.partition == OFF else size
         at_once = min(LANE_WIDTH * lanes, math.ceil(credit / size))
         seconds_per_byte = each_s(situation, size, at_once) / size / situation.slowest
-        buckets = fuse_small(situation, size)
+        buckets = buckets or fuse_small(situation, size)
         # Without credit every piece is handed over as it appears, and nothing is left to put in order.
         order = plan_order(
             buckets,

@@ -43,6 +43,12 @@ def test_the_curve_and_not_the_line_decides_the_verdict(tmp_path):
     assert on_the_line["app-priority"].predicted_ms > 0.95 * on_the_line["overlap"].predicted_ms
 
 
+def test_the_rival_may_use_the_large_buckets_that_the_curve_favours(tmp_path):
+    found = named(testbed.predict(scenario_with(costs_of(tmp_path), [8 * MIB] * 16, buckets="4")))
+    assert found["net-newest"].predicted_ms <= found["overlap"].predicted_ms
+    assert found["app-priority"].predicted_ms <= 1.02 * found["net-newest"].predicted_ms
+
+
 @pytest.mark.parametrize(("size", "ms"), [(MIB, 0.3), (20 * MIB, 1.65), (2048 * MIB, 21.92), (4, 0.1)])
 def test_an_all_reduce_takes_what_the_curve_says(tmp_path, size, ms):
     model = Model(scenario_with(costs_of(tmp_path), [size]))
