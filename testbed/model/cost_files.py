@@ -28,7 +28,7 @@ _DISAGREEMENT = 1.5
 
 
 def load_costs(path: Path, workers: int | None = None) -> Costs:
-    """`workers` is the job's number. It chooses among the runs of a log, and a plain table is taken to be of it."""
+    """`workers` is the job's number. It chooses among the runs of a log, or the rows of a table that has one."""
     try:
         if path.is_dir():
             path /= "result.json"
@@ -41,7 +41,7 @@ def load_costs(path: Path, workers: int | None = None) -> Costs:
     elif runs := read_nccl_output(text, path):
         workers, points = _one_network(runs, workers)
         advice = "Run all_reduce_perf over a range, such as -b 32K -e 256M -f 2."
-    elif (table := read_cost_table(text, path)) is not None:
+    elif (table := read_cost_table(text, path, workers)) is not None:
         if workers is None:
             raise InputError(f"{path} does not say on how many workers it was measured.")
         _check_agreement(str(path), table)
@@ -89,7 +89,22 @@ def _one_network(runs: list[Measured], wanted: int | None) -> tuple[int, list[Po
     runs = [run for run in runs if len(counts) == 1 or run.workers == wanted]
     if common := set.intersection(*({size for size, _ in run.points} for run in runs)):
         _check_agreement(runs[0].where, [(max(common), _medians(run.points)[max(common)]) for run in runs])
+    _check_no_faster(runs)
     return runs[0].workers, [point for run in runs for point in run.points]
+
+
+def _check_no_faster(runs: list[Measured]) -> None:
+    """Runs with no size in common may be of two networks too: then one moves more bytes in far less time."""
+    curves = [(run.where, list(_medians(run.points).items())) for run in runs]
+    for (where, curve), (_, other) in itertools.permutations(curves, 2):
+        size, seconds = curve[-1]
+        larger = next((point for point in other if point[0] >= size), None)
+        if larger and size >= _STEPS_END_BYTES and seconds > _DISAGREEMENT * larger[1]:
+            raise InputError(
+                f"{where}: the file holds several runs. {format_size(size)} take {format_duration(seconds)} in "
+                f"this one, and {format_size(larger[0])} only {format_duration(larger[1])} in another. "
+                "Keep those of one network."
+            )
 
 
 def _check_agreement(where: str, points: list[Point]) -> None:

@@ -187,7 +187,27 @@ def test_refuses_a_table(tmp_path, text, message):
         load(tmp_path, text, 4)
 
 
+def test_a_table_of_several_tests_gives_only_the_jobs_own(tmp_path):
+    text = "collective,workers,bytes,ms\n" + "".join(
+        f"{kind},{workers},{size * 10**6},{size * ms}\n"
+        for kind, workers, ms in (("all_reduce", 2, 5), ("all_reduce", 4, 6), ("all_gather", 4, 7))
+        for size in (1, 8)
+    )
+    assert dict(load(tmp_path, text, 4).curve) == pytest.approx({10**6: 0.006, 8 * 10**6: 0.048})
+    with pytest.raises(InputError, match=r"line 2: workers is '2'.* 8 workers"):
+        load(tmp_path, text, 8)
+
+
 def test_a_step_among_small_sizes_is_no_bandwidth(tmp_path):
     with pytest.raises(InputError, match="nothing above 4 KiB"):
         load(tmp_path, "bytes,ms\n8,0.06\n1024,0.06\n2048,0.07\n4096,0.2\n", 4)
     assert load(tmp_path, "bytes,ms\n8,0.06\n2048,20\n4096,40\n", 4).alone_s(8192) == pytest.approx(0.08)
+
+
+def test_runs_of_two_networks_are_refused_without_a_size_in_common(tmp_path):
+    others = tuple(3 * size for size in SIZES)
+    assert len(load(tmp_path, nccl() + nccl(sizes=others)).curve) == 8
+    with pytest.raises(InputError, match="several runs"):
+        load(tmp_path, nccl(slower=10) + nccl(sizes=others))
+    with pytest.raises(InputError, match="several runs"):
+        load(tmp_path, nccl(slower=10) + nccl() + nccl(sizes=(8, 16)))
