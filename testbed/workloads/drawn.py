@@ -24,7 +24,8 @@ def undraw(text: str) -> str:
             starts = [match.start() for match in re.finditer(r"[-=]+", below)][1:]
             table = ["" if is_rule(each) else _cut(each, starts) for each in lines[number:]]
         elif line.count(bar := max("|│┃║", key=line.count)) >= 3 and is_rule(below):
-            table = ["" if is_rule(each) else _unbar(each, bar) for each in lines[number:]]
+            bars = "|" if bar == "|" else "│┃║"  # a header's may be heavier than those of the rows
+            table = ["" if is_rule(each) else _unbar(each, bars) for each in _without_prose(lines[number:], bars)]
         else:
             continue
         return "\n".join([*lines[:number], *table])
@@ -38,8 +39,14 @@ def _cut(line: str, starts: list[int]) -> str:
     return _join([line[start:end] for start, end in zip([0, *starts], [*starts, None], strict=True)])
 
 
-def _unbar(line: str, bar: str) -> str:
-    cells = re.split(rf"(?<!\\)[{bar}]", line)
+def _without_prose(lines: list[str], bars: str) -> list[str]:
+    """A document may go on after the empty line that follows its table's last row."""
+    last = max(number for number, line in enumerate(lines) if any(bar in line for bar in bars))
+    return lines[: next((number for number in range(last, len(lines)) if not lines[number].strip()), None)]
+
+
+def _unbar(line: str, bars: str) -> str:
+    cells = re.split(rf"(?<!\\)[{bars}]", line)
     return _join([_EMPHASIS.sub(r"\2", cell).replace("\\|", "|").replace("\\_", "_") for cell in cells])
 
 

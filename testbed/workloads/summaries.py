@@ -23,7 +23,7 @@ _NUMBERED = re.compile(r"[0-9]+: ")
 _TORCHINFO_DEPTH = re.compile(r": ([0-9]+)(?:-[0-9]+)?$")
 _BRANCHES = re.compile(r"(?:[\s│├└─|]|[`+]?--+)*")
 _CONTAINER = re.compile(r"Sequential|Module(?:List|Dict)")
-_BLOCK = re.compile(r"\w*(?:Block|Bottleneck|Encoder|Decoder|Attention|Embeddings|MLP)")
+_BLOCK = re.compile(r"\w*(?:Block|Bottleneck|Encoder|Decoder|Attention|Embeddings|MLP|Model|Net)|model")
 """The names of classes that hold other modules."""
 # With fewer, rows of 1, 2 and 3 MB would be taken for two layers and their total.
 _MIN_ROWS_OF_UNNAMED_TOTAL = 3

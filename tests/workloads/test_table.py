@@ -17,7 +17,13 @@ PRINTED = [
 |-:|:-|--:|--:|--:|
 | 0 | `conv` | 7168 | 0.5 | 1.234 |
 | 1 | fc | 411,058,176 | 2 | 1200.25 |
-| | **Total** | **411065344** | | |""",
+| | **Total** | **411065344** | | |
+
+Measured on one GPU.""",
+    """┃ layer ┃ bytes     ┃ forward_ms ┃ backward_ms ┃
+┡━━━━━━━╇━━━━━━━━━━━╇━━━━━━━━━━━━╇━━━━━━━━━━━━━┩
+│ conv  │ 7168      │ 0.5        │ 1.234       │
+│ fc    │ 411058176 │ 2          │ 1200.25     │""",
     """    layer        bytes    forward ms    backward ms
 --  -------  ---------  ------------  -------------
  0  conv          7168           0.5          1.234
@@ -187,3 +193,9 @@ def test_any_cells_give_layers_or_an_input_error(rows):
     except InputError:
         return
     assert layers
+
+
+@pytest.mark.parametrize("name", ["model", "Net", "BertModel"])
+def test_a_row_for_a_model_of_two_layers_is_refused(name):
+    with pytest.raises(InputError, match="sum of the 2 layers below it"):
+        parse_table(f"{COMMAS}{name},3000,3,6\na,1000,1,2\nb,2000,2,4\n", "table")
