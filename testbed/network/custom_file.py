@@ -34,6 +34,7 @@ _COMMANDS = {"subprocess.Popen": 1, "os.system": 0, "os.exec": 1, "os.posix_spaw
 _PROCESSES = ("os.fork", "os.forkpty", "os.kill", "os.killpg")
 _FORWARDING = re.compile(r"(?:ip_forward|\.forwarding)\s*=\s*1|echo 1 *>.*forward")
 _SHAPING_COMMAND = re.compile(r"\b(?:tc|mtu)\b")
+_QDISC_COMMAND = re.compile(r"\btc\s+(?:qdisc|class)\b")
 _CPU_LIMITS = ("cpu", "cores", "sched")
 _MININET_ARGUMENTS = inspect.signature(Mininet.__init__)
 
@@ -247,13 +248,19 @@ def _settings(make_link: Callable[..., object], options: dict[str, Any]) -> dict
 
 def _forwarding(topo: Topo, usual: Callable[..., object]) -> set[str]:
     """The nodes that Mininet counts among the hosts, but that are routers or gateways."""
-    classes, certain = {}, set()
+    classes, certain, outside = {}, set(), set()
     for name in filter(lambda name: not topo.isSwitch(name), _added_nodes[topo]):
         classes[name], options = _node(name, dict(topo.nodeInfo(name)), usual)
         if limit := next((key for key in _CPU_LIMITS if options.get(key) is not None), None):
             raise InputError(f"{name!r} has the option {limit!r}, but hosts cannot be given CPU limits")
-        if issubclass(classes[name], NAT | Switch) or not options["inNamespace"]:
+        if issubclass(classes[name], NAT | Switch):
             certain.add(name)
+        elif not options["inNamespace"]:
+            outside.add(name)
+    if certain | outside != classes.keys():
+        certain |= outside
+    if shaping := sorted({kind.__name__ for kind in classes.values() if _says(kind, _QDISC_COMMAND)}):
+        _notes.append(f"The tc commands of {', '.join(shaping)} are ignored. Give the links options such as bw.")
     others = {name: kind for name, kind in classes.items() if name not in certain}
     links = Counter(end for a, b, _ in _added_links[topo] for end in (a, b))
     routers = {name for name, kind in others.items() if _is_router(kind)}
@@ -277,9 +284,13 @@ def _node(name: str, info: dict[str, Any], usual: Callable[..., object]) -> tupl
 
 def _is_router(kind: type) -> bool:
     """By its name, or by a command in its methods that turns forwarding on."""
+    return kind.__name__.lower().endswith("router") or _says(kind, _FORWARDING)
+
+
+def _says(kind: type, command: re.Pattern[str]) -> bool:
     methods = (each for base in kind.__mro__ for each in vars(base).values() if inspect.isfunction(each))
     texts = (text for method in methods for text in method.__code__.co_consts if isinstance(text, str))
-    return kind.__name__.lower().endswith("router") or any(map(_FORWARDING.search, texts))
+    return any(map(command.search, texts))
 
 
 def _line(error: BaseException, path: str) -> int | None:

@@ -195,3 +195,19 @@ def test_a_sweep_runs_the_file_once(tmp_path):
     (path := tmp_path / "pod.py").write_text(POD + counted)
     testbed.sweep(topology=path, workers=[2, 4], rate=["1gbit", "2gbit"], policies=["overlap"], predict=True)
     assert (tmp_path / "mark").read_text() == "x"
+
+
+def test_hosts_that_are_all_outside_namespaces_are_still_hosts(tmp_path):
+    path = rack(tmp_path, more="[self.nodeInfo(host).update(inNamespace=False) for host in self.hosts()]")
+    assert load(flag=path).hosts == ("h0", "h1", "h2", "h3")
+
+
+def test_a_node_that_shapes_its_own_link_is_named(tmp_path):
+    path = rack(tmp_path, more="self.nodeInfo('h0')['cls'] = Slow")
+    with (tmp_path / "rack.py").open("a") as file:
+        file.write(
+            "from mininet.node import Host\nclass Slow(Host):\n    def config(self, **options):\n"
+            "        self.cmd(f'tc qdisc add dev {self.name}-eth0 root netem rate 1mbit')\n"
+        )
+    with pytest.warns(UserWarning, match="tc commands of Slow are ignored"):
+        load(flag=path)
