@@ -2,8 +2,12 @@ import math
 
 import pytest
 
+import testbed
 from testbed.results.competition import narrate_jobs
+from testbed.results.measured import summarise
+from testbed.results.predicted import predict
 from testbed.results.statistics import Estimate
+from tests.support import ROOT
 
 
 @pytest.mark.parametrize(
@@ -21,3 +25,24 @@ from testbed.results.statistics import Estimate
 def test_jobs_are_compared_within_their_intervals(slowdown, error, ending):
     slowdowns = {"overlap": [Estimate(2, error**2, 4)] * 2, "queue": [Estimate(slowdown, error**2, 4)] * 2}
     assert list(narrate_jobs(slowdowns, "overlap"))[1].endswith(ending)
+
+
+def test_a_measurement_gives_the_jobs_their_noise():
+    stored = testbed.load_result(ROOT / "tests" / "fixtures" / "format-1" / "shared.json")
+
+    def sentences(*times_ms):
+        runs = [
+            run.model_copy(
+                update={
+                    "doubts": (),
+                    "jobs": [job.model_copy(update={"iterations_ms": (ms,)}) for job in run.jobs],
+                }
+            )
+            for policy in stored.policies
+            for run in policy.runs
+            for ms in times_ms
+        ]
+        return " ".join(summarise(predict(stored.scenario), runs)[2].sentences)
+
+    assert "a tie with overlap" in sentences(100, 100.1, 100.2)
+    assert "noise hides whether that differs from overlap" in sentences(70, 100, 130)
