@@ -1,6 +1,5 @@
 """One guest kernel as a process of this machine: starting it, talking to its server, and ending it."""
 
-import fcntl
 import json
 import os
 import secrets
@@ -198,6 +197,8 @@ def _kill(kernel: psutil.Process) -> None:
 
 def _stop_on_data(pipe: int, pid: int) -> None:
     """The machine's kernel sends the signal, so this also works while the caller is stopped, as after Ctrl-Z."""
+    import fcntl  # Windows lacks it
+
     fcntl.fcntl(pipe, fcntl.F_SETOWN, pid)
     fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGSTOP)
     fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
