@@ -8,11 +8,10 @@ from contextlib import suppress
 
 from testbed import linux
 from testbed.backends.member import Member
-from testbed.backends.trial import FlowReport
+from testbed.backends.trial import PING_GAP_S, FlowReport
 
 _SO_MAX_PACING_RATE = 47
 _CHUNK_BYTES = 2**18
-_PING_GAP_S = 0.005
 
 
 def run(member: Member, *, flow: int, source: str, target: str, address: str) -> None:
@@ -87,4 +86,4 @@ class _Traffic:
                 self._receiver.send(self._receiver.recv(1))
                 self.received += len(self._sender.recv(1))
                 self.round_trips_s.append(time.monotonic() - sent)
-                time.sleep(_PING_GAP_S)
+                time.sleep(PING_GAP_S)

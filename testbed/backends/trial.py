@@ -15,6 +15,8 @@ from testbed.spec.training import Training
 from testbed.spec.wire import WireReport
 
 CAPTURE_LIMIT_BYTES = 128_000_000
+PING_GAP_S = 0.005
+"""From a ping's answer to the next ping."""
 WINDOW_S = 0.1
 SATURATED = 0.9
 """A window in which the cores were busier than this counts as saturated."""

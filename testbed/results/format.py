@@ -173,7 +173,7 @@ class FlowRun(Record):
     name: str
     goodput_gbit: float
     round_trip_ms: float | None
-    """The median, for a ping."""
+    """For a ping: the median over time."""
     longest_round_trip_ms: float | None
 
 

@@ -1,10 +1,11 @@
 """A trial's report as a stored run, in the scenario's own time and bytes."""
 
+import bisect
+import itertools
 import math
-import statistics
 from collections.abc import Callable, Sequence
 
-from testbed.backends.trial import FlowReport, RankReport, Trial, TrialJob, TrialReport
+from testbed.backends.trial import PING_GAP_S, FlowReport, RankReport, Trial, TrialJob, TrialReport
 from testbed.model.predict import iteration_times_s
 from testbed.results.capture_format import Capture
 from testbed.results.format import Evidence, FlowRun, JobRun, PortLoad, Run
@@ -68,13 +69,20 @@ def _capture(trial: Trial, report: TrialReport) -> Capture | None:
 
 
 def _flow(name: str, seen: FlowReport, scaling: Scaling) -> FlowRun:
-    trips_ms = [1000 * seconds / scaling.slow for seconds in seen.round_trips_s]
+    trips_s, to_ms = seen.round_trips_s, 1000 / scaling.slow
     return FlowRun(
         name=name,
         goodput_gbit=8 * seen.timed_bytes_per_s * scaling.slow * scaling.thin / 1e9,
-        round_trip_ms=statistics.median(trips_ms) if trips_ms else None,
-        longest_round_trip_ms=max(trips_ms, default=None),
+        round_trip_ms=to_ms * usual_round_trip_s(trips_s) if trips_s else None,
+        longest_round_trip_ms=to_ms * max(trips_s) if trips_s else None,
     )
+
+
+def usual_round_trip_s(trips_s: Sequence[float]) -> float:
+    """The median over time. Each ping waits for the last, so quick ones are many, the more so with `slow`."""
+    ordered = sorted(trips_s)
+    elapsed_s = list(itertools.accumulate(trip_s + PING_GAP_S for trip_s in ordered))
+    return ordered[bisect.bisect_left(elapsed_s, elapsed_s[-1] / 2)]
 
 
 def _job(name: str, job: TrialJob, ranks: Sequence[RankReport], files: tuple[str, ...]) -> JobRun:
