@@ -17,7 +17,7 @@ from testbed.spec.topology import Topology
 
 AIM = 0.02
 """Of an iteration."""
-_BURST_PACKETS = 2
+BURST_PACKETS = 2
 
 
 class Bursts:
@@ -29,14 +29,14 @@ class Bursts:
 
     def share(self, scaling: Scaling, packet_bytes: int) -> float:
         """The most by which they shorten the timed iterations."""
-        least_s, burst_bytes = BURST_S / scaling.slow, _BURST_PACKETS * packet_bytes * scaling.thin
+        least_s, burst_bytes = BURST_S / scaling.slow, BURST_PACKETS * packet_bytes * scaling.thin
         free_s = sum(min(idle_s, max(least_s, burst_bytes * s_per_byte)) for idle_s, s_per_byte in self._gaps)
         return free_s / self._timed_s
 
     @property
     def largest_packet_bytes(self) -> float:
         """In the scenario's bytes, for a share within the aim."""
-        s_per_byte = _BURST_PACKETS * sum(own for _, own in self._gaps)
+        s_per_byte = BURST_PACKETS * sum(own for _, own in self._gaps)
         return 0.99 * AIM * self._timed_s / s_per_byte if s_per_byte else math.inf
 
 

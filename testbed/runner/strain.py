@@ -88,7 +88,7 @@ def collective_cost(
     # In a split model, the other groups do so at the same time.
     gathers = (span for span in spans if span.kind == "all-gather")
     copied_bytes = sum(span.bytes * (split_ranks or len(span.members)) for span in gathers) / scaling.thin
-    alone = _alone(spans)
+    alone = alone_at_start(spans)
     count = _in_all_reduces(alone, plan) if plan and _has_small_collectives(plan) else len(alone)
     real_s = count * calibration.collective_s + copied_bytes / calibration.capacity_bytes_per_s
     exposed_s = real_s / scaling.slow
@@ -155,7 +155,7 @@ def _in_all_reduces(spans: Sequence[TransferSpan], plan: Plan) -> float:
     return count
 
 
-def _alone(spans: Sequence[TransferSpan]) -> list[TransferSpan]:
+def alone_at_start(spans: Sequence[TransferSpan]) -> list[TransferSpan]:
     """Those that began with no other in flight."""
     found, busy_until_s = [], 0.0
     for span in spans:

@@ -6,12 +6,14 @@ large as is needed to make the virtual processor's own cost vanish.
 
 import itertools
 import os
+from functools import cached_property
 
 from testbed.backends.trial import WINDOW_S
 from testbed.model.predict import Forecast
-from testbed.model.routes import connections
+from testbed.model.routes import Routes, connections
 from testbed.results.format import Calibration
 from testbed.runner import strain
+from testbed.runner.bursts import BURST_PACKETS
 from testbed.runner.scaling import PACING_MARGIN, Aims, Scaler, ladder
 from testbed.spec import limits
 from testbed.spec.gloo import SEGMENT_BYTES
@@ -23,6 +25,8 @@ _MESSAGES = 0.007
 _MESSAGE_BYTES = 400
 """On each link, for each segment that gloo sends: its header, the "ready" message, and their ACKs."""
 _PACKET_GRAIN = 0.01
+_HIDDEN_DELAY = 0.01
+"""Of an iteration. A port saves up tokens while a ring waits, and then makes up for the wait with a burst."""
 _SMALL_PACKET_BYTES = 30_000  # ACKs then take 0.2% of a link, and smaller packets would not be fewer
 _WINDOWS_PER_ITERATION = 10
 # The machine's time, fitted on a 2.6 GHz Xeon with Linux 7.3 in seccomp mode. Only estimates of duration use these.
@@ -105,12 +109,40 @@ class VirtualScaler(Scaler):
             for job in self.scenario.jobs
             for port in self.scenario.topology.ports_of(job.hosts[0])
         )
+        more_burst_s = (
+            BURST_PACKETS * (self._bytes_per_packet(scaling.thin) - self._bytes_per_packet(1)) / link_bytes_per_s
+        )
+        if any(
+            _segments(each, scaling.thin) * more_burst_s > _HIDDEN_DELAY * each.iteration_s
+            for each in self._delayed
+        ):
+            return False
         return all(
             _segments(each, scaling.thin) * _MESSAGE_BYTES * scaling.thin / link_bytes_per_s
             <= _MESSAGES * each.iteration_s
             and strain.packet_grain(self.scenario, scaling, largest, each.plan, each.iteration_s) <= _PACKET_GRAIN
             for each in self._all
         )
+
+    @cached_property
+    def _delayed(self) -> list[Forecast]:
+        """Those to which the links' delay adds enough for bursts to hide."""
+        phases = [phase for _, phase in self.scenario.topology.phases if any(link.delay_s for link in phase.links)]
+        routes = [[Routes(phase, job.hosts, job.rail) for phase in phases] for job in self.scenario.jobs]
+        return [
+            each
+            for forecasts in self.forecasts.values()
+            for each, own in zip(forecasts, routes, strict=True)
+            if any(_delay_s(each, phase) > _HIDDEN_DELAY * each.iteration_s for phase in own)
+        ]
+
+
+def _delay_s(forecast: Forecast, routes: Routes) -> float:
+    """What delay adds in an iteration to the transfers that no other one covers."""
+    spans = strain.alone_at_start(strain.timed_transfers(forecast.timeline))
+    routed = ((routes.of(span.kind, span.members), span.bytes) for span in spans)
+    added_s = sum(route.alone_s(size) - route.busy_s(size) for route, size in routed)
+    return added_s / (len(forecast.timeline.marks_s) - 1)
 
 
 def _segments(forecast: Forecast, thin: float) -> float:

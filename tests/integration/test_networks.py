@@ -191,3 +191,11 @@ def test_bench_on_the_command_line_carries_400_gbit(tmp_path):
     flags = ("--clock", "virtual", "--rate", "400gbit", "--size", "64MB", "--repeats", 1, "--out", tmp_path)
     (row,) = run_json("bench", "--strict", *flags)["rows"]
     assert row["ms"] == pytest.approx(1.5 * 64e6 / PAYLOAD * 8 / 400e6, rel=0.005)
+
+
+def test_automatic_thinning_does_not_hide_the_delay(tmp_path):
+    """A thinned packet stands for many, so a port's burst would make up for each wait of the ring."""
+    rows = "".join(f"layer{number},3000000,4,8\n" for number in range(8))
+    (workload := tmp_path / "model.csv").write_text(f"layer,bytes,forward_ms,backward_ms\n{rows}")
+    options = {"workload": workload, "buckets": "layer", "delay": "200us", "policies": ["serial"], "iterations": 1}
+    assert_as_predicted(measure(out=tmp_path / "out", thin=None, **options), within=0.025)
