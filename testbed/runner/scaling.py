@@ -16,8 +16,6 @@ from testbed.spec.scaling import Scaling
 from testbed.spec.scenario import RunSettings, Scenario
 from testbed.spec.units import format_duration, format_rate, format_size
 
-# With a relay or with small packets, the calibration has already paid for most of the timers and wake-ups.
-_CAPACITY_USED_BY_PACKETS = 0.25
 # torch copies each all-gather's result while the links idle, for about the share of the capacity that they use.
 _CAPACITY_USED_BY_SHARDS = 0.02
 _PACKET_GRAIN = 0.02
@@ -43,6 +41,8 @@ class Aims(NamedTuple):
     collective_cost: float
     collectives_busy: float
     capacity_used: float
+    capacity_used_by_packets: float
+    """With a relay or with small packets, where the calibration has paid for most timers and wake-ups."""
     ping_cost: float
 
 
@@ -50,7 +50,13 @@ class Scaler:
     """The scaler of the real clock."""
 
     # Shaped links cost far more CPU for each byte than the calibration's unshaped ones, in timers and wake-ups.
-    aims = Aims(collective_cost=0.04, collectives_busy=0.3, capacity_used=0.12, ping_cost=0.025)
+    aims = Aims(
+        collective_cost=0.04,
+        collectives_busy=0.3,
+        capacity_used=0.12,
+        capacity_used_by_packets=0.25,
+        ping_cost=0.025,
+    )
 
     def __init__(
         self,
@@ -71,7 +77,7 @@ class Scaler:
             capacity_used = capacity_used or _CAPACITY_USED_BY_SHARDS
         by_packets = may_drop(scenario.topology) or impaired_links(scenario.topology)
         self._capacity_used = capacity_used or (
-            _CAPACITY_USED_BY_PACKETS if by_packets else self.aims.capacity_used
+            self.aims.capacity_used_by_packets if by_packets else self.aims.capacity_used
         )
         self._slowest_bps = min(link.rate_bps for link in all_states(scenario.topology))
         self.forecasts = {policy.name: self.model.forecast(policy) for policy in scenario.policies}

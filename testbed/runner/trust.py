@@ -17,6 +17,8 @@ from testbed.spec.topology import Topology
 MAX_SATURATED = 0.15
 MAX_STEAL = 0.03
 MAX_CAPACITY_USED = 0.5
+MAX_VIRTUAL_CAPACITY_USED = 0.1
+"""A guest's one processor holds up its links, which lose a third to a half of the share that they use."""
 MAX_LATE = 0.02
 MAX_COMPUTE_DRIFT = 0.1
 MAX_COLLECTIVE_COST = 0.05
@@ -48,7 +50,7 @@ def check(
     doubts = [
         *(_real_clock_doubts(seen, unpaced) if clock == "real" else ()),
         *pause_doubts(report),
-        *_machine_doubts(seen),
+        *_machine_doubts(seen, clock),
         *_training_doubts(seen, report, load, unpaced),
         *_counter_doubts(seen, scenario.topology, trial),
         *port_doubts(scenario.topology, trial, report),
@@ -87,10 +89,10 @@ def pause_doubts(report: TrialReport) -> Iterator[Doubt]:
         yield Doubt(f"the whole run was paused for {report.paused_s:.0f} s", "steal")
 
 
-def _machine_doubts(seen: Evidence) -> Iterator[Doubt]:
+def _machine_doubts(seen: Evidence, clock: Clock) -> Iterator[Doubt]:
     if seen.timers_late > MAX_LATE:
         yield Doubt(f"compute timers were late by {seen.timers_late:.1%} of an iteration", "load")
-    if seen.capacity_used > MAX_CAPACITY_USED:
+    if seen.capacity_used > (MAX_CAPACITY_USED if clock == "real" else MAX_VIRTUAL_CAPACITY_USED):
         yield Doubt(f"the links ask for {seen.capacity_used:.0%} of what this CPU can carry", "slow")
     if seen.collective_cost > MAX_COLLECTIVE_COST:
         yield Doubt(f"up to {seen.collective_cost:.0%} of the time is the emulator's cost per collective", "slow")

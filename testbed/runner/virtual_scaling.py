@@ -6,6 +6,7 @@ large as is needed to make the virtual processor's own cost vanish.
 
 import itertools
 import os
+from collections.abc import Collection
 from functools import cached_property
 
 from testbed.backends.trial import WINDOW_S
@@ -37,7 +38,13 @@ _IDLE_S = 0.003
 
 
 class VirtualScaler(Scaler):
-    aims = Aims(collective_cost=0.001, collectives_busy=0.02, capacity_used=0.05, ping_cost=0.005)
+    aims = Aims(
+        collective_cost=0.001,
+        collectives_busy=0.02,
+        capacity_used=0.05,
+        capacity_used_by_packets=0.05,
+        ping_cost=0.005,
+    )
 
     def choose(self, calibration: Calibration) -> Scaling:
         if self.scenario.run.slow is None and self.scenario.cannot_be_slowed and not self.load.trains:
@@ -47,6 +54,11 @@ class VirtualScaler(Scaler):
     def largest_packet_bytes(self, scaling: Scaling) -> int:
         usual = super().largest_packet_bytes(scaling)
         return min(usual, max(_SMALL_PACKET_BYTES, self._fine_packet_bytes(scaling)))
+
+    def more(self, scaling: Scaling, causes: Collection[str]) -> Scaling | None:
+        if self.scenario.cannot_be_slowed and scaling.slow == 1:
+            return None
+        return super().more(scaling, causes)
 
     def at_once(self) -> int:
         return len(os.sched_getaffinity(0))
@@ -112,6 +124,8 @@ class VirtualScaler(Scaler):
         more_burst_s = (
             BURST_PACKETS * (self._bytes_per_packet(scaling.thin) - self._bytes_per_packet(1)) / link_bytes_per_s
         )
+        if more_burst_s > 0 and any(flow.kind == "ping" for flow in self.scenario.background):
+            return False  # a ping waits behind whole packets
         if any(
             _segments(each, scaling.thin) * more_burst_s > _HIDDEN_DELAY * each.iteration_s
             for each in self._delayed

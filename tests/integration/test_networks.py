@@ -199,3 +199,12 @@ def test_automatic_thinning_does_not_hide_the_delay(tmp_path):
     (workload := tmp_path / "model.csv").write_text(f"layer,bytes,forward_ms,backward_ms\n{rows}")
     options = {"workload": workload, "buckets": "layer", "delay": "200us", "policies": ["serial"], "iterations": 1}
     assert_as_predicted(measure(out=tmp_path / "out", thin=None, **options), within=0.025)
+
+
+def test_links_that_strain_the_virtual_processor_are_untrusted(tmp_path):
+    """CUBIC cannot be slowed where it may meet drops, and unslowed, these links would be a tenth too slow."""
+    text = f'{JOB}workers = 4\n[topology]\nrate = "10gbit"\nbuffer = "2MB"\n[tcp]\ncongestion_control = "cubic"'
+    scenario = write_scenario(tmp_path, text, sizes=[2_000_000])
+    result = testbed.compare(scenario, out=tmp_path / "out", policies=["serial"], iterations=1, **VIRTUAL)
+    assert any("of what this CPU can carry" in doubt for doubt in result.policies[0].doubts)
+    assert (result.scaling.slow, result.discarded) == (1, ())
