@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from testbed.errors import InputError
 from testbed.results.format import Result
+from testbed.results.repeats import first_repeats
 from testbed.results.sweep_format import SweepResult
 from testbed.results.sweep_store import SweepFolder
 from testbed.spec.scenario import Clock, Scenario
@@ -53,8 +54,9 @@ class Plan:
                             f"{self.folder.path} holds points that were measured on the {found.clock} clock: "
                             f"resume it with --clock {found.clock}, or choose another --out"
                         )
-                    ledger.add(point, found, self.folder.path)
-                    break
+                    if _has_the_repeats(found, self.scenarios[point]):
+                        ledger.add(point, found, self.folder.path)
+                        break
 
     def choose_clocks(self, say: Callable[[str], None], *, try_here: bool) -> None:
         """Replace `auto` by one clock for all its points, so that they can be judged together.
@@ -138,6 +140,11 @@ def make_plan(
     scenarios = {spot.id: grid.scenario(spot) for spot in spots}
     points = [point if point.error else point.model_copy(update={"status": "pending"}) for point in points]
     return Plan(grid, Ledger(grid, "measured", points, predicted_curves), folder, scenarios, retry)
+
+
+def _has_the_repeats(found: Result, wanted: Scenario) -> bool:
+    """A point that stopped when its runs agreed is measured again if --repeats now asks for all of them."""
+    return all(len(policy.runs) >= first_repeats(wanted, found.clock) for policy in found.policies)
 
 
 def _seed(folder: SweepFolder) -> int:

@@ -57,6 +57,18 @@ def test_auto_takes_the_virtual_clock_and_says_so(go, lab, build_kernel, said, t
     assert (reasons(said), testbed.load_result(tmp_path / "out")) == ([], result)
 
 
+def test_resuming_with_repeats_measures_again_what_stopped_early(go, lab, build_kernel, tmp_path):
+    build_kernel()
+    stored = tmp_path / "out" / go().points[0].folder / "result.json"
+    document = json.loads(stored.read_text())
+    del document["policies"][0]["runs"][2]
+    stored.write_text(json.dumps(document))
+    go()
+    assert len(lab.calls) == 3
+    go(repeats=3)
+    assert len(lab.calls) == 4
+
+
 def test_the_reason_for_the_real_clock_is_given_once(go, lab, said):
     assert (go().clock, len(lab.calls)) == ("real", 3)
     (reason,) = reasons(said)

@@ -130,9 +130,9 @@ def test_a_dry_run_stores_nothing_and_the_quick_study_is_quick(tmp_path):
 
 
 def test_a_dry_run_names_a_point_beyond_the_limits():
-    plan = make_plan(None, {"slow": [1, 5000]}, predict=False, out=None, retry=False)
-    assert plan.expected["0001"][1] is None
-    assert "would take" in plan.expected["0002"][1]
+    plan = make_plan(None, {"slow": [1, 5000], "clock": "real"}, predict=False, out=None, retry=False)
+    assert plan.expected["0001"].problem is None
+    assert "would take" in plan.expected["0002"].problem
 
 
 def test_the_predicted_study_judges_every_claim():
