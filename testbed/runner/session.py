@@ -76,6 +76,8 @@ class Session:
         self.tcp: dict[str, dict[str, str]] = {}
         self.probed: dict[int, tuple[CostCurve, ...]] = {}
         self._planner = scaler.model
+        self._runs_s: dict[str, float] = {}
+        """How long one run of each policy is expected to take, at the present scaling."""
         self._positions = itertools.count(1)
 
     def run(
@@ -112,11 +114,10 @@ class Session:
             for repeat in range(1, first_repeats(scenario, clock) + 1)
             for policy in self._random.sample(scenario.policies, len(scenario.policies))
         )
-        if (
-            self.backend.width > 1
-        ):  # the order then changes no figure, and long runs at the end would leave cores idle
-            runs_s = {name: self._scaler.run_s(name, self.scaling, self.calibration) for name in planned}
-            waiting = deque(sorted(waiting, key=lambda turn: -runs_s[turn.policy.name]))
+        self._runs_s = {name: self._scaler.run_s(name, self.scaling, self.calibration) for name in planned}
+        # Side by side, the order changes no figure, and long runs at the end would leave cores idle.
+        if self.backend.width > 1:
+            waiting = deque(sorted(waiting, key=lambda turn: -self._runs_s[turn.policy.name]))
         self._announce(len(waiting), self._left_s(planned))
         self._probe()
         worth_retrying = clock == "real"  # on a virtual clock, no trouble passes by itself
@@ -124,10 +125,8 @@ class Session:
             for made in all_made:
                 (policy, repeat, retries), (run, causes) = made.turn, self._judge(made, save_timelines)
                 if worth_retrying and causes and causes <= {"steal", "load"}:
-                    worth_retrying = retries < (
-                        MAX_RETRIES_FOR_STEAL if "steal" in causes else MAX_RETRIES_FOR_LOAD
-                    )
-                    if worth_retrying:
+                    most = MAX_RETRIES_FOR_STEAL if "steal" in causes else MAX_RETRIES_FOR_LOAD
+                    if worth_retrying := retries < most:
                         self._say(f"{policy.name}: {run.doubts[0]}. Trying once more.")
                         self.discarded.append(run)
                         waiting.appendleft(_Turn(policy, repeat, retries + 1))
@@ -143,7 +142,7 @@ class Session:
     def _left_s(self, planned: Mapping[str, int]) -> float:
         """`planned` has each policy's number of runs."""
         left = Counter(planned) - Counter(run.policy for run in self.runs)
-        runs_s = [self._scaler.run_s(policy, self.scaling, self.calibration) for policy in left.elements()]
+        runs_s = [self._runs_s[policy] for policy in left.elements()]
         return max([*runs_s, sum(runs_s) / self.backend.width]) * (2 if self._captures else 1)
 
     def _tell(self, run: Run, planned: Mapping[str, int]) -> None:
@@ -221,7 +220,7 @@ class Session:
             training_seed=scenario.run.seed + 1000 * repeat,
             stall_s=self._stall_s(policy, jobs),
             window_s=self._scaler.window_s(self.scaling),
-            work_s=self._scaler.run_s(policy.name, self.scaling, self.calibration),
+            work_s=self._runs_s[policy.name],
             memory_bytes=self._scaler.memory_bytes(self.scaling),
             capture=bool(self._captures),
         )

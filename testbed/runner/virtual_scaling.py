@@ -77,9 +77,8 @@ class VirtualScaler(Scaler):
         for job, each in zip(self.scenario.jobs, forecasts, strict=True):
             busy += len(job.ranks) * _segments(each, scaling.thin) * _SEGMENT_S / each.iteration_s
             if job.training:
-                busy += (
-                    len(job.ranks) * (job.workload.forward_ms + job.workload.backward_ms) / 1000 / each.iteration_s
-                )
+                compute_s = (job.workload.forward_ms + job.workload.backward_ms) / 1000
+                busy += len(job.ranks) * compute_s / each.iteration_s
         return start_s + busy * timed_s
 
     def window_s(self, scaling: Scaling) -> float:
@@ -110,33 +109,27 @@ class VirtualScaler(Scaler):
         return thin * scaling.backlog(self.scenario.tcp.backlog_bytes, self.largest_packet_bytes(scaling))[1]
 
     def _is_harmless(self, scaling: Scaling) -> bool:
-        largest = self.largest_packet_bytes(scaling)
-        if (
-            min(largest, self._fine_packet_bytes(scaling)) < _SMALL_PACKET_BYTES
-            or scaling.rate_bps(self._slowest_bps) < limits.MIN_SCALED_RATE_BPS
-        ):
+        thin, largest = scaling.thin, self.largest_packet_bytes(scaling)
+        if min(largest, self._fine_packet_bytes(scaling)) < _SMALL_PACKET_BYTES:
             return False
-        link_bytes_per_s = min(
-            port.link.rate_bps / 8
-            for job in self.scenario.jobs
-            for port in self.scenario.topology.ports_of(job.hosts[0])
-        )
-        more_burst_s = (
-            BURST_PACKETS * (self._bytes_per_packet(scaling.thin) - self._bytes_per_packet(1)) / link_bytes_per_s
-        )
-        if more_burst_s > 0 and any(flow.kind == "ping" for flow in self.scenario.background):
+        if scaling.rate_bps(self._slowest_bps) < limits.MIN_SCALED_RATE_BPS:
+            return False
+        more_burst_bytes = BURST_PACKETS * (self._bytes_per_packet(thin) - self._bytes_per_packet(1))
+        if more_burst_bytes > 0 and any(flow.kind == "ping" for flow in self.scenario.background):
             return False  # a ping waits behind whole packets
-        if any(
-            _segments(each, scaling.thin) * more_burst_s > _HIDDEN_DELAY * each.iteration_s
-            for each in self._delayed
-        ):
+        if any(self._share(each, thin, more_burst_bytes) > _HIDDEN_DELAY for each in self._delayed):
             return False
         return all(
-            _segments(each, scaling.thin) * _MESSAGE_BYTES * scaling.thin / link_bytes_per_s
-            <= _MESSAGES * each.iteration_s
+            self._share(each, thin, _MESSAGE_BYTES * thin) <= _MESSAGES
             and strain.packet_grain(self.scenario, scaling, largest, each.plan, each.iteration_s) <= _PACKET_GRAIN
             for each in self._all
         )
+
+    def _share(self, forecast: Forecast, thin: float, segment_bytes: float) -> float:
+        """The share of an iteration that a host's link needs for so many more bytes with every segment."""
+        ports = (port for job in self.scenario.jobs for port in self.scenario.topology.ports_of(job.hosts[0]))
+        link_bytes_per_s = min(port.link.rate_bps for port in ports) / 8
+        return _segments(forecast, thin) * segment_bytes / link_bytes_per_s / forecast.iteration_s
 
     @cached_property
     def _delayed(self) -> list[Forecast]:
@@ -160,7 +153,7 @@ def _delay_s(forecast: Forecast, routes: Routes) -> float:
 
 
 def _segments(forecast: Forecast, thin: float) -> float:
-    """How many gloo sends over the busiest connection of a job, in each iteration."""
+    """How many segments gloo sends over the busiest connection of a job, in each iteration."""
     count = 0.0
     for span in strain.timed_transfers(forecast.timeline):
         steps = {"all-reduce": 4, "all-gather": 2, "reduce-scatter": 1}.get(span.kind, 0) * (len(span.members) - 1)
