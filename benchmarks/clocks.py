@@ -1,5 +1,9 @@
 """The benchmarks of the virtual clock: accuracy, repeatability, speed, and agreement with the real clock."""
 
+import json
+import subprocess
+import sys
+import tempfile
 from collections import Counter
 from contextlib import nullcontext
 
@@ -190,4 +194,36 @@ def virtual_wire_time(harness: Harness) -> None:
     table(_WIRE_HEADERS, rows)
 
 
-SECTIONS = (virtual_accuracy, twenty_verdicts, two_clocks, virtual_speed, virtual_per_tensor, virtual_wire_time)
+_WITHOUT_LIMITS = """
+from testbed.spec import limits
+limits.MAX_WORKERS, limits.MAX_DURATION_S = 256, float("inf")
+from testbed.cli.main import main
+main()
+"""
+
+
+def virtual_256_workers(harness: Harness) -> None:
+    """Twice the workers that the testbed accepts, to show what a higher limit would cost."""
+    arguments = f"bench --size {_SIZE}B --workers 256 --repeats 1 --iterations 1 --slow 400 --json".split()
+    command = [
+        sys.executable,
+        "-c",
+        _WITHOUT_LIMITS,
+        *arguments,
+        *VIRTUAL,
+        "--out",
+        tempfile.mkdtemp(dir=harness.out),
+    ]
+    result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    table(_WIRE_HEADERS, [_wire_row(harness, result["rows"][0], 256, 10, result["wall_s"])])
+
+
+SECTIONS = (
+    virtual_accuracy,
+    twenty_verdicts,
+    two_clocks,
+    virtual_speed,
+    virtual_per_tensor,
+    virtual_wire_time,
+    virtual_256_workers,
+)
