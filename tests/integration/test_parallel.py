@@ -40,7 +40,8 @@ def test_three_dimensions(tmp_path):
 
 def test_a_reduce_scatter_sends_no_more_than_an_all_gather(tmp_path):
     result = measure(tmp_path, parallel="fsdp3", blocks=2, policies=["overlap", "lanes"])
-    assert_as_predicted(result, unless={"overlap": 0.08})  # the simulator leaves out the waits of "ready" messages
+    # The simulator leaves out the waits of "ready" messages, and TCP's own sharing among lanes.
+    assert_as_predicted(result, unless={"overlap": 0.08, "lanes": 0.03})
     assert_payloads(result, first_pass=1 / 6)
 
 

@@ -49,7 +49,8 @@ def test_each_exchange_sends_its_own_count_of_bytes(tmp_path):
     )
     for policy in result.policies:
         assert sent(policy, "eth0") * 1448 / 1514 == pytest.approx(2 * policy.plan["payload_bytes"], rel=0.03)
-    assert_as_predicted(result, unless={"topk-var": 0.03, "topk-allgather-direct": 0.08, "topk-star-tree": 0.11})
+    # An iteration of topk-var takes 99 to 107 ms, depending on the workers that lead it.
+    assert_as_predicted(result, unless={"topk-var": 0.08, "topk-allgather-direct": 0.08, "topk-star-tree": 0.11})
 
 
 @pytest.mark.slow

@@ -11,8 +11,7 @@ import pytest
 import testbed
 from testbed.backends.threads import check_interrupted
 from testbed.backends.virtual import pool
-from testbed.sweeps import measure
-from testbed.sweeps.local import Local
+from testbed.sweeps import local, measure
 from testbed.sweeps.plan import make_plan
 from tests.namespaces import wait_until
 from tests.support import ROOT, write_scenario
@@ -41,6 +40,7 @@ def machine(monkeypatch):
     def have(cores, free_gib=100):
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cores)))
         monkeypatch.setattr(pool, "free_memory_bytes", lambda: free_gib * 2**30)
+        monkeypatch.setattr(local, "POOL", pool.Pool())  # the shared one may have read the free memory already
 
     return have
 
@@ -206,7 +206,7 @@ def test_more_cores_shorten_the_expected_duration_of_the_virtual_clock_alone(lab
     def expected_s(clock, cores):
         machine(cores)
         plan = make_plan(write_scenario(tmp_path, TEXT), {"clock": clock}, predict=False, out=None, retry=False)
-        return Local(plan, print).left_s()
+        return local.Local(plan, print).left_s()
 
     assert expected_s("real", 3) == expected_s("real", 1)
     assert expected_s("virtual", 3) < 0.7 * expected_s("virtual", 1)
