@@ -183,7 +183,9 @@ def test_bench(tmp_path, collective, factor, most_sent):
         assert (row["trusted"], row["doubts"]) == (True, [])
         # A switch forwards a packet only when it has all of it, and a broadcast's tree is two ranks deep.
         wire_ms, packet_ms = (each / PAYLOAD * 8 / 200e3 for each in (most_sent * size, 2**16))
-        assert 0.998 * wire_ms < row["ms"] < wire_ms + (2 if collective == "broadcast" else 1) * packet_ms
+        # In a third of all runs, an all-gather's first "ready" message waits behind a backlog of 128 KiB.
+        packets = {"all-reduce": 1, "broadcast": 2, "all-gather": 3}[collective]
+        assert 0.998 * wire_ms < row["ms"] < wire_ms + packets * packet_ms
     assert testbed.load_result(tmp_path).rows[1].ms == result["rows"][1]["ms"]
 
 
