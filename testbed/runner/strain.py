@@ -38,9 +38,6 @@ class Load:
             Routes(scenario.topology, (ping.source, ping.target), ping.rail).ring().round_trip_s for ping in pings
         ]
         self._ping_s = min(filter(None, trips_s), default=math.inf)
-        competing = sum(sender.most_bytes_per_s > 0 for sender in phases[0]) > 1 or any(
-            len(plan.lanes) > 1 for plan in plans
-        )
         self.why_not_thin: str | None = None
         """What thinning would change. Packets and windows do not shrink with it."""
         trained = [job.training for job in scenario.jobs for _ in job.ranks if job.training]
@@ -56,8 +53,9 @@ class Load:
             sender.route.window_limited for found in phases for sender in found
         ):
             self.why_not_thin = "a delay at which gloo's window is the limit"
-        elif competing and any(waits_at_switch(scenario)):
-            self.why_not_thin = "connections that compete at a switch"
+        elif any(waits_at_switch(scenario)):
+            # gloo's window bounds that queue. Even with one lane, the "ready" messages wait in it.
+            self.why_not_thin = "packets that wait at a switch"
 
     def capacity_used(self, scaling: Scaling, calibration: Calibration) -> float:
         """As a share of what the machine carried at most."""

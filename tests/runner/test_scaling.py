@@ -85,8 +85,8 @@ def test_limits(options, message):
         ({"delay": "50us"}, None),
         ({"delay": "5ms"}, "window"),
         ({"topology": "dumbbell"}, None),
-        ({"topology": "leaf-spine", "placement": "spread"}, "compete at a switch"),
-        ({"topology": "leaf-spine", "placement": "spread", "policies": ["overlap"]}, None),
+        ({"topology": "leaf-spine", "placement": "spread"}, "wait at a switch"),
+        ({"topology": "leaf-spine", "placement": "spread", "policies": ["overlap"]}, "wait at a switch"),
         ({"scenario": "background"}, "buffers"),
     ],
 )
