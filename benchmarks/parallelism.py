@@ -143,7 +143,10 @@ def parallel_policies(harness: Harness) -> None:
 
 
 def experts(harness: Harness) -> None:
-    """The simulator against the emulation, on jobs whose time is mostly all-to-alls."""
+    """The simulator against the emulation, on jobs whose time is mostly all-to-alls.
+
+    The ranks begin in step, and take some iterations to settle.
+    """
     job = "--workload gpt-25m --blocks 2 --hidden 256 --micro-batches 2 --device-speed 0.1tflops --rate 200mbit"
     rows = []
     for number, flags in enumerate((
@@ -159,14 +162,16 @@ def experts(harness: Harness) -> None:
             *policies("overlap"),
             *_ONCE,
             "--iterations",
-            2,
+            8,
             "--clock",
             "virtual",
         )
         (policy,) = harness.stored(f"experts-{number}", "compare", *arguments)["policies"]
         error = policy["predicted_ms"] / policy["iteration_ms"]["median"] - 1
-        rows.append([f"`{flags}`", measured(policy), f"{policy['predicted_ms']:.1f}", f"{error:+.1%}"])
-    table(["Job", "Measured ms", "Predicted ms", "Error"], rows)
+        times = policy["runs"][0]["jobs"][0]["iterations_ms"]
+        figures = [measured(policy), f"{min(times):.0f} to {max(times):.0f}", f"{policy['predicted_ms']:.1f}"]
+        rows.append([f"`{flags}`", *figures, f"{error:+.1%}"])
+    table(["Job", "Measured ms", "Its iterations", "Predicted ms", "Error"], rows)
 
 
 SECTIONS = (gpt_3b, against_formulas, experts, traffic_from_packets, parallel_policies)
