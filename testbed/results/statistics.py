@@ -143,6 +143,11 @@ def _t_of_sum(terms: Sequence[tuple[float, int]]) -> float:
     return sum(weight * _t(freedom) for weight, freedom in weights)
 
 
+def import_scipy() -> None:
+    """Call this before measuring. Runs are saved after Ctrl-C, and an import that it cut short fails for good."""
+    import scipy.special  # noqa: F401
+
+
 def _t(freedom: float) -> float:
     from scipy.special import stdtrit  # slow to import, and predictions never need it
 

@@ -19,6 +19,7 @@ from testbed.results.format import Calibration, Evidence, Run
 from testbed.results.hosts_format import HostsEvidence
 from testbed.results.measured import summary_ms
 from testbed.results.repeats import first_repeats, repeats_needed
+from testbed.results.statistics import import_scipy
 from testbed.results.store import ResultFolder
 from testbed.runner import trust
 from testbed.runner.capturing import run_captured
@@ -83,6 +84,7 @@ class Session:
     def run(
         self, save_timelines: SaveTimelines | None = None, after_each: Callable[[], object] = lambda: None
     ) -> None:
+        import_scipy()
         for rescalings in range(MAX_RESCALINGS + 1):
             with closing(self._run_all(save_timelines)) as runs:
                 for causes in runs:

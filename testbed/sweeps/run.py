@@ -9,6 +9,7 @@ from typing import SupportsFloat
 from testbed.errors import TestbedError
 from testbed.kernel import cache
 from testbed.results.format import Status
+from testbed.results.statistics import import_scipy
 from testbed.results.sweep_format import Point, SweepResult
 from testbed.spec.units import format_duration
 from testbed.spec.workload import Workload
@@ -84,6 +85,7 @@ def _measure_all(plan: Plan, dispatcher: Dispatcher | None, say: Say) -> None:
         f"{left} of {total} points to measure, in about {duration}, on {name_clocks(plan.clocks)}. "
         f"If it stops, resume it with --out {path}"
     )
+    import_scipy()
     _save(plan, "unfinished")
     try:
         with closing(runner.measure()) as points:

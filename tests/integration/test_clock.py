@@ -1,5 +1,8 @@
 """What is particular to the virtual clock: its repeats, its seeds, and what it refuses."""
 
+import subprocess
+import sys
+
 import pytest
 
 import testbed
@@ -25,6 +28,26 @@ def test_runs_that_agree_stop_at_two_and_still_give_an_interval(tmp_path, small)
 def test_runs_that_differ_get_all_their_repeats(tmp_path, small):
     result = measure(out=tmp_path / "out", repeats=None, compute_jitter="20%", **small)
     assert len(result.policies[0].runs) == result.scenario.run.repeats
+
+
+def test_ctrl_c_after_the_first_run_cannot_spoil_an_import_that_saving_needs(tmp_path, small):
+    options = small | {"workload": str(small["workload"]), "out": str(tmp_path / "out"), "clock": "virtual"}
+    script = f"""
+import sys, testbed
+
+def progress(line):
+    if line.startswith("[1/"):
+        sys.modules.setdefault("scipy.special", None)  # from now on it cannot be imported
+        raise KeyboardInterrupt
+
+try:
+    testbed.compare(progress=progress, **{options})
+except KeyboardInterrupt:
+    pass
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+    result = testbed.load_result(tmp_path / "out")
+    assert (result.status, len(result.policies[0].runs)) == ("interrupted", 1)
 
 
 def test_explicit_repeats_are_honoured(tmp_path, small):
