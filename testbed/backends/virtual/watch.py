@@ -33,6 +33,8 @@ _WORK_MARGIN = 10
 _SERVER_S = 600.0
 _NAMING_S = 3.0
 _PERIOD_S = 0.5
+_STUCK_LOOKS = 4
+_KILLED = "a process of the guest was killed from outside, as happens when this machine runs out of memory"
 _NO_MAPPINGS = (
     "a process in the guest {} out of memory mappings on this machine. Use more --thin, a smaller model or "
     "--clock real, or raise vm.max_map_count"
@@ -44,9 +46,7 @@ _CAUSES = {
     r"Out of memory: Killed process|System is deadlocked on memory": (
         "the guest ran out of its {memory} of memory. Use more --thin, a smaller model, or --clock real"
     ),
-    r"failed to wait for stub, pid = -1": (
-        "a process of the guest was killed from outside, as happens when this machine runs out of memory"
-    ),
+    r"failed to wait for stub, pid = -1": _KILLED,
 }
 
 
@@ -59,7 +59,7 @@ class Watch:
         self._trial: Trial | None = None
         self._standing: set[psutil.Process] = set()
         self._awaited: Stage = "ready"
-        self._looked_at = 0.0
+        self._looked_at, self._stuck_looks = 0.0, 0
         self._used_s: dict[psutil.Process, float] = {}
         self._idle_s = 0.0
         # The processor time used since the clock last jumped ahead: by members, by the leader alone, by the server.
@@ -99,6 +99,9 @@ class Watch:
         before, self._used_s, self._looked_at = self._used_s, self._times(), time.monotonic()
         spent = {process: used_s - before.get(process, 0.0) for process, used_s in self._used_s.items()}
         total_s = sum(spent.values())
+        self._stuck_looks = self._stuck_looks + 1 if not total_s and self._waits_for_the_dead() else 0
+        if self._stuck_looks >= _STUCK_LOOKS:
+            raise RunError(_KILLED)
         spent.pop(self._kernel, None)
         leader = max(spent, key=spent.__getitem__, default=None)
         self._mappings = max(self._mappings, _mappings_of(leader) if leader else 0)
@@ -136,6 +139,13 @@ class Watch:
             before = _last_lines(console[: panic.start()])
             return RunError(f"the guest kernel panicked: {panic[1].strip()}\n{before}".strip())
         return RunError(f"the guest kernel ended unexpectedly: {self._last_words() or 'it was killed'}")
+
+    def _waits_for_the_dead(self) -> bool:
+        """In seccomp mode, the kernel can miss the death of the process that it is running, and sleep for ever."""
+        try:
+            return {process.status() for process in self._used_s} == {psutil.STATUS_SLEEPING, psutil.STATUS_ZOMBIE}
+        except psutil.NoSuchProcess:
+            return False
 
     def _spins(self, trial: Trial) -> bool:
         """Members that spin in turns are never alone, but the clock stands still all the same."""

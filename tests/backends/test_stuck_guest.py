@@ -1,0 +1,33 @@
+"""A guest's kernel that sleeps for ever uses no processor time, so no limit on that ends it."""
+
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from testbed.backends.virtual import watch
+from testbed.errors import RunError
+from tests.namespaces import wait_until
+
+PARENT = "import os, sys\nif os.fork(): print(flush=True)\nsys.stdin.read()"
+
+
+def test_it_is_named_only_if_one_of_its_processes_is_dead(tmp_path, monkeypatch):
+    monkeypatch.setattr(watch, "_PERIOD_S", 0)
+    with subprocess.Popen([sys.executable, "-c", PARENT], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
+        parent.stdout.readline()
+        kernel = psutil.Process(parent.pid)
+        (child,) = kernel.children()
+        watcher = watch.Watch(kernel, tmp_path / "console", 2**30, tmp_path)
+
+        def look():
+            for _ in range(10):
+                watcher.check()
+
+        wait_until(lambda: kernel.status() == child.status() == psutil.STATUS_SLEEPING)
+        look()
+        child.kill()
+        wait_until(lambda: (kernel.status(), child.status()) == (psutil.STATUS_SLEEPING, psutil.STATUS_ZOMBIE))
+        with pytest.raises(RunError, match="killed from outside"):
+            look()
