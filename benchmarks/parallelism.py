@@ -145,7 +145,7 @@ def parallel_policies(harness: Harness) -> None:
 def experts(harness: Harness) -> None:
     """The simulator against the emulation, on jobs whose time is mostly all-to-alls.
 
-    The ranks begin in step, and take some iterations to settle.
+    The ranks begin in step, and may take some iterations to drift apart.
     """
     job = "--workload gpt-25m --blocks 2 --hidden 256 --micro-batches 2 --device-speed 0.1tflops --rate 200mbit"
     rows = []
