@@ -195,7 +195,7 @@ def virtual_wire_time(harness: Harness) -> None:
 
 
 _WITHOUT_LIMITS = """
-from testbed.spec import limits
+from testbed.core import limits
 limits.MAX_WORKERS, limits.MAX_DURATION_S = 256, float("inf")
 from testbed.cli.main import main
 main()

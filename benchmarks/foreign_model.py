@@ -15,8 +15,8 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import testbed
-from testbed.training.guard import Guarded
-from testbed.training.task import Setup
+from testbed.runtime.training.guard import Guarded
+from testbed.runtime.training.task import Setup
 
 MODEL = "distilbert/distilgpt2"
 STEPS, TOKENS = 20, 16

@@ -76,7 +76,7 @@ def against_formulas(harness: Harness) -> None:
 
 
 def _captured(harness: Harness, label: str, scenario: object) -> tuple[Document, object]:
-    from testbed.capture.stored import captured_traffic  # only this section needs the package itself
+    from testbed.analysis.capture.stored import captured_traffic  # only this section needs the package itself
 
     arguments = ("compare", scenario, *policies("serial"), "--capture", "--iterations", 4, *_ONCE)
     result = harness.stored(f"captured-{label}", *arguments)

@@ -7,9 +7,9 @@ import time
 from harness import Document, Harness, by_name, measured, median_ms, policies, scaling, table
 
 import testbed
-from testbed.model.predict import Model
-from testbed.spec.curve import CostCurve
-from testbed.spec.workload import Layer
+from testbed.schema.costs import CostCurve
+from testbed.schema.workload import Layer
+from testbed.simulator.predict import Model
 
 FUSING = ("wfbp", "mg-wfbp", "asc-wfbp", "fusion-optimal")
 SLOW = {"resnet101": 40, "bert": 40}

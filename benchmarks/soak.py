@@ -24,10 +24,10 @@ from typing import NamedTuple
 from soak_world import DISK, WORK, WORKLOAD, World, processes
 
 import testbed
-from testbed.backends.lock import machine_lock
-from testbed.kernel import cache
-from testbed.network import sandbox
-from testbed.network.wire.open import has_netem
+from testbed.backends.kernel import cache
+from testbed.backends.machine import machine_lock
+from testbed.backends.network import namespaces as sandbox
+from testbed.backends.network.wire import has_netem
 
 OUT = DISK / "out"
 RUNS_PER_TURN = 10

@@ -22,9 +22,9 @@ from pyroute2.netlink.rtnl import RTM_GETNSID
 from pyroute2.netlink.rtnl.marshal import MarshalRtnl
 
 import testbed
-from testbed import linux
-from testbed.kernel import cache
-from testbed.network.sandbox import SCRATCH
+from testbed.backends.kernel import cache
+from testbed.backends.network.namespaces import SCRATCH
+from testbed.core import linux
 
 WORK = Path("/run/work")
 WORKLOAD = WORK / "model.csv"

@@ -9,7 +9,7 @@ from pathlib import Path
 from harness import Document, Harness, by_name, measured, median_ms, policies, scaling, table
 
 import testbed
-from testbed.schedulers.topk.exchanges import Network, kept, paper_s
+from testbed.schedulers.topk.base import Network, kept, paper_s
 
 FIXED = {
     "allgather": "topk-allgather",
@@ -24,7 +24,7 @@ _WORKLOAD = Path(__file__).parents[1] / "scenarios" / "resnet18-flat.csv"
 def selection(_: Harness) -> None:
     import torch
 
-    from testbed.executors.codec import top_k
+    from testbed.runtime.training.compression import top_k
 
     def best_ms(select: Callable[[], object]) -> float:
         times_s = []

@@ -16,9 +16,9 @@ from pathlib import Path
 from harness import table
 
 import testbed
-from testbed.model.predict import Model
-from testbed.spec.buckets import cut
-from testbed.spec.workload import Layer, Workload
+from testbed.schedulers.buckets import cut
+from testbed.schema.workload import Layer, Workload
+from testbed.simulator.predict import Model
 
 QUEUES = ("net-fair", "net-newest", "net-least-sent")
 RULES = {"layer": "a bucket per layer", "25MiB": "DDP's 25 MiB buckets"}

@@ -72,7 +72,7 @@ provide_kernel_tools() {
 
 # Prints built, failed, untried, or impossible.
 kernel_state() {
-    if [ "$(uname -sm)" = "Linux x86_64" ]; then "$venv/bin/python" -P -m testbed.kernel; else echo impossible; fi
+    if [ "$(uname -sm)" = "Linux x86_64" ]; then "$venv/bin/python" -P -m testbed.backends.kernel; else echo impossible; fi
 }
 
 # Builds the kernel unless it is there, even if an earlier build failed. It fails if the build does, and does nothing

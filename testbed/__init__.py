@@ -6,7 +6,7 @@ The names in `__all__` are the public API. All other modules are internal.
 import importlib
 from typing import TYPE_CHECKING
 
-from testbed.errors import InputError, MachineError, RunError, TestbedError
+from testbed.core.errors import InputError, MachineError, RunError, TestbedError
 
 if TYPE_CHECKING:
     from testbed.api import (
@@ -20,11 +20,11 @@ if TYPE_CHECKING:
         sweep,
         write_report,
     )
-    from testbed.results.format import BenchResult, Prediction, Result
-    from testbed.results.sweep_format import SweepResult
-    from testbed.spec.scenario import Scenario
-    from testbed.spec.workload import Workload
-    from testbed.training.wrap import wrap
+    from testbed.runtime.training.wrap import wrap
+    from testbed.schema.result import BenchResult, Prediction, Result
+    from testbed.schema.scenario import Scenario
+    from testbed.schema.sweep import SweepResult
+    from testbed.schema.workload import Workload
 
 __all__ = [
     "BenchResult",
@@ -55,6 +55,6 @@ if not TYPE_CHECKING:
         """Loaded on first use, so that importing one part, such as a queue, does not bring in the rest."""
         if name in __all__:
             return getattr(
-                importlib.import_module("testbed.training.wrap" if name == "wrap" else "testbed.api"), name
+                importlib.import_module("testbed.runtime.training.wrap" if name == "wrap" else "testbed.api"), name
             )
         raise AttributeError(f"module 'testbed' has no attribute {name!r}")

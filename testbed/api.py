@@ -7,20 +7,19 @@ from functools import partial
 from pathlib import Path
 from typing import SupportsFloat, SupportsIndex, TypedDict, Unpack
 
-from testbed.errors import InputError, RunError, TestbedError
-from testbed.model.progress import reporting
-from testbed.resolve import resolve
-from testbed.results import predicted, store
-from testbed.results.format import BenchResult, Prediction, Result
-from testbed.results.sweep_format import SweepResult as SweepResult
-from testbed.spec.files import BenchFlags, ProfileFlags
-from testbed.spec.scenario import Scenario
-from testbed.spec.source import Source
-from testbed.spec.training import ModelChoice, Profiled
-from testbed.spec.workload import Workload
-from testbed.sweeps.run import sweep as sweep
-from testbed.workloads.models import choose_model
-from testbed.workloads.save import check_free, save_table
+from testbed.analysis import prediction as predicted
+from testbed.analysis import store
+from testbed.core.errors import InputError, RunError, TestbedError
+from testbed.core.progress import reporting
+from testbed.experiments.sweep.run import sweep as sweep
+from testbed.scenario.options import BenchFlags, ProfileFlags
+from testbed.scenario.resolve import resolve
+from testbed.scenario.source import Source
+from testbed.schema.result import BenchResult, Prediction, Result
+from testbed.schema.scenario import Scenario
+from testbed.schema.sweep import SweepResult as SweepResult
+from testbed.schema.workload import ModelChoice, Profiled, Workload
+from testbed.workloads.load import check_free, choose_model, save_table
 
 PathLike = str | os.PathLike[str]
 BENCH_SIZES = ("1MB", "8MB", "64MB")
@@ -105,7 +104,7 @@ def compare(
     `progress` is called with each line that the command would print while it runs. Raises InputError,
     MachineError or RunError. An untrusted result is returned like any other: check each policy's `trusted`.
     """
-    from testbed.runner import comparison  # `predict` should not wait for these imports
+    from testbed.experiments import compare as comparison  # `predict` should not wait for these imports
 
     say = progress or (lambda _: None)
     try:
@@ -133,7 +132,7 @@ def bench(
     Without a collective or sizes, a parallel job has each kind of its own traffic timed. For any other job they
     are all-reduce and BENCH_SIZES.
     """
-    from testbed.runner import bench as runner
+    from testbed.experiments import bench as runner
 
     resolved, say = _resolved(scenario, options), progress or (lambda _: None)
     if resolved.jobs[0].parallel and collective is None and sizes is None:
@@ -198,7 +197,7 @@ def _report_beside(result: Result, say: Callable[[str], None]) -> None:
 def _profiled(
     progress: Callable[[str], None] | None, choice: ModelChoice, workers: int, **settings: int
 ) -> Profiled:
-    from testbed.runner.profiling import profile_model
+    from testbed.experiments.profiling import profile_model
 
     return profile_model(choice, progress or (lambda _: None), workers=workers, **settings)
 

@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from testbed import linux
+from testbed.core import linux
 
 
 def descendants(root):

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import strategies as st
 
 import testbed
-from testbed.backends.trial import Trial, TrialJob
-from testbed.model.predict import Model
-from testbed.spec.scenario import Choice, Policy, Rank
-from testbed.spec.workload import Layer, Workload
+from testbed.runtime.trial import Trial, TrialJob
+from testbed.schema.scenario import Choice, Policy, Rank
+from testbed.schema.workload import Layer, Workload
+from testbed.simulator.predict import Model
 
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "testbed"]

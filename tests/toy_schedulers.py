@@ -1,9 +1,9 @@
 """Schedulers that prove the reach of the interface, and some that misuse it."""
 
-from testbed.schedulers.actions import GRADIENT, Hold, Move, Slice, Transfer, Update
+from testbed.core.actions import GRADIENT, Hold, Move, Slice, Transfer, Update
 from testbed.schedulers.base import Scheduler
+from testbed.schedulers.baselines import Overlap
 from testbed.schedulers.lanes import Lanes
-from testbed.schedulers.overlap import Overlap
 
 
 class Delayed(Scheduler):

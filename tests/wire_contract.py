@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from testbed.errors import RunError
-from testbed.spec.wire import Impairment
+from testbed.core.errors import RunError
+from testbed.schema.topology import Impairment
 from tests.wire_support import Bench, cross, sandboxed, settled
 
 

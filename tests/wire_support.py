@@ -14,10 +14,10 @@ from pathlib import Path
 import pytest
 from pyroute2 import IPRoute
 
-from testbed import linux
-from testbed.backends.lock import machine_lock
-from testbed.network import sandbox
-from testbed.network.wire.open import open_wire
+from testbed.backends.machine import machine_lock
+from testbed.backends.network import namespaces
+from testbed.backends.network.wire import open_wire
+from testbed.core import linux
 
 _PERMANENT = 0x80
 _PASSED = "passed"
@@ -35,7 +35,7 @@ def sandboxed(test):
                 try:
                     os.close(held)
                     _drop_real_root()
-                    sandbox.enter(lifeline)
+                    namespaces.enter(lifeline)
                     faulthandler.dump_traceback_later(_DEADLINE_S, exit=True, file=told)
                     test(*arguments, **fixtures)
                     os.write(told, _PASSED.encode())

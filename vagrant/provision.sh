@@ -96,7 +96,7 @@ install_command() {
 # Under sudo it goes into the caller's cache, which in Vagrant's machine is that of the user vagrant.
 install_kernel() {
     [ "$(uname -m)" = x86_64 ] || return 0
-    [ "$("$prefix/bin/python" -P -m testbed.kernel)" != built ] || return 0
+    [ "$("$prefix/bin/python" -P -m testbed.backends.kernel)" != built ] || return 0
     install_packages gcc libc6-dev make flex bison bc xz-utils bzip2 || true # the build names what is missing
     change "Building the kernel of the virtual clock. This takes about five minutes on two cores."
     "$prefix/bin/testbed" kernel </dev/null || {

@@ -6,9 +6,9 @@ import threading
 import time
 from contextlib import suppress
 
-from testbed import linux
 from testbed.backends.member import Member
-from testbed.backends.trial import PING_GAP_S, FlowReport
+from testbed.core import linux
+from testbed.runtime.trial import PING_GAP_S, FlowReport
 
 _SO_MAX_PACING_RATE = 47
 _CHUNK_BYTES = 2**18

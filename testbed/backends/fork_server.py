@@ -13,12 +13,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from testbed import linux
-from testbed.backends.channel import Channel
-from testbed.backends.failures import ForkServerError
-from testbed.backends.in_guest import importing
-from testbed.backends.member import Member
-from testbed.errors import InputError
+from testbed.backends.base import Channel, ForkServerError
+from testbed.backends.member import Member, importing
+from testbed.core import linux
+from testbed.core.errors import InputError
 
 _TORCH_BYTES, _TRAINING_BYTES = 200 * 2**20, 200 * 2**20
 """The heap that importing each takes, with a CUDA build of torch 2.14."""
@@ -69,8 +67,9 @@ def _serve(requests: socket.socket) -> NoReturn:
         linux.keep_one_heap()
         os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
         with importing(_TORCH_BYTES):
-            from testbed.backends import flow, rank, trial
-            from testbed.spec.timeline import Timeline
+            from testbed.backends import flow, rank
+            from testbed.core.timeline import Timeline
+            from testbed.runtime import trial
 
         for record in (trial.Trial, trial.RankReport, Timeline):
             record.model_rebuild(force=True)  # here once, and not in every rank
@@ -105,7 +104,10 @@ def _trainer() -> Any:
 
         from testbed.backends import trainer
 
-        for module in ("testbed.training.models.cnn", *(() if torch.cuda.is_available() else ("torch._dynamo",))):
+        for module in (
+            "testbed.runtime.training.models.cnn",
+            *(() if torch.cuda.is_available() else ("torch._dynamo",)),
+        ):
             importlib.import_module(module)  # every optimizer imports the second
     gc.freeze()
     return trainer.run

@@ -1,14 +1,22 @@
-"""Facts about this machine and this installation."""
+"""Facts about this machine and this installation.
 
+One emulation on the real clock at a time, since two would spoil each other's timing.
+
+What the emulation needs of a machine, and the remedy where each is missing.
+"""
+
+import errno
 import os
 import platform
 import re
-from collections.abc import Iterator
-from contextlib import suppress
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 
-from testbed.results.format import Machine
+from testbed.schema.result import Machine
 
 PACKAGES = ("allreduce-testbed", "torch", "mininet", "pyroute2", "numpy", "scipy", "pydantic")
 
@@ -57,3 +65,49 @@ def cgroup_limits_bytes(root: Path) -> Iterator[int]:
 def _meminfo(key: str) -> int:
     fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
     return 1024 * int(fields[key].split()[0])
+
+
+# An abstract socket's name is open to every user, and goes with its holder however that ends.
+_NAME = "\0allreduce-testbed"
+
+
+@contextmanager
+def machine_lock(say: Callable[[str], None]) -> Iterator[None]:
+    with socket.socket(socket.AF_UNIX) as holder:
+        if not take_name(holder, _NAME):
+            say("Another emulation is running on this machine. Waiting for it to end.")
+            while not take_name(holder, _NAME):
+                time.sleep(0.2)
+        yield
+
+
+def take_name(holder: socket.socket, name: str) -> bool:
+    """False if another socket has it."""
+    try:
+        holder.bind(name)
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise
+        return False
+    return True
+
+
+SANDBOX = "namespaces"
+WITHOUT_LINUX = (
+    "`vagrant up` in the checkout's vagrant/ makes a Linux machine. predict, report and analyze work anywhere."
+)
+
+FEATURES = {
+    SANDBOX: (
+        "Run it with sudo, or allow user namespaces: `sudo sysctl user.max_user_namespaces=15000`, and on "
+        "Ubuntu `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`. A container needs --privileged. "
+        "Where none of that is allowed, `vagrant up` in the checkout's vagrant/ makes a machine."
+    ),
+    "veth links": "Load the module: `sudo modprobe veth`.",
+    "HTB queues": "Load the module: `sudo modprobe sch_htb`. Fedora and RHEL have it in kernel-modules-extra.",
+    "u32 filters": "Load the module: `sudo modprobe cls_u32`.",
+    "packet sockets": "Load the module: `sudo modprobe af_packet`.",
+    "TCP settings per host": "Use Linux 5.3 or newer, with /proc/sys writable in new namespaces.",
+    "batch scheduling": "Start it under the normal CPU policy, not with `chrt --idle`.",
+    "shells for Mininet's nodes": "Install bash, coreutils and grep, and mount /dev/pts.",
+}

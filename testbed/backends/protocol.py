@@ -12,12 +12,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from testbed.backends.cpu import CpuMeter
 from testbed.backends.fork_server import ForkServer
 from testbed.backends.member import TRIAL_FILE, Stage, report_file
-from testbed.backends.ports import Ports
-from testbed.backends.trial import CpuUse, PortReport, Trial
+from testbed.backends.meters import CpuMeter, Ports
 from testbed.backends.watchdog import Watchdog
+from testbed.runtime.trial import CpuUse, PortReport, Trial
 
 
 class Site(ABC):

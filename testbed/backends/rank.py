@@ -11,20 +11,18 @@ from typing import Any
 
 import torch.distributed as dist
 
-from testbed import linux
 from testbed.backends.hosts.store import connect
-from testbed.backends.in_guest import give_way
-from testbed.backends.member import Member
-from testbed.backends.trial import RankReport
-from testbed.executors.buffers import Buffers
-from testbed.executors.lanes import Lanes, connections
-from testbed.executors.messages import Messages
-from testbed.executors.parallel import ParallelBuffers, ParallelLanes
-from testbed.executors.replay import Replay
+from testbed.backends.member import Member, give_way
+from testbed.core import linux
+from testbed.core.program import Step
 from testbed.queues.base import tos_of
-from testbed.schedulers.parallel.plan import is_parallel
-from testbed.schedulers.parallel.program import rank_program
-from testbed.schedulers.program import Step
+from testbed.runtime.buffers import Buffers, Messages
+from testbed.runtime.lanes import Lanes, connections
+from testbed.runtime.replay import Replay
+from testbed.runtime.split import ParallelBuffers, ParallelLanes
+from testbed.runtime.trial import RankReport
+from testbed.workloads.split.plan import is_parallel
+from testbed.workloads.split.program import rank_program
 
 
 def run(member: Member, *, job: int, rank: int, namespace: str, address: str) -> None:

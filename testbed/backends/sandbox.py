@@ -10,11 +10,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Self
 
-from testbed.backends.base import Backend
-from testbed.backends.channel import Channel, Message
+from testbed.backends.base import Backend, Channel, Message
 from testbed.backends.emulation.client import Client, error_in, python_calling
-from testbed.backends.emulation.features import FEATURES, SANDBOX
-from testbed.errors import MachineError, RunError
+from testbed.backends.machine import FEATURES, SANDBOX
+from testbed.core.errors import MachineError, RunError
 
 
 class Sandbox(Client, Backend):

@@ -5,11 +5,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from testbed import linux
-from testbed.backends.channel import Channel
-from testbed.backends.failures import reported_on
+from testbed.backends.base import Channel, reported_on
 from testbed.backends.fork_server import ForkServer
-from testbed.network import sandbox
+from testbed.backends.network import namespaces
+from testbed.core import linux
 
 
 def main() -> None:
@@ -29,7 +28,7 @@ def entered() -> Iterator[Channel]:
     os.dup2(2, 1)
     linux.name_process("testbed-sandbox")
     try:
-        sandbox.enter(lifeline=channel.fileno())
+        namespaces.enter(lifeline=channel.fileno())
     except OSError as error:
         channel.send("refused", text=str(error))
         sys.exit()

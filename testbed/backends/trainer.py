@@ -12,25 +12,21 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from testbed import linux
 from testbed.backends import rank as ranks
 from testbed.backends.hosts.store import get, put
-from testbed.backends.in_guest import give_way, reserve_heap
-from testbed.backends.member import Member
-from testbed.backends.trial import Owner, TrainingReport
-from testbed.errors import InputError
-from testbed.executors.lanes import Lanes
-from testbed.spec.timeline import Timeline
-from testbed.training import stock
-from testbed.training.checkpoint import Checkpoints
-from testbed.training.clock import Clock, Stamp
-from testbed.training.evaluation import Evaluation
-from testbed.training.exchange import Exchange
-from testbed.training.module_buffers import ModuleBuffers, pack, unpack
-from testbed.training.optimizers import can_defer, defer_steps
-from testbed.training.replica import Replica
-from testbed.training.support import device_for, trainable
-from testbed.training.task import Task, users_code
+from testbed.backends.member import Member, give_way, reserve_heap
+from testbed.core import linux
+from testbed.core.errors import InputError
+from testbed.core.timeline import Timeline
+from testbed.runtime.lanes import Lanes
+from testbed.runtime.training import ddp
+from testbed.runtime.training.exchange import Checkpoints, Exchange
+from testbed.runtime.training.guard import device_for, trainable
+from testbed.runtime.training.replica import ModuleBuffers, Replica, pack, unpack
+from testbed.runtime.training.task import Evaluation, Task, users_code
+from testbed.runtime.training.tracer import Clock, Stamp
+from testbed.runtime.training.updates import can_defer, defer_steps
+from testbed.runtime.trial import Owner, TrainingReport
 
 
 def run(member: Member, *, job: int, rank: int, namespace: str, address: str, yielding: bool) -> None:
@@ -82,9 +78,9 @@ class _Trainer:
         self._accuracies: list[tuple[int, float]] = []
         self._model: nn.Module
         if trial.jobs[job].stock_ddp:
-            self._onlooker = stock.Onlooker(plan, rank, layers, program, **walking)
+            self._onlooker = ddp.Onlooker(plan, rank, layers, program, **walking)
             self._walker = self._onlooker.walker
-            self._model = stock.distribute(
+            self._model = ddp.distribute(
                 task.model, store=store, address=address, rank=rank, workers=len(plan.workers),
                 has_unused=training.has_unused,
             )  # fmt: skip

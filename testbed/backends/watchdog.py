@@ -11,11 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Self
 
-from testbed.backends.channel import Channel
-from testbed.backends.failures import MemberError, StallError
+from testbed.backends.base import Channel, MemberError, StallError
 from testbed.backends.fork_server import ForkServer
 from testbed.backends.member import Stage
-from testbed.errors import RunError
+from testbed.core.errors import RunError
 
 _HEARTBEAT_WINDOWS = 5
 _SILENT_WINDOWS = 50

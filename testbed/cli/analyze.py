@@ -9,8 +9,8 @@ import typer
 
 from testbed.cli.console import say, show
 from testbed.cli.options import UNTRUSTED, flag
-from testbed.errors import InputError
-from testbed.spec.units import parse_time
+from testbed.core.errors import InputError
+from testbed.core.units import parse_time
 
 _MTUS = range(200, 2**16 + 1)
 
@@ -39,10 +39,10 @@ def analyze(
     ] = False,
 ) -> None:
     """Find the traffic matrix, flows, period and gloo's collectives in captured packets."""
-    from testbed.capture.analysis import Reading
-    from testbed.capture.findings import Analyses
-    from testbed.capture.stored import analyses, analyze_any_file
+    from testbed.analysis.capture.analyze import Reading
+    from testbed.analysis.capture.stored import analyses, analyze_any_file
     from testbed.cli.traffic import show_analysis
+    from testbed.schema.capture import Analyses
 
     if "" in (*paths, out):
         raise InputError("a path is empty text: name a file or a folder")

@@ -6,14 +6,14 @@ from typing import Annotated
 import typer
 
 import testbed
+from testbed.analysis.split import row_name
+from testbed.analysis.store import to_json
 from testbed.api import BENCH_SIZES
 from testbed.cli import render, shared_links
 from testbed.cli.console import say, show, show_table
 from testbed.cli.options import PARALLEL, UNTRUSTED, NetworkArguments, flag, with_arguments
-from testbed.results.clock_words import clock_of
-from testbed.results.parallel import row_name
-from testbed.results.store import to_json
-from testbed.spec.units import format_duration
+from testbed.core.units import format_duration
+from testbed.report.words import clock_of
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,10 +3,10 @@
 import typer
 
 import testbed
+from testbed.analysis.store import to_json
 from testbed.cli import render
 from testbed.cli.console import say
 from testbed.cli.options import UNTRUSTED, Arguments, with_arguments
-from testbed.results.store import to_json
 
 
 @with_arguments

@@ -6,12 +6,12 @@ from typing import Annotated
 import typer
 
 from testbed.cli.console import say, show
-from testbed.errors import MachineError
+from testbed.core.errors import MachineError
 
 
 def doctor(as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False) -> None:
     """Try each feature that the emulation needs, and name the remedy for any that is missing."""
-    from testbed.runner.doctor import examine  # the other commands should not wait for these imports
+    from testbed.experiments.doctor import examine  # the other commands should not wait for these imports
 
     checks = []
     for check in examine(say):

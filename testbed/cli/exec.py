@@ -9,13 +9,13 @@ import typer
 from typer import Argument, Option
 
 import testbed
+from testbed.analysis.store import to_json
 from testbed.cli import render
 from testbed.cli.console import say, show, show_table
 from testbed.cli.options import UNTRUSTED, NetworkArguments, flag, with_arguments
-from testbed.errors import InputError
-from testbed.results.exec_format import ExecResult
-from testbed.results.store import to_json
-from testbed.spec.units import format_duration, format_rate, format_size, parse_time
+from testbed.core.errors import InputError
+from testbed.core.units import format_duration, format_rate, format_size, parse_time
+from testbed.schema.exec import ExecResult
 
 _PORTS_SHOWN = 16
 
@@ -49,11 +49,11 @@ def execute(arguments: ExecArguments) -> None:
 
     For example: testbed exec --rate 200mbit --policy overlap-fair -- python train.py
     """
-    from testbed.runner.clocks import require_linux
+    from testbed.experiments.clocks import require_linux
 
     require_linux()
-    from testbed.runner.foreign import run, terminal
-    from testbed.runner.foreign.setting import load_setting
+    from testbed.experiments.exec import run, terminal
+    from testbed.experiments.exec.setting import load_setting
 
     name, command = _split(arguments)
     _check_mode(arguments, command)

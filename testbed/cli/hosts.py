@@ -40,7 +40,7 @@ def hosts(arguments: HostsArguments) -> None:
         raise testbed.MachineError("the ranks need Linux")
     if arguments.force and not arguments.shape:
         raise testbed.InputError("--force is for --shape, without which no interface is changed")
-    from testbed.runner.hosts.run import take_part
+    from testbed.experiments.hosts import take_part
 
     try:
         result = take_part(

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from testbed.backends.kernel.cache import check_machine, folder
 from testbed.cli.console import say, show
-from testbed.kernel.cache import check_machine, folder
 
 if TYPE_CHECKING:
-    from testbed.kernel.workshop import Progress, Step
+    from testbed.backends.kernel.workshop import Progress, Step
 
 
 def kernel(
@@ -25,7 +25,7 @@ def kernel(
 ) -> None:
     """Build the kernel of the virtual clock, once and without root, into your cache."""
     check_machine()
-    from testbed.kernel.build import build  # other systems lack what this imports
+    from testbed.backends.kernel.build import build  # other systems lack what this imports
 
     _leave_sudo()
     built = build(source, force=force, progress=_progress())
@@ -38,7 +38,7 @@ def kernel(
 
 def _leave_sudo() -> None:
     """The compilers' files must be the caller's too, or the caller could not remove what a killed build left."""
-    from testbed import linux
+    from testbed.core import linux
 
     user, group = (os.environ.get(name, "") for name in ("SUDO_UID", "SUDO_GID"))
     if os.geteuid() == 0 and user.isdecimal() and group.isdecimal() and int(user) != 0:

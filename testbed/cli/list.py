@@ -6,12 +6,12 @@ from typing import Annotated
 import typer
 
 from testbed.cli.console import show, show_table
-from testbed.policy_files import load_policy
-from testbed.spec.presets import Kind, presets
-from testbed.spec.source import Source
-from testbed.spec.training import BUILTIN_MODELS
+from testbed.scenario.policies import load_policy
+from testbed.scenario.presets import Kind, presets
+from testbed.scenario.source import Source
+from testbed.schema.workload import BUILTIN_MODELS
 from testbed.workloads.builtin import BUILTINS
-from testbed.workloads.transformers import TRANSFORMERS, describe_transformer, size_transformer
+from testbed.workloads.split.transformers import TRANSFORMERS, describe_transformer, size_transformer
 
 
 def list_presets(as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False) -> None:

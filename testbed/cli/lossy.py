@@ -1,12 +1,12 @@
 """Updates per second and times to a target, for people."""
 
+from testbed.analysis import training
 from testbed.cli.console import show, show_table
-from testbed.results import lossy
-from testbed.results.format import Prediction, Result
+from testbed.schema.result import Prediction, Result
 
 
 def show_lossy(stored: Result | Prediction) -> None:
-    if not (rates := lossy.rates(stored.policies)):
+    if not (rates := training.rates(stored.policies)):
         return
     show()
     show_table([header.lower() for header in rates.headers], rates.rows, numeric=range(1, len(rates.headers) - 1))
@@ -14,6 +14,6 @@ def show_lossy(stored: Result | Prediction) -> None:
     show("Lossy policies change the arithmetic, so they stand apart from the verdict.")
     if not stored.scenario.jobs[0].training:
         show("Replay cannot tell what that costs in convergence: measure it with --train.")
-    elif isinstance(stored, Result) and (targets := lossy.targets(stored)):
+    elif isinstance(stored, Result) and (targets := training.targets(stored)):
         show()
         show_table([header.lower() for header in targets.headers], targets.rows, numeric=(1, 2, 3, 4))

@@ -7,7 +7,7 @@ import signal
 import sys
 import warnings
 
-from testbed.errors import TestbedError
+from testbed.core.errors import TestbedError
 
 INTERRUPTED = 130
 
@@ -40,8 +40,8 @@ def _run() -> None:
 
     from testbed.cli.app import app
     from testbed.cli.console import say
-    from testbed.model.progress import reporting
-    from testbed.runner.invocation import remember
+    from testbed.core.progress import reporting
+    from testbed.experiments.invocation import remember
 
     warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
     remember(sys.argv[1:])

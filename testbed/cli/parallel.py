@@ -1,11 +1,11 @@
 """The formulas and the traffic matrix of a parallel job, for people."""
 
+from testbed.analysis.sentences import NO_CLAIMS
+from testbed.analysis.split import TERM_HEADERS, against_formulas, term_rows, terms_caption, total_bytes
 from testbed.cli.console import show, show_table
-from testbed.results.format import Prediction, Result
-from testbed.results.parallel import TERM_HEADERS, against_formulas, term_rows, terms_caption, total_bytes
-from testbed.results.parallel_sentences import NO_CLAIMS
-from testbed.results.sweep_format import PointPolicy, SweepResult
-from testbed.spec.units import format_rate
+from testbed.core.units import format_rate
+from testbed.schema.result import Prediction, Result
+from testbed.schema.sweep import PointPolicy, SweepResult
 
 _MOST_HOSTS = 8
 

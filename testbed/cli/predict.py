@@ -1,9 +1,9 @@
 """testbed predict"""
 
 import testbed
+from testbed.analysis.store import to_json
 from testbed.cli import render
 from testbed.cli.options import Arguments, with_arguments
-from testbed.results.store import to_json
 
 
 @with_arguments

@@ -9,7 +9,7 @@ from typer import Argument, Option
 import testbed
 from testbed.cli.console import say, show, show_table
 from testbed.cli.options import flag
-from testbed.spec.units import format_size
+from testbed.core.units import format_size
 
 _MOST_ROWS = 40
 

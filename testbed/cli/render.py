@@ -1,14 +1,14 @@
 """Scenarios, predictions and results, for people."""
 
+from testbed.analysis.verdict import Cast
 from testbed.cli import lossy, shared_links, training
 from testbed.cli.console import show, show_table
 from testbed.cli.parallel import show_parallel
-from testbed.results.clock_words import REMEDY, clock_of
-from testbed.results.format import Interval, PolicyPrediction, PolicyResult, Prediction, Result, Verdict
-from testbed.results.verdict import Cast
-from testbed.spec.scenario import Scenario
-from testbed.spec.topology import Topology
-from testbed.spec.units import format_duration, format_rate, format_size
+from testbed.core.units import format_duration, format_rate, format_size
+from testbed.report.words import REMEDY, clock_of
+from testbed.schema.result import Interval, PolicyPrediction, PolicyResult, Prediction, Result, Verdict
+from testbed.schema.scenario import Scenario
+from testbed.schema.topology import Topology
 
 
 def network(topology: Topology) -> str:

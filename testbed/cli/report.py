@@ -7,7 +7,7 @@ import typer
 
 from testbed.cli.console import say, show
 from testbed.cli.options import flag
-from testbed.errors import InputError
+from testbed.core.errors import InputError
 
 
 def report(

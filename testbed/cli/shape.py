@@ -11,19 +11,19 @@ from typer import Argument, Option
 
 from testbed.cli.console import say, show
 from testbed.cli.options import flag
-from testbed.errors import InputError, MachineError
-from testbed.policy_files import load_policy
+from testbed.core.errors import InputError, MachineError
+from testbed.core.fields import Rate, Size
+from testbed.core.limits import MAX_JOBS
+from testbed.core.record import Record
+from testbed.core.units import format_rate
 from testbed.queues import make_queue
 from testbed.queues.base import Duration
 from testbed.queues.jobs import ByJob
-from testbed.spec.base import Record
-from testbed.spec.fields import Rate, Size
-from testbed.spec.limits import MAX_JOBS
-from testbed.spec.presets import locate
-from testbed.spec.scaling import MAX_PACKET_BYTES
-from testbed.spec.scenario import Policy
-from testbed.spec.source import Source
-from testbed.spec.units import format_rate
+from testbed.scenario.policies import load_policy
+from testbed.scenario.presets import locate
+from testbed.scenario.source import Source
+from testbed.schema.scaling import MAX_PACKET_BYTES
+from testbed.schema.scenario import Policy
 
 
 class _Settings(Record):
@@ -77,13 +77,13 @@ def shape(
 
 
 def _print(interface: str, policy: Policy, settings: _Settings) -> None:
-    from testbed.queues.deploy import claim, script, watch
-    from testbed.queues.tree import Shaper
+    from testbed.queues.deploy import claim, script
+    from testbed.schema.queue_tree import Shaper
 
     queue = make_queue(policy.queue)
     if not re.fullmatch(r"[^\s/:]{1,15}", interface) or not interface.isprintable():
         raise InputError(f"{interface!r} cannot be the name of an interface")
-    if watch.needs_watcher(queue) or queue.thresholds_bytes:
+    if claim.needs_watcher(queue) or queue.thresholds_bytes:
         needs = "nftables rules" if queue.thresholds_bytes else "a watcher"
         raise InputError(
             f"the queue of {policy.name} needs {needs}, so tc commands alone cannot make it. Leave out --print, "
@@ -97,7 +97,7 @@ def _print(interface: str, policy: Policy, settings: _Settings) -> None:
 
 
 def _apply(name: str, policy: Policy, settings: _Settings, force: bool) -> None:
-    from testbed.queues.deploy import claim, interface, watch
+    from testbed.queues.deploy import claim, interface
 
     queue, found = make_queue(policy.queue), interface.find(name)
     if queue.watches and not found.is_ethernet():
@@ -117,12 +117,12 @@ def _apply(name: str, policy: Policy, settings: _Settings, force: bool) -> None:
                 news = (
                     f"{name} has the queue {policy.queue.name!r} of {policy.name}, at {format_rate(settings.rate)}."
                 )
-                if not watch.needs_watcher(queue):
+                if not claim.needs_watcher(queue):
                     show(f"{news} It stays until `{held.undo_command}`.")
                     return
                 show(f"{news} Watching until Ctrl-C or `{held.undo_command}`.")
                 with suppress(KeyboardInterrupt):
-                    watch.watch(
+                    claim.watch(
                         attachment, queue, jobs=settings.jobs, forget_s=settings.forget,
                         stop=lambda: held.asked_to_stop,
                     )  # fmt: skip

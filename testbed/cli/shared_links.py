@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from testbed.cli.console import show, show_table
-from testbed.results.format import FlowRun, Prediction, Result, Run
-from testbed.spec.units import format_size
+from testbed.core.units import format_size
+from testbed.schema.result import FlowRun, Prediction, Result, Run
 
 _PORTS_SHOWN = 3
 

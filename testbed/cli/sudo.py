@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from testbed import linux
+from testbed.core import linux
 
 _FOR_THE_MACHINE = {"shape"}
 """What these commands store is the machine's, and stays root's."""

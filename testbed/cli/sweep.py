@@ -7,7 +7,7 @@ import typer
 from testbed.cli.console import say
 from testbed.cli.options import UNTRUSTED
 from testbed.cli.sweep_options import SweepArguments, with_axes
-from testbed.errors import RunError
+from testbed.core.errors import RunError
 
 
 @with_axes
@@ -16,11 +16,11 @@ def sweep(arguments: SweepArguments, axes: dict[str, Any]) -> None:
 
     Repeat a flag, or separate its values by commas, to make it an axis. All policies meet at every point.
     """
+    from testbed.analysis.store import to_json
     from testbed.cli import sweep_render  # the other commands should not wait for these imports
-    from testbed.results.store import to_json
-    from testbed.sweeps import run
-    from testbed.sweeps.plan import make_plan
-    from testbed.sweeps.slurm.settings import read_settings
+    from testbed.experiments.sweep import run
+    from testbed.experiments.sweep.plan import make_plan
+    from testbed.experiments.sweep.slurm import read_settings
 
     how: Any = {"predict": arguments.predict, "out": arguments.out, "retry": arguments.retry}
     cluster: Any = {"slurm": arguments.slurm, "sbatch": arguments.sbatch or (), "slurm_jobs": arguments.slurm_jobs}

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from testbed.cli.options import Arguments, flag
-from testbed.spec.files import Flags
+from testbed.scenario.options import Flags
 
 
 @dataclass(frozen=True, kw_only=True)

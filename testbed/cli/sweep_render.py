@@ -2,15 +2,14 @@
 
 import json
 
+from testbed.analysis.sweep.gains import only_lossy, races, rival_speedup
 from testbed.cli.console import show, show_table
 from testbed.cli.parallel import show_times
-from testbed.results.format import Machine
-from testbed.results.sweep_format import Point, Study, SweepResult
-from testbed.results.sweep_gains import rival_speedup
-from testbed.results.sweep_winners import only_lossy, races
-from testbed.spec.units import format_duration, format_rate
-from testbed.sweeps.ledger import name_clocks
-from testbed.sweeps.plan import Plan
+from testbed.core.units import format_duration, format_rate
+from testbed.experiments.sweep.ledger import name_clocks
+from testbed.experiments.sweep.plan import Plan
+from testbed.schema.result import Machine
+from testbed.schema.sweep import Point, Study, SweepResult
 
 _MOST_POINTS = 100
 _MOST_FINDINGS = 24
@@ -65,7 +64,7 @@ def show_plan(plan: Plan, *, as_json: bool) -> None:
 
 
 def _duration_s(plan: Plan) -> float:
-    from testbed.sweeps.local import Local  # a predicted sweep should not wait for the runner's imports
+    from testbed.experiments.sweep.run import Local  # a predicted sweep should not wait for the runner's imports
 
     return Local(plan, show).left_s()
 

@@ -1,8 +1,8 @@
 """What `analyze` found, as text."""
 
-from testbed.capture.findings import Analysis, CollectiveCount
 from testbed.cli.console import show, show_table
-from testbed.spec.units import format_duration, format_rate, format_size
+from testbed.core.units import format_duration, format_rate, format_size
+from testbed.schema.capture import Analysis, CollectiveCount
 
 _PAIRS, _FLOWS, _COLLECTIVES = 16, 8, 12
 

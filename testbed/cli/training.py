@@ -1,7 +1,7 @@
 """The losses of real training, for people."""
 
 from testbed.cli.console import show, show_table
-from testbed.results.format import Numerics, Result
+from testbed.schema.result import Numerics, Result
 
 
 def show_losses(result: Result) -> None:

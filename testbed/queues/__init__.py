@@ -19,7 +19,7 @@ from testbed.queues.newest import Newest
 from testbed.queues.prio import Prio
 from testbed.queues.sfq import Sfq
 from testbed.queues.smallest import Smallest
-from testbed.spec.scenario import Choice
+from testbed.schema.scenario import Choice
 
 QUEUES: dict[str, type[Queue]] = {
     "fifo": Fifo,

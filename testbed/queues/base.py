@@ -5,10 +5,10 @@ from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from pydantic import BeforeValidator
 
-from testbed.queues.tree import Flow, Leaf, Qdisc, Shaper
-from testbed.spec.base import Record
-from testbed.spec.scaling import Scaling
-from testbed.spec.units import parse_time
+from testbed.core.record import Record
+from testbed.core.units import parse_time
+from testbed.schema.queue_tree import Flow, Leaf, Qdisc, Shaper
+from testbed.schema.scaling import Scaling
 
 LEVELS = 8
 """HTB's strict priorities. Level 0 is served first, and classes of one level take turns."""

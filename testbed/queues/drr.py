@@ -3,8 +3,8 @@
 from typing import ClassVar
 
 from testbed.queues.base import UNRANKED, Place, Queue, Seen
-from testbed.queues.tree import Qdisc, Shaper
-from testbed.spec.scaling import Scaling
+from testbed.schema.queue_tree import Qdisc, Shaper
+from testbed.schema.scaling import Scaling
 
 
 class Drr(Queue):

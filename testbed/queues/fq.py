@@ -3,8 +3,8 @@
 from typing import ClassVar
 
 from testbed.queues.hashed import Hashed, real_us
-from testbed.queues.tree import QUANTUM_BYTES, Qdisc, Shaper
-from testbed.spec.scaling import Scaling
+from testbed.schema.queue_tree import QUANTUM_BYTES, Qdisc, Shaper
+from testbed.schema.scaling import Scaling
 
 _REFILL_S = 0.04
 _WHOLE_TICKS_US = 20_000  # at any HZ, so that it reads back unchanged

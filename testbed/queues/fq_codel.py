@@ -4,8 +4,8 @@ from typing import ClassVar
 
 from testbed.queues.base import Duration
 from testbed.queues.hashed import Hashed, real_us
-from testbed.queues.tree import Qdisc, Shaper
-from testbed.spec.scaling import Scaling
+from testbed.schema.queue_tree import Qdisc, Shaper
+from testbed.schema.scaling import Scaling
 
 
 class FqCodel(Hashed):

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from testbed.queues.base import Place, Queue, Seen
-from testbed.spec.scaling import Scaling
+from testbed.schema.scaling import Scaling
 
 _MAX_US = 2 * 10**9
 

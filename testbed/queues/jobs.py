@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from testbed.queues.base import Place, Queue, Seen
-from testbed.queues.tree import Flow, Leaf
+from testbed.schema.queue_tree import Flow, Leaf
 
 
 class ByJob(Queue):

@@ -7,9 +7,9 @@ from typing import ClassVar
 
 from pydantic import field_validator
 
+from testbed.core.fields import Size
 from testbed.queues.base import LEVELS, Duration, Place, Queue, Seen
-from testbed.queues.tree import Flow, Leaf
-from testbed.spec.fields import Size
+from testbed.schema.queue_tree import Flow, Leaf
 
 
 class LeastSent(Queue):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import ClassVar, Literal
 
 from testbed.queues.base import LEVELS, Place, Queue, Seen
-from testbed.queues.tree import Flow, Leaf
+from testbed.schema.queue_tree import Flow, Leaf
 
 
 class Marked(Queue):

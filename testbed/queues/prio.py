@@ -5,8 +5,8 @@ from typing import ClassVar
 
 from testbed.queues.base import LEVELS, Seen
 from testbed.queues.marked import Marked
-from testbed.queues.tree import Flow, Leaf, Qdisc, Shaper
-from testbed.spec.scaling import Scaling
+from testbed.schema.queue_tree import Flow, Leaf, Qdisc, Shaper
+from testbed.schema.scaling import Scaling
 
 
 class Prio(Marked):

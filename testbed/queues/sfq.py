@@ -3,8 +3,8 @@
 from typing import ClassVar
 
 from testbed.queues.hashed import Hashed
-from testbed.queues.tree import QUANTUM_BYTES, Qdisc, Shaper
-from testbed.spec.scaling import Scaling
+from testbed.schema.queue_tree import QUANTUM_BYTES, Qdisc, Shaper
+from testbed.schema.scaling import Scaling
 
 _MAX_DEPTH, _FLOWS, _BUCKETS = 127, 512, 2**16
 

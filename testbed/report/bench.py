@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from functools import partial
 
+from testbed.analysis.split import row_name
+from testbed.core.units import format_duration
 from testbed.report import words
 from testbed.report.page import Block, Cell, Chart, Page, Paragraph, Section, Table
 from testbed.report.plots.bench import draw_bench
 from testbed.report.sections import method
 from testbed.report.sections.trust import Checked, trust
 from testbed.report.sections.verdict import ending, untrusted
-from testbed.results.format import BenchResult, BenchRow
-from testbed.results.parallel import row_name
-from testbed.spec.units import format_duration
+from testbed.schema.result import BenchResult, BenchRow
 
 
 def bench_page(result: BenchResult, where: str) -> Page:

@@ -14,7 +14,7 @@ from testbed.report.sections.timelines import timelines
 from testbed.report.sections.training import training
 from testbed.report.sections.trust import Checked, trust
 from testbed.report.sections.verdict import verdict
-from testbed.results.format import Prediction, Result
+from testbed.schema.result import Prediction, Result
 
 
 def comparison_page(stored: Result | Prediction, where: str) -> Page:

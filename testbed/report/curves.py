@@ -3,13 +3,13 @@
 import math
 from collections.abc import Collection
 
-from testbed.errors import TestbedError
-from testbed.results.format import Prediction, Result
-from testbed.results.predicted import predict
-from testbed.results.sweep_curves import gaps_to_fill
-from testbed.results.sweep_format import Curve
-from testbed.results.verdict import Cast
-from testbed.spec.scenario import Scenario
+from testbed.analysis.prediction import predict
+from testbed.analysis.sweep.gains import gaps_to_fill
+from testbed.analysis.verdict import Cast
+from testbed.core.errors import TestbedError
+from testbed.schema.result import Prediction, Result
+from testbed.schema.scenario import Scenario
+from testbed.schema.sweep import Curve
 
 _OCTAVES = 3
 _MOST_STEPS = 4

@@ -5,7 +5,7 @@ import secrets
 from contextlib import suppress
 from pathlib import Path
 
-from testbed.errors import InputError
+from testbed.core.errors import InputError
 from testbed.report.html import SIGNATURE
 
 _HEAD_BYTES = 512

@@ -7,8 +7,8 @@ from dataclasses import replace
 from testbed.report import words
 from testbed.report.page import Badge, Block, Bullets, Cell, Code, Facts, Page, Paragraph, Section, Table
 from testbed.report.sections import method
-from testbed.results.format import PolicyResult, Result
-from testbed.results.hosts_format import HostsEvidence, RealHosts
+from testbed.schema.machine import HostsEvidence, RealHosts
+from testbed.schema.result import PolicyResult, Result
 
 _FIGURES = {
     "CPU saturated": ("cpu_saturated", max),

@@ -5,9 +5,9 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from testbed.results.format import PolicyResult
-from testbed.results.measured import summary_ms
-from testbed.spec.scenario import Scenario
+from testbed.analysis.summary import summary_ms
+from testbed.schema.result import PolicyResult
+from testbed.schema.scenario import Scenario
 
 _ROUNDING_MS = 0.0025
 """A trace holds whole microseconds."""

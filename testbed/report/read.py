@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from testbed.errors import InputError
-from testbed.results.exec_format import ExecResult
-from testbed.results.format import BenchResult, PolicyResult, Prediction, Result
-from testbed.results.store import RESULT, load
-from testbed.results.sweep_format import SweepResult
+from testbed.analysis.store import RESULT, load
+from testbed.core.errors import InputError
+from testbed.schema.exec import ExecResult
+from testbed.schema.result import BenchResult, PolicyResult, Prediction, Result
+from testbed.schema.sweep import SweepResult
 
 Reportable = Result | Prediction | BenchResult | SweepResult
 

@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import JsonValue
 
 from testbed.report.trends import Sample, Trend
-from testbed.results.sweep_format import Curve, Point, Series, SweepResult
+from testbed.schema.sweep import Curve, Point, Series, SweepResult
 
 Base = Literal["serial", "baseline"]
 _MOST_COLUMNS = 5

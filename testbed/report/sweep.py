@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import PurePosixPath
 
+from testbed.analysis.sweep.gains import only_lossy
+from testbed.core.units import format_duration
 from testbed.report import words
 from testbed.report.page import Block, Chart, Code, Facts, Page, Paragraph, Section
 from testbed.report.sections import (
@@ -15,9 +17,7 @@ from testbed.report.sections import (
     sweep_trust,
     sweep_winners,
 )
-from testbed.results.sweep_format import SweepResult
-from testbed.results.sweep_winners import only_lossy
-from testbed.spec.units import format_duration
+from testbed.schema.sweep import SweepResult
 
 _VALUES_SHOWN = 12
 

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from testbed.capture.findings import Analyses
-from testbed.errors import InputError, suggest
+from testbed.core.errors import InputError, suggest
 from testbed.report import files, words
 from testbed.report.plots.sheet import Sheet, render
 from testbed.report.plots.traffic import draw_flows, draw_matrix, draw_throughput
 from testbed.report.write import FORMATS
+from testbed.schema.capture import Analyses
 
 ANALYSIS = "analysis.json"
 _FIGURES = {"matrix": draw_matrix, "flows": draw_flows, "throughput": draw_throughput}

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from testbed.results.format import Interval
-from testbed.results.sweep_curves import is_coarse
-from testbed.results.sweep_format import Curve
+from testbed.analysis.sweep.gains import is_coarse
+from testbed.schema.result import Interval
+from testbed.schema.sweep import Curve
 
 
 class Sample(NamedTuple):

@@ -1,12 +1,15 @@
-"""Numbers and names as a report writes them."""
+"""Numbers and names as a report writes them.
+
+What the terminal and the report say about the clock that a measurement ran on.
+"""
 
 import re
 from collections.abc import Sequence
 
+from testbed.analysis.sentences import describe_tcp
 from testbed.report.page import Cell, Untrusted
-from testbed.results.format import Interval, Measurement
-from testbed.results.sentences import describe_tcp
-from testbed.spec.scenario import Tcp
+from testbed.schema.result import Interval, Measurement
+from testbed.schema.scenario import Clock, Tcp
 
 NONE = "–"
 
@@ -57,3 +60,14 @@ def count(number: int, noun: str) -> str:
 
 def slug(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:60]
+
+
+REMEDY: dict[Clock, str] = {
+    "real": "Use the virtual clock or an idle machine, and leave --slow and --thin automatic or raise --slow.",
+    "virtual": "Leave --slow and --thin automatic, or raise --slow and lower --thin.",
+}
+"""For untrusted runs."""
+
+
+def clock_of(stored: Measurement) -> str:
+    return f"the {stored.clock} clock, in Linux {stored.kernel}"

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from testbed.errors import InputError, suggest
+from testbed.analysis.store import RESULT
+from testbed.core.errors import InputError, suggest
 from testbed.report import files, words
 from testbed.report.bench import bench_page
 from testbed.report.comparison import comparison_page
@@ -14,9 +15,8 @@ from testbed.report.page import Page
 from testbed.report.plots.sheet import render
 from testbed.report.read import read
 from testbed.report.sweep import sweep_page
-from testbed.results.format import BenchResult
-from testbed.results.store import RESULT
-from testbed.results.sweep_format import SweepResult
+from testbed.schema.result import BenchResult
+from testbed.schema.sweep import SweepResult
 
 REPORT = "report.html"
 FORMATS = ("svg", "pdf", "png")

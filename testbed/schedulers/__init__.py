@@ -4,20 +4,17 @@ Each scheduler is written once, without torch, and is driven by simulation, repl
 """
 
 from testbed.schedulers.base import Plan, Scheduler, Situation
-from testbed.schedulers.bench import Bench
-from testbed.schedulers.ddp import Ddp
-from testbed.schedulers.deft.scheduler import Deft
+from testbed.schedulers.baselines import Ddp, Overlap, Serial
+from testbed.schedulers.deft import Deft
 from testbed.schedulers.fusion import AscWfbp, FusionOptimal, MgWfbp, Wfbp
 from testbed.schedulers.lanes import FusedLanes, Lanes
-from testbed.schedulers.overlap import Overlap
-from testbed.schedulers.priority import Priority
-from testbed.schedulers.serial import Serial
-from testbed.schedulers.servers import with_servers
+from testbed.schedulers.measuring import Bench
+from testbed.schedulers.priority import Priority, UsByte
 from testbed.schedulers.topk.adaptive import Adaptive
-from testbed.schedulers.topk.fixed import Topk, TopkBuckets
+from testbed.schedulers.topk.base import Topk, TopkBuckets
 from testbed.schedulers.topk.flexible import Flexible
-from testbed.schedulers.us_byte import UsByte
-from testbed.spec.scenario import Choice
+from testbed.schema.scenario import Choice
+from testbed.workloads.servers.scheduler import with_servers
 
 SCHEDULERS: dict[str, type[Scheduler]] = {
     "serial": Serial,

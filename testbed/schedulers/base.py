@@ -8,14 +8,13 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, JsonValue
 
-from testbed.errors import InputError
-from testbed.schedulers.actions import GRADIENT, Action, Compress, Compressed, Slice, Transfer, Update
-from testbed.spec.base import Record
-from testbed.spec.buckets import Bucket, cut
-from testbed.spec.curve import CostCurve
-from testbed.spec.timeline import TransferSpan
-from testbed.spec.training import CompressionTime, GradientStatistics
-from testbed.spec.workload import Layer
+from testbed.core.actions import GRADIENT, Action, Compress, Compressed, Slice, Transfer, Update
+from testbed.core.errors import InputError
+from testbed.core.record import Record
+from testbed.core.timeline import TransferSpan
+from testbed.schedulers.buckets import Bucket, cut
+from testbed.schema.costs import CostCurve
+from testbed.schema.workload import CompressionTime, GradientStatistics, Layer
 
 Phase = Literal["forward", "backward"]
 
@@ -95,7 +94,7 @@ class Plan(Record):
 
     def start(self, rank: int) -> "Scheduler":
         if self.served:
-            from testbed.schedulers import servers  # it builds on this module
+            from testbed.workloads.servers import scheduler as servers  # it builds on this module
 
             return servers.start(self, rank)
         module, name = self.scheduler.split(":")

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from testbed.schedulers.base import Plan
-from testbed.schedulers.parallel.plan import Staged
+from testbed.workloads.split.plan import Staged
 
 
 def lane_marks(plan: Plan, hint: Literal["layer", "size"] | None, levels: int) -> tuple[int, ...]:

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from testbed.schedulers.actions import Action
+from testbed.core.actions import Action
 from testbed.schedulers.base import Plan, Scheduler, Situation, workers_of
-from testbed.spec.buckets import cut
+from testbed.schedulers.buckets import cut
 
 _START_UPS_IN_A_BUCKET = 4
 

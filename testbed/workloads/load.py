@@ -1,20 +1,26 @@
-"""From what the user typed to a workload."""
+"""From what the user typed to a workload.
 
+From what the user typed to a real model.
+
+Write a workload table.
+"""
+
+import csv
 import hashlib
 import os
 import re
 from pathlib import Path
 
-from testbed.errors import InputError, suggest
-from testbed.spec.limits import MAX_WORKLOAD_BYTES
-from testbed.spec.text import nearest_file, read_text
-from testbed.spec.units import format_size
-from testbed.spec.workload import Workload
+from testbed.core.errors import InputError, suggest
+from testbed.core.limits import MAX_WORKLOAD_BYTES
+from testbed.core.text import nearest_file, read_text
+from testbed.core.units import format_size
+from testbed.schema.workload import BUILTIN_MODELS, Device, ModelChoice, Workload
 from testbed.workloads.builtin import BUILTINS, build_builtin
-from testbed.workloads.pipedream import is_graph, parse_graph
-from testbed.workloads.rows import quote
-from testbed.workloads.table import parse_table
-from testbed.workloads.transformers import TRANSFORMERS
+from testbed.workloads.readers.pipedream import is_graph, parse_graph
+from testbed.workloads.readers.rows import quote
+from testbed.workloads.readers.table import COLUMNS, parse_table
+from testbed.workloads.split.transformers import TRANSFORMERS
 
 # Letters only, so that llama-3.1-8b.csv keeps its version.
 _EXTENSION = re.compile(r"\.[A-Za-z]+")
@@ -83,3 +89,45 @@ def _without_extensions(path: Path) -> str:
     while _EXTENSION.fullmatch(path.suffix):
         path = Path(path.stem)
     return path.name
+
+
+_FUNCTION = re.compile(r"(?:.+\.py|\w+(?:\.\w+)*):\w+")
+
+
+def choose_model(reference: str, *, base: Path, device: Device, batch: int | None) -> ModelChoice:
+    if reference.strip().lower() in BUILTIN_MODELS:
+        return ModelChoice(reference=reference.strip().lower(), device=device, batch=batch)
+    if not _FUNCTION.fullmatch(reference):
+        raise InputError(
+            f"unknown model {reference!r}. {suggest(reference, BUILTIN_MODELS)} "
+            "Or name a function of your own, as module:function or file.py:function."
+        )
+    return ModelChoice(reference=reference, folder=str(base.absolute()), device=device, batch=batch)
+
+
+def check_free(path: Path) -> None:
+    """Find out before the work that leads to it."""
+    if os.path.lexists(path):
+        raise InputError(f"{path} exists already: choose another --out")
+    folder = next(folder for folder in path.absolute().parents if folder.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise InputError(f"cannot write {path}: choose another --out")
+
+
+def save_table(workload: Workload, path: Path) -> None:
+    """Never over another file. A name begins with its number, so nothing takes it for a formula or a total."""
+    rows = [
+        (f"{number}: {layer.name}", layer.bytes, f"{layer.forward_ms:.4f}", f"{layer.backward_ms:.4f}")
+        for number, layer in enumerate(workload.layers, 1)
+    ]
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("x", encoding="utf-8", newline="") as file:
+            try:
+                csv.writer(file, lineterminator="\n").writerows([COLUMNS, *rows])
+                file.flush()
+            except OSError:
+                path.unlink()
+                raise
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None

@@ -1,8 +1,8 @@
 import pytest
 
 from testbed.backends.emulation import probes
-from testbed.backends.emulation.features import FEATURES, SANDBOX
-from testbed.errors import MachineError
+from testbed.backends.machine import FEATURES, SANDBOX
+from testbed.core.errors import MachineError
 
 
 def missing():

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from testbed.backends.virtual import watch
-from testbed.errors import RunError
+from testbed.core.errors import RunError
 from tests.namespaces import wait_until
 
 PARENT = "import os, sys\nif os.fork(): print(flush=True)\nsys.stdin.read()"

@@ -6,10 +6,10 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from testbed.capture.stored import analyze_result
+from testbed.analysis.capture.stored import analyze_result
 from testbed.cli.app import app
-from testbed.errors import InputError
-from tests.capture.support import pcap, ring_all_reduces
+from testbed.core.errors import InputError
+from tests.analysis.capture.support import pcap, ring_all_reduces
 from tests.support import COMMAND, ROOT, run
 
 
@@ -20,7 +20,7 @@ def capture(tmp_path):
 
 
 def test_it_needs_neither_linux_nor_torch(capture):
-    absent = ("torch", "pyroute2", "fcntl", "testbed.linux", "testbed.capture.ring")
+    absent = ("torch", "pyroute2", "fcntl", "testbed.core.linux", "testbed.backends.network.recorder")
     code = f"import sys; sys.modules.update(dict.fromkeys({absent})); from testbed.cli.main import main; main()"
     done = subprocess.run(
         [sys.executable, "-c", code, "analyze", capture], capture_output=True, text=True, check=False

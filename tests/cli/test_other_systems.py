@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.capture.support import pcap, ring_all_reduces
+from tests.analysis.capture.support import pcap, ring_all_reduces
 from tests.support import ROOT
 
 pytestmark = pytest.mark.parametrize("platform", ["darwin", "win32"])

@@ -6,9 +6,9 @@ also run outside, so the tests here use none.
 
 import pytest
 
+from testbed.backends.kernel import cache
+from testbed.backends.virtual.backend import least_used_core
 from testbed.backends.virtual.guest import Guest
-from testbed.backends.virtual.pool import least_used_core
-from testbed.kernel import cache
 
 _MEMORY_BYTES = 2**31
 

@@ -3,9 +3,9 @@
 import pytest
 
 from testbed.queues import QUEUES
-from testbed.queues.support import PROBES
-from testbed.queues.tree import Shaper
-from testbed.spec.scaling import Scaling
+from testbed.queues.tc.attachment import PROBES
+from testbed.schema.queue_tree import Shaper
+from testbed.schema.scaling import Scaling
 from tests.queues.wire import Wire, sandboxed, shares, wait_until
 
 SHAPER = Shaper(rate_bps=40e6, buffer_bytes=2**24)

@@ -5,8 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from testbed.errors import RunError
-from testbed.queues.demotion import Demotion
+from testbed.core.errors import RunError
 from testbed.queues.fair import Fair
 from testbed.queues.fifo import Fifo
 from testbed.queues.job_priority import JobPriority
@@ -15,9 +14,10 @@ from testbed.queues.jobs import Jobs
 from testbed.queues.least_sent import LeastSent
 from testbed.queues.marked import Marked
 from testbed.queues.newest import Newest
-from testbed.queues.tc import Tc
-from testbed.queues.tree import Shaper
-from testbed.spec.scaling import Scaling
+from testbed.queues.tc.demotion import Demotion
+from testbed.queues.tc.netlink import Tc
+from testbed.schema.queue_tree import Shaper
+from testbed.schema.scaling import Scaling
 from tests.queues.wire import Wire, jain, sandboxed, shares, wait_until
 
 

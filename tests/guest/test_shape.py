@@ -6,7 +6,7 @@ import pytest
 
 from testbed.queues import QUEUES
 from testbed.queues.deploy import script
-from testbed.queues.tree import Shaper
+from testbed.schema.queue_tree import Shaper
 from tests.namespaces import linked_hosts
 
 ROUND_TRIP = """

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 from pyroute2 import IPRoute
 
-from testbed.errors import RunError
-from testbed.queues import flow_filter
+from testbed.core.errors import RunError
 from testbed.queues.fair import Fair
-from testbed.queues.sniffer import MAX_FLOWS, Sniffer
-from testbed.queues.tree import Flow
+from testbed.queues.tc import sniffer as flow_filter
+from testbed.queues.tc.sniffer import MAX_FLOWS, Sniffer
+from testbed.schema.queue_tree import Flow
 from tests.queues.wire import Wire, sandboxed, wait_until
 
 MIXER = flow_filter._MIXERS[0]

@@ -11,7 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from testbed import linux
+from testbed.core import linux
 
 USER = GROUP = 47123
 NAME = "testbed-user"

@@ -1,6 +1,6 @@
 import pytest
 
-from testbed.backends.virtual.pool import POOL
+from testbed.backends.virtual.backend import POOL
 
 pytest.register_assert_rewrite("tests.integration.support")
 

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from testbed.backends.virtual.init import started
-from testbed.schedulers.overlap import Overlap
+from testbed.schedulers.baselines import Overlap
 
 
 class Spinning(Overlap):

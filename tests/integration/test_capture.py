@@ -9,12 +9,12 @@ from scapy.layers.inet import TCP
 from scapy.utils import PcapReader
 
 import testbed
+from testbed.analysis.capture.analyze import Reading, analyze_file
+from testbed.analysis.capture.layer import Gloo
+from testbed.analysis.capture.stored import analyze_any_file, captured_traffic
 from testbed.backends.virtual.backend import VirtualBackend
-from testbed.capture.analysis import Reading, analyze_file
-from testbed.capture.layer import Gloo
-from testbed.capture.stored import analyze_any_file, captured_traffic
 from testbed.report.sections.occupancy import occupancy
-from tests.capture.support import totals, tshark_totals
+from tests.analysis.capture.support import totals, tshark_totals
 from tests.integration.support import VIRTUAL, assert_as_predicted, measure
 from tests.support import write_workload
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import testbed
-from testbed.kernel import cache
+from testbed.backends.kernel import cache
 from tests.integration.support import measure
 from tests.support import write_workload
 

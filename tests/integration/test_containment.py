@@ -15,12 +15,11 @@ import psutil
 import pytest
 
 import testbed
-from testbed.backends.virtual.backend import guest_bytes
+from testbed.backends.kernel import cache
+from testbed.backends.virtual.backend import Pool, guest_bytes
 from testbed.backends.virtual.guest import Guest
-from testbed.backends.virtual.pool import Pool
-from testbed.kernel import cache
-from testbed.runner import clocks
-from testbed.spec.scaling import Scaling
+from testbed.experiments import clocks
+from testbed.schema.scaling import Scaling
 from tests.processes import running, wait_for
 from tests.support import COMMAND, ROOT, layers_of, policy_of, run, scenario_of, trial_of, write_workload
 
@@ -29,7 +28,7 @@ SMALL_BYTES = 2**27
 MAIN = "tests.integration.guest_faults:main"
 CLIENT = f"""
 from testbed.backends.virtual.guest import Guest
-from testbed.kernel import cache
+from testbed.backends.kernel import cache
 print(flush=True)
 guest = Guest(cache.find(), {SMALL_BYTES}, {CORE}, "{MAIN}")
 guest.send("tell_time")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from testbed.spec.presets import presets
+from testbed.scenario.presets import presets
 from tests.integration.support import assert_as_predicted, measure
 from tests.support import write_scenario, write_workload
 

@@ -10,8 +10,8 @@ SOAK = ROOT / "benchmarks" / "soak.py"
 LITTER = """
 import os, pathlib, subprocess, sys, tempfile
 import soak_world
-from testbed import linux
-from testbed.network import sandbox
+from testbed.core import linux
+from testbed.backends.network import namespaces as sandbox
 
 sandbox.enter(lifeline=os.pipe()[0])
 soak_world.SETTLE_S = 0.2

@@ -6,7 +6,7 @@ import testbed
 from tests.integration.support import VIRTUAL, trusted
 from tests.support import ROOT
 
-OWN = ROOT / "tests" / "training" / "own_models.py"
+OWN = ROOT / "tests" / "runtime" / "training" / "own_models.py"
 
 
 @pytest.fixture(scope="module")

@@ -5,13 +5,13 @@ import json
 import pytest
 
 import testbed
-from testbed.backends.trial import TrialReport
+from testbed.backends.kernel import cache
 from testbed.backends.virtual.backend import VirtualBackend
-from testbed.kernel import cache
-from testbed.results.format import Calibration
-from testbed.runner import trust
-from testbed.runner.strain import Load
-from testbed.spec.scaling import Scaling
+from testbed.runtime.trial import TrialReport
+from testbed.schema.result import Calibration
+from testbed.schema.scaling import Scaling
+from testbed.validity import checks
+from testbed.validity.overhead import Load
 from tests.support import layers_of, run, scenario_of, trial_of, write_workload
 
 LAYERS = layers_of([2_000_000] * 4, forward_ms=20, backward_ms=40)
@@ -49,7 +49,7 @@ def doubts(made, path=None, value=None, calibration=MACHINE, clock="real"):
             node = node[key]
         node[path[-1]] = value(node[path[-1]]) if callable(value) else value
     load = Load(scenario, [trial.jobs[0].plan])
-    found = trust.check(scenario, trial, TrialReport.model_validate(data), load, calibration, clock)[1]
+    found = checks.check(scenario, trial, TrialReport.model_validate(data), load, calibration, clock)[1]
     return " | ".join(doubt.text for doubt in found)
 
 

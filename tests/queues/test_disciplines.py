@@ -4,14 +4,15 @@ from collections import Counter
 import pytest
 from pydantic import ValidationError
 
-from testbed.queues import QUEUES, options, u32
+from testbed.queues import QUEUES
 from testbed.queues.base import LEVELS, Seen, tos_of
 from testbed.queues.job_rotate import JobRotate
 from testbed.queues.jobs import Jobs
 from testbed.queues.least_sent import LeastSent
 from testbed.queues.newest import Newest
-from testbed.queues.tree import Flow, Leaf, Shaper
-from testbed.spec.scaling import Scaling
+from testbed.queues.tc import htb, options
+from testbed.schema.queue_tree import Flow, Leaf, Shaper
+from testbed.schema.scaling import Scaling
 from tests.support import ROOT
 
 FLOWS = [Flow("10.0.0.254", 40000 + number, "10.0.1.1", 5000) for number in range(9)]
@@ -34,7 +35,7 @@ def test_the_default_leaf_comes_first_and_the_filters_of_the_rest_read_back(name
     default, *others = queue.leaves(FLOWS if queue.watches else [], Seen(jobs=3))
     assert default == Leaf(flow=None, level=0)
     for leaf in others:
-        found = u32.selected([u32.decode(u32.encode(selector, 1))[0] for selector in u32.selectors(leaf)])
+        found = htb.selected([htb.decode(htb.encode(selector, 1))[0] for selector in htb.selectors(leaf)])
         assert (found.flow, found.mark, found.job) == (leaf.flow, leaf.mark, leaf.job)
 
 

@@ -13,14 +13,14 @@ from pathlib import Path
 import pytest
 from pyroute2 import IPRoute
 
-from testbed import linux
-from testbed.backends.lock import machine_lock
-from testbed.network import sandbox
-from testbed.queues.attachment import Attachment
+from testbed.backends.machine import machine_lock
+from testbed.backends.network import namespaces
+from testbed.core import linux
 from testbed.queues.base import tos_of
-from testbed.queues.tree import Shaper
-from testbed.spec.addresses import HOST_ITSELF, address, job_byte
-from testbed.spec.scaling import Scaling
+from testbed.queues.tc.attachment import Attachment
+from testbed.schema.queue_tree import Shaper
+from testbed.schema.scaling import Scaling
+from testbed.topology.addresses import HOST_ITSELF, address, job_byte
 
 HERE = "/proc/thread-self/ns/net"
 SHAPER = Shaper(rate_bps=200e6, buffer_bytes=2**26)
@@ -41,7 +41,7 @@ def sandboxed(test):
             if not (child := os.fork()):
                 try:
                     os.close(keeper)
-                    sandbox.enter(lifeline)
+                    namespaces.enter(lifeline)
                     test(**arguments)
                     os._exit(0)
                 except BaseException:  # noqa: BLE001 - the parent reports it

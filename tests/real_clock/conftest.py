@@ -1,6 +1,6 @@
 import pytest
 
-from testbed.runner import session
+from testbed.experiments import session
 
 
 @pytest.fixture(autouse=True)

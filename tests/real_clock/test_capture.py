@@ -7,10 +7,10 @@ import pytest
 from pyroute2 import IPRoute
 
 import testbed
-from testbed import linux
-from testbed.capture import recorder
-from testbed.capture.stored import analyze_result
-from tests.capture.support import frame
+from testbed.analysis.capture.stored import analyze_result
+from testbed.backends.network import recorder
+from testbed.core import linux
+from tests.analysis.capture.support import frame
 from tests.processes import as_ordinary_user
 from tests.support import ROOT, run
 from tests.wire_support import Namespace, sandboxed
@@ -43,7 +43,7 @@ def test_the_size_is_bounded_and_every_packet_that_is_missing_is_counted(monkeyp
 
 @pytest.mark.slow
 def test_exec_without_root_and_every_kind_of_collective(tmp_path):
-    script = ROOT / "tests" / "capture" / "every_collective.py"
+    script = ROOT / "tests" / "analysis" / "capture" / "every_collective.py"
     flags = ("--workers", 3, "--rate", "200mbit", "--out", tmp_path / "out", "--capture")
     done = run("exec", *flags, "--", sys.executable, script, preexec_fn=as_ordinary_user())
     assert done.returncode == 0, done.stderr

@@ -16,10 +16,10 @@ from pathlib import Path
 import pytest
 
 import testbed
-from testbed import linux
-from testbed.runner.foreign.order import Caller
-from testbed.runner.foreign.run import run_command
-from testbed.runner.foreign.setting import load_setting
+from testbed.core import linux
+from testbed.experiments.exec.order import Caller
+from testbed.experiments.exec.run import run_command
+from testbed.experiments.exec.setting import load_setting
 from tests.processes import as_ordinary_user
 from tests.support import COMMAND, run
 

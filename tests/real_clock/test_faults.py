@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 import testbed
-from testbed.backends.lock import machine_lock
+from testbed.backends.machine import machine_lock
 from testbed.backends.sandbox import Sandbox
-from testbed.spec.scaling import Scaling
+from testbed.schema.scaling import Scaling
 from tests.processes import descendants, running, wait_for
 from tests.support import COMMAND, layers_of, policy_of, scenario_of, trial_of, write_workload
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from testbed.errors import RunError
+from testbed.core.errors import RunError
 from testbed.queues import QUEUES
 from testbed.queues.fifo import Fifo
-from testbed.queues.support import PROBES
+from testbed.queues.tc.attachment import PROBES
 from tests.queues.wire import SHAPER, Wire, sandboxed
 from tests.support import run, run_json, write_scenario
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import testbed
-from testbed.network.wire.open import has_netem, open_wire
-from testbed.spec.wire import Impairment
+from testbed.backends.network.wire import has_netem, open_wire
+from testbed.schema.topology import Impairment
 from tests.processes import descendants
 from tests.support import write_scenario
 from tests.wire_contract import Contract

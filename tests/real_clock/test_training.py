@@ -8,7 +8,7 @@ import pytest
 import testbed
 from tests.support import ROOT, named, run
 
-OWN = ROOT / "tests" / "training" / "own_models.py"
+OWN = ROOT / "tests" / "runtime" / "training" / "own_models.py"
 POLICIES = ["ddp", "serial", "overlap", "net-newest", "net-marked", "app-priority"]
 
 

@@ -6,11 +6,11 @@ from html.parser import HTMLParser
 from unittest import mock
 
 import testbed
-from testbed.model.predict import Model
-from testbed.results.format import JobRun, Result
-from testbed.results.measured import summarise
-from testbed.results.store import ResultFolder
-from testbed.sweeps.run import sweep
+from testbed.analysis.store import ResultFolder
+from testbed.analysis.summary import summarise
+from testbed.experiments.sweep.run import sweep
+from testbed.schema.result import JobRun, Result
+from testbed.simulator.predict import Model
 from tests.support import ROOT
 
 FIXTURES = ROOT / "tests" / "fixtures" / "format-1"
@@ -67,9 +67,9 @@ def stored_sweep(folder, measure=None, **axes):
     """`measure` takes a point's scenario and folder, in place of the emulation."""
     measure = measure or (lambda scenario, out: stored_result(out, scenario))
     with (
-        mock.patch("testbed.runner.comparison.compare", lambda scenario, out, say, **_: measure(scenario, out)),
+        mock.patch("testbed.experiments.compare.compare", lambda scenario, out, say, **_: measure(scenario, out)),
         mock.patch("testbed.report.write.write_report"),
-        mock.patch("testbed.kernel.cache.find", side_effect=testbed.MachineError("there is no kernel")),
+        mock.patch("testbed.backends.kernel.cache.find", side_effect=testbed.MachineError("there is no kernel")),
     ):
         return sweep(out=folder, seed=1, **axes)
 

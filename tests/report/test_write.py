@@ -139,4 +139,4 @@ def test_imports(tmp_path):
     assert "matplotlib" not in imported("--help") | imported("predict", "--policy", "overlap")
     modules = imported("report", FIXTURES / "result.json", "--out", tmp_path / "report.html")
     assert "matplotlib" in modules
-    assert not modules & {"torch", "pyroute2", "testbed.linux", "matplotlib.pyplot"}
+    assert not modules & {"torch", "pyroute2", "testbed.core.linux", "matplotlib.pyplot"}

@@ -7,11 +7,10 @@ from collections import defaultdict
 
 import numpy as np
 
-from testbed.executors.buffers import Buffers
-from testbed.executors.messages import Messages
-from testbed.schedulers.actions import NUMBERS, Update
+from testbed.core.actions import NUMBERS, Update
+from testbed.core.program import data_parallel
+from testbed.runtime.buffers import Buffers, Messages
 from testbed.schedulers.driver import Driver
-from testbed.schedulers.program import data_parallel
 
 
 class Cluster:

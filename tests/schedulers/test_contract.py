@@ -5,13 +5,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import testbed
-from testbed.model.predict import Model
-from testbed.policy_files import load_policy
 from testbed.queues import QUEUES
+from testbed.scenario.policies import load_policy
+from testbed.scenario.presets import presets
 from testbed.schedulers import SCHEDULERS, candidate_plans
 from testbed.schedulers.base import Plan
-from testbed.spec.presets import presets
-from testbed.spec.scenario import Choice
+from testbed.schema.scenario import Choice
+from testbed.simulator.predict import Model
 from tests.schedulers.cluster import Cluster
 from tests.support import layer_lists, layers_of, policy_of, scenario_of
 

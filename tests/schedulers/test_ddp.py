@@ -3,7 +3,7 @@ import torch
 import torch.distributed as dist
 
 import testbed
-from testbed.model.predict import Model
+from testbed.simulator.predict import Model
 from tests.support import layers_of, named, scenario_of
 
 SIZES = [3_000_000, 20_000_000, 9_000_000, 400_000, 30_000_000, 900_000, 200_000, 4_000]

@@ -5,11 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import testbed
-from testbed.model.predict import Model
-from testbed.schedulers.deft import guard
-from testbed.schedulers.deft.cycle import Problem
-from testbed.schedulers.deft.knapsack import fill
-from testbed.spec.training import GradientStatistics
+from testbed.schedulers import deft
+from testbed.schedulers.deft import Problem, fill
+from testbed.schema.workload import GradientStatistics
+from testbed.simulator.predict import Model
 from tests.support import layers_of, policy_of, scenario_of
 
 EXAMPLE = GradientStatistics(loss=0.2, learning_rate=0.01, mean=1, deviation=160)
@@ -23,7 +22,7 @@ def test_the_worked_example_settles_at_two_updates_in_three_iterations():
 
 
 def test_the_guards_worked_example():
-    losses = [guard.next_loss(0.2, EXAMPLE, batch) for batch in (256, 512)]
+    losses = [deft.next_loss(0.2, EXAMPLE, batch) for batch in (256, 512)]
     assert losses == pytest.approx([0.192211, 0.190156], abs=1e-6)
 
 

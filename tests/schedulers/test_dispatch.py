@@ -1,8 +1,8 @@
 import pytest
 
-from testbed.errors import RunError
-from testbed.schedulers.actions import Slice, Transfer, Update
-from testbed.schedulers.dispatch import Dispatcher
+from testbed.core.actions import Slice, Transfer, Update
+from testbed.core.errors import RunError
+from testbed.schedulers.driver import Dispatcher
 
 
 class Log(list):

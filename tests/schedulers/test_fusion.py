@@ -4,11 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from testbed.model.predict import Model
-from testbed.schedulers import grouping
-from testbed.schedulers.fusion import AscWfbp, MgWfbp, Wfbp
-from testbed.schedulers.grouping import Group
-from testbed.spec.curve import FITTED_BYTES, CostCurve
+from testbed.schedulers import fusion
+from testbed.schedulers.fusion import AscWfbp, Group, MgWfbp, Wfbp
+from testbed.schema.costs import FITTED_BYTES, CostCurve
+from testbed.simulator.predict import Model
 from tests.support import layer_lists, layers_of, policy_of, scenario_of
 
 READY_S, SIZES, CURVE = (1, 2, 3, 4, 10), (1,) * 5, CostCurve.linear(2, 1)
@@ -21,7 +20,7 @@ READY_S, SIZES, CURVE = (1, 2, 3, 4, 10), (1,) * 5, CostCurve.linear(2, 1)
 def test_the_worked_example_on_one_lane(scheduler, stops, end_s):
     (groups,) = scheduler.groupings(READY_S, SIZES, CURVE)
     assert [group.stop for group in groups] == stops
-    assert grouping.end_s([Group(stop) for stop in stops], READY_S, SIZES, CURVE) == pytest.approx(end_s)
+    assert fusion.end_s([Group(stop) for stop in stops], READY_S, SIZES, CURVE) == pytest.approx(end_s)
 
 
 def test_asc_runs_groups_at_once_only_where_the_contention_allows():
@@ -52,16 +51,14 @@ curves = st.one_of(
 )
 def test_the_search_equals_brute_force(tensors, curve, lanes):
     ready_s, sizes = list(itertools.accumulate(gap for gap, _ in tensors)), [size for _, size in tensors]
-    best_s = min(grouping.end_s(plan, ready_s, sizes, curve) for plan in every_plan(len(sizes), lanes))
-    found = grouping.fastest(ready_s, sizes, curve, lanes)
-    assert grouping.end_s(found, ready_s, sizes, curve) == pytest.approx(best_s, abs=1e-7)
+    best_s = min(fusion.end_s(plan, ready_s, sizes, curve) for plan in every_plan(len(sizes), lanes))
+    found = fusion.fastest(ready_s, sizes, curve, lanes)
+    assert fusion.end_s(found, ready_s, sizes, curve) == pytest.approx(best_s, abs=1e-7)
 
 
 def test_a_second_lane_can_beat_every_plan_on_one():
     ready_s, sizes, curve = (0, 1.5, 3), (1, 1, 1), CostCurve.linear(2, 1)
-    ends_s = [
-        grouping.end_s(grouping.fastest(ready_s, sizes, curve, lanes), ready_s, sizes, curve) for lanes in (1, 2)
-    ]
+    ends_s = [fusion.end_s(fusion.fastest(ready_s, sizes, curve, lanes), ready_s, sizes, curve) for lanes in (1, 2)]
     assert ends_s == pytest.approx([7, 6], abs=1e-3)
 
 

@@ -3,9 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import testbed
-from testbed.model.predict import Model
 from testbed.queues.fifo import Fifo
-from testbed.spec.curve import CostCurve
+from testbed.schema.costs import CostCurve
+from testbed.simulator.predict import Model
 from tests.support import layer_lists, layers_of, policy_of, scenario_of
 
 

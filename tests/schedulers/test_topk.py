@@ -3,14 +3,13 @@ import itertools
 import pytest
 
 import testbed
-from testbed.model.predict import Model
-from testbed.model.routes import connections
-from testbed.results.sweep_winners import races
-from testbed.schedulers.topk import pareto
-from testbed.schedulers.topk.exchanges import EXCHANGES, Network, gloo_s, kept, paper_s
-from testbed.schedulers.topk.pings import PINGS, Pinger, timed_name
-from testbed.schedulers.topk.sensing import Sensor
-from testbed.spec.timeline import Tradeoff, TransferSpan
+from testbed.analysis.sweep.gains import races
+from testbed.collectives.routes import connections
+from testbed.core.timeline import Tradeoff, TransferSpan
+from testbed.schedulers.topk import adaptive
+from testbed.schedulers.topk.base import EXCHANGES, Network, gloo_s, kept, paper_s
+from testbed.schedulers.topk.sensing import PINGS, Pinger, Sensor, timed_name
+from testbed.simulator.predict import Model
 from tests.report.support import Report
 from tests.schedulers.cluster import Cluster
 from tests.support import layers_of, policy_of, scenario_of
@@ -145,7 +144,7 @@ def test_a_point_that_is_worse_in_every_way_is_off_the_front():
         Tradeoff(0.05, 2.0, 9.5, 0.6, False),
         Tradeoff(0.01, 1.0, 2.0, 0.3, False),
     ]
-    assert [point.on_front for point in pareto.with_front(points)] == [True, False, True]
+    assert [point.on_front for point in adaptive.with_front(points)] == [True, False, True]
 
 
 def test_the_map_is_a_sweep_in_which_gathering_and_reducing_both_win(tmp_path):

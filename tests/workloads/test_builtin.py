@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from testbed.errors import InputError
+from testbed.core.errors import InputError
 from testbed.workloads.builtin import build_builtin
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from testbed.errors import InputError
+from testbed.core.errors import InputError
 from testbed.workloads.load import load_workload
 
 ROOT = Path(__file__).parents[2]

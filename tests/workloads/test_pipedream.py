@@ -1,7 +1,7 @@
 import pytest
 
-from testbed.errors import InputError
-from testbed.workloads.pipedream import parse_graph
+from testbed.core.errors import InputError
+from testbed.workloads.readers.pipedream import parse_graph
 
 
 def node(number, description, forward, size):

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from testbed.errors import InputError
-from testbed.spec.limits import MAX_LAYERS
-from testbed.workloads.table import parse_table
+from testbed.core.errors import InputError
+from testbed.core.limits import MAX_LAYERS
+from testbed.workloads.readers.table import parse_table
 
 COMMAS = "layer,bytes,forward_ms,backward_ms\n"
 SEMICOLONS = COMMAS.replace(",", ";")

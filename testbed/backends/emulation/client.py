@@ -5,13 +5,12 @@ import os
 import sys
 from abc import ABC, abstractmethod
 
-from testbed import errors
-from testbed.backends.base import OnPackets
-from testbed.backends.channel import Message
-from testbed.backends.trial import Trial, TrialReport
-from testbed.errors import TestbedError
+from testbed.backends.base import Message, OnPackets
+from testbed.core import errors
+from testbed.core.errors import TestbedError
 from testbed.queues import QUEUES
-from testbed.spec.scenario import Scenario
+from testbed.runtime.trial import Trial, TrialReport
+from testbed.schema.scenario import Scenario
 
 _BOOT = (
     "import json, pkgutil, sys; sys.path[:] = json.loads(sys.argv[1]); "

@@ -5,19 +5,18 @@ import time
 from contextlib import ExitStack
 from typing import Self
 
-from testbed.backends.ports import Ports
-from testbed.backends.trial import Trial
-from testbed.errors import RunError
-from testbed.network.build import Network
-from testbed.network.tcp import HostTcp
-from testbed.network.wire.open import Wire, open_wire
+from testbed.backends.meters import Ports
+from testbed.backends.network.build import Network
+from testbed.backends.network.tcp import HostTcp
+from testbed.backends.network.wire import Wire, open_wire
+from testbed.core.errors import RunError
 from testbed.queues import make_queue
-from testbed.queues.attachment import Attachment, attached
 from testbed.queues.fifo import Fifo
-from testbed.queues.tree import Shaper
-from testbed.spec.packets import all_states
-from testbed.spec.topology import Link, Port, Topology
-from testbed.spec.wire import Impairment, WireReport
+from testbed.queues.tc.attachment import Attachment, attached
+from testbed.runtime.trial import Trial
+from testbed.schema.queue_tree import Shaper
+from testbed.schema.topology import Impairment, Link, Port, Topology, WireReport
+from testbed.topology.packets import all_states
 
 _DEEP_BYTES = 2**29
 _UNLIMITED_BPS = 1e12

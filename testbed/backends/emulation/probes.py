@@ -9,21 +9,21 @@ from contextlib import closing
 
 from pyroute2 import IPRoute
 
-from testbed import linux
-from testbed.backends.emulation.features import FEATURES
-from testbed.errors import MachineError
-from testbed.network.wire.open import has_netem
-from testbed.queues import support
-from testbed.queues.htb import open_htb
-from testbed.queues.sniffer import Sniffer
-from testbed.queues.tree import Flow, Leaf, Shaper
+from testbed.backends.machine import FEATURES
+from testbed.backends.network.wire import has_netem
+from testbed.core import linux
+from testbed.core.errors import MachineError
+from testbed.queues.tc import attachment
+from testbed.queues.tc.htb import open_htb
+from testbed.queues.tc.sniffer import Sniffer
+from testbed.schema.queue_tree import Flow, Leaf, Shaper
 
 _SHAPER = Shaper(rate_bps=1e9, buffer_bytes=2**20)
 
 
 def probe_all() -> dict[str, str | None]:
     """For each feature, what went wrong, or None. Those that FEATURES lacks are optional."""
-    return _probe({**_PROBES, **support.PROBES, "netem": _netem})
+    return _probe({**_PROBES, **attachment.PROBES, "netem": _netem})
 
 
 def _probe(probes: Mapping[str, Callable[[], None]]) -> dict[str, str | None]:
@@ -47,7 +47,9 @@ def _probe(probes: Mapping[str, Callable[[], None]]) -> dict[str, str | None]:
 
 def require_features(needs: Mapping[str, str]) -> None:
     """`needs` has the optional features that are needed, each with what to say if it is missing."""
-    for feature, failure in _probe({**_PROBES, **{feature: support.PROBES[feature] for feature in needs}}).items():
+    for feature, failure in _probe(
+        {**_PROBES, **{feature: attachment.PROBES[feature] for feature in needs}}
+    ).items():
         if failure:
             raise MachineError(f"this machine lacks {feature} ({failure}). {({**FEATURES, **needs})[feature]}")
 

@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from testbed import errors
-from testbed.backends.failures import public_type
+from testbed.backends.base import public_type
 from testbed.backends.hosts import store
-from testbed.errors import RunError, TestbedError
+from testbed.core import errors
+from testbed.core.errors import RunError, TestbedError
 
 SILENCE_S = 60.0
 _BEAT_S = 0.5

@@ -6,11 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from testbed.backends.machine import describe_machine, free_memory_bytes
-from testbed.errors import InputError
+from testbed.core.errors import InputError
+from testbed.core.record import Record
 from testbed.queues.deploy import snapshot
 from testbed.queues.deploy.interface import Interface, namespace_id
-from testbed.results.hosts_format import Host
-from testbed.spec.base import Record
+from testbed.schema.machine import Host
 
 _SYSCTLS = (
     "tcp_congestion_control", "tcp_limit_output_bytes", "tcp_slow_start_after_idle", "tcp_no_metrics_save",

@@ -16,17 +16,16 @@ from typing import IO
 
 import psutil
 
-from testbed.backends import in_guest
-from testbed.backends.base import OnPackets
-from testbed.backends.channel import Channel, Message
+from testbed.backends import member
+from testbed.backends.base import Channel, Message, OnPackets
 from testbed.backends.emulation.client import Client, error_in, network_of, python_calling
-from testbed.backends.threads import check_interrupted
-from testbed.backends.trial import Trial, TrialReport
+from testbed.backends.kernel.cache import Kernel
 from testbed.backends.virtual.mailbox import BOOTED, REST_CONSOLE, SETTING, STARTED, answer_file, request_file
 from testbed.backends.virtual.watch import Watch
-from testbed.errors import MachineError, RunError
-from testbed.kernel.cache import Kernel
-from testbed.spec.scenario import Scenario
+from testbed.core.concurrency import check_interrupted
+from testbed.core.errors import MachineError, RunError
+from testbed.runtime.trial import Trial, TrialReport
+from testbed.schema.scenario import Scenario
 
 _POLL_S = 0.01
 _START_S = 60
@@ -177,7 +176,7 @@ class Guest(Client):
         python = python_calling(main, str(self._scratch), options=("-B",))
         # The interpreter and the dynamic loader read these as they start.
         early = [f"{name}={value}" for name, value in os.environ.items() if name.startswith(_READ_EARLY)]
-        early += [f"{name}={value}" for name, value in in_guest.ENVIRONMENT.items()]
+        early += [f"{name}={value}" for name, value in member.ENVIRONMENT.items()]
         script = "\n".join(
             map(shlex.join, [["echo", BOOTED], *(["export", each] for each in early), ["exec", *python]])
         )

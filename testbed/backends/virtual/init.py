@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from testbed import linux
-from testbed.backends.channel import Channel, Message
-from testbed.backends.failures import reported_on
+from testbed.backends.base import Channel, Message, reported_on
 from testbed.backends.virtual.mailbox import REST_CONSOLE, SETTING, STARTED, answer_file, request_file
+from testbed.core import linux
 
 _SCRATCH = Path("/dev/scratch")
 _MOST_FILES = 2**20

@@ -15,12 +15,12 @@ from pathlib import Path
 
 import psutil
 
-from testbed.backends.channel import Message
+from testbed.backends.base import Message
 from testbed.backends.member import Stage
-from testbed.backends.trial import Trial, TrialJob
 from testbed.backends.virtual.mailbox import BOOTED
-from testbed.errors import RunError, TestbedError
-from testbed.spec.units import format_size
+from testbed.core.errors import RunError, TestbedError
+from testbed.core.units import format_size
+from testbed.runtime.trial import Trial, TrialJob
 
 SPIN_S = 5.0
 """A member that has the guest to itself for this long, beyond what its work explains, spins."""

@@ -1,27 +1,32 @@
-"""Take over an interface's root qdisc, and give it back, also from another process and after a crash."""
+"""Take over an interface's root qdisc, and give it back, also from another process and after a crash.
+
+Keep a queue at work for longer than any one job: flows come and go, and a port has room for only so many.
+"""
 
 import fcntl
 import os
 import re
 import shlex
 import time
+from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Self
 
 from pydantic import ConfigDict, ValidationError
 
-from testbed.errors import InputError, MachineError, RunError
-from testbed.queues import htb
-from testbed.queues.attachment import Attachment
+from testbed.core.errors import InputError, MachineError, RunError
+from testbed.core.record import Record
 from testbed.queues.base import Queue
-from testbed.queues.demotion import Demotion
 from testbed.queues.deploy import snapshot
 from testbed.queues.deploy.interface import Interface, namespace_id
-from testbed.queues.tc import Entry
-from testbed.queues.tree import Shaper
-from testbed.spec.base import Record
-from testbed.spec.scaling import MAX_PACKET_BYTES, Scaling
+from testbed.queues.tc import htb
+from testbed.queues.tc.attachment import Attachment
+from testbed.queues.tc.demotion import Demotion
+from testbed.queues.tc.netlink import Entry
+from testbed.queues.tc.sniffer import MAX_FLOWS
+from testbed.schema.queue_tree import Flow, Shaper, TreeState
+from testbed.schema.scaling import MAX_PACKET_BYTES, Scaling
 
 RECORDS = Path("/run/allreduce-testbed")
 """Like the qdiscs, it lasts until the machine is restarted."""
@@ -176,3 +181,45 @@ class Claim:
         except BlockingIOError:
             return False
         return True
+
+
+_STEP_S = 0.1
+_LOOK_S = 1.0
+
+
+def needs_watcher(queue: Queue) -> bool:
+    return queue.watches or queue.period_s is not None
+
+
+def watch(attachment: Attachment, queue: Queue, *, jobs: int, forget_s: float, stop: Callable[[], bool]) -> None:
+    """Returns once `stop()`. Raises RunError if the queue no longer works."""
+    if queue.period_s:  # by the wall clock, so that all hosts rotate together
+        attachment.begin(time.monotonic() - time.time() % (queue.period_s * jobs))
+    silences, looked_at = _Silences(), time.monotonic()
+    while not stop():
+        time.sleep(_STEP_S)
+        if attachment.failure:
+            raise RunError(f"the watcher failed: {attachment.failure}")
+        if time.monotonic() - looked_at >= min(_LOOK_S, forget_s):
+            looked_at = time.monotonic()
+            try:
+                silent_s = silences.update(attachment.read(), looked_at)
+            except (LookupError, ValueError):
+                raise RunError("something changed the queue's tree") from None
+            limit_s = forget_s if len(silent_s) < MAX_FLOWS / 2 else min(_LOOK_S, forget_s)
+            if gone := {flow for flow, seconds in silent_s.items() if seconds >= limit_s}:
+                attachment.forget(gone)
+
+
+class _Silences:
+    def __init__(self) -> None:
+        self._last: dict[Flow, tuple[int, float]] = {}
+
+    def update(self, tree: TreeState, now: float) -> dict[Flow, float]:
+        """For how long each flow's class has sent nothing."""
+        before, self._last = self._last, {}
+        for leaf in tree.leaves:
+            if leaf.flow:
+                sent_bytes, since = before.get(leaf.flow, (None, now))
+                self._last[leaf.flow] = leaf.sent_bytes, since if sent_bytes == leaf.sent_bytes else now
+        return {flow: now - since for flow, (_, since) in self._last.items()}

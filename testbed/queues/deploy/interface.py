@@ -8,9 +8,9 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-from testbed.errors import InputError, suggest
-from testbed.queues import netlink
-from testbed.queues.netlink import Message, Netlink, attributes
+from testbed.core.errors import InputError, suggest
+from testbed.queues.tc import netlink
+from testbed.queues.tc.netlink import Message, Netlink, attributes
 
 LINK, _LINK_TYPE = struct.Struct("4xi8x"), struct.Struct("2xHi")
 _ADDRESS, _ROUTE, _NEXT_HOP = struct.Struct("4xI"), struct.Struct("BB5xB4x"), struct.Struct("H2xi")

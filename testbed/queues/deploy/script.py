@@ -4,14 +4,13 @@ import shlex
 import socket
 import struct
 
-from testbed.queues import options, u32
 from testbed.queues.base import Queue, Seen
-from testbed.queues.htb import DEFAULT_LEAF, Htb
-from testbed.queues.netlink import attributes
-from testbed.queues.options import HtbClass
-from testbed.queues.tc import ROOT, Tc, Thing
-from testbed.queues.tree import Shaper
-from testbed.spec.scaling import Scaling
+from testbed.queues.tc import htb, options
+from testbed.queues.tc.htb import DEFAULT_LEAF, Htb
+from testbed.queues.tc.netlink import ROOT, Tc, Thing, attributes
+from testbed.queues.tc.options import HtbClass
+from testbed.schema.queue_tree import Shaper
+from testbed.schema.scaling import Scaling
 
 _WORDS = {
     "bfifo": "limit {limit}",
@@ -73,7 +72,7 @@ def _class(own: HtbClass) -> str:
 
 
 def _filter(data: bytes, info: int) -> str:
-    found = u32.decode(data)
+    found = htb.decode(data)
     assert found is not None
     keys, target = found
     matches = " ".join(f"match u32 {key.value:#010x} {key.mask:#010x} at {key.offset}" for key in keys)

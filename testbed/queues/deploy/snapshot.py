@@ -11,12 +11,11 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-from testbed import linux
-from testbed.errors import RunError
-from testbed.queues import netlink, options
+from testbed.core import linux
+from testbed.core.errors import RunError
 from testbed.queues.deploy.interface import LINK, LINK_INFO, MTU, NAME, SEND_QUEUES, Interface
-from testbed.queues.netlink import Message, Netlink, attribute, attributes
-from testbed.queues.tc import ROOT, Entry, Tc
+from testbed.queues.tc import netlink, options
+from testbed.queues.tc.netlink import ROOT, Entry, Message, Netlink, Tc, attribute, attributes
 
 Snapshot = Sequence[Entry]
 """Each entry follows those that it needs. Qdiscs that the kernel put there itself have no handle."""

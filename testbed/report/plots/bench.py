@@ -4,10 +4,10 @@ from typing import Any
 
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
+from testbed.core.units import format_size
 from testbed.report.plots.looks import CROSS, Look, key
 from testbed.report.plots.sheet import INK, MUTED, Sheet
-from testbed.results.format import BenchResult
-from testbed.spec.units import format_size
+from testbed.schema.result import BenchResult
 
 _MEASURED = Look("#00508f", "o").point(scale=1.25)
 _PREDICTED: dict[str, Any] = {"color": MUTED, "linewidth": 0.9, "linestyle": "--", "marker": "v", "mfc": "white"}

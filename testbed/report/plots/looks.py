@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from matplotlib.lines import Line2D
 
 from testbed.report.plots.sheet import ALARM
-from testbed.spec.scenario import PolicyRole
+from testbed.schema.scenario import PolicyRole
 
 CROSS: dict[str, Any] = {"marker": "x", "markersize": 6.5, "markeredgewidth": 1.2, "color": ALARM, "linestyle": ""}
 """Strikes out an untrusted point."""

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from matplotlib.ticker import MaxNLocator
 
+from testbed.analysis.training import Point
 from testbed.report.plots.looks import CROSS, Look, key
 from testbed.report.plots.sheet import Entry, Sheet
-from testbed.results.convergence import Point
 
 _MARKERS = 6
 _LOGARITHMIC_FROM = 30

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.patches import Patch
 
-from testbed.capture.series import Floats
+from testbed.analysis.capture.rhythm import Floats
 from testbed.report.iterations import Iteration
 from testbed.report.plots.sheet import ALARM, FAINT, Sheet
 from testbed.report.plots.timeline import STYLES

@@ -8,7 +8,7 @@ from matplotlib.patches import Patch
 from testbed.report import words
 from testbed.report.plots.looks import key
 from testbed.report.plots.sheet import ALARM, INK, MUTED, Entry, Sheet
-from testbed.results.format import Interval
+from testbed.schema.result import Interval
 
 _MEASURED: dict[str, Any] = {"facecolor": "#a9c4de", "edgecolor": "none"}
 _UNTRUSTED: dict[str, Any] = {"facecolor": "white", "edgecolor": ALARM, "hatch": "xxxx", "linewidth": 0.6}

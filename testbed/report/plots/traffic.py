@@ -4,9 +4,9 @@ import re
 
 import numpy as np
 
-from testbed.capture.findings import Analysis
+from testbed.core.units import format_duration, format_size
 from testbed.report.plots.sheet import ALARM, INK, MUTED, Sheet
-from testbed.spec.units import format_duration, format_size
+from testbed.schema.capture import Analysis
 
 _MOST_HOSTS, _MOST_LABELLED, _MOST_FLOWS, _MOST_PERIODS = 64, 8, 24, 60
 _BLUE = "#3f86c2"

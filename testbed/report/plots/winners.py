@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from matplotlib.patches import Patch, Rectangle
 
+from testbed.core.units import format_duration, format_rate
 from testbed.report.plots.sheet import ALARM, INK, Sheet
-from testbed.spec.units import format_duration, format_rate
 
 _FILLS = (("#cfe3f5", ""), ("#ffe0c2", "///"), ("#d4ecd9", "..."), ("#e8dcf2", "xx"), ("#f5f0c4", "||"))
 _COLUMNS = 3

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 
+from testbed.analysis.verdict import Cast
 from testbed.report import words
 from testbed.report.curves import NoCurveError, curve_around, ratio_of
 from testbed.report.page import Block, Chart, Paragraph
@@ -10,8 +11,7 @@ from testbed.report.plots.gain import draw_gain
 from testbed.report.plots.looks import Look, Named, looks_of
 from testbed.report.sections.times import is_bounded
 from testbed.report.trends import Sample, Trend
-from testbed.results.format import Prediction, Result
-from testbed.results.verdict import Cast
+from testbed.schema.result import Prediction, Result
 
 BOUNDS = (
     "The shading begins at the most that any schedule with the same update can gain over the predicted time. "

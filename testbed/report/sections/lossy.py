@@ -3,17 +3,17 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from testbed.model.routes import Routes
+from testbed.analysis import training
+from testbed.collectives.routes import Routes
 from testbed.report import words
 from testbed.report.page import Block, Cell, Chart, Paragraph, Table
 from testbed.report.plots.choices import Links, draw_choices, draw_front
-from testbed.results import lossy as figures
-from testbed.results.format import Prediction, Result
-from testbed.spec.scenario import Scenario
+from testbed.schema.result import Prediction, Result
+from testbed.schema.scenario import Scenario
 
 
 def lossy(stored: Result | Prediction) -> Iterator[Block]:
-    if not (rates := figures.rates(stored.policies)):
+    if not (rates := training.rates(stored.policies)):
         return
     yield Paragraph(
         "These change the arithmetic, so a shorter iteration need not mean quicker training."

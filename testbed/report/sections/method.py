@@ -3,14 +3,14 @@
 import shlex
 from collections.abc import Iterator
 
+from testbed.analysis.statistics import first_repeats
+from testbed.core.units import format_duration, format_rate, format_size
 from testbed.report import words
 from testbed.report.page import Block, Code, Facts, Paragraph, Table
-from testbed.results.clock_words import clock_of
-from testbed.results.format import BenchResult, Machine, Measurement, Prediction, Result
-from testbed.results.repeats import first_repeats
-from testbed.spec.scenario import Choice, Job, Scenario
-from testbed.spec.topology import Topology
-from testbed.spec.units import format_duration, format_rate, format_size
+from testbed.report.words import clock_of
+from testbed.schema.result import BenchResult, Machine, Measurement, Prediction, Result
+from testbed.schema.scenario import Choice, Job, Scenario
+from testbed.schema.topology import Topology
 
 HERE = "Run it from the folder that holds this report."
 _SEED = {

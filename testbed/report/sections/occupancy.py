@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from testbed.capture.occupancy import link_shares
-from testbed.capture.stored import capture_path, host_names, timestamp_ns
-from testbed.errors import InputError
+from testbed.analysis.capture.stored import capture_path, host_names, link_shares, timestamp_ns
+from testbed.analysis.summary import summary_ms
+from testbed.core.errors import InputError
 from testbed.report.iterations import NoTimelineError, typical_iteration
 from testbed.report.page import Block, Chart, Paragraph, Table
 from testbed.report.plots.occupancy import Held, draw_occupancy
-from testbed.results.format import PolicyResult, Result
-from testbed.results.measured import summary_ms
+from testbed.schema.result import PolicyResult, Result
 
 _CAPTION = (
     "Which flow held the link out of {host} when, from captured packets, under the compute of its worker. A flow's "

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from functools import partial
 
+from testbed.analysis.split import TERM_HEADERS, against_formulas, term_rows, terms_caption
 from testbed.report.page import Block, Chart, Paragraph, Table
 from testbed.report.plots.matrix import draw_matrix
-from testbed.results.format import Prediction, Result
-from testbed.results.parallel import TERM_HEADERS, against_formulas, term_rows, terms_caption
+from testbed.schema.result import Prediction, Result
 
 _CAPTION = "TCP payload between each pair of hosts in one iteration, predicted from the strategy and the placement."
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from pydantic import JsonValue
 
+from testbed.core.units import format_size
 from testbed.report import words
 from testbed.report.page import Block, Paragraph, Table
-from testbed.results.format import PolicyPrediction, PolicyResult, Prediction, Result
-from testbed.spec.units import format_size
+from testbed.schema.result import PolicyPrediction, PolicyResult, Prediction, Result
 
 
 def plans(stored: Result | Prediction) -> Iterator[Block]:

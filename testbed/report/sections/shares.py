@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from functools import partial
 
+from testbed.analysis.statistics import share
+from testbed.analysis.verdict import Cast, cuts_like_ddp
 from testbed.report import words
 from testbed.report.page import Badge, Block, Cell, Chart, Paragraph, Table
 from testbed.report.plots.looks import looks_of
 from testbed.report.plots.shares import ShareRow, draw_shares
-from testbed.results.format import PolicyPrediction, PolicyResult, PolicyVerdict, Prediction, Result
-from testbed.results.statistics import share
-from testbed.results.verdict import Cast, cuts_like_ddp
+from testbed.schema.result import PolicyPrediction, PolicyResult, PolicyVerdict, Prediction, Result
 
 
 def shares(stored: Result | Prediction) -> Iterator[Block]:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from testbed.core.units import format_size
 from testbed.report import words
 from testbed.report.page import Block, Cell, Paragraph, Table
-from testbed.results.format import FlowRun, Prediction, Result
-from testbed.spec.units import format_size
+from testbed.schema.result import FlowRun, Prediction, Result
 
 _PORTS_SHOWN = 3
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from testbed.analysis.sentences import NO_CLAIMS
+from testbed.analysis.sweep.findings import ON_SERVERS
 from testbed.report import words
 from testbed.report.page import Badge, Block, Bullets, Cell, Judgement, Paragraph, Table
 from testbed.report.sections.verdict import PREDICTED, answer, ending
-from testbed.results.parallel_sentences import NO_CLAIMS
-from testbed.results.sweep_findings import ON_SERVERS
-from testbed.results.sweep_format import Study, SweepResult
+from testbed.schema.sweep import Study, SweepResult
 
 
 def verdict(sweep: SweepResult) -> Iterator[Block]:

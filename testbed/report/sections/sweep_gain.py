@@ -9,7 +9,7 @@ from testbed.report.plots.gain import draw_gain, draw_pooled
 from testbed.report.plots.listed import draw_listed
 from testbed.report.sections.gain import BOUNDS, NO_BASE, without_controls
 from testbed.report.series import Base, arranged, trends_of
-from testbed.results.sweep_format import Point, SweepResult
+from testbed.schema.sweep import Point, SweepResult
 
 MOST_PANELS = 24
 _CHARTS: dict[str, Base] = {"gain": "serial", "gain-over-overlap": "baseline"}

@@ -3,16 +3,16 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from testbed.errors import InputError
+from testbed.core.errors import InputError
+from testbed.core.units import format_rate
 from testbed.report import words
 from testbed.report.page import Badge, Block, Cell, Paragraph, Table
 from testbed.report.read import read
 from testbed.report.sections import times as one_point
 from testbed.report.sections.sweep_shares import point_times_ms
 from testbed.report.sections.timelines import timelines
-from testbed.results.format import Result
-from testbed.results.sweep_format import Point, PointPolicy, SweepResult
-from testbed.spec.units import format_rate
+from testbed.schema.result import Result
+from testbed.schema.sweep import Point, PointPolicy, SweepResult
 
 _ROWS_UNFOLDED = 15
 

@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+from testbed.analysis.statistics import TIE, share
 from testbed.report import words
 from testbed.report.page import Block, Chart, Paragraph, Table
 from testbed.report.plots.looks import looks_of
 from testbed.report.plots.shares import ShareRow, draw_shares
-from testbed.results.statistics import TIE, share
-from testbed.results.sweep_format import Point, PointPolicy, SweepResult
+from testbed.schema.sweep import Point, PointPolicy, SweepResult
 
 _RULES_APART = 4
 

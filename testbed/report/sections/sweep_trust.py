@@ -8,7 +8,7 @@ from testbed.report import words
 from testbed.report.page import Badge, Block, Bullets, Cell, Chart, Paragraph, Table
 from testbed.report.plots.accuracy import draw_accuracy
 from testbed.report.plots.looks import looks_of
-from testbed.results.sweep_format import Point, SweepResult
+from testbed.schema.sweep import Point, SweepResult
 
 _ROWS_UNFOLDED = 12
 

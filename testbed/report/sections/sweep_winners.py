@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+from testbed.analysis.sweep.gains import races
+from testbed.core.units import format_rate, parse_time
 from testbed.report import words
 from testbed.report.page import Block, Cell, Chart, Table
 from testbed.report.plots.winners import Winner, draw_winners
-from testbed.results.sweep_format import Point, SweepResult
-from testbed.results.sweep_winners import races
-from testbed.spec.units import format_rate, parse_time
+from testbed.schema.sweep import Point, SweepResult
 
 _MOST_PANELS, _MOST_RATES = 12, 6
 

@@ -8,7 +8,7 @@ from testbed.report import words
 from testbed.report.iterations import NoTimelineError, typical_iteration
 from testbed.report.page import Block, Chart, Paragraph
 from testbed.report.plots.timeline import Strip, draw_timeline
-from testbed.results.format import Result
+from testbed.schema.result import Result
 
 _JOBS_DRAWN = 4
 _CAPTION = (

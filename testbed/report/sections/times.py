@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from functools import partial
 
+from testbed.analysis.verdict import Cast
 from testbed.report import words
 from testbed.report.page import Block, Bullets, Cell, Chart, Paragraph, Table
 from testbed.report.plots.times import Bar, draw_times
-from testbed.results.format import PolicyPrediction, PolicyResult, Prediction, Result
-from testbed.results.verdict import Cast
-from testbed.spec.scenario import Scenario
+from testbed.schema.result import PolicyPrediction, PolicyResult, Prediction, Result
+from testbed.schema.scenario import Scenario
 
 _BOUND = " The lower bound is a closed form: no policy that computes the same update can be faster."
 

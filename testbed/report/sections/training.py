@@ -4,14 +4,13 @@ import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from testbed.analysis.training import Point, accuracies, losses, targets
 from testbed.report import words
 from testbed.report.page import Block, Cell, Chart, Table
 from testbed.report.plots.looks import looks_of
 from testbed.report.plots.loss import Training, draw_training
 from testbed.report.sections.lossy import marked
-from testbed.results.convergence import Point, accuracies, losses
-from testbed.results.format import JobRun, Result
-from testbed.results.lossy import targets
+from testbed.schema.result import JobRun, Result
 
 
 def training(result: Result) -> Iterator[Block]:

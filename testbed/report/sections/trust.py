@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from testbed.report import words
 from testbed.report.page import Badge, Block, Bullets, Cell, Paragraph, Table
-from testbed.results.clock_words import REMEDY
-from testbed.results.format import Evidence, Run
-from testbed.spec.scenario import Clock
+from testbed.report.words import REMEDY
+from testbed.schema.result import Evidence, Run
+from testbed.schema.scenario import Clock
 
 _OF_A_BUSY_MACHINE = {"CPU saturated": "cpu_saturated", "CPU stolen": "cpu_steal"}
 _WORST = {

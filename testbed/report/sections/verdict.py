@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from testbed.analysis.statistics import TIE
 from testbed.report import words
 from testbed.report.page import Block, Bullets, Paragraph
-from testbed.results.format import Prediction, Result, Status, Verdict
-from testbed.results.statistics import TIE
+from testbed.schema.result import Prediction, Result, Status, Verdict
 
 PREDICTED = Paragraph("Predicted. Nothing here was measured: every figure comes from an idealised model.", "notice")
 _ENDINGS: dict[Status, str] = {

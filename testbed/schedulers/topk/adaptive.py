@@ -1,19 +1,65 @@
-"""Also choose the ratio: explore a few from a checkpoint, and take the knee of their trade-off."""
+"""Also choose the ratio: explore a few from a checkpoint, and take the knee of their trade-off.
 
+Choose a ratio: compression time, exchange time and 1 / gain should all be small.
+"""
+
+import bisect
+import math
 import statistics
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
 from pydantic import Field
 
-from testbed.schedulers.actions import Action, Checkpoint, Compress, Compressed
+from testbed.core.actions import Action, Checkpoint, Compress, Compressed
+from testbed.core.fields import Ratio
+from testbed.core.timeline import Front, Tradeoff
 from testbed.schedulers.base import Plan, Situation
-from testbed.schedulers.topk import pareto
-from testbed.schedulers.topk.exchanges import Network
+from testbed.schedulers.topk.base import Network
 from testbed.schedulers.topk.flexible import NOTHING, RESTORE, SAVE, Decision, Flexible, SwitchingSettings
-from testbed.spec.fields import Ratio
-from testbed.spec.timeline import Front, Tradeoff
+
+_TINY = 1e-12
+
+
+def between(explored: Mapping[float, float], ratio: float) -> float:
+    """Along straight lines on logarithmic axes."""
+    ratios = sorted(explored)
+    at = min(max(1, bisect.bisect_left(ratios, ratio)), len(ratios) - 1)
+    low, high = ratios[at - 1], ratios[at]
+    part = math.log(ratio / low) / math.log(high / low)
+    return float(max(explored[low], _TINY) ** (1 - part) * max(explored[high], _TINY) ** part)
+
+
+def laplace_gain(ratio: float) -> float:
+    """The share of the squared norm in the top of Laplace-distributed values."""
+    threshold = -math.log(ratio)
+    return ratio * (threshold**2 + 2 * threshold + 2) / 2
+
+
+def with_front(points: Sequence[Tradeoff]) -> list[Tradeoff]:
+    """Mark those that no other beats in one objective without losing in another."""
+    costs = [_objectives(point) for point in points]
+    return [
+        point._replace(on_front=not any(other != own and all(map(float.__le__, other, own)) for other in costs))
+        for point, own in zip(points, costs, strict=True)
+    ]
+
+
+def distances(points: Sequence[Tradeoff]) -> list[float]:
+    """From the ideal point, which has the best of each objective. The knee is the nearest.
+
+    Each objective counts by the logarithm of its multiple of the best. Scaled to its own range, a time that hardly
+    depends on the ratio would weigh as much as one that does, and the network would never change the choice.
+    """
+    costs = [_objectives(point) for point in points]
+    ideal = [min(column) for column in zip(*costs, strict=True)]
+    return [math.hypot(*(math.log(cost / best) for cost, best in zip(own, ideal, strict=True))) for own in costs]
+
+
+def _objectives(point: Tradeoff) -> tuple[float, float, float]:
+    return max(point.compression_s, _TINY), max(point.exchange_s, _TINY), 1 / max(point.gain, _TINY)
+
 
 EXPLORED = (0.1, 0.033, 0.011, 0.004, 0.001)
 GAIN_MOVED = 0.1
@@ -32,7 +78,7 @@ class Adaptive(Flexible):
 
     @classmethod
     def plan(cls, situation: Situation, settings: Any) -> Plan:
-        gains = settings.gains or [pareto.laplace_gain(ratio) for ratio in EXPLORED]
+        gains = settings.gains or [laplace_gain(ratio) for ratio in EXPLORED]
         details = {"steps": settings.explore_steps, "rest": settings.rest_steps, "gains": gains}
         return cls.sensing_plan(
             situation,
@@ -110,17 +156,17 @@ class Adaptive(Flexible):
         points = [
             Tradeoff(
                 ratio,
-                pareto.between(times_s, ratio),
+                between(times_s, ratio),
                 min(self.sensor.modelled_s(exchange, self.keep(at), network) for exchange in self.sensor.exchanges),
-                pareto.between(gains, ratio),
+                between(gains, ratio),
                 on_front=False,
             )
             for at, ratio in enumerate(self.ratios)
         ]
-        distances = pareto.distances(points)
-        knee = distances.index(min(distances))
-        if self._decided and distances[knee] >= _CLEARLY_NEARER * distances[self._ratio]:
+        far = distances(points)
+        knee = far.index(min(far))
+        if self._decided and far[knee] >= _CLEARLY_NEARER * far[self._ratio]:
             return ()
         self._ratio, self._decided, self._usual_gain = knee, True, None
         self._gains.clear()
-        return (Front(points=tuple(pareto.with_front(points)), chosen=self.ratios[knee]),)
+        return (Front(points=tuple(with_front(points)), chosen=self.ratios[knee]),)

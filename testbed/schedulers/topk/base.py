@@ -1,19 +1,92 @@
-"""What every top-k scheduler does with a bucket: compress it, find a leader if it needs one, and exchange it."""
+"""What every top-k scheduler does with a bucket: compress it, find a leader if it needs one, and exchange it.
 
+The ways to exchange a top k: their collectives, their bytes and their costs.
+
+Top-k with one exchange and one ratio, on the whole model or bucket by bucket.
+"""
+
+import math
 import random
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, StrictBool
 
-from testbed.errors import InputError
-from testbed.schedulers.actions import NUMBERS, PAIRS, VALUES, Action, Compress, Compressed, Slice, Transfer, Update
-from testbed.schedulers.base import Plan, Scheduler, Situation
-from testbed.schedulers.topk.exchanges import GATHERING, WORD_BYTES, Exchange, kept, messages
-from testbed.spec.buckets import cut
-from testbed.spec.fields import Ratio
-from testbed.spec.training import CompressionTime
-from testbed.spec.units import format_duration, parse_time
+from testbed.collectives import gloo
+from testbed.core.actions import (
+    INDICES,
+    NUMBERS,
+    PAIRS,
+    VALUES,
+    Action,
+    Compress,
+    Compressed,
+    Kind,
+    Slice,
+    Transfer,
+    Update,
+)
+from testbed.core.errors import InputError
+from testbed.core.fields import Ratio
+from testbed.core.units import format_duration, parse_time
+from testbed.schedulers.base import Plan, Scheduler, Situation, workers_of
+from testbed.schedulers.buckets import cut
+from testbed.schedulers.lanes import Lanes
+from testbed.schema.workload import CompressionTime
+
+Exchange = Literal["direct", "allgather", "ring", "tree"]
+EXCHANGES: tuple[Exchange, ...] = ("direct", "allgather", "ring", "tree")
+GATHERING: dict[Exchange, Kind] = {"direct": "direct-all-gather", "allgather": "all-gather"}
+"""With these each worker sends its own top k. The others are AR-Topk, where a leader's positions count."""
+WORD_BYTES = 4
+"""Of a float32 value, and of an int32 index."""
+
+
+class Network(NamedTuple):
+    latency_s: float
+    """One-way."""
+    seconds_per_byte: float
+
+
+class Message(NamedTuple):
+    kind: Kind
+    buffer: str
+    bytes: int
+
+
+def kept(values: int, ratio: float) -> int:
+    return max(1, round(values * ratio))
+
+
+def messages(exchange: Exchange, workers: int, keep: int) -> list[Message]:
+    """One after the other."""
+    size = WORD_BYTES * keep
+    if exchange in GATHERING:
+        return [Message(GATHERING[exchange], PAIRS, 2 * size * workers)]
+    summing: tuple[Kind, ...] = ("all-reduce",) if exchange == "ring" else ("tree-reduce", "tree-broadcast")
+    return [Message("tree-broadcast", INDICES, size), *(Message(kind, VALUES, size) for kind in summing)]
+
+
+def payload_bytes(exchange: Exchange, workers: int, keep: int) -> int:
+    """What all workers together send in one step."""
+    return WORD_BYTES * keep * (workers - 1) * (2 * workers if exchange in GATHERING else 3)
+
+
+def gloo_s(exchange: Exchange, workers: int, keep: int, network: Network) -> float:
+    round_trip_s, seconds_per_byte = 2 * network.latency_s, network.seconds_per_byte
+    sent = messages(exchange, workers, keep)
+    return sum(gloo.alone_s(kind, workers, size, round_trip_s, seconds_per_byte) for kind, _, size in sent)
+
+
+def paper_s(exchange: Exchange, workers: int, keep: int, network: Network) -> float:
+    """The paper's formulas, for an ideal collective library."""
+    alpha, bytes_s, rounds = network.latency_s, WORD_BYTES * keep * network.seconds_per_byte, math.log2(workers)
+    if exchange in GATHERING:
+        return alpha * rounds + 2 * bytes_s * (workers - 1)
+    if exchange == "ring":
+        return alpha * (2 * (workers - 1) + rounds) + bytes_s * (2 * (workers - 1) / workers + rounds)
+    return 3 * rounds * (alpha + bytes_s)
+
 
 ASSUMED_S_PER_VALUE = 0.25e-9
 _MOST_VALUES = 2**31
@@ -134,6 +207,63 @@ def _compression_time(situation: Situation, settings: TopkSettings, values: int)
         return CompressionTime(fixed_s=ASSUMED_S_PER_VALUE * values), "assumed"
     if settings.compression_time != "measured":
         return CompressionTime(fixed_s=settings.compression_time), "stated"
-    from testbed.selection import measure_s  # numpy is slow to import
+    from testbed.schedulers.topk.selection import measure_s  # numpy is slow to import
 
     return CompressionTime.through(lambda ratio: measure_s(values, ratio)), "measured on this machine's CPU"
+
+
+class Topk(Compressing):
+    class Settings(RatioSettings):
+        exchange: Exchange = "allgather"
+
+    @classmethod
+    def plan(cls, situation: Situation, settings: Settings) -> Plan:
+        details = {"order": (settings.exchange, settings.ratio)}
+        return _with_bytes(cls.compressing_plan(situation, settings, settings.ratio, details=details))
+
+    def __init__(self, plan: Plan, rank: int) -> None:
+        super().__init__(plan, rank)
+        self._order = Order(*plan.details["order"])
+
+    def order(self, iteration: int) -> Order:
+        return self._order
+
+
+class TopkBuckets(Topk):
+    """All-gathers each bucket's own top k, as `lanes` all-reduces it, or as `overlap` does."""
+
+    class Settings(Topk.Settings, Lanes.Settings):
+        exchange: Literal["allgather"] = "allgather"
+        barrier: StrictBool = False
+
+    @classmethod
+    def plan(cls, situation: Situation, settings: Settings) -> Plan:  # type: ignore[override]
+        buckets = cut(situation.layers, situation.bucket_rule)
+        lanes = (workers_of(situation.roles),) * (1 if settings.barrier else min(len(buckets), settings.max_lanes))
+        details = {"order": (settings.exchange, settings.ratio), "barrier": settings.barrier}
+        return _with_bytes(
+            cls.compressing_plan(situation, settings, settings.ratio, buckets=buckets, lanes=lanes, details=details)
+        )
+
+    def __init__(self, plan: Plan, rank: int) -> None:
+        super().__init__(plan, rank)
+        self._barrier: bool = plan.details["barrier"]
+
+    def lane_of(self, bucket: int) -> int:
+        return bucket * len(self.lanes) // len(self.buckets)
+
+    def waits_for(self, iteration: int, bucket: int) -> tuple[str, ...]:
+        return (f"{iteration}/{bucket + 1}",) if self._barrier and bucket + 1 < len(self.buckets) else ()
+
+    def updates(self, iteration: int, bucket: int) -> Iterator[Update]:
+        if not self._barrier:
+            yield from super().updates(iteration, bucket)
+        elif bucket == 0:
+            yield self.update(iteration, range(len(self.buckets)), (f"{iteration}/0",))._replace(buffer=PAIRS)
+
+
+def _with_bytes(plan: Plan) -> Plan:
+    exchange, ratio = plan.details["order"]
+    size = sum(payload_bytes(exchange, len(plan.workers), kept(values, ratio)) for values in plan.details["values"])
+    chosen = {"exchange": exchange, "ratio": ratio, "payload_bytes": size, **plan.chosen}
+    return plan.model_copy(update={"chosen": chosen})

@@ -5,13 +5,20 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import Field
 
-from testbed.schedulers.actions import NUMBERS, VALUES, Action, Compress, Compressed, Hold, Slice, Transfer
+from testbed.core.actions import NUMBERS, VALUES, Action, Compress, Compressed, Hold, Slice, Transfer
+from testbed.core.timeline import StepChoice, TransferSpan
 from testbed.schedulers.base import Phase, Plan, Situation, workers_of
-from testbed.schedulers.topk.base import Compressing, Order, RatioSettings, TopkSettings
-from testbed.schedulers.topk.exchanges import EXCHANGES, WORD_BYTES, Exchange, kept
-from testbed.schedulers.topk.pings import PINGS, Pinger, pings, timed_name
-from testbed.schedulers.topk.sensing import Sensor
-from testbed.spec.timeline import StepChoice, TransferSpan
+from testbed.schedulers.topk.base import (
+    EXCHANGES,
+    WORD_BYTES,
+    Compressing,
+    Exchange,
+    Order,
+    RatioSettings,
+    TopkSettings,
+    kept,
+)
+from testbed.schedulers.topk.sensing import PINGS, Pinger, Sensor, pings, timed_name
 
 ORDERS = 1
 """A lane. Lane 0 carries the gradients, and PINGS is the third."""

@@ -1,0 +1,208 @@
+"""The captures of a stored result, in the scenario's own names, time and bytes.
+
+Which flow held a host's link when.
+"""
+
+import os
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from testbed.analysis.capture.analyze import Reading, analyze_file
+from testbed.analysis.capture.decode import decode, endpoints
+from testbed.analysis.capture.files import CaptureFile
+from testbed.analysis.capture.rhythm import Floats
+from testbed.analysis.store import RESULT, load
+from testbed.core.errors import InputError, suggest
+from testbed.schema.capture import Analysis, Capture
+from testbed.schema.exec import ExecResult
+from testbed.schema.result import Result, Run
+from testbed.schema.topology import Topology
+
+
+class CapturedTraffic(NamedTuple):
+    """Of the timed iterations of one run."""
+
+    iterations: int
+    payload_bytes: dict[tuple[str, str], float]
+    """By source and target host, over all these iterations, and without retransmissions."""
+    period_ms: float | None
+    """From the packets alone."""
+    iteration_ms: float
+    """The mean that the ranks measured."""
+    predictability: float | None
+    complete: bool
+    trusted: bool
+
+
+def captured_traffic(folder: str | os.PathLike[str], policy: str, repeat: int = 1) -> CapturedTraffic:
+    (seen,) = analyze_result(Path(folder), [policy], repeat)
+    return CapturedTraffic(
+        iterations=seen.iterations or 0,
+        payload_bytes={
+            (pair.source, pair.target): pair.payload_bytes - pair.retransmitted_bytes for pair in seen.matrix
+        },
+        period_ms=seen.period_ms,
+        iteration_ms=seen.iteration_ms or 0.0,
+        predictability=seen.predictability,
+        complete=seen.complete,
+        trusted=bool(seen.trusted),
+    )
+
+
+def analyze_result(
+    path: Path, policies: Sequence[str] = (), repeat: int = 1, asked: Reading | None = None
+) -> list[Analysis]:
+    """One for each of these policies, or else for each that ran. A capture that cannot be read is an InputError."""
+    return [analyze() for analyze in analyses(path, policies, repeat, asked or Reading())]
+
+
+def analyses(path: Path, policies: Sequence[str], repeat: int, asked: Reading) -> list[Callable[[], Analysis]]:
+    """Each does the work when it is called."""
+    if os.path.isdir(path) and not os.path.lexists(path / RESULT):  # noqa: PTH112
+        raise InputError(f"{path} is a folder without a result: name the capture files themselves")
+    stored = load(path)
+    if isinstance(stored, ExecResult) and stored.capture:
+        if policies or repeat != 1:
+            raise InputError(f"{path} is a single run of `testbed exec`: leave out --policy and --repeat")
+        return [_of_exec(stored, stored.capture, asked)]
+    if not isinstance(stored, Result) or not any(run.capture for each in stored.policies for run in each.runs):
+        raise InputError(f"{path} holds no capture: run `testbed compare` or `testbed exec` with --capture")
+    if asked.start_s or asked.end_s is not None:
+        raise InputError("--start and --end are for a file: of a comparison, the timed iterations are analysed")
+    known = [policy.name for policy in stored.policies]
+    runs = {run.policy: run for each in stored.policies for run in each.runs if run.repeat == repeat}
+    for name in policies:
+        if name not in known:
+            raise InputError(f"--policy: {path} has no policy {name!r}. {suggest(name, known)}")
+    if absent := [name for name in policies if name not in runs] or ([] if runs else ["any policy"]):
+        raise InputError(f"--repeat: {path} has no repeat {repeat} of {absent[0]}")
+    return [_of_run(stored, runs[name], asked) for name in dict.fromkeys(policies or runs)]
+
+
+def analyze_any_file(path: Path, asked: Reading) -> Analysis:
+    """All of it, in real time and bytes. A result beside it tells the hosts' names, the drops and the trust."""
+    if not (found := _in_result(path)):
+        return analyze_file(path, asked)
+    capture, topology, doubts, scaled = found
+    seen = _with(analyze_file(path, _reading(asked, topology, capture)), capture, doubts)
+    notes = ["These are the emulation's scaled times and bytes. Its folder gives the scenario's."] * scaled
+    return seen.model_copy(update={"notes": (*seen.notes, *notes)})
+
+
+def _in_result(path: Path) -> tuple[Capture, Topology, Sequence[str], bool] | None:
+    """Also the doubts about its run, and whether that was scaled."""
+    with suppress(InputError, OSError):
+        stored = load(folder := path.absolute().parent.parent)
+        known: list[tuple[Capture | None, Topology, Sequence[str]]] = []
+        if isinstance(stored, ExecResult):
+            known = [(stored.capture, stored.topology, stored.doubts)]
+        elif isinstance(stored, Result):
+            runs = [*stored.discarded, *(run for policy in stored.policies for run in policy.runs)]
+            known = [(run.capture, stored.scenario.topology, run.doubts) for run in runs]
+        for capture, topology, doubts in known:
+            if capture and capture_path(str(folder), capture).resolve() == path.resolve():
+                return capture, topology, doubts, isinstance(stored, Result)
+    return None
+
+
+def capture_path(folder: str, capture: Capture) -> Path:
+    path = Path(folder, capture.file)
+    if "\0" in capture.file or not path.resolve().is_relative_to(Path(folder).resolve()):
+        raise InputError(f"{capture.file} lies outside the result's folder")
+    return path
+
+
+def host_names(topology: Topology) -> Callable[[str], str]:
+    """From any of a host's addresses, which are 10.rail.host.job."""
+
+    def host_of(address: str) -> str:
+        parts = address.split(".")
+        ours = len(parts) == 4 and parts[0] == "10" and int(parts[2]) < len(topology.hosts)
+        return topology.hosts[int(parts[2])] if ours else address
+
+    return host_of
+
+
+def timestamp_ns(capture: Capture, run: Run, at_s: float) -> int:
+    """Of a time of the run's timelines."""
+    return capture.origin_ns + round(at_s * run.scaling.slow * 1e9)
+
+
+def _reading(asked: Reading, topology: Topology, capture: Capture) -> Reading:
+    return replace(asked, host_of=host_names(topology), dropped=capture.dropped, gaps=tuple(capture.gaps))
+
+
+def _of_exec(result: ExecResult, capture: Capture, asked: Reading) -> Callable[[], Analysis]:
+    def analyze() -> Analysis:
+        seen = analyze_file(capture_path(result.folder, capture), _reading(asked, result.topology, capture))
+        return _with(seen, capture, result.doubts, policy=result.policy.name)
+
+    return analyze
+
+
+def _of_run(result: Result, run: Run, asked: Reading) -> Callable[[], Analysis]:
+    def analyze() -> Analysis:
+        if not (capture := run.capture) or len(capture.marks_s) < 2 or capture.marks_s[0] >= capture.marks_s[-1]:
+            raise InputError(f"{result.folder} holds no capture of {run.policy}, repeat {run.repeat}")
+        # At every other mark a pipeline's early stages are ahead by some micro-batches, which the last one lacks.
+        split = result.scenario.jobs[0].parallel
+        cut_short = split and split.size("pp") > 1 and len(capture.marks_s) > 2
+        marks_s = capture.marks_s[:-1] if cut_short else capture.marks_s
+        reading = replace(
+            _reading(asked, result.scenario.topology, capture),
+            marks_ns=tuple(timestamp_ns(capture, run, mark_s) for mark_s in marks_s),
+            scaling=run.scaling,
+        )
+        seen = analyze_file(capture_path(result.folder, capture), reading)
+        measured_ms = statistics.mean(run.jobs[0].iterations_ms[: len(marks_s) - 1])
+        return _with(seen, capture, run.doubts, policy=run.policy, repeat=run.repeat, iteration_ms=measured_ms)
+
+    return analyze
+
+
+def _with(seen: Analysis, capture: Capture, doubts: Sequence[str], **fields: object) -> Analysis:
+    notes = [*seen.notes, *(f"The run is untrusted: {doubt}." for doubt in doubts[:1])]
+    if changed := seen.file_packets != capture.packets:
+        notes.insert(0, f"The file holds {seen.file_packets:,} packets, where the run wrote {capture.packets:,}.")
+    complete = seen.complete and not changed
+    return seen.model_copy(update={**fields, "trusted": not doubts, "notes": tuple(notes), "complete": complete})
+
+
+STEPS = 300
+
+
+def link_shares(
+    path: Path, leaves: Callable[[str], bool], start_ns: int, end_ns: int, *, rate_bps: float, mtu: int
+) -> list[Floats]:
+    """Each flow's share of the link in equal steps of time, the largest flow first.
+
+    `leaves` tells by its source address whether a packet uses the link. A packet is stamped when its queue lets it
+    go, and holds the link for as long as its segments take at the link's rate.
+    """
+    file, step_ns = CaptureFile(path), (end_ns - start_ns) / STEPS
+    shares: defaultdict[bytes, Floats] = defaultdict(lambda: np.zeros(STEPS))
+    free_at, latest_ns = 0.0, 0
+    for frames in file.batches():
+        segments, _ = decode(frames)
+        latest_ns = int(frames.time_ns.max())
+        ours = {key for key in set(segments.keys) if leaves(endpoints(key)[0])}
+        (rows,) = np.nonzero((segments.time_ns >= start_ns) & (segments.time_ns < end_ns))
+        on_wire = segments.wire(np.full(len(segments.keys), mtu))[1]
+        for row in rows.tolist():
+            if (key := segments.keys[row]) in ours:
+                at = max(free_at, (segments.time_ns[row] - start_ns) / step_ns)
+                free_at = at + on_wire[row] * 8e9 / rate_bps / step_ns
+                for step in range(int(at), min(STEPS, int(free_at) + 1)):
+                    shares[key][step] += min(free_at, step + 1) - max(at, step)
+        if latest_ns >= end_ns:
+            break
+    if file.problem and latest_ns < end_ns:
+        raise InputError(f"{path} {file.problem}")
+    return sorted(shares.values(), key=lambda share: -share.sum())

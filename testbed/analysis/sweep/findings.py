@@ -1,0 +1,247 @@
+"""Claims (a) to (c) for one series, and claim (d) for one policy. docs/sweeps.md gives the rules."""
+
+import math
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from pydantic import JsonValue
+
+from testbed.analysis.sweep import gains as shape
+from testbed.analysis.sweep.gains import Gain, Stretch
+from testbed.schema.result import Outcome
+from testbed.schema.sweep import Basis, ClaimOutcome, Finding, Point, Series
+
+BOUND = 3.0
+LITTLE = 1.10
+FEWEST_RATIOS = 5
+NEAR_THE_PEAK = 1.15
+ON_SERVERS = " on parameter servers"
+
+
+def bound(series: Series, points: Sequence[Point], basis: Basis) -> Finding:
+    """A bound must hold for every policy, so here the fastest of them does count."""
+    by_point = [
+        shape.in_order(
+            shape.speedup(point, policy.name, point.serial, basis)
+            for policy in point.policies
+            if policy.lossless and policy.name != point.serial
+        )
+        for point in points
+    ]
+    if not (gains := sorted(shape.top(found) for found in by_point if found)):
+        return _no_data(series, "serial and another policy", basis)
+    peak, everything = shape.top(gains), [gain for found in by_point for gain in found]
+    text = f"The largest speed-up over serial is {_speedup(peak)}, by {peak.policy} at a ratio of {peak.ratio:.3g}."
+    first = next(point for point in points if point.policies)
+    higher = _passed_over(series, points, [each.name for each in first.policies if each.lossless], first.serial)
+    text += _between(higher)
+    outcome: ClaimOutcome = "inconclusive"
+    if any(gain.low > BOUND for gain in everything):
+        outcome = "refuted"
+    elif any(gain.high > BOUND for gain in everything):
+        text += f" An interval reaches beyond {BOUND:g}×."
+    elif higher and higher.value > BOUND:
+        text += f" That is beyond {BOUND:g}×, and needs a point of its own."
+    elif not shape.falls_on_both_sides(gains):
+        text += " It does not clearly fall on both sides, so the peak may lie elsewhere."
+    elif (missed := _missed(points, basis)) and shape.clearly_above(missed, peak):
+        text += (
+            f" The model predicts {missed.value:.2f}× for {missed.policy} at a ratio of {missed.ratio:.3g}, "
+            "which has no trusted time."
+        )
+    else:
+        outcome = "supported"
+    return _finding(series.name, outcome, text, **_numbers(peak, gains), policy=peak.policy)
+
+
+def one_peak(series: Series, points: Sequence[Point], basis: Basis) -> Finding:
+    if not (gains := shape.in_order(shape.rival_speedup(point, point.serial, basis) for point in points)):
+        return _no_data(series, "serial and a rival", basis)
+    peak, valleys, convex = shape.top(gains), shape.valleys(gains), shape.convex_ratios(gains)
+    text = f"The rival's speed-up over serial is highest at a ratio of {peak.ratio:.3g}, with {_speedup(peak)}"
+    outcome: ClaimOutcome = "inconclusive"
+    if valleys:
+        outcome, text = "refuted", f"{text}, and there is a second peak: it dips at {_some(valleys)}."
+    elif len(gains) < FEWEST_RATIOS:
+        text += f". A shape needs {FEWEST_RATIOS} ratios, and this has {len(gains)}."
+    elif not shape.falls_on_both_sides(gains):
+        text += ", but does not clearly fall on both sides."
+    else:
+        outcome, text = "supported", f"{text}, and that is its one peak."
+    first = next(point for point in points if point.policies)
+    text += _between(_passed_over(series, points, _rivals(first), first.serial))
+    if convex:
+        text += f" It is not concave: it sags below a chord at {_some(convex)}."
+    elif outcome == "supported":
+        text += " No point sags below a chord by more than the noise, so it may be concave over these ratios."
+    concave = False if convex else True if outcome == "supported" else None
+    numbers = _numbers(peak, gains)
+    return _finding(series.name, outcome, text, **numbers, valleys=[*valleys], concave=concave, convex_at=[*convex])
+
+
+def little_left(series: Series, points: Sequence[Point], basis: Basis) -> Finding:
+    if not (gains := shape.in_order(shape.rival_speedup(point, point.baseline, basis) for point in points)):
+        return _no_data(series, "overlap and a rival", basis)
+    peak, above = shape.top(gains), shape.stretches(gains, LITTLE)
+    text = f"The rival's speed-up over overlap is highest at a ratio of {peak.ratio:.3g}, with {_speedup(peak)}."
+    first = next(point for point in points if point.policies)
+    on_curve = _on_curve(series, _rivals(first), first.baseline)
+    foreseen = shape.stretches(on_curve, LITTLE) if on_curve else None
+    if basis == "predicted" and foreseen is not None:  # which is the same, and closer than an interpolation
+        text += f" It exceeds {LITTLE - 1:.0%} {_stretches(foreseen)}."
+    else:
+        text += f" It exceeds {LITTLE - 1:.0%} {_stretches(above)}{', by interpolation' * bool(above)}."
+        text += "" if foreseen is None else f" The model predicts that it does {_stretches(foreseen)}."
+    text += _between(_passed_over(series, points, _rivals(first), first.baseline))
+    outcome: ClaimOutcome = "inconclusive"
+    if any(gain.low > LITTLE for gain in gains):
+        outcome = "refuted"
+    elif any(gain.high > LITTLE for gain in gains):
+        text += f" An interval spans {LITTLE - 1:.0%}."
+    elif not any(1 / NEAR_THE_PEAK <= gain.ratio / series.peak_ratio <= NEAR_THE_PEAK for gain in gains):
+        text += f" No point is near {series.peak_ratio:g}, where the model puts the peak."
+    elif any(not any(each.low <= gain.ratio <= each.high for gain in gains) for each in foreseen or ()):
+        text += " No point lies there."
+    else:
+        outcome = "supported"
+    return _finding(
+        series.name,
+        outcome,
+        text,
+        **_numbers(peak, gains),
+        above_10_percent=[each._asdict() for each in above],
+        predicted_above_10_percent=None if foreseen is None else [each._asdict() for each in foreseen],
+    )
+
+
+def most_of_it(policy: str, buckets: str, served: bool, points: Sequence[Point], basis: Basis) -> Finding:
+    """A point without a trusted outcome counts for neither side, and so against a majority for either."""
+    outcomes: defaultdict[str, Counter[Outcome]] = defaultdict(Counter)
+    shares = []
+    for point in points:
+        own = next(each for each in point.policies if each.name == policy)
+        outcome, part = (
+            (own.outcome, own.share) if basis == "measured" else (own.predicted_outcome, own.predicted_share)
+        )
+        outcomes[point.series][outcome or "inconclusive"] += 1
+        shares += [] if part is None else [(part, point.name)]
+    counts = sum(outcomes.values(), Counter[Outcome]())
+    with_gain = counts.total() - counts["nothing-to-gain"]
+    failing = [name for name, own_counts in outcomes.items() if _majority(own_counts) == "refuted"]
+    median = statistics.median(part for part, _ in shares) if shares else None
+    least, where = min(shares) if shares else (None, None)
+    if with_gain:
+        text = f"It gets most of the rival's gain at {counts['supported']} and less at {counts['refuted']} of "
+        text += f"the {with_gain} point{'s' * (with_gain != 1)} that have or may have one."
+    else:
+        text = "There is nothing to gain at any point."
+    if shares:
+        text += f" Its median share is {median:z.0%}, and its least {least:z.0%} ({where})."
+    if failing and len(outcomes) > 1:
+        text += f" It fails on {some_names(failing)}."
+    return _finding(
+        f"{policy} with {buckets} buckets{ON_SERVERS * served}",
+        _majority(counts),
+        text,
+        policy=policy,
+        buckets=buckets,
+        supported=counts["supported"],
+        refuted=counts["refuted"],
+        inconclusive=counts["inconclusive"],
+        nothing_to_gain=counts["nothing-to-gain"],
+        median_share=median,
+        least_share=least,
+        least_at=where,
+        fails_on=[*failing],
+    )
+
+
+def some_names(names: Sequence[str], most: int = 8) -> str:
+    return "; ".join(names[:most]) + (f"; and {len(names) - most} more" if len(names) > most else "")
+
+
+def _majority(counts: Counter[Outcome]) -> ClaimOutcome:
+    half = (counts.total() - counts["nothing-to-gain"]) / 2
+    if counts["supported"] > half:
+        return "supported"
+    return "refuted" if counts["refuted"] >= half > 0 else "inconclusive"
+
+
+def _missed(points: Sequence[Point], basis: Basis) -> Gain | None:
+    """The highest predicted speed-up over serial of those that are untrusted or missing."""
+    gains = shape.in_order(
+        shape.speedup(point, policy.name, point.serial, "predicted")
+        for point in points
+        for policy in point.policies
+        if policy.lossless and not shape.speedup(point, policy.name, point.serial, basis)
+    )
+    return shape.top(gains) if gains else None
+
+
+def _rivals(point: Point) -> list[str]:
+    return [each.name for each in point.policies if each.role == "application" and each.lossless]
+
+
+def _on_curve(series: Series, policies: Sequence[str], over: str | None) -> list[Gain]:
+    """The predicted speed-up of the fastest of these policies, at each ratio of the curve."""
+    if not ((curve := series.curve) and over):
+        return []
+    gains = []
+    for index, ratio in enumerate(curve.ratios):
+        gain = curve.predicted_ms[over][index] / min(curve.predicted_ms[name][index] for name in policies)
+        gains.append(Gain(ratio, gain, gain, gain))
+    return gains
+
+
+def _passed_over(series: Series, points: Sequence[Point], policies: Sequence[str], over: str | None) -> Gain | None:
+    """The top of the curve between the points, if it is clearly above the prediction at every one of them."""
+    own = shape.in_order(shape.speedup(point, name, over, "predicted") for point in points for name in policies)
+    inside = [gain for gain in _on_curve(series, policies, over) if own[0].ratio < gain.ratio < own[-1].ratio]
+    return shape.top(inside) if inside and shape.clearly_above(shape.top(inside), shape.top(own)) else None
+
+
+def _between(gain: Gain | None) -> str:
+    if gain is None:
+        return ""
+    return f" Between the points, the model predicts a higher {gain.value:.2f}× at a ratio of {gain.ratio:.3g}."
+
+
+def _finding(subject: str, outcome: ClaimOutcome, text: str, /, **numbers: JsonValue) -> Finding:
+    return Finding(subject=subject, outcome=outcome, sentence=f"{subject}: {outcome}. {text}", numbers=numbers)
+
+
+def _no_data(series: Series, needed: str, basis: Basis) -> Finding:
+    kind = "trusted" if basis == "measured" else "predicted"
+    return _finding(series.name, "inconclusive", f"No point has {kind} times for {needed}.", ratios=0)
+
+
+def _numbers(peak: Gain, gains: Sequence[Gain]) -> dict[str, JsonValue]:
+    high = peak.high if math.isfinite(peak.high) else None
+    return {"ratios": len(gains), "peak": peak.value, "low": peak.low, "high": high, "peak_ratio": peak.ratio}
+
+
+def _speedup(gain: Gain) -> str:
+    if gain.low == gain.high:
+        return f"{gain.value:.2f}×"
+    return (
+        f"{gain.value:.2f}× ({f'{gain.low:.2f} to {gain.high:.2f}' if math.isfinite(gain.high) else 'unbounded'})"
+    )
+
+
+def _some(ratios: Sequence[float]) -> str:
+    if len(ratios) > 4:
+        return f"{len(ratios)} ratios from {ratios[0]:.3g} to {ratios[-1]:.3g}"
+    return f"{'a ratio' if len(ratios) == 1 else 'ratios'} of {', '.join(f'{ratio:.3g}' for ratio in ratios)}"
+
+
+def _stretches(found: Sequence[Stretch]) -> str:
+    def end(ratio: float, beyond: str | None) -> str:
+        return f"{ratio:.3g} or {beyond}" if beyond else f"about {ratio:.2g}"
+
+    parts = [
+        f"from {end(each.low, 'less' if each.open_below else None)} "
+        f"to {end(each.high, 'more' if each.open_above else None)}"
+        for each in found
+    ]
+    return f"at ratios {' and '.join(parts)}" if parts else "at none of these ratios"

@@ -1,0 +1,211 @@
+"""A sweep's folder. The points' own results are the record: result.json and points.csv are made from them.
+
+A sweep as a tidy table: one row for each point and policy.
+"""
+
+import csv
+import io
+import os
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from testbed.analysis.store import RESULT, ResultFolder, load
+from testbed.analysis.sweep.gains import speedup
+from testbed.core.errors import InputError
+from testbed.schema.result import Result
+from testbed.schema.sweep import JobNote, Point, PointPolicy, Series, SweepResult
+
+# A spreadsheet may skip blanks, and where its separator is a semicolon or a tab, a cell starts after one.
+_FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
+_POINT = (
+    "workload",
+    "workers",
+    "buckets",
+    "topology",
+    "ratio",
+    "rate_bps",
+    "compute_ms",
+    "transfer_ms",
+    "bound_ms",
+)
+_POLICY = ("policy", "role", "knows", "predicted_ms", "predicted_share", "predicted_outcome")
+_MEASURED = ("measured_ms", "low_ms", "high_ms", "trusted", "speedup_over_serial", "speedup_over_overlap")
+_VERDICT = (
+    "share", "share_low", "share_high", "outcome", "doubts", "machine", "slow", "thin", "folder", "error", "clock",
+    "kernel",
+)  # fmt: skip
+
+Row = dict[str, object]
+
+
+def to_csv(sweep: SweepResult) -> str:
+    own = [key for key in sweep.axes if key not in (*_POINT, "rate", "ratios", "policies")]
+    settings = [f"given_{key}" if key in _VERDICT else key for key in own]
+    text = io.StringIO()
+    columns = ["point", "series", "status", *_POINT, *settings, *_POLICY, *_MEASURED, *_VERDICT]
+    columns += ["node"] * any(point.node for point in sweep.points)
+    writer = csv.DictWriter(text, columns, lineterminator="\n")
+    writer.writeheader()
+    series = {each.name: each for each in sweep.series}
+    for point in sweep.points:
+        shared = _point(point, series[point.series]) | {
+            column: point.settings[key] for column, key in zip(settings, own, strict=True)
+        }
+        for row in _policies(point) if point.policies else [{}]:
+            writer.writerow({key: _cell(value) for key, value in (shared | row).items()})
+    return text.getvalue().removesuffix("\n")
+
+
+def _point(point: Point, series: Series) -> Row:
+    return {
+        "point": int(point.id),
+        "series": series.name,
+        "status": point.status,
+        "workload": series.workload,
+        "workers": series.workers,
+        "buckets": series.buckets,
+        "topology": series.topology,
+        "ratio": point.ratio,
+        "rate_bps": round(point.rate_bps),
+        "compute_ms": point.compute_ms,
+        "transfer_ms": point.transfer_ms,
+        "bound_ms": point.bounds.optimal_by_layer_ms,
+        "machine": point.machine,
+        "clock": point.clock,
+        "kernel": point.kernel,
+        **({"node": point.node} if point.node else {}),
+        "folder": point.folder,
+        "error": point.error,
+        **dict(point.scaling or ()),
+    }
+
+
+def _policies(point: Point) -> Iterator[Row]:
+    for policy in point.policies:
+        yield {
+            "policy": policy.name,
+            "role": policy.role,
+            "knows": ", ".join(policy.knows) or "nothing",
+            "predicted_ms": policy.predicted_ms,
+            "predicted_share": policy.predicted_share,
+            "predicted_outcome": policy.predicted_outcome,
+            **(_measured(point, policy) if point.status == "measured" else {}),
+        }
+
+
+def _measured(point: Point, policy: PointPolicy) -> Row:
+    times = policy.iteration_ms
+    over_serial, over_overlap = (
+        speedup(point, policy.name, over, "measured") for over in (point.serial, point.baseline)
+    )
+    return {
+        "measured_ms": times and times.median,
+        "low_ms": times and times.low,
+        "high_ms": times and times.high,
+        "trusted": policy.trusted,
+        "speedup_over_serial": over_serial and over_serial.value,
+        "speedup_over_overlap": over_overlap and over_overlap.value,
+        "share": policy.share,
+        "share_low": policy.share_low,
+        "share_high": policy.share_high,
+        "outcome": policy.outcome,
+        "doubts": " | ".join(policy.doubts),
+    }
+
+
+def _cell(value: object) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int | float):
+        return f"{value:z.8g}" if isinstance(value, float) else str(value)
+    text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+    return _FORMULA.sub(r"\1'", text.replace("\r", "\n"))
+
+
+TABLE = "points.csv"
+POINTS = "points"
+JOB_NOTE = "slurm/job.json"
+
+
+def job_note(attempt: Path) -> JobNote | None:
+    try:
+        return JobNote.model_validate_json((attempt / JOB_NOTE).read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+class SweepFolder(ResultFolder):
+    """Unlike other results, an earlier measured sweep in it is taken up again."""
+
+    def earlier(self) -> SweepResult | None:
+        """Raises InputError if the folder holds anything else that a sweep would overwrite."""
+        if not self._chosen:
+            return None
+        if not os.path.lexists(self.path / RESULT):
+            if os.path.lexists(self.path / TABLE) and not any(self.path.glob(f"{POINTS}/*/attempt-*")):
+                raise InputError(
+                    f"{self.path / TABLE} exists, and a sweep would overwrite it: choose another --out"
+                )
+            return None
+        try:
+            stored = load(self.path / RESULT)
+        except InputError as error:
+            raise InputError(
+                f"{error}. It is left as it is. Choose another --out, or move that file away to resume from the "
+                "points' own results"
+            ) from None
+        if not isinstance(stored, SweepResult) or stored.basis != "measured":
+            raise InputError(f"{self.path} already holds a result, and no measured sweep: choose another --out")
+        return stored
+
+    def save_sweep(self, sweep: SweepResult) -> None:
+        self.save(sweep)
+        self._write(TABLE, to_csv(sweep))
+
+    def stored_ids(self) -> list[str]:
+        found = self.path.glob(f"{POINTS}/*/attempt-*/{RESULT}") if self._chosen else ()
+        return sorted({file.parents[1].name for file in found})
+
+    def attempts(self, point: str) -> Iterator[Result | InputError]:
+        """The last first. One that cannot be read is given as its error."""
+        for _, folder in sorted(self._attempts(point), reverse=True):
+            if os.path.lexists(folder / RESULT):
+                try:
+                    stored = load(folder)
+                    yield (
+                        stored if isinstance(stored, Result) else InputError(f"{folder / RESULT} is no comparison")
+                    )
+                except InputError as error:
+                    yield error
+
+    def next_attempt(self, point: str) -> Path:
+        last = max((number for number, _ in self._attempts(point)), default=0)
+        return self.path / POINTS / point / f"attempt-{last + 1}"
+
+    def _attempts(self, point: str) -> Iterator[tuple[int, Path]]:
+        for folder in (self.path / POINTS / point).glob("attempt-*"):
+            if match := re.fullmatch(r"attempt-([0-9]+)", folder.name):
+                yield int(match[1]), folder
+
+    def _claim(self) -> bool:
+        if super()._claim():
+            return True
+        if not self._chosen:
+            return False
+        if sys.platform != "win32":
+            import fcntl
+
+            descriptor = os.open(self.path, os.O_RDONLY)
+            self._lock.callback(os.close, descriptor)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                self._lock.close()
+                raise InputError(f"another run is writing to {self.path}: wait, or choose another --out") from None
+            except OSError:
+                pass  # some network file systems have no locks on folders
+        return True

@@ -1,0 +1,197 @@
+"""How soon each policy's real training reached a loss and an accuracy.
+
+Whether the policies of a real training computed the same.
+
+What the lossy policies are judged by in place of a share, as rows for the terminal and the report alike.
+"""
+
+import itertools
+import math
+import statistics
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from testbed.schema.result import Convergence, JobRun, Numerics, PolicyPrediction, PolicyResult, Result, Run
+from testbed.schema.scenario import Scenario
+
+
+def reference_policy(scenario: Scenario) -> str:
+    """Stock DDP if it is there, or else the first that is lossless."""
+    return min(scenario.policies, key=lambda policy: (policy.scheduler.name != "ddp", not policy.lossless)).name
+
+
+def numerics(scenario: Scenario, runs: Mapping[str, Sequence[Run]], policy: str) -> Numerics | None:
+    """Of the first job, trusted or not. One repeat has the same seed under every policy."""
+    own = {run.repeat: run.jobs[0] for run in runs[policy] if run.jobs[0].losses}
+    if not own:
+        return None
+    reference = reference_policy(scenario)
+    pairs = [(own[run.repeat], run.jobs[0]) for run in runs[reference] if run.repeat in own]
+    differences = [
+        _difference(mine, theirs) for a, b in pairs for mine, theirs in zip(a.losses, b.losses, strict=False)
+    ]
+    alike = [a.digest == b.digest for a, b in pairs if len(a.losses) == len(b.losses)]
+    first = own[min(own)]
+    return Numerics(
+        first_loss=first.losses[0],
+        last_loss=first.losses[-1],
+        steps=len(first.losses) - 1,
+        reference=reference,
+        loss_difference=max(differences) if differences and math.inf not in differences else None,
+        same_parameters=all(alike) if alike else None,
+    )
+
+
+def _difference(first: float | None, second: float | None) -> float:
+    if first is None or second is None:
+        return math.inf
+    return abs(first - second) / max(abs(first), abs(second)) if first != second else 0.0
+
+
+SMOOTHED_STEPS = 5
+ACCURACY_MARGIN = 0.015
+
+
+class Point(NamedTuple):
+    step: int
+    """How many steps that count came before it."""
+    at_s: float
+    value: float
+
+
+def losses(run: JobRun) -> list[Point]:
+    """One that is not finite is NaN."""
+    return _kept(run, ((step, math.nan if loss is None else loss) for step, loss in enumerate(run.losses)))
+
+
+def accuracies(run: JobRun) -> list[Point]:
+    return _kept(run, run.accuracies)
+
+
+def typical_s(times_s: Sequence[float | None]) -> float | None:
+    """The median, in which a repeat that never got there is the slowest."""
+    median = statistics.median([math.inf if at_s is None else at_s for at_s in times_s] or [math.inf])
+    return median if median < math.inf else None
+
+
+def convergence(scenario: Scenario, runs: Mapping[str, Sequence[Run]], policy: str) -> Convergence | None:
+    """Of the first job. A target that the user has not set is one that the reference reaches in every repeat."""
+    own = [run.jobs[0] for run in runs[policy] if run.jobs[0].losses]
+    if not own:
+        return None
+    reference = [run.jobs[0] for run in runs[reference_policy(scenario)]]
+    loss, accuracy = scenario.run.target_loss, scenario.run.target_accuracy
+    if loss is None:
+        halfway = (curve[len(curve) // 2].value for curve in map(_smoothed, reference))
+        loss = max(filter(math.isfinite, halfway), default=None)
+    if accuracy is None:
+        accuracy = min(
+            (run.accuracies[-1][1] - ACCURACY_MARGIN for run in reference if run.accuracies), default=None
+        )
+    common = min(losses(run.jobs[0])[-1].step for each in runs.values() for run in each)
+    judged = [run for run in own if run.accuracies]
+    return Convergence(
+        target_loss=loss,
+        loss_reached_s=tuple(
+            next((at_s for _, at_s, value in _smoothed(run) if value <= loss), None)
+            for run in own
+            if loss is not None
+        ),
+        target_accuracy=accuracy,
+        accuracy_reached_s=tuple(
+            next((at_s for _, at_s, value in accuracies(run) if value >= accuracy), None)
+            for run in judged
+            if accuracy is not None
+        ),
+        last_accuracies=tuple(run.accuracies[-1][1] for run in judged),
+        steps=tuple(losses(run)[-1].step for run in own),
+        common_steps=common,
+        common_accuracies=tuple(
+            [value for step, _, value in accuracies(run) if step <= common][-1] for run in judged
+        ),
+    )
+
+
+def _kept(run: JobRun, values: Iterable[tuple[int, float]]) -> list[Point]:
+    """Steps that were explored and undone are left out, but their time is not."""
+    undone = {choice.iteration for choice in run.choices if choice.exploring}
+    return [
+        Point(step - sum(each < step for each in undone), run.losses_at_s[step], value)
+        for step, value in values
+        if step not in undone and step < len(run.losses_at_s)
+    ]
+
+
+def _smoothed(run: JobRun) -> list[Point]:
+    points = losses(run)
+    windows = (points[max(0, end - SMOOTHED_STEPS) : end] for end in range(1, len(points) + 1))
+    return [window[-1]._replace(value=sum(point.value for point in window) / len(window)) for window in windows]
+
+
+class Rows(NamedTuple):
+    headers: list[str]
+    rows: list[list[str]]
+    """One for each policy, beginning with its name."""
+
+
+def rates(policies: Sequence[PolicyPrediction]) -> Rows | None:
+    """Of all policies, if any is lossy."""
+    if all(policy.lossless for policy in policies):
+        return None
+    measured = isinstance(policies[0], PolicyResult)
+    rows = []
+    for policy in policies:
+        figures = [policy.updates_per_s] if isinstance(policy, PolicyResult) else []
+        texts = ["-" if rate is None else f"{rate:.3g}" for rate in (*figures, policy.predicted_updates_per_s)]
+        rows.append([policy.name, *texts, "the same update" if policy.lossless else _change(policy)])
+    return Rows(["Policy", *["Updates/s"] * measured, "Predicted updates/s", "Arithmetic"], rows)
+
+
+def targets(result: Result) -> Rows | None:
+    """Medians over the repeats, and the means of their accuracies."""
+    trained = [(policy.name, policy.convergence) for policy in result.policies if policy.convergence]
+    if not trained:
+        return None
+    first, headers = trained[0][1], ["Policy"]
+    rows = [[name] for name, _ in trained]
+    if first.target_loss is not None:
+        headers.append(f"To a loss of {first.target_loss:.3g} (s)")
+        for row, (_, own) in zip(rows, trained, strict=True):
+            row.append(_reached(own.loss_reached_s))
+    if first.target_accuracy is not None and all(own.common_accuracies for _, own in trained):
+        headers += [
+            f"To an accuracy of {first.target_accuracy:.1%} (s)",
+            f"After {first.common_steps} steps",
+            "At the end",
+        ]
+        for row, (_, own) in zip(rows, trained, strict=True):
+            row += [_reached(own.accuracy_reached_s), f"{statistics.fmean(own.common_accuracies):.1%}"]
+            row.append(f"{statistics.fmean(own.last_accuracies):.1%}, {statistics.median(own.steps):.0f} steps")
+    return Rows(headers, rows) if headers[1:] else None
+
+
+def _reached(times_s: Sequence[float | None]) -> str:
+    return "not reached" if (at_s := typical_s(times_s)) is None else f"{at_s:.3g}"
+
+
+def _change(policy: PolicyPrediction) -> str:
+    run = policy.runs[0].jobs[0] if isinstance(policy, PolicyResult) and policy.runs else None
+    plan = run.plan if run and run.plan else policy.plan
+    if "period" in plan:
+        return f"late updates, {plan['updates']} for every {plan['period']} iterations; guard: {plan['guard']}"
+    if run and run.choices:
+        return ", ".join(_course(run))
+    if "exchange" in plan:
+        return f"top {plan['ratio']:g} by {plan['exchange']}"
+    if "explored_steps" in plan:
+        return f"{plan['explored_steps']} steps explored and undone, which its time includes"
+    return f"top {plan['ratio']:g}" if "ratio" in plan else "lossy"
+
+
+def _course(run: JobRun) -> Iterator[str]:
+    kept = [choice for choice in run.choices if not choice.exploring]
+    yield f"ends with the top {kept[-1].ratio:g} by {kept[-1].exchange}"
+    switches = sum(before.exchange != after.exchange for before, after in itertools.pairwise(kept))
+    yield f"{switches} switch{'es' * (switches != 1)}"
+    if explored := len(run.choices) - len(kept):
+        yield f"{explored} steps explored and undone"

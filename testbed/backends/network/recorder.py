@@ -1,0 +1,191 @@
+"""Record what all hosts send. While the ranks run, it only copies blocks. The pcap file is made afterwards.
+
+The first bytes of every packet that leaves a host, in memory that the kernel fills without waking anyone.
+"""
+
+import ctypes
+import heapq
+import mmap
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing
+from typing import Self
+
+from testbed.core import linux
+from testbed.core.errors import MachineError
+from testbed.schema.capture import Capture
+
+WHOLE_BYTES = 512
+"""Packets up to this length are kept whole, as they may be several of gloo's control messages."""
+HEAD_BYTES = 162
+"""Of longer ones: Ethernet, IP and TCP, and two of gloo's headers."""
+BLOCK_TIMEOUT_S = 0.1
+"""The kernel hands a block over when it is full, or after one to two of these."""
+
+_ETH_P_ALL = 0x0003
+_SO_ATTACH_FILTER = 26
+_SOL_PACKET, _RX_RING, _STATISTICS, _VERSION, _TPACKET_V3 = 263, 5, 6, 10, 2
+_BLOCK_BYTES, _BLOCKS, _FRAME_BYTES = 2**17, 32, 2**11
+_BLOCK = struct.Struct("8xIIII")
+"""Whether it is ours, its packets, the first one's offset, and its length."""
+_STATUS_AT = 8
+_FRAME = struct.Struct("IIIII4xH")
+"""The way to the next, seconds, nanoseconds, length captured, length, and the packet's offset."""
+_ETHERNET_ONLY = ((0x28, 0, 0, 0xFFFFF000 + 28), (0x15, 0, 5, 1))  # which leaves out the loopback
+_OUTGOING_ONLY = ((0x20, 0, 0, 0xFFFFF000 + 4), (0x15, 0, 3, 4))
+_BY_LENGTH = ((0x80, 0, 0, 0), (0x25, 2, 0, WHOLE_BYTES), (0x06, 0, 0, WHOLE_BYTES))
+_DROP, _KEEP_HEAD = (0x06, 0, 0, 0), (0x06, 0, 0, HEAD_BYTES)
+_FILTER = (*_ETHERNET_ONLY, *_OUTGOING_ONLY, *_BY_LENGTH, _DROP, _KEEP_HEAD)
+_RECORD = struct.Struct("<IIII")
+
+
+class Ring:
+    """Listens on all interfaces of the calling thread's network namespace, behind their queues."""
+
+    def __init__(self) -> None:
+        self._next = 0
+        self._socket = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(_ETH_P_ALL))
+        try:
+            self._filter(_FILTER)
+            self._socket.setsockopt(_SOL_PACKET, _VERSION, _TPACKET_V3)
+            size, timeout_ms = _BLOCK_BYTES * _BLOCKS, round(1000 * BLOCK_TIMEOUT_S)
+            layout = struct.pack("7I", _BLOCK_BYTES, _BLOCKS, _FRAME_BYTES, size // _FRAME_BYTES, timeout_ms, 0, 0)
+            linux.set_socket_option(self._socket.fileno(), _SOL_PACKET, _RX_RING, layout)
+            self._memory = mmap.mmap(self._socket.fileno(), size)
+            self._socket.getsockopt(_SOL_PACKET, _STATISTICS, 12)  # which counts from here
+        except OSError:
+            self._socket.close()
+            raise
+
+    def close(self) -> None:
+        self._memory.close()
+        self._socket.close()
+
+    def take(self) -> Iterator[tuple[int, bytes]]:
+        """The blocks that are ready, each with its number of packets."""
+        for _ in range(_BLOCKS):
+            at = self._next * _BLOCK_BYTES
+            status, packets, _, length = _BLOCK.unpack_from(self._memory, at)
+            if not status & 1:
+                return
+            block = self._memory[at : at + length]
+            self._memory[at + _STATUS_AT : at + _STATUS_AT + 4] = bytes(4)
+            self._next = (self._next + 1) % _BLOCKS
+            yield packets, block
+
+    def stop(self) -> tuple[int, int]:
+        """Take no more. Returns how many packets the kernel saw, and how many of those it dropped."""
+        self._filter([_DROP])
+        seen, dropped, _ = struct.unpack("3I", self._socket.getsockopt(_SOL_PACKET, _STATISTICS, 12))
+        return seen, dropped
+
+    def _filter(self, program: Iterable[tuple[int, int, int, int]]) -> None:
+        steps = [struct.pack("HBBI", *step) for step in program]
+        code = ctypes.create_string_buffer(b"".join(steps))
+        self._socket.setsockopt(
+            socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(steps), ctypes.addressof(code))
+        )
+
+
+def records(blocks: Iterable[bytes]) -> Iterator[tuple[int, int, bytes]]:
+    """Each packet's seconds and nanoseconds, and its record for a pcap file."""
+    for block in blocks:
+        _, packets, at, _ = _BLOCK.unpack_from(block)
+        for _ in range(packets):
+            step, seconds, nanoseconds, kept, length, offset = _FRAME.unpack_from(block, at)
+            data = block[at + offset : at + offset + kept]
+            yield seconds, nanoseconds, _RECORD.pack(seconds, nanoseconds, kept, length) + data
+            at += step
+
+
+_FILE_HEADER = struct.pack("<IHHiIII", 0xA1B23C4D, 2, 4, 0, 0, WHOLE_BYTES, 1)
+_DRAIN_S = 0.05
+_CHUNK_BYTES = 2**20
+_FRAME_EXCESS_BYTES = 74
+"""A packet takes at most this much more in a ring than in the file, apart from each block's own header."""
+_BLOCK_HEADER_BYTES = 48
+
+
+class Recorder:
+    """Entering starts it."""
+
+    def __init__(self, namespaces: Iterable[str], limit_bytes: int) -> None:
+        self._namespaces = namespaces
+        self._limit_bytes = limit_bytes
+        self._blocks: dict[Ring, list[bytes]] = {}
+        self._taken = self._kept_bytes = 0
+        self._keep_until = 0.0
+        self._clock_offset_ns = 0
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._keep_draining, daemon=True)
+        self._cleanup = ExitStack()
+
+    def __enter__(self) -> Self:
+        with ExitStack() as cleanup:
+            try:
+                for namespace in self._namespaces:
+                    with linux.in_network(namespace):
+                        self._blocks[cleanup.enter_context(closing(Ring()))] = []
+            except OSError as error:
+                raise MachineError(f"this machine refuses a packet socket ({error}): leave out --capture") from None
+            self._clock_offset_ns = time.time_ns() - time.monotonic_ns()
+            self._thread.start()
+            cleanup.callback(self._stop_draining)
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def finish(self, origin: float, write: Callable[[bytes], None]) -> Capture:
+        """Stop, and write the file piece by piece. `origin` is a time of the monotonic clock."""
+        self._stop_draining()
+        seen, dropped = map(sum, zip(*(ring.stop() for ring in self._blocks), strict=True))
+        deadline = time.monotonic() + 10 * BLOCK_TIMEOUT_S
+        while self._taken < seen - dropped and time.monotonic() < deadline:
+            time.sleep(BLOCK_TIMEOUT_S / 10)
+            self._drain()
+        written = self._write(write)
+        return Capture(
+            packets=written,
+            dropped=max(dropped, seen - self._taken),
+            left_out=self._taken - written,
+            limit_bytes=self._limit_bytes,
+            origin_ns=round(origin * 1e9) + self._clock_offset_ns,
+        )
+
+    def _write(self, write: Callable[[bytes], None]) -> int:
+        chunk, size, written = bytearray(_FILE_HEADER), len(_FILE_HEADER), 0
+        for _, _, record in heapq.merge(*map(records, self._blocks.values())):
+            if (size := size + len(record)) > self._limit_bytes:
+                break
+            chunk += record
+            written += 1
+            if len(chunk) >= _CHUNK_BYTES:
+                write(bytes(chunk))
+                chunk.clear()
+        write(bytes(chunk))
+        return written
+
+    def _keep_draining(self) -> None:
+        while not self._stopping.wait(_DRAIN_S):
+            self._drain()
+
+    def _stop_draining(self) -> None:
+        self._stopping.set()
+        self._thread.join()
+
+    def _drain(self) -> None:
+        # Blocks are kept a little beyond the limit, so that the file ends at the same moment for all hosts.
+        if self._kept_bytes <= self._limit_bytes:
+            self._keep_until = time.monotonic() + 3 * BLOCK_TIMEOUT_S
+        keeping = time.monotonic() < self._keep_until
+        for ring, blocks in self._blocks.items():
+            for packets, block in ring.take():
+                self._taken += packets
+                if keeping:
+                    blocks.append(block)
+                    self._kept_bytes += len(block) - _BLOCK_HEADER_BYTES - packets * _FRAME_EXCESS_BYTES

@@ -1,1 +1,0 @@
-"""Packets to flows, iterations and collectives. Only `ring` and `recorder` need Linux."""

@@ -1,0 +1,166 @@
+"""What a transfer asks of the network: which ports carry how much of it, and how delay holds it back."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from testbed.collectives import gloo
+from testbed.schema.costs import FITTED_BYTES, CostCurve, Costs
+from testbed.schema.topology import Port, Topology
+
+
+@dataclass(frozen=True)
+class Route:
+    kind: str
+    members: int
+    payload: float
+    """The bytes on one connection for each byte of the transfer."""
+    port_s_per_byte: dict[str, float]
+    """For each port, how long it is busy for each byte of the transfer."""
+    seconds_per_byte: float
+    """Of the busiest port."""
+    round_trip_s: float
+    """Of the longest connection."""
+    costs: Costs | None = None
+    """Measured times, which stand in for the links' rates and round trips."""
+
+    def load_bytes(self, size: float) -> float:
+        """As many bytes as would keep the ports busy, at their full speed, for as long as this transfer does.
+
+        A measured curve does not tell how much of a slow transfer's time another one could use. Only the start-up
+        is taken to be free, so that running many at once cannot make up bandwidth that was never measured.
+        """
+        if not (self.costs and self.costs.curve):
+            return size
+        return max(size, (self.costs.alone_s(size) - self.costs.startup_s) / self.seconds_per_byte)
+
+    def busy_s(self, size: float) -> float:
+        """How long a transfer of this size keeps the busiest port from others."""
+        return self.load_bytes(size) * self.seconds_per_byte
+
+    def timing(self, size: float) -> tuple[float, float]:
+        """The start-up time of a transfer of this size, and the most bytes per second that its window allows."""
+        if self.costs:
+            return max(0.0, self.costs.alone_s(size) - self.busy_s(size)), math.inf
+        link_s_per_byte = self.seconds_per_byte / gloo.busiest_port(self.kind, self.members)
+        return gloo.timing(self.kind, self.members, size, self.round_trip_s, link_s_per_byte)
+
+    def alone_s(self, size: float) -> float:
+        """On an otherwise idle network."""
+        startup_s, most_bytes_per_s = self.timing(size)
+        return startup_s + max(self.busy_s(size), size / most_bytes_per_s)
+
+    def pair_s(self, size: float) -> float:
+        """Of two at once, on separate lanes."""
+        startup_s, most_bytes_per_s = self.timing(size)
+        return startup_s + max(2 * self.busy_s(size), size / most_bytes_per_s)
+
+    def curve(self, rail: int) -> CostCurve:
+        measured = (size for size, _ in self.costs.curve) if self.costs else ()
+        sizes = tuple(sorted({*FITTED_BYTES, *(2**power for power in range(22, 32)), *measured}))
+        alone_s, pair_s = tuple(map(self.alone_s, sizes)), tuple(map(self.pair_s, sizes))
+        return CostCurve(rail=rail, bytes=sizes, alone_s=alone_s, pair_s=pair_s)
+
+    @property
+    def window_limited(self) -> bool:
+        """True if gloo's window, and not a port, limits a large transfer."""
+        return self.timing(2.0**50)[1] * self.seconds_per_byte < 1
+
+
+def connections(kind: str, members: Sequence[int]) -> list[tuple[int, int, float]]:
+    """Sender, receiver, and the payload between them for each byte of the transfer, as gloo sends it."""
+    count = len(members)
+    if kind == "all-reduce":
+        return [(members[index], members[index - 1], 2 * (count - 1) / count) for index in range(count)]
+    if kind in gloo.ONE_RING:
+        return [(members[index - 1], members[index], (count - 1) / count) for index in range(count)]
+    if kind == "direct-all-gather":
+        return [(source, target, 1 / count) for source, target in itertools.permutations(members, 2)]
+    # A binomial tree from the first member. With two members that is a plain send.
+    edges = [(members[gloo.parent(index)], members[index]) for index in range(1, count)]
+    return [(child, parent, 1.0) if kind == "tree-reduce" else (parent, child, 1.0) for parent, child in edges]
+
+
+def payload_share(path: Sequence[Port]) -> float:
+    """Packets fit the smallest MTU on their path."""
+    return min(port.link.payload_share for port in path)
+
+
+class Routes:
+    """The routes between one job's ranks."""
+
+    def __init__(self, topology: Topology, hosts: Sequence[str], rail: int = 0, costs: Costs | None = None) -> None:
+        self._topology = topology
+        self._hosts = hosts
+        self._rail = rail
+        self._costs = costs
+        self._known: dict[tuple[str, tuple[int, ...]], Route] = {}
+        self._rails = {rail: self}
+
+    def on(self, topology: Topology) -> "Routes":
+        """The same ranks, after a change of the links."""
+        return Routes(topology, self._hosts, self._rail, self._costs)
+
+    def on_rail(self, rail: int) -> "Routes":
+        if rail not in self._rails:
+            self._rails[rail] = Routes(self._topology, self._hosts, rail)
+        return self._rails[rail]
+
+    @property
+    def rails(self) -> tuple[int, ...]:
+        """The job's own, and then the first other one that joins all its hosts, if there is one."""
+        first, *others = self._hosts
+        spare = (
+            rail
+            for rail in range(len(self._topology.ports_of(first)))
+            if rail != self._rail and all(self._topology.reaches(first, host, rail) for host in others)
+        )
+        return (self._rail, *itertools.islice(spare, 1))
+
+    def path(self, source: int, target: int) -> tuple[Port, ...]:
+        return self._topology.path(self._hosts[source], self._hosts[target], self._rail)
+
+    def ring(self) -> Route:
+        """An all-reduce among all the ranks."""
+        return self.of("all-reduce", tuple(range(len(self._hosts))))
+
+    def exchange(self, roles: Sequence[str], directions: Sequence[str] = ("push", "pull")) -> Route:
+        """Of all gradients: around the workers' ring, or to the servers and back, both at once."""
+        workers = tuple(rank for rank, role in enumerate(roles) if role == "worker")
+        servers = [rank for rank, role in enumerate(roles) if role == "server"]
+        if not servers:
+            return self.of("all-reduce", workers)
+        pushes = [(worker, server, 1 / len(servers)) for worker in workers for server in servers]
+        pairs = {"push": pushes, "pull": [(server, worker, share) for worker, server, share in pushes]}
+        return self._carry("push", len(roles), [pair for direction in directions for pair in pairs[direction]])
+
+    def of(self, kind: str, members: tuple[int, ...]) -> Route:
+        if (kind, members) not in self._known:
+            route = self._carry(kind, len(members), connections(kind, members))
+            if self._costs and (kind, len(members)) == (self._costs.collective, self._costs.workers):
+                route = _with_costs(route, self._costs)
+            self._known[kind, members] = route
+        return self._known[kind, members]
+
+    def _carry(self, kind: str, members: int, pairs: Sequence[tuple[int, int, float]]) -> Route:
+        load: defaultdict[str, float] = defaultdict(float)
+        round_trip_s = 0.0
+        for source, target, payload in pairs:
+            path = self.path(source, target)
+            round_trip_s = max(round_trip_s, sum(port.link.delay_s for port in path + self.path(target, source)))
+            for port in path:
+                load[port.name] += payload / payload_share(path) * 8 / port.link.rate_bps
+        return Route(kind, members, pairs[0][2], dict(load), max(load.values()), round_trip_s)
+
+
+def _with_costs(route: Route, costs: Costs) -> Route:
+    factor = costs.best_s_per_byte / route.seconds_per_byte
+    return replace(
+        route,
+        port_s_per_byte={port: seconds * factor for port, seconds in route.port_s_per_byte.items()},
+        seconds_per_byte=costs.best_s_per_byte,
+        round_trip_s=0.0,
+        costs=costs,
+    )

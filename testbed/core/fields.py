@@ -1,0 +1,65 @@
+"""Field types for values that users write with a unit."""
+
+import re
+from collections.abc import Callable
+from typing import Annotated
+
+from pydantic import BeforeValidator
+
+from testbed.core.limits import MAX_DELAY_S, MAX_RATE_BPS, MIN_RATE_BPS
+from testbed.core.units import format_duration, format_rate, parse_flops, parse_rate, parse_size, parse_time
+from testbed.schedulers.buckets import check_rule
+from testbed.schema.parallel import Strategy, parse_strategy
+
+
+def _text(parse: Callable[[str], object]) -> BeforeValidator:
+    """A bare number goes to the parser too, which says that it needs a unit."""
+    return BeforeValidator(lambda value: parse(str(value)))
+
+
+def _rate(text: str) -> float:
+    rate_bps = parse_rate(text)
+    if not MIN_RATE_BPS <= rate_bps <= MAX_RATE_BPS:
+        raise ValueError(
+            f"{text!r} is beyond the limits of {format_rate(MIN_RATE_BPS)} to {format_rate(MAX_RATE_BPS)}"
+        )
+    return rate_bps
+
+
+def positive_size(text: str) -> int:
+    size = parse_size(text)
+    if size < 1:
+        raise ValueError(f"{text!r} must be more than 0 bytes")
+    return size
+
+
+def _delay(text: str) -> float:
+    delay_s = parse_time(text)
+    if delay_s > MAX_DELAY_S:
+        raise ValueError(f"{text!r} is beyond the limit of {format_duration(MAX_DELAY_S)}")
+    return delay_s
+
+
+def _spread(text: str) -> float:
+    match = re.fullmatch(r"\s*(?:0(?:\.0*)?|([0-9]+\.?[0-9]*|\.[0-9]+)\s*%)\s*", text)
+    if not match or float(match[1] or 0) > 100:
+        raise ValueError(f'{text!r:.40} is not a percentage up to 100. Write it as "5%".')
+    return float(match[1] or 0) / 100
+
+
+def _ratio(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= 1:
+        raise ValueError(
+            f"{value!r:.40} is no share of the values to keep: give a number above 0 and up to 1, as 0.01"
+        )
+    return float(value)
+
+
+Ratio = Annotated[float, BeforeValidator(_ratio)]
+Spread = Annotated[float, _text(_spread)]
+Rate = Annotated[float, _text(_rate)]
+Size = Annotated[int, _text(positive_size)]
+Delay = Annotated[float, _text(_delay)]
+Flops = Annotated[float, _text(parse_flops)]
+Split = Annotated[Strategy, _text(parse_strategy)]
+BucketRule = Annotated[str, _text(check_rule)]

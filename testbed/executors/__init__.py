@@ -1,1 +1,0 @@
-"""Carry out a scheduler's actions over gloo."""

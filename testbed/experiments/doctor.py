@@ -1,0 +1,97 @@
+"""Try everything that the emulation needs on each clock, ending with a real all-reduce."""
+
+import sys
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from testbed.backends.kernel import cache
+from testbed.backends.machine import FEATURES, SANDBOX, WITHOUT_LINUX, machine_lock, version
+from testbed.backends.sandbox import Sandbox
+from testbed.backends.virtual.backend import POOL, VirtualBackend, guest_bytes
+from testbed.core.errors import TestbedError
+from testbed.core.units import format_rate
+from testbed.experiments.calibration import calibrate
+from testbed.queues import QUEUES
+from testbed.scenario.resolve import resolve
+
+_REINSTALL = "Install the testbed again, with scripts/run or `pip install .` in its folder."
+
+
+class Check(NamedTuple):
+    name: str
+    ok: bool
+    detail: str = ""
+    remedy: str = ""
+    required: bool = True
+
+
+def examine(say: Callable[[str], None]) -> Iterator[Check]:
+    """One clock is enough. So where the virtual one works, nothing that the real one needs is required."""
+    installation = list(_installation())
+    yield from installation
+    if not all(check.ok for check in installation):
+        return
+    yield (virtual := _virtual_clock())
+    real = list(_kernel(say))
+    if all(check.ok for check in real if check.required):
+        real.append(_all_reduce(say))
+    for check in real:
+        if virtual.ok and check.required and not check.ok:
+            check = check._replace(required=False, remedy=f"Only the real clock needs it. {check.remedy}")
+        elif virtual.ok and not check.ok:
+            check = check._replace(remedy=f"The virtual clock has it. On the real one: {check.remedy}")
+        yield check
+
+
+def _virtual_clock() -> Check:
+    name, scenario = "the virtual clock", resolve(None, {})
+    try:
+        kernel = cache.find()
+        with POOL:
+            POOL.try_to_boot(kernel, guest_bytes(0))
+            calibrate(VirtualBackend(kernel, scenario, 0, 1), scenario)
+    except TestbedError as error:
+        return Check(name, False, str(error), "Without it, comparisons run on the real clock.", required=False)
+    mode = "with" if kernel.seccomp else "without"
+    return Check(
+        name, True, f"4 ranks all-reduced in Linux {kernel.release}, {mode} the seccomp mode", required=False
+    )
+
+
+def _installation() -> Iterator[Check]:
+    linux = sys.platform == "linux"
+    yield Check("Linux", linux, sys.platform, "" if linux else WITHOUT_LINUX)
+    for package in ("torch", "mininet", "pyroute2") if linux else ():
+        found = version(package)
+        yield Check(package, bool(found), found or "not installed", "" if found else _REINSTALL)
+
+
+def _kernel(say: Callable[[str], None]) -> Iterator[Check]:
+    try:
+        with Sandbox(say) as sandbox:
+            failures = sandbox.probe()
+    except TestbedError as error:
+        failures = {SANDBOX: str(error).removesuffix(FEATURES[SANDBOX]).strip()}
+    for feature, failure in {SANDBOX: None, **failures}.items():
+        remedy = FEATURES.get(feature) or _without(feature)
+        yield Check(feature, not failure, failure or "", remedy if failure else "", feature in FEATURES)
+
+
+def _without(feature: str) -> str:
+    """What to do about an optional feature."""
+    for name, queue in QUEUES.items():
+        if queue.needs == feature:
+            return f"Only the queue {name} needs it, and the policy {queue.nearest} is the nearest without it."
+    return "A relay makes delay and loss in its place."
+
+
+def _all_reduce(say: Callable[[str], None]) -> Check:
+    name, scenario = "gloo over Mininet", resolve(None, {})
+    try:
+        with machine_lock(say), Sandbox(say) as sandbox:
+            sandbox.build(scenario)
+            speed = calibrate(sandbox, scenario)
+    except TestbedError as error:
+        return Check(name, False, str(error), _REINSTALL)
+    rate = format_rate(8 * speed.capacity_bytes_per_s)
+    return Check(name, True, f"4 ranks: {rate} in all, {1000 * speed.collective_s:.1f} ms per small all-reduce")

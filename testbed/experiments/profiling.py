@@ -1,0 +1,48 @@
+"""Have a model profiled in another process, so that the caller's never imports torch or the user's code."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+
+from testbed.backends.machine import machine_lock
+from testbed.core import errors
+from testbed.core.errors import RunError
+from testbed.schema.workload import ModelChoice, Profiled
+
+STEPS = 10
+_BOOT = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "from testbed.runtime.training.profiler import main; main(*sys.argv[2:])"
+)
+
+
+def profile_model(
+    choice: ModelChoice, say: Callable[[str], None], *, steps: int = STEPS, threads: int = 1, workers: int = 1
+) -> Profiled:
+    """With several `workers` on CPUs, it is timed beside as many copies of itself as would compute at once."""
+    side_by_side = sys.platform == "linux" and choice.device == "cpu" and threads == 1
+    copies = min(workers, len(os.sched_getaffinity(0))) if side_by_side else 1
+    with tempfile.TemporaryDirectory() as scratch, machine_lock(say) if sys.platform == "linux" else nullcontext():
+        say(f"Profiling {choice.name} on the {'GPU' if choice.device == 'cuda' else 'CPU'}.")
+        order, answer = Path(scratch, "order.json"), Path(scratch, "answer.json")
+        order.write_text(
+            json.dumps({"model": choice.model_dump(), "steps": steps, "threads": threads, "copies": copies})
+        )
+        path = json.dumps([str(Path(entry).absolute()) for entry in sys.path])
+        limits = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
+        command = [sys.executable, "-P", "-c", _BOOT, path, str(order), str(answer)]
+        # What the user's code prints must not mix with a result on standard output. Ctrl-C is for this process.
+        status = subprocess.call(
+            command, stdin=subprocess.DEVNULL, stdout=2, env={**os.environ, **limits}, start_new_session=True
+        )
+        if not answer.exists():
+            raise RunError(f"profiling {choice.name} ended with status {status}, perhaps for lack of memory")
+        found = json.loads(answer.read_text())
+    if "error" in found:
+        raise getattr(errors, found["error"]["type"])(found["error"]["text"])
+    return Profiled.model_validate(found["profiled"])

@@ -1,0 +1,224 @@
+"""A sweep that is ready to run: its points, what its folder already holds, and how long the rest will take.
+
+Measure one point, and tell beforehand what that takes. Nothing here knows of the other points.
+"""
+
+import os
+import random
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from testbed.analysis.statistics import first_repeats
+from testbed.analysis.sweep.store import SweepFolder
+from testbed.core.concurrency import spread
+from testbed.core.errors import InputError, MachineError
+from testbed.experiments import compare as comparison
+from testbed.experiments.clocks import Say, choose_clock
+from testbed.experiments.sweep.forecast import curves, predict_points
+from testbed.experiments.sweep.grid import Grid, fingerprint, read_grid
+from testbed.experiments.sweep.ledger import Ledger
+from testbed.schema.result import Calibration, Result
+from testbed.schema.scenario import Clock, Scenario
+from testbed.schema.sweep import SweepResult
+from testbed.topology.packets import impaired_links, may_drop
+from testbed.validity.scaling import IDEAL_MACHINE, Scaler
+from testbed.validity.virtual_scaling import VirtualScaler
+
+_SETUP_S = 3.0
+_USUAL_MEMORY_BYTES = 8 * 2**30
+
+
+class Expected(NamedTuple):
+    """What a point takes on a usual machine, without retries."""
+
+    clock: Clock
+    seconds: float
+    """On the virtual clock, with one core."""
+    members_bytes: float
+    """The memory that the ranks of one run need together."""
+    problem: str | None = None
+    """Why it would be refused."""
+
+
+def measure(
+    scenario: Scenario, out: Path, say: Say, cores: int | None = None, free_bytes: int | None = None
+) -> Result:
+    return comparison.compare(scenario, out, say, quickest=_quickest(scenario), cores=cores, free_bytes=free_bytes)
+
+
+def expect(scenario: Scenario) -> Expected:
+    """The scenario's clock is no longer `auto`."""
+    clock: Clock = "virtual" if scenario.run.clock == "virtual" else "real"
+    calibration, members_bytes = _usual_calibration(scenario, clock), 0.0
+    try:
+        with suppress(MachineError):  # another machine may measure it
+            choose_clock(scenario)
+        scaler = (VirtualScaler if clock == "virtual" else Scaler)(
+            scenario, _USUAL_MEMORY_BYTES, quickest=_quickest(scenario)
+        )
+        members_bytes = scaler.memory_bytes(scaler.choose(IDEAL_MACHINE))
+        scaling = scaler.choose(calibration)
+        scaler.check(scaling, calibration)
+    except InputError as error:
+        return Expected(clock, 0.0, members_bytes, str(error))
+    repeat_s = sum(scaler.run_s(policy.name, scaling, calibration) for policy in scenario.policies)
+    return Expected(clock, _SETUP_S + first_repeats(scenario, clock) * repeat_s, members_bytes)
+
+
+def _quickest(scenario: Scenario) -> bool:
+    """Shorter iterations cost some accuracy, and on the virtual clock they would save next to no time."""
+    return scenario.run.clock != "virtual"
+
+
+def _usual_calibration(scenario: Scenario, clock: Clock) -> Calibration:
+    """Roughly that of two cores of a 2.6 GHz Xeon, or that of a guest on any machine."""
+    ranks = max(len(job.ranks) for job in scenario.jobs)
+    four_ranks_s, capacity = (3e-4, 7.8e10) if clock == "virtual" else (1.7e-3, 4.5e9)
+    collective_s = four_ranks_s * ranks * (ranks - 1) / 12
+    if impaired_links(scenario.topology) and clock == "real":  # a guest needs no relay
+        collective_s, capacity = 2 * collective_s, capacity / 6
+    if may_drop(scenario.topology):
+        capacity /= 4
+    return Calibration(
+        collective_s=collective_s, capacity_bytes_per_s=capacity, round_trip_s=collective_s / (2 * ranks - 2)
+    )
+
+
+if TYPE_CHECKING:
+    pass
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass
+class Plan:
+    grid: Grid
+    ledger: Ledger
+    folder: SweepFolder
+    scenarios: dict[str, Scenario]
+    """By point, and none in a predicted sweep. They are resolved first, as a file may be edited during the run."""
+    retry: bool
+
+    def take_up(self) -> None:
+        """Read what the folder holds. Raises InputError if that belongs to another sweep."""
+        ledger, earlier = self.ledger, self.folder.earlier()
+        if earlier:
+            self._check_same_grid(earlier)
+            ledger.started, ledger.earlier_s = earlier.started, earlier.wall_s
+        for point in self.folder.stored_ids():
+            for found in self.folder.attempts(point):
+                if isinstance(found, InputError):
+                    ledger.unreadable.append(f"{found}. It is left as it is, and not used.")
+                elif point not in self.scenarios or fingerprint(found.scenario) != fingerprint(
+                    self.scenarios[point]
+                ):
+                    raise InputError(f"{found.folder} holds a point of another sweep: choose another --out")
+                elif found.status == "complete":
+                    if self.scenarios[point].run.clock not in ("auto", found.clock):
+                        raise InputError(
+                            f"{self.folder.path} holds points that were measured on the {found.clock} clock: "
+                            f"resume it with --clock {found.clock}, or choose another --out"
+                        )
+                    if _has_the_repeats(found, self.scenarios[point]):
+                        ledger.add(point, found, self.folder.path)
+                        break
+
+    def choose_clocks(self, say: Callable[[str], None], *, try_here: bool) -> None:
+        """Replace `auto` by one clock for all its points, so that they can be judged together.
+
+        Call it after `take_up`. With `try_here`, a guest must also start here. Without, nothing is run.
+        """
+        from testbed.experiments.clocks import RealClock, choose_clock, running_clock
+
+        automatic = {point: each for point, each in self.scenarios.items() if each.run.clock == "auto"}
+        earlier = (self.ledger.points[point].clock for point in automatic)
+        left = [automatic[point] for point in self._left() if point in automatic]
+        if clock := next(filter(None, earlier), None):
+            if clock == "real" and left:
+                say("Using the real clock: the earlier points of this sweep were measured on it.")
+        elif sys.platform != "linux" or any(isinstance(choose_clock(each, say), RealClock) for each in left):
+            clock = "real"
+        elif try_here and left:
+            with running_clock(left[0], say) as running:
+                clock = "real" if isinstance(running, RealClock) else "virtual"
+        for point, each in automatic.items():
+            run = each.run.model_copy(update={"clock": clock or "virtual"})
+            self.scenarios[point] = each.model_copy(update={"run": run})
+
+    @property
+    def clocks(self) -> set[Clock]:
+        """Those of the points that are left."""
+        return {each.clock for each in self.expected.values()}
+
+    @cached_property
+    def expected(self) -> dict[str, "Expected"]:
+        """The points that are left. It forks, so ask for it after `choose_clocks` and while no guest exists.
+
+        They are in shuffled order, so that a drift of the machine cannot pass for an effect of an axis.
+        """
+
+        left = self._left()
+        return dict(zip(left, spread(lambda point: expect(self.scenarios[point]), left), strict=True))
+
+    def _left(self) -> list[str]:
+        order = random.Random(self.grid.seed).sample(list(self.scenarios), len(self.scenarios))
+        points = [self.ledger.points[point] for point in order]
+        return [
+            point.id for point in points if point.status == "pending" or (self.retry and point.trusted is False)
+        ]
+
+    def _check_same_grid(self, earlier: SweepResult) -> None:
+        before = {each.name: each.fingerprint for each in earlier.series}
+        now = {each.name: each.fingerprint for each in self.ledger.series}
+        rates = [
+            [point.settings.get("rate") for point in each] for each in (earlier.points, self.ledger.points.values())
+        ]
+        if not self.scenarios:
+            why = "it was measured, and this one is predicted"
+        elif list(before) != list(now) or rates[0] != rates[1]:
+            why = "its points are not these"
+        elif changed := [name for name in now if now[name] != before[name]]:
+            why = f"the settings or the files of {changed[0]} have changed"
+        else:
+            return
+        raise InputError(
+            f"{self.folder.path} holds another sweep: {why}. Choose another --out, or resume it: {earlier.command}"
+        )
+
+
+def make_plan(
+    scenario: PathLike | None, flags: Mapping[str, Any], *, predict: bool, out: PathLike | None, retry: bool
+) -> Plan:
+    """It writes nothing. Raises InputError."""
+    if retry and (predict or out is None):
+        raise InputError(
+            "--retry measures an earlier sweep's untrusted points again: give its --out, and no --predict"
+        )
+    folder = SweepFolder(out, "sweep")
+    grid = read_grid(scenario, flags, predicted=predict, spare_seed=_seed(folder))
+    spots = grid.spots
+    points = predict_points(spots)
+    predicted_curves = curves(grid.lines, points, measured=not predict)
+    if predict:
+        return Plan(grid, Ledger(grid, "predicted", points, predicted_curves), folder, {}, retry)
+    scenarios = {spot.id: grid.scenario(spot) for spot in spots}
+    points = [point if point.error else point.model_copy(update={"status": "pending"}) for point in points]
+    return Plan(grid, Ledger(grid, "measured", points, predicted_curves), folder, scenarios, retry)
+
+
+def _has_the_repeats(found: Result, wanted: Scenario) -> bool:
+    """A point that stopped when its runs agreed is measured again if --repeats now asks for all of them."""
+    return all(len(policy.runs) >= first_repeats(wanted, found.clock) for policy in found.policies)
+
+
+def _seed(folder: SweepFolder) -> int:
+    """A sweep that chose its seed at random resumes with it."""
+    if earlier := folder.earlier():
+        return earlier.seed
+    stored = (found for point in folder.stored_ids() for found in folder.attempts(point))
+    return next((found.scenario.run.seed for found in stored if isinstance(found, Result)), random.randrange(2**31))

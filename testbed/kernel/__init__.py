@@ -1,1 +1,0 @@
-"""The user-mode Linux kernel whose clock is virtual: how it is configured, built and found again."""

@@ -1,1 +1,0 @@
-"""Predictions: closed forms and an event simulator."""

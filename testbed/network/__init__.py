@@ -1,1 +1,0 @@
-"""The sandbox, and the emulated hosts and links inside it."""

@@ -1,0 +1,344 @@
+"""Set and read back the tree of a port.
+
+An HTB class shapes the port. The leaves are its children, or the classes of a prio or drr qdisc under it,
+and each has a byte-limited FIFO. Any other qdisc under it is the only leaf.
+
+The u32 filters that send a flow, a mark or a job to its leaf, and the same in reverse.
+
+Look for a queue on an interface, without changing anything or needing a privilege.
+"""
+
+import fcntl
+import itertools
+import socket
+import struct
+from collections import defaultdict
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from typing import NamedTuple
+
+from testbed.core.errors import RunError
+from testbed.queues.base import LEVELS, Queue, Seen, tos_of
+from testbed.queues.tc import options
+from testbed.queues.tc.netlink import ROOT, Entry, Tc, attribute, attributes
+from testbed.queues.tc.options import HtbClass
+from testbed.schema.queue_tree import QUANTUM_BYTES, Counters, Flow, Leaf, LeafState, Qdisc, Shaper, TreeState
+from testbed.schema.scaling import Scaling
+from testbed.topology.addresses import job_byte
+
+# Offsets into an IPv4 header without options.
+_TOS_WORD, _SOURCE, _TARGET, _PORTS = 0, 12, 16, 20
+_WORD, _LAST_BYTE, _CLASS_SELECTOR = 0xFFFF_FFFF, 0xFF, 0xE0 << 16
+_CLASS, _SELECTOR = 1, 5
+_TERMINAL = 1
+_HEAD_BYTES = _KEY_BYTES = 16
+
+
+class Key(NamedTuple):
+    offset: int
+    mask: int
+    value: int
+
+
+Selector = tuple[Key, ...]
+"""A packet must match every key."""
+
+EVERYTHING: Selector = (Key(0, 0, 0),)
+
+
+def selectors(leaf: Leaf) -> list[Selector]:
+    if flow := leaf.flow:
+        source, target = (int.from_bytes(socket.inet_aton(end)) for end in (flow.source, flow.target))
+        ports = flow.source_port << 16 | flow.target_port
+        return [(Key(_SOURCE, _WORD, source), Key(_TARGET, _WORD, target), Key(_PORTS, _WORD, ports))]
+    if leaf.mark is not None:
+        return [(Key(_TOS_WORD, _CLASS_SELECTOR, tos_of(leaf.mark) << 16),)]
+    if leaf.job is not None:
+        return [(Key(end, _LAST_BYTE, job_byte(leaf.job)),) for end in (_SOURCE, _TARGET)]
+    return []
+
+
+def selected(found: Collection[Selector]) -> Leaf:
+    """The leaf that has exactly these selectors, or else one that takes nothing. Its level is left at 0."""
+    nothing = Leaf(flow=None, level=0)
+    candidates = [Leaf(flow=None, level=0, mark=mark) for mark in range(LEVELS)]
+    for keys in found:
+        if len(keys) == 3:
+            headers = struct.pack("!III", *(key.value for key in keys))
+            candidates.append(Leaf(flow=Flow.unpacked(*struct.unpack("!4s4sHH", headers)), level=0))
+        elif keys and keys[0].mask == _LAST_BYTE:
+            candidates.append(Leaf(flow=None, level=0, job=keys[0].value - job_byte(0)))
+    return next((leaf for leaf in reversed(candidates) if set(selectors(leaf)) == set(found)), nothing)
+
+
+def encode(selector: Selector, target: int) -> bytes:
+    keys = b"".join(struct.pack("!II", key.mask, key.value) + struct.pack("i4x", key.offset) for key in selector)
+    head = struct.pack("BxB13x", _TERMINAL, len(selector))
+    return attribute(_CLASS, struct.pack("I", target)) + attribute(_SELECTOR, head + keys)
+
+
+def decode(data: bytes) -> tuple[Selector, int] | None:
+    """None for the entries that describe hash tables."""
+    found = attributes(data)
+    if not found.keys() >= {_CLASS, _SELECTOR}:
+        return None
+    keys = found[_SELECTOR]
+    selector = tuple(
+        Key(struct.unpack_from("i", keys, at + 8)[0], *struct.unpack_from("!II", keys, at))
+        for at in range(_HEAD_BYTES, len(keys), _KEY_BYTES)
+    )
+    return selector, struct.unpack("I", found[_CLASS])[0]
+
+
+_QDISC, _INNER = 0x1_0000, 0x2_0000
+_ROOT_CLASS = _QDISC | 1
+_FIRST_LEAF = 0x10
+_CLASSFUL = ("prio", "drr")
+_FIRST_TABLE, _LAST_FILTER = 0x800 << 20, 0xFFF
+_ETH_P_ALL, _ETH_P_IP = 0x0003, 0x0800
+# Leaves borrow all that they send, so that their levels decide. They own next to no rate.
+_LEAF_BYTES_PER_S = 100
+# A "ready" message waits behind a whole GSO packet at each port, where a real link would make it wait for one
+# segment. That leaves gaps in a ring, and tokens for two packets let the link make up for them.
+_BURST_PACKETS = 2
+
+DEFAULT_LEAF = Leaf(flow=None, level=0)
+
+
+def leaf_class(position: int) -> int:
+    """The handle of one of HTB's own leaves."""
+    return _QDISC | _FIRST_LEAF + position
+
+
+class Htb:
+    """The tree of one interface, in the network namespace of the thread that made this."""
+
+    def __init__(self, interface: str | Tc) -> None:
+        self._tc = Tc(interface) if isinstance(interface, str) else interface
+        self.qdisc: Qdisc | None = None
+        """What was put under the shaper."""
+        self._filters: dict[Selector, tuple[int, int]] = {}
+
+    def close(self) -> None:
+        self._tc.close()
+
+    def create(self, shaper: Shaper, qdisc: Qdisc | None = None) -> None:
+        """Add the root and the default class, without which traffic would leave unshaped."""
+        self.qdisc, self._filters = qdisc, {}
+        self._tc.put("qdisc", "htb", _QDISC, ROOT, options.htb_root(_FIRST_LEAF), new=True)
+        try:
+            self._put_shaper(shaper, new=True)
+            if qdisc:
+                self._tc.put("qdisc", qdisc.kind, _INNER, leaf_class(0), options.encode(qdisc), new=True)
+            self.update(shaper, (), (DEFAULT_LEAF,))
+            if self._kind == "drr":  # it has no default class, and drops what no filter takes
+                self._put_filter(EVERYTHING, _LAST_FILTER, self._class(0), new=True)
+        except BaseException:
+            self.delete()
+            raise
+
+    def update(self, shaper: Shaper, old: Sequence[Leaf], new: Sequence[Leaf]) -> None:
+        """Add or remove leaves at the end, and change the others. A new level applies once its leaf has emptied."""
+        wanted = {selector for leaf in new for selector in selectors(leaf)}
+        for selector in self._filters.keys() - wanted:
+            number, _ = self._filters.pop(selector)
+            self._tc.delete("filter", _FIRST_TABLE | number, self._sorter, info=self._priority_and_protocol)
+        used = {number for number, _ in self._filters.values()}
+        unused = (number for number in itertools.count(1) if number not in used)
+        for position, leaf in enumerate(new):
+            added = position >= len(old)
+            if added or (old[position].level, old[position].weight) != (leaf.level, leaf.weight):
+                self._put_class(shaper, position, leaf, new=added)
+            if added:
+                self._put_fifo(shaper, position, new=True)
+            for selector in selectors(leaf):
+                number, target = self._filters.get(selector) or (next(unused), 0)
+                if target != self._class(position):
+                    self._put_filter(selector, number, self._class(position), new=not target)
+                    self._filters[selector] = number, self._class(position)
+        for position in range(len(new), len(old)):
+            self._tc.delete("class", self._class(position), 0)
+
+    def reshape(self, shaper: Shaper, qdisc: Qdisc | None, leaves: Sequence[Leaf]) -> None:
+        """Change the rate and the buffers in place, which keeps the packets and the counters."""
+        self._put_shaper(shaper, new=False)
+        if qdisc and qdisc != self.qdisc and qdisc.kind != "sfq":  # the kernel cannot change an sfq
+            self._tc.put("qdisc", qdisc.kind, _INNER, leaf_class(0), options.encode(qdisc), new=False)
+            self.qdisc = qdisc
+        for position, leaf in enumerate(leaves):
+            self._put_class(shaper, position, leaf, new=False)
+            self._put_fifo(shaper, position, new=False)
+
+    def delete(self) -> None:
+        self._tc.delete_root(_QDISC)
+
+    def backlog_bytes(self) -> int:
+        return self._tc.qdisc(_QDISC).backlog_bytes
+
+    def count(self) -> Counters:
+        """Much quicker than `read`. All bytes of the default class count as unranked."""
+        default = self._tc.qdisc(self._holder(0))
+        return Counters(sent_bytes=self._tc.qdisc(_QDISC).sent_bytes, unranked_bytes=default.sent_bytes)
+
+    def read(self) -> TreeState:
+        # Before the leaves, so that they never seem to have sent less than the port.
+        root = self._tc.qdisc(_QDISC)
+        classes = {item.handle: HtbClass.decode(item.options) for item in self._tc.dump("class", _QDISC)}
+        shaper = classes.pop(_ROOT_CLASS)
+        inner = self._tc.qdisc(_INNER) if self.qdisc else None
+        if self._kind == "prio":
+            turns = [(band, QUANTUM_BYTES) for band, _ in enumerate(self._tc.dump("class", _INNER))]
+        elif self._kind == "drr":
+            turns = [(0, options.drr_quantum(item.options)) for item in sorted(self._tc.dump("class", _INNER))]
+        else:
+            turns = [(leaf.level, leaf.quantum_bytes) for _, leaf in sorted(classes.items())]
+        leaves = self._read_leaves(turns)
+        return TreeState(
+            rate_bps=min(shaper.bytes_per_s, *(leaf.ceiling_bytes_per_s for leaf in classes.values())) * 8,
+            burst_bytes=shaper.burst_bytes,
+            quantum_bytes=shaper.quantum_bytes,
+            sent_bytes=root.sent_bytes,
+            sent_packets=root.sent_packets,
+            # The root hears of an inner qdisc's drops too, but may do so late.
+            drops=max(root.drops, inner.drops if inner else 0),
+            leaves=leaves,
+            unranked_bytes=leaves[0].sent_bytes,
+            qdisc=options.decode(inner.kind, inner.options) if inner else None,
+        )
+
+    def _read_leaves(self, turns: Sequence[tuple[int, int]]) -> tuple[LeafState, ...]:
+        selectors: defaultdict[int, list[Selector]] = defaultdict(list)
+        for item in self._tc.dump("filter", self._sorter):
+            if found := decode(item.options):
+                selectors[found[1]].append(found[0])
+        leaves = []
+        for position, (level, quantum_bytes) in enumerate(turns):
+            takes, holder = selected(selectors[self._class(position)]), self._tc.qdisc(self._holder(position))
+            limit = options.decode("bfifo", holder.options).options["limit"] if holder.kind == "bfifo" else 0
+            leaves.append(
+                LeafState(
+                    flow=takes.flow,
+                    mark=takes.mark,
+                    job=takes.job,
+                    level=level,
+                    weight=quantum_bytes / QUANTUM_BYTES,
+                    buffer_bytes=limit,
+                    sent_bytes=holder.sent_bytes,
+                    drops=holder.drops,
+                )
+            )
+        return tuple(leaves)
+
+    @property
+    def has_fifos(self) -> bool:
+        return self._kind in ("htb", *_CLASSFUL)
+
+    @property
+    def _kind(self) -> str:
+        return self.qdisc.kind if self.qdisc else "htb"
+
+    @property
+    def _sorter(self) -> int:
+        """The qdisc that has the filters."""
+        return _INNER if self._kind in _CLASSFUL else _QDISC
+
+    @property
+    def _priority_and_protocol(self) -> int:
+        return 1 << 16 | socket.htons(_ETH_P_ALL if self._kind == "drr" else _ETH_P_IP)
+
+    def _class(self, position: int) -> int:
+        return _INNER | position + 1 if self._kind in _CLASSFUL else leaf_class(position)
+
+    def _holder(self, position: int) -> int:
+        """The qdisc in which a leaf's packets wait."""
+        return (_FIRST_LEAF + position) << 16 if self.has_fifos else _INNER
+
+    def _put_shaper(self, shaper: Shaper, *, new: bool) -> None:
+        rate, burst = _rate_and_burst(shaper)
+        root = HtbClass(rate, burst, rate, burst, QUANTUM_BYTES, level=0)
+        self._tc.put("class", "htb", _ROOT_CLASS, _QDISC, root.encode(), new=new)
+        if self.qdisc:
+            self._tc.put("class", "htb", leaf_class(0), _ROOT_CLASS, _borrower(shaper, DEFAULT_LEAF), new=new)
+
+    def _put_class(self, shaper: Shaper, position: int, leaf: Leaf, *, new: bool) -> None:
+        if self._kind == "htb":
+            self._tc.put("class", "htb", self._class(position), _ROOT_CLASS, _borrower(shaper, leaf), new=new)
+        elif self._kind == "drr":
+            self._tc.put("class", "drr", self._class(position), _INNER, options.drr_class(quantum(leaf)), new=new)
+
+    def _put_fifo(self, shaper: Shaper, position: int, *, new: bool) -> None:
+        if self.has_fifos:
+            fifo = options.encode(Qdisc(kind="bfifo", options={"limit": shaper.buffer_bytes}))
+            self._tc.put("qdisc", "bfifo", self._holder(position), self._class(position), fifo, new=new)
+
+    def _put_filter(self, selector: Selector, number: int, target: int, *, new: bool) -> None:
+        self._tc.put(
+            "filter", "u32", _FIRST_TABLE | number, self._sorter, encode(selector, target),
+            new=new, info=self._priority_and_protocol,
+        )  # fmt: skip
+
+
+@contextmanager
+def open_htb(interface: str) -> Iterator[Htb]:
+    with closing(Htb(interface)) as htb:
+        yield htb
+
+
+def is_ours(entries: Iterable[Entry]) -> bool:
+    """Whether these make a tree of this module's."""
+    return any(
+        (entry.thing, entry.kind, entry.handle) == ("class", "htb", leaf_class(0))
+        and HtbClass.decode(entry.options).bytes_per_s == _LEAF_BYTES_PER_S
+        for entry in entries
+    )
+
+
+def quantum(leaf: Leaf) -> int:
+    return round(leaf.weight * QUANTUM_BYTES)
+
+
+def _borrower(shaper: Shaper, leaf: Leaf) -> bytes:
+    rate, burst = _rate_and_burst(shaper)
+    return HtbClass(_LEAF_BYTES_PER_S, 1, rate, 2 * burst, quantum(leaf), leaf.level).encode()
+
+
+def _rate_and_burst(shaper: Shaper) -> tuple[int, int]:
+    bytes_per_s = max(1, round(shaper.rate_bps / 8))
+    return bytes_per_s, round(max(bytes_per_s * shaper.burst_s, _BURST_PACKETS * shaper.packet_bytes))
+
+
+_SIOCGIFADDR = 0x8915
+
+
+def interface_with(addresses: Container[str]) -> str:
+    """The one whose first IPv4 address is among these, or else an empty name."""
+    with socket.socket() as asking:
+        for _, name in socket.if_nameindex():
+            with suppress(OSError):
+                reply = fcntl.ioctl(asking, _SIOCGIFADDR, struct.pack("40s", name.encode()))
+                own = socket.inet_ntoa(reply[20:24])
+                if own in addresses or (own == "127.0.0.1" and "127.0.1.1" in addresses):
+                    return name
+    return ""
+
+
+def is_on(queue: Queue, interface: str, *, learnt: bool) -> bool:
+    """With `learnt`, a queue that watches flows must also have ranked some, in its own way."""
+    wanted = queue.qdisc(Shaper(rate_bps=1e9, buffer_bytes=2**20), Scaling())
+    try:
+        with open_htb(interface) as htb:
+            htb.qdisc = wanted
+            state = htb.read()
+    except (OSError, RunError, LookupError, ValueError, TypeError, struct.error):  # it is somebody else's tree
+        return False
+    if wanted and (not state.qdisc or state.qdisc.kind != wanted.kind):
+        return False
+    if queue.watches and not learnt:
+        return True
+    flows = [leaf.flow for leaf in state.leaves if leaf.flow]
+    port = Seen(jobs=max(1, sum(leaf.job is not None for leaf in state.leaves)))
+    return bool(flows) == queue.watches and _outline(queue.leaves(flows, port)) == _outline(state.leaves)
+
+
+def _outline(leaves: Sequence[Leaf]) -> list[tuple[object, ...]]:
+    return [(leaf.flow, leaf.mark, leaf.job is None, leaf.level) for leaf in leaves]

@@ -1,0 +1,207 @@
+"""Find the flows that carry bulk data out of an interface, from packets alone.
+
+A classic BPF filter, which needs no privilege beyond the namespace, passes only the first packets
+of a flow that is not yet known. Once all are known, nothing reaches user space.
+
+The classic BPF program that passes the headers of outgoing bulk TCP packets, unless their flow is known.
+
+It must be short. The kernel converts it to eBPF, and charges 8 bytes for each instruction to the socket's
+`net.core.optmem_max`, while the program that it replaces is still charged. Before Linux 6.8 that limit is 20,480
+bytes, which leaves under five instructions for each of 256 flows. Comparing a flow's three words in turn takes
+eight or more, and a load from the packet takes about ten.
+
+So each packet's flow is first mixed into a 32-bit key, from which the ports follow if the addresses are given.
+A known flow then takes four instructions: one compares the key, two load the flow's addresses into the registers,
+and one jumps to shared code that compares those with the packet's. All 96 bits are thus compared, and no new flow
+can pass for a known one.
+"""
+
+import ctypes
+import mmap
+import os
+import socket
+import struct
+from collections.abc import Container, Sequence
+from typing import NamedTuple
+
+from testbed.core import linux
+from testbed.core.errors import RunError
+from testbed.schema.queue_tree import Flow
+
+BULK_BYTES = 270
+"""Longer frames are data. ACKs, and up to four of gloo's 48-byte control messages, are not."""
+SOURCE_AT = 26
+
+_TARGET_AT, _PORTS_AT, _HEADERS_END = 30, 34, 38
+_PACKET_TYPE = 0xFFFFF000 + 4
+_PACKET_OUTGOING = 4
+_LOAD_WORD, _LOAD_HALF, _LOAD_BYTE, _LOAD_LENGTH = 0x20, 0x28, 0x30, 0x80
+_SET_A, _SET_X, _STORE, _RECALL, _RECALL_X, _A_TO_X = 0x00, 0x01, 0x02, 0x60, 0x61, 0x07
+_ADD_X, _MULTIPLY, _SHIFT_RIGHT = 0x0C, 0x24, 0x74
+_JUMP, _IF_EQUAL, _IF_EQUALS_X, _IF_GREATER, _IF_ANY_BIT, _RETURN = 0x05, 0x15, 0x1D, 0x25, 0x45, 0x06
+_SOURCE, _TARGET, _SPARE = range(3)
+"""Cells of the program's memory."""
+_MIXERS = (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35, 0x27D4EB2E)
+
+
+class Instruction(NamedTuple):
+    code: int
+    constant: int = 0
+    skip_if_true: int = 0
+    skip_if_false: int = 0
+
+    def packed(self) -> bytes:
+        return struct.pack("HBBI", self.code, self.skip_if_true, self.skip_if_false, self.constant)
+
+
+class _Words(NamedTuple):
+    source: int
+    target: int
+    ports: int
+
+    def key(self, mixer: int) -> int:
+        return ((self.source * mixer + self.target) * mixer + self.ports) % 2**32
+
+
+_DROP, _PASS = Instruction(_RETURN, 0), Instruction(_RETURN, _HEADERS_END)
+
+
+def program(known: Sequence[Flow]) -> list[Instruction]:
+    flows = [
+        _Words(_word(each.source), _word(each.target), each.source_port << 16 | each.target_port) for each in known
+    ]
+    # Of two known flows with the same key, the second would keep reaching user space.
+    mixer = max(_MIXERS, key=lambda mixer: len({flow.key(mixer) for flow in flows}))
+    return [*_drop_all_but_bulk(), *_store_flow(mixer), *_look_up(flows, mixer), *_compare_addresses()]
+
+
+def _drop_all_but_bulk() -> list[Instruction]:
+    steps = []
+    for load, offset, test, value in (
+        (_LOAD_WORD, _PACKET_TYPE, _IF_EQUAL, _PACKET_OUTGOING),
+        (_LOAD_LENGTH, 0, _IF_GREATER, BULK_BYTES),
+        (_LOAD_HALF, 12, _IF_EQUAL, 0x0800),  # IPv4
+        (_LOAD_BYTE, 14, _IF_EQUAL, 0x45),  # without options
+        (_LOAD_BYTE, 23, _IF_EQUAL, socket.IPPROTO_TCP),
+    ):
+        steps += [Instruction(load, offset), Instruction(test, value, skip_if_true=1), _DROP]
+    return steps
+
+
+def _store_flow(mixer: int) -> list[Instruction]:
+    """Stores the packet's addresses, and leaves its key in A, as `_Words.key` computes it."""
+    mix = [Instruction(_MULTIPLY, mixer), Instruction(_A_TO_X)]
+    return [
+        *(Instruction(_LOAD_WORD, SOURCE_AT), Instruction(_STORE, _SOURCE), *mix),
+        *(Instruction(_LOAD_WORD, _TARGET_AT), Instruction(_STORE, _TARGET), Instruction(_ADD_X), *mix),
+        *(Instruction(_LOAD_WORD, _PORTS_AT), Instruction(_ADD_X)),
+    ]
+
+
+def _look_up(flows: Sequence[_Words], mixer: int) -> list[Instruction]:
+    """Passes the packet, or else ends with the addresses of the known flow that has its key in X and A.
+
+    A comparison with a constant whose top bit is set takes a second instruction. So even and odd keys have a list
+    each, which compares the other 31 bits.
+    """
+
+    def keys_ending_in(bit: int, beyond: int) -> list[Instruction]:
+        own = [flow for flow in flows if flow.key(mixer) % 2 == bit]
+        steps = [Instruction(_SHIFT_RIGHT, 1)]
+        for position, flow in enumerate(own, 1):
+            steps += [
+                Instruction(_IF_EQUAL, flow.key(mixer) >> 1, skip_if_false=3),
+                Instruction(_SET_X, flow.source),
+                Instruction(_SET_A, flow.target),
+                Instruction(_JUMP, 4 * (len(own) - position) + 1 + beyond),
+            ]
+        return [*steps, _PASS]
+
+    even = keys_ending_in(0, beyond=0)
+    odd = keys_ending_in(1, beyond=len(even))
+    return [Instruction(_IF_ANY_BIT, 1, skip_if_true=1), Instruction(_JUMP, len(odd)), *odd, *even]
+
+
+def _compare_addresses() -> list[Instruction]:
+    return [
+        *(Instruction(_STORE, _SPARE), Instruction(_RECALL, _SOURCE), Instruction(_IF_EQUALS_X, skip_if_false=4)),
+        *(
+            Instruction(_RECALL_X, _SPARE),
+            Instruction(_RECALL, _TARGET),
+            Instruction(_IF_EQUALS_X, skip_if_false=1),
+        ),
+        _DROP,
+        _PASS,
+    ]
+
+
+def _word(address: str) -> int:
+    return int.from_bytes(socket.inet_aton(address))
+
+
+MAX_FLOWS = 256
+
+_ETH_P_ALL = 0x0003
+_SO_ATTACH_FILTER = 26
+_SOL_PACKET, _PACKET_RX_RING, _PACKET_VERSION, _TPACKET_V2, _STATUS_USER = 263, 5, 10, 1, 1
+_FRAMES, _FRAME_BYTES = 4096, 128
+
+
+class Sniffer:
+    """Opens its socket in the calling thread's network namespace."""
+
+    def __init__(self, interface: str) -> None:
+        self.flows: list[Flow] = []
+        """In the order in which they first carried bulk data."""
+        self._next_frame = 0
+        self._socket = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0)
+        try:
+            self._attach_filter()
+            # A ring holds headers alone. A socket's own buffer counts whole packets, so a few of one new
+            # flow would fill it and hide the next.
+            self._socket.setsockopt(_SOL_PACKET, _PACKET_VERSION, _TPACKET_V2)
+            size = _FRAMES * _FRAME_BYTES
+            layout = struct.pack("IIII", mmap.PAGESIZE, size // mmap.PAGESIZE, _FRAME_BYTES, _FRAMES)
+            linux.set_socket_option(self._socket.fileno(), _SOL_PACKET, _PACKET_RX_RING, layout)
+            self._socket.bind((interface, _ETH_P_ALL))
+            self._ring = mmap.mmap(self._socket.fileno(), size)
+        except OSError:
+            self._socket.close()
+            raise
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def close(self) -> None:
+        self._ring.close()
+        self._socket.close()
+
+    def read(self) -> None:
+        """Add the flows of all waiting packets to `flows`."""
+        if code := self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            raise OSError(code, os.strerror(code))
+        while True:
+            frame = self._next_frame * _FRAME_BYTES
+            status, _, _, packet = struct.unpack_from("IIIH", self._ring, frame)
+            if not status & _STATUS_USER:
+                return
+            addresses = struct.unpack_from("!4s4sHH", self._ring, frame + packet + SOURCE_AT)
+            struct.pack_into("I", self._ring, frame, 0)
+            self._next_frame = (self._next_frame + 1) % _FRAMES
+            flow = Flow.unpacked(*addresses)
+            if flow not in self.flows:
+                if len(self.flows) == MAX_FLOWS:
+                    raise RunError(f"more than {MAX_FLOWS} flows carried data")
+                self.flows.append(flow)
+                self._attach_filter()
+
+    def forget(self, flows: Container[Flow]) -> None:
+        """Each counts as new when it next carries data."""
+        self.flows = [flow for flow in self.flows if flow not in flows]
+        self._attach_filter()
+
+    def _attach_filter(self) -> None:
+        steps = program(self.flows)
+        code = ctypes.create_string_buffer(b"".join(step.packed() for step in steps))
+        header = struct.pack("HP", len(steps), ctypes.addressof(code))
+        self._socket.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, header)

@@ -1,1 +1,0 @@
-"""Run a comparison: ranks, watchdog, scaling and trust."""

@@ -1,0 +1,154 @@
+"""Find a model's layers, in the order in which they really run, and time them.
+
+Note the time at which a device gets to a point. A GPU gets there later than the thread that feeds it.
+"""
+
+import itertools
+import statistics
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from testbed.core.errors import InputError
+from testbed.runtime.training import guard
+from testbed.runtime.training.gradients import exchanged_type
+from testbed.runtime.training.guard import trainable
+from testbed.schema.workload import Layer
+
+Stamp = Any
+
+
+class Clock:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._cuda: Any = torch.cuda if device.type == "cuda" else None
+
+    def stamp(self) -> Stamp:
+        """It does not wait for the device."""
+        if not self._cuda:
+            return time.perf_counter()
+        event = self._cuda.Event(enable_timing=True)
+        event.record(self._cuda.current_stream(self._device))
+        return event
+
+    def between_s(self, earlier: Stamp, later: Stamp) -> float:
+        if not self._cuda:
+            return float(later - earlier)
+        earlier.synchronize()
+        later.synchronize()
+        return float(earlier.elapsed_time(later)) / 1000
+
+    def catch_up(self) -> None:
+        """Wait until the device has done what it was given."""
+        if self._cuda:
+            self._cuda.current_stream(self._device).synchronize()
+
+
+class Pass(NamedTuple):
+    """When each parameter was first used and got its gradient, in seconds since the forward pass began."""
+
+    used_s: dict[str, float]
+    turned_s: float
+    ready_s: dict[str, float]
+    ended_s: float
+
+
+class Layout(NamedTuple):
+    layers: tuple[Layer, ...]
+    parameters: tuple[tuple[str, ...], ...]
+    """The names of each layer's."""
+
+
+class Tracer:
+    def __init__(self, model: nn.Module) -> None:
+        self._parameters = trainable(model)
+        self.clock = Clock(next(iter(self._parameters.values())).device)
+        self._used: dict[str, Stamp] = {}
+        self._ready: dict[str, Stamp] = {}
+        self._began, self._turned = self.clock.stamp(), None
+        self._handles = [
+            parameter.register_post_accumulate_grad_hook(partial(self._arrive, name))  # type: ignore[no-untyped-call]
+            for name, parameter in self._parameters.items()
+        ]
+
+    def close(self) -> None:
+        guard.release(self._parameters.values())
+        for handle in self._handles:
+            handle.remove()
+
+    def begin_forward(self) -> None:
+        self._used, self._ready, self._turned = {}, {}, None
+        for name, parameter in self._parameters.items():
+            guard.guard([parameter], partial(self._use, name))
+        self._began = self.clock.stamp()
+
+    def begin_backward(self) -> None:
+        """If nobody calls it, the first gradient does."""
+        if self._turned is None:
+            self._turned = self.clock.stamp()
+            guard.release(self._parameters.values())
+
+    def end_backward(self) -> Pass:
+        since_s, ended = partial(self.clock.between_s, self._began), self.clock.stamp()
+        return Pass(
+            used_s={name: since_s(stamp) for name, stamp in self._used.items()},
+            turned_s=since_s(self._turned or ended),
+            ready_s={name: since_s(stamp) for name, stamp in self._ready.items()},
+            ended_s=since_s(ended),
+        )
+
+    def layout(self, passes: Sequence[Pass]) -> Layout:
+        """A layer is a run of one module's parameters. Its time lasts until the next one's first use.
+
+        Parameters that got no gradient come first, so that they are sent last and hold up no other.
+        """
+        ready = dict.fromkeys(name for each in passes for name in each.ready_s)
+        if not ready:
+            raise InputError("no parameter got a gradient: the loss does not depend on the model")
+        used = [name for each in reversed(passes) for name in each.used_s if name in ready]
+        order = dict.fromkeys([*(name for name in self._parameters if name not in ready), *used, *reversed(ready)])
+        runs = [tuple(run) for _, run in itertools.groupby(order, lambda name: (_owner(name), name in ready))]
+        times = [_times_s(runs, each) for each in passes]
+        value_bytes = exchanged_type(self._parameters.values()).itemsize
+        layers = tuple(
+            Layer(
+                name=(_owner(run[0]) if len(run) > 1 else "") or run[0],
+                bytes=value_bytes * sum(self._parameters[name].numel() for name in run),
+                forward_ms=1000 * statistics.median(forward[at] for forward, _ in times),
+                backward_ms=1000 * statistics.median(backward[at] for _, backward in times),
+            )
+            for at, run in enumerate(runs)
+        )
+        return Layout(layers, tuple(runs))
+
+    def _use(self, name: str) -> None:
+        self._used[name] = self.clock.stamp()
+        guard.release([self._parameters[name]])
+
+    def _arrive(self, name: str, _: object) -> None:
+        self.begin_backward()
+        self._ready[name] = self.clock.stamp()
+
+
+def _owner(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _times_s(runs: Sequence[tuple[str, ...]], seen: Pass) -> tuple[list[float], list[float]]:
+    """Each run's forward and backward time. One that is ready out of turn waits for those after it."""
+    starts_s = [
+        min((seen.used_s.get(name, 0.0) for name in run if name in seen.ready_s), default=0.0) for run in runs
+    ]
+    first_s = min(filter(None, starts_s), default=0.0)
+    edges_s = [*itertools.accumulate((0.0 if at == first_s else at for at in starts_s), max), seen.turned_s]
+    ready_s = [max(seen.ready_s.get(name, 0.0) for name in run) for run in reversed(runs[1:])]
+    back_s = list(itertools.accumulate([seen.turned_s, *ready_s, seen.ended_s], max))
+    return _gaps(edges_s), _gaps(back_s)[::-1]
+
+
+def _gaps(times_s: Sequence[float]) -> list[float]:
+    return [max(0.0, later - earlier) for earlier, later in itertools.pairwise(times_s)]

@@ -1,0 +1,150 @@
+"""A trial is one policy run once, on new ranks, connections and queues: its order, and what it leaves."""
+
+import os
+from typing import Self
+
+from testbed.core.pace import EVEN, Pace
+from testbed.core.record import Record
+from testbed.core.timeline import Timeline
+from testbed.schedulers.base import Plan
+from testbed.schema.capture import Capture
+from testbed.schema.queue_tree import BURST_S, Counters, TreeState
+from testbed.schema.scaling import MAX_PACKET_BYTES, Scaling
+from testbed.schema.scenario import Background, Choice, Tcp
+from testbed.schema.topology import WireReport
+from testbed.schema.workload import Training
+
+CAPTURE_LIMIT_BYTES = 128_000_000
+PING_GAP_S = 0.005
+"""From a ping's answer to the next ping."""
+WINDOW_S = 0.1
+SATURATED = 0.9
+"""A window in which the cores were busier than this counts as saturated."""
+
+
+class TrialJob(Record):
+    plan: Plan
+    hosts: tuple[str, ...]
+    """Of each rank."""
+    rail: int = 0
+    marks: tuple[int, ...] = ()
+    """The level that each lane's packets are marked with, if the queue takes hints."""
+    pace: Pace = EVEN
+    training: Training | None = None
+    stock_ddp: bool = False
+    """Its training is left to DistributedDataParallel, which the plan only describes."""
+
+
+class Owner(Record):
+    """Whose code the trainers run. A sandbox that was started through sudo would run it as root."""
+
+    user: int
+    group: int
+    groups: tuple[int, ...]
+    environment: dict[str, str]
+
+    @classmethod
+    def current(cls) -> Self:
+        plain = {name: value for name, value in os.environ.items() if (name + value).isprintable()}
+        return cls(user=os.geteuid(), group=os.getegid(), groups=tuple(os.getgroups()), environment=plain)
+
+
+class Trial(Record):
+    jobs: tuple[TrialJob, ...]
+    background: tuple[Background, ...] = ()
+    queue: Choice
+    tcp: Tcp
+    scaling: Scaling
+    largest_packet_bytes: int = MAX_PACKET_BYTES
+    burst_s: float = BURST_S
+    warmup: int = 1
+    iterations: int = 1
+    span_s: float = 0.0
+    """Jobs run more iterations until they have been timed for this long, in scenario time."""
+    seed: int = 0
+    owner: Owner | None = None
+    training_seed: int = 0
+    """The same for all policies of one repeat."""
+    stall_s: float
+    """The deadline: this much real time without progress on any rank is a hang."""
+    window_s: float = WINDOW_S
+    """How often the CPU and the queues are sampled. Heartbeats follow it. In a guest, each costs time."""
+    work_s: float = 60.0
+    """Roughly how long the machine will take over it."""
+    memory_bytes: float = 0.0
+    """Roughly what its members need together."""
+    capture: bool = False
+    capture_limit_bytes: int = CAPTURE_LIMIT_BYTES
+    unshaped: bool = False
+    """Links keep their hops, but have no limit, delay or loss."""
+
+
+class TrainingReport(Record):
+    losses: list[float | None]
+    losses_at_s: list[float]
+    digest: str
+    device: str
+    yielded: bool
+    """Whether its compute gave way to gloo."""
+    broadcasts: tuple[int, int]
+    """How many it made of its model and its buffers, outside the plan, and their bytes in all."""
+    accuracies: list[tuple[int, float]]
+    """After these numbers of steps. Only the first rank has any."""
+
+
+class RankReport(Record):
+    timeline: Timeline
+    late_s: dict[int, float]
+    updates_checked: int
+    wrong_sums: tuple[str, ...] = ()
+    congestion_controls: list[str]
+    """Read from its sockets."""
+    lane_order: list[int]
+    private_bytes: int
+    """Beyond replay's tensors."""
+    training: TrainingReport | None = None
+
+
+class FlowReport(Record):
+    """Of one background flow, in real time and bytes."""
+
+    total_bytes: int
+    timed_bytes_per_s: float
+    round_trips_s: list[float]
+
+
+class CpuUse(Record):
+    """Of the cores that the emulation may use, while iterations were timed."""
+
+    cores: int
+    busy: list[float]
+    """The share of time not idle, in each short window."""
+    steal: float
+
+
+class PortReport(Record):
+    settled: Counters
+    """After the first iteration."""
+    final: TreeState
+    as_asked: bool
+    watcher_failure: str | None
+    peak_backlog_bytes: int
+    mean_backlog_bytes: float
+
+
+class TrialReport(Record):
+    jobs: list[list[RankReport]]
+    flows: list[FlowReport]
+    ports: dict[str, PortReport]
+    wire: WireReport | None
+    tcp: dict[str, dict[str, str]]
+    cpu: CpuUse
+    timed_s: float
+    """Real time, from the moment that `settled` was counted until `final` was."""
+    paused_s: float = 0.0
+    """How long the whole run stood still while iterations were timed, as on a machine that was suspended."""
+    changes_late_s: float
+    """The latest, in real time, that a change of the links was complete."""
+    capture: Capture | None = None
+    on_real_hosts: bool = False
+    """`ports` then holds only the hosts' own, and those only if they were shaped."""

@@ -1,0 +1,314 @@
+"""All-reduce costs from a file: the result of `testbed bench`, the output of nccl-tests, or a plain table.
+
+A plain table of all-reduce times, with the columns bytes and ms.
+
+Measured bandwidths for the formulas: a `bench` of the same job, or all-reduce costs for each kind of traffic.
+"""
+
+import csv
+import io
+import itertools
+import json
+import re
+import statistics
+import warnings
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from testbed.collectives.fit import fit
+from testbed.core.errors import InputError
+from testbed.core.text import read_text
+from testbed.core.units import format_duration, format_size
+from testbed.scenario.nccl_output import Measured, read_nccl_output
+from testbed.schema.costs import Costs, Point, bus_factor, last_slope
+from testbed.schema.parallel import Traffic
+from testbed.schema.scenario import Job
+from testbed.schema.topology import Topology
+from testbed.workloads.readers.rows import Numeral, read_numeral
+from testbed.workloads.split.plan import exchanges
+
+_COLUMNS = ("bytes", "ms")
+_WORKERS = re.compile(r"(?:n|num)?[_ ]?(?:workers|ranks|gpus)|world[_ ]?size")
+_COLLECTIVE = re.compile(r"collective|op|operation")
+_DELIMITERS = ",;\t| "
+_LINES_BEFORE_THE_HEADER = 100
+_MOST = {"bytes": Decimal("1e15"), "ms": Decimal("1e12")}
+_LEAST = {"bytes": Decimal(1), "ms": Decimal("1e-9")}
+
+
+def read_cost_table(text: str, path: Path, workers: int | None) -> list[Point] | None:
+    """The all-reduces on so many workers. None if the text has no such header."""
+    lines = text.split("\n")
+    for number, line in enumerate(lines[:_LINES_BEFORE_THE_HEADER], 1):
+        for delimiter in _DELIMITERS:
+            names = [name.strip("\"' \t\xa0#").casefold() for name in line.strip(" ").split(delimiter)]
+            names = list(filter(None, names)) if delimiter == " " else names
+            # Any sentence splits at spaces.
+            if set(_COLUMNS) <= set(names) and (delimiter != " " or len(names) == len(_COLUMNS)):
+                return _points(_rows(lines[number:], number, delimiter, names, path, workers), delimiter)
+    return None
+
+
+def _rows(
+    lines: Sequence[str], header_line: int, delimiter: str, names: list[str], path: Path, workers: int | None
+) -> dict[str, tuple[Numeral, ...]]:
+    """The size and the time of each row, by its place."""
+    if any(names.count(column) > 1 for column in _COLUMNS):
+        raise InputError(f"{path}, line {header_line}: bytes or ms appears twice. Keep one column of each.")
+    body = io.StringIO("\n".join(line.strip(" ") for line in lines))
+    reader, rows = csv.reader(body, delimiter=delimiter, skipinitialspace=True), {}
+    passed_over = None
+    try:
+        for cells in reader:
+            where = f"{path}, line {header_line + reader.line_num}"
+            if not re.search(r"\w", "".join(cells)) or cells[0].startswith("#"):
+                continue
+            if any(map(str.strip, cells[len(names) :])):
+                raise InputError(
+                    f"{where}: the row has more cells than the header. "
+                    f"Put quotes around a number that holds {delimiter!r}."
+                )
+            named = dict(zip(names, cells, strict=False))
+            if other := _of_another_test(named, workers):
+                passed_over = passed_over or f"{where}: {other}"
+                continue
+            rows[where] = tuple(_numeral(named.get(column, ""), f"{where}, {column}") for column in _COLUMNS)
+    except csv.Error:
+        raise InputError(f"{path}: a cell is too long. Is a quote left open?") from None
+    if passed_over and not rows:
+        raise InputError(f"{passed_over}, and no row is of an all-reduce on the job's {workers} workers.")
+    return rows
+
+
+def _of_another_test(named: dict[str, str], workers: int | None) -> str | None:
+    """What shows that the row is of another collective, or of another number of workers."""
+    for name, cell in named.items():
+        letters = re.sub(r"[\W_]", "", cell.casefold())
+        other_collective = _COLLECTIVE.fullmatch(name) and letters and not re.search("allreduce|^sum$", letters)
+        count = re.fullmatch(r"(\d{1,9})(?:\.0*)?", cell.strip()) if _WORKERS.fullmatch(name) else None
+        if other_collective or (count and workers and int(count[1]) != workers):
+            return f"{name} is {cell.strip()!r:.40}"
+    return None
+
+
+def _numeral(cell: str, where: str) -> Numeral:
+    try:
+        return read_numeral(cell.strip())
+    except ValueError as error:
+        raise InputError(f"{where}: {error}") from None
+
+
+def _points(rows: dict[str, tuple[Numeral, ...]], delimiter: str) -> list[Point]:
+    marks = {numeral.proven_mark for row in rows.values() for numeral in row} - {None}
+    if not marks and delimiter != ";":  # spreadsheets that write a decimal comma also write semicolons
+        marks = {"."} if all("," not in time.text for _, time in rows.values()) else marks
+    points = []
+    for where, (size, time) in rows.items():
+        if time.ambiguous and len(marks) != 1:
+            raise InputError(
+                f"{where}, ms: {time.text!r} may hold decimals or thousands. Write thousands without a "
+                f"separator, and decimals with a fourth digit, as in {time.text}0."
+            )
+        ms = time.readings[str(*marks)] if time.ambiguous else max(time.readings.values())
+        size_bytes = max(size.readings.values())  # 1.024 can only be thousands
+        for column, value in zip(_COLUMNS, (size_bytes, ms), strict=True):
+            if not _LEAST[column] <= value <= _MOST[column]:
+                raise InputError(f"{where}, {column}: give a number from {_LEAST[column]:g} to {_MOST[column]:g}.")
+        if size_bytes % 1:
+            raise InputError(f"{where}, bytes: {size.text!r} is no whole number. Write bytes, not kB or MB.")
+        points.append((int(size_bytes), float(ms) / 1000))
+    return points
+
+
+_FORMAT = 1
+_AGAIN = "Make the file with `testbed bench --collective all-reduce --size 1MB --size 8MB --out DIR`."
+# A log can start with a bracket too, as in "[1,0]<stdout>:".
+_JSON = re.compile(r'\s*(\{|\[\s*[\[\]{"])')
+# Among small sizes, NCCL's changes of protocol raise the time in steps that look like a slope. In public logs of
+# 10 GbE and InfiniBand they end below this size, and within this many times the latency.
+_STEPS_END_BYTES = 10**6
+_LATENCIES_BEYOND_STEPS = 10
+_DISAGREEMENT = 1.5
+
+
+def load_costs(path: Path, workers: int | None = None) -> Costs:
+    """`workers` is the job's number. It chooses among the runs of a log, or the rows of a table that has one."""
+    try:
+        if path.is_dir():
+            path /= "result.json"
+    except OSError:
+        pass  # read_text names the cause
+    text = read_text(path)
+    if _JSON.match(text):
+        workers, points = _read_bench(text, path)
+        advice = f"Only trusted rows count. {_AGAIN}"
+    elif runs := read_nccl_output(text, path):
+        workers, points = _one_network(runs, workers)
+        advice = "Run all_reduce_perf over a range, such as -b 32K -e 256M -f 2."
+    elif (table := read_cost_table(text, path, workers)) is not None:
+        if workers is None:
+            raise InputError(f"{path} does not say on how many workers it was measured.")
+        _check_agreement(str(path), table)
+        points, advice = table, "Add rows up to the size of your buckets, such as 256 MB."
+    else:
+        raise InputError(
+            f"{path} is neither the JSON of `testbed bench`, nor a table with the header bytes,ms, nor nccl-tests "
+            "output with rows of times under the header 'size count type ... time algbw busbw'. Give one of those."
+        )
+    costs = fit("all-reduce", workers, points, str(path))
+    if costs is None:
+        found = "only one usable size" if points else "no usable size"
+        raise InputError(f"{path} holds {found}, and a curve needs two different sizes. {advice}")
+    costs = costs.model_copy(update={"curve": tuple(_medians(points).items())})
+    if not _reaches_bandwidth(costs):
+        raise InputError(
+            f"{path} has nothing above {format_size(costs.curve[-1][0])}, and up to there the time is mostly "
+            f"latency, so it does not tell the network's bandwidth. {advice}"
+        )
+    return costs
+
+
+def _medians(points: Iterable[Point]) -> dict[int, float]:
+    by_size = itertools.groupby(sorted(points), key=lambda point: point[0])
+    return {size: statistics.median(seconds for _, seconds in own) for size, own in by_size}
+
+
+def _reaches_bandwidth(costs: Costs) -> bool:
+    """Whether at some size, by the slope up to it, the bytes took most of the time."""
+    for count, (size, seconds) in enumerate(costs.curve[1:], 2):
+        beyond_steps = size >= _STEPS_END_BYTES or seconds >= _LATENCIES_BEYOND_STEPS * costs.startup_s
+        if beyond_steps and size * last_slope(costs.curve[:count]) >= seconds / 2:
+            return True
+    return False
+
+
+def _one_network(runs: list[Measured], wanted: int | None) -> tuple[int, list[Point]]:
+    counts = sorted({run.workers for run in runs})
+    if len(counts) > 1 and wanted not in counts:
+        other = next(run for run in runs if run.workers != runs[0].workers)
+        raise InputError(
+            f"{other.where}: a run on {other.workers} ranks follows one on {runs[0].workers}. "
+            f"Give --workers {' or '.join(map(str, counts))}, or keep one run in the file."
+        )
+    runs = [run for run in runs if len(counts) == 1 or run.workers == wanted]
+    if common := set.intersection(*({size for size, _ in run.points} for run in runs)):
+        _check_agreement(runs[0].where, [(max(common), _medians(run.points)[max(common)]) for run in runs])
+    _check_no_faster(runs)
+    return runs[0].workers, [point for run in runs for point in run.points]
+
+
+def _check_no_faster(runs: list[Measured]) -> None:
+    """Runs with no size in common may be of two networks too: then one moves more bytes in far less time."""
+    curves = [(run.where, list(_medians(run.points).items())) for run in runs]
+    for (where, curve), (_, other) in itertools.permutations(curves, 2):
+        size, seconds = curve[-1]
+        larger = next((point for point in other if point[0] >= size), None)
+        if larger and size >= _STEPS_END_BYTES and seconds > _DISAGREEMENT * larger[1]:
+            raise InputError(
+                f"{where}: the file holds several runs. {format_size(size)} take {format_duration(seconds)} in "
+                f"this one, and {format_size(larger[0])} only {format_duration(larger[1])} in another. "
+                "Keep those of one network."
+            )
+
+
+def _check_agreement(where: str, points: list[Point]) -> None:
+    """The median of two networks, or of two settings, would describe neither. Small sizes are too noisy to tell."""
+    size = max((size for size, _ in points), default=0)
+    times_s = [seconds for own, seconds in points if own == size]
+    if times_s and max(times_s) > _DISAGREEMENT * min(times_s):
+        raise InputError(
+            f"{where}: the file holds several runs, in which {format_size(size)} take from "
+            f"{format_duration(min(times_s))} to {format_duration(max(times_s))}. Keep those of one network."
+        )
+
+
+def _read_bench(text: str, path: Path) -> tuple[int, list[Point]]:
+    try:
+        document = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: damaged or cut-off JSON ({error.msg}). {_AGAIN}") from None
+    except (ValueError, RecursionError):
+        raise InputError(f"{path}: a number is too long, or the JSON is nested too deeply. {_AGAIN}") from None
+    if not isinstance(document, dict):
+        document = {}
+    version = document.get("format")
+    if isinstance(version, int) and version > _FORMAT:
+        raise InputError(f"{path} has format {version}, and this version reads {_FORMAT}. Upgrade the testbed.")
+    if document.get("kind") != "bench" or version != _FORMAT:
+        raise InputError(f'{path} is not a result of `testbed bench`, with "kind": "bench", "format": 1. {_AGAIN}')
+    if document.get("collective") != "all-reduce":
+        raise InputError(f'{path}: "collective" is {document.get("collective")!r:.40}, not all-reduce. {_AGAIN}')
+    workers = int(_number(document, "workers", 2, 1e9, str(path), whole=True))
+    rows = document.get("rows")
+    if not isinstance(rows, list):
+        raise InputError(f'{path}: "rows" must be a list. {_AGAIN}')
+    points = []
+    for index, row in enumerate(rows, 1):
+        where = f"{path}, row {index}"
+        if not isinstance(row, dict) or not isinstance(row.get("trusted"), bool):
+            raise InputError(f'{where}: "trusted" must be true or false. {_AGAIN}')
+        if row["trusted"]:
+            size = int(_number(row, "bytes", 1, 1e15, where, whole=True))
+            points.append((size, _number(row, "ms", 1e-9, 1e12, where) / 1000))
+    return workers, points
+
+
+def _number(record: dict[str, Any], key: str, low: float, high: float, where: str, *, whole: bool = False) -> float:
+    value = record.get(key)
+    numeric = isinstance(value, int | float) and not isinstance(value, bool)
+    if value is not None and numeric and low <= value <= high and not (whole and value % 1):
+        return float(value)
+    found = f"{value!r:.40}" if key in record else "missing"
+    kind = "a whole number" if whole else "a number"
+    raise InputError(f'{where}: "{key}" is {found}, but must be {kind} from {low:g} to {high:g}. {_AGAIN}')
+
+
+_NAMED = re.compile(r"(?:^|,)\s*(tp|pp|dp|ep)=")
+
+
+def load_bandwidths(text: str, job: Job, topology: Topology) -> dict[Traffic, float]:
+    """Bytes per second. `text` is a path, or several, as in tp=nvlink.txt,dp=ethernet.txt."""
+    assert job.parallel
+    found = exchanges(job.parallel, job.workload.layers)
+    first, *named = _NAMED.split(text)
+    if first or not named:
+        return _of_bench(Path(text).expanduser(), job, topology, list(found))
+    paths = dict(zip(named[::2], named[1::2], strict=True))
+    if absent := paths.keys() - found.keys():
+        raise InputError(f"{job.parallel.text} has no {absent.pop()} traffic, only {', '.join(found)}")
+    bandwidths = {}
+    for traffic, exchange in found.items():
+        if traffic in paths:
+            costs = load_costs(Path(paths[traffic]).expanduser(), len(exchange.groups[0]))
+            if warning := costs.unmeasured(exchange.bytes):
+                warnings.warn(warning, stacklevel=1)
+            seconds = costs.alone_s(exchange.bytes)
+            bandwidths[traffic] = exchange.bytes * bus_factor(costs.collective, costs.workers) / seconds
+            if not bandwidths[traffic]:
+                raise InputError(f"{paths[traffic]} was measured on one worker, so it tells no bandwidth")
+    return bandwidths
+
+
+def _of_bench(path: Path, job: Job, topology: Topology, wanted: list[Traffic]) -> dict[Traffic, float]:
+    assert job.parallel
+    advice = f"Give a `testbed bench` of this scenario, or name each file's traffic, as in {wanted[0]}=FILE."
+    try:
+        text = read_text(path / "result.json" if path.is_dir() else path)
+        document = json.loads(text)
+        rows = {row["traffic"]: (row["trusted"] is True, float(row["busbw_gbit"])) for row in document["rows"]}
+        benched = document["scenario"]["jobs"][0]
+        sizes, hosts = tuple(map(tuple, benched["parallel"]["sizes"])), [rank["host"] for rank in benched["ranks"]]
+        network, rail = Topology.model_validate(document["scenario"]["topology"]), benched["rail"]
+    except (OSError, ValueError, LookupError, TypeError, RecursionError, OverflowError):
+        raise InputError(f"{path} is no bench of a parallel job. {advice}") from None
+    if (sizes, tuple(hosts)) != (job.parallel.sizes, job.hosts):
+        raise InputError(f"{path} was measured with other parallel sizes or another placement. {advice}")
+    if (network.links, network.schedule, rail) != (topology.links, topology.schedule, job.rail):
+        raise InputError(f"{path} was measured on other links. {advice}")
+    for traffic in wanted:
+        trusted, gbit = rows.get(traffic, (False, 0.0))
+        if not (trusted and 0 < gbit < 1e9):
+            raise InputError(f"{path} has no trusted row for {traffic}: run the bench again on the virtual clock")
+    return {traffic: rows[traffic][1] * 1e9 / 8 for traffic in wanted}

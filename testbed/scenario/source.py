@@ -1,0 +1,159 @@
+"""Where settings came from, so that an error can point at the file, the line and the key."""
+
+import os
+import re
+import tomllib
+import typing
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from testbed.core.errors import InputError, suggest
+from testbed.core.text import read_text
+
+Model = TypeVar("Model", bound=BaseModel)
+Place = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A TOML file, or the flags if there is no path."""
+
+    data: Mapping[str, Any]
+    path: Path | None = None
+    text: str = ""
+
+    @classmethod
+    def read(cls, path: Path) -> "Source":
+        text = read_text(path)
+        try:
+            return cls(tomllib.loads(text), path, text)
+        except (ValueError, RecursionError) as error:
+            raise InputError(
+                f'{path}: not valid TOML: {error}. Text needs straight quotes, as in rate = "10gbit", '
+                "and a Windows path needs single ones."
+            ) from None
+
+    @property
+    def folder(self) -> Path:
+        """Where its relative paths start."""
+        return self.path.parent if self.path else Path()
+
+    def parse(self, model: type[Model], data: Mapping[str, Any] | None = None, *place: str) -> Model:
+        """Validate all of it, or the table `data` that it has at `place`."""
+        try:
+            given = self.data if data is None else data
+            return model.model_validate(given if self.path else {key: plain(value) for key, value in given.items()})
+        except ValidationError as error:
+            # A misspelt key also shows up as a missing one, which says less.
+            problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+            raise self.error(_explain(model, problems[0]), *place, *problems[0]["loc"]) from None
+
+    def error(self, message: str, *place: str | int) -> InputError:
+        return InputError(f"{self._where(place)}: {message}")
+
+    @contextmanager
+    def blame(self, *place: str | int) -> Iterator[None]:
+        """Say which key led to an error in another file."""
+        try:
+            yield
+        except InputError as error:
+            raise self.error(str(error), *place) from None
+
+    def _where(self, place: Place) -> str:
+        keys = [part for part in place if isinstance(part, str)]
+        if self.path is None:
+            return "--" + ("policy" if keys[0] == "policies" else keys[0].replace("_", "-"))
+        line = self._line(place)
+        return ", ".join(filter(None, [str(self.path), f"line {line}" if line else "", ".".join(keys)]))
+
+    def _line(self, place: Place) -> int | None:
+        """tomllib keeps no positions, so look for each key after the one that holds it."""
+        text, at, found = re.sub(r"(?m)^[ \t]*#.*", "", self.text), 0, None
+        pattern = None
+        for key in place:
+            if isinstance(key, int):  # the tables of an array repeat their header
+                for _ in range(key):
+                    if (
+                        pattern
+                        and (match := pattern.search(text, at + 1))
+                        and text[: match.start(1)].endswith("[[")
+                    ):
+                        at = found = match.start(1)
+                continue
+            pattern = re.compile(rf"(?m)(?:^|[\[{{,.])[ \t]*[\"']?({re.escape(key)})[\"']?[ \t]*[=\].]")
+            if match := pattern.search(text, at):
+                at = found = match.start(1)
+        return None if found is None else text.count("\n", 0, found) + 1
+
+
+def plain(value: Any) -> Any:
+    """A value from Python as a file would give it: without paths, tuples, or the numbers and arrays of numpy."""
+    if isinstance(value, list | tuple | range):
+        return [plain(item) for item in value]
+    if hasattr(value, "tolist"):
+        if getattr(value, "ndim", 0):
+            return [plain(item) for item in value]
+        # By its digits, or float32's 0.1 would become 0.10000000149.
+        return float(str(value)) if getattr(getattr(value, "dtype", None), "kind", "") == "f" else value.tolist()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def override(table: Model, *others: BaseModel) -> Model:
+    """Later ones win."""
+    for other in others:
+        shared = {key: value for key, value in other if key in type(table).model_fields and value is not None}
+        table = table.model_copy(update=shared)
+    return table
+
+
+def origin(flags: Source, flag: str, file: Source, *where: str | int) -> tuple[Source, Place]:
+    return (flags, (flag,)) if flag in flags.data else (file, where)
+
+
+def _explain(model: type[BaseModel], problem: ErrorDetails) -> str:
+    kind, value = problem["type"], problem.get("input")
+    if kind == "extra_forbidden":
+        key = str(problem["loc"][-1])
+        return f"unknown key {key!r}. {_home(model, key) or suggest(key, _keys(model, problem['loc'][:-1]))}"
+    if kind == "missing":
+        return "this key is required"
+    if kind == "value_error":
+        return str(problem["ctx"]["error"])
+    if kind == "literal_error":
+        return f"unknown name {value!r}. {suggest(str(value), re.findall(_QUOTED, problem['ctx']['expected']))}"
+    if kind in ("model_type", "dict_type"):
+        return f"should be a table, not {value!r:.60}"
+    return f"{re.sub(r'^(Input|List|String) ', '', problem['msg'])}, not {value!r:.60}"
+
+
+_QUOTED = re.compile(r"'([^']*)'")
+
+
+def _keys(model: type[BaseModel], place: Place) -> list[str]:
+    for key in place:
+        if isinstance(key, str):
+            model = _table(model.model_fields[key].annotation) or model
+    return [field.alias or name for name, field in model.model_fields.items()]
+
+
+def _home(model: type[BaseModel], key: str) -> str | None:
+    """Where a key belongs, if it is known but in the wrong table."""
+    if key in model.model_fields:
+        return "It belongs at the top of the file, before the first table."
+    for name, field in model.model_fields.items():
+        if (table := _table(field.annotation)) and key in table.model_fields:
+            many = typing.get_origin(field.annotation) is list
+            return f"It belongs under {f'[[{name}]]' if many else f'[{name}]'}."
+    return None
+
+
+def _table(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_table, typing.get_args(annotation))), None)

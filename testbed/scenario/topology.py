@@ -1,0 +1,216 @@
+"""From a scenario's [topology] table and the flags to a checked topology.
+
+Gather a topology's keys from a preset, a scenario and the flags, and remember where each came from.
+"""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from testbed.core.errors import InputError
+from testbed.scenario.presets import locate
+from testbed.scenario.source import Place, Source
+from testbed.schema.topology import Link, LinkChange, Topology
+from testbed.topology.file import TopologyFile, TopologyTable
+from testbed.topology.generators import GENERATORS
+from testbed.topology.graph import Edge, Graph, fault, make_changes, make_link, read_topo
+from testbed.topology.mininet_file import names_class, read_class, short_name
+
+_FLAGS = Source({})
+
+
+@dataclass
+class Description:
+    name: str
+    file: TopologyFile
+    home: tuple[Source, Place]
+    overrides: dict[str, tuple[Source, Place]] = field(default_factory=dict)
+    bare_class: bool = False
+    """A class was named directly, so no file has its keys."""
+
+    def override(self, key: str, value: object, source: Source, *place: str) -> None:
+        self.file = self.file.model_copy(update={key: value})
+        self.overrides[written(key)] = (source, place)
+
+    def folder(self, key: str) -> Path:
+        return self.overrides.get(key, self.home)[0].folder
+
+    def error(self, message: str, key: str, *within: str | int) -> InputError:
+        source, place = self._origin(key, *within)
+        return source.error(message, *place)
+
+    def blame(self, key: str, *within: str | int) -> AbstractContextManager[None]:
+        source, place = self._origin(key, *within)
+        return source.blame(*place)
+
+    def _origin(self, key: str, *within: str | int) -> tuple[Source, Place]:
+        if self.bare_class and key not in self.overrides:
+            return self.home
+        source, place = self.overrides.get(key, self.home)
+        return source, (*place, key, *within)
+
+
+def written(key: str) -> str:
+    return TopologyFile.model_fields[key].alias or key
+
+
+def describe(
+    table: TopologyTable, source: Source, flag: str | None, rate_bps: float | None, delay_s: float | None
+) -> Description:
+    if flag is not None:
+        description = _named(flag, _FLAGS)
+    elif table.kind is not None:
+        if table.preset is not None:
+            raise source.error("`kind` starts a new topology, so drop it or `preset`", "topology", "kind")
+        description = Description(table.kind, table, (source, ("topology",)))
+    else:
+        description = _named("star" if table.preset is None else table.preset, source)
+        for key in TopologyFile.model_fields:
+            if key in table.model_fields_set and getattr(table, key) is not None:
+                description.override(key, getattr(table, key), source, "topology")
+    for key, value in (("rate", rate_bps), ("delay", delay_s)):
+        if value is not None:
+            description.override(key, value, _FLAGS)
+    return description
+
+
+def _named(name: str, source: Source) -> Description:
+    if names_class(name):
+        file = TopologyFile.model_validate({"kind": "mininet", "class": name})
+        return Description(short_name(name), file, (source, ("topology",)), bare_class=True)
+    with source.blame("topology"):
+        path = locate("topology", name, source.folder)
+        own = Source.read(path)
+        file = own.parse(TopologyFile)
+        if file.kind is None:
+            raise own.error('this key is required, as in kind = "star"', "kind")
+    return Description(path.stem, file, (own, ()))
+
+
+__all__ = ["TopologyTable", "load_topology"]
+
+_OWN_KEYS = {kind: ("hosts", *keys) for kind, (_, keys) in GENERATORS.items()} | {
+    "links": ("hosts", "switches"),
+    "mininet": ("class_", "arguments"),
+}
+
+
+def load_topology(
+    table: TopologyTable,
+    source: Source,
+    *,
+    hosts: int,
+    flag: str | None,
+    rate_bps: float | None,
+    delay_s: float | None,
+) -> Topology:
+    """`hosts` is how many the jobs need. `flag` is --topology, which replaces the scenario's table whole."""
+    description = describe(table, source, flag, rate_bps, delay_s)
+    _check_keys(description)
+    if description.file.kind == "links":
+        graph, shape = _listed(description), "links"
+    elif description.file.kind == "mininet":
+        graph, shape = _custom(description), "class"
+    else:
+        graph, shape = _generated(description, hosts), "kind"
+    if len(graph.hosts) < hosts:
+        message = f"{hosts} hosts are needed, but it has {len(graph.hosts)}. Add hosts, or use fewer workers."
+        raise description.error(message, "class" if shape == "class" else "hosts")
+    with description.blame(shape):
+        graph.check_nodes()
+        hops = graph.longest_path()
+    if shape != "links":
+        _override_links(description, graph)
+    links = _links(description, graph, hops, shape)
+    return Topology(
+        name=description.name,
+        hosts=tuple(graph.hosts),
+        switches=tuple(graph.switches),
+        links=links,
+        schedule=_schedule(description, graph, hops, list(links)),
+    )
+
+
+def _check_keys(description: Description) -> None:
+    file = description.file
+    for key, value in file:
+        kinds = [kind for kind, keys in _OWN_KEYS.items() if key in keys]
+        if value is not None and kinds and file.kind not in kinds:
+            raise description.error(f"it belongs to kind {' or '.join(kinds)}, not {file.kind}", written(key))
+
+
+def _listed(description: Description) -> Graph:
+    file = description.file
+    if not isinstance(file.hosts, list):
+        raise description.error('kind links needs the names of its hosts, as in hosts = ["a", "b"]', "hosts")
+    graph = Graph(list(file.hosts), list(file.switches or []))
+    with description.blame(
+        "hosts" if len(set(graph.hosts)) < len(graph.hosts) or not graph.switches else "switches"
+    ):
+        graph.check_nodes()
+    for index, table in enumerate(file.links or []):
+        graph.edges.append(Edge(table.a, table.b, table.link_values()))
+        with description.blame("links", index):
+            graph.check_edge(graph.edges[-1])
+    return graph
+
+
+def _custom(description: Description) -> Graph:
+    file = description.file
+    if file.class_ is None:
+        raise description.error('kind mininet needs this key, as in class = "file.py:ClassName"', "class")
+    with description.blame("class"):
+        return read_class(file.class_, description.folder("class"), file.arguments or {})
+
+
+def _generated(description: Description, hosts: int) -> Graph:
+    file = description.file
+    if isinstance(file.hosts, list):
+        raise description.error(
+            f"kind {file.kind} takes a number of hosts, and calls them h0, h1 and so on", "hosts"
+        )
+    generator, keys = GENERATORS[str(file.kind)]
+    arguments = {key: value for key, value in file if key in keys and value is not None}
+    with description.blame(next(iter(arguments), "kind")):
+        return read_topo(generator, {"hosts": file.hosts or max(hosts, 2), **arguments})
+
+
+def _override_links(description: Description, graph: Graph) -> None:
+    for index, table in enumerate(description.file.links or []):
+        with description.blame("links", index):
+            for position in graph.find(table.a, table.b):
+                graph.edges[position].values.update(table.link_values())
+
+
+def _links(description: Description, graph: Graph, hops: int, shape: str) -> tuple[Link, ...]:
+    file = description.file
+    for key, name in (("rate", "rate_bps"), ("delay", "delay_s")):
+        if key in description.overrides and all(name in edge.values for edge in graph.edges):
+            raise description.error(
+                f"it would change nothing: each link of {description.name} has its own {key}", key
+            )
+    with description.blame(shape):
+        links = tuple(make_link(edge, file.link_values(), hops) for edge in graph.edges)
+    for link in links:
+        if found := fault(link):
+            key, message = found
+            for index, table in enumerate(file.links or []):
+                if {table.a, table.b} == {link.a, link.b} and getattr(table, key) is not None:
+                    raise description.error(message, "links", index, key)
+            raise description.error(message, shape if getattr(file, key) is None else key)
+    return links
+
+
+def _schedule(description: Description, graph: Graph, hops: int, links: list[Link]) -> tuple[LinkChange, ...]:
+    changes = []
+    for index, table in sorted(enumerate(description.file.schedule or []), key=lambda entry: entry[1].at):
+        with description.blame("schedule", index):
+            made = make_changes(table, graph, hops)
+        for change in made:
+            values = change.model_dump(exclude={"at_s", "links"}, exclude_none=True)
+            for position in change.links:
+                links[position] = links[position].model_copy(update=values)
+                if found := fault(links[position]):
+                    raise description.error(f"from {table.at:g} s on, {found[1]}", "schedule", index)
+        changes += made
+    return tuple(changes)

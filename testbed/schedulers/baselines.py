@@ -1,0 +1,54 @@
+"""No overlap: communicate after the backward pass, one bucket at a time.
+
+Send each bucket when it is ready, one at a time, with a barrier before the next forward pass.
+
+The buckets and the barrier of PyTorch's DistributedDataParallel. Real training runs DDP itself in its place.
+"""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from testbed.core.actions import Action
+from testbed.core.units import parse_size
+from testbed.schedulers.base import Phase, Plan, Scheduler, Situation
+from testbed.schedulers.buckets import DDP_BUCKETS, filled, merge
+
+
+class Serial(Scheduler):
+    one_direction_at_a_time: ClassVar[bool] = True
+
+    def on_phase_end(self, iteration: int, phase: Phase) -> Iterator[Action]:
+        if phase == "backward":
+            previous: tuple[str, ...] = ()
+            for bucket in reversed(range(len(self.buckets))):
+                transfer = self.all_reduce(iteration, bucket, after=previous)
+                previous = (transfer.name,)
+                yield transfer
+            yield self.update(iteration, range(len(self.buckets)), previous)
+
+
+class Overlap(Scheduler):
+    _previous: tuple[str, ...] = ()
+
+    def on_gradient(self, iteration: int, bucket: int) -> Iterator[Action]:
+        transfer = self.all_reduce(iteration, bucket, after=self._previous)
+        self._previous = (transfer.name,)
+        yield transfer
+        if bucket == 0:
+            yield self.update(iteration, range(len(self.buckets)), self._previous)
+
+
+FIRST_BUCKET_BYTES = 2**20
+
+
+class Ddp(Scheduler):
+    @classmethod
+    def plan(cls, situation: Situation, settings: Any) -> Plan:
+        edges = filled(situation.layers, parse_size(DDP_BUCKETS), first_bytes=FIRST_BUCKET_BYTES)
+        return cls.new_plan(situation, buckets=merge(situation.layers, edges))
+
+    def on_gradient(self, iteration: int, bucket: int) -> Iterator[Action]:
+        yield self.all_reduce(iteration, bucket)
+        if bucket == 0:
+            buckets = range(len(self.buckets))
+            yield self.update(iteration, buckets, tuple(self.all_reduce(iteration, each).name for each in buckets))

@@ -1,1 +1,0 @@
-"""DeFT, reconstructed from its abstract: delayed and merged updates, with transfers chosen by knapsacks."""

@@ -1,0 +1,96 @@
+"""One collective in each iteration and nothing else, for `testbed bench`.
+
+All-reduces of several sizes, alone and two at once, from which a network's costs are fitted.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from testbed.core.actions import Action, Transfer, Update
+from testbed.core.timeline import Timeline
+from testbed.schedulers.base import Phase, Plan, Scheduler, Situation
+from testbed.schedulers.buckets import Bucket
+from testbed.schema.costs import Collective, CostCurve
+
+
+class Bench(Scheduler):
+    class Settings(Scheduler.Settings):
+        collective: Collective = "all-reduce"
+        traffic: str | None = None
+        """Of a parallel job, whose own program then sends it."""
+
+    @classmethod
+    def plan(cls, situation: Situation, settings: Settings) -> Plan:
+        parts = len(situation.roles) if settings.collective == "all-gather" else 1
+        size = math.ceil(sum(layer.bytes for layer in situation.layers) / parts)
+        buckets = (Bucket(layers=1, bytes=size, forward_s=0, backward_s=0),) * parts
+        # A root starts its next broadcast while the tree still forwards the last, as it does in nccl-tests.
+        lead_in = 2 if settings.collective == "broadcast" else 0
+        details = {"collective": settings.collective}
+        return cls.new_plan(situation, buckets=buckets, details=details, lead_in=lead_in)
+
+    def __init__(self, plan: Plan, rank: int) -> None:
+        super().__init__(plan, rank)
+        self._collective: Collective = plan.details["collective"]
+
+    def on_phase_end(self, iteration: int, phase: Phase) -> Iterator[Action]:
+        if phase == "backward":
+            name, buckets = str(iteration), range(len(self.buckets))
+            slices = tuple(piece for bucket in buckets for piece in self.whole(bucket))
+            yield Transfer(name, self._collective, self.lanes[0], 0, slices)
+            for bucket in buckets:
+                # Gathered, bucket k is rank k's. Broadcast, the only bucket is rank 0's.
+                of = () if self._collective == "all-reduce" else (bucket,)
+                yield Update(f"{name}/{bucket}/update", (bucket,), (iteration,), (name,), of=of)
+
+
+PASSES = 3
+_SYNC_BYTES = 64
+
+
+class Probe(Scheduler):
+    """Each rail has two lanes. A tiny all-reduce comes first, so that the ranks begin together."""
+
+    @classmethod
+    def of(cls, workers: int, sizes: Sequence[int], rails: Sequence[int]) -> Plan:
+        sent = [_SYNC_BYTES, *(size for _ in rails for size in sizes for _ in range(3))]
+        return Plan(
+            scheduler=f"{cls.__module__}:{cls.__name__}",
+            roles=("worker",) * workers,
+            buckets=tuple(Bucket(layers=1, bytes=size, forward_s=0, backward_s=0) for size in sent),
+            lanes=(tuple(range(workers)),) * (2 * len(rails)),
+            rails={lane: rails[lane // 2] for lane in range(2, 2 * len(rails))},
+            details={"sizes": list(sizes), "rails": list(rails)},
+        )
+
+    def on_phase_end(self, iteration: int, phase: Phase) -> Iterator[Action]:
+        if phase == "forward":
+            return
+        previous: list[Transfer] = [self.all_reduce(iteration, 0)]
+        yield from previous
+        for first in range(1, len(self.buckets), 3):
+            lane = 2 * ((first - 1) * (len(self.lanes) // 2) // (len(self.buckets) - 1))
+            for together in ((first,), (first + 1, first + 2)):
+                after = tuple(transfer.name for transfer in previous)
+                previous = [self.all_reduce(iteration, each, lane + at, after) for at, each in enumerate(together)]
+                yield from previous
+        yield self.update(iteration, range(len(self.buckets)), tuple(transfer.name for transfer in previous))
+
+
+def fit_curves(plan: Plan, timeline: Timeline) -> tuple[CostCurve, ...]:
+    """Each time is the best of its passes, since a busy machine only ever adds to it."""
+    spans = {span.name: span for span in timeline.transfers}
+    times_s: defaultdict[int, list[float]] = defaultdict(list)
+    for iteration in {name.partition("/")[0] for name in spans}:
+        for first in range(1, len(plan.buckets), 3):
+            alone, *pair = (spans[f"{iteration}/{first + at}"] for at in range(3))
+            times_s[first].append(alone.end_s - alone.start_s)
+            times_s[first + 1].append(max(span.end_s for span in pair) - min(span.start_s for span in pair))
+    sizes = tuple(plan.details["sizes"])
+    curves = []
+    for number, rail in enumerate(plan.details["rails"]):
+        firsts = [1 + 3 * (number * len(sizes) + at) for at in range(len(sizes))]
+        alone_s, pair_s = (tuple(min(times_s[first + at]) for first in firsts) for at in (0, 1))
+        curves.append(CostCurve(rail=rail, bytes=sizes, alone_s=alone_s, pair_s=pair_s))
+    return tuple(curves)

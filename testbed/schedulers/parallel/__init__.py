@@ -1,1 +1,0 @@
-"""Plans and programs for jobs whose model is split over their ranks."""

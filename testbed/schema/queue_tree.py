@@ -1,0 +1,86 @@
+"""A port's HTB tree as data: what is asked of the kernel, and what is read back from it."""
+
+import socket
+from typing import NamedTuple
+
+from testbed.core.record import Record
+
+QUANTUM_BYTES = 72 * 1024
+"""At least the largest GSO packet with the headers of its segments, or turns stop being equal."""
+BURST_S = 0.001
+"""Tokens for this long make up for a late timer. An idle port sends as much at once, so it is short."""
+
+
+class Flow(NamedTuple):
+    """One direction of a TCP connection."""
+
+    source: str
+    source_port: int
+    target: str
+    target_port: int
+
+    @classmethod
+    def unpacked(cls, source: bytes, target: bytes, source_port: int, target_port: int) -> "Flow":
+        """From the fields in the order of a packet's headers."""
+        return cls(socket.inet_ntoa(source), source_port, socket.inet_ntoa(target), target_port)
+
+
+class Shaper(Record):
+    """How fast a port sends, and how much each of its classes holds."""
+
+    rate_bps: float
+    buffer_bytes: int
+    packet_bytes: int = 1514
+    """The usual size of a queued packet, for the qdiscs whose limits count packets."""
+    burst_s: float = BURST_S
+
+    @property
+    def buffer_packets(self) -> int:
+        return max(2, self.buffer_bytes // self.packet_bytes)
+
+
+class Qdisc(Record):
+    """One of the kernel's own, under the shaper."""
+
+    kind: str
+    options: dict[str, int] = {}  # noqa: RUF012 - pydantic copies defaults
+
+
+class Leaf(Record):
+    """A class, and the flow, mark or job whose packets it takes. The first leaf takes all other traffic."""
+
+    flow: Flow | None
+    level: int
+    mark: int | None = None
+    job: int | None = None
+    weight: float = 1.0
+    """Its turn, in quanta. At least 1."""
+
+
+class LeafState(Leaf):
+    buffer_bytes: int
+    """0 where a qdisc with limits of its own holds the packets."""
+    sent_bytes: int
+    drops: int
+
+
+class Counters(Record):
+    sent_bytes: int
+    unranked_bytes: int
+    """Those that went through the default class of a queue that sorts by flow or by job."""
+
+
+class TreeState(Record):
+    rate_bps: float
+    burst_bytes: int
+    quantum_bytes: int
+    sent_bytes: int
+    """All that left the port, with the headers of every segment."""
+    sent_packets: int
+    drops: int
+    leaves: tuple[LeafState, ...]
+    """The default class, then the others in the order in which they were added."""
+    unranked_bytes: int = 0
+    qdisc: Qdisc | None = None
+    thresholds_bytes: tuple[int, ...] = ()
+    """The real sizes at which the kernel demotes a flow."""

@@ -1,0 +1,252 @@
+"""Format 1 of a sweep's result.json. docs/sweeps.md describes it.
+
+A *point* is one comparison. A *series* is the points that differ only in their rate or ratio. The *ratio* is
+compute over communication, (F + B) / C. A *speed-up* is another policy's iteration time over this one's.
+A stored sweep must open in every later release: add only fields with defaults, or add a migration.
+"""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from pydantic import Field, JsonValue, model_validator
+
+from testbed.core.record import Record
+from testbed.schema.parallel import parse_strategy
+from testbed.schema.result import ClosedForms, Interval, Machine, Outcome, Status
+from testbed.schema.scaling import Scaling
+from testbed.schema.scenario import Clock, PolicyRole
+
+PointStatus = Literal["pending", "predicted", "measured", "failed"]
+ClaimOutcome = Literal["supported", "refuted", "inconclusive"]
+Basis = Literal["measured", "predicted"]
+
+
+class PointPolicy(Record):
+    """Only the fields called predicted are set until the point is measured."""
+
+    name: str
+    role: PolicyRole
+    knows: tuple[str, ...]
+    """Empty means model-blind."""
+    lossless: bool
+    scheduler: str = ""
+    predicted_ms: float
+    predicted_share: float | None = None
+    predicted_outcome: Outcome | None = None
+    iteration_ms: Interval | None = None
+    trusted: bool | None = None
+    doubts: tuple[str, ...] = ()
+    share: float | None = None
+    share_low: float | None = None
+    share_high: float | None = None
+    outcome: Outcome | None = None
+    """None for all but network policies."""
+
+
+class Point(Record):
+    id: str
+    series: str
+    """The name of its series."""
+    name: str
+    """For people: its series and its ratio."""
+    settings: dict[str, JsonValue]
+    """Its value on each axis, as the user wrote it, and the rate that its ratio needs."""
+    status: PointStatus
+    error: str | None = None
+    ratio: float
+    rate_bps: float
+    """The swept rate, or else that of the first worker's link, or a split model's slowest."""
+    compute_ms: float
+    transfer_ms: float
+    bounds: ClosedForms
+    """Predicted. No lossless policy can be faster than `optimal_by_layer_ms`."""
+    serial: str | None
+    baseline: str | None
+    rival: str | None
+    """These three name its policies. The rival is the fastest by measurement, or until then by prediction."""
+    policies: tuple[PointPolicy, ...]
+    """Empty if the model itself failed."""
+    trusted: bool | None = None
+    """True if all its policies are. None until it is measured."""
+    folder: str | None = None
+    """Of its full result, relative to the sweep's."""
+    machine: int | None = None
+    """A position in the sweep's `machines`."""
+    clock: Clock | None = None
+    kernel: str | None = None
+    """The release of the Linux that carried its packets. Both are None until it is measured."""
+    scaling: Scaling | None = None
+    wall_s: float | None = None
+    node: str | None = None
+    """Slurm's name of the node that measured it."""
+
+
+class JobNote(Record):
+    """What a Slurm job leaves beside its point's result, as the last thing that it does."""
+
+    job: str
+    node: str
+    error: str | None = None
+    unfit: bool = False
+    """Whether the error is the node's, and not the point's."""
+
+
+class Curve(Record):
+    """Predictions at closely spaced ratios, in rising order. Every list has a value for each ratio."""
+
+    ratios: tuple[float, ...]
+    predicted_ms: dict[str, tuple[float, ...]]
+    """By policy."""
+    serial_ms: tuple[float, ...]
+    barrier_ms: tuple[float, ...]
+    optimal_ms: tuple[float, ...]
+    optimal_by_layer_ms: tuple[float, ...]
+
+
+class Series(Record):
+    name: str
+    settings: dict[str, JsonValue]
+    """Its value on each axis but the rate and the ratio."""
+    workload: str
+    estimated: bool
+    """True if the workload's compute times come from FLOP counts."""
+    workers: int
+    servers: int = 0
+    parallel: str | None = None
+    """Its strategy, if its model is split or is a Transformer described by its sizes."""
+    buckets: str
+    """The rule, such as default or 25MiB."""
+    topology: str
+    fingerprint: str
+    """Of its resolved scenario, so that a sweep is never resumed with files that have changed."""
+    peak_ratio: float = 1.0
+    """Where the closed forms put the largest gain over the baseline, or over serial if that is a tie."""
+    bounded: bool = True
+    """False if its points' bounds do not bind a measurement, as when the links change."""
+    curve: Curve | None = None
+    """None if nothing was predicted between its points, which are then its curve."""
+
+    @property
+    def split(self) -> bool:
+        """False for plain data parallelism, on which alone the four claims are judged."""
+        return bool(self.parallel and dict(parse_strategy(self.parallel)).keys() - {"dp"})
+
+
+class Finding(Record):
+    """One part of a claim: a series for (a) to (c), and a network policy under one bucket rule for (d)."""
+
+    subject: str
+    outcome: ClaimOutcome
+    sentence: str
+    numbers: dict[str, JsonValue]
+    """docs/sweeps.md lists each claim's."""
+
+
+class Claim(Record):
+    key: Literal["a", "b", "c", "d"]
+    statement: str
+    outcome: ClaimOutcome
+    sentences: tuple[str, ...]
+    findings: tuple[Finding, ...]
+
+
+class Miss(Record):
+    point: str
+    """Its id."""
+    name: str
+    policy: str
+    measured_ms: float
+    expected_ms: float
+    error: float
+    """Measured over expected, less 1."""
+
+
+class Accuracy(Record):
+    """Predicted against measured, over every trusted policy of every point."""
+
+    compared: int
+    median_error: float
+    """Of the absolute errors."""
+    within_5_percent: float
+    points: int
+    points_within_5_percent: float
+    """The share of those points at which every trusted policy is."""
+    outliers: tuple[Miss, ...]
+    """Beyond 5%, the worst first."""
+    below_bound: tuple[Miss, ...]
+    """Faster than the lower bound by more than the noise."""
+    sentences: tuple[str, ...]
+
+
+class Study(Record):
+    """The claims, judged from one machine's trusted measurements, or from predictions alone."""
+
+    basis: Basis
+    machine: int | None = None
+    """A position in the sweep's `machines`."""
+    claims: tuple[Claim, ...]
+    accuracy: Accuracy | None = None
+
+
+class SweepResult(Record):
+    format: Literal[1] = 1
+    kind: Literal["sweep"] = "sweep"
+    basis: Basis
+    status: Status
+    """`failed` if it ran to its end and any point failed."""
+    name: str
+    description: str = ""
+    command: str
+    """Reproduces it."""
+    started: str
+    wall_s: float
+    """Summed over every time that it was resumed."""
+    folder: str = Field(default="", exclude=True)
+    """Where it is stored. It is not part of the file, which may be moved."""
+    seed: int
+    axes: dict[str, tuple[JsonValue, ...]]
+    machines: tuple[Machine, ...] = ()
+    """One for each set of points that is judged together. A predicted sweep has none.
+
+    A machine is listed for each clock that it ran. On the virtual clock, one stands for all that ran its kernel.
+    """
+    clock: Clock | Literal["both"] | None = None
+    kernel: str | None = None
+    """Those of its measured points, and None without any. Several kernels are separated by commas."""
+    sentences: tuple[str, ...]
+    """What was run, and what failed or is untrusted."""
+    studies: tuple[Study, ...]
+    """One for each machine, as unlike machines are never pooled. Empty until a point has been measured."""
+    series: tuple[Series, ...]
+    points: tuple[Point, ...]
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _real_unless_named(cls, fields: Any, validate: Callable[[Any], "SweepResult"]) -> "SweepResult":
+        """A sweep that was stored before there were two clocks ran on its machines' own."""
+        sweep = validate(fields)
+        if sweep.clock or not sweep.machines:
+            return sweep
+        kernels: dict[int | None, str] = {number: each.kernel for number, each in enumerate(sweep.machines)}
+        points = [
+            point.model_copy(update={"clock": "real", "kernel": kernels[point.machine]})
+            if point.machine in kernels
+            else point
+            for point in sweep.points
+        ]
+        kernel = ", ".join(dict.fromkeys(kernels.values()))
+        return validate({**dict(sweep), "clock": "real", "kernel": kernel, "points": points})
+
+    @property
+    def several_machines(self) -> bool:
+        """True if the points of one clock are judged apart."""
+        return len(self.machines) > (2 if self.clock == "both" else 1)
+
+    def clock_of(self, machine: int | None) -> tuple[Clock | None, str | None]:
+        """The clock and the kernel of a position in `machines`."""
+        return next(((each.clock, each.kernel) for each in self.points if each.machine == machine), (None, None))
+
+    def place(self, machine: int | None) -> str:
+        """What tells a position in `machines` from the others, to follow the word "on"."""
+        number, clock = f"machine {(machine or 0) + 1}", f"the {self.clock_of(machine)[0]} clock"
+        return number if self.clock != "both" else f"{number}, with {clock}" if self.several_machines else clock

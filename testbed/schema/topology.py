@@ -1,0 +1,168 @@
+"""A topology as a plain graph. Every link has two ports, one at each end, and each port has a queue.
+
+What a wire is told, and what it reports. Both are part of the stored format.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, Literal, Self
+
+from pydantic import Field
+
+from testbed.core.record import Record
+from testbed.core.routing import Routes
+
+ETHERNET_HEADER_BYTES = 14
+TCP_IP_HEADER_BYTES = 52  # IPv4, TCP and its timestamp option
+
+
+class Link(Record):
+    a: str
+    b: str
+    rate_bps: float
+    delay_s: float = 0.0
+    """One-way, in each direction."""
+    jitter_s: float = 0.0
+    """Each packet's delay is drawn evenly from within this of `delay_s`. Packets stay in order."""
+    loss: float = 0.0
+    """The chance that a packet is lost, in each direction."""
+    buffer_bytes: int | None = None
+    """Of each class of each of its ports that is on a switch. None is deeper than TCP ever fills."""
+    mtu: int = 1500
+
+    @property
+    def payload_share(self) -> float:
+        """TCP payload per byte that the shaper counts: 1448/1514 at an MTU of 1500."""
+        return (self.mtu - TCP_IP_HEADER_BYTES) / (self.mtu + ETHERNET_HEADER_BYTES)
+
+    @property
+    def goodput_bytes_per_s(self) -> float:
+        return self.rate_bps / 8 * self.payload_share
+
+
+class LinkChange(Record):
+    """New values for some links, from `at_s` after the timed iterations begin. None leaves a value as it is."""
+
+    at_s: float
+    links: tuple[int, ...]
+    """Positions in the topology's links."""
+    rate_bps: float | None = None
+    delay_s: float | None = None
+    jitter_s: float | None = None
+    loss: float | None = None
+    buffer_bytes: int | None = None
+    mtu: int | None = None
+
+
+class Port(Record):
+    """The sending end of a link."""
+
+    node: str
+    interface: str
+    peer: str
+    link: Link
+
+    @property
+    def name(self) -> str:
+        return f"{self.node}/{self.interface}"
+
+
+class Topology(Record):
+    name: str
+    hosts: tuple[str, ...]
+    switches: tuple[str, ...]
+    links: tuple[Link, ...]
+    schedule: tuple[LinkChange, ...] = ()
+    """In order of time."""
+
+    @cached_property
+    def phases(self) -> tuple[tuple[float, "Topology"], ...]:
+        """The topology at the start, and then after each change, with the time at which it begins."""
+        links = list(self.links)
+        fixed = {"name": self.name, "hosts": self.hosts, "switches": self.switches}
+        phases = [(0.0, Topology(**fixed, links=self.links))]
+        for change in self.schedule:
+            values = change.model_dump(exclude={"at_s", "links"}, exclude_none=True)
+            for position in change.links:
+                links[position] = links[position].model_copy(update=values)
+            phases.append((change.at_s, Topology(**fixed, links=tuple(links))))
+        return tuple(phases)
+
+    @cached_property
+    def ports(self) -> tuple[Port, ...]:
+        """Two for each link, in the order of the links: end a, then end b."""
+        used: Counter[str] = Counter()
+        ports = []
+        for link in self.links:
+            for node, peer in ((link.a, link.b), (link.b, link.a)):
+                ports.append(Port(node=node, interface=f"eth{used[node]}", peer=peer, link=link))
+                used[node] += 1
+        return tuple(ports)
+
+    def ports_of(self, node: str) -> tuple[Port, ...]:
+        """In the order of the links, so a host's r-th port is on rail r."""
+        return self._ports_of[node]
+
+    def reaches(self, node: str, target: str, rail: int = 0) -> bool:
+        """Whether a host or a switch has a route to another host. A host has none to itself."""
+        return self._routes.hops(node, target, rail) is not None
+
+    def next_port(self, node: str, target: str, rail: int = 0) -> Port:
+        """Where a host or a switch sends a packet for a host. Raises LookupError if it has no route."""
+        return self.ports[self._routes.next_port(node, target, rail)]
+
+    def path(self, source: str, target: str, rail: int = 0) -> tuple[Port, ...]:
+        """The ports that a packet leaves on its way from one host to another."""
+        ports = []
+        while source != target:
+            ports.append(self.next_port(source, target, rail))
+            source = ports[-1].peer
+        return tuple(ports)
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """Without the cached ports and phases, which would still describe the old links."""
+        copy = super().model_copy(update=update, deep=deep)
+        for cached in copy.__dict__.keys() - type(self).model_fields.keys():
+            del copy.__dict__[cached]
+        return copy
+
+    @cached_property
+    def _ports_of(self) -> dict[str, tuple[Port, ...]]:
+        ports: dict[str, list[Port]] = {node: [] for node in self.hosts + self.switches}
+        for port in self.ports:
+            ports[port.node].append(port)
+        return {node: tuple(its) for node, its in ports.items()}
+
+    @cached_property
+    def _routes(self) -> Routes:
+        return Routes(self.hosts, self.switches, [(link.a, link.b) for link in self.links])
+
+
+Method = Literal["netem", "relay"]
+
+
+class Impairment(Record):
+    """In real time, and for each direction."""
+
+    delay_s: float = Field(default=0, ge=0)
+    jitter_s: float = Field(default=0, ge=0)
+    """Each packet's delay is uniform within this much of `delay_s`, but none overtakes another."""
+    loss: float = Field(default=0, ge=0, le=1)
+
+
+class WireReport(Record):
+    """Packets on all hops since the wire was opened. A GSO packet counts once."""
+
+    method: Method
+    forwarded: int = 0
+    lost: int = 0
+    """Dropped on purpose."""
+    overflowed: int = 0
+    """Dropped by accident."""
+    late_mean_s: float = 0
+    """How much later than due packets left the relay, since `begin`. netem does not tell."""
+    late_p99_s: float = 0
+    late_max_s: float = 0
+    failure: str | None = None
+    """Set if the relay died or stalled. The other figures are then the last that it gave."""

@@ -1,0 +1,110 @@
+"""A workload: layers with gradient sizes and compute times, input layer first.
+
+A real model to train, and what profiling it found.
+"""
+
+from collections.abc import Callable
+from typing import Literal, Self
+
+from pydantic import Field
+
+from testbed.core.limits import MAX_LAYER_MS, MAX_LAYERS, MAX_WORKLOAD_BYTES
+from testbed.core.record import Record
+
+
+class Layer(Record):
+    name: str
+    bytes: int = Field(gt=0, le=MAX_WORKLOAD_BYTES)
+    forward_ms: float = Field(ge=0, le=MAX_LAYER_MS)
+    backward_ms: float = Field(ge=0, le=MAX_LAYER_MS)
+
+
+class Workload(Record):
+    name: str
+    source: str
+    """The file that it was read from, or how a built-in's times were estimated."""
+    estimated: bool = False
+    """True if the compute times come from FLOP counts, not from a profile."""
+    layers: tuple[Layer, ...] = Field(min_length=1, max_length=MAX_LAYERS)
+
+    @property
+    def bytes(self) -> int:
+        return sum(layer.bytes for layer in self.layers)
+
+    @property
+    def forward_ms(self) -> float:
+        return sum(layer.forward_ms for layer in self.layers)
+
+    @property
+    def backward_ms(self) -> float:
+        return sum(layer.backward_ms for layer in self.layers)
+
+
+Device = Literal["cpu", "cuda"]
+
+BUILTIN_MODELS = {
+    "cnn": "A VGG-like CNN of 1.5 million parameters, on 1,797 handwritten digits",
+    "mlp": "A perceptron of 0.3 million parameters, on the same digits, with a fifth held out to measure accuracy",
+    "transformer": "A Transformer of 0.8 million parameters, on the characters of Python's reference manual",
+}
+
+
+class ModelChoice(Record):
+    reference: str
+    """A built-in's name, module:function or file.py:function."""
+    folder: str = ""
+    """Where a user's module or file is looked for."""
+    device: Device = "cpu"
+    batch: int | None = None
+
+    @property
+    def name(self) -> str:
+        return self.reference.replace("\\", "/").rpartition("/")[2]
+
+
+class GradientStatistics(Record):
+    """How a step of plain SGD changes the loss: by learning_rate × (mean ± deviation / √batches)."""
+
+    loss: float = Field(gt=0)
+    learning_rate: float = Field(gt=0)
+    mean: float = Field(ge=0)
+    """The squared norm of the true gradient."""
+    deviation: float = Field(ge=0)
+    """Of one worker's gradient, times the true one."""
+
+
+class CompressionTime(Record):
+    """To compress a whole model's gradient and to unpack what arrives."""
+
+    fixed_s: float
+    per_ratio_s: float = 0.0
+
+    @classmethod
+    def through(cls, measure_s: Callable[[float], float]) -> Self:
+        """A line through the times at a small and at a large ratio."""
+        small, large = 0.001, 0.1
+        small_s, large_s = measure_s(small), measure_s(large)
+        slope = max(0.0, large_s - small_s) / (large - small)
+        return cls(fixed_s=max(0.0, small_s - small * slope), per_ratio_s=slope)
+
+    def at(self, ratio: float) -> float:
+        return self.fixed_s + ratio * self.per_ratio_s
+
+
+class Training(Record):
+    model: ModelChoice
+    parameters: tuple[tuple[str, ...], ...]
+    """The names of those of each of the workload's layers."""
+    has_unused: bool
+    """Whether one of them got no gradient in some profiled step."""
+    gpus: int
+    memory_bytes: int
+    """Of a process that trains it."""
+    value_bytes: int = 4
+    statistics: GradientStatistics | None = None
+    compression: CompressionTime | None = None
+
+
+class Profiled(Record):
+    workload: Workload
+    training: Training

@@ -1,0 +1,277 @@
+"""The simulated network: a clock, the streams in flight, and the queue that ranks them.
+
+Transfers as fluids: strict priority between levels, and weighted shares for the classes of a level.
+"""
+
+import bisect
+import heapq
+import itertools
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+
+from testbed.collectives.routes import Route
+from testbed.core.errors import InputError
+from testbed.queues.base import Queue, Seen
+from testbed.queues.fifo import Fifo
+
+
+@dataclass(slots=True, eq=False)
+class Stream:
+    route: Route
+    connection: Hashable
+    """Streams on one connection split its share."""
+    bytes_left: float
+    """Of its load on the ports, which under measured costs can exceed its size."""
+    most_bytes_per_s: float = math.inf
+    payload: float = 1.0
+    """The bytes on one connection for each byte of its load."""
+    level: int = 0
+    group: int | None = None
+    """Connections of one level and group split one class's share. None is a class of its own."""
+    weight: float = 1.0
+    bytes_per_s: float = 0.0
+
+
+def share(streams: Sequence[Stream]) -> None:
+    """Set every stream's speed."""
+    if _share_one_route(streams):
+        return
+    free = {port: 1.0 for stream in streams for port in stream.route.port_s_per_byte}
+    for level in sorted({stream.level for stream in streams}):
+        _fill(_claims([stream for stream in streams if stream.level == level]), free)
+
+
+def _share_one_route(streams: Sequence[Stream]) -> bool:
+    """The usual case, for which `_fill` gives the same speeds more slowly. False if this is not that case."""
+    route, top = streams[0].route, streams[0].level
+    sharing: dict[Hashable, int] = {}
+    for stream in streams:
+        # Streams of one route belong to one job, so their classes are alike.
+        if stream.route is not route or stream.most_bytes_per_s < math.inf:
+            return False
+        if stream.level < top:
+            top, sharing = stream.level, {}
+        if stream.level == top:
+            sharing[stream.connection] = sharing.get(stream.connection, 0) + 1
+    each = 1 / (route.seconds_per_byte * len(sharing))
+    for stream in streams:
+        stream.bytes_per_s = each / sharing[stream.connection] if stream.level == top else 0.0
+    return True
+
+
+def _claims(streams: list[Stream]) -> dict[Stream, float]:
+    """The speeds of the streams of one level relative to each other, where they compete."""
+    classes: dict[Hashable, dict[Hashable, list[Stream]]] = {}
+    for stream in streams:
+        key = stream.connection if stream.group is None else stream.group
+        classes.setdefault(key, {}).setdefault(stream.connection, []).append(stream)
+    return {
+        stream: stream.weight / len(connections) / len(siblings) / stream.route.payload
+        for connections in classes.values()
+        for siblings in connections.values()
+        for stream in siblings
+    }
+
+
+def _fill(claims: dict[Stream, float], free: dict[str, float]) -> None:
+    """Max-min fairness: speed all streams up together, and stop each when a port or its window is full."""
+    for stream in claims:
+        stream.bytes_per_s = 0.0
+    while claims:
+        demand: dict[str, float] = {}
+        for stream, claim in claims.items():
+            for port, seconds in stream.route.port_s_per_byte.items():
+                demand[port] = demand.get(port, 0.0) + seconds * claim
+        step = min(
+            *(free[port] / seconds for port, seconds in demand.items()),
+            *((stream.most_bytes_per_s - stream.bytes_per_s) / claim for stream, claim in claims.items()),
+        )
+        for stream, claim in claims.items():
+            stream.bytes_per_s += step * claim
+        for port, seconds in demand.items():
+            left = free[port] - step * seconds
+            free[port] = left if left > 1e-9 else 0.0
+        claims = {
+            stream: claim
+            for stream, claim in claims.items()
+            if stream.bytes_per_s < stream.most_bytes_per_s * (1 - 1e-9)
+            and all(free[port] for port in stream.route.port_s_per_byte)
+        }
+
+
+_NOTHING_LEFT_S = 1e-12
+_NOTHING_LEFT_BYTES = 1e-4
+_MAX_TURNS = 1_000_000
+
+
+@dataclass(slots=True, eq=False)
+class Connection:
+    """What a queue can know of one."""
+
+    job: int
+    route: Callable[[], Route]
+    mark: int | None = None
+    position: int | None = None
+    among: int = 0
+    sent_bytes: float = 0.0
+    active_s: float = -math.inf
+
+
+class Fabric:
+    def __init__(self, queues: Sequence[Queue], foreseen: int = 0) -> None:
+        """`queues` has the one that decides for each job: all are one and the same, or FIFO.
+
+        If the number of connections is `foreseen`, each is ranked on first sight, which saves a warm-up.
+        """
+        self._foreseen = foreseen
+        queue = next((queue for queue in queues if not isinstance(queue, Fifo)), queues[0])
+        self.now_s = 0.0
+        self._queues = queues
+        self._idle_s = queue.idle_s
+        self._thresholds = queue.thresholds_bytes
+        self._period_s = queue.period_s
+        self._timers: list[tuple[float, int, Callable[[], None]]] = []
+        self._sequence = itertools.count()
+        self._streams: dict[Stream, tuple[Connection, float, Callable[[], None]]] = {}
+        self._endless = 0
+        self._seen: dict[Connection, None] = {}
+        self._origin_s = math.inf
+        self._turns = 0
+        self._changed = False
+
+    @property
+    def idle(self) -> bool:
+        """True if nothing is left to happen, but for flows that never end."""
+        return not self._timers and len(self._streams) == self._endless
+
+    @property
+    def timed_s(self) -> float:
+        return max(0.0, self.now_s - self._origin_s)
+
+    def after(self, seconds: float, callback: Callable[[], None]) -> None:
+        heapq.heappush(self._timers, (self.now_s + seconds, next(self._sequence), callback))
+
+    def send(self, connection: Connection, size: float, done: Callable[[], None], overhead_s: float) -> None:
+        if startup_s := connection.route().timing(size)[0] + overhead_s:
+            self.after(startup_s, partial(self._flow, connection, size, done))
+        else:
+            self._flow(connection, size, done)
+
+    def send_endlessly(self, connection: Connection, most_bytes_per_s: float) -> None:
+        self._endless += 1
+        self._flow(connection, math.inf, lambda: None, most_bytes_per_s)
+
+    def begin(self) -> None:
+        """The timed iterations begin. By now each port's watcher has ranked the connections that it has seen."""
+        self._origin_s = self.now_s
+        # With servers there are thousands of connections, so a set of them is an integer with a bit for each.
+        through: defaultdict[str, int] = defaultdict(int)
+        for number, connection in enumerate(self._seen):
+            for port in connection.route().port_s_per_byte:
+                through[port] |= 1 << number
+        for number, connection in enumerate(self._seen):
+            met = reduce(operator.or_, (through[port] for port in connection.route().port_s_per_byte))
+            connection.among = met.bit_count()
+            connection.position = connection.among - (met >> number).bit_count()
+        self._place_all()
+
+    def reroute(self) -> None:
+        """The links have changed."""
+        for stream, (connection, size, _) in self._streams.items():
+            stream.route = connection.route()
+            if size < math.inf:
+                stream.most_bytes_per_s = stream.route.timing(size)[1]
+        self._changed = True
+
+    def step(self) -> None:
+        """Advance to the next event, and handle it."""
+        if self._timers and self._timers[0][0] <= self.now_s:  # no time passes, so speeds do not matter yet
+            heapq.heappop(self._timers)[2]()
+            return
+        streams = self._streams
+        if self._changed and streams:
+            share(list(streams))
+        self._changed = False
+        first, wait_s = None, math.inf
+        for stream in streams:
+            if stream.bytes_per_s and stream.bytes_left < wait_s * stream.bytes_per_s:
+                first, wait_s = stream, stream.bytes_left / stream.bytes_per_s
+        # At a tie the transfer ends first, or a newer one could preempt its last 0 bytes.
+        if self._timers and self._timers[0][0] - self.now_s < wait_s - _NOTHING_LEFT_S:
+            first, wait_s = None, self._timers[0][0] - self.now_s
+        turn_s = self._next_turn_s() if self._thresholds or self._period_s else math.inf
+        if min(wait_s, turn_s) == math.inf or self._turns > _MAX_TURNS:
+            raise InputError("under this queue a job would never get the link, or the queue changes too often")
+        self._advance(min(wait_s, turn_s))
+        if turn_s < wait_s:
+            self._turns += 1
+        elif first is None:
+            heapq.heappop(self._timers)[2]()
+        else:
+            self._changed, first.bytes_left = True, 0.0
+            for stream in [stream for stream in streams if stream.bytes_left < _NOTHING_LEFT_BYTES]:
+                streams.pop(stream)[2]()
+        if self._thresholds or self._period_s:
+            self._place_all()
+
+    def _advance(self, seconds: float) -> None:
+        if seconds <= 0:
+            return
+        self.now_s += seconds
+        for stream in self._streams:
+            stream.bytes_left -= stream.bytes_per_s * seconds
+        if self._thresholds:
+            for stream, (connection, _, _) in self._streams.items():
+                connection.sent_bytes += stream.bytes_per_s * stream.payload * seconds
+                connection.active_s = self.now_s
+
+    def _next_turn_s(self) -> float:
+        """How long until the queue ranks a stream differently of its own accord, and a little more."""
+        wait_s = math.inf
+        if self._period_s and self._streams and self.now_s >= self._origin_s:
+            wait_s = self._period_s * (1 + 1e-9) - (self.now_s - self._origin_s) % self._period_s
+        speeds: dict[Connection, float] = {}
+        for stream, (connection, _, _) in self._streams.items():
+            speeds[connection] = speeds.get(connection, 0.0) + stream.bytes_per_s * stream.payload
+        for connection, speed in speeds.items():
+            passed = bisect.bisect_left(self._thresholds, connection.sent_bytes)
+            if speed and passed < len(self._thresholds):
+                wait_s = min(wait_s, (self._thresholds[passed] + 1 - connection.sent_bytes) / speed)
+        return wait_s
+
+    def _flow(
+        self, connection: Connection, size: float, done: Callable[[], None], most_bytes_per_s: float | None = None
+    ) -> None:
+        route = connection.route()
+        load_bytes = route.load_bytes(size)
+        payload = route.payload * (size / load_bytes if load_bytes > size else 1)
+        stream = Stream(route, connection, load_bytes, most_bytes_per_s or route.timing(size)[1], payload)
+        if connection not in self._seen:
+            if self._foreseen:
+                connection.position, connection.among = min(len(self._seen), self._foreseen - 1), self._foreseen
+            self._seen[connection] = None
+        if self._thresholds and self.now_s - connection.active_s > self._idle_s:
+            connection.sent_bytes = 0.0
+        self._streams[stream] = (connection, size, done)
+        self._place(stream, connection)
+
+    def _place_all(self) -> None:
+        for stream, (connection, _, _) in self._streams.items():
+            self._place(stream, connection)
+
+    def _place(self, stream: Stream, connection: Connection) -> None:
+        seen = Seen(
+            connection.position,
+            connection.among,
+            connection.job,
+            len(self._queues),
+            connection.mark,
+            connection.sent_bytes,
+            self.timed_s,
+        )
+        stream.level, stream.group, stream.weight = self._queues[connection.job].place(seen)
+        self._changed = True

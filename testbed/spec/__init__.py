@@ -1,1 +1,0 @@
-"""What to run: typed scenarios, units and file readers."""

@@ -1,1 +1,0 @@
-"""Measure a sweep's points on a Slurm cluster, each in a job of its own."""

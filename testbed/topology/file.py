@@ -1,0 +1,111 @@
+"""What users may write in a topology file, or in a scenario's [topology] table."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PlainValidator
+
+from testbed.core import limits
+from testbed.core.fields import Delay, Rate, Size
+from testbed.core.record import Record
+from testbed.core.units import format_duration, parse_time
+
+Kind = Literal["star", "dumbbell", "leaf-spine", "fat-tree", "dual-rail", "machines", "links", "mininet"]
+
+_PERCENT = re.compile(r"((?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)\s*(%?)")
+
+
+def _loss(value: object) -> float:
+    match = _PERCENT.fullmatch(str(value).strip())
+    if match is None:
+        raise ValueError(f'{value!r:.40} is not a percentage. Write a loss such as "0.1%".')
+    percent = float(match[1])
+    if percent and not match[2]:
+        raise ValueError(f'{value!r:.40} could be a fraction or a percentage. Write a loss such as "0.1%".')
+    if percent >= 100:
+        raise ValueError(f"{value!r:.40} would let nothing through. A loss must be under 100%.")
+    return percent / 100
+
+
+def _moment(value: object) -> float:
+    at_s = parse_time(str(value))
+    if at_s > limits.MAX_DURATION_S:
+        raise ValueError(f"{value!r} is beyond the limit of {format_duration(limits.MAX_DURATION_S)}")
+    return at_s
+
+
+def _hosts(value: object) -> int | list[str]:
+    if isinstance(value, list) and all(isinstance(name, str) for name in value):
+        return value
+    if type(value) is int and 2 <= value <= limits.MAX_HOSTS:
+        return value
+    raise ValueError(f"should be a number from 2 to {limits.MAX_HOSTS}, or a list of names, not {value!r:.60}")
+
+
+def _ends(value: object) -> tuple[str, str]:
+    match value:
+        case [str(a), str(b)]:
+            return a, b
+    raise ValueError(f'should list pairs of nodes, as in [["s0", "s1"]], not {value!r:.60}')
+
+
+Loss = Annotated[float, BeforeValidator(_loss)]
+Mtu = Annotated[int, Field(ge=576, le=9000, strict=True)]
+Moment = Annotated[float, BeforeValidator(_moment)]
+Ends = Annotated[tuple[str, str], PlainValidator(_ends)]
+
+
+class LinkSettings(Record):
+    rate: Rate | None = None
+    delay: Delay | None = None
+    jitter: Delay | None = None
+    loss: Loss | None = None
+    buffer: Size | None = None
+    mtu: Mtu | None = None
+
+    def link_values(self) -> dict[str, Any]:
+        """Those that are set, under the names that a Link has for them."""
+        values = {
+            "rate_bps": self.rate,
+            "delay_s": self.delay,
+            "jitter_s": self.jitter,
+            "loss": self.loss,
+            "buffer_bytes": self.buffer,
+            "mtu": self.mtu,
+        }
+        return {name: value for name, value in values.items() if value is not None}
+
+
+class LinkTable(LinkSettings):
+    a: str
+    b: str
+
+
+class ChangeTable(LinkSettings):
+    at: Moment
+    links: list[Ends] | None = Field(default=None, min_length=1)
+
+
+class TopologyFile(LinkSettings):
+    description: str = ""
+    kind: Kind | None = None
+    hosts: Annotated[int | list[str], PlainValidator(_hosts)] | None = None
+    switches: list[str] | None = None
+    links: list[LinkTable] | None = Field(default=None, max_length=limits.MAX_LINKS)
+    schedule: list[ChangeTable] | None = Field(default=None, max_length=limits.MAX_LINK_CHANGES)
+    bottleneck: Rate | None = None
+    hosts_per_leaf: int | None = Field(default=None, ge=1, le=limits.MAX_HOSTS, strict=True)
+    spines: int | None = Field(default=None, ge=1, le=limits.MAX_SWITCHES, strict=True)
+    oversubscription: float | None = Field(default=None, gt=0, strict=True)
+    k: int | None = Field(default=None, ge=4, le=16, multiple_of=2, strict=True)
+    slowdown: float | None = Field(default=None, ge=1, strict=True)
+    hosts_per_machine: int | None = Field(default=None, ge=1, le=limits.MAX_HOSTS, strict=True)
+    inside: Rate | None = None
+    class_: str | None = Field(default=None, alias="class")
+    arguments: dict[str, Any] | None = None
+
+
+class TopologyTable(TopologyFile):
+    """With a `kind` it is a whole topology. Without, its keys replace those of the preset."""
+
+    preset: str | None = None

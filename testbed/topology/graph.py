@@ -1,0 +1,210 @@
+"""A topology's shape before the defaults are filled in, and what makes a shape impossible.
+
+From Mininet's terms to a graph: the Topo of a generator, and the options of a link.
+
+Turn link settings into links and changes, and refuse those that no link could have.
+"""
+
+import math
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import combinations
+from typing import Any
+
+from pydantic import ValidationError
+
+from testbed.core import limits
+from testbed.core.errors import InputError, suggest
+from testbed.core.routing import Routes
+from testbed.core.units import format_duration, format_rate, format_size
+from testbed.schema.topology import ETHERNET_HEADER_BYTES, Link, LinkChange
+from testbed.topology.file import ChangeTable, LinkSettings
+from testbed.topology.generators import Topo
+
+MAX_RAILS = 4
+
+
+@dataclass
+class Edge:
+    a: str
+    b: str
+    values: dict[str, Any] = field(default_factory=dict)
+    """Its own settings, under the names that a Link has for them."""
+    rate_share: float = 1.0
+    """Its rate as a multiple of the topology's, unless it has its own."""
+    packets: int | None = None
+    """A buffer whose size depends on the MTU."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.a} to {self.b}"
+
+
+@dataclass
+class Graph:
+    hosts: list[str] = field(default_factory=list)
+    switches: list[str] = field(default_factory=list)
+    edges: list[Edge] = field(default_factory=list)
+
+    def find(self, a: str, b: str) -> list[int]:
+        """The positions of all links between two nodes."""
+        found = [position for position, edge in enumerate(self.edges) if {edge.a, edge.b} == {a, b}]
+        if not found:
+            near = [edge.name for edge in self.edges if {edge.a, edge.b} & {a, b}]
+            known = near or [edge.name for edge in self.edges[:20]]
+            raise InputError(f"there is no link from {a!r} to {b!r}. {suggest(f'{a} to {b}', known)}")
+        return found
+
+    def check_nodes(self) -> None:
+        for what, number, limit in (
+            ("hosts", len(self.hosts), limits.MAX_HOSTS),
+            ("switches", len(self.switches), limits.MAX_SWITCHES),
+            ("links", len(self.edges), limits.MAX_LINKS),
+        ):
+            if number > limit:
+                raise InputError(f"{number} {what} are beyond the limit of {limit}")
+        for name, number in Counter(self.hosts + self.switches).items():
+            if not name.strip():
+                raise InputError("a node has an empty name")
+            if number > 1:
+                raise InputError(f"{number} nodes are called {name!r}: rename or drop one")
+
+    def check_edge(self, edge: Edge) -> None:
+        nodes = self.hosts + self.switches
+        for end in (edge.a, edge.b):
+            if end not in nodes:
+                raise InputError(f"the link from {edge.name} has an unknown node {end!r}. {suggest(end, nodes)}")
+        if edge.a == edge.b:
+            raise InputError(f"a link leads from {edge.a!r} to itself")
+
+    def longest_path(self) -> int:
+        """In links, of the shortest paths between hosts. Refuses a graph that is not connected."""
+        degree = Counter(end for edge in self.edges for end in (edge.a, edge.b))
+        for node in self.hosts + self.switches:
+            if not degree[node]:
+                raise InputError(f"{node!r} has no link: connect it or drop it")
+        for host in self.hosts:
+            if degree[host] > MAX_RAILS:
+                raise InputError(f"{host!r} has {degree[host]} links, beyond the limit of {MAX_RAILS} for a host")
+        routes = Routes(self.hosts, self.switches, [(edge.a, edge.b) for edge in self.edges])
+        longest = 1
+        for a, b in combinations(self.hosts, 2):
+            ways = [hops for rail in range(degree[a]) if (hops := routes.hops(a, b, rail))]
+            if not ways:
+                several = [host for host in self.hosts if degree[host] > 1]
+                hint = f" If {several[0]!r} is a router, make it a switch." if several else ""
+                raise InputError(
+                    f"the topology is disconnected: {a!r} cannot reach {b!r}. Only switches forward, "
+                    f"and a host's n-th link talks to the n-th link of the others.{hint}"
+                )
+            longest = max(longest, min(ways))
+        for switch in self.switches:
+            if not any(routes.hops(switch, host, rail) for host in self.hosts for rail in range(degree[host])):
+                raise InputError(f"the topology is disconnected: {switch!r} cannot reach any host")
+        return longest
+
+
+_UNDERSTOOD = ("bw", "delay", "jitter", "loss", "max_queue_size", "mtu", "rate_share")
+_IGNORED = ("use_htb",)  # the testbed chooses the shaper itself
+
+
+def read_topo(topo_class: type[Topo], arguments: Mapping[str, Any]) -> Graph:
+    graph = Graph()
+
+    # A finished Topo has lost the order of its links.
+    class Recording(topo_class):  # type: ignore[valid-type, misc]
+        def addNode(self, name: str, **options: Any) -> Any:
+            (graph.switches if options.get("isSwitch") else graph.hosts).append(name)
+            return super().addNode(name, **options)
+
+        def addLink(self, node1: str, node2: str, **options: Any) -> Any:
+            graph.edges.append(read_edge(node1, node2, options))
+            return super().addLink(node1, node2, **options)
+
+    Recording(**arguments)
+    return graph
+
+
+def read_edge(a: str, b: str, options: Mapping[str, Any]) -> Edge:
+    try:
+        return _edge(a, b, options)
+    except InputError as error:
+        raise InputError(f"the link from {a} to {b}: {error}") from None
+
+
+def _edge(a: str, b: str, info: Mapping[str, Any]) -> Edge:
+    options = {key: value for key, value in info.items() if key not in _IGNORED and value is not None}
+    for key, value in options.items():
+        if key not in _UNDERSTOOD and value is not False:
+            raise InputError(f"the option {key!r} is not supported. {suggest(key, _UNDERSTOOD)}")
+    for key in ("bw", "loss", "max_queue_size", "rate_share"):
+        value = options.get(key, 0)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
+            raise InputError(f"{key} should be a number, not {value!r:.40}")
+    written: dict[str, Any] = {key: options[key] for key in ("delay", "jitter", "mtu") if key in options}
+    if "bw" in options:
+        written["rate"] = f"{options['bw']:.15g}mbit"
+    if "loss" in options:
+        written["loss"] = f"{options['loss']}%"
+    try:
+        values = LinkSettings.model_validate(written).link_values()
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(f"{problem['loc'][0]}: {problem['msg'].removeprefix('Value error, ')}") from None
+    packets = options.get("max_queue_size")
+    return Edge(a, b, values, options.get("rate_share", 1.0), None if packets is None else int(packets))
+
+
+def make_link(edge: Edge, defaults: Mapping[str, Any], hops: int) -> Link:
+    values = _share_out(defaults, edge.rate_share, hops) | edge.values
+    if "rate_bps" not in values:
+        raise InputError(f"the link from {edge.name} has no rate. Give it one, or set `rate` or --rate for all.")
+    link = Link(a=edge.a, b=edge.b, **values)
+    if edge.packets is not None and "buffer_bytes" not in edge.values:
+        link = link.model_copy(update={"buffer_bytes": edge.packets * (link.mtu + ETHERNET_HEADER_BYTES)})
+    return link
+
+
+def make_changes(table: ChangeTable, graph: Graph, hops: int) -> list[LinkChange]:
+    """One for each rate, where a change to all links keeps their proportions."""
+    values = table.link_values()
+    if not values:
+        raise InputError("this entry changes nothing. Give it a rate, delay, jitter, loss, buffer or mtu.")
+    if table.links is not None:
+        named = sorted({position for a, b in table.links for position in graph.find(a, b)})
+        return [LinkChange(at_s=table.at, links=tuple(named), **values)]
+    groups: dict[float, list[int]] = {}
+    for position, edge in enumerate(graph.edges):
+        derived = "rate_bps" in values and "rate_bps" not in edge.values
+        groups.setdefault(edge.rate_share if derived else 1.0, []).append(position)
+    return [
+        LinkChange(at_s=table.at, links=tuple(positions), **_share_out(values, share, hops))
+        for share, positions in groups.items()
+    ]
+
+
+def fault(link: Link) -> tuple[str, str] | None:
+    """The setting that is impossible, if one is, and why."""
+    subject = f"the link from {link.a} to {link.b} would have"
+    if not limits.MIN_RATE_BPS <= link.rate_bps <= limits.MAX_RATE_BPS:
+        bounds = f"{format_rate(limits.MIN_RATE_BPS)} to {format_rate(limits.MAX_RATE_BPS)}"
+        return "rate", f"{subject} a rate of {link.rate_bps / 1e6:g} Mbit/s, beyond the limits of {bounds}"
+    if link.jitter_s > link.delay_s * (1 + 1e-9):
+        jitter, delay = format_duration(link.jitter_s), format_duration(link.delay_s)
+        return "jitter", f"{subject} a jitter of {jitter}, which is more than its delay of {delay}"
+    if link.buffer_bytes is not None and link.buffer_bytes < 2 * link.mtu:
+        size = format_size(max(link.buffer_bytes, 0))
+        return "buffer", f"{subject} a buffer of {size}, which is less than two packets of its MTU, {link.mtu}"
+    return None
+
+
+def _share_out(values: Mapping[str, Any], rate_share: float, hops: int) -> dict[str, Any]:
+    """One link's part of settings that are made for the whole topology."""
+    shared = dict(values)
+    if "rate_bps" in shared:
+        shared["rate_bps"] = min(shared["rate_bps"] * rate_share, sys.float_info.max)  # a Link refuses infinity
+    for key in shared.keys() & {"delay_s", "jitter_s"}:
+        shared[key] /= hops
+    return shared

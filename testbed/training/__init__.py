@@ -1,1 +1,0 @@
-"""Real models: their gradients handed to a scheduler, their updates deferred, and their layers timed."""

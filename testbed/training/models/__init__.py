@@ -1,1 +1,0 @@
-"""The built-in models. Each `setup` is what a user would write."""

@@ -1,0 +1,149 @@
+"""Parameter servers under any scheduler: each of its all-reduces becomes a push to every server, and a pull back.
+
+Every server holds an equal shard of every transfer. gloo sends a message only once the receiver has asked for it,
+and that request would wait behind data. So all receives of an iteration are posted ahead, while the links are idle.
+A rehearsal of the scheduler tells which transfers are coming.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+from testbed.core.actions import Action, Hold, Kind, Move, Slice, Transfer, Update
+from testbed.core.errors import RunError
+from testbed.schedulers.base import Phase, Plan, Scheduler
+
+
+def with_servers(plan: Plan) -> Plan:
+    """Unchanged if there are none, or if its scheduler has its own use for them."""
+    everyone = tuple(range(len(plan.roles)))
+    if plan.workers == everyone or any(lane != plan.workers for lane in plan.lanes):
+        return plan
+    return plan.model_copy(update={"lanes": (everyone,) * len(plan.lanes), "served": True})
+
+
+def start(plan: Plan, rank: int) -> Scheduler:
+    return _Worker(plan, rank) if rank in plan.workers else _Server(plan, rank)
+
+
+class _Sharded(Scheduler):
+    def __init__(self, plan: Plan, rank: int) -> None:
+        super().__init__(plan, rank)
+        self._workers = plan.workers
+        self._servers = [number for number, role in enumerate(plan.roles) if role == "server"]
+        self._unserved = plan.model_copy(update={"lanes": (plan.workers,) * len(plan.lanes), "served": False})
+        self._understudy = self._unserved.start(plan.workers[0])
+
+    def _rehearse(self, iteration: int) -> list[Transfer]:
+        """The all-reduces of this iteration, in their order."""
+        scheduler, transfers = self._understudy, []
+
+        def play(actions: Iterable[Action]) -> None:
+            waiting = deque(actions)
+            while waiting:
+                if isinstance(action := waiting.popleft(), Transfer):
+                    if action.kind != "all-reduce":
+                        raise RunError(f"parameter servers cannot carry the scheduler's {action.kind}")
+                    transfers.append(action)
+                    waiting.extend(scheduler.on_transfer_done(action))
+
+        play(scheduler.on_iteration(iteration))
+        play(scheduler.on_phase_start(iteration, "forward"))
+        play(scheduler.on_phase_end(iteration, "forward"))
+        play(scheduler.on_phase_start(iteration, "backward"))
+        for bucket in reversed(range(len(self.buckets))):
+            play(scheduler.on_gradient(iteration, bucket))
+        play(scheduler.on_phase_end(iteration, "backward"))
+        return transfers
+
+    def _message(
+        self, kind: Kind, whole: Transfer, worker: int, server: int, after: tuple[str, ...] = ()
+    ) -> Transfer:
+        shard, count = self._servers.index(server), len(self._servers)
+        slices = tuple(
+            Slice(bucket, start + (stop - start) * shard // count, start + (stop - start) * (shard + 1) // count)
+            for bucket, start, stop in whole.slices
+        )
+        members = (worker, server) if kind == "push" else (server, worker)
+        return Transfer(
+            _name(kind, whole.name, worker, server), kind, members, whole.lane, slices, after, whole.buffer
+        )
+
+
+class _Worker(_Sharded):
+    """Its scheduler hears that a transfer is done when it has been pushed. Updates wait for the pulls."""
+
+    def __init__(self, plan: Plan, rank: int) -> None:
+        super().__init__(plan, rank)
+        self._own = self._unserved.start(rank)
+        self._pushing: dict[str, tuple[Transfer, set[str]]] = {}
+        self._exchanged: set[str] = set()
+
+    def lane_of(self, bucket: int) -> int:
+        return self._own.lane_of(bucket)
+
+    def on_iteration(self, iteration: int) -> Iterator[Action]:
+        return self._translate(self._own.on_iteration(iteration))
+
+    def on_phase_start(self, iteration: int, phase: Phase) -> Iterator[Action]:
+        if phase == "backward":
+            for whole in self._rehearse(iteration):
+                self._exchanged.add(whole.name)
+                yield from (self._message("pull", whole, self.rank, server) for server in self._servers)
+        yield from self._translate(self._own.on_phase_start(iteration, phase))
+
+    def on_phase_end(self, iteration: int, phase: Phase) -> Iterator[Action]:
+        return self._translate(self._own.on_phase_end(iteration, phase))
+
+    def on_gradient(self, iteration: int, bucket: int) -> Iterator[Action]:
+        return self._translate(self._own.on_gradient(iteration, bucket))
+
+    def on_transfer_done(self, transfer: Transfer) -> Iterator[Action]:
+        if transfer.kind == "push":
+            whole, left = self._pushing.pop(transfer.name)
+            left.remove(transfer.name)
+            if not left:
+                yield from self._translate(self._own.on_transfer_done(whole))
+
+    def on_finish(self) -> Iterator[Action]:
+        return self._translate(self._own.on_finish())
+
+    def _translate(self, actions: Iterable[Action]) -> Iterator[Action]:
+        for action in actions:
+            if not isinstance(action, Transfer):
+                assert isinstance(action, Move | Update | Hold)
+                yield action._replace(after=self._names("pull", action.after))
+                continue
+            after = self._names("push", action.after)
+            pushes = [self._message("push", action, self.rank, server, after) for server in self._servers]
+            left = {push.name for push in pushes}
+            self._pushing.update(dict.fromkeys(left, (action, left)))
+            yield from pushes
+
+    def _names(self, kind: Kind, after: tuple[str, ...]) -> tuple[str, ...]:
+        others = [name for name in after if name not in self._exchanged]
+        shards = [(name, server) for name in after if name in self._exchanged for server in self._servers]
+        return (*others, *(_name(kind, name, self.rank, server) for name, server in shards))
+
+
+class _Server(_Sharded):
+    """Sums its shard of each transfer, and sends the sum to every worker."""
+
+    def on_phase_start(self, iteration: int, phase: Phase) -> Iterator[Action]:
+        if phase == "forward":
+            return
+        coming, pulls = self._rehearse(iteration), []
+        pushes = [[self._message("push", whole, each, self.rank) for each in self._workers] for whole in coming]
+        for whole, own in zip(coming, pushes, strict=True):
+            yield from own
+            needed = pushes[-1] if self._understudy.one_direction_at_a_time else own
+            # The pulls wait for this one action, or each would have to wait for every worker's push.
+            summed = Hold(f"{whole.name}/summed", (), tuple(push.name for push in (*own, *needed)))
+            yield summed
+            pulls += [self._message("pull", whole, each, self.rank, (summed.name,)) for each in self._workers]
+        yield from pulls
+        buckets = tuple(range(len(self.buckets)))
+        yield Update(f"{iteration}/clear", buckets, (iteration,), tuple(pull.name for pull in pulls))
+
+
+def _name(kind: Kind, whole: str, worker: int, server: int) -> str:
+    return f"{whole}/{kind}{worker}-{server}"

@@ -1,0 +1,62 @@
+"""What a sweep predicts between its points."""
+
+import pytest
+
+import testbed
+from testbed.analysis.sentences import NO_CLAIMS
+from testbed.experiments.sweep.run import sweep
+from testbed.report.sections.sweep_gain import gain
+from testbed.report.series import trends_of
+from tests.support import run
+
+FEW = ["serial", "overlap", "net-newest", "app-priority"]
+SMALL_GPT = {"workload": "gpt-25m", "blocks": 4, "micro_batches": 2, "workers": 2, "policies": FEW}
+
+
+def drawn_peak(result, over="baseline"):
+    (trend,) = trends_of(result, result.points, over)
+    assert trend.joined
+    return max(trend.predicted("app-priority"))
+
+
+@pytest.mark.parametrize("options", [{"workload": "vgg16"}, {"workload": "gpt2", "policies": FEW}, SMALL_GPT])
+def test_a_peak_between_two_rates_is_drawn_and_named(options):
+    result = sweep(predict=True, rate=["200mbit", "100gbit"], **options)
+    (top,) = sweep(predict=True, ratios=1, **options).points
+    times = {policy.name: policy.predicted_ms for policy in top.policies}
+    for over, base in (("baseline", "overlap"), ("serial", "serial")):
+        assert drawn_peak(result, over) >= 0.99 * times[base] / times["app-priority"] > 1.05
+    little_left = result.studies[0].claims[2]
+    assert f"predicts a higher {drawn_peak(result):.2f}×" in little_left.findings[0].sentence
+    assert little_left.outcome == "inconclusive"
+
+
+def test_the_curve_is_the_simulators():
+    curve = sweep(predict=True, rate=["1gbit", "100gbit"], policies=FEW).series[0].curve
+    at = len(curve.ratios) // 2
+    alone = testbed.predict(rate=f"{curve.ratios[at] / curve.ratios[0]}gbit", policies=FEW)
+    assert {name: times[at] for name, times in curve.predicted_ms.items()} == pytest.approx(
+        {policy.name: policy.predicted_ms for policy in alone.policies}
+    )
+
+
+def test_predictions_that_lie_far_apart_are_not_joined():
+    result = sweep(predict=True, rate=["200mbit", "100gbit"], parallel="pp2", **SMALL_GPT)
+    assert not trends_of(result, result.points, "baseline")[0].joined
+    assert all("not joined by lines" in chart.caption for chart in gain(result, result.points))
+
+
+def test_gradient_accumulation_moves_the_peak():
+    result = sweep(predict=True, ratio=[0.5, 8], **SMALL_GPT)
+    (trend,) = trends_of(result, result.points, "baseline")
+    _, ratio = max(zip(trend.predicted("app-priority"), trend.curve.ratios, strict=True))
+    assert result.series[0].peak_ratio == pytest.approx(ratio, rel=0.1)
+    assert ratio > 1.5
+
+
+@pytest.mark.parametrize(("strategy", "split"), [("dp", False), ("pp2", True), ("fsdp", True)])
+def test_only_a_split_model_is_called_one(strategy, split):
+    flags = ["--workload", "gpt-25m", "--blocks", 2, "--workers", 2, "--parallel", strategy]
+    text = " ".join(run("sweep", "--predict", *flags).stdout.split())
+    assert (NO_CLAIMS in text) == split
+    assert ("(d) Network-layer methods" in text) != split

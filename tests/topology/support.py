@@ -1,0 +1,14 @@
+import tomllib
+from pathlib import Path
+
+from testbed.scenario.source import Source
+from testbed.scenario.topology import TopologyTable, load_topology
+
+
+def load(table="", *, hosts=4, flag=None, rate_bps=None, delay_s=None, folder=Path()):
+    """Load the keys of a scenario's [topology] table, which begin on line 2."""
+    text = "[topology]\n" + table.replace("[[links]]", "[[topology.links]]")
+    text = text.replace("[[schedule]]", "[[topology.schedule]]")
+    source = Source(tomllib.loads(text), folder / "scenario.toml", text)
+    parsed = source.parse(TopologyTable, source.data["topology"], "topology")
+    return load_topology(parsed, source, hosts=hosts, flag=flag, rate_bps=rate_bps, delay_s=delay_s)

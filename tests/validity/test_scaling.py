@@ -1,0 +1,106 @@
+import pytest
+
+import testbed
+from testbed.schema.result import Calibration
+from testbed.schema.scaling import Scaling
+from testbed.topology.packets import iteration_at_slowest_s
+from testbed.validity import checks
+from testbed.validity.scaling import Scaler
+
+TWO_CORES = Calibration(collective_s=0.0019, capacity_bytes_per_s=3.3e9)
+
+
+def scaler(memory=20e9, **options):
+    scenario = testbed.load_scenario(**options)
+    return scenario, Scaler(scenario, memory)
+
+
+@pytest.mark.parametrize("rate", ["100mbit", "1gbit", "10gbit", "100gbit", "400gbit"])
+@pytest.mark.parametrize("workload", ["vgg16", "resnet50", "bert", "gpt2"])
+def test_every_rate_gets_a_scaling_that_is_carried_and_brief(rate, workload):
+    _, chooser = scaler(rate=rate, workload=workload)
+    scaling = chooser.choose(TWO_CORES)
+    assert chooser.load.capacity_used(scaling, TWO_CORES) < checks.MAX_CAPACITY_USED / 2
+    assert chooser.duration_s(scaling, TWO_CORES) < 300
+
+
+def test_many_collectives_need_slowing():
+    assert scaler(workload="bert", buckets="layer")[1].choose(TWO_CORES).slow >= 4
+    assert scaler(workers=16)[1].choose(Calibration(collective_s=0.023, capacity_bytes_per_s=3.3e9)).slow >= 8
+
+
+def test_what_the_user_fixed_stays_and_the_rest_makes_up_for_it():
+    chosen = scaler(thin=1)[1].choose(TWO_CORES)
+    assert (chosen.thin, chosen.slow) == (1, 12.5)
+    assert scaler(slow=5)[1].choose(TWO_CORES) == Scaling(slow=5, thin=2.5)
+    assert scaler(slow=1, thin=1)[1].choose(TWO_CORES) == Scaling()
+
+
+@pytest.mark.parametrize(
+    ("fixed", "cause", "more"),
+    [
+        ({}, "load", Scaling(slow=4, thin=5)),
+        ({}, "thin", Scaling(slow=4, thin=2.5)),
+        ({}, "fault", None),
+        ({"slow": 2}, "load", Scaling(slow=2, thin=10)),
+        ({"slow": 2}, "slow", None),
+        ({"thin": 5}, "thin", None),
+        ({"slow": 2, "thin": 5}, "load", None),
+    ],
+)
+def test_a_retry_changes_only_what_is_automatic_and_can_help(fixed, cause, more):
+    assert scaler(**fixed)[1].more(Scaling(slow=2, thin=5), {cause}) == more
+
+
+def test_little_memory_means_more_thinning():
+    chooser = scaler(memory=1e9, rate="100mbit", slow=1)[1]
+    scaling = chooser.choose(TWO_CORES)
+    assert 4 * 553e6 / scaling.thin < 0.5e9
+
+
+@pytest.mark.parametrize("thin", [1, 2.5, 6.4, 12.5, 32])
+def test_the_backlog_scales_exactly(thin):
+    packets, size = Scaling(thin=thin).backlog(2**20)
+    assert packets * size * thin == pytest.approx(2**20, rel=1e-3)
+    assert size <= 2**16
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"thin": 1, "workers": 64, "workload": "gpt2", "batch": 1, "slow": 1, "memory": 8e9}, "memory"),
+        ({"slow": 1000, "thin": 1}, "would take"),
+        ({"rate": "1mbit", "thin": 100_000, "slow": 0.01}, "a link would run"),
+    ],
+)
+def test_limits(options, message):
+    chooser = scaler(**options)[1]
+    with pytest.raises(testbed.InputError, match=message):
+        chooser.check(chooser.choose(TWO_CORES), TWO_CORES)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"delay": "50us"}, None),
+        ({"delay": "5ms"}, "window"),
+        ({"topology": "dumbbell"}, None),
+        ({"topology": "leaf-spine", "placement": "spread"}, "wait at a switch"),
+        ({"topology": "leaf-spine", "placement": "spread", "policies": ["overlap"]}, "wait at a switch"),
+        ({"scenario": "background"}, "buffers"),
+    ],
+)
+def test_nothing_is_thinned_whose_physics_that_would_change(options, reason):
+    chooser = scaler(**options)[1]
+    if reason:
+        assert reason in chooser.load.why_not_thin
+        assert chooser.choose(TWO_CORES).thin == 1
+    else:
+        assert chooser.choose(TWO_CORES).thin > 1
+
+
+def test_under_a_schedule_packets_are_brief_beside_the_iterations_at_each_rate():
+    topology = testbed.load_scenario("topk-c1").topology  # 25 Gbit/s until 0.6 s, then 1
+    assert iteration_at_slowest_s(topology, [0, 0.1, 0.2, 0.6, 1.6, 2.6], 0.5) == pytest.approx(1)
+    assert iteration_at_slowest_s(topology, [0, 0.01, 0.02, 2.02], 0.5) == pytest.approx(25 * 0.01)
+    assert iteration_at_slowest_s(topology, [0, 0.1], 0.1) == pytest.approx(0.1)
