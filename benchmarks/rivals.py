@@ -9,7 +9,7 @@ from harness import Document, Harness, by_name, measured, median_ms, policies, s
 import testbed
 from testbed.schema.costs import CostCurve
 from testbed.schema.workload import Layer
-from testbed.simulator.predict import Model
+from testbed.simulator.predict import Simulator
 
 FUSING = ("wfbp", "mg-wfbp", "asc-wfbp", "fusion-optimal")
 SLOW = {"resnet101": 40, "bert": 40}
@@ -171,7 +171,7 @@ def planning(harness: Harness) -> None:
     rows = []
     for policy in scenario.policies:
         began = time.perf_counter()
-        Model(scenario).plans_of(policy)
+        Simulator(scenario).plans_of(policy)
         took_s = time.perf_counter() - began
         rows.append([policy.name, f"{took_s:.2f}", harness.target(f"planning of {policy.name}", took_s < 1)])
     table(["Policy", "Seconds", "Under 1 s"], rows)

@@ -18,7 +18,7 @@ from harness import table
 import testbed
 from testbed.schedulers.buckets import cut
 from testbed.schema.workload import Layer, Workload
-from testbed.simulator.predict import Model
+from testbed.simulator.predict import Simulator
 
 QUEUES = ("net-fair", "net-newest", "net-least-sent")
 RULES = {"layer": "a bucket per layer", "25MiB": "DDP's 25 MiB buckets"}
@@ -45,7 +45,7 @@ class Case:
     """Each layer's relative bytes and compute time, from 1 to MAX_SPREAD."""
 
     def layers(self) -> tuple[Layer, ...]:
-        total_bytes = TRANSFER_MS / 1000 / Model(_base(self.rule, self.rate)).situations[0].seconds_per_byte
+        total_bytes = TRANSFER_MS / 1000 / Simulator(_base(self.rule, self.rate)).contexts[0].seconds_per_byte
         sizes, times = (sum(column) for column in zip(*self.shape, strict=True))
         forward_ms = self.ratio * TRANSFER_MS / (1 + self.backward_over_forward)
         return tuple(
@@ -81,7 +81,7 @@ def _base(rule: str, rate: str) -> testbed.Scenario:
 def evaluate(case: Case, queue: str) -> Find:
     base, layers = _base(case.rule, case.rate), case.layers()
     job = base.jobs[0].model_copy(update={"workload": Workload(name="case", source="search", layers=layers)})
-    model = Model(base.model_copy(update={"jobs": (job,)}))
+    model = Simulator(base.model_copy(update={"jobs": (job,)}))
     policies = {policy.name: policy for policy in base.policies}
     overlap, own, rival = (
         model.forecast(policies[name])[0].iteration_s for name in ("overlap", queue, "app-priority")

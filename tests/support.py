@@ -12,7 +12,7 @@ import testbed
 from testbed.runtime.trial import Trial, TrialJob
 from testbed.schema.scenario import Choice, Policy, Rank
 from testbed.schema.workload import Layer, Workload
-from testbed.simulator.predict import Model
+from testbed.simulator.predict import Simulator
 
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "testbed"]
@@ -72,7 +72,7 @@ def policy_of(scheduler, queue="fifo", *, role="application", lossless=True, **s
 
 
 def trial_of(scenario, policy, **fields):
-    job = TrialJob(plan=Model(scenario).forecast(policy)[0].plan, hosts=scenario.jobs[0].hosts)
+    job = TrialJob(plan=Simulator(scenario).forecast(policy)[0].plan, hosts=scenario.jobs[0].hosts)
     return Trial(jobs=(job,), queue=policy.queue, tcp=scenario.tcp, iterations=2, **fields)
 
 

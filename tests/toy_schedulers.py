@@ -13,8 +13,8 @@ class Delayed(Scheduler):
     every = 1
 
     @classmethod
-    def plan(cls, situation, settings):
-        return cls.new_plan(situation, buffers=(GRADIENT, "set0", "set1"), lead_in=4)
+    def plan(cls, context, settings):
+        return cls.new_plan(context, buffers=(GRADIENT, "set0", "set1"), lead_in=4)
 
     def __init__(self, plan, rank):
         super().__init__(plan, rank)
@@ -50,8 +50,8 @@ class PushPull(Scheduler):
     """Each bucket is pushed to one server, and pulled back once all workers have pushed it."""
 
     @classmethod
-    def plan(cls, situation, settings):
-        return cls.new_plan(situation, lanes=(tuple(range(len(situation.roles))),))
+    def plan(cls, context, settings):
+        return cls.new_plan(context, lanes=(tuple(range(len(context.roles))),))
 
     def __init__(self, plan, rank):
         super().__init__(plan, rank)
@@ -85,8 +85,8 @@ class Fetching(Overlap):
     """A collective in the forward pass: each bucket is broadcast before it computes."""
 
     @classmethod
-    def plan(cls, situation, settings):
-        return cls.new_plan(situation, buffers=(GRADIENT, "parameters"))
+    def plan(cls, context, settings):
+        return cls.new_plan(context, buffers=(GRADIENT, "parameters"))
 
     def on_iteration(self, iteration):
         previous = self._previous
@@ -100,9 +100,9 @@ class Chained(Scheduler):
     """As compression would: a short broadcast on one lane, then an all-reduce of scattered slices on another."""
 
     @classmethod
-    def plan(cls, situation, settings):
-        everyone = tuple(range(len(situation.roles)))
-        return cls.new_plan(situation, buffers=(GRADIENT, "indices"), lanes=(everyone, everyone))
+    def plan(cls, context, settings):
+        everyone = tuple(range(len(context.roles)))
+        return cls.new_plan(context, buffers=(GRADIENT, "indices"), lanes=(everyone, everyone))
 
     def on_gradient(self, iteration, bucket):
         size, members = self.buckets[bucket].bytes, self.lanes[0]

@@ -16,7 +16,7 @@ from testbed.schema.costs import Costs
 from testbed.schema.result import ClosedForms, JobPrediction, PolicyPrediction, Prediction, WorkloadSummary
 from testbed.schema.scenario import Choice, Policy, Scenario
 from testbed.simulator.crowding import waits_at_switch
-from testbed.simulator.predict import Forecast, Model
+from testbed.simulator.predict import Forecast, Simulator
 from testbed.topology.packets import all_states, may_drop
 
 _OVERLAP = Policy(name="overlap", role="baseline", scheduler=Choice(name="overlap"), queue=Choice(name="fifo"))
@@ -24,9 +24,9 @@ _OVERLAP = Policy(name="overlap", role="baseline", scheduler=Choice(name="overla
 
 def predict(scenario: Scenario) -> Prediction:
     job = scenario.jobs[0]
-    model = Model(scenario)
+    model = Simulator(scenario)
     ddp_jobs = tuple(each.model_copy(update={"buckets": DDP_BUCKETS}) for each in scenario.jobs)
-    ddp_model = Model(scenario.model_copy(update={"jobs": ddp_jobs}))
+    ddp_model = Simulator(scenario.model_copy(update={"jobs": ddp_jobs}))
     for policy in scenario.policies:  # a scheduler that refuses the job should not wait for the others' simulations
         model.plans_of(policy)
     # One yardstick for all policies, or a policy that is slow alone would seem to share well.
@@ -36,7 +36,7 @@ def predict(scenario: Scenario) -> Prediction:
         for number in range(len(scenario.jobs))
     ]
     policies = tuple(_policy(policy, model, ddp_model, alone_ms) for policy in scenario.policies)
-    workload, seconds_per_byte = job.workload, model.situations[0].seconds_per_byte
+    workload, seconds_per_byte = job.workload, model.contexts[0].seconds_per_byte
     buckets = cut(workload.layers, job.buckets)
     summary = WorkloadSummary(
         name=workload.name,
@@ -58,12 +58,14 @@ def predict(scenario: Scenario) -> Prediction:
     )
 
 
-def closed_forms(model: Model) -> ClosedForms:
+def closed_forms(model: Simulator) -> ClosedForms:
     times_ms = (1000 * seconds for seconds in model.closed_forms_s())
     return ClosedForms(**dict(zip(ClosedForms.model_fields, times_ms, strict=True)))
 
 
-def _policy(policy: Policy, model: Model, ddp_model: Model, alone_ms: Sequence[float | None]) -> PolicyPrediction:
+def _policy(
+    policy: Policy, model: Simulator, ddp_model: Simulator, alone_ms: Sequence[float | None]
+) -> PolicyPrediction:
     scenario, forecasts = model.scenario, model.forecast(policy)
     jobs = []
     for job, forecast, own_ms in zip(scenario.jobs, forecasts, alone_ms, strict=True):

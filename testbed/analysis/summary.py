@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from testbed.analysis.competition import fairness
 from testbed.analysis.statistics import RESOLUTION, Estimate, estimate, interval, repeats_needed
 from testbed.analysis.training import convergence, numerics
-from testbed.analysis.verdict import Cast, judge
+from testbed.analysis.verdict import PolicyRoles, judge
 from testbed.schema.result import (
     FlowRun,
     JobPrediction,
@@ -32,7 +32,7 @@ def summarise(
 ) -> tuple[str, tuple[PolicyResult, ...], Verdict]:
     """The policy that speed-ups are counted from, every policy's figures, and the verdict."""
     scenario = prediction.scenario
-    base = Cast(scenario.policies).baseline or scenario.policies[0].name
+    base = PolicyRoles(scenario.policies).baseline or scenario.policies[0].name
     own = {policy.name: [run for run in runs if run.policy == policy.name] for policy in scenario.policies}
     base_ms = estimate(repeat_times(scenario, own[base])).value if own[base] else None
     policies = tuple(_policy(scenario, clock, policy, own, base_ms) for policy in prediction.policies)

@@ -16,7 +16,7 @@ _FIFO = Choice(name="fifo")
 
 
 @dataclass(frozen=True)
-class Cast:
+class PolicyRoles:
     """The policies that others are measured against, found by what they do and not by their names."""
 
     policies: Sequence[Policy]
@@ -74,7 +74,7 @@ def judge(
     `repeats` is None if they are predictions. `kernel` is the release of the Linux that carried the packets.
     """
     policies = scenario.policies
-    cast = Cast(policies)
+    cast = PolicyRoles(policies)
     gap = _gap(cast, times)
     timed = [name for name in cast.rivals if name in times] or cast.rivals
     rival = min(timed, key=lambda name: times.get(name, Estimate(0)).value, default=None)
@@ -139,7 +139,7 @@ def _best(savings: Sequence[Saving]) -> Saving:
     return max(savings)._replace(high=max(each.high for each in savings))
 
 
-def _gap(cast: Cast, times: Mapping[str, Estimate]) -> str | None:
+def _gap(cast: PolicyRoles, times: Mapping[str, Estimate]) -> str | None:
     """What keeps every policy from an outcome."""
     if cast.baseline is None:
         return "the baseline, overlap, is not among the policies"
@@ -152,7 +152,7 @@ def _gap(cast: Cast, times: Mapping[str, Estimate]) -> str | None:
 
 
 def _judge(
-    policy: Policy, cast: Cast, times: Mapping[str, Estimate], baseline: Estimate, rival: Estimate
+    policy: Policy, cast: PolicyRoles, times: Mapping[str, Estimate], baseline: Estimate, rival: Estimate
 ) -> PolicyVerdict:
     own = times[policy.name]
     part = share(baseline.value, own.value, rival.value)
@@ -181,7 +181,7 @@ def _judge(
     )
 
 
-def _predicted_share(name: str, cast: Cast, predicted_ms: Mapping[str, float]) -> float | None:
+def _predicted_share(name: str, cast: PolicyRoles, predicted_ms: Mapping[str, float]) -> float | None:
     if cast.baseline is None or not cast.rivals:
         return None
     rival_ms = min(predicted_ms[rival] for rival in cast.rivals)

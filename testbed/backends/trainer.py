@@ -78,7 +78,7 @@ class _Trainer:
         self._accuracies: list[tuple[int, float]] = []
         self._model: nn.Module
         if trial.jobs[job].stock_ddp:
-            self._onlooker = ddp.Onlooker(plan, rank, layers, program, **walking)
+            self._onlooker = ddp.DdpObserver(plan, rank, layers, program, **walking)
             self._walker = self._onlooker.walker
             self._model = ddp.distribute(
                 task.model, store=store, address=address, rank=rank, workers=len(plan.workers),

@@ -1,6 +1,6 @@
 """Scenarios, predictions and results, for people."""
 
-from testbed.analysis.verdict import Cast
+from testbed.analysis.verdict import PolicyRoles
 from testbed.cli import lossy, shared_links, training
 from testbed.cli.console import show, show_table
 from testbed.cli.parallel import show_parallel
@@ -48,7 +48,7 @@ def show_prediction(prediction: Prediction) -> None:
     for line in headline(prediction.scenario):
         show(line)
     show()
-    base = Cast(prediction.scenario.policies).baseline or prediction.policies[0].name
+    base = PolicyRoles(prediction.scenario.policies).baseline or prediction.policies[0].name
     base_ms = next(policy.predicted_ms for policy in prediction.policies if policy.name == base)
     rows = [
         [policy.name, _ms(policy.predicted_ms), f"{base_ms / policy.predicted_ms:.2f}x", _knows(policy)]

@@ -9,7 +9,7 @@ import statistics
 from testbed.backends.base import Backend
 from testbed.runtime.trial import Trial, TrialJob
 from testbed.schedulers import links_to_probe
-from testbed.schedulers.base import Situation
+from testbed.schedulers.base import PlanContext
 from testbed.schedulers.baselines import Serial
 from testbed.schedulers.measuring import PASSES, Probe, fit_curves
 from testbed.schema.costs import CostCurve, probe_sizes
@@ -17,7 +17,7 @@ from testbed.schema.result import Calibration
 from testbed.schema.scaling import Scaling
 from testbed.schema.scenario import Choice, Scenario
 from testbed.schema.workload import Layer
-from testbed.simulator.predict import Model
+from testbed.simulator.predict import Simulator
 from testbed.topology.packets import largest_packet_bytes, may_drop
 from testbed.validity.overhead import timed_transfers
 
@@ -35,11 +35,11 @@ def calibrate(backend: Backend, scenario: Scenario) -> Calibration:
         large, count, iterations = large // 8, 1, 1
     sizes = [large] + [_SMALL_BYTES] * count
     layers = tuple(Layer(name="probe", bytes=size, forward_ms=0, backward_ms=0) for size in sizes)
-    situation = Situation(
+    context = PlanContext(
         layers=layers, bucket_rule="layer", roles=("worker",) * len(hosts), seconds_per_byte=0, alone_s=lambda _: 0
     )
     trial = Trial(
-        jobs=(TrialJob(plan=Serial.plan(situation, None), hosts=hosts, rail=job.rail),),
+        jobs=(TrialJob(plan=Serial.plan(context, None), hosts=hosts, rail=job.rail),),
         queue=Choice(name="fifo"),
         tcp=scenario.tcp,
         scaling=Scaling(),
@@ -71,7 +71,7 @@ def probe(
 ) -> tuple[CostCurve, ...]:
     """The job is alone, and the links are as they begin: all passes are warm-up, which no schedule reaches."""
     job, links = scenario.jobs[number], max(links_to_probe(policy.scheduler) for policy in scenario.policies)
-    modelled, sizes = Model(scenario).situations[number].curves[:links], probe_sizes(job.workload.bytes)
+    modelled, sizes = Simulator(scenario).contexts[number].curves[:links], probe_sizes(job.workload.bytes)
     plan = Probe.of(job.workers, sizes, [curve.rail for curve in modelled])
     trial = Trial(
         jobs=(TrialJob(plan=plan, hosts=job.hosts, rail=job.rail),),

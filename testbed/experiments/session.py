@@ -33,7 +33,7 @@ from testbed.schema.machine import HostsEvidence
 from testbed.schema.result import Calibration, Evidence, FlowRun, JobRun, PortLoad, Run
 from testbed.schema.scaling import Scaling
 from testbed.schema.scenario import Policy, Scenario
-from testbed.simulator.predict import Model, iteration_times_s
+from testbed.simulator.predict import Simulator, iteration_times_s
 from testbed.validity import checks
 from testbed.validity.scaling import Scaler
 
@@ -259,7 +259,7 @@ class Session:
             self._say("Measuring what all-reduces cost on these links, for the schedulers that plan from that.")
             sizes = self.scaling, self._scaler.largest_packet_bytes(self.scaling)
             self.probed = {number: probe(self.backend, self._scenario, number, *sizes) for number in numbers}
-            self._planner = Model(self._scenario, self.probed)
+            self._planner = Simulator(self._scenario, self.probed)
 
     def _announce(self, runs: int, duration_s: float) -> None:
         fixed = [self._scenario.run.slow is not None, self._scenario.run.thin is not None]

@@ -24,7 +24,7 @@ def _duration(value: object) -> float:
 Duration = Annotated[float, BeforeValidator(_duration)]
 
 
-class Seen(NamedTuple):
+class FlowInfo(NamedTuple):
     """One connection, as the simulator describes it."""
 
     position: int | None = None
@@ -42,7 +42,7 @@ class Seen(NamedTuple):
     """Scenario time since the timed iterations began."""
 
 
-class Place(NamedTuple):
+class Placement(NamedTuple):
     level: int
     group: int | None = None
     """Connections with the same level and group share one class, as a FIFO. None is a class of its own."""
@@ -50,7 +50,7 @@ class Place(NamedTuple):
     """Of its class, against the other classes of its level."""
 
 
-UNRANKED = Place(level=0, group=0)
+UNRANKED = Placement(level=0, group=0)
 """The default class. It is on top, since starving ACKs and gloo's "ready" messages would stall the ring."""
 
 
@@ -75,12 +75,12 @@ class Queue(Record):
 
     @property
     def thresholds_bytes(self) -> tuple[int, ...]:
-        """The values of `Seen.sent_bytes` at which a connection's place changes."""
+        """The values of `FlowInfo.sent_bytes` at which a connection's place changes."""
         return ()
 
     @property
     def idle_s(self) -> float:
-        """The silence after which `Seen.sent_bytes` starts again."""
+        """The silence after which `FlowInfo.sent_bytes` starts again."""
         return 0.0
 
     @property
@@ -88,10 +88,10 @@ class Queue(Record):
         """Places change at each multiple of this."""
         return None
 
-    def place(self, seen: Seen) -> Place:
+    def place(self, flow: FlowInfo) -> Placement:
         raise NotImplementedError
 
-    def leaves(self, flows: Sequence[Flow], port: Seen) -> list[Leaf]:
+    def leaves(self, flows: Sequence[Flow], port: FlowInfo) -> list[Leaf]:
         """The kernel's classes, the default first, for the flows found so far. `port` gives jobs and time."""
         leaves = [Leaf(flow=None, level=UNRANKED.level)]
         for position, flow in enumerate(flows):

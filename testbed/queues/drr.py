@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from testbed.queues.base import UNRANKED, Place, Queue, Seen
+from testbed.queues.base import UNRANKED, FlowInfo, Placement, Queue
 from testbed.schema.queue_tree import Qdisc, Shaper
 from testbed.schema.scaling import Scaling
 
@@ -11,8 +11,8 @@ class Drr(Queue):
     needs: ClassVar[str | None] = "the drr qdisc"
     nearest: ClassVar[str | None] = "net-fair"
 
-    def place(self, seen: Seen) -> Place:
-        return UNRANKED if seen.position is None else Place(level=0)
+    def place(self, flow: FlowInfo) -> Placement:
+        return UNRANKED if flow.position is None else Placement(level=0)
 
     def qdisc(self, shaper: Shaper, scaling: Scaling) -> Qdisc:
         return Qdisc(kind="drr")

@@ -1,8 +1,8 @@
 """Per-flow fair queueing: flows take turns, with equal bytes in each turn."""
 
-from testbed.queues.base import UNRANKED, Place, Queue, Seen
+from testbed.queues.base import UNRANKED, FlowInfo, Placement, Queue
 
 
 class Fair(Queue):
-    def place(self, seen: Seen) -> Place:
-        return UNRANKED if seen.position is None else Place(level=1)
+    def place(self, flow: FlowInfo) -> Placement:
+        return UNRANKED if flow.position is None else Placement(level=1)

@@ -2,12 +2,12 @@
 
 from typing import ClassVar
 
-from testbed.queues.base import UNRANKED, Place, Queue, Seen
+from testbed.queues.base import UNRANKED, FlowInfo, Placement, Queue
 
 
 class Fifo(Queue):
     watches: ClassVar[bool] = False
     idealised: ClassVar[str] = "connections share a FIFO equally"
 
-    def place(self, seen: Seen) -> Place:
+    def place(self, flow: FlowInfo) -> Placement:
         return UNRANKED

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from testbed.queues.base import Place, Queue, Seen
+from testbed.queues.base import FlowInfo, Placement, Queue
 from testbed.schema.scaling import Scaling
 
 _MAX_US = 2 * 10**9
@@ -13,8 +13,8 @@ class Hashed(Queue):
     nearest: ClassVar[str | None] = "net-fair"
     idealised: ClassVar[str] = "flows share equally, none collide in the hash, and nothing is dropped"
 
-    def place(self, seen: Seen) -> Place:
-        return Place(level=0)
+    def place(self, flow: FlowInfo) -> Placement:
+        return Placement(level=0)
 
 
 def real_us(scenario_s: float, scaling: Scaling) -> int:

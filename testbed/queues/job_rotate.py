@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from testbed.queues.base import LEVELS, Duration, Place, Seen
+from testbed.queues.base import LEVELS, Duration, FlowInfo, Placement
 from testbed.queues.jobs import ByJob
 
 
@@ -15,6 +15,6 @@ class JobRotate(ByJob):
     def period_s(self) -> float:
         return self.period
 
-    def place(self, seen: Seen) -> Place:
-        turn = int(max(seen.now_s, 0) / self.period + 1e-9)  # a multiple of the period may round down
-        return Place(level=min((seen.job - turn) % seen.jobs, LEVELS - 1), group=seen.job)
+    def place(self, flow: FlowInfo) -> Placement:
+        turn = int(max(flow.now_s, 0) / self.period + 1e-9)  # a multiple of the period may round down
+        return Placement(level=min((flow.job - turn) % flow.jobs, LEVELS - 1), group=flow.job)

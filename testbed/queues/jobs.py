@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from testbed.queues.base import Place, Queue, Seen
+from testbed.queues.base import FlowInfo, Placement, Queue
 from testbed.schema.queue_tree import Flow, Leaf
 
 
@@ -14,7 +14,7 @@ class ByJob(Queue):
 
     watches: ClassVar[bool] = False
 
-    def leaves(self, flows: Sequence[Flow], port: Seen) -> list[Leaf]:
+    def leaves(self, flows: Sequence[Flow], port: FlowInfo) -> list[Leaf]:
         places = {job: self.place(port._replace(job=job)) for job in range(port.jobs)}
         lightest = min(place.weight for place in places.values())
         # HTB changes a class's level only once it is empty, so classes keep their levels and jobs move.
@@ -29,6 +29,6 @@ class Jobs(ByJob):
     weights: tuple[Annotated[float, Field(ge=0.1, le=100, strict=True)], ...] = ()
     """A job beyond the list has weight 1."""
 
-    def place(self, seen: Seen) -> Place:
-        weight = self.weights[seen.job] if seen.job < len(self.weights) else 1.0
-        return Place(level=1, group=seen.job, weight=weight)
+    def place(self, flow: FlowInfo) -> Placement:
+        weight = self.weights[flow.job] if flow.job < len(self.weights) else 1.0
+        return Placement(level=1, group=flow.job, weight=weight)

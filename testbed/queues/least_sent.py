@@ -8,7 +8,7 @@ from typing import ClassVar
 from pydantic import field_validator
 
 from testbed.core.fields import Size
-from testbed.queues.base import LEVELS, Duration, Place, Queue, Seen
+from testbed.queues.base import LEVELS, Duration, FlowInfo, Placement, Queue
 from testbed.schema.queue_tree import Flow, Leaf
 
 
@@ -36,8 +36,10 @@ class LeastSent(Queue):
     def idle_s(self) -> float:
         return self.idle
 
-    def place(self, seen: Seen) -> Place:
-        return Place(level=bisect.bisect_right(self.thresholds, seen.sent_bytes), group=0)
+    def place(self, flow: FlowInfo) -> Placement:
+        return Placement(level=bisect.bisect_right(self.thresholds, flow.sent_bytes), group=0)
 
-    def leaves(self, flows: Sequence[Flow], port: Seen) -> list[Leaf]:
-        return [Leaf(flow=None, level=self.place(Seen(sent_bytes=sent)).level) for sent in (0, *self.thresholds)]
+    def leaves(self, flows: Sequence[Flow], port: FlowInfo) -> list[Leaf]:
+        return [
+            Leaf(flow=None, level=self.place(FlowInfo(sent_bytes=sent)).level) for sent in (0, *self.thresholds)
+        ]

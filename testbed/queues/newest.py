@@ -4,12 +4,12 @@ The order of first use repeats in every iteration, so it is learnt once. Ranking
 poorly, because a ring that is preempted falls silent too.
 """
 
-from testbed.queues.base import LEVELS, UNRANKED, Place, Queue, Seen
+from testbed.queues.base import LEVELS, UNRANKED, FlowInfo, Placement, Queue
 
 
 class Newest(Queue):
-    def place(self, seen: Seen) -> Place:
-        if seen.position is None:
+    def place(self, flow: FlowInfo) -> Placement:
+        if flow.position is None:
             return UNRANKED
         # An even spread loses less than giving the newest few a level each and the rest one.
-        return Place(level=(seen.flows - 1 - seen.position) * LEVELS // seen.flows)
+        return Placement(level=(flow.flows - 1 - flow.position) * LEVELS // flow.flows)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from testbed.queues.base import LEVELS, Seen
+from testbed.queues.base import LEVELS, FlowInfo
 from testbed.queues.marked import Marked
 from testbed.schema.queue_tree import Flow, Leaf, Qdisc, Shaper
 from testbed.schema.scaling import Scaling
@@ -13,7 +13,7 @@ class Prio(Marked):
     needs: ClassVar[str | None] = "the prio qdisc"
     nearest: ClassVar[str | None] = "net-marked"
 
-    def leaves(self, flows: Sequence[Flow], port: Seen) -> list[Leaf]:
+    def leaves(self, flows: Sequence[Flow], port: FlowInfo) -> list[Leaf]:
         # A band is a level, so the top mark shares the default class.
         return [leaf for leaf in super().leaves(flows, port) if leaf.mark != 0]
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from testbed.analysis.prediction import predict
 from testbed.analysis.sweep.gains import gaps_to_fill
-from testbed.analysis.verdict import Cast
+from testbed.analysis.verdict import PolicyRoles
 from testbed.core.errors import TestbedError
 from testbed.schema.result import Prediction, Result
 from testbed.schema.scenario import Scenario
@@ -72,7 +72,7 @@ def curve_around(stored: Result | Prediction, names: Collection[str]) -> Curve:
 
 def _predict_around(scenario: Scenario, own: float, wanted: set[float]) -> dict[float, Prediction]:
     """At these ratios, and at a few more where the speed-ups bend most, as they do at a peak."""
-    cast = Cast(scenario.policies)
+    cast = PolicyRoles(scenario.policies)
     known: dict[float, Prediction] = {}
     for _ in range(1 + _HALVINGS):
         try:

@@ -14,7 +14,7 @@ from testbed.runtime.buffers import Buffers, Values, zeros
 from testbed.runtime.lanes import Done, Lanes
 from testbed.schedulers.base import Plan
 from testbed.schema.scaling import VALUE_BYTES, thinned_values
-from testbed.workloads.split.plan import NO_BUCKET, OWN, Seat
+from testbed.workloads.split.plan import NO_BUCKET, OWN, RankLayout
 
 _PROBES = 32
 
@@ -26,7 +26,7 @@ class ParallelBuffers(Buffers):
     """
 
     def __init__(self, plan: Plan, rank: int, thin: float) -> None:
-        seat = Seat(plan, rank)
+        seat = RankLayout(plan, rank)
         self._scheduled = seat.layout.scheduled
         gradients = seat.stage_plan if self._scheduled else seat.stage_plan.model_copy(update={"buckets": ()})
         super().__init__(gradients, seat.replica, thin)

@@ -3,7 +3,7 @@
 Each scheduler is written once, without torch, and is driven by simulation, replay and real training alike.
 """
 
-from testbed.schedulers.base import Plan, Scheduler, Situation
+from testbed.schedulers.base import Plan, PlanContext, Scheduler
 from testbed.schedulers.baselines import Ddp, Overlap, Serial
 from testbed.schedulers.deft import Deft
 from testbed.schedulers.fusion import AscWfbp, FusionOptimal, MgWfbp, Wfbp
@@ -43,9 +43,9 @@ def links_to_probe(choice: Choice) -> int:
     return scheduler.links_to_probe(scheduler.Settings.model_validate(choice.settings))
 
 
-def candidate_plans(choice: Choice, situation: Situation) -> list[Plan]:
+def candidate_plans(choice: Choice, context: PlanContext) -> list[Plan]:
     scheduler = _scheduler(choice)
-    plans = scheduler.candidates(situation, scheduler.Settings.model_validate(choice.settings))
+    plans = scheduler.candidates(context, scheduler.Settings.model_validate(choice.settings))
     return [with_servers(plan) for plan in plans]
 
 

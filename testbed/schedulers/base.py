@@ -25,7 +25,7 @@ CLEARLY_FASTER = 0.995
 
 
 @dataclass(frozen=True, kw_only=True)
-class Situation:
+class PlanContext:
     """What a scheduler may plan from, in the scenario's own time and bytes."""
 
     layers: tuple[Layer, ...]
@@ -123,25 +123,25 @@ class Scheduler:
 
     @classmethod
     def links_to_probe(cls, settings: Any) -> int:
-        """How many of the situation's curves are measured before it plans, where there is a network to measure."""
+        """How many of the context's curves are measured before it plans, where there is a network to measure."""
         return 0
 
     @classmethod
-    def plan(cls, situation: Situation, settings: Any) -> Plan:
-        return cls.new_plan(situation)
+    def plan(cls, context: PlanContext, settings: Any) -> Plan:
+        return cls.new_plan(context)
 
     @classmethod
-    def candidates(cls, situation: Situation, settings: Any) -> list[Plan]:
+    def candidates(cls, context: PlanContext, settings: Any) -> list[Plan]:
         """Plans to choose among by simulation. A later one must be clearly faster to win."""
-        return [cls.plan(situation, settings)]
+        return [cls.plan(context, settings)]
 
     @classmethod
-    def new_plan(cls, situation: Situation, **fields: Any) -> Plan:
+    def new_plan(cls, context: PlanContext, **fields: Any) -> Plan:
         """A plan with the scenario's buckets and one lane of all workers, unless `fields` differ."""
         if "buckets" not in fields:
-            fields["buckets"] = cut(situation.layers, situation.bucket_rule)
-        fields.setdefault("lanes", (workers_of(situation.roles),))
-        return Plan(scheduler=f"{cls.__module__}:{cls.__name__}", roles=situation.roles, **fields)
+            fields["buckets"] = cut(context.layers, context.bucket_rule)
+        fields.setdefault("lanes", (workers_of(context.roles),))
+        return Plan(scheduler=f"{cls.__module__}:{cls.__name__}", roles=context.roles, **fields)
 
     def __init__(self, plan: Plan, rank: int) -> None:
         self.rank = rank

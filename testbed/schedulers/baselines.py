@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from testbed.core.actions import Action
 from testbed.core.units import parse_size
-from testbed.schedulers.base import Phase, Plan, Scheduler, Situation
+from testbed.schedulers.base import Phase, Plan, PlanContext, Scheduler
 from testbed.schedulers.buckets import DDP_BUCKETS, filled, merge
 
 
@@ -43,9 +43,9 @@ FIRST_BUCKET_BYTES = 2**20
 
 class Ddp(Scheduler):
     @classmethod
-    def plan(cls, situation: Situation, settings: Any) -> Plan:
-        edges = filled(situation.layers, parse_size(DDP_BUCKETS), first_bytes=FIRST_BUCKET_BYTES)
-        return cls.new_plan(situation, buckets=merge(situation.layers, edges))
+    def plan(cls, context: PlanContext, settings: Any) -> Plan:
+        edges = filled(context.layers, parse_size(DDP_BUCKETS), first_bytes=FIRST_BUCKET_BYTES)
+        return cls.new_plan(context, buckets=merge(context.layers, edges))
 
     def on_gradient(self, iteration: int, bucket: int) -> Iterator[Action]:
         yield self.all_reduce(iteration, bucket)

@@ -18,7 +18,7 @@ from pydantic import Field, JsonValue, StrictBool
 from testbed.core.actions import GRADIENT, Action, Move, Slice, Transfer, Update
 from testbed.core.errors import InputError
 from testbed.core.fields import Size
-from testbed.schedulers.base import Phase, Plan, Scheduler, Situation, workers_of
+from testbed.schedulers.base import Phase, Plan, PlanContext, Scheduler, workers_of
 from testbed.schedulers.buckets import Bucket, filled, merge
 from testbed.schema.workload import GradientStatistics
 
@@ -191,26 +191,26 @@ class Deft(Scheduler):
         return settings.links
 
     @classmethod
-    def plan(cls, situation: Situation, settings: Settings) -> Plan:
-        situation.refuse_servers("deft")
-        if len(situation.curves) < settings.links:
+    def plan(cls, context: PlanContext, settings: Settings) -> Plan:
+        context.refuse_servers("deft")
+        if len(context.curves) < settings.links:
             raise InputError(
                 "deft with links = 2 needs a second link on every worker, and these have one: "
                 "use --topology dual-rail, or links = 1"
             )
-        curves, workers = situation.curves[: settings.links], workers_of(situation.roles)
-        buckets, items = _cut(situation, settings)
+        curves, workers = context.curves[: settings.links], workers_of(context.roles)
+        buckets, items = _cut(context, settings)
         times_s = [[curve.alone(stop - start) for _, start, stop in items] for curve in curves]
         # With no compute at all there would be no capacity to enlarge.
-        backward_s = [max(situation.slowest * bucket.backward_s, 1e-6 * sum(times_s[0])) for bucket in buckets]
-        forward_s = situation.slowest * sum(bucket.forward_s for bucket in buckets)
+        backward_s = [max(context.slowest * bucket.backward_s, 1e-6 * sum(times_s[0])) for bucket in buckets]
+        forward_s = context.slowest * sum(bucket.forward_s for bucket in buckets)
         problem = Problem(times_s, [item.bucket for item in items], forward_s, backward_s)
-        statistics = (settings.statistics or situation.statistics) if settings.guard else None
+        statistics = (settings.statistics or context.statistics) if settings.guard else None
         cycle, chosen = _solve(problem, statistics, len(workers))
         if statistics is None:
             chosen["guard"] = "no statistics" if settings.guard else "off"
         return cls.new_plan(
-            situation,
+            context,
             buckets=buckets,
             lanes=(workers,) * settings.links,
             rails={lane: curve.rail for lane, curve in enumerate(curves) if lane},
@@ -304,20 +304,20 @@ class _Set:
         self.last: dict[int, str] = {}
 
 
-def _cut(situation: Situation, settings: Deft.Settings) -> tuple[tuple[Bucket, ...], list[Slice]]:
+def _cut(context: PlanContext, settings: Deft.Settings) -> tuple[tuple[Bucket, ...], list[Slice]]:
     """Buckets, and their equal parts that fit the smallest knapsack."""
-    layers, total = situation.layers, sum(layer.bytes for layer in situation.layers)
+    layers, total = context.layers, sum(layer.bytes for layer in context.layers)
     passes_ms = (sum(layer.forward_ms for layer in layers), sum(layer.backward_ms for layer in layers))
-    smallest_s = situation.slowest * min(filter(None, passes_ms), default=0.0) / 1000
+    smallest_s = context.slowest * min(filter(None, passes_ms), default=0.0) / 1000
     size = max(settings.bucket, total / _MOST_BUCKETS)
     # Below this, a part would be mostly start-up, and splitting would only add to the time.
-    least = max(total / _MOST_ITEMS, situation.curves[0].startup_s / situation.curves[0].seconds_per_byte)
-    while size > least and any(curve.alone(size) > smallest_s for curve in situation.curves[: settings.links]):
+    least = max(total / _MOST_ITEMS, context.curves[0].startup_s / context.curves[0].seconds_per_byte)
+    while size > least and any(curve.alone(size) > smallest_s for curve in context.curves[: settings.links]):
         size *= 0.9
     buckets = merge(layers, filled(layers, math.ceil(max(size, total / _MOST_BUCKETS))))
     items = []
     for index, bucket in enumerate(buckets):
-        fits = all(curve.alone(bucket.bytes) <= smallest_s for curve in situation.curves[: settings.links])
+        fits = all(curve.alone(bucket.bytes) <= smallest_s for curve in context.curves[: settings.links])
         parts = 1 if fits and bucket.bytes < 2 * size else math.ceil(bucket.bytes / max(size, 4))
         items += [Slice(index, bucket.bytes * at // parts, bucket.bytes * (at + 1) // parts) for at in range(parts)]
     return buckets, items

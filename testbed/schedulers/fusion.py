@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from testbed.core.actions import Action
-from testbed.schedulers.base import Plan, Scheduler, Situation, workers_of
+from testbed.schedulers.base import Plan, PlanContext, Scheduler, workers_of
 from testbed.schedulers.buckets import merge
 from testbed.schema.costs import CostCurve
 
@@ -115,20 +115,20 @@ class Wfbp(Scheduler):
         return [[Group(stop) for stop in range(1, len(sizes) + 1)]]
 
     @classmethod
-    def candidates(cls, situation: Situation, settings: Any) -> list[Plan]:
-        tensors = situation.layers[::-1]
-        ready_s = list(itertools.accumulate(situation.slowest * each.backward_ms / 1000 for each in tensors))
-        found = cls.groupings(ready_s, [each.bytes for each in tensors], situation.curves[0])
-        return [cls._plan(situation, groups) for groups in dict.fromkeys(map(tuple, found))]
+    def candidates(cls, context: PlanContext, settings: Any) -> list[Plan]:
+        tensors = context.layers[::-1]
+        ready_s = list(itertools.accumulate(context.slowest * each.backward_ms / 1000 for each in tensors))
+        found = cls.groupings(ready_s, [each.bytes for each in tensors], context.curves[0])
+        return [cls._plan(context, groups) for groups in dict.fromkeys(map(tuple, found))]
 
     @classmethod
-    def _plan(cls, situation: Situation, groups: Sequence[Group]) -> Plan:
-        count, together = len(situation.layers), [group.together for group in groups]
+    def _plan(cls, context: PlanContext, groups: Sequence[Group]) -> Plan:
+        count, together = len(context.layers), [group.together for group in groups]
         return cls.new_plan(
-            situation,
-            buckets=merge(situation.layers, [*(count - group.stop for group in reversed(groups)), count]),
-            lanes=(workers_of(situation.roles),) * (1 + any(together)),
-            chosen={"startup_ms": 1000 * situation.curves[0].startup_s, "simultaneous": sum(together)}
+            context,
+            buckets=merge(context.layers, [*(count - group.stop for group in reversed(groups)), count]),
+            lanes=(workers_of(context.roles),) * (1 + any(together)),
+            chosen={"startup_ms": 1000 * context.curves[0].startup_s, "simultaneous": sum(together)}
             if cls.knows
             else {},
             details={"together": together},

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from testbed.core.actions import Action
-from testbed.schedulers.base import Plan, Scheduler, Situation, workers_of
+from testbed.schedulers.base import Plan, PlanContext, Scheduler, workers_of
 from testbed.schedulers.buckets import cut
 
 _START_UPS_IN_A_BUCKET = 4
@@ -20,10 +20,10 @@ class Lanes(Scheduler):
         """With more buckets than this, neighbours share a lane."""
 
     @classmethod
-    def plan(cls, situation: Situation, settings: Settings) -> Plan:
-        buckets = cut(situation.layers, situation.bucket_rule)
-        lanes = (workers_of(situation.roles),) * min(len(buckets), settings.max_lanes)
-        return cls.new_plan(situation, buckets=buckets, lanes=lanes)
+    def plan(cls, context: PlanContext, settings: Settings) -> Plan:
+        buckets = cut(context.layers, context.bucket_rule)
+        lanes = (workers_of(context.roles),) * min(len(buckets), settings.max_lanes)
+        return cls.new_plan(context, buckets=buckets, lanes=lanes)
 
     def lane_of(self, bucket: int) -> int:
         return bucket * len(self.lanes) // len(self.buckets)
@@ -44,9 +44,9 @@ class FusedLanes(Lanes):
         return 1
 
     @classmethod
-    def plan(cls, situation: Situation, settings: Lanes.Settings) -> Plan:
-        curve, total = situation.curves[0], sum(layer.bytes for layer in situation.layers)
+    def plan(cls, context: PlanContext, settings: Lanes.Settings) -> Plan:
+        curve, total = context.curves[0], sum(layer.bytes for layer in context.layers)
         worthwhile = _START_UPS_IN_A_BUCKET * curve.startup_s / curve.seconds_per_byte
         size = math.ceil(max(worthwhile, total / settings.max_lanes))
-        plan = super().plan(replace(situation, bucket_rule=f"{size}B"), settings)
+        plan = super().plan(replace(context, bucket_rule=f"{size}B"), settings)
         return plan.model_copy(update={"chosen": {"bucket_bytes": size}})

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from testbed.core.actions import Action, Transfer, Update
 from testbed.core.timeline import Timeline
-from testbed.schedulers.base import Phase, Plan, Scheduler, Situation
+from testbed.schedulers.base import Phase, Plan, PlanContext, Scheduler
 from testbed.schedulers.buckets import Bucket
 from testbed.schema.costs import Collective, CostCurve
 
@@ -21,14 +21,14 @@ class Bench(Scheduler):
         """Of a parallel job, whose own program then sends it."""
 
     @classmethod
-    def plan(cls, situation: Situation, settings: Settings) -> Plan:
-        parts = len(situation.roles) if settings.collective == "all-gather" else 1
-        size = math.ceil(sum(layer.bytes for layer in situation.layers) / parts)
+    def plan(cls, context: PlanContext, settings: Settings) -> Plan:
+        parts = len(context.roles) if settings.collective == "all-gather" else 1
+        size = math.ceil(sum(layer.bytes for layer in context.layers) / parts)
         buckets = (Bucket(layers=1, bytes=size, forward_s=0, backward_s=0),) * parts
         # A root starts its next broadcast while the tree still forwards the last, as it does in nccl-tests.
         lead_in = 2 if settings.collective == "broadcast" else 0
         details = {"collective": settings.collective}
-        return cls.new_plan(situation, buckets=buckets, details=details, lead_in=lead_in)
+        return cls.new_plan(context, buckets=buckets, details=details, lead_in=lead_in)
 
     def __init__(self, plan: Plan, rank: int) -> None:
         super().__init__(plan, rank)

@@ -16,7 +16,7 @@ from testbed.collectives.gloo import SEGMENT_BYTES
 from testbed.core.actions import Action, Slice, Transfer
 from testbed.core.errors import InputError
 from testbed.core.units import format_size
-from testbed.schedulers.base import Phase, Plan, Scheduler, Situation, workers_of
+from testbed.schedulers.base import Phase, Plan, PlanContext, Scheduler, workers_of
 from testbed.schedulers.buckets import Bucket, boundaries, cut, merge
 
 # An urgent piece waits for at most one other, so a piece's time bounds the loss against the optimum.
@@ -79,32 +79,32 @@ class Ordered(Scheduler):
         return f"{self._iteration}/{self._order[position][0].bucket}/{position}"
 
 
-def usual_piece(situation: Situation) -> int:
-    compute_s = situation.slowest * sum(layer.forward_ms + layer.backward_ms for layer in situation.layers) / 1000
-    transfer_s = sum(layer.bytes for layer in situation.layers) * situation.seconds_per_byte
-    return math.ceil(max(compute_s, transfer_s) / PIECES_PER_ITERATION / situation.seconds_per_byte)
+def usual_piece(context: PlanContext) -> int:
+    compute_s = context.slowest * sum(layer.forward_ms + layer.backward_ms for layer in context.layers) / 1000
+    transfer_s = sum(layer.bytes for layer in context.layers) * context.seconds_per_byte
+    return math.ceil(max(compute_s, transfer_s) / PIECES_PER_ITERATION / context.seconds_per_byte)
 
 
-def check_piece(situation: Situation, size: int, setting: str) -> None:
-    if sum(layer.bytes for layer in situation.layers) / size > MAX_PIECES:
+def check_piece(context: PlanContext, size: int, setting: str) -> None:
+    if sum(layer.bytes for layer in context.layers) / size > MAX_PIECES:
         raise InputError(
             f"a {setting} of {format_size(size)} cuts this workload into more than "
             f"{MAX_PIECES:,} pieces: choose a larger one"
         )
 
 
-def fuse_small(situation: Situation, size: float) -> tuple[Bucket, ...]:
+def fuse_small(context: PlanContext, size: float) -> tuple[Bucket, ...]:
     """Join small neighbours up to this size, but never across a default bucket's edge.
 
     So it pays for few messages, and still knows the model at least as finely as the policies it rivals.
     """
-    edges, held = set(boundaries(situation.layers, "default")), 0
-    for index, layer in enumerate(situation.layers):
+    edges, held = set(boundaries(context.layers, "default")), 0
+    for index, layer in enumerate(context.layers):
         if index in edges or held + layer.bytes > size:
             edges.add(index)
             held = 0
         held += layer.bytes
-    return merge(situation.layers, sorted(edges))
+    return merge(context.layers, sorted(edges))
 
 
 def plan_order(
@@ -146,48 +146,48 @@ class Pieces(NamedTuple):
     """A bucket is cut into equal parts. Otherwise a piece may end early, to make way for a more urgent one."""
 
 
-def has_startup(situation: Situation) -> bool:
-    return bool(situation.busy_s) or situation.alone_s(1) > 1000 * situation.seconds_per_byte
+def has_startup(context: PlanContext) -> bool:
+    return bool(context.busy_s) or context.alone_s(1) > 1000 * context.seconds_per_byte
 
 
-def each_s(situation: Situation, size: float, at_once: int) -> float:
+def each_s(context: PlanContext, size: float, at_once: int) -> float:
     """The time that each piece adds to a long row of them."""
-    on_links_s = situation.busy_s(size) if situation.busy_s else size * situation.seconds_per_byte
-    return max(on_links_s, situation.alone_s(size) / at_once)
+    on_links_s = context.busy_s(size) if context.busy_s else size * context.seconds_per_byte
+    return max(on_links_s, context.alone_s(size) / at_once)
 
 
-def ladder(situation: Situation) -> list[int]:
+def ladder(context: PlanContext) -> list[int]:
     """Sizes from the largest down. They do not depend on the links, so that faster links lose none of them.
 
     They are fractions and multiples of the largest all-reduce for which gloo needs no extra round trips.
     """
-    sizes = [bucket.bytes for bucket in cut(situation.layers, "default")]
-    anchor = 2 * len(workers_of(situation.roles)) * SEGMENT_BYTES
+    sizes = [bucket.bytes for bucket in cut(context.layers, "default")]
+    anchor = 2 * len(workers_of(context.roles)) * SEGMENT_BYTES
     rungs = [round(anchor * step * 2.0**power) for power in range(-12, 20) for step in (1, 1.5)]
     rungs = rungs[: bisect.bisect_left(rungs, max(sizes)) + 1]
     return [size for size in reversed(rungs) if size * _MOST_PIECES >= sum(sizes)]
 
 
-def promising(situation: Situation, choices: Sequence[Pieces], most: int) -> list[Pieces]:
+def promising(context: PlanContext, choices: Sequence[Pieces], most: int) -> list[Pieces]:
     """Those with the best estimates, from the best on."""
-    buckets = cache(partial(fuse_small, situation))
+    buckets = cache(partial(fuse_small, context))
 
     def estimate_s(choice: Pieces) -> float:
         own = buckets(choice.size)
         count = sum(math.ceil(bucket.bytes / choice.size) for bucket in own)
         price = _PRICE_OF_A_PIECE * count + _PRICE_IN_FLIGHT * choice.at_once
-        return (1 + price) * least_s(situation, own, choice, _HELD_UP * situation.alone_s(choice.size))
+        return (1 + price) * least_s(context, own, choice, _HELD_UP * context.alone_s(choice.size))
 
     return sorted(choices, key=estimate_s)[:most]
 
 
-def least_s(situation: Situation, buckets: Sequence[Bucket], choice: Pieces, wait_s: float = 0.0) -> float:
+def least_s(context: PlanContext, buckets: Sequence[Bucket], choice: Pieces, wait_s: float = 0.0) -> float:
     """The closed form of the optimal iteration time with these pieces, if each bucket first waits this long."""
     longest_s, sent_s = 0.0, wait_s
-    compute_s = situation.slowest * sum(bucket.forward_s + bucket.backward_s for bucket in buckets)
+    compute_s = context.slowest * sum(bucket.forward_s + bucket.backward_s for bucket in buckets)
     for bucket in buckets:
         count = max(1, math.ceil(bucket.bytes / choice.size))
-        sent_s += count * each_s(situation, bucket.bytes / count, choice.at_once)
-        longest_s = max(longest_s, compute_s + max(sent_s, situation.alone_s(bucket.bytes / count)))
-        compute_s -= situation.slowest * (bucket.forward_s + bucket.backward_s)
+        sent_s += count * each_s(context, bucket.bytes / count, choice.at_once)
+        longest_s = max(longest_s, compute_s + max(sent_s, context.alone_s(bucket.bytes / count)))
+        compute_s -= context.slowest * (bucket.forward_s + bucket.backward_s)
     return longest_s

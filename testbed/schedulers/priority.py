@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field, StrictBool, model_validator
 
 from testbed.core.actions import Slice
 from testbed.core.fields import Size, positive_size
-from testbed.schedulers.base import CLEARLY_FASTER, LANE_WIDTH, Plan, Scheduler, Situation, workers_of
+from testbed.schedulers.base import CLEARLY_FASTER, LANE_WIDTH, Plan, PlanContext, Scheduler, workers_of
 from testbed.schedulers.buckets import Bucket, cut
 from testbed.schedulers.ordered import (
     LARGER_PIECES,
@@ -74,54 +74,54 @@ class Priority(Ordered):
         return int(settings.tune)
 
     @classmethod
-    def candidates(cls, situation: Situation, settings: Settings) -> list[Plan]:
+    def candidates(cls, context: PlanContext, settings: Settings) -> list[Plan]:
         """Where each piece has a start-up cost, other sizes and more lanes can hide it."""
         given = settings.partition if settings.partition != OFF else None
-        usual = given or min(usual_piece(situation), settings.credit or OFF)
+        usual = given or min(usual_piece(context), settings.credit or OFF)
         widths = [LANE_WIDTH * lanes for lanes in ([settings.lanes] if settings.lanes else MORE_LANES)]
         first = Pieces(usual, widths[0])
-        if not (settings.tune or has_startup(situation)):
-            return [cls._plan(situation, settings, first)]
+        if not (settings.tune or has_startup(context)):
+            return [cls._plan(context, settings, first)]
 
         def best_of(sizes: Iterable[int], most: int, *, even: bool = False) -> list[Pieces]:
             allowed = [size for size in sizes if size <= (settings.credit or OFF)]
-            return promising(situation, [Pieces(size, width, even) for width in widths for size in allowed], most)
+            return promising(context, [Pieces(size, width, even) for width in widths for size in allowed], most)
 
-        rungs = [] if given else best_of(ladder(situation), _SIMULATED_RUNGS, even=True)
+        rungs = [] if given else best_of(ladder(context), _SIMULATED_RUNGS, even=True)
         if settings.tune:
-            leaps = rungs[:1] if has_startup(situation) else []
-            return [cls._tuned(situation, settings, first, leaps, fixed=given is not None)]
+            leaps = rungs[:1] if has_startup(context) else []
+            return [cls._tuned(context, settings, first, leaps, fixed=given is not None)]
         larger = best_of([given] if given else [usual * factor for factor in LARGER_PIECES], len(MORE_LANES))
         choices = {*larger, *rungs, *(rung._replace(even=False) for rung in rungs[:2])} - {first}
         # The fewest lanes and pieces come first, since a later plan must be clearly faster.
         ordered = sorted(choices, key=lambda choice: (choice.at_once, -choice.size, choice.even))
-        plans = [cls._plan(situation, settings, choice) for choice in (first, *ordered)]
-        return [*plans, *cls._with_the_jobs_buckets(situation, settings, widths)]
+        plans = [cls._plan(context, settings, choice) for choice in (first, *ordered)]
+        return [*plans, *cls._with_the_jobs_buckets(context, settings, widths)]
 
     @classmethod
-    def _with_the_jobs_buckets(cls, situation: Situation, settings: Settings, widths: list[int]) -> Iterator[Plan]:
+    def _with_the_jobs_buckets(cls, context: PlanContext, settings: Settings, widths: list[int]) -> Iterator[Plan]:
         """A measured curve can favour large all-reduces by more than a start-up, which no number of lanes hides."""
-        buckets = cut(situation.layers, situation.bucket_rule)
+        buckets = cut(context.layers, context.bucket_rule)
         size = max(bucket.bytes for bucket in buckets)
         fits = settings.partition in (None, OFF) and size <= (settings.credit or OFF)
-        if situation.busy_s and fits and len(buckets) < len(cut(situation.layers, "default")):
+        if context.busy_s and fits and len(buckets) < len(cut(context.layers, "default")):
             for width in widths:
-                yield cls._plan(situation, settings, Pieces(size, width, even=True), buckets)
+                yield cls._plan(context, settings, Pieces(size, width, even=True), buckets)
 
     @classmethod
     def _tuned(
-        cls, situation: Situation, settings: Settings, usual: Pieces, leaps: list[Pieces], *, fixed: bool
+        cls, context: PlanContext, settings: Settings, usual: Pieces, leaps: list[Pieces], *, fixed: bool
     ) -> Plan:
         """Search the partition and the credit in turn, more finely each time. A trial is a simulation.
 
         The search goes on from one of the `leaps` if its own first steps have not found better.
         """
-        smallest = max(VALUE_BYTES, math.ceil(sum(layer.bytes for layer in situation.layers) / MAX_PIECES))
+        smallest = max(VALUE_BYTES, math.ceil(sum(layer.bytes for layer in context.layers) / MAX_PIECES))
 
         @cache
         def trial(choice: Pieces) -> tuple[float, Plan]:
-            plan = cls._plan(situation, settings, choice)
-            return situation.trial_s(plan), plan
+            plan = cls._plan(context, settings, choice)
+            return context.trial_s(plan), plan
 
         best = usual
         for moves, others in (
@@ -143,34 +143,32 @@ class Priority(Ordered):
 
     @classmethod
     def _plan(
-        cls, situation: Situation, settings: Settings, choice: Pieces, buckets: tuple[Bucket, ...] = ()
+        cls, context: PlanContext, settings: Settings, choice: Pieces, buckets: tuple[Bucket, ...] = ()
     ) -> Plan:
         """So many pieces are in flight, unless the settings say otherwise."""
         size, pieces, even = choice
-        check_piece(
-            situation, size, "credit" if size == settings.credit and not settings.partition else "partition"
-        )
+        check_piece(context, size, "credit" if size == settings.credit and not settings.partition else "partition")
         credit, lanes = settings.credit or pieces * size, settings.lanes or math.ceil(pieces / LANE_WIDTH)
         partition = OFF if settings.partition == OFF else size
         at_once = min(LANE_WIDTH * lanes, math.ceil(credit / size))
-        seconds_per_byte = each_s(situation, size, at_once) / size / situation.slowest
-        buckets = buckets or fuse_small(situation, size)
+        seconds_per_byte = each_s(context, size, at_once) / size / context.slowest
+        buckets = buckets or fuse_small(context, size)
         # Without credit every piece is handed over as it appears, and nothing is left to put in order.
         order = plan_order(
             buckets,
             partial(_even_piece, partition) if even else partial(_piece, partition, seconds_per_byte),
-            lambda sent: each_s(situation, sent, at_once) / situation.slowest if even else sent * seconds_per_byte,
+            lambda sent: each_s(context, sent, at_once) / context.slowest if even else sent * seconds_per_byte,
             urgent_first=settings.priority and credit != OFF,
         )
         return cls.new_plan(
-            situation,
+            context,
             buckets=buckets,
-            lanes=(workers_of(situation.roles),) * lanes,
+            lanes=(workers_of(context.roles),) * lanes,
             chosen={
                 "partition_bytes": None if partition == OFF else partition,
                 "credit_bytes": None if credit == OFF else credit,
             },
-            least_s=least_s(situation, buckets, Pieces(partition, LANE_WIDTH * lanes)),
+            least_s=least_s(context, buckets, Pieces(partition, LANE_WIDTH * lanes)),
             details={"order": order, "credit": credit, "barrier": not settings.cross_barrier},
         )
 
@@ -206,32 +204,30 @@ class UsByte(Ordered):
         return 1
 
     @classmethod
-    def candidates(cls, situation: Situation, settings: Settings) -> list[Plan]:
+    def candidates(cls, context: PlanContext, settings: Settings) -> list[Plan]:
         """Blocks grow only until two of them fill the link. On a fast link with delay, smaller ones may be better.
 
         An urgent block waits behind a large one's segments for longer than the simulator knows.
         """
-        usual, curve, plans = usual_piece(situation), situation.curves[0], []
+        usual, curve, plans = usual_piece(context), context.curves[0], []
         for size in [settings.block] if settings.block else [usual * factor for factor in LARGER_PIECES]:
-            plans.append(cls._plan(situation, size))
+            plans.append(cls._plan(context, size))
             if curve.pair(size) / 2 < _FULL_LINK * size * curve.seconds_per_byte:
                 break
-        if not settings.block and has_startup(situation):
-            smaller = [Pieces(size, LANE_WIDTH) for size in ladder(situation) if size < usual]
-            plans += [
-                cls._plan(situation, choice.size) for choice in promising(situation, smaller, _SMALLER_BLOCKS)
-            ]
+        if not settings.block and has_startup(context):
+            smaller = [Pieces(size, LANE_WIDTH) for size in ladder(context) if size < usual]
+            plans += [cls._plan(context, choice.size) for choice in promising(context, smaller, _SMALLER_BLOCKS)]
         return plans
 
     @classmethod
-    def _plan(cls, situation: Situation, size: int) -> Plan:
-        check_piece(situation, size, "block")
-        buckets, curve = fuse_small(situation, size / _BUCKETS_IN_A_BLOCK), situation.curves[0]
+    def _plan(cls, context: PlanContext, size: int) -> Plan:
+        check_piece(context, size, "block")
+        buckets, curve = fuse_small(context, size / _BUCKETS_IN_A_BLOCK), context.curves[0]
         # Two blocks are in flight.
-        order = plan_order(buckets, partial(_block, size), lambda sent: curve.pair(sent) / 2 / situation.slowest)
+        order = plan_order(buckets, partial(_block, size), lambda sent: curve.pair(sent) / 2 / context.slowest)
         details = {"order": order, "credit": LANE_WIDTH * size, "barrier": False}
         chosen = {"block_bytes": size, "blocks": len(order)}
-        return cls.new_plan(situation, buckets=buckets, chosen=chosen, details=details)
+        return cls.new_plan(context, buckets=buckets, chosen=chosen, details=details)
 
 
 def _block(room: int, unsent: list[Slice], _: float) -> Block:

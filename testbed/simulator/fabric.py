@@ -15,7 +15,7 @@ from functools import partial, reduce
 
 from testbed.collectives.routes import Route
 from testbed.core.errors import InputError
-from testbed.queues.base import Queue, Seen
+from testbed.queues.base import FlowInfo, Queue
 from testbed.queues.fifo import Fifo
 
 
@@ -264,7 +264,7 @@ class Fabric:
             self._place(stream, connection)
 
     def _place(self, stream: Stream, connection: Connection) -> None:
-        seen = Seen(
+        seen = FlowInfo(
             connection.position,
             connection.among,
             connection.job,

@@ -16,7 +16,7 @@ from testbed.queues import make_queue
 from testbed.queues.base import LEVELS, Queue
 from testbed.queues.fifo import Fifo
 from testbed.schedulers import candidate_plans, links_to_probe
-from testbed.schedulers.base import CLEARLY_FASTER, Plan, Situation
+from testbed.schedulers.base import CLEARLY_FASTER, Plan, PlanContext
 from testbed.schedulers.buckets import Bucket, cut
 from testbed.schedulers.hints import lane_marks
 from testbed.schema.costs import CostCurve
@@ -47,14 +47,14 @@ class Forecast:
     iteration_s: float
 
 
-class Model:
+class Simulator:
     def __init__(self, scenario: Scenario, probed: Mapping[int, tuple[CostCurve, ...]] | None = None) -> None:
         """`probed` has the costs that were measured for some jobs, for the schedulers that plan from such."""
         self.scenario = scenario
         self._probed = probed or {}
         self._plans: dict[str, list[Plan]] = {}
         self.routes = [Routes(scenario.topology, job.hosts, job.rail, scenario.costs) for job in scenario.jobs]
-        self.situations = [_situation(job, routes) for job, routes in zip(scenario.jobs, self.routes, strict=True)]
+        self.contexts = [_context(job, routes) for job, routes in zip(scenario.jobs, self.routes, strict=True)]
 
     def forecast(self, policy: Policy, *, overhead_s: float = 0.0) -> list[Forecast]:
         """One for each job. `overhead_s` is a further start-up cost for every transfer."""
@@ -116,24 +116,24 @@ class Model:
             own_s += map(_timed_s, forecasts)
         return max(2 * times_s[-1] - times_s[-2], *own_s) * (1 - 1e-9)
 
-    def alone(self, job: int) -> "Model":
+    def alone(self, job: int) -> "Simulator":
         """Of this job, without any other traffic."""
-        return Model(self.scenario.model_copy(update={"jobs": (self.scenario.jobs[job],), "background": ()}))
+        return Simulator(self.scenario.model_copy(update={"jobs": (self.scenario.jobs[job],), "background": ()}))
 
     def plans_of(self, policy: Policy) -> list[Plan]:
         key = policy.scheduler.model_dump_json()
         if key not in self._plans:
             with progress.doing(f"plans for {self._title(policy)}"):
-                self._plans[key] = [self._best_plan(policy.scheduler, job) for job in range(len(self.situations))]
+                self._plans[key] = [self._best_plan(policy.scheduler, job) for job in range(len(self.contexts))]
         return self._plans[key]
 
     def _best_plan(self, scheduler: Choice, job: int) -> Plan:
-        situation, overhead_s = self.situations[job], 0.0
+        context, overhead_s = self.contexts[job], 0.0
         if job in self._probed and links_to_probe(scheduler):
             curve = self._probed[job][0]
-            overhead_s = max(0.0, curve.alone_s[0] - situation.alone_s(curve.bytes[0]))
-            situation = replace(
-                situation,
+            overhead_s = max(0.0, curve.alone_s[0] - context.alone_s(curve.bytes[0]))
+            context = replace(
+                context,
                 curves=self._probed[job],
                 alone_s=curve.alone,
                 seconds_per_byte=curve.seconds_per_byte,
@@ -146,7 +146,7 @@ class Model:
 
         own = self.scenario.jobs[job]
         split = own.parallel and ParallelJob(own, self.routes[job]).plans(scheduler)
-        best, *others = split or candidate_plans(scheduler, replace(situation, trial_s=trial_s))
+        best, *others = split or candidate_plans(scheduler, replace(context, trial_s=trial_s))
         best_s = trial_s(best) if others else 0.0
         for plan in others:
             if plan.least_s < CLEARLY_FASTER * best_s and (plan_s := trial_s(plan)) < CLEARLY_FASTER * best_s:
@@ -240,10 +240,10 @@ def _loads(job: Job, rule: str, route: Route) -> list[Bucket]:
     return [bucket._replace(bytes=round(route.load_bytes(bucket.bytes))) for bucket in buckets]
 
 
-def _situation(job: Job, routes: Routes) -> Situation:
+def _context(job: Job, routes: Routes) -> PlanContext:
     route = ParallelJob(job, routes).overall() if job.parallel else routes.exchange(job.roles)
     load = sum(bucket.bytes for bucket in _loads(job, job.buckets, route)) / job.workload.bytes
-    return Situation(
+    return PlanContext(
         layers=job.workload.layers,
         bucket_rule=job.buckets,
         roles=job.roles,

@@ -12,7 +12,7 @@ from testbed.runtime.trial import WINDOW_S
 from testbed.schema.result import Calibration
 from testbed.schema.scaling import Scaling
 from testbed.schema.scenario import RunSettings, Scenario
-from testbed.simulator.predict import Forecast, Model
+from testbed.simulator.predict import Forecast, Simulator
 from testbed.topology.packets import (
     all_states,
     impaired_links,
@@ -76,7 +76,7 @@ class Scaler:
         """`collective_cost` and `capacity_used` are for a caller that needs lower aims than the usual."""
         self._longest_s = _SHORTEST_ITERATION_S if quickest else _LONGEST_ITERATION_S
         self.scenario = scenario
-        self.model = Model(scenario)
+        self.model = Simulator(scenario)
         self._memory_limit = limits.MAX_MEMORY_SHARE * free_memory_bytes
         self._collective_cost = min(collective_cost, self.aims.collective_cost)
         if any(job.parallel and job.parallel.size("fsdp") > 1 for job in scenario.jobs):

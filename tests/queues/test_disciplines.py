@@ -5,7 +5,7 @@ import pytest
 from pydantic import ValidationError
 
 from testbed.queues import QUEUES
-from testbed.queues.base import LEVELS, Seen, tos_of
+from testbed.queues.base import LEVELS, FlowInfo, tos_of
 from testbed.queues.job_rotate import JobRotate
 from testbed.queues.jobs import Jobs
 from testbed.queues.least_sent import LeastSent
@@ -24,7 +24,7 @@ POLICIES = {path.stem: tomllib.loads(path.read_text())["queue"] for path in (ROO
 def test_every_connection_gets_a_level_that_htb_has(name, count):
     for number in range(count):
         for position, mark in ((None, None), (number, number % LEVELS)):
-            place = QUEUES[name]().place(Seen(position, count, number, count, mark, 4.0**number, number / 3))
+            place = QUEUES[name]().place(FlowInfo(position, count, number, count, mark, 4.0**number, number / 3))
             assert 0 <= place.level < LEVELS
             assert place.weight > 0
 
@@ -32,7 +32,7 @@ def test_every_connection_gets_a_level_that_htb_has(name, count):
 @pytest.mark.parametrize("name", QUEUES)
 def test_the_default_leaf_comes_first_and_the_filters_of_the_rest_read_back(name):
     queue = QUEUES[name]()
-    default, *others = queue.leaves(FLOWS if queue.watches else [], Seen(jobs=3))
+    default, *others = queue.leaves(FLOWS if queue.watches else [], FlowInfo(jobs=3))
     assert default == Leaf(flow=None, level=0)
     for leaf in others:
         found = htb.selected([htb.decode(htb.encode(selector, 1))[0] for selector in htb.selectors(leaf)])
@@ -56,7 +56,7 @@ def test_every_queue_has_a_policy_and_declares_what_it_uses(name):
 
 
 def test_newest_spreads_flows_evenly_with_the_last_on_top():
-    levels = [Newest().place(Seen(position, 16)).level for position in range(16)]
+    levels = [Newest().place(FlowInfo(position, 16)).level for position in range(16)]
     assert levels == sorted(levels, reverse=True)
     assert Counter(levels) == dict.fromkeys(range(8), 2)
 
@@ -67,16 +67,16 @@ def test_marks_are_class_selectors():
 
 def test_least_sent_sinks_on_reaching_a_threshold():
     queue = LeastSent(thresholds=["1kB", "1MB"])
-    assert [queue.place(Seen(sent_bytes=sent)).level for sent in (0, 999, 1000, 1e6, 1e12)] == [0, 0, 1, 2, 2]
+    assert [queue.place(FlowInfo(sent_bytes=sent)).level for sent in (0, 999, 1000, 1e6, 1e12)] == [0, 0, 1, 2, 2]
 
 
 def test_the_lightest_job_gets_one_quantum():
-    assert [leaf.weight for leaf in Jobs(weights=[3, 0.5]).leaves([], Seen(jobs=3))[1:]] == [6, 1, 2]
+    assert [leaf.weight for leaf in Jobs(weights=[3, 0.5]).leaves([], FlowInfo(jobs=3))[1:]] == [6, 1, 2]
 
 
 def test_each_job_leads_in_turn():
     queue = JobRotate(period="100ms")
-    assert [queue.leaves([], Seen(jobs=3, now_s=turn * 0.1))[1].job for turn in range(60)] == [0, 1, 2] * 20
+    assert [queue.leaves([], FlowInfo(jobs=3, now_s=turn * 0.1))[1].job for turn in range(60)] == [0, 1, 2] * 20
 
 
 @pytest.mark.parametrize(

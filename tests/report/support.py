@@ -10,7 +10,7 @@ from testbed.analysis.store import ResultFolder
 from testbed.analysis.summary import summarise
 from testbed.experiments.sweep.run import sweep
 from testbed.schema.result import JobRun, Result
-from testbed.simulator.predict import Model
+from testbed.simulator.predict import Simulator
 from tests.support import ROOT
 
 FIXTURES = ROOT / "tests" / "fixtures" / "format-1"
@@ -33,7 +33,7 @@ def stored_result(folder, scenario=None, *, doubted=(), absent=(), **changes):
     template, prediction, model = (
         testbed.load_result(FIXTURES / "result.json"),
         testbed.predict(scenario),
-        Model(scenario),
+        Simulator(scenario),
     )
     runs = []
     with ResultFolder(folder, "") as store:

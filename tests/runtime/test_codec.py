@@ -12,7 +12,7 @@ from testbed.core.actions import Compress
 from testbed.runtime.training.compression import CompressedGradients, top_k, top_k_on_device
 from testbed.schedulers.topk import selection
 from testbed.schedulers.topk.base import EXCHANGES
-from testbed.simulator.predict import Model
+from testbed.simulator.predict import Simulator
 from tests.schedulers.cluster import Cluster, Rank
 from tests.support import layers_of, policy_of, scenario_of
 
@@ -70,7 +70,7 @@ class Training(Rank):
 
 def train(given, seed=0, scheduler="topk", **own):
     scenario = scenario_of(layers_of([4 * given.shape[2]]), workers=len(given), policies=["serial"])
-    (plan,) = Model(scenario).plans_of(policy_of(scheduler, **own))
+    (plan,) = Simulator(scenario).plans_of(policy_of(scheduler, **own))
     ranks = Cluster(plan, seed, given.shape[1] - 1, lambda *arguments: Training(*arguments, given)).run()
     applied, residuals = (
         torch.stack([torch.stack(getattr(rank, name)) for rank in ranks]) for name in ("applied", "residuals")

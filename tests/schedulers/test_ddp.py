@@ -3,7 +3,7 @@ import torch
 import torch.distributed as dist
 
 import testbed
-from testbed.simulator.predict import Model
+from testbed.simulator.predict import Simulator
 from tests.support import layers_of, named, scenario_of
 
 SIZES = [3_000_000, 20_000_000, 9_000_000, 400_000, 30_000_000, 900_000, 200_000, 4_000]
@@ -13,7 +13,7 @@ def test_its_buckets_are_torchs_own():
     scenario = scenario_of(layers_of(SIZES), policies=["ddp"], buckets="layer")
     tensors = [torch.empty(size // 4) for size in reversed(SIZES)]
     theirs, _ = dist._compute_bucket_assignment_by_size(tensors, [dist._DEFAULT_FIRST_BUCKET_BYTES, 25 * 2**20])
-    ours = Model(scenario).plans_of(scenario.policies[0])[0].buckets
+    ours = Simulator(scenario).plans_of(scenario.policies[0])[0].buckets
     assert [bucket.bytes for bucket in reversed(ours)] == [
         sum(tensors[at].nbytes for at in each) for each in theirs
     ]

@@ -8,7 +8,7 @@ import testbed
 from testbed.schedulers import deft
 from testbed.schedulers.deft import Problem, fill
 from testbed.schema.workload import GradientStatistics
-from testbed.simulator.predict import Model
+from testbed.simulator.predict import Simulator
 from tests.support import layers_of, policy_of, scenario_of
 
 EXAMPLE = GradientStatistics(loss=0.2, learning_rate=0.01, mean=1, deviation=160)
@@ -37,7 +37,7 @@ def forecast(coverage, **settings):
     """24 layers, with 720 ms of compute."""
     layers = layers_of([round(coverage * 0.72 / 24 / 1.2547e-9)] * 24)
     scenario = scenario_of(layers, topology="dual-rail")
-    return Model(scenario).forecast(policy_of("deft", lossless=False, **settings))[0]
+    return Simulator(scenario).forecast(policy_of("deft", lossless=False, **settings))[0]
 
 
 @pytest.mark.parametrize("coverage", [0.5, 1.4, 2])

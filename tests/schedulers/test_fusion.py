@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from testbed.schedulers import fusion
 from testbed.schedulers.fusion import AscWfbp, Group, MgWfbp, Wfbp
 from testbed.schema.costs import FITTED_BYTES, CostCurve
-from testbed.simulator.predict import Model
+from testbed.simulator.predict import Simulator
 from tests.support import layer_lists, layers_of, policy_of, scenario_of
 
 READY_S, SIZES, CURVE = (1, 2, 3, 4, 10), (1,) * 5, CostCurve.linear(2, 1)
@@ -64,7 +64,7 @@ def test_a_second_lane_can_beat_every_plan_on_one():
 
 @given(layers=layer_lists, delay=st.sampled_from(["0", "50us", "2ms"]))
 def test_no_rule_is_predicted_to_beat_the_search(layers, delay):
-    model = Model(scenario_of(layers, delay=delay, workers=8))
+    model = Simulator(scenario_of(layers, delay=delay, workers=8))
     searched_s, *others_s = (
         model.forecast(policy_of(name))[0].iteration_s for name in ("fusion-optimal", "wfbp", "mg-wfbp", "asc-wfbp")
     )
@@ -74,7 +74,9 @@ def test_no_rule_is_predicted_to_beat_the_search(layers, delay):
 def test_plans_follow_the_measured_costs_and_single_tensors():
     scenario = scenario_of(layers_of([1000] * 300, backward_ms=1), buckets="2")
     counts = [
-        len(Model(scenario, {0: (CostCurve.linear(startup_s, 1e-9),)}).plans_of(policy_of("mg-wfbp"))[0].buckets)
+        len(
+            Simulator(scenario, {0: (CostCurve.linear(startup_s, 1e-9),)}).plans_of(policy_of("mg-wfbp"))[0].buckets
+        )
         for startup_s in (1e-5, 0.002)
     ]
     assert counts == [300, 1]

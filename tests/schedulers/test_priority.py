@@ -5,13 +5,13 @@ from hypothesis import strategies as st
 import testbed
 from testbed.queues.fifo import Fifo
 from testbed.schema.costs import CostCurve
-from testbed.simulator.predict import Model
+from testbed.simulator.predict import Simulator
 from tests.support import layer_lists, layers_of, policy_of, scenario_of
 
 
 def forecast(layers, rate="1gbit", **settings):
     scenario = scenario_of(layers, rate=rate)
-    return Model(scenario).forecast(policy_of("priority", **settings))[0]
+    return Simulator(scenario).forecast(policy_of("priority", **settings))[0]
 
 
 def test_the_input_layer_overtakes_a_large_one_that_was_ready_first():
@@ -45,7 +45,7 @@ def test_a_partition_that_is_far_too_small_is_refused():
 
 @pytest.mark.parametrize(("workers", "delay"), [(16, "50us"), (4, "1ms")])
 def test_with_delay_no_simple_setting_beats_the_default(workers, delay):
-    model = Model(testbed.load_scenario(workload="bert", workers=workers, delay=delay))
+    model = Simulator(testbed.load_scenario(workload="bert", workers=workers, delay=delay))
     default_s = model.forecast(policy_of("priority"))[0].iteration_s
     for size in ("4MB", "16MB", "64MB"):
         assert default_s < 1.01 * model.forecast(policy_of("priority", partition=size, lanes=1))[0].iteration_s
@@ -65,13 +65,13 @@ def test_each_part_can_be_switched_off_and_then_gains_less():
 
 def test_tuning_finds_larger_pieces_where_each_has_a_cost():
     scenario = testbed.load_scenario(workload="bert")
-    seconds_per_byte = Model(scenario).situations[0].seconds_per_byte
+    seconds_per_byte = Simulator(scenario).contexts[0].seconds_per_byte
     probed = {0: (CostCurve.linear(0.03, seconds_per_byte),)}
-    (usual,) = Model(scenario, probed).plans_of(policy_of("priority"))
-    (tuned,) = Model(scenario, probed).plans_of(policy_of("priority", tune=True))
+    (usual,) = Simulator(scenario, probed).plans_of(policy_of("priority"))
+    (tuned,) = Simulator(scenario, probed).plans_of(policy_of("priority", tune=True))
     assert 5 <= tuned.chosen["trials"] <= 16
     assert tuned.chosen["credit_bytes"] > usual.chosen["credit_bytes"]
-    model = Model(scenario)
+    model = Simulator(scenario)
     times_s = [model._simulate([plan], Fifo(), overhead_s=0.03)[0].iteration_s for plan in (usual, tuned)]
     assert times_s[1] < 0.9 * times_s[0]
 
@@ -94,7 +94,7 @@ def test_impossible_settings_are_refused(tmp_path, settings, message):
 
 def test_us_byte_fuses_ready_neighbours_and_sends_the_rest_in_forward_order():
     scenario = scenario_of(layers_of([300_000] * 4 + [20_000_000]), rate="1gbit")
-    (plan,) = Model(scenario).plans_of(policy_of("us-byte", block="8MB"))
+    (plan,) = Simulator(scenario).plans_of(policy_of("us-byte", block="8MB"))
     blocks = [[(piece.bucket, piece.stop - piece.start) for piece in block] for block in plan.details["order"]]
     assert blocks == [[(4, 8_000_000)], [(at, 300_000) for at in range(4)], [(4, 8_000_000)], [(4, 4_000_000)]]
 
@@ -103,7 +103,7 @@ def test_us_byte_fuses_ready_neighbours_and_sends_the_rest_in_forward_order():
 def test_a_far_faster_link_with_delay_does_not_slow_a_rival(policy):
     def time_s(rate):
         scenario = testbed.load_scenario(workload="gpt2", delay="5ms", rate=rate, policies=[policy])
-        return Model(scenario).forecast(scenario.policies[0])[0].iteration_s
+        return Simulator(scenario).forecast(scenario.policies[0])[0].iteration_s
 
     assert time_s("400gbit") < 1.02 * time_s("25gbit")
 
@@ -117,7 +117,8 @@ def test_a_far_faster_link_with_delay_does_not_slow_a_rival(policy):
 )
 def test_more_bandwidth_never_slows_a_default_policy(layers, workers, delay, rates_gbit):
     slow, fast = (
-        Model(scenario_of(layers, workers=workers, delay=delay, rate=f"{rate}gbit")) for rate in sorted(rates_gbit)
+        Simulator(scenario_of(layers, workers=workers, delay=delay, rate=f"{rate}gbit"))
+        for rate in sorted(rates_gbit)
     )
     for policy in slow.scenario.policies:
         assert fast.forecast(policy)[0].iteration_s <= 1.02 * slow.forecast(policy)[0].iteration_s, policy.name

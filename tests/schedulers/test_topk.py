@@ -9,7 +9,7 @@ from testbed.core.timeline import Tradeoff, TransferSpan
 from testbed.schedulers.topk import adaptive
 from testbed.schedulers.topk.base import EXCHANGES, Network, gloo_s, kept, paper_s
 from testbed.schedulers.topk.sensing import PINGS, Pinger, Sensor, timed_name
-from testbed.simulator.predict import Model
+from testbed.simulator.predict import Simulator
 from tests.report.support import Report
 from tests.schedulers.cluster import Cluster
 from tests.support import layers_of, policy_of, scenario_of
@@ -37,7 +37,7 @@ def test_the_papers_formulas_give_its_times_and_its_winners():
 @pytest.mark.parametrize("exchange", EXCHANGES)
 @pytest.mark.parametrize("workers", [2, 5, 8])
 def test_its_stated_payload_is_what_its_transfers_carry_and_compression_counts(exchange, workers):
-    model = Model(scenario_of(layers_of([4_000_000]), workers=workers, rate="1gbit", delay="1ms", iterations=1))
+    model = Simulator(scenario_of(layers_of([4_000_000]), workers=workers, rate="1gbit", delay="1ms", iterations=1))
     (forecast,) = model.forecast(policy_of("topk", exchange=exchange, ratio=0.1, compression_time="7ms"))
     spans = [span for span in forecast.timeline.transfers if span.name.startswith("1/")]
     sent = sum(span.bytes * share for span in spans for *_, share in connections(span.kind, span.members))
@@ -64,7 +64,7 @@ def test_a_ratio_that_no_policy_would_use_is_refused():
 @pytest.mark.parametrize(("name", "exchanges"), [("topk-c1", {"direct", "ring"}), ("topk-c2", {"direct"})])
 def test_it_follows_each_change_within_five_steps_and_otherwise_stays(name, exchanges):
     scenario = testbed.load_scenario(name, policies=["topk-flexible"])
-    (forecast,) = Model(scenario).forecast(scenario.policies[0])
+    (forecast,) = Simulator(scenario).forecast(scenario.policies[0])
     began_s, keep, followed = forecast.timeline.marks_s[0], kept(RESNET18, 0.1), set()
     phases = scenario.topology.phases
     for (from_s, topology), until_s in zip(phases, [*(at_s for at_s, _ in phases[1:]), 1e9], strict=True):
@@ -85,7 +85,7 @@ def test_it_follows_each_change_within_five_steps_and_otherwise_stays(name, exch
 @pytest.mark.parametrize(("delay", "quiet_steps"), [("5ms", range(20, 23)), ("100ms", range(1, 11))])
 def test_gradients_wait_for_the_pings_as_often_as_that_is_cheap(delay, quiet_steps):
     scenario = scenario_of(layers_of([40_000_000], backward_ms=15), workers=4, rate="100mbit", delay=delay)
-    (forecast,) = Model(scenario).forecast(policy_of("topk-flexible", lossless=False, ratio=0.1))
+    (forecast,) = Simulator(scenario).forecast(policy_of("topk-flexible", lossless=False, ratio=0.1))
     spans = {span.name: span for span in forecast.timeline.transfers}
     firsts = {step: spans.get(f"{step}/0/indices") or spans[f"{step}/0"] for step in range(22)}
     pings = {step: spans.get(f"{step + 1}/order/small") for step in firsts}
@@ -127,7 +127,7 @@ def test_a_straggler_that_looks_like_a_slow_link_is_found_out_once():
 
 def adapt(**network):
     scenario = scenario_of(layers_of([40_000_000]), workers=4, **network)
-    return Model(scenario).forecast(policy_of("topk-adaptive", lossless=False, explore_steps=3))[0].timeline
+    return Simulator(scenario).forecast(policy_of("topk-adaptive", lossless=False, explore_steps=3))[0].timeline
 
 
 def test_it_explores_each_ratio_and_keeps_more_where_bytes_are_cheap():
@@ -159,7 +159,7 @@ def test_the_map_is_a_sweep_in_which_gathering_and_reducing_both_win(tmp_path):
 
 @pytest.mark.parametrize("name", ["topk-flexible", "topk-adaptive"])
 def test_pings_keep_their_order_however_late_a_worker_hears_of_its_orders(name):
-    model = Model(scenario_of(layers_of([4], forward_ms=0, backward_ms=0), workers=3, rate="1gbit"))
+    model = Simulator(scenario_of(layers_of([4], forward_ms=0, backward_ms=0), workers=3, rate="1gbit"))
     (plan,) = model.plans_of(policy_of(name, lossless=False))
     for seed in range(100):
         assert all(rank.buffers.checked for rank in Cluster(plan, seed, 8).run())

@@ -10,7 +10,7 @@ from testbed.scenario.costs import load_costs
 from testbed.schema.costs import Costs
 from testbed.schema.scenario import Choice
 from testbed.simulator.fabric import Connection, Fabric
-from testbed.simulator.predict import Model
+from testbed.simulator.predict import Simulator
 from tests.support import layers_of, named, policy_of, run, scenario_of, write_workload
 
 MIB = 2**20
@@ -51,9 +51,9 @@ def test_the_rival_may_use_the_large_buckets_that_the_curve_favours(tmp_path):
 
 @pytest.mark.parametrize(("size", "ms"), [(MIB, 0.3), (20 * MIB, 1.65), (2048 * MIB, 21.92), (4, 0.1)])
 def test_an_all_reduce_takes_what_the_curve_says(tmp_path, size, ms):
-    model = Model(scenario_with(costs_of(tmp_path), [size]))
+    model = Simulator(scenario_with(costs_of(tmp_path), [size]))
     assert 1000 * model.forecast(policy_of("serial"))[0].iteration_s == pytest.approx(0.9 + ms)
-    assert 1000 * model.situations[0].curves[0].alone(size) == pytest.approx(ms, rel=1e-3)
+    assert 1000 * model.contexts[0].curves[0].alone(size) == pytest.approx(ms, rel=1e-3)
 
 
 def test_times_that_end_falling_are_extended_at_the_last_speed(tmp_path):
@@ -62,7 +62,7 @@ def test_times_that_end_falling_are_extended_at_the_last_speed(tmp_path):
 
 
 def test_a_queue_that_counts_bytes_sees_the_real_ones(tmp_path):
-    (routes,) = Model(scenario_with(costs_of(tmp_path), [8 * MIB])).routes
+    (routes,) = Simulator(scenario_with(costs_of(tmp_path), [8 * MIB])).routes
     fabric, connection = Fabric([make_queue(Choice(name="least-sent"))]), Connection(0, routes.ring)
     fabric.send(connection, 8 * MIB, lambda: None, 0.0)
     while not fabric.idle:

@@ -14,7 +14,7 @@ from testbed.collectives.routes import connections
 from testbed.queues.fifo import Fifo
 from testbed.schema.parallel import Parallel
 from testbed.schema.scaling import Scaling
-from testbed.simulator.predict import Model
+from testbed.simulator.predict import Simulator
 from testbed.simulator.simulation import SimulatedJob, Simulation
 from testbed.validity.overhead import AIM, Bursts, collective_cost
 from testbed.validity.scaling import IDEAL_MACHINE, Scaler
@@ -31,7 +31,7 @@ def small(parallel, policies=("serial",), **options):
 
 
 def model_of(scenario):
-    return ParallelJob(scenario.jobs[0], Model(scenario).routes[0])
+    return ParallelJob(scenario.jobs[0], Simulator(scenario).routes[0])
 
 
 def test_gpt_3b_sends_the_papers_tensor_traffic():
@@ -96,7 +96,7 @@ def jobs(draw):
 @settings(max_examples=15)
 @given(jobs())
 def test_every_program_ends_and_sends_what_the_matrix_says(scenario):
-    model = Model(scenario)
+    model = Simulator(scenario)
     (plan,) = model.plans_of(scenario.policies[0])
 
     def sent(iterations):
@@ -156,7 +156,7 @@ def test_in_the_model_newest_first_is_slower_for_shards_than_their_order_of_use(
 
 def test_hints_put_blocking_traffic_first():
     scenario = small("tp2-dp2", ["net-marked"])
-    assert Model(scenario).forecast(scenario.policies[0])[0].marks == (0, 0, 0, 2, 4, 6, 0, 2, 4, 6)
+    assert Simulator(scenario).forecast(scenario.policies[0])[0].marks == (0, 0, 0, 2, 4, 6, 0, 2, 4, 6)
 
 
 def test_any_workload_can_be_sharded_and_the_defaults_drop_what_cannot_apply(tmp_path):
@@ -187,7 +187,7 @@ def test_measured_all_reduce_costs_replace_a_bandwidth(tmp_path):
 
 def test_every_ranks_copy_of_an_all_gather_counts_as_the_emulators_cost():
     scenario = small("tp4-fsdp2", blocks=1, micro_batches=1)
-    (forecast,) = Model(scenario).forecast(scenario.policies[0])
+    (forecast,) = Simulator(scenario).forecast(scenario.policies[0])
     machine = IDEAL_MACHINE.model_copy(update={"collective_s": 0.0, "capacity_bytes_per_s": 1e12})
     one_group, all_four = (collective_cost(forecast.timeline, Scaling(), machine, p) for p in (None, forecast.plan))
     assert all_four == pytest.approx(4 * one_group)

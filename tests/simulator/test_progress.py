@@ -9,7 +9,7 @@ import pytest
 
 import testbed
 from testbed.core import progress
-from testbed.simulator.predict import Model
+from testbed.simulator.predict import Simulator
 from tests.support import COMMAND, policy_of
 
 
@@ -66,6 +66,6 @@ def test_a_schedule_that_is_too_long_is_refused_after_a_few_iterations(tmp_path,
 def test_a_plan_is_refused_before_any_policy_is_simulated(monkeypatch):
     scenario = testbed.load_scenario(policies=["serial"])
     policies = (*scenario.policies, policy_of("priority", partition="1kB"))
-    monkeypatch.delattr(Model, "_simulate")
+    monkeypatch.delattr(Simulator, "_simulate")
     with pytest.raises(testbed.InputError, match="choose a larger one"):
         testbed.predict(scenario.model_copy(update={"policies": policies}))

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import testbed
-from testbed.simulator.predict import Model
+from testbed.simulator.predict import Simulator
 from tests.support import layer_lists, layers_of, named, scenario_of
 
 GOODPUT = 1e10 / 8 * 1448 / 1514
@@ -79,7 +79,7 @@ def test_the_work_of_a_prediction_grows_no_faster_than_the_workers(policy):
     def calls(workers):
         scenario = scenario_of(layers_of([10**7] * 4), workers=workers, servers=2, policies=[policy])
         with cProfile.Profile() as profile:
-            Model(scenario).forecast(scenario.policies[0])
+            Simulator(scenario).forecast(scenario.policies[0])
         return pstats.Stats(profile).total_calls
 
     calls(2)  # the first one also builds what is cached

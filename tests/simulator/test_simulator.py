@@ -6,7 +6,7 @@ import testbed
 from testbed.core.actions import Slice, Transfer
 from testbed.core.program import Communicate, Compute, Mark, data_parallel
 from testbed.queues.fifo import Fifo
-from testbed.simulator.predict import Model
+from testbed.simulator.predict import Simulator
 from testbed.simulator.simulation import SimulatedJob, Simulation
 from tests.support import layer_lists, layers_of, named, policy_of, profile, scenario_of
 
@@ -111,7 +111,7 @@ def test_delay_costs_a_round_trip_for_each_step_and_caps_the_window():
 
 def forecast(toy, sizes, roles=None):
     scenario = scenario_of(layers_of(sizes), rate="1gbit", roles=roles)
-    return Model(scenario).forecast(policy_of(toy))[0]
+    return Simulator(scenario).forecast(policy_of(toy))[0]
 
 
 @pytest.mark.usefixtures("toys")
@@ -141,7 +141,7 @@ class TestReach:
 
 def on_two_ranks(toy, program):
     scenario = scenario_of(layers_of([1000]), workers=2, rate="1gbit")
-    model = Model(scenario)
+    model = Simulator(scenario)
     plan = model.forecast(policy_of(toy))[0].plan
     job = SimulatedJob(plan, model.routes[0], {rank: program(plan, rank) for rank in (0, 1)})
     return Simulation(scenario.topology, [Fifo()], [job]).run()[0]

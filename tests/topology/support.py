@@ -2,7 +2,8 @@ import tomllib
 from pathlib import Path
 
 from testbed.scenario.source import Source
-from testbed.scenario.topology import TopologyTable, load_topology
+from testbed.scenario.topology import load_topology
+from testbed.topology.file import TopologyTable
 
 
 def load(table="", *, hosts=4, flag=None, rate_bps=None, delay_s=None, folder=Path()):

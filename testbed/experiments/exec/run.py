@@ -26,7 +26,7 @@ from testbed.experiments.exec.order import GRACE_S, SERVER, Ending, Order, Repor
 from testbed.experiments.exec.setting import Setting, check_command, rank_variables, shared_environment
 from testbed.experiments.exec.terminal import Output
 from testbed.runtime.trial import TrialJob
-from testbed.schedulers.base import Situation
+from testbed.schedulers.base import PlanContext
 from testbed.schedulers.baselines import Serial
 from testbed.schema.exec import ExecPort, ExecRank, ExecResult
 from testbed.schema.result import Calibration
@@ -136,7 +136,7 @@ def time_change(backend: Backend, scenario: Scenario, calibration: Calibration) 
     link_bytes_per_s = min(link.goodput_bytes_per_s for link in scenario.topology.links)
     sent_bytes = _ITERATION_S * min(link_bytes_per_s, calibration.capacity_bytes_per_s / len(job.hosts))
     size = min(max(4096, round(sent_bytes / (2 - 2 / len(job.hosts)))), _MOST_BYTES)
-    situation = Situation(
+    context = PlanContext(
         layers=(Layer(name="stand-in", bytes=size, forward_ms=0, backward_ms=0),),
         bucket_rule="layer",
         roles=("worker",) * len(job.hosts),
@@ -144,7 +144,7 @@ def time_change(backend: Backend, scenario: Scenario, calibration: Calibration) 
         alone_s=lambda _: 0,
     )
     fields = {
-        "jobs": (TrialJob(plan=Serial.plan(situation, None), hosts=job.hosts, rail=job.rail),),
+        "jobs": (TrialJob(plan=Serial.plan(context, None), hosts=job.hosts, rail=job.rail),),
         "queue": Choice(name="fifo"),
         "iterations": _ITERATIONS,
         "stall_s": 60 + len(job.hosts),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from testbed.analysis.prediction import closed_forms
 from testbed.analysis.statistics import share
 from testbed.analysis.sweep.gains import gaps_to_fill
-from testbed.analysis.verdict import Cast
+from testbed.analysis.verdict import PolicyRoles
 from testbed.core.concurrency import spread
 from testbed.core.errors import InputError, TestbedError
 from testbed.core.units import parse_rate
@@ -16,7 +16,7 @@ from testbed.experiments.sweep.grid import Line, Spot
 from testbed.schema.result import ClosedForms, Outcome
 from testbed.schema.scenario import Policy, Scenario
 from testbed.schema.sweep import Curve, Point, PointPolicy
-from testbed.simulator.predict import Model
+from testbed.simulator.predict import Simulator
 
 _CURVE_RATIOS = 81
 _ALL_CURVES_RATIOS = 2000
@@ -42,7 +42,7 @@ class Figures:
 
 def figures(scenario: Scenario, error: str | None = None) -> Figures:
     """Given an `error`, it simulates nothing."""
-    model, policies = Model(scenario), () if error else scenario.policies
+    model, policies = Simulator(scenario), () if error else scenario.policies
     try:
         times = {each.name: 1000 * model.forecast(each)[0].iteration_s for each in policies}
     except TestbedError as failure:
@@ -56,7 +56,7 @@ def predict_points(spots: Sequence[Spot]) -> list[Point]:
 
 def _predict_point(spot: Spot, error: str | None = None) -> Point:
     scenario = spot.line.modelled(spot.speed)
-    found, cast = figures(scenario, error), Cast(scenario.policies)
+    found, cast = figures(scenario, error), PolicyRoles(scenario.policies)
     job = scenario.jobs[0]
     own_link = scenario.topology.ports_of(job.hosts[0])[job.rail].link
     if job.parallel:  # its first link may be one inside a machine
@@ -83,7 +83,7 @@ def _predict_point(spot: Spot, error: str | None = None) -> Point:
 
 
 def predicted_policies(policies: Sequence[Policy], predicted_ms: Mapping[str, float]) -> tuple[PointPolicy, ...]:
-    cast = Cast(policies)
+    cast = PolicyRoles(policies)
     baseline, judged = cast.baseline, {policy.name for policy in cast.judged}
     rival_ms = min((predicted_ms[name] for name in cast.rivals), default=None)
     rows = []
@@ -167,7 +167,7 @@ def _even_rates(line: Line, known: Mapping[float, Figures], count: int) -> list[
 
 
 def _rates_between(line: Line, known: Mapping[float, Figures]) -> list[float]:
-    rates_bps, cast = sorted(known), Cast(line.scenario.policies)
+    rates_bps, cast = sorted(known), PolicyRoles(line.scenario.policies)
     found = [known[rate_bps] for rate_bps in rates_bps]
     gaps = gaps_to_fill(
         [each.ratio for each in found], [each.predicted_ms for each in found], (cast.serial, cast.baseline)

@@ -11,7 +11,7 @@ from testbed.core.units import format_rate
 from testbed.schedulers.buckets import Bucket, cut
 from testbed.schema.scenario import Job, Scenario
 from testbed.simulator import closed_form
-from testbed.simulator.predict import Model
+from testbed.simulator.predict import Simulator
 
 SPAN = 5.0
 """Placed ratios reach this factor below and above the peak."""
@@ -24,8 +24,8 @@ def compute_ms(scenario: Scenario) -> float:
     return workload.forward_ms + workload.backward_ms
 
 
-def transfer_ms(model: Model) -> float:
-    return 1000 * model.scenario.jobs[0].workload.bytes * model.situations[0].seconds_per_byte
+def transfer_ms(model: Simulator) -> float:
+    return 1000 * model.scenario.jobs[0].workload.bytes * model.contexts[0].seconds_per_byte
 
 
 def is_split(job: Job) -> bool:
@@ -78,7 +78,7 @@ def _rate_for(ratio: float, at: Callable[[float], Scenario]) -> float:
     for _ in range(60):  # one step is enough, unless some links keep a rate of their own
         scenario = at(rate_bps)
         name = scenario.jobs[0].workload.name
-        if not (own := compute_ms(scenario) / transfer_ms(Model(scenario))):
+        if not (own := compute_ms(scenario) / transfer_ms(Simulator(scenario))):
             raise InputError(f"{name} has no compute time, so no rate changes its ratio")
         if math.isclose(own, ratio, rel_tol=_CLOSE):
             return rate_bps

@@ -4,7 +4,7 @@ import shlex
 import socket
 import struct
 
-from testbed.queues.base import Queue, Seen
+from testbed.queues.base import FlowInfo, Queue
 from testbed.queues.tc import htb, options
 from testbed.queues.tc.htb import DEFAULT_LEAF, Htb
 from testbed.queues.tc.netlink import ROOT, Tc, Thing, attributes
@@ -28,7 +28,7 @@ def commands(queue: Queue, shaper: Shaper, interface: str, jobs: int) -> list[st
     transcript = _Transcript(interface)
     tree = Htb(transcript)
     tree.create(shaper, queue.qdisc(shaper, Scaling()))
-    tree.update(shaper, [DEFAULT_LEAF], queue.leaves((), Seen(jobs=jobs)))
+    tree.update(shaper, [DEFAULT_LEAF], queue.leaves((), FlowInfo(jobs=jobs)))
     return transcript.lines
 
 

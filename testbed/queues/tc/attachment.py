@@ -15,7 +15,7 @@ from functools import partial
 from testbed.core.errors import RunError
 from testbed.core.linux import in_network
 from testbed.queues import QUEUES
-from testbed.queues.base import Queue, Seen
+from testbed.queues.base import FlowInfo, Queue
 from testbed.queues.tc import options
 from testbed.queues.tc.demotion import Demotion
 from testbed.queues.tc.htb import DEFAULT_LEAF, Htb, quantum
@@ -42,7 +42,7 @@ class Attachment:
         self._interface = interface
         self._namespace = namespace
         self._scaling = scaling
-        self._port = Seen(jobs=jobs)
+        self._port = FlowInfo(jobs=jobs)
         self._thresholds_bytes = tuple(max(1, round(size / scaling.thin)) for size in queue.thresholds_bytes)
         self._flows: Sequence[Flow] = ()
         self._leaves = [DEFAULT_LEAF]

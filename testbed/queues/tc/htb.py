@@ -18,7 +18,7 @@ from contextlib import closing, contextmanager, suppress
 from typing import NamedTuple
 
 from testbed.core.errors import RunError
-from testbed.queues.base import LEVELS, Queue, Seen, tos_of
+from testbed.queues.base import LEVELS, FlowInfo, Queue, tos_of
 from testbed.queues.tc import options
 from testbed.queues.tc.netlink import ROOT, Entry, Tc, attribute, attributes
 from testbed.queues.tc.options import HtbClass
@@ -336,7 +336,7 @@ def is_on(queue: Queue, interface: str, *, learnt: bool) -> bool:
     if queue.watches and not learnt:
         return True
     flows = [leaf.flow for leaf in state.leaves if leaf.flow]
-    port = Seen(jobs=max(1, sum(leaf.job is not None for leaf in state.leaves)))
+    port = FlowInfo(jobs=max(1, sum(leaf.job is not None for leaf in state.leaves)))
     return bool(flows) == queue.watches and _outline(queue.leaves(flows, port)) == _outline(state.leaves)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 
-from testbed.analysis.verdict import Cast
+from testbed.analysis.verdict import PolicyRoles
 from testbed.report import words
 from testbed.report.curves import NoCurveError, curve_around, ratio_of
 from testbed.report.page import Block, Chart, Paragraph
@@ -25,7 +25,7 @@ def gain(stored: Result | Prediction) -> Iterator[Block]:
     scenario, ratio = stored.scenario, ratio_of(stored)
     if scenario.jobs[0].parallel:  # its curves and bounds are those of data parallelism
         return
-    cast, looks = Cast(scenario.policies), without_controls(stored.policies)
+    cast, looks = PolicyRoles(scenario.policies), without_controls(stored.policies)
     if not (
         bases := [base for base in (cast.serial, cast.baseline) if base and looks.keys() - {base, cast.serial}]
     ):

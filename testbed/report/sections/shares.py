@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from testbed.analysis.statistics import share
-from testbed.analysis.verdict import Cast, cuts_like_ddp
+from testbed.analysis.verdict import PolicyRoles, cuts_like_ddp
 from testbed.report import words
 from testbed.report.page import Badge, Block, Cell, Chart, Paragraph, Table
 from testbed.report.plots.looks import looks_of
@@ -13,7 +13,7 @@ from testbed.schema.result import PolicyPrediction, PolicyResult, PolicyVerdict,
 
 
 def shares(stored: Result | Prediction) -> Iterator[Block]:
-    verdict, cast = stored.verdict, Cast(stored.scenario.policies)
+    verdict, cast = stored.verdict, PolicyRoles(stored.scenario.policies)
     if not (verdict.policies and verdict.rival and cast.baseline):
         return
     named = {policy.name: policy for policy in stored.policies}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-from testbed.analysis.verdict import Cast
+from testbed.analysis.verdict import PolicyRoles
 from testbed.report import words
 from testbed.report.page import Block, Bullets, Cell, Chart, Paragraph, Table
 from testbed.report.plots.times import Bar, draw_times
@@ -66,7 +66,7 @@ def _row(policy: PolicyResult, base: PolicyResult) -> list[Cell]:
 
 def _predicted(prediction: Prediction) -> Iterator[Block]:
     named = {policy.name: policy for policy in prediction.policies}
-    base = named[Cast(prediction.scenario.policies).baseline or prediction.policies[0].name]
+    base = named[PolicyRoles(prediction.scenario.policies).baseline or prediction.policies[0].name]
     rows = [
         [name, words.ms(policy.predicted_ms), f"{base.predicted_ms / policy.predicted_ms:.2f}×"]
         for name, policy in named.items()

@@ -12,7 +12,7 @@ from testbed.core.actions import Compress, Compressed, Move, Transfer, Update
 from testbed.core.program import Step
 from testbed.runtime.lanes import Gloo, Heard, gloo_options
 from testbed.runtime.training.exchange import Backward
-from testbed.runtime.training.executor import Walker
+from testbed.runtime.training.executor import TrainingExecutor
 from testbed.runtime.training.gradients import in_buckets
 from testbed.schedulers.base import Plan
 
@@ -32,7 +32,7 @@ def distribute(
     return DistributedDataParallel(model, find_unused_parameters=has_unused)
 
 
-class Onlooker:
+class DdpObserver:
     """DDP does not tell when its transfers end. They are noted from their bucket's gradient to the barrier."""
 
     def __init__(
@@ -44,7 +44,7 @@ class Onlooker:
         **walking: Any,
     ) -> None:
         self._in_flight: list[Heard] = []
-        self.walker = Walker(program, plan.start(rank), self, **walking)
+        self.walker = TrainingExecutor(program, plan.start(rank), self, **walking)
         # These hooks run just before DDP's own.
         Backward(in_buckets(plan, layers), on_bucket=lambda bucket, _: self.walker.hand_over(bucket))
 

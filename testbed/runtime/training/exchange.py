@@ -22,7 +22,7 @@ from testbed.core.errors import InputError
 from testbed.core.program import Step
 from testbed.runtime.lanes import Lanes
 from testbed.runtime.training.compression import CompressedGradients
-from testbed.runtime.training.executor import Walker
+from testbed.runtime.training.executor import TrainingExecutor
 from testbed.runtime.training.gradients import DelayedGradients, Gradients, in_buckets
 from testbed.runtime.training.updates import Pending
 from testbed.schedulers.base import Plan
@@ -208,7 +208,7 @@ class Exchange:
             self._gradients = (DelayedGradients if len(plan.buffers) > 1 else Gradients)(plan, buckets, lanes)
         self._checkpoints = checkpoints
         self._after_backward = after_backward
-        self.walker = Walker(program, plan.start(rank), self._gradients, **walking)
+        self.walker = TrainingExecutor(program, plan.start(rank), self._gradients, **walking)
         self.pending = Pending(self._gradients, self.walker)
         self.backward = Backward(buckets, on_begin=self._begin, on_bucket=self._hand_over, on_end=self._end)
 

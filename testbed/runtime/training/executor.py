@@ -27,7 +27,7 @@ class Carrier(Protocol):
     def compress(self, asked: Compress) -> Compressed: ...
 
 
-class Walker:
+class TrainingExecutor:
     """Transfers end on gloo's threads, which start the next ones themselves. All else is the model's thread."""
 
     def __init__(

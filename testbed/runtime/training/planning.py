@@ -30,7 +30,7 @@ from testbed.schema.costs import CostCurve, Costs, probe_sizes
 from testbed.schema.scenario import Job, Policy, Rank, RunSettings, Scenario, Tcp
 from testbed.schema.topology import Link, Topology
 from testbed.schema.workload import CompressionTime, GradientStatistics, Layer, ModelChoice, Training, Workload
-from testbed.simulator.predict import Model
+from testbed.simulator.predict import Simulator
 
 _SMALL_BYTES, _LARGE_BYTES = 1024, 2**23
 _PROBES = 3
@@ -90,7 +90,7 @@ def plan_for(
         run=RunSettings(iterations=1, warmup=1, repeats=1, seed=0),
         costs=costs,
     )
-    return Model(scenario, {0: curves} if curves else None).plans_of(policy)[0]
+    return Simulator(scenario, {0: curves} if curves else None).plans_of(policy)[0]
 
 
 @dataclass

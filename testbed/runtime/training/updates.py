@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.utils._python_dispatch import _disable_current_modes
 
 from testbed.runtime.training import guard
-from testbed.runtime.training.executor import Walker
+from testbed.runtime.training.executor import TrainingExecutor
 from testbed.runtime.training.gradients import Gradients
 
 Parameters = Sequence[torch.Tensor]
@@ -33,7 +33,7 @@ class Operation(NamedTuple):
 class Pending:
     """A pending bucket is guarded. Its first use waits for the exchange, and catches up with what was deferred."""
 
-    def __init__(self, gradients: Gradients, walker: Walker) -> None:
+    def __init__(self, gradients: Gradients, walker: TrainingExecutor) -> None:
         self._gradients = gradients
         self._walker = walker
         self._deferred: dict[int, list[Operation]] = {}

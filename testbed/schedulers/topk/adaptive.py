@@ -15,7 +15,7 @@ from pydantic import Field
 from testbed.core.actions import Action, Checkpoint, Compress, Compressed
 from testbed.core.fields import Ratio
 from testbed.core.timeline import Front, Tradeoff
-from testbed.schedulers.base import Plan, Situation
+from testbed.schedulers.base import Plan, PlanContext
 from testbed.schedulers.topk.base import Network
 from testbed.schedulers.topk.flexible import NOTHING, RESTORE, SAVE, Decision, Flexible, SwitchingSettings
 
@@ -77,11 +77,11 @@ class Adaptive(Flexible):
         """At each explored ratio, where there are no gradients to measure."""
 
     @classmethod
-    def plan(cls, situation: Situation, settings: Any) -> Plan:
+    def plan(cls, context: PlanContext, settings: Any) -> Plan:
         gains = settings.gains or [laplace_gain(ratio) for ratio in EXPLORED]
         details = {"steps": settings.explore_steps, "rest": settings.rest_steps, "gains": gains}
         return cls.sensing_plan(
-            situation,
+            context,
             settings,
             sorted({*_GRID, *EXPLORED}, reverse=True),
             details,

@@ -29,7 +29,7 @@ from testbed.core.actions import (
 from testbed.core.errors import InputError
 from testbed.core.fields import Ratio
 from testbed.core.units import format_duration, parse_time
-from testbed.schedulers.base import Plan, Scheduler, Situation, workers_of
+from testbed.schedulers.base import Plan, PlanContext, Scheduler, workers_of
 from testbed.schedulers.buckets import cut
 from testbed.schedulers.lanes import Lanes
 from testbed.schema.workload import CompressionTime
@@ -118,16 +118,16 @@ class Compressing(Scheduler):
     lossless: ClassVar[bool] = False
 
     @classmethod
-    def compressing_plan(cls, situation: Situation, settings: TopkSettings, ratio: float, **fields: Any) -> Plan:
+    def compressing_plan(cls, context: PlanContext, settings: TopkSettings, ratio: float, **fields: Any) -> Plan:
         """The whole model is one bucket, unless `fields` differ. `ratio` is the largest that it will use."""
-        situation.refuse_servers("top-k compression")
-        buckets = fields.setdefault("buckets", cut(situation.layers, "1"))
-        values = [max(1, bucket.bytes // situation.value_bytes) for bucket in buckets]
+        context.refuse_servers("top-k compression")
+        buckets = fields.setdefault("buckets", cut(context.layers, "1"))
+        values = [max(1, bucket.bytes // context.value_bytes) for bucket in buckets]
         if max(values) > _MOST_VALUES:
             raise InputError(
                 f"top-k's 32-bit indices reach {_MOST_VALUES:,} values: use topk-lanes, with more buckets"
             )
-        time, source = _compression_time(situation, settings, sum(values))
+        time, source = _compression_time(context, settings, sum(values))
         fields["details"] = {
             "values": values,
             "time": dict(time),
@@ -142,7 +142,7 @@ class Compressing(Scheduler):
         }
         assumed = f"compression takes {format_duration(time.at(ratio))} in each step, which is {source}"
         fields["assumes"] = (assumed, *fields.get("assumes", ()))
-        return cls.new_plan(situation, compresses=True, **fields)
+        return cls.new_plan(context, compresses=True, **fields)
 
     def __init__(self, plan: Plan, rank: int) -> None:
         super().__init__(plan, rank)
@@ -200,9 +200,9 @@ class Compressing(Scheduler):
             after = (name,)
 
 
-def _compression_time(situation: Situation, settings: TopkSettings, values: int) -> tuple[CompressionTime, str]:
-    if situation.compression:
-        return situation.compression, "measured on the model's device"
+def _compression_time(context: PlanContext, settings: TopkSettings, values: int) -> tuple[CompressionTime, str]:
+    if context.compression:
+        return context.compression, "measured on the model's device"
     if settings.compression_time is None:
         return CompressionTime(fixed_s=ASSUMED_S_PER_VALUE * values), "assumed"
     if settings.compression_time != "measured":
@@ -217,9 +217,9 @@ class Topk(Compressing):
         exchange: Exchange = "allgather"
 
     @classmethod
-    def plan(cls, situation: Situation, settings: Settings) -> Plan:
+    def plan(cls, context: PlanContext, settings: Settings) -> Plan:
         details = {"order": (settings.exchange, settings.ratio)}
-        return _with_bytes(cls.compressing_plan(situation, settings, settings.ratio, details=details))
+        return _with_bytes(cls.compressing_plan(context, settings, settings.ratio, details=details))
 
     def __init__(self, plan: Plan, rank: int) -> None:
         super().__init__(plan, rank)
@@ -237,12 +237,12 @@ class TopkBuckets(Topk):
         barrier: StrictBool = False
 
     @classmethod
-    def plan(cls, situation: Situation, settings: Settings) -> Plan:  # type: ignore[override]
-        buckets = cut(situation.layers, situation.bucket_rule)
-        lanes = (workers_of(situation.roles),) * (1 if settings.barrier else min(len(buckets), settings.max_lanes))
+    def plan(cls, context: PlanContext, settings: Settings) -> Plan:  # type: ignore[override]
+        buckets = cut(context.layers, context.bucket_rule)
+        lanes = (workers_of(context.roles),) * (1 if settings.barrier else min(len(buckets), settings.max_lanes))
         details = {"order": (settings.exchange, settings.ratio), "barrier": settings.barrier}
         return _with_bytes(
-            cls.compressing_plan(situation, settings, settings.ratio, buckets=buckets, lanes=lanes, details=details)
+            cls.compressing_plan(context, settings, settings.ratio, buckets=buckets, lanes=lanes, details=details)
         )
 
     def __init__(self, plan: Plan, rank: int) -> None:

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from testbed.core.actions import NUMBERS, VALUES, Action, Compress, Compressed, Hold, Slice, Transfer
 from testbed.core.timeline import StepChoice, TransferSpan
-from testbed.schedulers.base import Phase, Plan, Situation, workers_of
+from testbed.schedulers.base import Phase, Plan, PlanContext, workers_of
 from testbed.schedulers.topk.base import (
     EXCHANGES,
     WORD_BYTES,
@@ -54,26 +54,24 @@ class Flexible(Compressing):
         pass
 
     @classmethod
-    def plan(cls, situation: Situation, settings: Any) -> Plan:
+    def plan(cls, context: PlanContext, settings: Any) -> Plan:
         chosen = {"ratio": settings.ratio}
-        return cls.sensing_plan(
-            situation, settings, [settings.ratio], {}, chosen=chosen, least_warmup=SETTLING_STEPS
-        )
+        return cls.sensing_plan(context, settings, [settings.ratio], {}, chosen=chosen, least_warmup=SETTLING_STEPS)
 
     @classmethod
     def sensing_plan(
         cls,
-        situation: Situation,
+        context: PlanContext,
         settings: SwitchingSettings,
         ratios: Sequence[float],
         details: dict[str, Any],
         **fields: Any,
     ) -> Plan:
         """The largest ratio comes first. Nothing in the plan depends on the network."""
-        workers = workers_of(situation.roles)
+        workers = workers_of(context.roles)
         lanes = (workers, workers, (workers[0], workers[-1]))
         details = {"ratios": list(ratios), "exchanges": list(settings.exchanges), **details}
-        return cls.compressing_plan(situation, settings, ratios[0], lanes=lanes, details=details, **fields)
+        return cls.compressing_plan(context, settings, ratios[0], lanes=lanes, details=details, **fields)
 
     def __init__(self, plan: Plan, rank: int) -> None:
         super().__init__(plan, rank)

@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 
 from testbed.collectives.routes import Route, Routes, connections
 from testbed.schedulers import BENCH, candidate_plans
-from testbed.schedulers.base import Plan, Situation
+from testbed.schedulers.base import Plan, PlanContext
 from testbed.schema.parallel import Group, Traffic
 from testbed.schema.scenario import Choice, Job
 from testbed.schema.topology import Topology
@@ -104,7 +104,7 @@ class ParallelJob:
         bench = cast(Traffic, scheduler.settings["traffic"]) if scheduler.name == BENCH else None
         if bench or "dp" not in self.exchanges:
             scheduler = Choice(name="serial")
-        stages = [candidate_plans(scheduler, self._situation(stage)) for stage in range(self.parallel.size("pp"))]
+        stages = [candidate_plans(scheduler, self._context(stage)) for stage in range(self.parallel.size("pp"))]
         return [
             make_plan(
                 self.parallel, self._layers, scheduler.name, [own[min(at, len(own) - 1)] for own in stages], bench
@@ -112,7 +112,7 @@ class ParallelJob:
             for at in range(max(map(len, stages)))
         ]
 
-    def _situation(self, stage: int) -> Situation:
+    def _context(self, stage: int) -> PlanContext:
         """To a stage's scheduler, the transfers that a block waits for are part of its compute."""
         layers, model = stage_of(self.parallel, self._layers, stage), self.parallel.transformer
         inside = [
@@ -121,7 +121,7 @@ class ParallelJob:
         waits_ms = 2000 * sum(route.alone_s(exchange.bytes) for exchange, route in inside)
         again_ms = waits_ms * (model.passes - 1 if model else 0)
         route = self.route("dp" if "dp" in self.exchanges else next(iter(self.exchanges)))
-        return Situation(
+        return PlanContext(
             layers=tuple(
                 layer.model_copy(
                     update={"forward_ms": layer.forward_ms + waits_ms, "backward_ms": layer.backward_ms + again_ms}

@@ -139,7 +139,7 @@ def make_plan(
     )
 
 
-class Seat:
+class RankLayout:
     """One rank's part of a plan."""
 
     def __init__(self, plan: Plan, rank: int) -> None:
@@ -161,7 +161,7 @@ class Staged(Scheduler):
 
     def __init__(self, plan: Plan, rank: int) -> None:
         super().__init__(plan, rank)
-        self._seat = seat = Seat(plan, rank)
+        self._seat = seat = RankLayout(plan, rank)
         self._inner = seat.stage_plan.start(seat.replica) if seat.layout.scheduled else Scheduler(plan, rank)
         self._prefix = f"dp{seat.replicas[0]}/"
         self._sent: dict[str, Transfer] = {}

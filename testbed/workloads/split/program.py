@@ -19,7 +19,7 @@ from testbed.core.program import Announce, Await, Communicate, Compute, Issue, M
 from testbed.core.timeline import TransferSpan
 from testbed.schedulers.base import Phase, Plan
 from testbed.schema.parallel import ATTENTION_SHARE, Parallel, Traffic
-from testbed.workloads.split.plan import NO_BUCKET, OWN, Seat, exchanges, expert_bytes, is_parallel, stage_of
+from testbed.workloads.split.plan import NO_BUCKET, OWN, RankLayout, exchanges, expert_bytes, is_parallel, stage_of
 
 _EVENING_ITERATIONS = 40
 _LASTING_SKEW = 0.2
@@ -58,12 +58,14 @@ def _shares(seed: int, experts: int, skew: float, drift: float, iteration: int, 
 RETURN = "return"
 
 
-def own_transfer(seat: Seat, lane: int, name: str, kind: Kind, size: int, after: tuple[str, ...] = ()) -> Transfer:
+def own_transfer(
+    seat: RankLayout, lane: int, name: str, kind: Kind, size: int, after: tuple[str, ...] = ()
+) -> Transfer:
     """Its name gets the lane's number, as other groups do the same at the same time."""
     return Transfer(f"{name}@{lane}", kind, seat.members[lane], lane, (Slice(0, 0, size),), after, OWN)
 
 
-def all_to_all(seat: Seat, name: str) -> Transfer:
+def all_to_all(seat: RankLayout, name: str) -> Transfer:
     """It has a slice from each member to each, row by row. Its name is iteration/block/.../way."""
     sizes = itertools.chain(*_sizes(seat, name))
     transfer = own_transfer(seat, seat.lanes["ep"][0], name, "all-to-all", 0)
@@ -83,10 +85,10 @@ def as_pulls(transfer: Transfer, rank: int) -> tuple[Transfer, ...]:
 
 def with_pairs(plan: Plan, rank: int, spans: Sequence[TransferSpan]) -> Iterable[TransferSpan]:
     """A rank's spans, with its messages in place of each all-to-all, so that every link's bytes can be told."""
-    return _with_pairs(Seat(plan, rank), spans) if is_parallel(plan) else spans
+    return _with_pairs(RankLayout(plan, rank), spans) if is_parallel(plan) else spans
 
 
-def _with_pairs(seat: Seat, spans: Sequence[TransferSpan]) -> Iterator[TransferSpan]:
+def _with_pairs(seat: RankLayout, spans: Sequence[TransferSpan]) -> Iterator[TransferSpan]:
     for span in spans:
         if span.kind != "all-to-all":
             yield span
@@ -95,7 +97,7 @@ def _with_pairs(seat: Seat, spans: Sequence[TransferSpan]) -> Iterator[TransferS
             yield span._replace(kind=pull.kind, members=pull.members, bytes=pull.bytes)
 
 
-def _sizes(seat: Seat, name: str) -> list[list[int]]:
+def _sizes(seat: RankLayout, name: str) -> list[list[int]]:
     parallel = seat.layout.parallel
     if seat.layout.bench:
         parallel = parallel.model_copy(update={"skew": 0.0})
@@ -109,7 +111,7 @@ class Shards:
     `lanes` prefetches as far, with all that it has issued in flight, and leaves the order to the network.
     """
 
-    def __init__(self, seat: Seat) -> None:
+    def __init__(self, seat: RankLayout) -> None:
         self._seat = seat
         self._scheduler = seat.layout.scheduler
         self._ahead = 0 if self._scheduler == "serial" else seat.layout.parallel.prefetch
@@ -170,7 +172,7 @@ def rank_program(
     if not is_parallel(plan):
         yield from data_parallel(plan, rank, warmup=warmup, iterations=iterations, pace=pace, keep_going=keep_going)
         return
-    stage, first_timed = _Stage(Seat(plan, rank), pace, simulated), warmup + plan.lead_in
+    stage, first_timed = _Stage(RankLayout(plan, rank), pace, simulated), warmup + plan.lead_in
     for iteration in itertools.count():
         if iteration == warmup:  # here, as the stages are not in step at any later point
             yield from stage.drain(iteration)
@@ -195,7 +197,7 @@ def one_forward_one_backward(stage: int, stages: int, micro_batches: int) -> lis
 
 
 class _Stage:
-    def __init__(self, seat: Seat, pace: Pace, simulated: bool) -> None:
+    def __init__(self, seat: RankLayout, pace: Pace, simulated: bool) -> None:
         self._seat, self._pace, self._simulated = seat, pace, simulated
         self._parallel = parallel = seat.layout.parallel
         self._exchanges = exchanges(parallel, seat.layout.layers)

@@ -9,7 +9,7 @@ import testbed
 from testbed.core.concurrency import spread
 from testbed.core.errors import RunError
 from testbed.experiments.sweep.run import sweep
-from testbed.simulator.predict import Model
+from testbed.simulator.predict import Simulator
 
 
 @pytest.fixture(autouse=True)
@@ -48,12 +48,12 @@ def test_work_that_cannot_be_left_out_ends_with_an_error(die):
 
 
 def test_a_point_that_always_kills_its_process_fails_alone(tmp_path, monkeypatch, die):
-    forecast = Model.forecast
+    forecast = Simulator.forecast
 
     def fatal_at_one_rate(model, policy):
         return die() if model.scenario.topology.links[0].rate_bps == 20e9 else forecast(model, policy)
 
-    monkeypatch.setattr(Model, "forecast", fatal_at_one_rate)
+    monkeypatch.setattr(Simulator, "forecast", fatal_at_one_rate)
     rates = [f"{gbit}gbit" for gbit in range(15, 47)]
     sweep(predict=True, rate=rates, policies=["overlap"], out=tmp_path / "out")
     stored = testbed.load_result(tmp_path / "out")
