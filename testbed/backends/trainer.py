@@ -13,8 +13,8 @@ import torch.distributed as dist
 from torch import nn
 
 from testbed.backends import rank as ranks
-from testbed.backends.hosts.store import get, put
 from testbed.backends.member import Member, give_way, reserve_heap
+from testbed.backends.store import get, put
 from testbed.core import linux
 from testbed.core.errors import InputError
 from testbed.core.timeline import Timeline

@@ -7,7 +7,7 @@ from pydantic import Field
 from testbed.core.record import Record
 from testbed.schema.capture import Capture
 from testbed.schema.queue_tree import TreeState
-from testbed.schema.result import Measurement
+from testbed.schema.result import CheckResult, Measurement
 from testbed.schema.scenario import Policy
 from testbed.schema.topology import Topology, WireReport
 
@@ -63,6 +63,7 @@ class ExecResult(Measurement):
     easy_rate_gbit: float
     """Of the ranks' links. Up to it, most of the CPU is left to the command."""
     evidence: ExecEvidence | None = None
+    checks: tuple[CheckResult, ...] = ()
     ports: dict[str, ExecPort] = Field(default_factory=dict)
     wire: WireReport | None = None
     capture: Capture | None = None

@@ -144,6 +144,16 @@ class Evidence(Record):
     rank_private_bytes: int
 
 
+class CheckResult(Record):
+    """What one trust check found in one run."""
+
+    id: str
+    title: str
+    value: float | None
+    limit: float | None
+    passed: bool
+
+
 class JobRun(Record):
     name: str
     iterations_ms: tuple[float, ...]
@@ -204,6 +214,8 @@ class Run(Record):
     wire: WireReport | None = None
     """How delay, jitter and loss were made, in real time."""
     capture: Capture | None = None
+    checks: tuple[CheckResult, ...] = ()
+    """Every check that applied to this run. Older results have only `doubts` and `evidence`."""
 
 
 class JobResult(JobPrediction):

@@ -89,6 +89,16 @@ class Topology(Record):
             phases.append((change.at_s, Topology(**fixed, links=tuple(links))))
         return tuple(phases)
 
+    @property
+    def link_states(self) -> list[Link]:
+        """Every link, as it is at the start and after each change."""
+        return [link for _, phase in self.phases for link in phase.links]
+
+    @property
+    def may_drop(self) -> bool:
+        """True if any link ever has loss or a limited buffer."""
+        return any(link.loss or link.buffer_bytes for link in self.link_states)
+
     @cached_property
     def ports(self) -> tuple[Port, ...]:
         """Two for each link, in the order of the links: end a, then end b."""

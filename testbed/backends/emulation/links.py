@@ -16,7 +16,6 @@ from testbed.queues.tc.attachment import Attachment, attached
 from testbed.runtime.trial import Trial
 from testbed.schema.queue_tree import Shaper
 from testbed.schema.topology import Impairment, Link, Port, Topology, WireReport
-from testbed.topology.packets import all_states
 
 _DEEP_BYTES = 2**29
 _UNLIMITED_BPS = 1e12
@@ -48,7 +47,7 @@ class Links:
             cleanup.enter_context(attached(self._queues.values()))
             if wire := self._network.wire:
                 hops = list(self._network.hops.values())
-                largest = max(self._tcp.packet_bytes, *(link.mtu for link in all_states(self._topology)))
+                largest = max(self._tcp.packet_bytes, *(link.mtu for link in self._topology.link_states))
                 opened = open_wire(wire.namespace, hops, seed=self._trial.seed, largest_bytes=largest)
                 self._wire = cleanup.enter_context(opened)
                 self._impair(self._topology)

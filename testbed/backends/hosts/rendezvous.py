@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from testbed.backends import store
 from testbed.backends.base import public_type
-from testbed.backends.hosts import store
 from testbed.core import errors
 from testbed.core.errors import RunError, TestbedError
 
