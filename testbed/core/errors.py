@@ -2,14 +2,11 @@
 
 import difflib
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from testbed.schema.result import Result
+from typing import Any
 
 
 class TestbedError(Exception):
-    """Base of every error that the testbed raises on purpose."""
+    """The base of every error that the testbed raises on purpose."""
 
     __test__ = False  # or pytest collects it from any test module that imports it
     exit_status = 1
@@ -21,6 +18,17 @@ class InputError(TestbedError):
     exit_status = 2
 
 
+class OptionError(InputError):
+    """One option is at fault. The message names its flag, unless a caller finds that a file has set it."""
+
+    def __init__(self, key: str, reason: str) -> None:
+        super().__init__(key, reason)
+        self.key, self.reason = key, reason
+
+    def __str__(self) -> str:
+        return f"{flag_of(self.key)}: {self.reason}"
+
+
 class MachineError(TestbedError):
     """This machine cannot run the emulation."""
 
@@ -30,8 +38,13 @@ class MachineError(TestbedError):
 class RunError(TestbedError):
     """The emulation started and then failed."""
 
-    result: "Result | None" = None
-    """The stored result, if any run had finished."""
+    result: Any = None
+    """The stored `Result`, if any run had finished."""
+
+
+def flag_of(key: str) -> str:
+    """The command line's flag for an option's key."""
+    return "--policy" if key == "policies" else "--" + key.replace("_", "-")
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -8,13 +8,13 @@ from pydantic import BeforeValidator
 
 from testbed.core.limits import MAX_DELAY_S, MAX_RATE_BPS, MIN_RATE_BPS
 from testbed.core.units import format_duration, format_rate, parse_flops, parse_rate, parse_size, parse_time
-from testbed.schedulers.buckets import check_rule
-from testbed.schema.parallel import Strategy, parse_strategy
 
 
-def _text(parse: Callable[[str], object]) -> BeforeValidator:
-    """A bare number goes to the parser too, which says that it needs a unit."""
-    return BeforeValidator(lambda value: parse(str(value)))
+class FromText(BeforeValidator):
+    """Marks a value that is written as text. A bare number goes to `parse` too, which says that it needs a unit."""
+
+    def __init__(self, parse: Callable[[str], object]) -> None:
+        super().__init__(lambda value: parse(str(value)))
 
 
 def _rate(text: str) -> float:
@@ -56,10 +56,8 @@ def _ratio(value: object) -> float:
 
 
 Ratio = Annotated[float, BeforeValidator(_ratio)]
-Spread = Annotated[float, _text(_spread)]
-Rate = Annotated[float, _text(_rate)]
-Size = Annotated[int, _text(positive_size)]
-Delay = Annotated[float, _text(_delay)]
-Flops = Annotated[float, _text(parse_flops)]
-Split = Annotated[Strategy, _text(parse_strategy)]
-BucketRule = Annotated[str, _text(check_rule)]
+Spread = Annotated[float, FromText(_spread)]
+Rate = Annotated[float, FromText(_rate)]
+Size = Annotated[int, FromText(positive_size)]
+Delay = Annotated[float, FromText(_delay)]
+Flops = Annotated[float, FromText(parse_flops)]

@@ -5,9 +5,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator
 
 from testbed.core import limits
-from testbed.core.fields import BucketRule, Delay, Flops, Rate, Ratio, Size, Split, Spread
+from testbed.core.fields import Delay, Flops, FromText, Rate, Ratio, Size, Spread
 from testbed.core.record import Record
+from testbed.schedulers.buckets import check_rule
 from testbed.schema.costs import Collective
+from testbed.schema.parallel import Strategy, parse_strategy
 from testbed.schema.scenario import ClockChoice, PolicyRole
 from testbed.schema.workload import Device
 from testbed.topology.file import TopologyTable
@@ -31,6 +33,8 @@ Width = Annotated[int, Field(ge=1, le=2**20, strict=True)]
 MicroBatches = Annotated[int, Field(ge=1, le=1000, strict=True)]
 Prefetch = Annotated[int, Field(ge=0, le=1000, strict=True)]
 Skew = Annotated[float, Field(ge=0, le=10, strict=True)]
+Split = Annotated[Strategy, FromText(parse_strategy)]
+BucketRule = Annotated[str, FromText(check_rule)]
 CongestionControl = Literal["reno", "cubic", "bbr"]
 
 
