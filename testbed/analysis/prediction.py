@@ -4,9 +4,8 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 
-from testbed.analysis.competition import fairness
 from testbed.analysis.split import summarise_parallel
-from testbed.analysis.statistics import Estimate
+from testbed.analysis.statistics import Estimate, fairness
 from testbed.analysis.verdict import judge
 from testbed.core import progress
 from testbed.core.units import format_duration, format_size

@@ -1,14 +1,17 @@
 """The verdict in plain sentences.
 
 What each policy does to a parallel job. A share needs a rival, and none orders all of such a job's traffic.
+
+Judge how jobs fare that share a network. A job's slowdown is its time over its time alone, under overlap.
 """
 
 import math
 import re
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from testbed.analysis.statistics import TIE, Estimate, Saving, saving, ties
+from testbed.analysis.statistics import TIE, Estimate, Saving, fairness, saving, ties
 from testbed.core.units import format_size
 from testbed.schema.result import PolicyVerdict
 from testbed.schema.scenario import Tcp
@@ -168,3 +171,33 @@ def _against(own: Estimate, name: str, other: Estimate) -> str:
         return f"ties with {name}"
     noise = " (which may be noise)" * (saved.low <= 0 <= saved.high)
     return f"takes {abs(saved.value):.1%} {'more' if saved.value < 0 else 'less'} time than {name}{noise}"
+
+
+def narrate_jobs(slowdowns: Mapping[str, Sequence[Estimate]], baseline: str | None) -> Iterator[str]:
+    """`slowdowns` holds the trusted policies only."""
+    means = {name: _mean(values) for name, values in slowdowns.items()}
+    for name, mean in means.items():
+        text = f"Under {name} the jobs take on average {mean.value:.2f} times their predicted time alone, "
+        text += f"with a fairness of {fairness([each.value for each in slowdowns[name]]):.3f}"
+        if baseline and baseline in means and name != baseline:
+            text += f". {_slowdown_against(mean, means[baseline], baseline)}"
+        yield text + "."
+
+
+def _mean(slowdowns: Sequence[Estimate]) -> Estimate:
+    """Jobs that share links do not vary independently, so their errors are taken to add up in full."""
+    return Estimate(
+        statistics.mean(each.value for each in slowdowns),
+        statistics.fmean(math.sqrt(each.variance) for each in slowdowns) ** 2,
+        min(each.freedom for each in slowdowns),
+    )
+
+
+def _slowdown_against(own: Estimate, other: Estimate, name: str) -> str:
+    if tie := ties(own, other):
+        return f"That is a tie with {name}"
+    if tie is None:
+        return f"The noise hides whether that differs from {name}"
+    saved = saving(own, other)
+    doubt = ", but the noise could account for it" * (saved.low <= 0 <= saved.high)
+    return f"That is {abs(saved.value):.0%} {'less' if saved.value > 0 else 'more'} than under {name}{doubt}"

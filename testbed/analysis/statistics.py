@@ -46,6 +46,11 @@ def jain(values: Sequence[float]) -> float:
     return sum(values) ** 2 / (len(values) * sum(value**2 for value in values))
 
 
+def fairness(slowdowns: Sequence[float]) -> float | None:
+    """Jain's index of the jobs' speeds, each as a share of its speed alone. None for a single job."""
+    return jain([1 / slowdown for slowdown in slowdowns]) if len(slowdowns) > 1 else None
+
+
 def estimate(repeats: Sequence[Sequence[float]], resolution: float = 0.0) -> Estimate:
     """Each repeat counts once, by its median iteration: iterations on one connection are not independent.
 

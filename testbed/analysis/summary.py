@@ -3,8 +3,7 @@
 import statistics
 from collections.abc import Mapping, Sequence
 
-from testbed.analysis.competition import fairness
-from testbed.analysis.statistics import RESOLUTION, Estimate, estimate, interval, repeats_needed
+from testbed.analysis.statistics import RESOLUTION, Estimate, estimate, fairness, interval, repeats_needed
 from testbed.analysis.training import convergence, numerics
 from testbed.analysis.verdict import PolicyRoles, judge
 from testbed.schema.result import (

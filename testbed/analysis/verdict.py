@@ -4,8 +4,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from testbed.analysis.competition import narrate_jobs
-from testbed.analysis.sentences import Findings, narrate, narrate_parallel
+from testbed.analysis.sentences import Findings, narrate, narrate_jobs, narrate_parallel
 from testbed.analysis.statistics import Estimate, Saving, saving, share, share_interval, ties
 from testbed.core.units import parse_size
 from testbed.schedulers.buckets import DDP_BUCKETS

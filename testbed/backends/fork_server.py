@@ -7,14 +7,15 @@ import json
 import os
 import signal
 import socket
+import time
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from testbed.backends.base import Channel, ForkServerError
-from testbed.backends.member import Member, importing
+from testbed.backends.channel import Channel, ForkServerError
+from testbed.backends.member import Member, importing, run_flow
 from testbed.core import linux
 from testbed.core.errors import InputError
 
@@ -67,7 +68,7 @@ def _serve(requests: socket.socket) -> NoReturn:
         linux.keep_one_heap()
         os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
         with importing(_TORCH_BYTES):
-            from testbed.backends import flow, rank
+            from testbed.backends import rank
             from testbed.core.timeline import Timeline
             from testbed.runtime import trial
 
@@ -80,7 +81,7 @@ def _serve(requests: socket.socket) -> NoReturn:
                 break
             request, answer = json.loads(data), 0
             if request["kind"] == "spawn":
-                run = {"rank": rank.run, "flow": flow.run}.get(request["main"]) or _trainer()
+                run = {"rank": rank.run, "flow": run_flow}.get(request["main"]) or _trainer()
                 if (answer := os.fork()) == 0:
                     requests.close()
                     _be_member(run, request, Channel(descriptors[0], descriptors[0]))
@@ -119,8 +120,7 @@ def _be_member(run: Any, request: dict[str, Any], channel: Channel) -> NoReturn:
         member.start_heartbeat(request["heartbeat_s"])
         run(member, **request["arguments"])
     except Exception as error:  # noqa: BLE001 - the watchdog reports it
-        with suppress(OSError):
-            channel.send(
-                "error", text=str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-            )
+        text = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        with suppress(OSError):  # gloo reports a lost peer with a RuntimeError
+            channel.send("error", text=text, may_be_echo=isinstance(error, RuntimeError), at=time.monotonic())
     os._exit(1)

@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Self
 
-from testbed.backends.base import Backend, Channel, Message
-from testbed.backends.emulation.client import Client, error_in, python_calling
+from testbed.backends.base import Backend, Message
+from testbed.backends.channel import Channel, error_in, python_calling
+from testbed.backends.emulation.client import Client
 from testbed.backends.machine import FEATURES, SANDBOX
 from testbed.core.errors import MachineError, RunError
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from testbed.backends.base import Channel, reported_on
+from testbed.backends.channel import Channel, reported_on
 from testbed.backends.fork_server import ForkServer
 from testbed.backends.network import namespaces
 from testbed.core import linux

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from testbed.backends.member import MeetingPlace
+from testbed.backends.member import StoreAddress
 
 StoreError = dist.DistError
 
@@ -14,16 +14,16 @@ _PATIENCE_S = 600.0
 _PIECE_BYTES = 2**22  # it refuses a value of over 8 MiB
 
 
-def join() -> tuple[Any, MeetingPlace]:
+def join() -> tuple[Any, StoreAddress]:
     """As torch.distributed does. The store that is returned may be the server, so keep it."""
     store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=_PATIENCE_S)))
     prefix = f"testbed{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}"
-    return store, MeetingPlace(host=os.environ["MASTER_ADDR"], port=int(os.environ["MASTER_PORT"]), prefix=prefix)
+    return store, StoreAddress(host=os.environ["MASTER_ADDR"], port=int(os.environ["MASTER_PORT"]), prefix=prefix)
 
 
-def connect(place: MeetingPlace, patience_s: float = _PATIENCE_S) -> dist.Store:
-    client = dist.TCPStore(place.host, place.port, timeout=timedelta(seconds=patience_s))
-    return dist.PrefixStore(place.prefix, client)
+def connect(address: StoreAddress, patience_s: float = _PATIENCE_S) -> dist.Store:
+    client = dist.TCPStore(address.host, address.port, timeout=timedelta(seconds=patience_s))
+    return dist.PrefixStore(address.prefix, client)
 
 
 def put(store: Any, key: str, value: bytes) -> None:

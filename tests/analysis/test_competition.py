@@ -3,8 +3,8 @@ import math
 import pytest
 
 import testbed
-from testbed.analysis.competition import narrate_jobs
 from testbed.analysis.prediction import predict
+from testbed.analysis.sentences import narrate_jobs
 from testbed.analysis.statistics import Estimate
 from testbed.analysis.summary import summarise
 from tests.support import ROOT

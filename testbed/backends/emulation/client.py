@@ -1,21 +1,11 @@
 """The caller's side of the emulation server. The caller's own process never imports torch or Mininet."""
 
-import json
-import os
-import sys
 from abc import ABC, abstractmethod
 
 from testbed.backends.base import Message, OnPackets
-from testbed.core import errors
-from testbed.core.errors import TestbedError
 from testbed.queues import QUEUES
 from testbed.runtime.trial import Trial, TrialReport
 from testbed.schema.scenario import Scenario
-
-_BOOT = (
-    "import json, pkgutil, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "pkgutil.resolve_name(sys.argv[2])(*sys.argv[3:])"
-)
 
 
 class Client(ABC):
@@ -56,15 +46,3 @@ def network_of(scenario: Scenario) -> Message:
             if (queue := QUEUES[policy.queue.name]).needs
         },
     }
-
-
-def python_calling(function: str, *arguments: str, options: tuple[str, ...] = ()) -> list[str]:
-    """The command for a fresh interpreter that has this one's modules, and calls `module:function`."""
-    path = json.dumps([os.path.abspath(entry) for entry in sys.path])  # noqa: PTH100
-    return [sys.executable, "-P", *options, "-c", _BOOT, path, function, *arguments]
-
-
-def error_in(answer: Message, cause: str = "") -> TestbedError:
-    """The error that the server raised, with a cause that only the client can see."""
-    kind: type[TestbedError] = getattr(errors, answer["type"])
-    return kind(answer["text"] + (f": {cause}" if cause else ""))

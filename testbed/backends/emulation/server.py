@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from testbed.backends.base import Channel, Message, StallError
+from testbed.backends.base import Message
+from testbed.backends.channel import Channel, StallError
 from testbed.backends.emulation.links import Links
 from testbed.backends.emulation.probes import probe_all, require_features
 from testbed.backends.fork_server import ForkServer
@@ -19,32 +20,12 @@ from testbed.backends.meters import has_idle_cores
 from testbed.backends.network.build import Network, build
 from testbed.backends.network.namespaces import SCRATCH
 from testbed.backends.network.recorder import Recorder
-from testbed.backends.protocol import Site, conduct
-from testbed.backends.watchdog import Watchdog
+from testbed.backends.protocol import Site, Watchdog, conduct
 from testbed.core.errors import RunError
 from testbed.runtime.trial import FlowReport, RankReport, Trial, TrialReport
 from testbed.schema.capture import Capture
 from testbed.schema.topology import Topology, WireReport
 from testbed.topology.addresses import address, job_byte
-
-
-@contextmanager
-def tapped(
-    network: Network, topology: Topology, trial: Trial, channel: Channel
-) -> Iterator[Callable[[float], Capture | None]]:
-    """Gives the function that ends the capture. It takes the monotonic time at which the timelines begin."""
-    if not trial.capture:
-        yield lambda _: None
-        return
-
-    def send(data: bytes) -> None:
-        channel.send("packets", data=base64.b64encode(data).decode())
-
-    with Recorder(
-        [network.nodes[host].namespace for host in topology.hosts], trial.capture_limit_bytes
-    ) as recorder:
-        yield lambda origin: recorder.finish(origin, send)
-
 
 _START_S_PER_MEMBER = 0.001
 
@@ -95,6 +76,24 @@ def _run(
             changes_late_s=links.changes_late_s,
             capture=finish_capture(outcome.origin),
         )
+
+
+@contextmanager
+def tapped(
+    network: Network, topology: Topology, trial: Trial, channel: Channel
+) -> Iterator[Callable[[float], Capture | None]]:
+    """Gives the function that ends the capture. It takes the monotonic time at which the timelines begin."""
+    if not trial.capture:
+        yield lambda _: None
+        return
+
+    def send(data: bytes) -> None:
+        channel.send("packets", data=base64.b64encode(data).decode())
+
+    with Recorder(
+        [network.nodes[host].namespace for host in topology.hosts], trial.capture_limit_bytes
+    ) as recorder:
+        yield lambda origin: recorder.finish(origin, send)
 
 
 class _Emulation(Site):

@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from testbed.backends.base import Backend, OnPackets, StallError
+from testbed.backends.base import Backend, OnPackets
+from testbed.backends.channel import StallError
 from testbed.backends.fork_server import ForkServer
 from testbed.backends.hosts.rendezvous import Rendezvous
 from testbed.backends.hosts.survey import Survey
-from testbed.backends.member import PLACE_FILE, Stage
+from testbed.backends.member import STORE_FILE, Stage
 from testbed.backends.meters import Ports
-from testbed.backends.protocol import Site, conduct
-from testbed.backends.watchdog import Watchdog
+from testbed.backends.protocol import Site, Watchdog, conduct
 from testbed.core.errors import RunError
 from testbed.core.record import Record
 from testbed.queues import make_queue
@@ -26,6 +26,8 @@ from testbed.schema.scenario import Scenario
 
 _PORT = "own"
 _START_S = 0.005
+_PATIENCE = 3
+"""A real network is less predictable than an emulated one, so a hang takes this many times as long to call."""
 
 
 class Order(Record):
@@ -40,6 +42,45 @@ class Part(Record):
     cpu: CpuUse
     timed_s: float
     paused_s: float
+
+
+class Cluster(Backend):
+    def __init__(
+        self, scenario: Scenario, surveys: Sequence[Survey], rendezvous: Rendezvous, agent: "HostAgent"
+    ) -> None:
+        self.surveys = surveys
+        self.kernel = surveys[0].host.machine.kernel
+        self._rendezvous = rendezvous
+        self._agent = agent
+        self._ports = [scenario.topology.ports_of(host)[0] for host in scenario.jobs[0].hosts]
+
+    def run(self, trial: Trial, on_packets: OnPackets = lambda _: None) -> TrialReport:
+        shaping = self.surveys[0].shaping and not trial.unshaped
+        # The owner holds this process's environment, which is nobody else's business.
+        trial = trial.model_copy(update={"owner": None, "stall_s": _PATIENCE * trial.stall_s})
+        order = Order(trial=trial, rates_bps=tuple(port.link.rate_bps for port in self._ports if shaping))
+        with self._rendezvous.sharing_errors():
+            self._rendezvous.broadcast(order.model_dump(mode="json"))
+            parts = self._agent.run(order)
+        busiest = max((part.cpu for part in parts), key=_saturation)
+        return TrialReport(
+            jobs=[[part.rank for part in parts]],
+            flows=[],
+            ports={port.name: part.port for port, part in zip(self._ports, parts, strict=True) if part.port},
+            wire=None,
+            tcp={port.node: dict(each.tcp) for port, each in zip(self._ports, self.surveys, strict=True)},
+            cpu=busiest.model_copy(update={"steal": max(part.cpu.steal for part in parts)}),
+            timed_s=max(part.timed_s for part in parts),
+            paused_s=max(part.paused_s for part in parts),
+            changes_late_s=0.0,
+            on_real_hosts=True,
+        )
+
+
+def _saturation(cpu: CpuUse) -> tuple[float, float]:
+    """Saturation is what is judged, and the host that has most of it need not be the busiest on average."""
+    windows = max(1, len(cpu.busy))
+    return sum(share > SATURATED for share in cpu.busy) / windows, sum(cpu.busy) / windows
 
 
 class HostAgent(Site):
@@ -73,8 +114,8 @@ class HostAgent(Site):
 
     def spawn(self, members: Watchdog, folder: Path) -> None:
         rendezvous = self._rendezvous
-        place = rendezvous.place.model_copy(update={"prefix": f"{rendezvous.place.prefix}/{next(self._numbers)}"})
-        (folder / PLACE_FILE).write_text(place.model_dump_json())
+        prefix = f"{rendezvous.address.prefix}/{next(self._numbers)}"
+        (folder / STORE_FILE).write_text(rendezvous.address.model_copy(update={"prefix": prefix}).model_dump_json())
         rendezvous.barrier()
         own = {"job": 0, "rank": rendezvous.rank, "namespace": "", "address": self._address}
         if self._trial.jobs[0].training:
@@ -96,46 +137,3 @@ class HostAgent(Site):
         """The hosts share no clock, so each starts by its own as they leave a barrier."""
         self._rendezvous.barrier(close=True)
         return time.monotonic() + _START_S
-
-
-_PATIENCE = 3
-"""A real network is less predictable than an emulated one, so a hang takes this many times as long to call."""
-
-
-class Cluster(Backend):
-    def __init__(
-        self, scenario: Scenario, surveys: Sequence[Survey], rendezvous: Rendezvous, agent: HostAgent
-    ) -> None:
-        self.surveys = surveys
-        self.kernel = surveys[0].host.machine.kernel
-        self._rendezvous = rendezvous
-        self._agent = agent
-        self._ports = [scenario.topology.ports_of(host)[0] for host in scenario.jobs[0].hosts]
-
-    def run(self, trial: Trial, on_packets: OnPackets = lambda _: None) -> TrialReport:
-        shaping = self.surveys[0].shaping and not trial.unshaped
-        # The owner holds this process's environment, which is nobody else's business.
-        trial = trial.model_copy(update={"owner": None, "stall_s": _PATIENCE * trial.stall_s})
-        order = Order(trial=trial, rates_bps=tuple(port.link.rate_bps for port in self._ports if shaping))
-        with self._rendezvous.sharing_errors():
-            self._rendezvous.broadcast(order.model_dump(mode="json"))
-            parts = self._agent.run(order)
-        busiest = max((part.cpu for part in parts), key=_strain)
-        return TrialReport(
-            jobs=[[part.rank for part in parts]],
-            flows=[],
-            ports={port.name: part.port for port, part in zip(self._ports, parts, strict=True) if part.port},
-            wire=None,
-            tcp={port.node: dict(each.tcp) for port, each in zip(self._ports, self.surveys, strict=True)},
-            cpu=busiest.model_copy(update={"steal": max(part.cpu.steal for part in parts)}),
-            timed_s=max(part.timed_s for part in parts),
-            paused_s=max(part.paused_s for part in parts),
-            changes_late_s=0.0,
-            on_real_hosts=True,
-        )
-
-
-def _strain(cpu: CpuUse) -> tuple[float, float]:
-    """Saturation is what is judged, and the host that has most of it need not be the busiest on average."""
-    windows = max(1, len(cpu.busy))
-    return sum(share > SATURATED for share in cpu.busy) / windows, sum(cpu.busy) / windows

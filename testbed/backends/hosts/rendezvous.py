@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from testbed.backends import store
-from testbed.backends.base import public_type
+from testbed.backends.channel import MemberError, public_type
 from testbed.core import errors
 from testbed.core.errors import RunError, TestbedError
 
@@ -34,8 +34,8 @@ class Rendezvous:
         self.rank, self.size = rank, size
         self.label = f"rank {rank} ({name})"
         try:
-            self._server, self.place = store.join()
-            self._store: Any = store.connect(self.place, SILENCE_S)
+            self._server, self.address = store.join()
+            self._store: Any = store.connect(self.address, SILENCE_S)
         except store.StoreError as error:
             raise RunError(f"cannot reach torchrun's store: {str(error).splitlines()[0]}") from None
         self._steps = itertools.count()
@@ -77,7 +77,7 @@ class Rendezvous:
             return error if isinstance(error, TestbedError) else self._explained
         if isinstance(error, TestbedError):
             self._confess(error)
-        told: list[tuple[str, str, str]] = []
+        told: list[tuple[bool, str, str, str]] = []
         with suppress(store.StoreError):
             self._store.add("heard", 1)
             deadline = time.monotonic() + _LAST_WORDS_S
@@ -87,14 +87,14 @@ class Rendezvous:
                 told = [json.loads(line) for line in self._store.get("failed").splitlines()]
         if told:
             by_text: dict[str, list[str]] = {}
-            for _, label, text in sorted(told, key=lambda each: "gloo" in each[2]):
+            for _, _, label, text in sorted(told, key=lambda each: each[0]):
                 by_text.setdefault(text, []).append(label)
             lines = [
                 text if len(labels) == self.size else f"on {', '.join(labels)}: {text}"
                 for text, labels in by_text.items()
             ]
-            error = getattr(errors, told[0][0])("\n".join(lines[:4]))
-        lost = RunError(f"lost touch with torchrun's store at {self.place.host}:{self.place.port}")
+            error = getattr(errors, told[0][1])("\n".join(lines[:4]))
+        lost = RunError(f"lost touch with torchrun's store at {self.address.host}:{self.address.port}")
         self._explained = error if isinstance(error, TestbedError) else lost
         return self._explained
 
@@ -134,14 +134,17 @@ class Rendezvous:
         return json.loads(zlib.decompress(store.get(self._store, key)))
 
     def _confess(self, error: TestbedError) -> None:
+        may_be_echo = isinstance(error, MemberError) and error.may_be_echo
         with suppress(store.StoreError):
-            self._store.append("failed", json.dumps([public_type(error), self.label, str(error)]) + "\n")
+            self._store.append(
+                "failed", json.dumps([may_be_echo, public_type(error), self.label, str(error)]) + "\n"
+            )
 
     def _beat(self) -> None:
         """Each host listens to the next."""
         neighbour, beats, heard_at = (self.rank + 1) % self.size, 0, time.monotonic()
         try:
-            own = store.connect(self.place, SILENCE_S)
+            own = store.connect(self.address, SILENCE_S)
             while not own.check(["failed"]):
                 own.add(f"beat{self.rank}", 1)
                 # One that has yet to come may still be loading torch.

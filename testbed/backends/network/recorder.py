@@ -40,67 +40,6 @@ _BY_LENGTH = ((0x80, 0, 0, 0), (0x25, 2, 0, WHOLE_BYTES), (0x06, 0, 0, WHOLE_BYT
 _DROP, _KEEP_HEAD = (0x06, 0, 0, 0), (0x06, 0, 0, HEAD_BYTES)
 _FILTER = (*_ETHERNET_ONLY, *_OUTGOING_ONLY, *_BY_LENGTH, _DROP, _KEEP_HEAD)
 _RECORD = struct.Struct("<IIII")
-
-
-class Ring:
-    """Listens on all interfaces of the calling thread's network namespace, behind their queues."""
-
-    def __init__(self) -> None:
-        self._next = 0
-        self._socket = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(_ETH_P_ALL))
-        try:
-            self._filter(_FILTER)
-            self._socket.setsockopt(_SOL_PACKET, _VERSION, _TPACKET_V3)
-            size, timeout_ms = _BLOCK_BYTES * _BLOCKS, round(1000 * BLOCK_TIMEOUT_S)
-            layout = struct.pack("7I", _BLOCK_BYTES, _BLOCKS, _FRAME_BYTES, size // _FRAME_BYTES, timeout_ms, 0, 0)
-            linux.set_socket_option(self._socket.fileno(), _SOL_PACKET, _RX_RING, layout)
-            self._memory = mmap.mmap(self._socket.fileno(), size)
-            self._socket.getsockopt(_SOL_PACKET, _STATISTICS, 12)  # which counts from here
-        except OSError:
-            self._socket.close()
-            raise
-
-    def close(self) -> None:
-        self._memory.close()
-        self._socket.close()
-
-    def take(self) -> Iterator[tuple[int, bytes]]:
-        """The blocks that are ready, each with its number of packets."""
-        for _ in range(_BLOCKS):
-            at = self._next * _BLOCK_BYTES
-            status, packets, _, length = _BLOCK.unpack_from(self._memory, at)
-            if not status & 1:
-                return
-            block = self._memory[at : at + length]
-            self._memory[at + _STATUS_AT : at + _STATUS_AT + 4] = bytes(4)
-            self._next = (self._next + 1) % _BLOCKS
-            yield packets, block
-
-    def stop(self) -> tuple[int, int]:
-        """Take no more. Returns how many packets the kernel saw, and how many of those it dropped."""
-        self._filter([_DROP])
-        seen, dropped, _ = struct.unpack("3I", self._socket.getsockopt(_SOL_PACKET, _STATISTICS, 12))
-        return seen, dropped
-
-    def _filter(self, program: Iterable[tuple[int, int, int, int]]) -> None:
-        steps = [struct.pack("HBBI", *step) for step in program]
-        code = ctypes.create_string_buffer(b"".join(steps))
-        self._socket.setsockopt(
-            socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(steps), ctypes.addressof(code))
-        )
-
-
-def records(blocks: Iterable[bytes]) -> Iterator[tuple[int, int, bytes]]:
-    """Each packet's seconds and nanoseconds, and its record for a pcap file."""
-    for block in blocks:
-        _, packets, at, _ = _BLOCK.unpack_from(block)
-        for _ in range(packets):
-            step, seconds, nanoseconds, kept, length, offset = _FRAME.unpack_from(block, at)
-            data = block[at + offset : at + offset + kept]
-            yield seconds, nanoseconds, _RECORD.pack(seconds, nanoseconds, kept, length) + data
-            at += step
-
-
 _FILE_HEADER = struct.pack("<IHHiIII", 0xA1B23C4D, 2, 4, 0, 0, WHOLE_BYTES, 1)
 _DRAIN_S = 0.05
 _CHUNK_BYTES = 2**20
@@ -189,3 +128,62 @@ class Recorder:
                 if keeping:
                     blocks.append(block)
                     self._kept_bytes += len(block) - _BLOCK_HEADER_BYTES - packets * _FRAME_EXCESS_BYTES
+
+
+class Ring:
+    """Listens on all interfaces of the calling thread's network namespace, behind their queues."""
+
+    def __init__(self) -> None:
+        self._next = 0
+        self._socket = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(_ETH_P_ALL))
+        try:
+            self._filter(_FILTER)
+            self._socket.setsockopt(_SOL_PACKET, _VERSION, _TPACKET_V3)
+            size, timeout_ms = _BLOCK_BYTES * _BLOCKS, round(1000 * BLOCK_TIMEOUT_S)
+            layout = struct.pack("7I", _BLOCK_BYTES, _BLOCKS, _FRAME_BYTES, size // _FRAME_BYTES, timeout_ms, 0, 0)
+            linux.set_socket_option(self._socket.fileno(), _SOL_PACKET, _RX_RING, layout)
+            self._memory = mmap.mmap(self._socket.fileno(), size)
+            self._socket.getsockopt(_SOL_PACKET, _STATISTICS, 12)  # which counts from here
+        except OSError:
+            self._socket.close()
+            raise
+
+    def close(self) -> None:
+        self._memory.close()
+        self._socket.close()
+
+    def take(self) -> Iterator[tuple[int, bytes]]:
+        """The blocks that are ready, each with its number of packets."""
+        for _ in range(_BLOCKS):
+            at = self._next * _BLOCK_BYTES
+            status, packets, _, length = _BLOCK.unpack_from(self._memory, at)
+            if not status & 1:
+                return
+            block = self._memory[at : at + length]
+            self._memory[at + _STATUS_AT : at + _STATUS_AT + 4] = bytes(4)
+            self._next = (self._next + 1) % _BLOCKS
+            yield packets, block
+
+    def stop(self) -> tuple[int, int]:
+        """Take no more. Returns how many packets the kernel saw, and how many of those it dropped."""
+        self._filter([_DROP])
+        seen, dropped, _ = struct.unpack("3I", self._socket.getsockopt(_SOL_PACKET, _STATISTICS, 12))
+        return seen, dropped
+
+    def _filter(self, program: Iterable[tuple[int, int, int, int]]) -> None:
+        steps = [struct.pack("HBBI", *step) for step in program]
+        code = ctypes.create_string_buffer(b"".join(steps))
+        self._socket.setsockopt(
+            socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(steps), ctypes.addressof(code))
+        )
+
+
+def records(blocks: Iterable[bytes]) -> Iterator[tuple[int, int, bytes]]:
+    """Each packet's seconds and nanoseconds, and its record for a pcap file."""
+    for block in blocks:
+        _, packets, at, _ = _BLOCK.unpack_from(block)
+        for _ in range(packets):
+            step, seconds, nanoseconds, kept, length, offset = _FRAME.unpack_from(block, at)
+            data = block[at + offset : at + offset + kept]
+            yield seconds, nanoseconds, _RECORD.pack(seconds, nanoseconds, kept, length) + data
+            at += step

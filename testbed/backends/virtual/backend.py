@@ -14,7 +14,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import testbed
 from testbed.backends.base import Backend, Message, OnPackets
 from testbed.backends.emulation.client import network_of
 from testbed.backends.kernel.cache import Kernel
@@ -26,6 +25,41 @@ from testbed.runtime.trial import Trial, TrialReport
 from testbed.schema.scenario import Scenario
 
 _WAIT_S = 0.05
+_OWN_BYTES = 2**30
+"""For the kernel, torch, the server and the sockets."""
+_MARGIN = 1.25
+_BURST_S = 20e-6
+"""A guest's timers are never late. Its links may be fast, and then the usual burst would be a megabyte or more."""
+_STEP_BYTES = 2**29
+"""Sizes are rounded up to this, so that one guest serves many scenarios."""
+
+
+class VirtualBackend(Backend):
+    """Use it only while the pool is entered."""
+
+    clock = "virtual"
+
+    def __init__(self, kernel: Kernel, scenario: Scenario, members_bytes: float, most_at_once: int) -> None:
+        """Its guests begin to boot now, with memory for members that need `members_bytes` together."""
+        self.kernel = kernel.release
+        self._built = kernel
+        self._scenario = scenario
+        self._network = network_of(scenario)
+        self._memory_bytes = guest_bytes(members_bytes)
+        self.width = min(most_at_once, POOL.room(self._memory_bytes))
+        POOL.warm(kernel, self._memory_bytes, self.width)
+
+    def run(self, trial: Trial, on_packets: OnPackets = lambda _: None) -> TrialReport:
+        captured_bytes = trial.capture * trial.capture_limit_bytes
+        memory_bytes = max(self._memory_bytes, guest_bytes(trial.memory_bytes + captured_bytes))
+        with POOL.lease(self._built, memory_bytes, self._network) as guest:
+            guest.build(self._scenario)
+            return guest.run(trial.model_copy(update={"burst_s": _BURST_S}), on_packets)
+
+
+def guest_bytes(members_bytes: float) -> int:
+    """A guest takes from the machine only as much of this as it touches."""
+    return _OWN_BYTES + max(1, math.ceil(_MARGIN * members_bytes / _STEP_BYTES)) * _STEP_BYTES
 
 
 class Pool:
@@ -108,7 +142,7 @@ class Pool:
     def _boot(self, kernel: Kernel, memory_bytes: int) -> Guest:
         # A guest cannot store bytecode, and would compile anew.
         if not self._guests and not sys.dont_write_bytecode:
-            compileall.compile_dir(Path(testbed.__file__).parent, quiet=2)
+            compileall.compile_dir(Path(__file__).parents[2], quiet=2)
         with ExitStack() as cleanup:
             guest = Guest(kernel, memory_bytes, cleanup.enter_context(least_used_core()))
             cleanup.callback(guest.close)
@@ -134,40 +168,3 @@ def least_used_core() -> Iterator[int]:
                 if take_name(claim, f"\0allreduce-testbed-core{core}-{layer}"):
                     yield core
                     return
-
-
-_OWN_BYTES = 2**30
-"""For the kernel, torch, the server and the sockets."""
-_MARGIN = 1.25
-_BURST_S = 20e-6
-"""A guest's timers are never late. Its links may be fast, and then the usual burst would be a megabyte or more."""
-_STEP_BYTES = 2**29
-"""Sizes are rounded up to this, so that one guest serves many scenarios."""
-
-
-class VirtualBackend(Backend):
-    """Use it only while the pool is entered."""
-
-    clock = "virtual"
-
-    def __init__(self, kernel: Kernel, scenario: Scenario, members_bytes: float, most_at_once: int) -> None:
-        """Its guests begin to boot now, with memory for members that need `members_bytes` together."""
-        self.kernel = kernel.release
-        self._built = kernel
-        self._scenario = scenario
-        self._network = network_of(scenario)
-        self._memory_bytes = guest_bytes(members_bytes)
-        self.width = min(most_at_once, POOL.room(self._memory_bytes))
-        POOL.warm(kernel, self._memory_bytes, self.width)
-
-    def run(self, trial: Trial, on_packets: OnPackets = lambda _: None) -> TrialReport:
-        captured_bytes = trial.capture * trial.capture_limit_bytes
-        memory_bytes = max(self._memory_bytes, guest_bytes(trial.memory_bytes + captured_bytes))
-        with POOL.lease(self._built, memory_bytes, self._network) as guest:
-            guest.build(self._scenario)
-            return guest.run(trial.model_copy(update={"burst_s": _BURST_S}), on_packets)
-
-
-def guest_bytes(members_bytes: float) -> int:
-    """A guest takes from the machine only as much of this as it touches."""
-    return _OWN_BYTES + max(1, math.ceil(_MARGIN * members_bytes / _STEP_BYTES)) * _STEP_BYTES

@@ -17,8 +17,9 @@ from typing import IO
 import psutil
 
 from testbed.backends import member
-from testbed.backends.base import Channel, Message, OnPackets
-from testbed.backends.emulation.client import Client, error_in, network_of, python_calling
+from testbed.backends.base import Message, OnPackets
+from testbed.backends.channel import Channel, error_in, python_calling
+from testbed.backends.emulation.client import Client, network_of
 from testbed.backends.kernel.cache import Kernel
 from testbed.backends.virtual.mailbox import BOOTED, REST_CONSOLE, SETTING, STARTED, answer_file, request_file
 from testbed.backends.virtual.watch import Watch

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Literal
 
-from testbed.backends.base import Channel
+from testbed.backends.channel import Channel
 from testbed.backends.network import namespaces
 from testbed.backends.network.build import NamespaceNode
 from testbed.core import linux

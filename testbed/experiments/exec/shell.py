@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 from mininet.cli import CLI
 from mininet.log import lg
 
-from testbed.backends.base import Channel
+from testbed.backends.channel import Channel
 from testbed.backends.network.build import Network
 from testbed.backends.network.names import job_address
 from testbed.experiments.exec import on
