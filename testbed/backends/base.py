@@ -1,9 +1,4 @@
-"""What every backend offers.
-
-Messages between the testbed's own processes: one JSON object on each line.
-
-The ways in which a trial fails that callers tell apart, and how a server reports them.
-"""
+"""The interface that every backend offers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -13,7 +8,7 @@ from testbed.runtime.trial import Trial, TrialReport
 from testbed.schema.scenario import Clock
 
 OnPackets = Callable[[Message], None]
-"""Hears the pieces of a capture."""
+"""A function that receives the pieces of a capture."""
 
 
 class Backend(ABC):
@@ -23,7 +18,7 @@ class Backend(ABC):
     kernel: str
     """The release of the kernel that carries the packets."""
     width: int = 1
-    """How many threads may call `run` at once."""
+    """The number of threads that may call `run` at once."""
 
     @abstractmethod
     def run(self, trial: Trial, on_packets: OnPackets = lambda _: None) -> TrialReport:

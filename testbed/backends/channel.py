@@ -41,14 +41,14 @@ class Channel:
         return self._reading, self._writing
 
     def send(self, kind: str, **fields: object) -> None:
-        """Raises OSError if the other end has gone."""
+        """Send one message. Raises OSError if the other end has gone."""
         data = memoryview(json.dumps({"kind": kind, **fields}).encode() + b"\n")
         with self._lock:
             while data:
                 data = data[os.write(self._writing, data) :]
 
     def read(self) -> list[Message]:
-        """The messages that one read completes, so a sender that stops halfway cannot block the reader.
+        """Return the messages that one read completes, so that a sender that stops halfway cannot block the reader.
 
         Raises EOFError if the other end has gone.
         """
@@ -91,7 +91,7 @@ class ForkServerError(RunError):
 
 @contextmanager
 def reported_on(channel: Channel) -> Iterator[None]:
-    """An error ends the block and goes to the client. So does the client's leaving, but silently."""
+    """Send any error that ends the block to the client. If the client leaves, the block ends silently."""
     with suppress(EOFError):
         try:
             yield
@@ -106,17 +106,17 @@ def reported_on(channel: Channel) -> Iterator[None]:
 
 
 def public_type(error: TestbedError) -> str:
-    """The name in `testbed.core.errors` of its nearest class, from which another process can make it again."""
+    """Return the name of the error's nearest public class, from which another process can make it again."""
     return next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
 
 
 def python_calling(function: str, *arguments: str, options: tuple[str, ...] = ()) -> list[str]:
-    """The command for a fresh interpreter that has this one's modules, and calls `module:function`."""
+    """Return the command for a fresh interpreter that has this one's modules and calls `module:function`."""
     path = json.dumps([os.path.abspath(entry) for entry in sys.path])  # noqa: PTH100
     return [sys.executable, "-P", *options, "-c", _BOOT, path, function, *arguments]
 
 
 def error_in(answer: Message, cause: str = "") -> TestbedError:
-    """The error that the server raised, with a cause that only the client can see."""
+    """Rebuild the error that the server raised, adding a cause that only the client can see."""
     kind: type[TestbedError] = getattr(errors, answer["type"])
     return kind(answer["text"] + (f": {cause}" if cause else ""))

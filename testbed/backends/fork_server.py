@@ -1,4 +1,4 @@
-"""A process that imports torch once, and forks the ranks, which then share its memory."""
+"""The fork server imports torch once and forks the ranks, which then share its memory."""
 
 import functools
 import gc
@@ -20,11 +20,11 @@ from testbed.core import linux
 from testbed.core.errors import InputError
 
 _TORCH_BYTES, _TRAINING_BYTES = 200 * 2**20, 200 * 2**20
-"""The heap that importing each takes, with a CUDA build of torch 2.14."""
+"""The heap that importing torch and the training code takes, as measured with a CUDA build of torch 2.14."""
 
 
 class ForkServer:
-    """Make it before Mininet is imported or a thread is started: the ranks inherit neither."""
+    """A handle on the fork server. Make it before importing Mininet or starting a thread: ranks need neither."""
 
     def __init__(self, *, close: Sequence[int]) -> None:
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -97,7 +97,7 @@ def _serve(requests: socket.socket) -> NoReturn:
 
 @functools.cache
 def _trainer() -> Any:
-    """Replay never pays for these imports, and training only once."""
+    """Import the training code on first use, so that replay never pays for it."""
     # Asking the CUDA runtime whether there is a GPU would make it unusable after the fork.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     with importing(_TRAINING_BYTES):

@@ -1,9 +1,4 @@
-"""Facts about this machine and this installation.
-
-One emulation on the real clock at a time, since two would spoil each other's timing.
-
-What the emulation needs of a machine, and the remedy where each is missing.
-"""
+"""The machine that the testbed runs on: what it is, what memory it has free, and what the emulation needs of it."""
 
 import errno
 import os
@@ -32,7 +27,7 @@ def describe_machine() -> Machine:
 
 
 def processor_in(cpuinfo: str) -> str:
-    """Arm's have no name there, and only these numbers tell one from another."""
+    """Name the processor. Arm processors have no name in /proc/cpuinfo, so their numbers stand for it."""
     if model := re.search(r"model name\s*: (.*)", cpuinfo):
         return model[1]
     numbers = dict.fromkeys(map(" ".join, re.findall(r"CPU (implementer|part)\s*: (.*)", cpuinfo)))
@@ -51,7 +46,7 @@ def free_memory_bytes() -> int:
 
 
 def cgroup_limits_bytes(root: Path) -> Iterator[int]:
-    """The memory limits of this process's cgroup and of all above it, as a container or a Slurm job sets them."""
+    """Yield the memory limits of this process's cgroup and its parents, as a container or Slurm sets them."""
     groups = ""
     with suppress(OSError):
         groups = (root / "proc/self/cgroup").read_text()
@@ -73,6 +68,7 @@ _NAME = "\0allreduce-testbed"
 
 @contextmanager
 def machine_lock(say: Callable[[str], None]) -> Iterator[None]:
+    """Allow one emulation on the real clock at a time, since two would spoil each other's timing."""
     with socket.socket(socket.AF_UNIX) as holder:
         if not take_name(holder, _NAME):
             say("Another emulation is running on this machine. Waiting for it to end.")
@@ -82,7 +78,7 @@ def machine_lock(say: Callable[[str], None]) -> Iterator[None]:
 
 
 def take_name(holder: socket.socket, name: str) -> bool:
-    """False if another socket has it."""
+    """Bind the socket to this name, and return False if another socket has it."""
     try:
         holder.bind(name)
     except OSError as error:
@@ -111,3 +107,4 @@ FEATURES = {
     "batch scheduling": "Start it under the normal CPU policy, not with `chrt --idle`.",
     "shells for Mininet's nodes": "Install bash, coreutils and grep, and mount /dev/pts.",
 }
+"""What the emulation needs of a machine, and the remedy where each is missing."""

@@ -1,8 +1,8 @@
-"""What ranks and background flows share: the trial, a heartbeat, and a place for their report.
+"""The members of a trial are the processes that send its traffic: ranks and background flows.
 
-What the fork server and the ranks do differently inside a guest kernel.
-
-One background flow's process, which holds both ends of its connection.
+This module has what all members share: the trial, a heartbeat, a place for their report, and what they do
+differently inside a guest kernel. It also has the background flow, which is the simplest member. The ranks are in
+`rank` and `trainer`.
 """
 
 import os
@@ -28,7 +28,7 @@ STORE_FILE = "store.json"
 
 
 class StoreAddress(Record):
-    """torchrun's store, where ranks on real hosts find each other."""
+    """The address of torchrun's store, where ranks on real hosts find each other."""
 
     host: str
     port: int
@@ -58,7 +58,7 @@ class Member:
 
     @cached_property
     def store_address(self) -> StoreAddress | None:
-        """None if all ranks share this folder."""
+        """The store at which the ranks meet, or None if they all share this folder."""
         file = self.folder / STORE_FILE
         return StoreAddress.model_validate_json(file.read_bytes()) if file.exists() else None
 
@@ -66,7 +66,7 @@ class Member:
         threading.Thread(target=self._beat, args=(period_s,), daemon=True).start()
 
     def report(self, report: Record) -> None:
-        """Then wait to be ended, as closing a connection now could fail a peer."""
+        """Write the member's report, and wait to be ended, as closing a connection now could fail a peer."""
         report_file(self.folder, self._number).write_text(report.model_dump_json())
         self.channel.send("reported")
         self.channel.receive()
@@ -80,7 +80,7 @@ class Member:
 
 
 ENVIRONMENT = {"TESTBED_IN_GUEST": "1", "PYTHONMALLOC": "malloc"}
-"""Every process of a guest has these. The second keeps Python's objects on the heap too."""
+"""The environment of every process in a guest. PYTHONMALLOC keeps Python's objects on the heap too."""
 
 
 def give_way(policy: int) -> None:
@@ -117,7 +117,7 @@ _CHUNK_BYTES = 2**18
 
 
 def run_flow(member: Member, *, flow: int, source: str, target: str, address: str) -> None:
-    """`source` and `target` are namespaces."""
+    """Be one background flow, holding both ends of its connection. `source` and `target` are namespaces."""
     linux.name_process(f"testbed-flow{flow}")
     trial, channel = member.trial, member.channel
     spec = trial.background[flow]

@@ -1,7 +1,4 @@
-"""Sample how busy the machine is.
-
-The queues of one trial, and what they count while its iterations are timed.
-"""
+"""The meters that run while a trial is timed: one for the processor, and one for the queues of the ports."""
 
 import itertools
 import os
@@ -22,7 +19,7 @@ class _Sample(NamedTuple):
 
 
 class CpuMeter:
-    """Counts idle time, which the kernel measures exactly. Busy time is only sampled at its ticks."""
+    """A meter of the cores' idle time, which the kernel counts exactly. Busy time is only sampled at its ticks."""
 
     def __init__(self, window_s: float = WINDOW_S) -> None:
         self._window_s = window_s
@@ -30,7 +27,7 @@ class CpuMeter:
         self._samples = [self._read()]
 
     def sample(self) -> bool:
-        """True if a window has ended."""
+        """Take a sample if a window has ended, and return whether it has."""
         if due := time.monotonic() - self._samples[-1].at >= self._window_s:
             self._samples.append(self._read())
         return due
@@ -55,7 +52,7 @@ class CpuMeter:
 
 
 def has_idle_cores() -> bool:
-    """True if they are idle for most of one of the next few windows."""
+    """Return True if the cores are idle for most of one of the next few windows."""
     for _ in range(3):
         meter = CpuMeter()
         time.sleep(WINDOW_S)
@@ -65,9 +62,11 @@ def has_idle_cores() -> bool:
 
 
 class Ports:
+    """The queues of one trial, and what they count while its iterations are timed."""
+
     def __init__(self, queues: Mapping[str, Attachment]) -> None:
         self.queues = queues
-        """By the name of the port."""
+        """The queue of each port, by the port's name."""
         self._settled: dict[str, Counters] = {}
         self._backlogs: dict[str, list[int]] = {name: [] for name in queues}
 

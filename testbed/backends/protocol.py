@@ -2,9 +2,8 @@
 
 The members of a trial are its ranks and background flows. Each says "ready" when it has connected, "paused" after
 the warm-up, "done" after the timed iterations, and "reported" when its report is written. None goes on until all
-have got as far. A `Site` supplies what differs between an emulated network and one real host.
-
-Start a trial's members, listen to them, and name the one that dies or hangs.
+have got as far. `conduct` steps them through this, a `Site` supplies what differs between an emulated network and
+one real host, and the `Watchdog` names a member that dies or hangs.
 """
 
 import os
@@ -40,7 +39,7 @@ class Site(ABC):
 
     ports: Ports
     scratch: Path | None = None
-    """Where the members' shared folder is made, if not in the usual place for temporary files."""
+    """The parent of the members' shared folder, or None for the usual place of temporary files."""
 
     @abstractmethod
     def spawn(self, members: "Watchdog", folder: Path) -> None:
@@ -56,14 +55,14 @@ class Site(ABC):
 
     @abstractmethod
     def agree_on_start(self, *, timed: bool) -> float:
-        """The time of the monotonic clock at which the members begin the warm-up, or the timed iterations."""
+        """Return the time of the monotonic clock at which the members begin the warm-up or the timed iterations."""
 
 
 class Outcome(NamedTuple):
-    """What the members and the ports of one site leave."""
+    """The reports and measurements that one site has when a trial ends."""
 
     reports: list[bytes]
-    """Each member's, as JSON, in the order in which they were started."""
+    """Each member's report as JSON, in the order in which the members were started."""
     ports: dict[str, PortReport]
     cpu: CpuUse
     timed_s: float
@@ -127,7 +126,7 @@ class _Rank:
 
 
 class Watchdog:
-    """Leaving it ends every rank."""
+    """The watchdog starts the members and listens to them. Leaving its block ends them all."""
 
     def __init__(self, fork_server: ForkServer, folder: Path, stall_s: float, window_s: float) -> None:
         self._folder = folder

@@ -10,15 +10,15 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Self
 
-from testbed.backends.base import Backend, Message
-from testbed.backends.channel import Channel, error_in, python_calling
+from testbed.backends.base import Backend
+from testbed.backends.channel import Channel, Message, error_in, python_calling
 from testbed.backends.emulation.client import Client
 from testbed.backends.machine import FEATURES, SANDBOX
 from testbed.core.errors import MachineError, RunError
 
 
 class Sandbox(Client, Backend):
-    """Leaving it, or the death of this process, ends everything in the sandbox."""
+    """The sandbox client. Leaving its block, or the death of this process, ends everything in the sandbox."""
 
     kernel = platform.release()
 
@@ -59,12 +59,12 @@ class Sandbox(Client, Backend):
             return self._checked(self._channel.receive())
 
     def read(self) -> Iterator[Message]:
-        """What one read completes, for a request that has many answers."""
+        """Yield the messages that one read completes, for a request that has many answers."""
         with self._listening():
             yield from map(self._checked, self._channel.read())
 
     def _launch(self, prefix: list[str]) -> str | None:
-        """Returns the reason if there is no sandbox."""
+        """Start the sandbox, and return the reason if the machine refuses it."""
         self._log = self._cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         # A fresh interpreter, because a process with threads cannot enter a user namespace. Under sudo, new
         # bytecode files would belong to root.

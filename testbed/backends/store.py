@@ -15,7 +15,7 @@ _PIECE_BYTES = 2**22  # it refuses a value of over 8 MiB
 
 
 def join() -> tuple[Any, StoreAddress]:
-    """As torch.distributed does. The store that is returned may be the server, so keep it."""
+    """Join the store as torch.distributed does. The store that is returned may be the server, so keep it."""
     store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=_PATIENCE_S)))
     prefix = f"testbed{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}"
     return store, StoreAddress(host=os.environ["MASTER_ADDR"], port=int(os.environ["MASTER_PORT"]), prefix=prefix)
@@ -34,5 +34,5 @@ def put(store: Any, key: str, value: bytes) -> None:
 
 
 def get(store: Any, key: str) -> bytes:
-    """Waits for it."""
+    """Wait for a key, and return its value."""
     return b"".join(store.get(f"{key}/{number}") for number in range(int(store.get(key))))

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from testbed.analysis.store import ResultFolder
-from testbed.backends.base import Backend, Message
+from testbed.backends.base import Backend
+from testbed.backends.channel import Message
 from testbed.core.errors import InputError, RunError
 from testbed.core.timeline import trim_marks
 from testbed.core.units import parse_size

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 
-from testbed.backends.base import Message, OnPackets
+from testbed.backends.base import OnPackets
+from testbed.backends.channel import Message
 from testbed.queues import QUEUES
 from testbed.runtime.trial import Trial, TrialReport
 from testbed.schema.scenario import Scenario
@@ -10,12 +11,12 @@ from testbed.schema.scenario import Scenario
 
 class Client(ABC):
     def probe(self) -> dict[str, str | None]:
-        """For each feature of the server's kernel, what went wrong when it was tried, or None."""
+        """Try each feature of the server's kernel, and return what went wrong with it, or None."""
         self.send("probe")
         return dict(self.receive()["failures"])
 
     def build(self, scenario: Scenario) -> None:
-        """Refuses a scenario whose policies need what the server's kernel lacks."""
+        """Build the scenario's network. A scenario whose policies need what the server's kernel lacks is refused."""
         self.send("build", **network_of(scenario))
         self.receive()
 
@@ -31,11 +32,11 @@ class Client(ABC):
 
     @abstractmethod
     def receive(self) -> Message:
-        """The server's next message. If that is an error, or the server has gone, this raises."""
+        """Return the server's next message. Raises an error if the message is one, or if the server has gone."""
 
 
 def network_of(scenario: Scenario) -> Message:
-    """All that the server needs to build a scenario's network."""
+    """Return all that the server needs to build a scenario's network."""
     return {
         "topology": scenario.topology.model_dump(mode="json"),
         "jobs": len(scenario.jobs) + len(scenario.background),

@@ -22,10 +22,10 @@ _UNLIMITED_BPS = 1e12
 
 
 class Links:
-    """Entering sets them up, and leaving takes all of it away again."""
+    """The links of one trial. Entering sets them up, and leaving takes all of that away again."""
 
     def __init__(self, network: Network, topology: Topology, trial: Trial, *, jobs: int | None = None) -> None:
-        """`jobs` is how many the queues tell apart, if those are not the trial's own."""
+        """`jobs` is the number of jobs that the queues tell apart, if those are not the trial's own."""
         self._jobs = jobs or len(trial.jobs) + len(trial.background)
         self._network = network
         self._topology = topology

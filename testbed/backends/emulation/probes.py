@@ -22,7 +22,7 @@ _SHAPER = Shaper(rate_bps=1e9, buffer_bytes=2**20)
 
 
 def probe_all() -> dict[str, str | None]:
-    """For each feature, what went wrong, or None. Those that FEATURES lacks are optional."""
+    """Try each feature, and return what went wrong with it, or None. Features that FEATURES lacks are optional."""
     return _probe({**_PROBES, **attachment.PROBES, "netem": _netem})
 
 
@@ -46,7 +46,7 @@ def _probe(probes: Mapping[str, Callable[[], None]]) -> dict[str, str | None]:
 
 
 def require_features(needs: Mapping[str, str]) -> None:
-    """`needs` has the optional features that are needed, each with what to say if it is missing."""
+    """Refuse a machine that lacks a feature. `needs` has the optional ones that are needed, with their remedies."""
     for feature, failure in _probe(
         {**_PROBES, **{feature: attachment.PROBES[feature] for feature in needs}}
     ).items():

@@ -1,7 +1,4 @@
-"""Answer a client's requests: build a network, and run trials on it. This is inside a sandbox or a guest.
-
-Capture a trial's packets if it asks for that, and send them to the caller. This is inside the sandbox.
-"""
+"""The emulation server builds a network and runs trials on it. It lives inside a sandbox or a guest."""
 
 import base64
 import math
@@ -10,8 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from testbed.backends.base import Message
-from testbed.backends.channel import Channel, StallError
+from testbed.backends.channel import Channel, Message, StallError
 from testbed.backends.emulation.links import Links
 from testbed.backends.emulation.probes import probe_all, require_features
 from testbed.backends.fork_server import ForkServer
@@ -82,7 +78,10 @@ def _run(
 def tapped(
     network: Network, topology: Topology, trial: Trial, channel: Channel
 ) -> Iterator[Callable[[float], Capture | None]]:
-    """Gives the function that ends the capture. It takes the monotonic time at which the timelines begin."""
+    """Capture the trial's packets if it asks for that, and send them to the client.
+
+    The block gets the function that ends the capture, which takes the monotonic time at which the timelines begin.
+    """
     if not trial.capture:
         yield lambda _: None
         return
@@ -97,7 +96,7 @@ def tapped(
 
 
 class _Emulation(Site):
-    """All members of a trial, which share one kernel and its clock."""
+    """The site of all members of a trial, which share one kernel and its clock."""
 
     scratch = SCRATCH
 

@@ -1,6 +1,7 @@
-"""The backend of real hosts. It lives on rank 0, which gives the orders to every host's agent.
+"""The backend of real hosts.
 
-One host's part of each trial: its rank, and the queue on its interface.
+`Cluster` lives on rank 0, and sends each trial to every host. There a `HostAgent` runs the host's own part of it:
+one rank, and the queue on its interface.
 """
 
 import itertools
@@ -27,13 +28,14 @@ from testbed.schema.scenario import Scenario
 _PORT = "own"
 _START_S = 0.005
 _PATIENCE = 3
-"""A real network is less predictable than an emulated one, so a hang takes this many times as long to call."""
+"""A real network is less predictable than an emulated one, so the deadline for a hang is this many times as long.
+"""
 
 
 class Order(Record):
     trial: Trial
     rates_bps: tuple[float, ...]
-    """Of each rank's link. Empty leaves the interfaces alone."""
+    """The rate of each rank's link. If there are none, the interfaces are left alone."""
 
 
 class Part(Record):
@@ -78,7 +80,7 @@ class Cluster(Backend):
 
 
 def _saturation(cpu: CpuUse) -> tuple[float, float]:
-    """Saturation is what is judged, and the host that has most of it need not be the busiest on average."""
+    """Rank hosts by their saturation, which is what is checked. The most saturated need not be the busiest."""
     windows = max(1, len(cpu.busy))
     return sum(share > SATURATED for share in cpu.busy) / windows, sum(cpu.busy) / windows
 
@@ -92,7 +94,7 @@ class HostAgent(Site):
         self._numbers = itertools.count()
 
     def run(self, order: Order) -> list[Part]:
-        """Every host calls it with the same order. Rank 0 gets all their parts."""
+        """Run this host's part. Every host calls this with the same order, and rank 0 gets all their parts."""
         self._trial, queues = order.trial, {}
         with ExitStack() as cleanup:
             if self._claim and order.rates_bps:
@@ -134,6 +136,6 @@ class HostAgent(Site):
                 queue.forget()  # connecting went through the store, whose flows would take ranks from the lanes
 
     def agree_on_start(self, *, timed: bool) -> float:
-        """The hosts share no clock, so each starts by its own as they leave a barrier."""
+        """The hosts share no clock, so each starts by its own clock as they all leave a barrier."""
         self._rendezvous.barrier(close=True)
         return time.monotonic() + _START_S

@@ -28,7 +28,7 @@ class _ElsewhereError(Exception):
 
 
 class Rendezvous:
-    """Every host must make the same calls in the same order."""
+    """One host's view of the rendezvous. Every host must make the same calls in the same order."""
 
     def __init__(self, rank: int, size: int, name: str) -> None:
         self.rank, self.size = rank, size
@@ -45,7 +45,7 @@ class Rendezvous:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """An error on any host is raised on all, with every host's own words."""
+        """Hold the rendezvous for a block. An error on any host is raised on all, in every host's own words."""
         beating = threading.Thread(target=self._beat, daemon=True)
         beating.start()
         try:
@@ -65,7 +65,7 @@ class Rendezvous:
 
     @contextmanager
     def sharing_errors(self) -> Iterator[None]:
-        """For a caller that must have the whole story before the rendezvous ends."""
+        """Share errors among the hosts now, for a caller that needs the whole story before the rendezvous ends."""
         try:
             yield
         except (TestbedError, _ElsewhereError, store.StoreError) as error:
@@ -103,7 +103,7 @@ class Rendezvous:
             raise self._trouble
 
     def barrier(self, *, close: bool = False) -> None:
-        """With `close`, all leave it within a millisecond and a round trip."""
+        """Wait for all hosts. With `close`, they leave within a millisecond and a round trip of each other."""
         key = f"barrier{next(self._steps)}"
         arrived = self._store.add(key, 1)
         while arrived < self.size:
@@ -112,14 +112,14 @@ class Rendezvous:
             arrived = self._store.add(key, 0)
 
     def broadcast(self, value: Any = None) -> Any:
-        """Rank 0's value."""
+        """Return rank 0's value on every host."""
         key = f"order{next(self._steps)}"
         if self.rank == 0:
             self._put(key, value)
         return self._get(key)
 
     def gather(self, value: Any) -> list[Any]:
-        """Every host's value on rank 0, and nothing on the others."""
+        """Return every host's value on rank 0, and nothing on the others."""
         key = f"answer{next(self._steps)}"
         self._put(f"{key}-{self.rank}", value)
         return [self._get(f"{key}-{rank}") for rank in range(self.size if self.rank == 0 else 0)]
@@ -141,7 +141,7 @@ class Rendezvous:
             )
 
     def _beat(self) -> None:
-        """Each host listens to the next."""
+        """Send heartbeats, and listen for those of the next host."""
         neighbour, beats, heard_at = (self.rank + 1) % self.size, 0, time.monotonic()
         try:
             own = store.connect(self.address, SILENCE_S)

@@ -17,14 +17,14 @@ _SYSCTLS = (
     "tcp_wmem", "tcp_rmem",
 )  # fmt: skip
 _FIFOS = {"noqueue", "pfifo", "bfifo", "pfifo_fast", "tbf"}
-"""Not mq: it spreads the flows over a card's transmit queues, which take turns."""
+"""The qdiscs that keep the order of arrival. mq does not: it spreads flows over transmit queues that take turns."""
 
 
 class Survey(Record):
     host: Host
     shaping: bool
     boot: str
-    """The same on hosts that share a kernel, as containers do."""
+    """The kernel's boot id, which is the same on hosts that share a kernel, as containers do."""
     namespace: str
     mtu: int
     is_fifo: bool

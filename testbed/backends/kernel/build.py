@@ -97,7 +97,7 @@ def _unpack(tarball: Path, workshop: Workshop) -> Path:
 
 
 def _compile(tree: Path, workshop: Workshop) -> Path:
-    """Nothing is written into the tree."""
+    """Compile the kernel, without writing anything into the source tree."""
     objects, fragment = workshop.folder / "objects", workshop.folder / "fragment"
     objects.mkdir()
     fragment.write_text(cache.FRAGMENT)
@@ -125,7 +125,7 @@ def _compile(tree: Path, workshop: Workshop) -> Path:
 
 
 def _boot(executable: Path, workshop: Workshop) -> str:
-    """Prove that it runs on this processor, and that an hour's sleep passes at once. Returns its release."""
+    """Boot the kernel to prove that it runs here and that an hour's sleep passes at once. Returns its release."""
     workshop.progress(Step("Booting it once"))
     (workshop.folder / "first-program").write_text(_FIRST_PROGRAM)
     settings = "mem=64M time-travel=inf-cpu seccomp=auto rootfstype=hostfs rootflags=/ ro uml_dir=. quiet"

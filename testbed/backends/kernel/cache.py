@@ -50,24 +50,24 @@ _WANTED = (
 
 FRAGMENT = "".join(f"CONFIG_{option}=y\n" for option in (*REQUIRED, *_WANTED))
 DIGEST = hashlib.sha256(FRAGMENT.encode()).hexdigest()[:12]
-"""Names the configuration in the cache, so that a changed one is built anew."""
+"""The name of this configuration in the cache, so that a changed one is built anew."""
 
 ABOUT_OBJECTS = 663
-"""How many files Linux 7.3 compiles with these options. Only the progress uses it."""
+"""The number of files that Linux 7.3 compiles with these options. Only the progress bar uses it."""
 
 
 @dataclass(frozen=True)
 class Kernel:
     path: Path
-    """The executable."""
+    """The kernel's executable."""
     release: str
-    """As `uname -r` says inside it."""
+    """The release, as `uname -r` gives it inside the kernel."""
     seccomp: bool
-    """Whether it has the seccomp mode, which is faster than ptrace."""
+    """Whether the kernel has the seccomp mode, which is faster than ptrace."""
 
 
 def find() -> Kernel:
-    """The built kernel. Without one, the error is a single sentence with the reason and the remedy."""
+    """Return the built kernel. Without one, the error is a single sentence with the reason and the remedy."""
     check_machine()
     with suppress(OSError, ValueError, KeyError, TypeError):  # a damaged entry is built again
         entry = json.loads(_entry().read_bytes())
@@ -90,7 +90,7 @@ def check_machine() -> None:
 
 
 def folder() -> Path:
-    """The folder of all kernels. Under sudo, it is the caller's."""
+    """Return the folder of all kernels. Under sudo, it is the caller's."""
     if named := os.environ.get("TESTBED_CACHE"):
         return Path(named).absolute() / "kernel"
     caches = Path(os.environ.get("XDG_CACHE_HOME", ""))
@@ -98,7 +98,7 @@ def folder() -> Path:
 
 
 def work() -> Path:
-    """It exists only during a build, or after one that was killed."""
+    """Return the workshop's folder, which exists only during a build or after one that was killed."""
     return folder() / "work"
 
 
@@ -136,7 +136,7 @@ def _failure() -> Path:
 
 
 def _put(path: Path, content: bytes, mode: int = 0o644) -> None:
-    """The file appears whole or not at all, even if the machine loses power."""
+    """Write a file so that it appears whole or not at all, even if the machine loses power."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name("partial")
     with partial.open("wb") as file:

@@ -95,7 +95,7 @@ class Workshop:
 
 
 def complaint(lines: Sequence[str]) -> str:
-    """The line of a program's output that most likely tells a reader what went wrong."""
+    """Return the line of a program's output that most likely tells a reader what went wrong."""
     likeliest = next(filter(_COMPLAINT.search, lines), None) or next(filter(None, reversed(lines)), "")
     return likeliest[:200].rstrip(".")
 
@@ -122,7 +122,7 @@ def locked(progress: Progress) -> Iterator[None]:
 
 @contextmanager
 def opened(progress: Progress) -> Iterator[Workshop]:
-    """The caller holds the lock."""
+    """Open the workshop, for a caller that holds its lock."""
     place = cache.work()
     try:
         if re.fullmatch(r"[\w/.@+-]+", str(place.resolve())):
@@ -187,7 +187,7 @@ class Package:
 
 
 def candidates(workshop: Workshop) -> list[Package]:
-    """The newest package, and then the distribution's own newest, if that is another."""
+    """Find the newest source package, and then the distribution's own newest, if that is another."""
     workshop.progress(Step("Looking for Linux's source"))
     folder = workshop.folder / "apt"
     (folder / "lists" / "partial").mkdir(parents=True)
@@ -207,7 +207,7 @@ def candidates(workshop: Workshop) -> list[Package]:
 
 
 def download(package: Package, workshop: Workshop) -> Path:
-    """Returns the package's tarball. apt checks the download against the signed index."""
+    """Download a package and return its tarball. apt checks the download against the signed index."""
     step = f"Downloading {package.name} {package.version}"
 
     def show(line: str) -> None:
@@ -238,7 +238,7 @@ def _apt(program: str, workshop: Workshop) -> list[str]:
 
 
 def _sources(workshop: Workshop) -> str:
-    """The machine's own mirrors and suites, with their backports."""
+    """List the machine's own mirrors and suites, with their backports."""
     system = platform.freedesktop_os_release()
     family = f"{system.get('ID')} {system.get('ID_LIKE')}".split()
     distribution = "ubuntu" if "ubuntu" in family else "debian"

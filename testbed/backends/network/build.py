@@ -1,9 +1,7 @@
-"""Build a topology with Mininet. Call this only inside the sandbox, which also takes it down.
+"""Build a topology with Mininet. Call this only inside a sandbox or a guest, whose end also takes it down.
 
-Mininet's nodes and links, made over netlink.
-
-Stock Mininet runs mnexec, ip and ifconfig through shells, and only logs their errors. These classes need none
-of those programs, and raise when the kernel refuses.
+Stock Mininet runs mnexec, ip and ifconfig through shells, and only logs their errors. The node and link classes
+here use netlink, need none of those programs, and raise an error when the kernel refuses.
 """
 
 import os
@@ -35,12 +33,12 @@ _ONLINK = 4
 
 @dataclass(frozen=True)
 class Network:
-    """Its links are unshaped until queues are attached, and its hosts have no routes until TCP is configured."""
+    """A built network. Its links are unshaped until queues are attached, and its hosts get routes with their TCP."""
 
     mininet: Mininet
     nodes: dict[str, "NamespaceNode"]
     wire: "NamespaceNode | None"
-    """Links with delay, jitter or loss pass through it, apart from any queue under test."""
+    """The node through which links with delay, jitter or loss pass, apart from any queue under test."""
     hops: dict[int, tuple[str, str]]
     """The two interfaces in the wire, by the position of their link."""
 
@@ -51,7 +49,7 @@ class Network:
 
 
 def build(topology: Topology, jobs: int, host_names: Mapping[str, str] | None = None) -> Network:
-    """With `host_names`, Mininet knows the nodes by those, and each node's shell has its own."""
+    """Build and start the network. With `host_names`, Mininet and the nodes' shells know the nodes by those."""
     # Users' names are any text, so Mininet gets others.
     names = host_names or {node: f"node{number}" for number, node in enumerate(topology.hosts + topology.switches)}
     hops = {position: (f"hop{position}a", f"hop{position}b") for position in impaired_links(topology)}
@@ -87,7 +85,7 @@ def build(topology: Topology, jobs: int, host_names: Mapping[str, str] | None = 
 
 
 def via(interface: str) -> dict[str, Any]:
-    """The part of a route that sends packets out of this interface of the current namespace."""
+    """Return the part of a route that sends packets out of this interface of the current namespace."""
     return {"oif": socket.if_nametoindex(interface), "gateway": _GATEWAY, "flags": _ONLINK}
 
 
@@ -131,7 +129,7 @@ class NamespaceNode(Node):  # type: ignore[misc]
 
     @classmethod
     def setup(cls) -> None:
-        """Mininet looks for its helper programs here."""
+        """Skip Mininet's search for its helper programs."""
 
     @property
     def namespace(self) -> str:
@@ -159,7 +157,7 @@ class NamespaceNode(Node):  # type: ignore[misc]
                 netlink.link("set", index=socket.if_nametoindex(interface), state="up")
 
     def start(self, controllers: object) -> None:
-        """Mininet configures its hosts, and starts its switches."""
+        """Configure a switch, which Mininet only starts."""
         self.config()
 
     def _popen(self, cmd: list[str], **params: Any) -> subprocess.Popen[bytes]:
@@ -179,7 +177,7 @@ class NamespaceNode(Node):  # type: ignore[misc]
 
 
 class Router(NamespaceNode):
-    """A switch. Behind a bridge, packets would still count against their sender's backlog, and fill no queue."""
+    """A switch that routes. Behind a bridge, packets would still count against their sender, and fill no queue."""
 
     def start(self, controllers: object) -> None:
         self.set_sysctl("ipv4/ip_forward", 1)
@@ -188,7 +186,7 @@ class Router(NamespaceNode):
 
 class Interface(Intf):  # type: ignore[misc]
     def config(self, **params: Any) -> None:
-        """Its node brings it up."""
+        """Do nothing, since the interface's node brings it up."""
 
     def updateIP(self) -> str | None:
         return self.ip  # type: ignore[no-any-return]

@@ -14,7 +14,7 @@ _USABLE = re.compile(r"(?!(localhost|wire|node\d+)$)[a-z][a-z0-9_-]{0,49}")
 
 
 def host_names(topology: Topology) -> dict[str, str]:
-    """For each node its own name, or nodeN where that would not do as a host name."""
+    """Give each node its own name, or nodeN where that would not do as a host name."""
     nodes = topology.hosts + topology.switches
     uses = Counter(node.lower() for node in nodes)
     return {
@@ -24,12 +24,12 @@ def host_names(topology: Topology) -> dict[str, str]:
 
 
 def job_address(topology: Topology, host: str, rail: int) -> str:
-    """Where the first job listens: on this rail, or on the first if the host lacks it."""
+    """Return the address at which the first job listens: on this rail, or on the first if the host lacks it."""
     return address(rail if rail < len(topology.ports_of(host)) else 0, topology.hosts.index(host), job_byte(0))
 
 
 def install_resolver(topology: Topology, names: Mapping[str, str], rail: int) -> None:
-    """Call this only inside the sandbox."""
+    """Make the host names resolve. Call this only inside the sandbox."""
     lines = ["127.0.0.1 localhost", "::1 localhost", "::ffff:127.0.0.1 mapped.localhost"]
     for number, host in enumerate(topology.hosts):
         listening, sending = job_address(topology, host, rail), address(rail, number, HOST_ITSELF)

@@ -44,7 +44,7 @@ def appear_as(user: int, group: int) -> None:
 
 
 def replace_file(path: Path, text: str) -> None:
-    """Inside the sandbox alone: the machine's own file is covered, and never written."""
+    """Replace a file inside the sandbox alone: the machine's own file is covered, and never written."""
     cover = SCRATCH / path.name
     cover.write_text(text)
     cover.chmod(0o644)

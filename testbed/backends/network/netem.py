@@ -98,13 +98,15 @@ class Netem:
         }
 
     def _count(self, netlink: Any) -> tuple[int, int]:
-        """From the interfaces, which count a GSO packet once, as the relay does. A qdisc counts its segments."""
+        """Count the packets sent and dropped. The interfaces count a GSO packet once, as the relay does."""
         stats = [link.get_attr("IFLA_STATS64") for link in netlink.link("dump") if link["index"] in self._ports]
         return sum(item["tx_packets"] for item in stats), sum(item["tx_dropped"] for item in stats)
 
     @contextmanager
     def _netlink(self) -> Iterator[Any]:
-        """Anew for each call: pyroute2 opens a socket for each thread, in whichever namespace that is then."""
+        """Open netlink anew for each call, as pyroute2 opens a socket for each thread in its namespace of the
+        moment.
+        """
         try:
             with linux.in_network(self._namespace), IPRoute(groups=0) as netlink:
                 yield netlink
@@ -124,7 +126,7 @@ def open_netem(namespace: str, hops: Sequence[tuple[str, str]]) -> Iterator[Nete
 
 @functools.cache
 def has_netem() -> bool:
-    """Try it in a throwaway namespace. This needs the privilege that the sandbox gives."""
+    """Try netem in a throwaway namespace. This needs the privilege that the sandbox gives."""
     with linux.in_network("/proc/thread-self/ns/net"):
         linux.unshare(linux.CLONE_NEWNET)
         with IPRoute(groups=0) as netlink:
@@ -145,7 +147,7 @@ def _options(impairment: Impairment) -> dict[str, int]:
 
 
 def _apply(netlink: Any, port: int, impairment: Impairment) -> None:
-    """Add netem or change it. Not with `netlink.tc`, which mistakes netem's rate for a rate estimator."""
+    """Add netem or change it, without `netlink.tc`, which mistakes netem's rate for a rate estimator."""
     options = _options(impairment)
     if max(options.values()) > _MAX_U32:
         raise RunError(f"netem cannot delay for more than {_MAX_U32 / tick_in_usec / 1e6:.0f} s: {impairment}")

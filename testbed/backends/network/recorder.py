@@ -1,6 +1,7 @@
-"""Record what all hosts send. While the ranks run, it only copies blocks. The pcap file is made afterwards.
+"""Record the first bytes of every packet that a host sends.
 
-The first bytes of every packet that leaves a host, in memory that the kernel fills without waking anyone.
+The kernel fills a ring of blocks in memory without waking anyone. While the ranks run, the recorder only copies
+those blocks, and it makes the pcap file afterwards.
 """
 
 import ctypes
@@ -21,19 +22,19 @@ from testbed.schema.capture import Capture
 WHOLE_BYTES = 512
 """Packets up to this length are kept whole, as they may be several of gloo's control messages."""
 HEAD_BYTES = 162
-"""Of longer ones: Ethernet, IP and TCP, and two of gloo's headers."""
+"""The bytes kept of a longer packet: the headers of Ethernet, IP and TCP, and two of gloo's."""
 BLOCK_TIMEOUT_S = 0.1
-"""The kernel hands a block over when it is full, or after one to two of these."""
+"""The kernel hands a block over when it is full, or after one to two times this long."""
 
 _ETH_P_ALL = 0x0003
 _SO_ATTACH_FILTER = 26
 _SOL_PACKET, _RX_RING, _STATISTICS, _VERSION, _TPACKET_V3 = 263, 5, 6, 10, 2
 _BLOCK_BYTES, _BLOCKS, _FRAME_BYTES = 2**17, 32, 2**11
 _BLOCK = struct.Struct("8xIIII")
-"""Whether it is ours, its packets, the first one's offset, and its length."""
+"""A block's header: whether the block is ours, its packets, the first packet's offset, and its length."""
 _STATUS_AT = 8
 _FRAME = struct.Struct("IIIII4xH")
-"""The way to the next, seconds, nanoseconds, length captured, length, and the packet's offset."""
+"""A frame's header: the way to the next frame, seconds, nanoseconds, bytes captured, length and offset."""
 _ETHERNET_ONLY = ((0x28, 0, 0, 0xFFFFF000 + 28), (0x15, 0, 5, 1))  # which leaves out the loopback
 _OUTGOING_ONLY = ((0x20, 0, 0, 0xFFFFF000 + 4), (0x15, 0, 3, 4))
 _BY_LENGTH = ((0x80, 0, 0, 0), (0x25, 2, 0, WHOLE_BYTES), (0x06, 0, 0, WHOLE_BYTES))
@@ -49,7 +50,7 @@ _BLOCK_HEADER_BYTES = 48
 
 
 class Recorder:
-    """Entering starts it."""
+    """The recorder of all hosts' packets, which runs while its block lasts."""
 
     def __init__(self, namespaces: Iterable[str], limit_bytes: int) -> None:
         self._namespaces = namespaces
@@ -131,7 +132,7 @@ class Recorder:
 
 
 class Ring:
-    """Listens on all interfaces of the calling thread's network namespace, behind their queues."""
+    """A ring that gets the packets of all interfaces in the calling thread's namespace, behind their queues."""
 
     def __init__(self) -> None:
         self._next = 0
@@ -153,7 +154,7 @@ class Ring:
         self._socket.close()
 
     def take(self) -> Iterator[tuple[int, bytes]]:
-        """The blocks that are ready, each with its number of packets."""
+        """Yield the blocks that are ready, each with its number of packets."""
         for _ in range(_BLOCKS):
             at = self._next * _BLOCK_BYTES
             status, packets, _, length = _BLOCK.unpack_from(self._memory, at)
@@ -165,7 +166,7 @@ class Ring:
             yield packets, block
 
     def stop(self) -> tuple[int, int]:
-        """Take no more. Returns how many packets the kernel saw, and how many of those it dropped."""
+        """Stop taking packets. Returns how many the kernel saw, and how many of those it dropped."""
         self._filter([_DROP])
         seen, dropped, _ = struct.unpack("3I", self._socket.getsockopt(_SOL_PACKET, _STATISTICS, 12))
         return seen, dropped
@@ -179,7 +180,7 @@ class Ring:
 
 
 def records(blocks: Iterable[bytes]) -> Iterator[tuple[int, int, bytes]]:
-    """Each packet's seconds and nanoseconds, and its record for a pcap file."""
+    """Yield each packet's seconds and nanoseconds, and its record for a pcap file."""
     for block in blocks:
         _, packets, at, _ = _BLOCK.unpack_from(block)
         for _ in range(packets):

@@ -22,7 +22,7 @@ _STOP_S = 0.5
 
 
 class Relay:
-    """Each line to the process gets one line back, and so does its start."""
+    """A handle on the relay's process, which answers each line that it is sent, and its own start, with one line."""
 
     def __init__(self, process: subprocess.Popen[bytes], hops: int) -> None:
         assert process.stdin
@@ -87,7 +87,7 @@ class Relay:
         self._unanswered += 1
 
     def _wait(self, limit_s: float) -> bool:
-        """Returns whether every line has had its answer."""
+        """Wait for answers, and return whether every line has had one."""
         deadline = time.monotonic() + limit_s
         while self._unanswered and not self._failure:
             if not self._poll.poll(max(deadline - time.monotonic(), 0) * 1000):

@@ -52,7 +52,7 @@ class Ring:
     """
 
     def __init__(self, largest_bytes: int | None = None) -> None:
-        """With a size it takes the large frames. The smaller those are, the faster they come, and the more fit."""
+        """With a size, the ring takes the large frames. The smaller those are, the faster they come."""
         large = largest_bytes is not None
         slot_bytes, blocks = 2048, 16
         if largest_bytes is not None:  # with room for the slot's own header and the frame's
@@ -87,7 +87,7 @@ class Ring:
         return _SLOT.unpack_from(self._memory, self._slots[0])[3:5]
 
     def take(self) -> tuple[int, int, bytes]:
-        """Returns the interface, the wall time of arrival, and the frame, which is empty if it did not fit."""
+        """Take one frame. Returns its interface, its time of arrival, and its bytes, or none if it did not fit."""
         slot = self._slots[0]
         length, captured, offset, seconds, nanoseconds, interface = _SLOT.unpack_from(self._memory, slot)
         start = slot + offset
@@ -222,7 +222,7 @@ class Forwarder:
         _side_by_side([self._small.close, self._large.close, *(item.close for item in self._sender.sockets)])
 
     def _receive(self) -> bool:
-        """Returns whether more may be waiting."""
+        """Receive the frames that are waiting, and return whether there may be more."""
         small, large = self._small, self._large
         # Read in this order, a pause between the two clocks cannot make a packet early.
         to_monotonic_ns = -time_ns() + monotonic_ns()
@@ -320,7 +320,7 @@ def _side_by_side(tasks: list[Callable[[], None]]) -> None:
 
 
 def _be_prompt() -> None:
-    """None of this needs privilege, so the relay is as accurate with root as without."""
+    """Make this process wake promptly. None of it needs privilege, so the relay is as accurate without root."""
     gc.disable()
     _libc.prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(1))
     # Since Linux 6.12, a task that asks for short turns preempts the others when it wakes.

@@ -24,7 +24,7 @@ _IP_AND_TCP_BYTES = 40
 
 
 class HostTcp:
-    """The settings of one run."""
+    """The TCP settings of all hosts in one trial."""
 
     def __init__(
         self, network: Network, topology: Topology, tcp: Tcp, scaling: Scaling, largest_packet_bytes: int
@@ -65,7 +65,7 @@ class HostTcp:
         }
 
     def configure(self) -> dict[str, dict[str, str]]:
-        """Returns each host's settings as the kernel then has them."""
+        """Apply the settings, and return each host's as the kernel then has them."""
         return {host: self._configure(host) for host in self._topology.hosts}
 
     def change_mtus(self, phase: Topology) -> None:
@@ -94,7 +94,7 @@ class HostTcp:
         }
 
     def _route(self, netlink: Any, host: str, phase: Topology) -> None:
-        """Each route carries its path's MTU, as if discovery had found it at once."""
+        """Add the routes. Each carries its path's MTU, as if discovery had found it at once."""
         for rail, port in enumerate(phase.ports_of(host)):
             mtus = {f"{address(rail, 0, 0)}/16": min(self._mtus)}
             for number, peer in enumerate(phase.hosts if len(self._mtus) > 1 else ()):

@@ -1,7 +1,4 @@
-"""What netem and the relay have in common.
-
-Open a wire by the best method that this kernel has.
-"""
+"""A wire gives links their delay, jitter and loss: with netem where the kernel has it, and else with the relay."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,19 +11,19 @@ from testbed.schema.topology import Impairment, Method, WireReport
 
 
 class Wire(Protocol):
-    """Carries frames between the two interfaces of each hop. Any thread may call it."""
+    """A wire carries frames between the two interfaces of each hop. Any thread may call it."""
 
     def set(self, hop: int, impairment: Impairment) -> None:
-        """Applies to the packets that arrive from now on. Each hop starts unimpaired."""
+        """Impair the packets that arrive at this hop from now on. Each hop starts unimpaired."""
 
     def begin(self) -> None:
         """Forget the lateness so far."""
 
     def check(self) -> None:
-        """Raises RunError if no packet will ever cross again. It is cheap, and disturbs nothing."""
+        """Raise RunError if no packet will ever cross again. The check is cheap, and disturbs nothing."""
 
     def report(self) -> WireReport:
-        """Returns within a few seconds, whatever has happened to the relay."""
+        """Report what the wire has carried. This returns within a few seconds, whatever has happened to the relay."""
 
 
 __all__ = ["Wire", "has_netem", "open_wire"]

@@ -1,6 +1,6 @@
-"""The virtual clock's backend, which lends each trial a guest from the pool.
+"""The virtual clock's backend, which lends each trial a guest from a pool.
 
-The guests of this process: at most one for each core, within the free memory, and kept between runs.
+The pool holds at most one guest for each core, within the free memory, and keeps them between trials.
 """
 
 import compileall
@@ -14,7 +14,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from testbed.backends.base import Backend, Message, OnPackets
+from testbed.backends.base import Backend, OnPackets
+from testbed.backends.channel import Message
 from testbed.backends.emulation.client import network_of
 from testbed.backends.kernel.cache import Kernel
 from testbed.backends.machine import free_memory_bytes, take_name
@@ -26,21 +27,22 @@ from testbed.schema.scenario import Scenario
 
 _WAIT_S = 0.05
 _OWN_BYTES = 2**30
-"""For the kernel, torch, the server and the sockets."""
+"""The memory that a guest needs for its kernel, torch, the server and the sockets."""
 _MARGIN = 1.25
 _BURST_S = 20e-6
-"""A guest's timers are never late. Its links may be fast, and then the usual burst would be a megabyte or more."""
+"""The shapers' burst. A guest's timers are never late, and on its fast links the usual burst would be a megabyte.
+"""
 _STEP_BYTES = 2**29
-"""Sizes are rounded up to this, so that one guest serves many scenarios."""
+"""Memory sizes are rounded up to a multiple of this, so that one guest serves many scenarios."""
 
 
 class VirtualBackend(Backend):
-    """Use it only while the pool is entered."""
+    """The backend on the virtual clock. Use it only while the pool is entered."""
 
     clock = "virtual"
 
     def __init__(self, kernel: Kernel, scenario: Scenario, members_bytes: float, most_at_once: int) -> None:
-        """Its guests begin to boot now, with memory for members that need `members_bytes` together."""
+        """Begin to boot guests, with memory for members that need `members_bytes` together."""
         self.kernel = kernel.release
         self._built = kernel
         self._scenario = scenario
@@ -58,12 +60,12 @@ class VirtualBackend(Backend):
 
 
 def guest_bytes(members_bytes: float) -> int:
-    """A guest takes from the machine only as much of this as it touches."""
+    """Return the memory to give a guest. It takes from the machine only as much of this as it touches."""
     return _OWN_BYTES + max(1, math.ceil(_MARGIN * members_bytes / _STEP_BYTES)) * _STEP_BYTES
 
 
 class Pool:
-    """Entering keeps its guests alive, so that torch is imported once. The last to leave ends them."""
+    """The guests of this process. They live while anyone has entered the pool, so that torch is imported once."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -85,11 +87,11 @@ class Pool:
                 self._end(guest)
 
     def room(self, memory_bytes: int) -> int:
-        """How many guests of this size may run at once."""
+        """Return how many guests of this size may run at once."""
         return max(1, min(len(os.sched_getaffinity(0)), int(self._budget_bytes // memory_bytes)))
 
     def try_to_boot(self, kernel: Kernel, memory_bytes: int) -> None:
-        """Raises MachineError if guests do not start on this machine. The one that did goes on booting."""
+        """Raise MachineError if guests do not start on this machine. A guest that did start goes on booting."""
         with self._changed:
             if not self._guests:
                 guest = self._boot(kernel, memory_bytes)
@@ -161,7 +163,7 @@ POOL = Pool()
 
 @contextmanager
 def least_used_core() -> Iterator[int]:
-    """The core with the fewest guests of any process. A claim is an abstract socket's name, and never waits."""
+    """Claim the core with the fewest guests of any process. A claim is an abstract socket's name, and never waits."""
     with socket.socket(socket.AF_UNIX) as claim:
         for layer in itertools.count():
             for core in sorted(os.sched_getaffinity(0)):

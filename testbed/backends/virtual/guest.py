@@ -17,8 +17,8 @@ from typing import IO
 import psutil
 
 from testbed.backends import member
-from testbed.backends.base import Message, OnPackets
-from testbed.backends.channel import Channel, error_in, python_calling
+from testbed.backends.base import OnPackets
+from testbed.backends.channel import Channel, Message, error_in, python_calling
 from testbed.backends.emulation.client import Client, network_of
 from testbed.backends.kernel.cache import Kernel
 from testbed.backends.virtual.mailbox import BOOTED, REST_CONSOLE, SETTING, STARTED, answer_file, request_file
@@ -53,15 +53,15 @@ _HERE = "/proc/self/cwd"
 
 
 class Guest(Client):
-    """It begins to boot at once. Closing it, or the death of this process, leaves nothing of it."""
+    """A guest kernel, which begins to boot at once. Closing it, or the death of this process, leaves nothing."""
 
     def __init__(
         self, kernel: Kernel, memory_bytes: int, core: int, main: str = "testbed.backends.virtual.init:main"
     ) -> None:
-        """`main` is the function that is its first process."""
+        """`main` is the function that the guest runs as its first process."""
         self.memory_bytes = memory_bytes
         self.network: Message | None = None
-        """What its server has built."""
+        """The network that the guest's server has built."""
         self._requests = 0
         self._heard: deque[Message] = deque()
         self._asking = ExitStack()
@@ -85,7 +85,7 @@ class Guest(Client):
         return self._watch.alive
 
     def wait_until_started(self) -> None:
-        """Return when it has mounted its files and runs Python, which is long before it has imported torch."""
+        """Wait until the guest has mounted its files and runs Python, which is long before it has imported torch."""
         for _ in range(round(_START_S / _POLL_S)):  # counted, as a pause would run a deadline down
             if (self._scratch / STARTED).exists():
                 return
@@ -151,7 +151,7 @@ class Guest(Client):
     def _start(
         self, kernel: Kernel, core: int, main: str, memory_folder: Path, cleanup: ExitStack
     ) -> tuple[psutil.Process, IO[bytes]]:
-        """Returns the kernel, and the pipe through which it asks to rest."""
+        """Start the kernel. Returns its process, and the pipe through which it asks to rest."""
         settings = (
             f"mem={self.memory_bytes >> 20}M time-travel=inf-cpu {'seccomp=auto' * kernel.seccomp} "
             f"rootfstype=hostfs rootflags=/ ro uml_dir={_HERE} con=null con0=null,fd:1 "
@@ -196,7 +196,7 @@ def _kill(kernel: psutil.Process) -> None:
 
 
 def _stop_on_data(pipe: int, pid: int) -> None:
-    """The machine's kernel sends the signal, so this also works while the caller is stopped, as after Ctrl-Z."""
+    """Have the machine's kernel stop the guest when it writes, which works even while the caller is stopped."""
     import fcntl  # Windows lacks it
 
     fcntl.fcntl(pipe, fcntl.F_SETOWN, pid)
@@ -205,7 +205,7 @@ def _stop_on_data(pipe: int, pid: int) -> None:
 
 
 def _memory_folder(memory_bytes: int) -> Path:
-    """A guest's memory is a nameless file, from which it must be able to execute. A disk will do, but is slower."""
+    """Find a folder for the guest's memory, a nameless file that must be executable. A disk will do, but is slow."""
     for folder in ("/dev/shm", tempfile.gettempdir(), "/var/tmp"):
         with suppress(OSError):
             found = os.statvfs(folder)

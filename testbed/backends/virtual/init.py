@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from testbed.backends.base import Message
-from testbed.backends.channel import Channel, reported_on
+from testbed.backends.channel import Channel, Message, reported_on
 from testbed.backends.virtual.mailbox import REST_CONSOLE, SETTING, STARTED, answer_file, request_file
 from testbed.core import linux
 

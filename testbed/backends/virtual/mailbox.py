@@ -11,13 +11,13 @@ BOOTED = "The guest has booted."
 REST_CONSOLE = 1
 """Writing to the console of this number stops the guest."""
 STARTED = "started"
-"""The guest makes it once it can write."""
+"""The file that the guest makes as soon as it can write."""
 SETTING = "setting.json"
-"""The caller's environment and working folder."""
+"""The file with the caller's environment and working folder."""
 
 
 def request_file(scratch: Path, number: int) -> Path:
-    """It appears whole, and after the file for its answers."""
+    """Return the file of a request. It appears whole, and after the file for its answers."""
     return scratch / f"request{number}"
 
 

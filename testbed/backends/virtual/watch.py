@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from testbed.backends.base import Message
+from testbed.backends.channel import Message
 from testbed.backends.member import Stage
 from testbed.backends.virtual.mailbox import BOOTED
 from testbed.core.errors import RunError, TestbedError
@@ -28,7 +28,7 @@ _ALONE = 0.9
 _FILLED_BYTES_PER_S = 30e6
 _STEPS_AT_ONCE = 10
 _USERS_CODE_S: dict[Stage, float] = {"ready": 120.0, "paused": 30.0, "done": 0.0, "reported": 120.0}
-"""For what a profile leaves out: loading the model, what its first step sets up, and judging its accuracy."""
+"""The time allowed for what a profile leaves out: loading the model, its first step, and judging its accuracy."""
 _WORK_MARGIN = 10
 _SERVER_S = 600.0
 _NAMING_S = 3.0
@@ -51,6 +51,8 @@ _CAUSES = {
 
 
 class Watch:
+    """The watch over one guest, from the machine's side."""
+
     def __init__(self, kernel: psutil.Process, console: Path, memory_bytes: int, memory_folder: Path) -> None:
         self._kernel = kernel
         self._console = console
@@ -77,7 +79,7 @@ class Watch:
 
     @contextmanager
     def during(self, trial: Trial) -> Iterator[None]:
-        """The processes that appear meanwhile are the trial's members."""
+        """Watch a trial. The processes that appear during it are its members."""
         self._used_s, self._mappings = self._times(), 0
         self._trial, self._standing, self._awaited = trial, set(self._used_s), "ready"
         try:
@@ -148,13 +150,13 @@ class Watch:
             return False
 
     def _spins(self, trial: Trial) -> bool:
-        """Members that spin in turns are never alone, but the clock stands still all the same."""
+        """Tell whether the members spin. If they spin in turns none is ever alone, but the clock still stands."""
         work_s = [self._work_s(job, trial) for job in trial.jobs for _ in job.hosts]
         together_s = sum(work_s) + _WORK_MARGIN * trial.work_s
         return self._alone_s > SPIN_S + max(work_s, default=0) or self._members_s > SPIN_S + together_s
 
     def _work_s(self, job: TrialJob, trial: Trial) -> float:
-        """How long one of the job's ranks may rightly work without waiting, in the present stage."""
+        """Return how long one of the job's ranks may rightly work without waiting, in the present stage."""
         size_bytes = len(job.plan.buffers) * sum(bucket.bytes for bucket in job.plan.buckets)
         share_bytes = trial.memory_bytes / sum(len(each.hosts) for each in trial.jobs)
         work_s = max(size_bytes / trial.scaling.thin, share_bytes) / _FILLED_BYTES_PER_S
@@ -192,7 +194,7 @@ class Watch:
 
 
 def _mappings_of(process: psutil.Process) -> int:
-    """Each run of adjacent pages in a guest's process is one mapping on the machine."""
+    """Count a process's mappings. Each run of adjacent pages in a guest's process is one mapping on the machine."""
     try:
         return Path(f"/proc/{process.pid}/maps").read_bytes().count(b"\n")
     except OSError:
@@ -207,5 +209,5 @@ def _spinning(who: str, seconds: float) -> str:
 
 
 def _last_lines(text: str) -> str:
-    """What the kernel says as it boots is left out."""
+    """Return the console's last lines, without what the kernel says as it boots."""
     return "\n".join(text.rpartition(BOOTED)[2].strip().splitlines()[-8:])

@@ -9,8 +9,7 @@ import time
 from collections import deque
 from typing import NamedTuple
 
-from testbed.backends.base import Message
-from testbed.backends.channel import Channel
+from testbed.backends.channel import Channel, Message
 from testbed.backends.emulation.links import Links
 from testbed.backends.emulation.probes import require_features
 from testbed.backends.emulation.server import tapped
