@@ -6,11 +6,12 @@ import platform
 import re
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 
+from testbed.core.progress import Notice, Say
 from testbed.schema.result import Machine
 
 PACKAGES = ("allreduce-testbed", "torch", "mininet", "pyroute2", "numpy", "scipy", "pydantic")
@@ -67,11 +68,11 @@ _NAME = "\0allreduce-testbed"
 
 
 @contextmanager
-def machine_lock(say: Callable[[str], None]) -> Iterator[None]:
+def machine_lock(say: Say) -> Iterator[None]:
     """Allow one emulation on the real clock at a time, since two would spoil each other's timing."""
     with socket.socket(socket.AF_UNIX) as holder:
         if not take_name(holder, _NAME):
-            say("Another emulation is running on this machine. Waiting for it to end.")
+            say(Notice("Another emulation is running on this machine. Waiting for it to end."))
             while not take_name(holder, _NAME):
                 time.sleep(0.2)
         yield

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Self
 
@@ -15,6 +15,7 @@ from testbed.backends.channel import Channel, Message, error_in, python_calling
 from testbed.backends.emulation.client import Client
 from testbed.backends.machine import FEATURES, SANDBOX
 from testbed.core.errors import MachineError, RunError
+from testbed.core.progress import Notice, Say
 
 
 class Sandbox(Client, Backend):
@@ -22,9 +23,7 @@ class Sandbox(Client, Backend):
 
     kernel = platform.release()
 
-    def __init__(
-        self, say: Callable[[str], None] = lambda _: None, main: str = "testbed.backends.sandbox_main:main"
-    ) -> None:
+    def __init__(self, say: Say = lambda _: None, main: str = "testbed.backends.sandbox_main:main") -> None:
         """`main` is the function that enters the sandbox and answers requests there."""
         self._say = say
         self._main = main
@@ -34,7 +33,7 @@ class Sandbox(Client, Backend):
         try:
             refusal = self._launch([])
             if refusal and os.geteuid() != 0 and shutil.which("sudo"):
-                self._say("This machine refuses user namespaces, so the sandbox is started through sudo.")
+                self._say(Notice("This machine refuses user namespaces, so the sandbox is started through sudo."))
                 self._cleanup.close()
                 refusal = self._launch(["sudo"] if sys.stdin and sys.stdin.isatty() else ["sudo", "-n"])
             if refusal:

@@ -1,7 +1,4 @@
-"""Work that goes side by side on threads, each of which mostly waits for a guest.
-
-Spread pure computations over the cores.
-"""
+"""Two ways to use all cores: threads for work that mostly waits for a guest, and processes for computations."""
 
 import contextvars
 import multiprocessing
@@ -67,7 +64,7 @@ _work: Callable[[int], Any]
 def spread(
     function: Callable[[Item], Answer], items: Sequence[Item], lost: Callable[[Item], Answer] | None = None
 ) -> list[Answer]:
-    """Only the answers are pickled. That needs fork, which is safe to use only on Linux.
+    """Compute on forked processes, so that only the answers are pickled. Forking is safe only on Linux.
 
     If a process is killed, which lack of memory can cause, half as many go on. If the last is killed too, its item
     is answered by `lost`, or else RunError is raised.

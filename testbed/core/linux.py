@@ -46,7 +46,7 @@ def unmount(target: str) -> None:
 
 
 def take_host_name(name: str) -> None:
-    """For the caller and its children alone."""
+    """Set the host name of the caller and its children alone."""
     unshare(CLONE_NEWUTS)
     socket.sethostname(name)
 

@@ -14,6 +14,9 @@ from dataclasses import dataclass, field
 
 from testbed.core.units import format_duration
 
+Say = Callable[[str], None]
+"""A function that takes one line of progress for the user."""
+
 QUIET_S = 2.0
 """A prediction that ends within this time says nothing."""
 _LONGEST_SILENCE_S = 10.0
@@ -23,7 +26,7 @@ _BREAK_S = 1.0
 
 @dataclass
 class _Listener:
-    say: Callable[[str], None]
+    say: Say
     tasks: list[str] = field(default_factory=list)
     began_s: float = 0.0
     due_s: float = 0.0
@@ -35,8 +38,12 @@ if hasattr(os, "register_at_fork"):  # the workers of a sweep would all talk at 
     os.register_at_fork(after_in_child=lambda: _LISTENER.set(None))
 
 
+class Notice(str):
+    """A line that explains a wait or a change of course. It is passed on even where other progress is hidden."""
+
+
 @contextmanager
-def reporting(say: Callable[[str], None] | None) -> Iterator[None]:
+def reporting(say: Say | None) -> Iterator[None]:
     """Give `say` the progress of the predictions that are made inside. With None, the listener stays as it is."""
     token = _LISTENER.set(_Listener(say) if say else _LISTENER.get())
     try:

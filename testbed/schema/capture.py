@@ -1,7 +1,4 @@
-"""What a result says of a capture. docs/capture.md describes it.
-
-What `analyze` finds in a capture, and prints with --json. docs/capture.md describes it.
-"""
+"""What a result says of a capture, and what `analyze` finds in one. docs/capture.md describes both."""
 
 from typing import Literal
 
@@ -13,20 +10,21 @@ class Capture(Record):
     """The packets that left the hosts in one run. The file is in real time and bytes, and so scaled."""
 
     file: str = ""
-    """Relative to the result's folder."""
+    """The path of the pcap file, relative to the result's folder."""
     packets: int
-    """A GSO packet counts once."""
+    """The number of packets in the file. A GSO packet counts once."""
     dropped: int
-    """By the kernel, because the capture did not keep up. They crossed the links all the same."""
+    """The packets that the kernel did not capture, because the capture fell behind. They crossed the links anyway.
+    """
     left_out: int
-    """After the file had reached its limit."""
+    """The packets that came after the file had reached its limit."""
     limit_bytes: int
     origin_ns: int
     """The packets' timestamp at which the timelines begin."""
     marks_s: tuple[float, ...] = ()
     """The first job's timed iterations lie between these, in the time of the timelines."""
     time_change: float | None = None
-    """Iteration time with capture over that of the same run without, less 1. For `exec`, that of an all-reduce."""
+    """The iteration time with capture over that without, less 1. For `exec`, it is measured on an all-reduce."""
 
     @property
     def gaps(self) -> list[str]:
@@ -40,17 +38,17 @@ class Capture(Record):
 
 class Volume(Record):
     packets: int
-    """As captured, so a GSO packet counts once."""
+    """The number of packets as they were captured, so a GSO packet counts once."""
     segments: int
-    """As a wire carries them."""
+    """The number of segments, as a wire carries them."""
     payload_bytes: int
     wire_bytes: int
-    """With the Ethernet, IP and TCP headers of every segment."""
+    """The bytes with the Ethernet, IP and TCP headers of every segment."""
     retransmissions: int
-    """Packets with bytes that had been seen before."""
+    """The number of packets with bytes that had been seen before."""
     retransmitted_bytes: int
     late_packets: int
-    """They filled a gap: they were overtaken, or sent again after a loss ahead of the capture."""
+    """The packets that filled a gap: they were overtaken, or sent again after a loss ahead of the capture."""
 
 
 class FlowVolume(Volume):
@@ -71,55 +69,55 @@ class CollectiveCount(Record):
     kind: str
     count: int
     members: int | None
-    """None if the capture holds only a part of the ring, or of an all-to-all's pairs."""
+    """The number of members, or None if the capture holds only a part of the ring or of an all-to-all's pairs."""
     size_bytes: int | None
-    """None if the capture does not tell."""
+    """The collective's size, or None if the capture does not tell."""
     link_bytes: int | None
-    """The most that one member sent to another. None if headers were missed."""
+    """The most bytes that one member sent to another, or None if headers were missed."""
 
 
 class Gloo(Record):
-    """Of the whole file, and never scaled."""
+    """What gloo's headers tell. It covers the whole file, and is never scaled."""
 
     headers: int
     unread_bytes: int
-    """In gloo's streams, after a header that the capture does not hold."""
+    """The bytes of gloo's streams that follow a header that the capture does not hold."""
     collectives: tuple[CollectiveCount, ...]
 
 
 class Analysis(Record):
-    """With a `scaling`, bytes and times are the scenario's own. Counts of packets are always as captured."""
+    """The findings in one capture. With a `scaling`, bytes and times are the scenario's own, but not packets."""
 
     file: str
     policy: str | None = None
     repeat: int | None = None
     scaling: Scaling | None = None
     trusted: bool | None = None
-    """Whether the run was. None for a file that is part of no result."""
+    """Whether the run was trusted, or None for a file that is part of no result."""
     complete: bool
     """False if the file is cut off or damaged, or is known to lack packets."""
     notes: tuple[str, ...]
     file_packets: int
     dropped: int | None
-    """By the capture. None if that is not recorded."""
+    """The packets that the capture dropped, or None if that is not recorded."""
     other_packets: int
-    """Those of the whole file that are not TCP, or cannot be read."""
+    """The packets of the whole file that are not TCP, or cannot be read."""
     duration_s: float
     tcp: Volume
     missing_bytes: int
-    """Of the whole file: sequence numbers that no packet covers."""
+    """The sequence numbers in the whole file that no packet covers."""
     matrix: tuple[PairVolume, ...]
     flows: tuple[FlowVolume, ...]
-    """The largest first."""
+    """The flows, the largest first."""
     throughput_step_s: float
     throughput_gbit: tuple[float, ...]
-    """Of all TCP payload."""
+    """The throughput of all TCP payload, in each bin of time."""
     period_ms: float | None
     period_strength: float | None
     iterations: int | None
-    """The whole ones that `predictability` rests on."""
+    """The number of whole iterations that `predictability` rests on."""
     iteration_ms: float | None = None
-    """The mean that the ranks measured, for a run of `compare`."""
+    """The mean iteration time that the ranks measured, for a run of `compare`."""
     on_share: float | None
     predictability: float | None
     gloo: Gloo
@@ -130,4 +128,4 @@ class Analyses(Record):
     kind: Literal["analyze"] = "analyze"
     captures: tuple[Analysis, ...]
     problems: tuple[str, ...]
-    """Each names a capture that could not be read, and says why."""
+    """Each problem names a capture that could not be read, and says why."""

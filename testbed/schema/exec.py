@@ -16,29 +16,29 @@ class ExecRank(Record):
     host: str
     address: str
     log: str
-    """Relative to the result's folder."""
+    """The path of the rank's log, relative to the result's folder."""
     exit_status: int | None = None
-    """128 + N after signal N. None if its end was not seen."""
+    """The rank's exit status, which is 128 + N after signal N, or None if its end was not seen."""
     stopped: bool = False
-    """True if it was still running when the testbed told the ranks to end."""
+    """True if the rank was still running when the testbed told the ranks to end."""
 
 
 class ExecPort(Record):
     peer: str
     sent_bytes: int
-    """With the headers of every segment."""
+    """The bytes sent, with the headers of every segment."""
     drops: int
     peak_gbit: float
-    """Over a fifth of a second."""
+    """The highest rate over a fifth of a second."""
     peak_backlog_bytes: int
     queue: TreeState
 
 
 class ExecEvidence(Record):
-    """What the trust checks saw. Each is a share, unless its name says otherwise."""
+    """What the trust checks saw. Each figure is a share, unless its name says otherwise."""
 
     traffic_s: float
-    """From the first hundredth of the hosts' bytes to the last."""
+    """The time from the first hundredth of the hosts' bytes to the last."""
     cpu_saturated: float
     cpu_steal: float
     capacity_used: float
@@ -53,15 +53,15 @@ class ExecResult(Measurement):
     exit_status: int | None = None
     failed_rank: int | None = None
     run_s: float | None = None
-    """From the start of the ranks to the end of the last, imports included."""
+    """The time from the start of the ranks to the end of the last, imports included."""
     ranks: tuple[ExecRank, ...]
     trusted: bool = False
     doubts: tuple[str, ...] = ("the run did not finish",)
     notes: tuple[str, ...]
     highest_rate_gbit: float
-    """Of the ranks' links. Above it, this machine's results are untrusted."""
+    """The rate of the ranks' links above which this machine's results are untrusted."""
     easy_rate_gbit: float
-    """Of the ranks' links. Up to it, most of the CPU is left to the command."""
+    """The rate of the ranks' links up to which most of the CPU is left to the command."""
     evidence: ExecEvidence | None = None
     checks: tuple[CheckResult, ...] = ()
     ports: dict[str, ExecPort] = Field(default_factory=dict)
@@ -70,7 +70,7 @@ class ExecResult(Measurement):
     tcp: dict[str, dict[str, str]] = Field(default_factory=dict)
     congestion_control: str
     policy: Policy
-    """Only its queue was installed."""
+    """The policy, of which only the queue was installed."""
     rail: int
     seed: int
     topology: Topology

@@ -1,7 +1,4 @@
-"""The machine that a figure was measured on, as it is stored.
-
-What a comparison on real hosts stores beyond an emulated one, or in its place. docs/hosts.md describes it.
-"""
+"""The machines that a figure was measured on, and what a comparison on real hosts stores about them."""
 
 from typing import Self
 
@@ -16,13 +13,13 @@ class Machine(Record):
     versions: dict[str, str]
 
     def is_like(self, other: Self) -> bool:
-        """A machine's memory differs a little from boot to boot."""
+        """Compare two machines, allowing for memory that differs a little from boot to boot."""
         same_memory = abs(self.memory_bytes - other.memory_bytes) <= 0.02 * self.memory_bytes
         return same_memory and self.model_copy(update={"memory_bytes": other.memory_bytes}) == other
 
 
 class HostsEvidence(Record):
-    """What the trust checks saw on the worst host. None was not checked."""
+    """What the trust checks saw on the worst host. A figure that is None was not checked."""
 
     cpu_busy: float
     cpu_saturated: float
@@ -33,7 +30,7 @@ class HostsEvidence(Record):
     bytes_high: float | None
     unranked: float | None
     drops: int | None
-    """In the hosts' own queues. Those of the switches are unknown."""
+    """The packets dropped in the hosts' own queues. The switches' drops are unknown."""
 
 
 class Host(Record):
@@ -41,7 +38,7 @@ class Host(Record):
     interface: str
     address: str
     qdiscs: tuple[str, ...]
-    """The kinds that the interface had before the run, and without shaping also during it."""
+    """The kinds of qdisc that the interface had before the run, and without shaping also during it."""
     machine: Machine
 
 
@@ -50,6 +47,6 @@ class RealHosts(Record):
     """Whether each policy's queue was put on the hosts' interfaces. No switch ever has it."""
     ranks: tuple[Host, ...]
     carried_bps: float
-    """By each host's link during one large all-reduce, with no shaping of the testbed's."""
+    """The rate that each host's link carried during one large all-reduce, with no shaping of the testbed's."""
     limits: tuple[str, ...]
     """What was not shaped or not checked, in words."""

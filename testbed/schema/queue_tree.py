@@ -6,9 +6,9 @@ from typing import NamedTuple
 from testbed.core.record import Record
 
 QUANTUM_BYTES = 72 * 1024
-"""At least the largest GSO packet with the headers of its segments, or turns stop being equal."""
+"""A class's turn. It must hold the largest GSO packet with its segments' headers, or turns stop being equal."""
 BURST_S = 0.001
-"""Tokens for this long make up for a late timer. An idle port sends as much at once, so it is short."""
+"""A shaper keeps tokens for this long, to make up for a late timer. An idle port sends as much at once."""
 
 
 class Flow(NamedTuple):
@@ -21,7 +21,7 @@ class Flow(NamedTuple):
 
     @classmethod
     def unpacked(cls, source: bytes, target: bytes, source_port: int, target_port: int) -> "Flow":
-        """From the fields in the order of a packet's headers."""
+        """Make a flow from its fields, in the order of a packet's headers."""
         return cls(socket.inet_ntoa(source), source_port, socket.inet_ntoa(target), target_port)
 
 
@@ -40,7 +40,7 @@ class Shaper(Record):
 
 
 class Qdisc(Record):
-    """One of the kernel's own, under the shaper."""
+    """One of the kernel's own qdiscs, under the shaper."""
 
     kind: str
     options: dict[str, int] = {}  # noqa: RUF012 - pydantic copies defaults
@@ -54,12 +54,12 @@ class Leaf(Record):
     mark: int | None = None
     job: int | None = None
     weight: float = 1.0
-    """Its turn, in quanta. At least 1."""
+    """The length of the class's turn, in quanta. It is at least 1."""
 
 
 class LeafState(Leaf):
     buffer_bytes: int
-    """0 where a qdisc with limits of its own holds the packets."""
+    """The size of the class's buffer, or 0 where a qdisc with limits of its own holds the packets."""
     sent_bytes: int
     drops: int
 
@@ -67,7 +67,7 @@ class LeafState(Leaf):
 class Counters(Record):
     sent_bytes: int
     unranked_bytes: int
-    """Those that went through the default class of a queue that sorts by flow or by job."""
+    """The bytes that went through the default class of a queue that sorts by flow or by job."""
 
 
 class TreeState(Record):
@@ -75,7 +75,7 @@ class TreeState(Record):
     burst_bytes: int
     quantum_bytes: int
     sent_bytes: int
-    """All that left the port, with the headers of every segment."""
+    """All bytes that left the port, with the headers of every segment."""
     sent_packets: int
     drops: int
     leaves: tuple[LeafState, ...]

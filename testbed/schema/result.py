@@ -35,20 +35,20 @@ class WorkloadSummary(Record):
     forward_ms: float
     backward_ms: float
     transfer_ms: float
-    """Predicted for all gradients on an otherwise idle network."""
+    """The predicted time to exchange all gradients on an otherwise idle network."""
     buckets: str
     parallel: ParallelSummary | None = None
 
 
 class ClosedForms(Record):
-    """Ideal schedules, with no cost per message."""
+    """The iteration times of ideal schedules, with no cost per message."""
 
     serial_ms: float
     barrier_ms: float
     optimal_ms: float
-    """With the scenario's buckets."""
+    """The best time that the scenario's buckets allow."""
     optimal_by_layer_ms: float
-    """No schedule that computes the same update is faster."""
+    """The best time with a bucket for each layer. No schedule that computes the same update is faster."""
 
 
 class Interval(Record):
@@ -61,11 +61,11 @@ class Interval(Record):
 
 class PolicyVerdict(Record):
     outcome: Outcome | None
-    """None for a control."""
+    """The policy's outcome, or None for a control."""
     model_blind: bool = True
-    """False if it takes hints. Its outcome then says nothing about the claim."""
+    """False if the policy takes hints. Its outcome then says nothing about the claim."""
     reason: str | None = None
-    """Why it is inconclusive."""
+    """Why the outcome is inconclusive."""
     share: float | None = None
     share_low: float | None = None
     share_high: float | None = None
@@ -90,7 +90,7 @@ class JobPrediction(Record):
     name: str
     predicted_ms: float
     alone_ms: float | None = None
-    """Predicted under `overlap`, with no other job or traffic. None if there is none anyway."""
+    """The job's predicted time under `overlap` with no other traffic, or None if the scenario has none anyway."""
 
 
 class PolicyPrediction(Record):
@@ -104,13 +104,13 @@ class PolicyPrediction(Record):
     """What the prediction assumes."""
     plan: dict[str, JsonValue]
     jobs: tuple[JobPrediction, ...] = ()
-    """The other fields describe the first."""
+    """The prediction for each job. The other fields describe the first job."""
     predicted_fairness: float | None = None
     predicted_updates_per_s: float | None = None
 
 
 class Prediction(Record):
-    """What the model says. Nothing in it was measured."""
+    """What the simulator predicts. Nothing in it was measured."""
 
     format: Literal[1] = 1
     kind: Literal["predict"] = "predict"
@@ -122,7 +122,7 @@ class Prediction(Record):
 
 
 class Evidence(Record):
-    """What the trust checks saw. Each is a share, unless its name says otherwise."""
+    """What the trust checks saw. Each figure is a share, unless its name says otherwise."""
 
     cpu_busy: float
     cpu_saturated: float
@@ -149,9 +149,12 @@ class CheckResult(Record):
 
     id: str
     title: str
-    value: float | None
-    limit: float | None
+    value: float
+    limit: float
     passed: bool
+    unit: Literal["share", "s", "count"] = "share"
+    at_least: bool = False
+    """True if the value must reach the limit, and False if it must not exceed it."""
 
 
 class JobRun(Record):
@@ -159,17 +162,18 @@ class JobRun(Record):
     iterations_ms: tuple[float, ...]
     updates_per_s: float
     timelines: tuple[str, ...] = ()
-    """One for each rank, relative to the result's folder."""
+    """The path of each rank's timeline, relative to the result's folder."""
     losses: tuple[float | None, ...] = ()
-    """In real training, the mean over the ranks before the first step and after each. None is not finite."""
+    """In real training, the ranks' mean loss before the first step and after each, or None where it is not finite.
+    """
     losses_at_s: tuple[float, ...] = ()
-    """When each was known, since training began."""
+    """The time at which each loss was known, since training began."""
     digest: str | None = None
-    """SHA-256 of the trained parameters."""
+    """The SHA-256 of the trained parameters."""
     accuracies: tuple[tuple[int, float], ...] = ()
-    """After these numbers of steps, if the model can tell its own."""
+    """Pairs of a number of steps and the accuracy after them, if the model can tell its own."""
     plan: dict[str, JsonValue] = Field(default_factory=dict)
-    """As it was run, which may be from measured costs."""
+    """The summary of the plan that was run, which may have been made from measured costs."""
     began_s: float = 0.0
     """When the timed iterations began, on the clock of the losses and the choices."""
     choices: tuple[StepChoice, ...] = ()
@@ -177,20 +181,21 @@ class JobRun(Record):
 
 
 class FlowRun(Record):
-    """A background flow, while the jobs were timed."""
+    """What a background flow achieved while the jobs were timed."""
 
     name: str
     goodput_gbit: float
     round_trip_ms: float | None
-    """For a ping: the median over time."""
+    """A ping's median round trip, over time."""
     longest_round_trip_ms: float | None
 
 
 class PortLoad(Record):
     drops: int
-    """Packets, warm-up included."""
+    """The packets dropped, warm-up included."""
     peak_backlog_bytes: int
-    """Of samples taken ten times a second, or on the virtual clock at least ten times an iteration."""
+    """The largest backlog of samples taken ten times a second, or on the virtual clock at least ten an iteration.
+    """
     mean_backlog_bytes: int
 
 
@@ -200,15 +205,15 @@ class Run(Record):
     policy: str
     repeat: int
     position: int
-    """In the order in which all runs were made."""
+    """The run's place in the order in which all runs were made."""
     scaling: Scaling
     jobs: tuple[JobRun, ...]
     doubts: tuple[str, ...]
     evidence: Evidence | HostsEvidence
     lane_order: tuple[int, ...]
-    """In which the lanes were connected."""
+    """The order in which the lanes were connected."""
     queues: dict[str, TreeState]
-    """By port, as read back from the kernel, and so scaled."""
+    """Each port's queue as it was read back from the kernel, and so scaled."""
     background: tuple[FlowRun, ...] = ()
     ports: dict[str, PortLoad] = Field(default_factory=dict)
     wire: WireReport | None = None
@@ -222,25 +227,25 @@ class JobResult(JobPrediction):
     iteration_ms: Interval | None
     updates_per_s: float | None
     slowdown: float | None = None
-    """Its measured time over `alone_ms`."""
+    """The job's measured time over `alone_ms`."""
 
 
 class Numerics(Record):
-    """What real training computed. The first three are of the first repeat, and the last two of all."""
+    """What real training computed. The losses and steps are the first repeat's, and the comparisons cover all."""
 
     first_loss: float | None
     last_loss: float | None
     steps: int
     reference: str
-    """The policy that it is compared with."""
+    """The policy that this one is compared with."""
     loss_difference: float | None
-    """The largest at any step, as a share of the loss."""
+    """The largest difference from the reference's loss at any step, as a share of the loss."""
     same_parameters: bool | None
-    """Bit for bit, after the last step."""
+    """Whether the parameters equal the reference's bit for bit, after the last step."""
 
 
 class Convergence(Record):
-    """How soon real training got there. Each list has a value for each repeat, and None if it never did."""
+    """How soon real training reached its targets. Each list has a value for each repeat, or None for never."""
 
     target_loss: float | None
     loss_reached_s: tuple[float | None, ...]
@@ -248,11 +253,11 @@ class Convergence(Record):
     accuracy_reached_s: tuple[float | None, ...] = ()
     last_accuracies: tuple[float, ...] = ()
     steps: tuple[int, ...] = ()
-    """Without those that were undone. A schedule, or a plan's period, gives some policies more than others."""
+    """The steps that were not undone. A schedule, or a plan's period, gives some policies more than others."""
     common_steps: int = 0
-    """The fewest of any run of any policy."""
+    """The fewest steps of any run of any policy."""
     common_accuracies: tuple[float, ...] = ()
-    """The last that were judged within so many steps."""
+    """The last accuracies that were judged within `common_steps`."""
 
 
 class PolicyResult(PolicyPrediction):
@@ -265,7 +270,7 @@ class PolicyResult(PolicyPrediction):
     fairness: float | None = None
     background: tuple[FlowRun, ...] = ()
     ports: dict[str, PortLoad] = Field(default_factory=dict)
-    """Over all its repeats."""
+    """The load on each port, over all of the policy's repeats."""
     numerics: Numerics | None = None
     convergence: Convergence | None = None
     runs: tuple[Run, ...]
@@ -277,7 +282,7 @@ class Calibration(Record):
     collective_s: float
     capacity_bytes_per_s: float
     round_trip_s: float = 0.0
-    """One step of that collective, which is more than the machine adds to a ping."""
+    """The time of one step of that collective, which is more than the machine adds to a ping."""
 
 
 class Measurement(Record):
@@ -286,9 +291,9 @@ class Measurement(Record):
     error: str | None = None
     started: str
     command: tuple[str, ...] = ()
-    """The arguments of `testbed`, if that made it."""
+    """The arguments of the `testbed` command, if that made the result."""
     folder: str = Field(default="", exclude=True)
-    """Where it is stored. It is not part of the file, which may be moved."""
+    """The folder that holds the result. It is not part of the file, which may be moved."""
     setup_s: float
     wall_s: float
     calibration: Calibration
@@ -318,12 +323,12 @@ class Result(Measurement):
     discarded: tuple[Run, ...]
     """Runs that were replaced by a retry. No figure rests on them."""
     tcp: dict[str, dict[str, str]]
-    """By host, as read back from the kernel, and so scaled."""
+    """Each host's TCP settings as they were read back from the kernel, and so scaled."""
     probed: dict[str, tuple[CostCurve, ...]] = Field(default_factory=dict)
-    """By job, the costs that some schedulers planned from."""
+    """For each job, the measured costs that some schedulers planned from."""
     scenario: Scenario
     hosts: RealHosts | None = None
-    """Set if it ran on real hosts, with nothing emulated. `machine` is then the first of them."""
+    """The real hosts, if it ran on such with nothing emulated. `machine` is then the first of them."""
 
 
 class BenchRow(Record):
@@ -331,7 +336,7 @@ class BenchRow(Record):
     ms: float
     interval_ms: Interval
     predicted_ms: float
-    """Without delay, this is the time on the wire."""
+    """The predicted time. Without delay, this is the time on the wire."""
     algbw_gbit: float
     busbw_gbit: float
     trusted: bool
@@ -341,7 +346,7 @@ class BenchRow(Record):
     runs: tuple[Run, ...]
     discarded: tuple[Run, ...]
     traffic: str | None = None
-    """Of a parallel job, all of whose groups sent it at once."""
+    """The kind of a split model's traffic that was timed, with all of its groups sending at once."""
 
 
 class BenchResult(Measurement):
@@ -352,6 +357,6 @@ class BenchResult(Measurement):
     workers: int
     rows: tuple[BenchRow, ...]
     fit: Costs | None
-    """Of the trusted rows, if they have two sizes."""
+    """The line through the trusted rows, if they have two sizes."""
     scenario: Scenario
-    """That of the first size."""
+    """The scenario of the first size."""

@@ -19,7 +19,7 @@ class Scaling(Record):
         return scenario_bps / (self.slow * self.thin)
 
     def backlog(self, scenario_bytes: int, largest_packet_bytes: int = MAX_PACKET_BYTES) -> tuple[int, int]:
-        """A connection's thinned backlog as a number of GSO packets, and their size.
+        """Return a connection's thinned backlog as a number of GSO packets, and their size.
 
         It is exact while it holds one of the smallest packets. Smaller ones would cost too much CPU.
         """
@@ -33,5 +33,5 @@ class Scaling(Record):
 
 
 def thinned_values(size: int, thin: float) -> int:
-    """How many float32 values stand for this many bytes of the scenario."""
+    """Return how many float32 values stand for this many bytes of the scenario."""
     return max(1, round(size / VALUE_BYTES / thin))

@@ -5,13 +5,13 @@ compute over communication, (F + B) / C. A *speed-up* is another policy's iterat
 A stored sweep must open in every later release: add only fields with defaults, or add a migration.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any, Literal
 
 from pydantic import Field, JsonValue, model_validator
 
 from testbed.core.record import Record
-from testbed.schema.parallel import parse_strategy
 from testbed.schema.result import ClosedForms, Interval, Machine, Outcome, Status
 from testbed.schema.scaling import Scaling
 from testbed.schema.scenario import Clock, PolicyRole
@@ -22,12 +22,12 @@ Basis = Literal["measured", "predicted"]
 
 
 class PointPolicy(Record):
-    """Only the fields called predicted are set until the point is measured."""
+    """One policy at one point. Until the point is measured, only the fields called predicted are set."""
 
     name: str
     role: PolicyRole
     knows: tuple[str, ...]
-    """Empty means model-blind."""
+    """What the policy knows of the model. Empty means model-blind."""
     lossless: bool
     scheduler: str = ""
     predicted_ms: float
@@ -40,17 +40,17 @@ class PointPolicy(Record):
     share_low: float | None = None
     share_high: float | None = None
     outcome: Outcome | None = None
-    """None for all but network policies."""
+    """The measured outcome, which only network policies have."""
 
 
 class Point(Record):
     id: str
     series: str
-    """The name of its series."""
+    """The name of the point's series."""
     name: str
-    """For people: its series and its ratio."""
+    """The point's name for people, made of its series and its ratio."""
     settings: dict[str, JsonValue]
-    """Its value on each axis, as the user wrote it, and the rate that its ratio needs."""
+    """The point's value on each axis, as the user wrote it, and the rate that its ratio needs."""
     status: PointStatus
     error: str | None = None
     ratio: float
@@ -59,22 +59,22 @@ class Point(Record):
     compute_ms: float
     transfer_ms: float
     bounds: ClosedForms
-    """Predicted. No lossless policy can be faster than `optimal_by_layer_ms`."""
+    """The predicted closed forms. No lossless policy can be faster than `optimal_by_layer_ms`."""
     serial: str | None
     baseline: str | None
     rival: str | None
-    """These three name its policies. The rival is the fastest by measurement, or until then by prediction."""
+    """The name of the rival, which is the fastest by measurement, or until then by prediction."""
     policies: tuple[PointPolicy, ...]
-    """Empty if the model itself failed."""
+    """The point's policies, or none if its prediction failed."""
     trusted: bool | None = None
-    """True if all its policies are. None until it is measured."""
+    """Whether all of the point's policies are trusted, or None until it is measured."""
     folder: str | None = None
-    """Of its full result, relative to the sweep's."""
+    """The folder of the point's full result, relative to the sweep's."""
     machine: int | None = None
-    """A position in the sweep's `machines`."""
+    """The position in the sweep's `machines` of the machine that measured the point."""
     clock: Clock | None = None
     kernel: str | None = None
-    """The release of the Linux that carried its packets. Both are None until it is measured."""
+    """The release of the Linux that carried the packets. It and `clock` are None until the point is measured."""
     scaling: Scaling | None = None
     wall_s: float | None = None
     node: str | None = None
@@ -96,7 +96,7 @@ class Curve(Record):
 
     ratios: tuple[float, ...]
     predicted_ms: dict[str, tuple[float, ...]]
-    """By policy."""
+    """The predicted iteration times, by policy."""
     serial_ms: tuple[float, ...]
     barrier_ms: tuple[float, ...]
     optimal_ms: tuple[float, ...]
@@ -106,30 +106,31 @@ class Curve(Record):
 class Series(Record):
     name: str
     settings: dict[str, JsonValue]
-    """Its value on each axis but the rate and the ratio."""
+    """The series' value on each axis but the rate and the ratio."""
     workload: str
     estimated: bool
     """True if the workload's compute times come from FLOP counts."""
     workers: int
     servers: int = 0
     parallel: str | None = None
-    """Its strategy, if its model is split or is a Transformer described by its sizes."""
+    """The strategy, if the model is split or is a Transformer described by its sizes."""
     buckets: str
-    """The rule, such as default or 25MiB."""
+    """The bucket rule, such as default or 25MiB."""
     topology: str
     fingerprint: str
-    """Of its resolved scenario, so that a sweep is never resumed with files that have changed."""
+    """A hash of the resolved scenario, so that a sweep is never resumed with files that have changed."""
     peak_ratio: float = 1.0
-    """Where the closed forms put the largest gain over the baseline, or over serial if that is a tie."""
+    """The ratio at which the closed forms put the largest gain over the baseline, or over serial if that is a tie.
+    """
     bounded: bool = True
-    """False if its points' bounds do not bind a measurement, as when the links change."""
+    """False if the points' bounds do not bind a measurement, as when the links change."""
     curve: Curve | None = None
-    """None if nothing was predicted between its points, which are then its curve."""
+    """The predictions between the points, or None if the points themselves are the curve."""
 
     @property
     def split(self) -> bool:
         """False for plain data parallelism, on which alone the four claims are judged."""
-        return bool(self.parallel and dict(parse_strategy(self.parallel)).keys() - {"dp"})
+        return bool(self.parallel and not re.fullmatch(r"dp\d*", self.parallel))
 
 
 class Finding(Record):
@@ -139,7 +140,7 @@ class Finding(Record):
     outcome: ClaimOutcome
     sentence: str
     numbers: dict[str, JsonValue]
-    """docs/sweeps.md lists each claim's."""
+    """The figures behind the finding. docs/sweeps.md lists those of each claim."""
 
 
 class Claim(Record):
@@ -152,29 +153,29 @@ class Claim(Record):
 
 class Miss(Record):
     point: str
-    """Its id."""
+    """The id of the point."""
     name: str
     policy: str
     measured_ms: float
     expected_ms: float
     error: float
-    """Measured over expected, less 1."""
+    """The measured time over the expected one, less 1."""
 
 
 class Accuracy(Record):
-    """Predicted against measured, over every trusted policy of every point."""
+    """How predictions compare with measurements, over every trusted policy of every point."""
 
     compared: int
     median_error: float
-    """Of the absolute errors."""
+    """The median of the absolute errors."""
     within_5_percent: float
     points: int
     points_within_5_percent: float
-    """The share of those points at which every trusted policy is."""
+    """The share of those points at which every trusted policy is within 5%."""
     outliers: tuple[Miss, ...]
-    """Beyond 5%, the worst first."""
+    """The times that miss by more than 5%, the worst first."""
     below_bound: tuple[Miss, ...]
-    """Faster than the lower bound by more than the noise."""
+    """The times that beat the lower bound by more than the noise."""
     sentences: tuple[str, ...]
 
 
@@ -183,7 +184,7 @@ class Study(Record):
 
     basis: Basis
     machine: int | None = None
-    """A position in the sweep's `machines`."""
+    """The position in the sweep's `machines` of the machine whose points are judged."""
     claims: tuple[Claim, ...]
     accuracy: Accuracy | None = None
 
@@ -193,30 +194,30 @@ class SweepResult(Record):
     kind: Literal["sweep"] = "sweep"
     basis: Basis
     status: Status
-    """`failed` if it ran to its end and any point failed."""
+    """The status is `failed` if the sweep ran to its end and any point failed."""
     name: str
     description: str = ""
     command: str
-    """Reproduces it."""
+    """The command that reproduces the sweep."""
     started: str
     wall_s: float
-    """Summed over every time that it was resumed."""
+    """The time that the sweep took, summed over every time that it was resumed."""
     folder: str = Field(default="", exclude=True)
-    """Where it is stored. It is not part of the file, which may be moved."""
+    """The folder that holds the sweep. It is not part of the file, which may be moved."""
     seed: int
     axes: dict[str, tuple[JsonValue, ...]]
     machines: tuple[Machine, ...] = ()
-    """One for each set of points that is judged together. A predicted sweep has none.
+    """A machine for each set of points that is judged together. A predicted sweep has none.
 
     A machine is listed for each clock that it ran. On the virtual clock, one stands for all that ran its kernel.
     """
     clock: Clock | Literal["both"] | None = None
     kernel: str | None = None
-    """Those of its measured points, and None without any. Several kernels are separated by commas."""
+    """The kernels of the measured points, separated by commas. It and `clock` are None without any such point."""
     sentences: tuple[str, ...]
     """What was run, and what failed or is untrusted."""
     studies: tuple[Study, ...]
-    """One for each machine, as unlike machines are never pooled. Empty until a point has been measured."""
+    """A study for each machine, as unlike machines are never pooled. There is none until a point is measured."""
     series: tuple[Series, ...]
     points: tuple[Point, ...]
 
@@ -243,10 +244,10 @@ class SweepResult(Record):
         return len(self.machines) > (2 if self.clock == "both" else 1)
 
     def clock_of(self, machine: int | None) -> tuple[Clock | None, str | None]:
-        """The clock and the kernel of a position in `machines`."""
+        """Return the clock and the kernel of a position in `machines`."""
         return next(((each.clock, each.kernel) for each in self.points if each.machine == machine), (None, None))
 
     def place(self, machine: int | None) -> str:
-        """What tells a position in `machines` from the others, to follow the word "on"."""
+        """Return what tells a position in `machines` from the others, to follow the word "on"."""
         number, clock = f"machine {(machine or 0) + 1}", f"the {self.clock_of(machine)[0]} clock"
         return number if self.clock != "both" else f"{number}, with {clock}" if self.several_machines else clock

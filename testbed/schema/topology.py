@@ -1,6 +1,6 @@
-"""A topology as a plain graph. Every link has two ports, one at each end, and each port has a queue.
+"""A topology as a plain graph, and the delay and loss of its links as a wire is given and reports them.
 
-What a wire is told, and what it reports. Both are part of the stored format.
+Every link has two ports, one at each end, and each port has a queue.
 """
 
 from collections import Counter
@@ -22,18 +22,18 @@ class Link(Record):
     b: str
     rate_bps: float
     delay_s: float = 0.0
-    """One-way, in each direction."""
+    """The one-way delay, in each direction."""
     jitter_s: float = 0.0
     """Each packet's delay is drawn evenly from within this of `delay_s`. Packets stay in order."""
     loss: float = 0.0
     """The chance that a packet is lost, in each direction."""
     buffer_bytes: int | None = None
-    """Of each class of each of its ports that is on a switch. None is deeper than TCP ever fills."""
+    """The buffer of each class at each of the link's ports on a switch. None is deeper than TCP ever fills."""
     mtu: int = 1500
 
     @property
     def payload_share(self) -> float:
-        """TCP payload per byte that the shaper counts: 1448/1514 at an MTU of 1500."""
+        """The TCP payload per byte that the shaper counts, which is 1448/1514 at an MTU of 1500."""
         return (self.mtu - TCP_IP_HEADER_BYTES) / (self.mtu + ETHERNET_HEADER_BYTES)
 
     @property
@@ -46,7 +46,7 @@ class LinkChange(Record):
 
     at_s: float
     links: tuple[int, ...]
-    """Positions in the topology's links."""
+    """The positions of the changed links among the topology's."""
     rate_bps: float | None = None
     delay_s: float | None = None
     jitter_s: float | None = None
@@ -74,7 +74,7 @@ class Topology(Record):
     switches: tuple[str, ...]
     links: tuple[Link, ...]
     schedule: tuple[LinkChange, ...] = ()
-    """In order of time."""
+    """The changes of the links, in order of time."""
 
     @cached_property
     def phases(self) -> tuple[tuple[float, "Topology"], ...]:
@@ -101,7 +101,7 @@ class Topology(Record):
 
     @cached_property
     def ports(self) -> tuple[Port, ...]:
-        """Two for each link, in the order of the links: end a, then end b."""
+        """The ports, two for each link and in the order of the links: end a, then end b."""
         used: Counter[str] = Counter()
         ports = []
         for link in self.links:
@@ -111,19 +111,19 @@ class Topology(Record):
         return tuple(ports)
 
     def ports_of(self, node: str) -> tuple[Port, ...]:
-        """In the order of the links, so a host's r-th port is on rail r."""
+        """Return a node's ports in the order of the links, so a host's r-th port is on rail r."""
         return self._ports_of[node]
 
     def reaches(self, node: str, target: str, rail: int = 0) -> bool:
-        """Whether a host or a switch has a route to another host. A host has none to itself."""
+        """Tell whether a host or a switch has a route to another host. A host has none to itself."""
         return self._routes.hops(node, target, rail) is not None
 
     def next_port(self, node: str, target: str, rail: int = 0) -> Port:
-        """Where a host or a switch sends a packet for a host. Raises LookupError if it has no route."""
+        """Return the port by which a node sends a packet for a host. Raises LookupError if it has no route."""
         return self.ports[self._routes.next_port(node, target, rail)]
 
     def path(self, source: str, target: str, rail: int = 0) -> tuple[Port, ...]:
-        """The ports that a packet leaves on its way from one host to another."""
+        """Return the ports that a packet leaves on its way from one host to another."""
         ports = []
         while source != target:
             ports.append(self.next_port(source, target, rail))
@@ -131,7 +131,7 @@ class Topology(Record):
         return tuple(ports)
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
-        """Without the cached ports and phases, which would still describe the old links."""
+        """Copy the topology without its cached ports and phases, which would still describe the old links."""
         copy = super().model_copy(update=update, deep=deep)
         for cached in copy.__dict__.keys() - type(self).model_fields.keys():
             del copy.__dict__[cached]
@@ -153,7 +153,7 @@ Method = Literal["netem", "relay"]
 
 
 class Impairment(Record):
-    """In real time, and for each direction."""
+    """The delay, jitter and loss of one hop, in real time and for each direction."""
 
     delay_s: float = Field(default=0, ge=0)
     jitter_s: float = Field(default=0, ge=0)
@@ -162,17 +162,17 @@ class Impairment(Record):
 
 
 class WireReport(Record):
-    """Packets on all hops since the wire was opened. A GSO packet counts once."""
+    """What a wire has done with the packets of all hops since it was opened. A GSO packet counts once."""
 
     method: Method
     forwarded: int = 0
     lost: int = 0
-    """Dropped on purpose."""
+    """The packets that were dropped on purpose."""
     overflowed: int = 0
-    """Dropped by accident."""
+    """The packets that were dropped by accident."""
     late_mean_s: float = 0
     """How much later than due packets left the relay, since `begin`. netem does not tell."""
     late_p99_s: float = 0
     late_max_s: float = 0
     failure: str | None = None
-    """Set if the relay died or stalled. The other figures are then the last that it gave."""
+    """The reason if the relay died or stalled. The other figures are then the last that it gave."""

@@ -1,6 +1,6 @@
-"""A workload: layers with gradient sizes and compute times, input layer first.
+"""A workload is a model's layers with their gradient sizes and compute times, input layer first.
 
-A real model to train, and what profiling it found.
+A model that is really trained also has the records here that say which it is, and what profiling it found.
 """
 
 from collections.abc import Callable
@@ -22,7 +22,7 @@ class Layer(Record):
 class Workload(Record):
     name: str
     source: str
-    """The file that it was read from, or how a built-in's times were estimated."""
+    """The file that the workload was read from, or how a built-in's times were estimated."""
     estimated: bool = False
     """True if the compute times come from FLOP counts, not from a profile."""
     layers: tuple[Layer, ...] = Field(min_length=1, max_length=MAX_LAYERS)
@@ -53,7 +53,7 @@ class ModelChoice(Record):
     reference: str
     """A built-in's name, module:function or file.py:function."""
     folder: str = ""
-    """Where a user's module or file is looked for."""
+    """The folder in which a user's module or file is looked for."""
     device: Device = "cpu"
     batch: int | None = None
 
@@ -70,18 +70,18 @@ class GradientStatistics(Record):
     mean: float = Field(ge=0)
     """The squared norm of the true gradient."""
     deviation: float = Field(ge=0)
-    """Of one worker's gradient, times the true one."""
+    """The standard deviation of the dot product of one worker's gradient with the true one."""
 
 
 class CompressionTime(Record):
-    """To compress a whole model's gradient and to unpack what arrives."""
+    """The time to compress a whole model's gradient and to unpack what arrives."""
 
     fixed_s: float
     per_ratio_s: float = 0.0
 
     @classmethod
     def through(cls, measure_s: Callable[[float], float]) -> Self:
-        """A line through the times at a small and at a large ratio."""
+        """Draw a line through the times at a small and at a large ratio."""
         small, large = 0.001, 0.1
         small_s, large_s = measure_s(small), measure_s(large)
         slope = max(0.0, large_s - small_s) / (large - small)
@@ -94,12 +94,12 @@ class CompressionTime(Record):
 class Training(Record):
     model: ModelChoice
     parameters: tuple[tuple[str, ...], ...]
-    """The names of those of each of the workload's layers."""
+    """The names of the parameters in each of the workload's layers."""
     has_unused: bool
-    """Whether one of them got no gradient in some profiled step."""
+    """Whether any parameter got no gradient in some profiled step."""
     gpus: int
     memory_bytes: int
-    """Of a process that trains it."""
+    """The memory of a process that trains the model."""
     value_bytes: int = 4
     statistics: GradientStatistics | None = None
     compression: CompressionTime | None = None

@@ -16,7 +16,7 @@ class Client(ABC):
         return dict(self.receive()["failures"])
 
     def build(self, scenario: Scenario) -> None:
-        """Build the scenario's network. A scenario whose policies need what the server's kernel lacks is refused."""
+        """Build the scenario's network. It is refused if a policy needs what the server's kernel lacks."""
         self.send("build", **network_of(scenario))
         self.receive()
 

@@ -1,8 +1,7 @@
-"""Where the built kernel is kept, in the user's cache. This imports little, since every run asks it.
+"""The kernel's configuration, and its place in the user's cache. This imports little, since every run asks it.
 
-Each configuration has a folder. The kernel counts as built once `kernel.json` there names its executable.
-
-The kernel's options. It starts from `allnoconfig`, so whatever is not named here is off.
+The configuration starts from `allnoconfig`, so whatever is not named here is off. Each configuration has a folder,
+and its kernel counts as built once `kernel.json` there names the executable.
 """
 
 import hashlib

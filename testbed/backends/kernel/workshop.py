@@ -1,12 +1,10 @@
-"""The folder in which a build happens, and the programs that it runs there.
+"""The workshop is the folder in which a build fetches the kernel's source and runs its programs.
 
 One build at a time has the workshop. No program outlives the build, however that ends, and the files of a build
 that was killed go when the workshop is next opened or tidied.
 
-The distribution's signed `linux-source` packages, through an apt that keeps its state in the workshop.
-
-The mirrors are those that the machine itself uses. Only the distribution's own keys count, whatever else the
-machine trusts.
+The source is the distribution's signed `linux-source` package, fetched by an apt that keeps its state in the
+workshop. That uses the machine's own mirrors, and trusts only the distribution's own keys.
 """
 
 import fcntl

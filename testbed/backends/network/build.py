@@ -33,7 +33,7 @@ _ONLINK = 4
 
 @dataclass(frozen=True)
 class Network:
-    """A built network. Its links are unshaped until queues are attached, and its hosts get routes with their TCP."""
+    """A built network. Its links are unshaped until queues are attached, and hosts get routes with their TCP."""
 
     mininet: Mininet
     nodes: dict[str, "NamespaceNode"]

@@ -22,7 +22,7 @@ _STOP_S = 0.5
 
 
 class Relay:
-    """A handle on the relay's process, which answers each line that it is sent, and its own start, with one line."""
+    """A handle on the relay's process, which answers its start and each line that it is sent with one line."""
 
     def __init__(self, process: subprocess.Popen[bytes], hops: int) -> None:
         assert process.stdin

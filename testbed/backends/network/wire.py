@@ -23,7 +23,9 @@ class Wire(Protocol):
         """Raise RunError if no packet will ever cross again. The check is cheap, and disturbs nothing."""
 
     def report(self) -> WireReport:
-        """Report what the wire has carried. This returns within a few seconds, whatever has happened to the relay."""
+        """Report what the wire has carried. This returns within a few seconds, whatever has
+        happened to the relay.
+        """
 
 
 __all__ = ["Wire", "has_netem", "open_wire"]

@@ -163,7 +163,9 @@ POOL = Pool()
 
 @contextmanager
 def least_used_core() -> Iterator[int]:
-    """Claim the core with the fewest guests of any process. A claim is an abstract socket's name, and never waits."""
+    """Claim the core with the fewest guests of any process. A claim is an abstract socket's name,
+    and never waits.
+    """
     with socket.socket(socket.AF_UNIX) as claim:
         for layer in itertools.count():
             for core in sorted(os.sched_getaffinity(0)):

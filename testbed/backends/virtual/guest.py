@@ -85,7 +85,9 @@ class Guest(Client):
         return self._watch.alive
 
     def wait_until_started(self) -> None:
-        """Wait until the guest has mounted its files and runs Python, which is long before it has imported torch."""
+        """Wait until the guest has mounted its files and runs Python, which is long before it has
+        imported torch.
+        """
         for _ in range(round(_START_S / _POLL_S)):  # counted, as a pause would run a deadline down
             if (self._scratch / STARTED).exists():
                 return
@@ -205,7 +207,9 @@ def _stop_on_data(pipe: int, pid: int) -> None:
 
 
 def _memory_folder(memory_bytes: int) -> Path:
-    """Find a folder for the guest's memory, a nameless file that must be executable. A disk will do, but is slow."""
+    """Find a folder for the guest's memory, a nameless file that must be executable. A disk will
+    do, but is slow.
+    """
     for folder in ("/dev/shm", tempfile.gettempdir(), "/var/tmp"):
         with suppress(OSError):
             found = os.statvfs(folder)
