@@ -77,7 +77,7 @@ class _Trainer:
         self._evaluation = Evaluation(task.model, task.accuracy) if task.accuracy and rank == 0 else None
         self._accuracies: list[tuple[int, float]] = []
         self._model: nn.Module
-        if trial.jobs[job].stock_ddp:
+        if trial.jobs[job].plan.scheduler_class.stock_ddp:
             self._onlooker = ddp.DdpObserver(plan, rank, layers, program, **walking)
             self._walker = self._onlooker.walker
             self._model = ddp.distribute(

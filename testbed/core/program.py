@@ -3,11 +3,15 @@
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from testbed.core.actions import Dependent, Transfer
 from testbed.core.pace import EVEN, Pace
-from testbed.schedulers.base import Phase, Plan
+
+if TYPE_CHECKING:
+    from testbed.schedulers.base import Plan
+
+Phase = Literal["forward", "backward"]
 
 
 class Compute(NamedTuple):
@@ -57,7 +61,7 @@ Step = Compute | Communicate | Issue | Await | Announce | Mark | Pause
 
 
 def data_parallel(
-    plan: Plan,
+    plan: "Plan",
     rank: int,
     *,
     warmup: int,

@@ -6,11 +6,14 @@ from typing import Self
 from testbed.core.pace import EVEN, Pace
 from testbed.core.record import Record
 from testbed.core.timeline import Timeline
+from testbed.queues import make_queue
+from testbed.queues.base import LEVELS
 from testbed.schedulers.base import Plan
+from testbed.schedulers.hints import lane_marks
 from testbed.schema.capture import Capture
 from testbed.schema.queue_tree import BURST_S, Counters, TreeState
 from testbed.schema.scaling import MAX_PACKET_BYTES, Scaling
-from testbed.schema.scenario import Background, Choice, Tcp
+from testbed.schema.scenario import Background, Choice, Job, Tcp
 from testbed.schema.topology import WireReport
 from testbed.schema.workload import Training
 
@@ -33,6 +36,17 @@ class TrialJob(Record):
     training: Training | None = None
     stock_ddp: bool = False
     """Its training is left to DistributedDataParallel, which the plan only describes."""
+
+    @classmethod
+    def of(cls, job: Job, plan: Plan, queue: Choice, pace: Pace = EVEN) -> Self:
+        return cls(
+            plan=plan,
+            hosts=job.hosts,
+            rail=job.rail,
+            marks=lane_marks(plan, make_queue(queue).hint, LEVELS),
+            pace=pace,
+            training=job.training,
+        )
 
 
 class Owner(Record):

@@ -39,15 +39,20 @@ BENCH = "bench"
 
 
 def links_to_probe(choice: Choice) -> int:
-    scheduler = _scheduler(choice)
+    scheduler = scheduler_of(choice)
     return scheduler.links_to_probe(scheduler.Settings.model_validate(choice.settings))
 
 
 def candidate_plans(choice: Choice, context: PlanContext) -> list[Plan]:
-    scheduler = _scheduler(choice)
+    scheduler = scheduler_of(choice)
     plans = scheduler.candidates(context, scheduler.Settings.model_validate(choice.settings))
     return [with_servers(plan) for plan in plans]
 
 
-def _scheduler(choice: Choice) -> type[Scheduler]:
+def scheduler_of(choice: Choice) -> type[Scheduler]:
     return Bench if choice.name == BENCH else SCHEDULERS[choice.name]
+
+
+def scheduler_named(name: str) -> type[Scheduler]:
+    """The class for a name in a stored result. One that is not registered here has no special traits."""
+    return SCHEDULERS.get(name, Scheduler)

@@ -1,22 +1,29 @@
-"""The scheduler interface: plan once, then answer each rank's events with actions."""
+"""The scheduler interface: plan once, then answer each rank's events with actions.
 
-import importlib
-from collections.abc import Callable, Iterable
+A `Scheduler` class turns a `PlanContext` into a `Plan`, which every rank gets as JSON. Each rank starts its own
+instance from the plan. A family that needs more than buckets and lanes declares a subclass of `Plan`.
+"""
+
+import itertools
+import pkgutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Any, ClassVar, Literal
+from functools import cache, partial
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field, JsonValue
+from pydantic import Field, JsonValue, ValidatorFunctionWrapHandler, model_serializer, model_validator
 
 from testbed.core.actions import GRADIENT, Action, Compress, Compressed, Slice, Transfer, Update
 from testbed.core.errors import InputError
+from testbed.core.pace import EVEN, Pace
+from testbed.core.program import Announce, Compute, Mark, Pause, Phase, Step
 from testbed.core.record import Record
 from testbed.core.timeline import TransferSpan
 from testbed.schedulers.buckets import Bucket, cut
 from testbed.schema.costs import CostCurve
 from testbed.schema.workload import CompressionTime, GradientStatistics, Layer
 
-Phase = Literal["forward", "backward"]
+Sharding = Literal["blocking", "in-order", "concurrent"]
 
 LANE_WIDTH = 2
 """How many collectives one lane runs at once: the worker threads of a gloo process group."""
@@ -24,99 +31,38 @@ CLEARLY_FASTER = 0.995
 """A plan replaces one that was tried before only if its time is under this share of the other's."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class PlanContext:
-    """What a scheduler may plan from, in the scenario's own time and bytes."""
-
-    layers: tuple[Layer, ...]
-    bucket_rule: str
-    roles: tuple[str, ...]
-    seconds_per_byte: float
-    """Of exchanges among the workers that keep the slowest port busy."""
-    alone_s: Callable[[float], float]
-    """The time of one all-reduce of this size, with its start-up, on an otherwise idle network."""
-    busy_s: Callable[[float], float] | None = None
-    """How long one of this size keeps the links from others, where that was measured and is not in proportion."""
-    slowest: float = 1.0
-    """The slowest worker computes this many times as long as the layers say."""
-    curves: tuple[CostCurve, ...] = ()
-    """Of the job's own links, and of its hosts' second links if they have any."""
-    trial_s: Callable[["Plan"], float] = lambda _: 0.0
-    """Simulates a plan, and gives its iteration time."""
-    value_bytes: int = 4
-    statistics: GradientStatistics | None = None
-    compression: CompressionTime | None = None
-    """These two are known of a model that is really trained."""
-
-    def refuse_servers(self, scheduler: str) -> None:
-        if len(workers_of(self.roles)) < len(self.roles):
-            raise InputError(f"{scheduler} does not work with parameter servers: leave one of them out")
-
-
-class Plan(Record):
-    """All that a rank needs in order to follow a scheduler. Every rank gets the same."""
-
-    scheduler: str
-    """The class, as module:name."""
-    roles: tuple[str, ...]
-    buckets: tuple[Bucket, ...]
-    lanes: tuple[tuple[int, ...], ...]
-    """The members of each."""
-    rails: dict[int, int] = Field(default_factory=dict)
-    """For each lane that does not use the job's own links, the rail that it uses."""
-    buffers: tuple[str, ...] = (GRADIENT,)
-    compresses: bool = False
-    """It sends messages made from the gradients, and never the gradients themselves."""
-    chosen: dict[str, JsonValue] = Field(default_factory=dict)
-    """Settings as planned, for the stored result."""
-    details: dict[str, Any] = Field(default_factory=dict)
-    """The scheduler's own notes, as JSON values."""
-    least_s: float = 0.0
-    """The best iteration time to hope for. The plan is not worth a trial once another has come near that."""
-    lead_in: int = 0
-    """Iterations until its pattern repeats, if transfers outlast the next forward pass."""
-    period: int = 1
-    """The length of that pattern. Only whole ones are timed."""
-    least_warmup: int = 0
-    least_iterations: int = 0
-    assumes: tuple[str, ...] = ()
-    """What its prediction rests on, in words."""
-    served: bool = False
-    """Its all-reduces go through parameter servers."""
-
-    @property
-    def workers(self) -> tuple[int, ...]:
-        return workers_of(self.roles)
-
-    @property
-    def summary(self) -> dict[str, JsonValue]:
-        return {"buckets": len(self.buckets), "lanes": len(self.lanes), **self.chosen}
-
-    def start(self, rank: int) -> "Scheduler":
-        if self.served:
-            from testbed.workloads.servers import scheduler as servers  # it builds on this module
-
-            return servers.start(self, rank)
-        module, name = self.scheduler.split(":")
-        scheduler: Scheduler = getattr(importlib.import_module(module), name)(self, rank)
-        return scheduler
-
-
-@cache
-def workers_of(roles: tuple[str, ...]) -> tuple[int, ...]:
-    return tuple(rank for rank, role in enumerate(roles) if role == "worker")
-
-
 class Scheduler:
-    """One rank's scheduler. It has no clock of its own, no tensors and no network: only events and its plan."""
+    """One rank's scheduler. It has no clock of its own, no tensors and no network: only events and its plan.
+
+    The class attributes say what a scheduler is and where it can be used, so that no other code needs its name.
+    """
 
     knows: ClassVar[tuple[str, ...]] = ()
     """What it uses of the model, beyond gradients as they appear."""
     lossless: ClassVar[bool] = True
+    """Whether the parameters get the same updates as under DDP."""
     own_buckets: ClassVar[bool] = False
     """It knows nothing of the model, and yet does not hand over the buckets that the baseline does."""
+    lane_per_bucket: ClassVar[bool] = False
+    """It sends each of the baseline's buckets whole on a lane of its own, and leaves their order to the network."""
+    yardstick: ClassVar[Literal["serial", "overlap"] | None] = None
+    """Which of the two yardsticks it is, if any. Gains are stated over those."""
+    needs_wrap: ClassVar[bool] = True
+    """A training script must call `testbed.wrap` to follow it, since DDP does not behave like it by itself."""
+    stock_ddp: ClassVar[bool] = False
+    """Real training is left to DistributedDataParallel, which its plan only describes."""
+    sparsifies: ClassVar[bool] = False
+    """It sends only a share of the gradients' values. A sweep tells which of such schedulers is the fastest."""
+    switches: ClassVar[bool] = False
+    """It chooses among the exchanges of other schedulers as it runs."""
+    with_servers: ClassVar[bool] = True
+    """Parameter servers can carry its all-reduces."""
     one_direction_at_a_time: ClassVar[bool] = False
     """With parameter servers, nothing is pulled until all has been pushed."""
+    in_stages: ClassVar[bool] = False
+    """It can exchange the gradients of one stage of a split model."""
+    sharding: ClassVar[Sharding | None] = None
+    """How sharded parameters are gathered under it, or None if it has no meaning for them."""
 
     class Settings(Record):
         """What a policy file may set."""
@@ -127,23 +73,24 @@ class Scheduler:
         return 0
 
     @classmethod
-    def plan(cls, context: PlanContext, settings: Any) -> Plan:
-        return cls.new_plan(context)
+    def needs_statistics(cls, settings: Any) -> bool:
+        """Whether it plans from the context's statistics of the gradients, which `wrap` then has to measure."""
+        return False
 
     @classmethod
-    def candidates(cls, context: PlanContext, settings: Any) -> list[Plan]:
-        """Plans to choose among by simulation. A later one must be clearly faster to win."""
+    def plan(cls, context: "PlanContext", settings: Any) -> "Plan":
+        return Plan.of(cls, context)
+
+    @classmethod
+    def candidates(cls, context: "PlanContext", settings: Any) -> Sequence["Plan"]:
+        """The plans to choose among by simulation. A later one must be clearly faster to win."""
         return [cls.plan(context, settings)]
 
     @classmethod
-    def new_plan(cls, context: PlanContext, **fields: Any) -> Plan:
-        """A plan with the scenario's buckets and one lane of all workers, unless `fields` differ."""
-        if "buckets" not in fields:
-            fields["buckets"] = cut(context.layers, context.bucket_rule)
-        fields.setdefault("lanes", (workers_of(context.roles),))
-        return Plan(scheduler=f"{cls.__module__}:{cls.__name__}", roles=context.roles, **fields)
+    def new_plan(cls, context: "PlanContext", **fields: Any) -> "Plan":
+        return Plan.of(cls, context, **fields)
 
-    def __init__(self, plan: Plan, rank: int) -> None:
+    def __init__(self, plan: "Plan", rank: int) -> None:
         self.rank = rank
         self.buckets = plan.buckets
         self.lanes = plan.lanes
@@ -163,10 +110,11 @@ class Scheduler:
         return ()
 
     def on_compressed(self, asked: Compress, found: Compressed) -> Iterable[Action]:
+        """The executor has compressed a bucket, as `on_gradient` asked."""
         return ()
 
     def hear(self, span: TransferSpan, numbers: tuple[float, ...]) -> None:
-        """How long a transfer took, and which numbers it brought. Nothing that waited for it has begun yet."""
+        """Learn how long a transfer took, and which numbers it brought, before what waited for it begins."""
 
     def on_transfer_done(self, transfer: Transfer) -> Iterable[Action]:
         return ()
@@ -176,7 +124,7 @@ class Scheduler:
         return ()
 
     def lane_of(self, bucket: int) -> int:
-        """Where a bucket travels, for a queue that takes hints."""
+        """The lane on which a bucket travels, which a queue that takes hints needs to know."""
         return 0
 
     def whole(self, bucket: int) -> tuple[Slice, ...]:
@@ -189,3 +137,212 @@ class Scheduler:
     def update(self, iteration: int, buckets: Iterable[int], after: tuple[str, ...]) -> Update:
         chosen = tuple(buckets)
         return Update(f"{iteration}/{chosen[0]}/update", chosen, (iteration,), after)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanContext:
+    """What a scheduler may plan from, in the scenario's own time and bytes."""
+
+    layers: tuple[Layer, ...]
+    bucket_rule: str
+    roles: tuple[str, ...]
+    seconds_per_byte: float
+    """The time that each byte adds to a row of exchanges among the workers that keeps the slowest port busy."""
+    alone_s: Callable[[float], float]
+    """The time of one all-reduce of this size, with its start-up, on an otherwise idle network."""
+    busy_s: Callable[[float], float] | None = None
+    """How long an all-reduce of this size keeps the links from others, if measured and not in proportion."""
+    slowest: float = 1.0
+    """The slowest worker computes this many times as long as the layers say."""
+    curves: tuple[CostCurve, ...] = ()
+    """The costs of all-reduces on the job's own links, and on its hosts' second links if they have any."""
+    trial_s: Callable[["Plan"], float] = lambda _: 0.0
+    """Simulates a plan, and gives its iteration time."""
+    value_bytes: int = 4
+    statistics: GradientStatistics | None = None
+    """The gradients' mean and spread, which are known of a model that is really trained."""
+    compression: CompressionTime | None = None
+    """The time that top-k takes on the model's device, which is known of a model that is really trained."""
+
+    @property
+    def workers(self) -> tuple[int, ...]:
+        return workers_of(self.roles)
+
+    def refuse_servers(self, scheduler: str) -> None:
+        if len(workers_of(self.roles)) < len(self.roles):
+            raise InputError(f"{scheduler} does not work with parameter servers: leave one of them out")
+
+
+class Plan(Record):
+    """All that a rank needs in order to follow a scheduler. Every rank gets the same.
+
+    A plan's JSON names its class. So a field of the type `Plan` may hold any subclass, and gets that subclass back.
+    """
+
+    scheduler: str
+    """The scheduler's class, as module:name."""
+    roles: tuple[str, ...]
+    """The role of each rank: "worker" or "server"."""
+    buckets: tuple[Bucket, ...]
+    lanes: tuple[tuple[int, ...], ...]
+    """The ranks that are members of each lane."""
+    rails: dict[int, int] = Field(default_factory=dict)
+    """For each lane that does not use the job's own links, the rail that it uses."""
+    buffers: tuple[str, ...] = (GRADIENT,)
+    """The buffers of the gradients' shape that each rank keeps."""
+    compresses: bool = False
+    chosen: dict[str, JsonValue] = Field(default_factory=dict)
+    """The settings as planned, for the stored result."""
+    details: dict[str, Any] = Field(default_factory=dict)
+    least_s: float = 0.0
+    """The best iteration time to hope for. The plan is not worth a trial once another has come near that."""
+    lead_in: int = 0
+    """The iterations until its pattern repeats, if transfers outlast the next forward pass."""
+    period: int = 1
+    """The length of that pattern, in iterations. Only whole periods are timed."""
+    least_warmup: int = 0
+    least_iterations: int = 0
+    assumes: tuple[str, ...] = ()
+    """What its prediction rests on, in words."""
+    served: bool = False
+
+    @classmethod
+    def of(cls, scheduler: type[Scheduler], context: PlanContext, /, **fields: Any) -> Self:
+        """A plan with the scenario's buckets and one lane of all workers, unless `fields` differ."""
+        if "buckets" not in fields:
+            fields["buckets"] = cut(context.layers, context.bucket_rule)
+        fields.setdefault("lanes", (context.workers,))
+        return cls(scheduler=reference_to(scheduler), roles=context.roles, **fields)
+
+    @model_serializer
+    def _with_class(self) -> dict[str, Any]:
+        return {
+            "class": reference_to(type(self)),
+            **{name: getattr(self, name) for name in type(self).model_fields},
+        }
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _as_its_class(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        if isinstance(value, dict) and "class" in value:
+            fields = dict(value)
+            value = pkgutil.resolve_name(fields.pop("class"))(**fields)
+        return validate(value)
+
+    @property
+    def scheduler_class(self) -> type[Scheduler]:
+        found: type[Scheduler] = pkgutil.resolve_name(self.scheduler)
+        return found
+
+    @property
+    def workers(self) -> tuple[int, ...]:
+        return workers_of(self.roles)
+
+    @property
+    def summary(self) -> dict[str, JsonValue]:
+        return {"buckets": len(self.buckets), "lanes": len(self.lanes), **self.chosen}
+
+    @property
+    def iterations_alike(self) -> bool:
+        """Whether every iteration after the lead-in does the same, so that simulating one is enough."""
+        return self.period == 1
+
+    @property
+    def largest_message_bytes(self) -> int | None:
+        """The largest message that it makes from the gradients, or None if it sends them as they are."""
+        return None
+
+    @property
+    def data_lanes(self) -> int:
+        """The most lanes on which one worker sends data."""
+        return len(self.lanes)
+
+    @property
+    def small_collectives(self) -> bool:
+        """Whether its collectives cost the machine fewer round trips than an all-reduce among all ranks does."""
+        return False
+
+    @property
+    def cautions(self) -> tuple[str, ...]:
+        """What someone who trains with this plan should be warned of."""
+        return ()
+
+    def start(self, rank: int) -> Scheduler:
+        if self.served:
+            from testbed.workloads.servers import scheduler as servers  # it builds on this module
+
+            return servers.start(self, rank)
+        return self.scheduler_class(self, rank)
+
+    def program(
+        self,
+        rank: int,
+        *,
+        warmup: int,
+        iterations: int,
+        pace: Pace = EVEN,
+        keep_going: Callable[[int], bool] = lambda _: False,
+    ) -> Iterator[Step]:
+        """A rank's forward and backward passes over the buckets. A server only waits for its buckets.
+
+        An iteration is timed from the end of one forward pass to the end of the next. Without a barrier that
+        is the only moment at which no transfer is in flight, so the program ends with a forward pass.
+
+        After these iterations it runs and marks more while `keep_going(iteration)`, which must give every rank the
+        same answer. A job that stopped early would leave the links to its competitors.
+        """
+        buckets, working = self.buckets, self.roles[rank] == "worker"
+        factor = partial(pace.factor, rank, len(self.workers))
+        first_timed = warmup + self.lead_in
+        last = first_timed + iterations
+        for iteration in itertools.count():
+            draw = iteration - first_timed + 1  # so that plans with a longer warm-up are timed on the same draws
+            yield Announce("iteration", iteration)
+            yield Announce("phase-start", iteration, "forward")
+            # The very first pass has no transfer to overlap, and is never timed.
+            stretch = factor(draw, "forward") if iteration and working else 0.0
+            for index, bucket in enumerate(buckets):
+                yield Compute(iteration, "forward", index, bucket.forward_s * stretch)
+            yield Announce("phase-end", iteration, "forward")
+            if iteration == max(1, warmup):
+                yield Pause()
+            if iteration >= first_timed:
+                yield Mark()
+            if iteration >= last and not keep_going(iteration):
+                return
+            yield Announce("phase-start", iteration, "backward")
+            stretch = factor(draw, "backward")
+            for index in reversed(range(len(buckets) if working else 0)):
+                yield Compute(iteration, "backward", index, buckets[index].backward_s * stretch)
+            yield Announce("phase-end", iteration, "backward")
+
+    def marks(self, hint: Literal["layer", "size"] | None, levels: int) -> tuple[int, ...]:
+        """The level with which each lane's packets are marked, 0 being the most urgent, if a queue takes this hint.
+
+        Lanes that are alike get the same level.
+        """
+        if hint is None:
+            return ()
+        scheduler = self.start(self.workers[0])
+        carried: list[list[int]] = [[] for _ in self.lanes]
+        for bucket in range(len(self.buckets)):
+            carried[scheduler.lane_of(bucket)].append(bucket)
+        keys = [
+            min(buckets, default=0) if hint == "layer" else sum(self.buckets[bucket].bytes for bucket in buckets)
+            for buckets in carried
+        ]
+        return tuple(sum(other < key for other in keys) * levels // len(keys) for key in keys)
+
+    def messages(self, rank: int, spans: Sequence[TransferSpan]) -> Iterable[TransferSpan]:
+        """A rank's spans, with single messages in place of each collective whose parts differ in size."""
+        return spans
+
+
+def reference_to(kind: type) -> str:
+    """The text by which another process finds this class."""
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+@cache
+def workers_of(roles: tuple[str, ...]) -> tuple[int, ...]:
+    return tuple(rank for rank, role in enumerate(roles) if role == "worker")

@@ -6,16 +6,20 @@ The buckets and the barrier of PyTorch's DistributedDataParallel. Real training 
 """
 
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any
 
 from testbed.core.actions import Action
+from testbed.core.program import Phase
 from testbed.core.units import parse_size
-from testbed.schedulers.base import Phase, Plan, PlanContext, Scheduler
+from testbed.schedulers.base import Plan, PlanContext, Scheduler
 from testbed.schedulers.buckets import DDP_BUCKETS, filled, merge
 
 
 class Serial(Scheduler):
-    one_direction_at_a_time: ClassVar[bool] = True
+    yardstick = "serial"
+    one_direction_at_a_time = True
+    in_stages = True
+    sharding = "blocking"
 
     def on_phase_end(self, iteration: int, phase: Phase) -> Iterator[Action]:
         if phase == "backward":
@@ -28,6 +32,11 @@ class Serial(Scheduler):
 
 
 class Overlap(Scheduler):
+    yardstick = "overlap"
+    needs_wrap = False
+    in_stages = True
+    sharding = "in-order"
+
     _previous: tuple[str, ...] = ()
 
     def on_gradient(self, iteration: int, bucket: int) -> Iterator[Action]:
@@ -42,6 +51,10 @@ FIRST_BUCKET_BYTES = 2**20
 
 
 class Ddp(Scheduler):
+    stock_ddp = True
+    with_servers = False
+    in_stages = True
+
     @classmethod
     def plan(cls, context: PlanContext, settings: Any) -> Plan:
         edges = filled(context.layers, parse_size(DDP_BUCKETS), first_bytes=FIRST_BUCKET_BYTES)

@@ -18,7 +18,8 @@ from pydantic import Field, JsonValue, StrictBool
 from testbed.core.actions import GRADIENT, Action, Move, Slice, Transfer, Update
 from testbed.core.errors import InputError
 from testbed.core.fields import Size
-from testbed.schedulers.base import Phase, Plan, PlanContext, Scheduler, workers_of
+from testbed.core.program import Phase
+from testbed.schedulers.base import Plan, PlanContext, Scheduler, workers_of
 from testbed.schedulers.buckets import Bucket, filled, merge
 from testbed.schema.workload import GradientStatistics
 
@@ -177,7 +178,8 @@ _MOST_BUCKETS, _MOST_ITEMS = 64, 128
 
 class Deft(Scheduler):
     knows: ClassVar[tuple[str, ...]] = ("layer sizes", "layer times")
-    lossless: ClassVar[bool] = False
+    lossless = False
+    with_servers = False
 
     class Settings(Scheduler.Settings):
         links: int = Field(default=1, ge=1, le=2, strict=True)

@@ -8,13 +8,17 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from testbed.core.actions import Action
-from testbed.schedulers.base import Plan, PlanContext, Scheduler, workers_of
+from testbed.schedulers.base import Plan, PlanContext, Scheduler, Sharding, workers_of
 from testbed.schedulers.buckets import cut
 
 _START_UPS_IN_A_BUCKET = 4
 
 
 class Lanes(Scheduler):
+    lane_per_bucket = True
+    in_stages = True
+    sharding: ClassVar[Sharding | None] = "concurrent"
+
     class Settings(Scheduler.Settings):
         max_lanes: int = Field(default=32, ge=1, le=64, strict=True)
         """With more buckets than this, neighbours share a lane."""
@@ -37,7 +41,10 @@ class Lanes(Scheduler):
 class FusedLanes(Lanes):
     """Fills each bucket until its start-up is a small part of its time, and there are lanes enough for all."""
 
-    own_buckets: ClassVar[bool] = True
+    own_buckets = True
+    lane_per_bucket = False
+    in_stages = False
+    sharding = None
 
     @classmethod
     def links_to_probe(cls, settings: Any) -> int:

@@ -8,8 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from testbed.core.actions import Action, Transfer, Update
+from testbed.core.program import Phase
 from testbed.core.timeline import Timeline
-from testbed.schedulers.base import Phase, Plan, PlanContext, Scheduler
+from testbed.schedulers.base import Plan, PlanContext, Scheduler
 from testbed.schedulers.buckets import Bucket
 from testbed.schema.costs import Collective, CostCurve
 

@@ -15,8 +15,9 @@ from typing import ClassVar, NamedTuple
 from testbed.collectives.gloo import SEGMENT_BYTES
 from testbed.core.actions import Action, Slice, Transfer
 from testbed.core.errors import InputError
+from testbed.core.program import Phase
 from testbed.core.units import format_size
-from testbed.schedulers.base import Phase, Plan, PlanContext, Scheduler, workers_of
+from testbed.schedulers.base import Plan, PlanContext, Scheduler, workers_of
 from testbed.schedulers.buckets import Bucket, boundaries, cut, merge
 
 # An urgent piece waits for at most one other, so a piece's time bounds the loss against the optimum.

@@ -51,6 +51,8 @@ Switchable = Annotated[int | None, BeforeValidator(_size_or_switch)]
 
 
 class Priority(Ordered):
+    in_stages = True
+
     class Settings(Scheduler.Settings):
         partition: Switchable = None
         """The largest piece. By default it is sized for the link."""

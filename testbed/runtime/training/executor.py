@@ -10,10 +10,10 @@ from typing import Protocol
 
 from testbed.core.actions import Checkpoint, Compress, Compressed, Move, Transfer, Update
 from testbed.core.errors import RunError
-from testbed.core.program import Compute, Step
+from testbed.core.program import Compute, Phase, Step
 from testbed.core.timeline import Timeline
 from testbed.runtime.lanes import Heard
-from testbed.schedulers.base import Phase, Scheduler
+from testbed.schedulers.base import Scheduler
 from testbed.schedulers.driver import Driver
 
 

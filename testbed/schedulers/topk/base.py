@@ -8,7 +8,7 @@ Top-k with one exchange and one ratio, on the whole model or bucket by bucket.
 import math
 import random
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, StrictBool
 
@@ -114,8 +114,28 @@ class Order(NamedTuple):
     trial: bool = False
 
 
+class TopkPlan(Plan):
+    @property
+    def iterations_alike(self) -> bool:
+        return False
+
+    @property
+    def largest_message_bytes(self) -> int:
+        return int(self.details["largest_bytes"])
+
+    @property
+    def data_lanes(self) -> int:
+        return 1 if len(self.buckets) == 1 else len(self.lanes)
+
+    @property
+    def small_collectives(self) -> bool:
+        return True
+
+
 class Compressing(Scheduler):
-    lossless: ClassVar[bool] = False
+    lossless = False
+    sparsifies = True
+    with_servers = False
 
     @classmethod
     def compressing_plan(cls, context: PlanContext, settings: TopkSettings, ratio: float, **fields: Any) -> Plan:
@@ -142,7 +162,7 @@ class Compressing(Scheduler):
         }
         assumed = f"compression takes {format_duration(time.at(ratio))} in each step, which is {source}"
         fields["assumes"] = (assumed, *fields.get("assumes", ()))
-        return cls.new_plan(context, compresses=True, **fields)
+        return TopkPlan.of(cls, context, compresses=True, **fields)
 
     def __init__(self, plan: Plan, rank: int) -> None:
         super().__init__(plan, rank)

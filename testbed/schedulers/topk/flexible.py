@@ -6,8 +6,9 @@ from typing import Any, Literal, NamedTuple
 from pydantic import Field
 
 from testbed.core.actions import NUMBERS, VALUES, Action, Compress, Compressed, Hold, Slice, Transfer
+from testbed.core.program import Phase
 from testbed.core.timeline import StepChoice, TransferSpan
-from testbed.schedulers.base import Phase, Plan, PlanContext, workers_of
+from testbed.schedulers.base import Plan, PlanContext, workers_of
 from testbed.schedulers.topk.base import (
     EXCHANGES,
     WORD_BYTES,
@@ -50,6 +51,8 @@ class SwitchingSettings(TopkSettings):
 
 
 class Flexible(Compressing):
+    switches = True
+
     class Settings(RatioSettings, SwitchingSettings):
         pass
 

@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator
 
 from testbed.core.actions import Action, Hold, Kind, Move, Slice, Transfer, Update
 from testbed.core.errors import RunError
-from testbed.schedulers.base import Phase, Plan, Scheduler
+from testbed.core.program import Phase
+from testbed.schedulers.base import Plan, Scheduler
 
 
 def with_servers(plan: Plan) -> Plan:

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from testbed.core.actions import GRADIENT, Action, Dependent, Kind, Transfer
+from testbed.core.program import Phase
 from testbed.core.record import Record
-from testbed.schedulers.base import Phase, Plan, Scheduler
+from testbed.schedulers.base import Plan, Scheduler
 from testbed.schema.parallel import ATTENTION_SHARE, Group, Parallel, Traffic
 from testbed.schema.workload import Layer
 

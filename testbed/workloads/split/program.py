@@ -15,9 +15,20 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from testbed.core.actions import Kind, Slice, Transfer, Update
 from testbed.core.pace import EVEN, Pace
-from testbed.core.program import Announce, Await, Communicate, Compute, Issue, Mark, Pause, Step, data_parallel
+from testbed.core.program import (
+    Announce,
+    Await,
+    Communicate,
+    Compute,
+    Issue,
+    Mark,
+    Pause,
+    Phase,
+    Step,
+    data_parallel,
+)
 from testbed.core.timeline import TransferSpan
-from testbed.schedulers.base import Phase, Plan
+from testbed.schedulers.base import Plan
 from testbed.schema.parallel import ATTENTION_SHARE, Parallel, Traffic
 from testbed.workloads.split.plan import NO_BUCKET, OWN, RankLayout, exchanges, expert_bytes, is_parallel, stage_of
 
