@@ -3,73 +3,13 @@
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from pydantic import Field
-
-from testbed.collectives.routes import Routes
-from testbed.core.record import Record
 from testbed.core.units import format_rate, format_size
-from testbed.schema.parallel import Traffic
-from testbed.schema.scenario import Job
-from testbed.workloads.split.formulas import ParallelJob
+from testbed.schema.parallel import ParallelSummary, TrafficTerm
 
 if TYPE_CHECKING:
     from testbed.schema.result import BenchRow, Result
 
 TERM_HEADERS = ("term", "time (ms)", "share", "sent by a rank", "bandwidth", "from")
-
-
-class TrafficTerm(Record):
-    ms: float
-    bytes: int
-    """That a rank sends in one iteration."""
-    busbw_gbit: float
-    measured: bool
-    """Whether the bandwidth comes from --costs, and not from the links' rates."""
-
-
-class PairBytes(Record):
-    source: str
-    target: str
-    traffic: Traffic
-    bytes: int
-
-
-class ParallelSummary(Record):
-    """By the formulas, which have no overlap. All of it is predicted."""
-
-    strategy: str
-    iteration_ms: float = Field(gt=0)
-    compute_ms: float
-    bubble_ms: float
-    traffic: dict[Traffic, TrafficTerm] = Field(min_length=1)
-    matrix: tuple[PairBytes, ...]
-    """TCP payload in one iteration, between hosts."""
-
-
-def summarise_parallel(job: Job, routes: Routes) -> ParallelSummary | None:
-    if not job.parallel:
-        return None
-    model = ParallelJob(job, routes)
-    formulas = model.formulas()
-    return ParallelSummary(
-        strategy=job.parallel.text,
-        iteration_ms=1000 * formulas.iteration_s,
-        compute_ms=1000 * formulas.compute_s,
-        bubble_ms=1000 * formulas.bubble_s,
-        traffic={
-            traffic: TrafficTerm(
-                ms=1000 * formulas.traffic_s[traffic],
-                bytes=round(size),
-                busbw_gbit=8 * model.bytes_per_s(traffic) / 1e9,
-                measured=traffic in job.parallel.measured_bytes_per_s,
-            )
-            for traffic, size in model.volumes_bytes().items()
-        },
-        matrix=tuple(
-            PairBytes(source=job.hosts[source], target=job.hosts[target], traffic=traffic, bytes=round(size))
-            for (source, target, traffic), size in model.matrix_bytes().items()
-        ),
-    )
 
 
 def term_rows(summary: ParallelSummary) -> list[list[str]]:

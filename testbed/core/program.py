@@ -13,6 +13,11 @@ if TYPE_CHECKING:
 
 Phase = Literal["forward", "backward"]
 
+OWN = "own"
+"""The buffer of every transfer that a program makes itself, and not through its scheduler."""
+NO_BUCKET = -1
+"""The bucket of compute that neither waits for an update nor completes a gradient."""
+
 
 class Compute(NamedTuple):
     """Wait until nothing holds the bucket, then compute. Going backward, that yields its gradient."""

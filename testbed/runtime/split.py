@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 from testbed.core.actions import Move, Transfer, Update
+from testbed.core.program import NO_BUCKET, OWN
 from testbed.runtime.buffers import Buffers, Values, zeros
 from testbed.runtime.lanes import Done, Lanes
 from testbed.schedulers.base import Plan
 from testbed.schema.scaling import VALUE_BYTES, thinned_values
-from testbed.workloads.split.plan import NO_BUCKET, OWN, RankLayout
+from testbed.workloads.split.plan import RankLayout
 
 _PROBES = 32
 

@@ -11,13 +11,14 @@ from testbed.core.limits import MAX_PARALLEL_STEPS
 from testbed.scenario.options import Flags, JobTable, RunTable
 from testbed.scenario.source import Source, origin, override
 from testbed.schedulers import links_to_probe
-from testbed.schema.parallel import Parallel, fits, sized, usual_workers
+from testbed.schema.parallel import Parallel
 from testbed.schema.scenario import Job, Policy, Rank
 from testbed.schema.topology import Topology
 from testbed.schema.workload import ModelChoice, Profiled, Training, Workload
 from testbed.topology.placement import place
 from testbed.workloads.load import choose_model, load_workload
 from testbed.workloads.split.plan import SCHEDULABLE, SHARDABLE
+from testbed.workloads.split.strategy import fits, sized, usual_workers
 from testbed.workloads.split.transformers import TRANSFORMERS, build_transformer, size_transformer
 
 SIZES = ("blocks", "hidden", "sequence", "micro_batches", "parameters", "recompute")

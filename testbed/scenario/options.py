@@ -9,10 +9,10 @@ from testbed.core.fields import Delay, Flops, FromText, Rate, Ratio, Size, Sprea
 from testbed.core.record import Record
 from testbed.schedulers.buckets import check_rule
 from testbed.schema.costs import Collective
-from testbed.schema.parallel import Strategy, parse_strategy
 from testbed.schema.scenario import ClockChoice, PolicyRole
 from testbed.schema.workload import Device
 from testbed.topology.file import TopologyTable
+from testbed.workloads.split.strategy import Strategy, parse_strategy
 
 DEFAULT_POLICIES = ("serial", "overlap", "overlap-fair", "lanes", "net-fair", "net-newest", "app-priority")
 

@@ -14,7 +14,6 @@ from testbed.schedulers.topk.adaptive import Adaptive
 from testbed.schedulers.topk.base import Topk, TopkBuckets
 from testbed.schedulers.topk.flexible import Flexible
 from testbed.schema.scenario import Choice
-from testbed.workloads.servers.scheduler import with_servers
 
 SCHEDULERS: dict[str, type[Scheduler]] = {
     "serial": Serial,
@@ -45,8 +44,7 @@ def links_to_probe(choice: Choice) -> int:
 
 def candidate_plans(choice: Choice, context: PlanContext) -> list[Plan]:
     scheduler = scheduler_of(choice)
-    plans = scheduler.candidates(context, scheduler.Settings.model_validate(choice.settings))
-    return [with_servers(plan) for plan in plans]
+    return list(scheduler.candidates(context, scheduler.Settings.model_validate(choice.settings)))
 
 
 def scheduler_of(choice: Choice) -> type[Scheduler]:

@@ -269,7 +269,7 @@ class Plan(Record):
 
     def start(self, rank: int) -> Scheduler:
         if self.served:
-            from testbed.workloads.servers import scheduler as servers  # it builds on this module
+            from testbed.workloads.servers import plan as servers  # it builds on this module
 
             return servers.start(self, rank)
         return self.scheduler_class(self, rank)

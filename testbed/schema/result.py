@@ -8,13 +8,13 @@ from typing import Any, Literal
 
 from pydantic import Field, JsonValue, model_validator
 
-from testbed.analysis.split import ParallelSummary
 from testbed.core.record import Record
 from testbed.core.timeline import Front, StepChoice
 from testbed.schema.capture import Capture
 from testbed.schema.costs import Collective, CostCurve, Costs
 from testbed.schema.machine import HostsEvidence, RealHosts
 from testbed.schema.machine import Machine as Machine
+from testbed.schema.parallel import ParallelSummary
 from testbed.schema.queue_tree import TreeState
 from testbed.schema.scaling import Scaling
 from testbed.schema.scenario import Clock, PolicyRole, Scenario

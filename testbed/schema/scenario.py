@@ -10,7 +10,6 @@ from testbed.schema.costs import Costs
 from testbed.schema.parallel import Parallel
 from testbed.schema.topology import Topology
 from testbed.schema.workload import Training, Workload
-from testbed.topology.packets import may_drop
 
 PolicyRole = Literal["baseline", "control", "network", "application"]
 Clock = Literal["virtual", "real"]
@@ -25,45 +24,47 @@ class Choice(Record):
 
 
 class Policy(Record):
+    """A scheduler in the application together with a queue in the network."""
+
     name: str
     description: str = ""
     role: PolicyRole
     scheduler: Choice
     queue: Choice
     knows: tuple[str, ...] = ()
-    """What the scheduler and the queue know of the model. Empty means model-blind."""
+    """The facts about the model that the scheduler and the queue use. A model-blind policy has none."""
     lossless: bool = True
-    """True if it computes the same update as plain synchronous training."""
+    """Whether the policy computes the same update as plain synchronous training."""
 
 
 class Rank(Record):
+    """One process of a job: a worker, or a parameter server."""
+
     host: str
     role: str = "worker"
 
 
 class Job(Record):
+    """One training job as it is stored. `workloads.workload_of` gives its behaviour."""
+
     name: str
     workload: Workload
     ranks: tuple[Rank, ...]
     buckets: str = "default"
+    """The rule by which its layers are cut into buckets."""
     rail: int = 0
-    """Which of its hosts' links it uses."""
+    """The index of the link that the job uses on each of its hosts."""
     training: Training | None = None
-    """If its model is really trained. The workload is then that model's profile."""
+    """The model that is really trained, if one is. The workload is then that model's profile."""
     compute_jitter: float = 0.0
     straggler: float = 1.0
     parallel: Parallel | None = None
-    """If its model is split over its ranks. The workload's times are then one rank's share of an iteration."""
+    """How the model is split, if it is. The workload's times are then one rank's share of an iteration."""
 
     @property
     def rank_bytes(self) -> float:
-        """The gradients and the messages that one rank holds."""
-        if not self.parallel:
-            return self.workload.bytes
-        model, sharing = self.parallel.transformer, self.parallel.size("tp") * self.parallel.size("pp")
-        messages = 3 + 2 * self.parallel.size("ep")
-        copies = 3 if self.parallel.size("fsdp") > 1 else 1
-        return copies * self.workload.bytes / sharing + (messages * model.activation_bytes if model else 0)
+        """The size of the gradients and the messages that one rank holds."""
+        return self.parallel.rank_bytes(self.workload.bytes) if self.parallel else self.workload.bytes
 
     @property
     def servers(self) -> int:
@@ -75,7 +76,7 @@ class Job(Record):
 
     @property
     def cast(self) -> str:
-        """Its ranks, in words."""
+        """The job's ranks in words, such as "4 workers and 2 servers"."""
         text = f"{self.workers} workers" + (f" as {self.parallel.text}" if self.parallel else "")
         text += f" and {self.servers} server{'s' * (self.servers > 1)}" if self.servers else ""
         text += f", one {self.straggler:g} times as slow" if self.straggler != 1 else ""
@@ -99,7 +100,7 @@ class Background(Record):
     target: str
     rail: int = 0
     rate_bps: float | None = None
-    """The most payload that a bulk flow sends. None is all that it gets."""
+    """The most payload that a bulk flow sends. With None, it sends as fast as it can."""
     segment_bytes: int | None = None
 
 
@@ -110,6 +111,8 @@ class Tcp(Record):
 
 
 class RunSettings(Record):
+    """How long, how often and at what scale the policies run. A `slow` or `thin` of None is chosen for them."""
+
     iterations: int
     warmup: int
     repeats: int
@@ -120,12 +123,14 @@ class RunSettings(Record):
     target_loss: float | None = None
     target_accuracy: float | None = None
     clock: ClockChoice = "auto"
-    """As it was asked for. The result says which clock ran."""
+    """The clock that was asked for. The result says which clock ran."""
     exact_repeats: bool = True
-    """False if nobody asked for `repeats`. The virtual clock then stops early for a policy whose runs agree."""
+    """Whether the user asked for `repeats`. If not, the virtual clock stops early for a policy whose runs agree."""
 
 
 class Scenario(Record):
+    """Jobs on a network, and the policies to compare on them."""
+
     name: str
     description: str = ""
     jobs: tuple[Job, ...] = Field(min_length=1)
@@ -135,26 +140,26 @@ class Scenario(Record):
     run: RunSettings
     background: tuple[Background, ...] = ()
     costs: Costs | None = None
-    """Measured elsewhere, to plan and predict from in place of the topology's own."""
+    """The costs of all-reduces as measured elsewhere, to plan and predict from in place of the topology's own."""
 
     @property
     def steady(self) -> bool:
-        """True if all iterations are alike but for noise, so that their median stands for them."""
+        """Whether all iterations are alike but for noise, so that their median stands for them."""
         alone = len(self.jobs) == 1 and not self.background
-        parallel = self.jobs[0].parallel
-        even = not self.jobs[0].compute_jitter and not (parallel and parallel.size("ep") > 1 and parallel.skew)
-        return alone and even and not self.topology.schedule and not may_drop(self.topology)
+        job = self.jobs[0]
+        even = not job.compute_jitter and (job.parallel is None or job.parallel.steady)
+        return alone and even and not self.topology.schedule and not self.topology.may_drop
 
     @property
     def cannot_be_slowed(self) -> bool:
-        """CUBIC and BBR recover from drops by clocks of their own, which `slow` does not stretch."""
-        return self.tcp.congestion_control != "reno" and may_drop(self.topology)
+        """Whether `slow` would change the result: CUBIC and BBR recover from drops by clocks of their own."""
+        return self.tcp.congestion_control != "reno" and self.topology.may_drop
 
     def steady_under(self, policy: str) -> bool:
-        """A lossy policy's iterations differ by design."""
+        """Whether the iterations are steady under this policy. Those of a lossy one differ by design."""
         return self.steady and all(each.lossless for each in self.policies if each.name == policy)
 
     def pace(self, job: int, repeat: int) -> Pace:
-        """Every policy meets the same draws in one repeat."""
+        """How fast a job's workers compute in one repeat. Every policy meets the same draws."""
         own = self.jobs[job]
         return Pace(jitter=own.compute_jitter, straggler=own.straggler, seed=f"{self.run.seed}/{job}/{repeat}")

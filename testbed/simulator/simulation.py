@@ -11,7 +11,7 @@ from testbed.collectives.routes import Route, Routes
 from testbed.core import progress
 from testbed.core.actions import POINT_TO_POINT, Compress, Move, Transfer, Update
 from testbed.core.errors import RunError
-from testbed.core.program import Compute, Step
+from testbed.core.program import OWN, Compute, Step
 from testbed.core.timeline import Timeline, match_ends
 from testbed.queues.base import Queue
 from testbed.schedulers.base import LANE_WIDTH, Plan
@@ -19,7 +19,6 @@ from testbed.schedulers.driver import Driver
 from testbed.schema.scenario import Background
 from testbed.schema.topology import Topology
 from testbed.simulator.fabric import Connection, Fabric
-from testbed.workloads.split.plan import OWN
 
 _STEPS_IN_A_TICK = 64
 

@@ -18,8 +18,7 @@ from testbed.simulator.predict import Simulator
 from testbed.simulator.simulation import SimulatedJob, Simulation
 from testbed.validity.overhead import AIM, Bursts, collective_cost
 from testbed.validity.scaling import IDEAL_MACHINE, Scaler
-from testbed.workloads.split.formulas import ParallelJob
-from testbed.workloads.split.program import one_forward_one_backward, rank_program, shares
+from testbed.workloads.split.program import in_pairs, one_forward_one_backward, rank_program, shares
 from tests.support import named, write_workload
 
 GOODPUT = 10e9 / 8 * 1448 / 1514
@@ -30,12 +29,13 @@ def small(parallel, policies=("serial",), **options):
     return testbed.load_scenario(parallel=parallel, policies=list(policies), **options)
 
 
-def model_of(scenario):
-    return ParallelJob(scenario.jobs[0], Simulator(scenario).routes[0])
+def formulas_of(scenario):
+    simulator = Simulator(scenario)
+    return simulator.workloads[0].formulas(simulator.routes[0])
 
 
 def test_gpt_3b_sends_the_papers_tensor_traffic():
-    volumes = model_of(testbed.load_scenario("gpt-3b")).volumes_bytes()
+    volumes = formulas_of(testbed.load_scenario("gpt-3b")).volumes_bytes()
     assert round(volumes["tp"] / 1e9, 1) == 84.9
     assert volumes["tp"] / sum(volumes.values()) == pytest.approx(0.965, abs=0.003)
 
@@ -46,7 +46,7 @@ def test_each_term_is_the_papers():
     compute = 8 * m * n * b * s / (p * t * 10e12)
     tp = m * blocks / p * 6 * activation * 2 * (t - 1) / t / GOODPUT
     pp, dp = m * 2 * activation / GOODPUT, 2 * n / (p * t) * 2 * (d - 1) / d / GOODPUT
-    formulas = model_of(small("tp4-pp2-dp2")).formulas()
+    formulas = formulas_of(small("tp4-pp2-dp2"))
     assert formulas.traffic_s == pytest.approx({"tp": tp, "pp": pp, "dp": dp})
     assert (formulas.compute_s, formulas.bubble_s) == pytest.approx((compute, (p - 1) * (compute + tp + pp) / m))
 
@@ -96,14 +96,14 @@ def jobs(draw):
 @settings(max_examples=15)
 @given(jobs())
 def test_every_program_ends_and_sends_what_the_matrix_says(scenario):
-    model = Simulator(scenario)
-    (plan,) = model.plans_of(scenario.policies[0])
+    simulator = Simulator(scenario)
+    (plan,) = simulator.plans_of(scenario.policies[0])
 
     def sent(iterations):
-        options = {"warmup": 0, "iterations": iterations, "simulated": True}
-        programs = {rank: rank_program(plan, rank, **options) for rank in plan.workers}
+        options = {"warmup": 0, "iterations": iterations}
+        programs = {rank: in_pairs(rank_program(plan, rank, **options), rank) for rank in plan.workers}
         (timelines,) = Simulation(
-            scenario.topology, [Fifo()], [SimulatedJob(plan, model.routes[0], programs)]
+            scenario.topology, [Fifo()], [SimulatedJob(plan, simulator.routes[0], programs)]
         ).run()
         totals = Counter()
         for rank, timeline in timelines.items():
@@ -114,13 +114,13 @@ def test_every_program_ends_and_sends_what_the_matrix_says(scenario):
         return totals
 
     predicted = Counter()
-    for (source, target, _), size in model_of(scenario).matrix_bytes().items():
+    for (source, target, _), size in formulas_of(scenario).matrix_bytes().items():
         predicted[source, target] += size
     assert dict(sent(2) - sent(1)) == pytest.approx(dict(predicted), rel=1e-5)
 
 
 def test_the_order_of_dimensions_decides_what_stays_inside_a_machine():
-    inside, across = (model_of(small(order, topology="machines")) for order in ("tp4-dp2", "dp2-tp4"))
+    inside, across = (formulas_of(small(order, topology="machines")) for order in ("tp4-dp2", "dp2-tp4"))
     assert inside.bytes_per_s("tp") == pytest.approx(20 * GOODPUT)
     assert inside.bytes_per_s("dp") == pytest.approx(2.5 * GOODPUT / 4)  # four rings share a machine's link
     assert across.bytes_per_s("tp") == pytest.approx(2.5 * GOODPUT / 2)
@@ -145,7 +145,7 @@ def test_skew_slows_a_mixture_of_experts():
     assert skewed.policies[0].predicted_ms > 1.2 * even.policies[0].predicted_ms
 
 
-def test_in_the_model_newest_first_is_slower_for_shards_than_their_order_of_use():
+def test_in_the_simulator_newest_first_is_slower_for_shards_than_their_order_of_use():
     prediction = testbed.predict("fsdp")
     times = {name: policy.predicted_ms for name, policy in named(prediction).items()}
     assert times["serial"] > times["net-newest"] > 1.05 * times["overlap"]

@@ -10,8 +10,8 @@ from testbed.core.limits import MAX_RATE_BPS, MIN_RATE_BPS
 from testbed.core.units import format_rate
 from testbed.schedulers.buckets import Bucket, cut
 from testbed.schema.scenario import Job, Scenario
-from testbed.simulator import closed_form
 from testbed.simulator.predict import Simulator
+from testbed.workloads import closed_form
 
 SPAN = 5.0
 """Placed ratios reach this factor below and above the peak."""

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from testbed.analysis.split import ParallelSummary
 from testbed.core.units import format_size
 from testbed.report.plots.sheet import FAINT, Sheet
+from testbed.schema.parallel import ParallelSummary
 
 _MOST_TICKS = 8
 

@@ -5,29 +5,18 @@ Who talks to whom in a parallel job, and in messages of what size.
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from testbed.core.actions import GRADIENT, Action, Dependent, Kind, Transfer
-from testbed.core.program import Phase
+from testbed.core.actions import GRADIENT, Action, Dependent, Transfer
+from testbed.core.program import NO_BUCKET, Phase
 from testbed.core.record import Record
 from testbed.schedulers.base import Plan, Scheduler
-from testbed.schema.parallel import ATTENTION_SHARE, Group, Parallel, Traffic
+from testbed.schema.parallel import Group, Parallel, Traffic
 from testbed.schema.workload import Layer
+from testbed.workloads.base import Exchange
 
-
-class Exchange(NamedTuple):
-    """One kind of traffic, by its typical message, which every group sends at once."""
-
-    kind: Kind
-    groups: list[Group]
-    bytes: int
-    """As nccl-tests counts: the result of an all-gather, and all that one rank holds for an all-to-all."""
-
-    @property
-    def bus_factor(self) -> float:
-        """What each rank sends for each of these bytes."""
-        others = 1 - 1 / len(self.groups[0])
-        return {"all-reduce": 2 * others, "pull": 1.0}.get(self.kind, others)
+ATTENTION_SHARE = 1 / 3
+"""The share of a block's parameters and compute that is attention. The rest is its MLP, or its expert."""
 
 
 def exchanges(parallel: Parallel, layers: Sequence[Layer]) -> dict[Traffic, Exchange]:
@@ -81,10 +70,6 @@ SCHEDULABLE = ("serial", "overlap", "ddp", "lanes", "priority")
 """The schedulers that can exchange a stage's gradients."""
 SHARDABLE = ("serial", "overlap", "lanes")
 """Those that also have a meaning for sharded parameters."""
-OWN = "own"
-"""The buffer of every transfer that is the program's, and not a scheduler's."""
-NO_BUCKET = -1
-"""Of compute that neither waits for an update nor completes a gradient."""
 
 Purpose = Traffic | Literal["experts"]
 

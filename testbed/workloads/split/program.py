@@ -16,6 +16,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from testbed.core.actions import Kind, Slice, Transfer, Update
 from testbed.core.pace import EVEN, Pace
 from testbed.core.program import (
+    NO_BUCKET,
+    OWN,
     Announce,
     Await,
     Communicate,
@@ -29,8 +31,8 @@ from testbed.core.program import (
 )
 from testbed.core.timeline import TransferSpan
 from testbed.schedulers.base import Plan
-from testbed.schema.parallel import ATTENTION_SHARE, Parallel, Traffic
-from testbed.workloads.split.plan import NO_BUCKET, OWN, RankLayout, exchanges, expert_bytes, is_parallel, stage_of
+from testbed.schema.parallel import Parallel, Traffic
+from testbed.workloads.split.plan import ATTENTION_SHARE, RankLayout, exchanges, expert_bytes, is_parallel, stage_of
 
 _EVENING_ITERATIONS = 40
 _LASTING_SKEW = 0.2
@@ -92,6 +94,15 @@ def as_pulls(transfer: Transfer, rank: int) -> tuple[Transfer, ...]:
         for step in range(1, len(members))
         for pair in ((rank, members[(own + step) % len(members)]), (members[own - step], rank))
     )
+
+
+def in_pairs(program: Iterable[Step], rank: int) -> Iterator[Step]:
+    """A program with a message for each pair in place of each all-to-all."""
+    for step in program:
+        if isinstance(step, Communicate) and step.transfer.kind == "all-to-all":
+            yield from _together(as_pulls(step.transfer, rank))
+        else:
+            yield step
 
 
 def with_pairs(plan: Plan, rank: int, spans: Sequence[TransferSpan]) -> Iterable[TransferSpan]:
@@ -174,7 +185,6 @@ def rank_program(
     iterations: int,
     pace: Pace = EVEN,
     keep_going: Callable[[int], bool] = lambda _: False,
-    simulated: bool = False,
 ) -> Iterator[Step]:
     """As `data_parallel`, for any plan. An iteration is timed from the end of its first forward pass.
 
@@ -183,7 +193,7 @@ def rank_program(
     if not is_parallel(plan):
         yield from data_parallel(plan, rank, warmup=warmup, iterations=iterations, pace=pace, keep_going=keep_going)
         return
-    stage, first_timed = _Stage(RankLayout(plan, rank), pace, simulated), warmup + plan.lead_in
+    stage, first_timed = _Stage(RankLayout(plan, rank), pace), warmup + plan.lead_in
     for iteration in itertools.count():
         if iteration == warmup:  # here, as the stages are not in step at any later point
             yield from stage.drain(iteration)
@@ -208,8 +218,8 @@ def one_forward_one_backward(stage: int, stages: int, micro_batches: int) -> lis
 
 
 class _Stage:
-    def __init__(self, seat: RankLayout, pace: Pace, simulated: bool) -> None:
-        self._seat, self._pace, self._simulated = seat, pace, simulated
+    def __init__(self, seat: RankLayout, pace: Pace) -> None:
+        self._seat, self._pace = seat, pace
         self._parallel = parallel = seat.layout.parallel
         self._exchanges = exchanges(parallel, seat.layout.layers)
         self._blocks = parallel.stage_layers(seat.stage, len(seat.layout.layers))
@@ -304,8 +314,7 @@ class _Stage:
                     )
 
     def _all_to_all(self, name: str) -> Iterator[Step]:
-        transfer = all_to_all(self._seat, name)
-        yield from _together(as_pulls(transfer, self._seat.rank) if self._simulated else (transfer,))
+        yield Communicate(all_to_all(self._seat, name))
 
     def _messages(self, name: str, forward: bool, *, receiving: bool) -> tuple[Transfer, ...]:
         """The one from or to the neighbouring stage, if there is such a stage."""

@@ -4,21 +4,38 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from testbed.schedulers.buckets import Bucket
+from testbed.schema.result import Prediction
 
 
 def serial_s(buckets: Sequence[Bucket], seconds_per_byte: float) -> float:
+    """The time if compute and communication never overlap."""
     return sum(bucket.forward_s + bucket.backward_s + bucket.bytes * seconds_per_byte for bucket in buckets)
 
 
 def barrier_s(buckets: Sequence[Bucket], seconds_per_byte: float) -> float:
-    """Any order with a barrier, and first in, first out with or without one."""
+    """The time of any order with a barrier, and of first in, first out with or without one."""
     return sum(bucket.forward_s for bucket in buckets) + max(_exchanged_s(buckets, seconds_per_byte))
 
 
 def optimal_s(buckets: Sequence[Bucket], seconds_per_byte: float) -> float:
-    """Preemptive priority for the input side. No schedule that computes the same update is faster."""
+    """The time of preemptive priority for the input side. No schedule that computes the same update is faster."""
     forward_left_s = _sums_from([bucket.forward_s for bucket in buckets])
     return max(map(sum, zip(_exchanged_s(buckets, seconds_per_byte), forward_left_s, strict=True)))
+
+
+def describe(prediction: Prediction, *, exchange: str = "", bound: str = "") -> str:
+    """A prediction's closed forms in words. `exchange` qualifies the transfer, and `bound` the overlapped times."""
+    forms = prediction.closed_forms
+    return (
+        f"All gradients take {_ms(prediction.workload.transfer_ms)} to exchange{exchange}. "
+        f"Closed forms, for one job alone, with even workers and without delay: serial {_ms(forms.serial_ms)}, "
+        f"any order with a barrier {bound}{_ms(forms.barrier_ms)}, optimal {bound}{_ms(forms.optimal_ms)} "
+        f"({_ms(forms.optimal_by_layer_ms)} with a bucket per layer)."
+    )
+
+
+def _ms(value: float) -> str:
+    return f"{value:.1f} ms" if value >= 10 else f"{value:.4g} ms"
 
 
 def _exchanged_s(buckets: Sequence[Bucket], seconds_per_byte: float) -> list[float]:

@@ -1,0 +1,234 @@
+"""The behaviour of a job, in its usual form: every worker holds all layers, and they all-reduce their gradients.
+
+The other kinds of job subclass `JobWorkload`, and override what differs.
+"""
+
+import math
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from typing import ClassVar, NamedTuple
+
+from testbed.collectives.routes import Route, Routes
+from testbed.core.actions import Kind
+from testbed.core.program import Step
+from testbed.core.units import parse_size
+from testbed.queues.base import Queue
+from testbed.schedulers import candidate_plans
+from testbed.schedulers.base import Plan, PlanContext
+from testbed.schedulers.buckets import DDP_BUCKETS, Bucket, cut, describe
+from testbed.schema.parallel import Group, Traffic
+from testbed.schema.result import ClosedForms, Prediction, WorkloadSummary
+from testbed.schema.scenario import Choice, Job, RunSettings
+from testbed.schema.topology import Topology
+from testbed.workloads import closed_form
+
+
+class Sender(NamedTuple):
+    """A job or a background flow, as a load on the links."""
+
+    route: Route
+    connections: float
+    """The number of connections that carry the route's payload at once."""
+    most_bytes_per_s: float = math.inf
+
+
+class Exchange(NamedTuple):
+    """One kind of traffic, by its typical message, which every group sends at once."""
+
+    kind: Kind
+    groups: list[Group]
+    bytes: int
+    """The size as nccl-tests counts it: the result of an all-gather, and all that a rank holds in an all-to-all."""
+
+    @property
+    def bus_factor(self) -> float:
+        """The bytes that each rank sends for each byte of the message."""
+        others = 1 - 1 / len(self.groups[0])
+        return {"all-reduce": 2 * others, "pull": 1.0}.get(self.kind, others)
+
+
+class Demands(NamedTuple):
+    """What all ranks of a job need of the machine that emulates them, before any scaling."""
+
+    buffer_bytes: float
+    """The memory for each of a plan's buffers."""
+    sent_bytes: float
+    """The bytes sent in one iteration, without compression."""
+    inbox_bytes: float = 0.0
+    """The memory for gradients that are received beside those buffers."""
+    process_bytes: int = 0
+    """The memory that thinning does not shrink, beyond that of an idle rank."""
+    computing_ranks: int = 0
+    """The number of ranks that really compute. In replay they only sleep."""
+    gpus: int = 0
+    """The number of GPUs that those ranks share, or 0 if they compute on the CPU."""
+    why_not_thin: str | None = None
+    """The part of the job that thinning would change, in words."""
+    gathers_parameters: bool = False
+    """Whether every pass all-gathers the parameters, which torch then copies while the links idle."""
+
+
+class JobWorkload:
+    """A data-parallel job that is replayed from its layers. `workload_of` makes the right kind for a job."""
+
+    trains: ClassVar[bool] = False
+    """Whether the ranks train a real model, and not only replay its times."""
+    in_groups: ClassVar[bool] = False
+    """Whether small groups of ranks exchange messages side by side, and the links fall idle in every block."""
+    can_be_probed: ClassVar[bool] = True
+    """Whether its gradients travel as all-reduces, whose costs can be measured for a scheduler to plan from."""
+    most_gain_over_serial: ClassVar[int | None] = 2
+    """The factor by which any schedule can beat one without overlap. None if the closed forms do not say."""
+
+    replicated: bool = True
+    """Whether every worker holds the whole model."""
+    stages: int = 1
+    """The number of stages in its pipeline."""
+    micro_batches: int = 1
+    """The number of forward and backward passes in one iteration."""
+    exchanges: Mapping[Traffic, Exchange] = {}
+    """The kinds of traffic that `testbed bench` can time one by one. Plain gradients are not among them."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    # Plans
+
+    def context(self, routes: Routes) -> PlanContext:
+        """The facts that a scheduler may plan from."""
+        job, route = self.job, self.route(routes)
+        return PlanContext(
+            layers=job.workload.layers,
+            bucket_rule=job.buckets,
+            roles=job.roles,
+            seconds_per_byte=self._seconds_per_byte(route),
+            alone_s=route.alone_s,
+            busy_s=route.busy_s if route.costs else None,
+            slowest=job.straggler,
+            curves=tuple(self.route(routes.on_rail(rail)).curve(rail) for rail in routes.rails),
+        )
+
+    def plans(self, scheduler: Choice, context: PlanContext, routes: Routes) -> list[Plan]:
+        """A scheduler's candidates, as this job's ranks would follow them. The simulator chooses one."""
+        return candidate_plans(scheduler, context)
+
+    def least_warmup(self, plan: Plan) -> int:
+        """The number of iterations that must run before any is timed."""
+        return plan.least_warmup
+
+    # Simulation
+
+    @property
+    def ranks_alike(self) -> bool:
+        """Whether all ranks compute the same at the same time, so that one may be simulated for all."""
+        return self.job.straggler == 1 and not self.job.compute_jitter
+
+    def distinct_ranks(self, plan: Plan) -> Sequence[int]:
+        """The ranks to simulate. Ranks that are alike stay in step if they meet only in collectives of them all."""
+        in_step = self.ranks_alike and all(lane == plan.workers for lane in plan.lanes)
+        return plan.workers[:1] if in_step else range(len(plan.roles))
+
+    def simulated(self, program: Iterator[Step], rank: int) -> Iterator[Step]:
+        """A rank's program in the form that the simulator can time."""
+        return program
+
+    def drifts(self, queue: Queue) -> bool:
+        """Whether the workers take an iteration to drift apart, so that the first one is not typical."""
+        return self.job.straggler != 1
+
+    def assumptions(self, queue: Queue) -> tuple[str, ...]:
+        """The simplifications that a prediction makes for this kind of job, in words."""
+        return ()
+
+    def simulation_work(self, run: RunSettings) -> int:
+        """The rough cost of one prediction, as a multiple of that for a ring of workers that are alike."""
+        job = self.job
+        if self.ranks_alike:
+            return 1
+        return job.workers * run.iterations * (run.repeats if job.compute_jitter else 1) // 2
+
+    # Traffic
+
+    def route(self, routes: Routes) -> Route:
+        """The route on which the workload's bytes stand for all traffic of an iteration."""
+        return routes.ring()
+
+    def sender(self, topology: Topology) -> Sender:
+        """The job's load on these links when it sends as fast as it can."""
+        return Sender(self.route(Routes(topology, self.job.hosts, self.job.rail)), self.job.workers)
+
+    @property
+    def has_incast(self) -> bool:
+        """Whether more hosts send than receive, so that packets wait at a switch on any network."""
+        return False
+
+    def link_rate_bps(self, topology: Topology) -> float:
+        """The rate of the link that stands for the job's network in a sweep."""
+        return topology.ports_of(self.job.hosts[0])[self.job.rail].link.rate_bps
+
+    def closed_forms(self, routes: Routes) -> ClosedForms:
+        """The iteration times of ideal schedules, for this job alone."""
+        route = self.route(routes)
+        buckets, layers = self._loads(route, self.job.buckets), self._loads(route, "layer")
+        return ClosedForms(
+            serial_ms=1000 * closed_form.serial_s(buckets, self._serial_s_per_byte(routes)),
+            barrier_ms=1000 * closed_form.barrier_s(buckets, route.seconds_per_byte),
+            optimal_ms=1000 * closed_form.optimal_s(buckets, route.seconds_per_byte),
+            optimal_by_layer_ms=1000 * closed_form.optimal_s(layers, route.seconds_per_byte),
+        )
+
+    @property
+    def demands(self) -> Demands:
+        job = self.job
+        return Demands(
+            buffer_bytes=len(job.ranks) * job.rank_bytes, sent_bytes=2 * (job.workers - 1) * job.workload.bytes
+        )
+
+    # Descriptions
+
+    @property
+    def description(self) -> str:
+        """The job in a few words, such as "resnet50 on 4 workers"."""
+        return f"{self.job.workload.name} on {self.job.cast}"
+
+    @property
+    def like_ddp(self) -> bool:
+        """Whether buckets filled with its layers are about those that DDP would fill with tensors.
+
+        If the typical layer overfills a bucket alone, the layers are most likely whole blocks. A few large ones, as
+        in VGG, are real tensors.
+        """
+        return statistics.median(layer.bytes for layer in self.job.workload.layers) <= parse_size(DDP_BUCKETS)
+
+    def summary(self, routes: Routes) -> WorkloadSummary:
+        """The figures about the job that are stored with a prediction or a result."""
+        workload, rule = self.job.workload, self.job.buckets
+        return WorkloadSummary(
+            name=workload.name,
+            source=workload.source,
+            estimated=workload.estimated,
+            layers=len(workload.layers),
+            bytes=workload.bytes,
+            forward_ms=workload.forward_ms,
+            backward_ms=workload.backward_ms,
+            transfer_ms=1000 * workload.bytes * self._seconds_per_byte(self.route(routes)),
+            buckets=describe(rule, len(cut(workload.layers, rule)), len(workload.layers)),
+        )
+
+    def describe_closed_forms(self, prediction: Prediction) -> str:
+        """A prediction's closed forms in two sentences, or nothing if they tell little about this kind of job."""
+        return closed_form.describe(prediction)
+
+    def _serial_s_per_byte(self, routes: Routes) -> float:
+        """The time that a byte of gradient takes if nothing overlaps."""
+        return self.route(routes).seconds_per_byte
+
+    def _seconds_per_byte(self, route: Route) -> float:
+        """The time for which a byte of gradient keeps the busiest port busy, in the job's own buckets."""
+        load = sum(bucket.bytes for bucket in self._loads(route, self.job.buckets)) / self.job.workload.bytes
+        return route.seconds_per_byte * load
+
+    def _loads(self, route: Route, rule: str) -> list[Bucket]:
+        """The job's buckets, each with the bytes that would keep the links busy for as long as it does."""
+        buckets = cut(self.job.workload.layers, rule)
+        return [bucket._replace(bytes=round(route.load_bytes(bucket.bytes))) for bucket in buckets]

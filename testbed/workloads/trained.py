@@ -1,0 +1,42 @@
+"""A job whose model is really trained, as planning and scaling see it. `runtime.training` trains it."""
+
+from dataclasses import replace
+from typing import ClassVar
+
+from testbed.collectives.routes import Routes
+from testbed.schedulers.base import Plan, PlanContext
+from testbed.schema.scenario import Job
+from testbed.schema.workload import Training
+from testbed.workloads.base import Demands, JobWorkload
+
+
+class TrainedWorkload(JobWorkload):
+    """A data-parallel job whose layers are the profile of a real model."""
+
+    trains: ClassVar[bool] = True
+
+    def __init__(self, job: Job, training: Training) -> None:
+        super().__init__(job)
+        self.training = training
+
+    def context(self, routes: Routes) -> PlanContext:
+        return replace(
+            super().context(routes),
+            value_bytes=self.training.value_bytes,
+            statistics=self.training.statistics,
+            compression=self.training.compression,
+        )
+
+    def least_warmup(self, plan: Plan) -> int:
+        """A plan's longer warm-up is left out, as it would be more steps before the links' schedule begins."""
+        return 0
+
+    @property
+    def demands(self) -> Demands:
+        ranks = len(self.job.ranks)
+        return super().demands._replace(
+            process_bytes=ranks * self.training.memory_bytes,
+            computing_ranks=ranks,
+            gpus=self.training.gpus if self.training.model.device == "cuda" else 0,
+            why_not_thin="real gradients",
+        )
