@@ -1,8 +1,7 @@
 """The verdict in plain sentences.
 
-What each policy does to a parallel job. A share needs a rival, and none orders all of such a job's traffic.
-
-Judge how jobs fare that share a network. A job's slowdown is its time over its time alone, under overlap.
+`narrate` tells each network policy's share of the rival's gain. Two kinds of scenario need other sentences: a split
+model, whose traffic no rival orders as a whole, and several jobs that share a network.
 """
 
 import math
@@ -28,7 +27,7 @@ class Findings:
     gap: str | None
     verdicts: dict[str, PolicyVerdict]
     handoffs: dict[str, str | None]
-    """For each policy, the one with its scheduler over FIFO."""
+    """For each policy, the policy that has the same scheduler over FIFO."""
     on_lanes: set[str]
     queue_alone: Sequence[Saving]
     """What each trusted queue under the baseline's scheduler saves."""
@@ -37,7 +36,7 @@ class Findings:
     """Whether the workload can be cut into DDP's buckets."""
     tcp: Tcp
     repeats: int | None
-    """None if all is predicted."""
+    """The number of repeats, or None if every time is predicted."""
     kernel: str | None
 
 
@@ -46,7 +45,7 @@ def narrate(findings: Findings) -> tuple[str, ...]:
 
 
 def describe_tcp(tcp: Tcp, kernel: str | None) -> str:
-    """The TCP settings that were in force, given the release of the kernel that carried the packets."""
+    """Describe the TCP settings that were in force, given the release of the kernel that carried the packets."""
     name, backlog = tcp.congestion_control, f"backlog of {format_size(tcp.backlog_bytes)}"
     release = re.match(r"(\d+)\.(\d+)", kernel or "")
     if name != "bbr" or (release and (int(release[1]), int(release[2])) >= _BOUNDS_PACED_SOCKETS):
@@ -157,7 +156,10 @@ NO_CLAIMS = "The study's four claims are about plain data parallelism, so they a
 def narrate_parallel(
     times: Mapping[str, Estimate], baseline: str | None, handoffs: Mapping[str, str | None], *, predicted: bool
 ) -> Iterator[str]:
-    """`times` has the trusted policies, and `handoffs` each network policy's scheduler over FIFO."""
+    """Compare each network policy directly with the baseline and with its own scheduler over FIFO.
+
+    `times` has the trusted policies, and `handoffs` names each network policy's scheduler over FIFO.
+    """
     for name, handoff in handoffs.items():
         others = [other for other in dict.fromkeys((baseline, handoff)) if other and other in times]
         if name in times and others:
@@ -174,7 +176,7 @@ def _against(own: Estimate, name: str, other: Estimate) -> str:
 
 
 def narrate_jobs(slowdowns: Mapping[str, Sequence[Estimate]], baseline: str | None) -> Iterator[str]:
-    """`slowdowns` holds the trusted policies only."""
+    """Tell how the jobs fare under each trusted policy. A slowdown is a job's time over its time alone."""
     means = {name: _mean(values) for name, values in slowdowns.items()}
     for name, mean in means.items():
         text = f"Under {name} the jobs take on average {mean.value:.2f} times their predicted time alone, "
@@ -185,7 +187,7 @@ def narrate_jobs(slowdowns: Mapping[str, Sequence[Estimate]], baseline: str | No
 
 
 def _mean(slowdowns: Sequence[Estimate]) -> Estimate:
-    """Jobs that share links do not vary independently, so their errors are taken to add up in full."""
+    """Average the slowdowns. Jobs that share links do not vary independently, so their errors add up in full."""
     return Estimate(
         statistics.mean(each.value for each in slowdowns),
         statistics.fmean(math.sqrt(each.variance) for each in slowdowns) ** 2,

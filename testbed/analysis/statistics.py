@@ -1,7 +1,4 @@
-"""95% intervals, for a time and for a share of a gain.
-
-How many repeats a policy needs, and how narrow their interval may be.
-"""
+"""The 95% intervals of a time and of a share of a gain, and the number of repeats that a policy needs."""
 
 import itertools
 import math
@@ -20,7 +17,7 @@ _ENOUGH_FOR_A_SHAPE = 8
 class Estimate(NamedTuple):
     value: float
     variance: float = 0.0
-    """Of the value. A prediction has none, and a single observation's is infinite."""
+    """The variance of the value. A prediction has none, and a single observation's is infinite."""
     freedom: int = 1
 
 
@@ -33,7 +30,7 @@ class Saving(NamedTuple):
 
     @property
     def negligible(self) -> bool | None:
-        """Whether it is under 2%. None if it seems so, but its interval allows more."""
+        """Whether the saving is under 2%. It is None if it seems so, but the interval allows more."""
         return False if self.value >= TIE else True if self.high < TIE else None
 
 
@@ -42,19 +39,19 @@ def is_tie(first: float, second: float) -> bool:
 
 
 def jain(values: Sequence[float]) -> float:
-    """Jain's fairness index: 1 if all are equal, and 1/n if one has everything."""
+    """Return Jain's fairness index, which is 1 if all values are equal, and 1/n if one has everything."""
     return sum(values) ** 2 / (len(values) * sum(value**2 for value in values))
 
 
 def fairness(slowdowns: Sequence[float]) -> float | None:
-    """Jain's index of the jobs' speeds, each as a share of its speed alone. None for a single job."""
+    """Return Jain's index of the jobs' speeds, each as a share of its speed alone, or None for a single job."""
     return jain([1 / slowdown for slowdown in slowdowns]) if len(slowdowns) > 1 else None
 
 
 def estimate(repeats: Sequence[Sequence[float]], resolution: float = 0.0) -> Estimate:
-    """Each repeat counts once, by its median iteration: iterations on one connection are not independent.
+    """Estimate the iteration time. Each repeat counts once, as iterations on one connection are not independent.
 
-    Its interval reaches at least the share `resolution` to either side.
+    A repeat counts by its median iteration. The interval reaches at least the share `resolution` to either side.
     """
     samples = _samples(repeats)
     median, freedom = statistics.median(samples), len(samples) - 1
@@ -63,7 +60,7 @@ def estimate(repeats: Sequence[Sequence[float]], resolution: float = 0.0) -> Est
 
 
 def interval(repeats: Sequence[Sequence[float]], resolution: float = 0.0) -> Interval:
-    """Student's t interval for the median."""
+    """Return Student's t interval for the median."""
     median, variance, freedom = estimate(repeats, resolution)
     half = _t(freedom) * math.sqrt(variance) if freedom else None
     return Interval(
@@ -75,14 +72,14 @@ def interval(repeats: Sequence[Sequence[float]], resolution: float = 0.0) -> Int
 
 
 def share(baseline: float, policy: float, rival: float) -> float | None:
-    """The policy's part of the rival's gain, or None if the rival gains nothing."""
+    """Return the policy's part of the rival's gain, or None if the rival gains nothing."""
     if rival >= baseline or (baseline - rival) / baseline < TIE:
         return None
     return (baseline - policy) / (baseline - rival)
 
 
 def share_interval(baseline: Estimate, policy: Estimate, rival: Estimate) -> tuple[float, float] | None:
-    """Fieller's interval for a ratio. None if it is unbounded, as it is when the rival's gain may be noise."""
+    """Return Fieller's interval for a share. It is None if unbounded, as when the rival's gain may be noise."""
     gain = baseline.value - rival.value
     if not gain or math.inf in (baseline.variance, policy.variance, rival.variance):
         return None
@@ -113,7 +110,7 @@ def saving(own: Estimate, other: Estimate) -> Saving:
 
 
 def ties(first: Estimate, second: Estimate) -> bool | None:
-    """Whether two times are within 2% of each other. None if they seem so, but their intervals allow more."""
+    """Tell whether two times are within 2% of each other: None if they seem so, but their intervals allow more."""
     if not is_tie(first.value, second.value):
         return False
     return (saving(first, second).negligible and saving(second, first).negligible) or None
@@ -143,7 +140,7 @@ def _variance_of_median(samples: Sequence[float]) -> float:
 
 
 def _t_of_sum(terms: Sequence[tuple[float, int]]) -> float:
-    """The critical value for a sum of independent errors, each with its variance and degrees of freedom."""
+    """Return the critical value for a sum of independent errors, each with its variance and degrees of freedom."""
     total = sum(variance for variance, _ in terms)
     weights = [(variance / total, freedom) for variance, freedom in terms]
     if len({freedom for _, freedom in terms}) == 1:  # Welch and Satterthwaite
@@ -153,7 +150,9 @@ def _t_of_sum(terms: Sequence[tuple[float, int]]) -> float:
 
 
 def import_scipy() -> None:
-    """Call this before measuring. Runs are saved after Ctrl-C, and an import that it cut short fails for good."""
+    """Import scipy before measuring. Runs are saved after Ctrl-C, and an import that it cut short
+    fails for good.
+    """
     import scipy.special  # noqa: F401
 
 
@@ -170,13 +169,13 @@ RESOLUTION: dict[Clock, float] = {"real": 0.0, "virtual": 0.002}
 
 
 def first_repeats(scenario: Scenario, clock: Clock) -> int:
-    """How many every policy gets, whatever they show."""
+    """Return the number of repeats that every policy gets, whatever they show."""
     run = scenario.run
     return run.repeats if run.exact_repeats or clock == "real" else min(run.repeats, _AT_LEAST)
 
 
 def repeats_needed(scenario: Scenario, clock: Clock, runs: Sequence[Run]) -> int:
-    """For a policy that has had these runs. It stops early only if they agree for every job."""
+    """Return the number of repeats that a policy needs after these runs. It stops early only if they agree."""
     jobs = zip(*(run.jobs for run in runs), strict=True)
     agreed = all(agree([job.iterations_ms for job in repeats]) for repeats in jobs)
     # The repeats of real training also differ in their seeds, and so in their losses.
@@ -185,7 +184,7 @@ def repeats_needed(scenario: Scenario, clock: Clock, runs: Sequence[Run]) -> int
 
 
 def agree(repeats: Sequence[Sequence[float]]) -> bool:
-    """Whether these repeats took the same times, iteration by iteration and in their medians."""
+    """Tell whether these repeats took the same times, iteration by iteration and in their medians."""
     return (
         len(set(map(len, repeats))) == 1
         and all(_within(_ITERATIONS_AGREE, times) for times in zip(*repeats, strict=True))

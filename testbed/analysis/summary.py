@@ -22,14 +22,14 @@ from testbed.schema.scenario import Clock, Scenario
 
 
 def summary_ms(run: JobRun, steady: bool) -> float:
-    """Where iterations differ by design, only their mean tells how fast the job advanced."""
+    """Sum a run up by its median iteration, or by the mean where iterations differ by design."""
     return statistics.median(run.iterations_ms) if steady else statistics.mean(run.iterations_ms)
 
 
 def summarise(
     prediction: Prediction, runs: Sequence[Run], clock: Clock = "real", kernel: str | None = None
 ) -> tuple[str, tuple[PolicyResult, ...], Verdict]:
-    """The policy that speed-ups are counted from, every policy's figures, and the verdict."""
+    """Return the policy that speed-ups are counted from, every policy's figures, and the verdict."""
     scenario = prediction.scenario
     base = PolicyRoles(scenario.policies).baseline or scenario.policies[0].name
     own = {policy.name: [run for run in runs if run.policy == policy.name] for policy in scenario.policies}

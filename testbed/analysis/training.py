@@ -1,9 +1,4 @@
-"""How soon each policy's real training reached a loss and an accuracy.
-
-Whether the policies of a real training computed the same.
-
-What the lossy policies are judged by in place of a share, as rows for the terminal and the report alike.
-"""
+"""What real training achieved: whether the policies computed the same, and how soon each reached its targets."""
 
 import itertools
 import math
@@ -16,12 +11,14 @@ from testbed.schema.scenario import Scenario
 
 
 def reference_policy(scenario: Scenario) -> str:
-    """Stock DDP if it is there, or else the first that is lossless."""
+    """Name the policy that the others are compared with: stock DDP, or else the first that is lossless."""
     return min(scenario.policies, key=lambda policy: (policy.scheduler.name != "ddp", not policy.lossless)).name
 
 
 def numerics(scenario: Scenario, runs: Mapping[str, Sequence[Run]], policy: str) -> Numerics | None:
-    """Of the first job, trusted or not. One repeat has the same seed under every policy."""
+    """Compare the first job's losses with the reference's, trusted or not. A repeat has one seed
+    for all policies.
+    """
     own = {run.repeat: run.jobs[0] for run in runs[policy] if run.jobs[0].losses}
     if not own:
         return None
@@ -54,13 +51,13 @@ ACCURACY_MARGIN = 0.015
 
 class Point(NamedTuple):
     step: int
-    """How many steps that count came before it."""
+    """The number of steps before this point that were not undone."""
     at_s: float
     value: float
 
 
 def losses(run: JobRun) -> list[Point]:
-    """One that is not finite is NaN."""
+    """Return the run's loss curve, with NaN for a loss that is not finite."""
     return _kept(run, ((step, math.nan if loss is None else loss) for step, loss in enumerate(run.losses)))
 
 
@@ -69,13 +66,15 @@ def accuracies(run: JobRun) -> list[Point]:
 
 
 def typical_s(times_s: Sequence[float | None]) -> float | None:
-    """The median, in which a repeat that never got there is the slowest."""
+    """Return the median time to a target, counting a repeat that never got there as the slowest."""
     median = statistics.median([math.inf if at_s is None else at_s for at_s in times_s] or [math.inf])
     return median if median < math.inf else None
 
 
 def convergence(scenario: Scenario, runs: Mapping[str, Sequence[Run]], policy: str) -> Convergence | None:
-    """Of the first job. A target that the user has not set is one that the reference reaches in every repeat."""
+    """Time the first job to its targets. A target that the user has not set is one that the reference always
+    reaches.
+    """
     own = [run.jobs[0] for run in runs[policy] if run.jobs[0].losses]
     if not own:
         return None

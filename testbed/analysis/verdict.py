@@ -34,7 +34,7 @@ class PolicyRoles:
 
     @property
     def queue_alone(self) -> set[str]:
-        """Those that put a queue under the baseline's scheduler."""
+        """The policies that put a queue under the baseline's scheduler."""
         return {policy.name for policy in self.judged if policy.scheduler.name == "overlap"}
 
     @property
@@ -68,34 +68,34 @@ def judge(
     repeats: int | None,
     kernel: str | None = None,
 ) -> Verdict:
-    """`times` of the first job and `slowdowns` of all hold the trusted policies only.
+    """Give the verdict. `times` is of the first job and `slowdowns` of all jobs, for the trusted policies only.
 
     `repeats` is None if they are predictions. `kernel` is the release of the Linux that carried the packets.
     """
     policies = scenario.policies
-    cast = PolicyRoles(policies)
-    gap = _gap(cast, times)
-    timed = [name for name in cast.rivals if name in times] or cast.rivals
+    roles = PolicyRoles(policies)
+    gap = _gap(roles, times)
+    timed = [name for name in roles.rivals if name in times] or roles.rivals
     rival = min(timed, key=lambda name: times.get(name, Estimate(0)).value, default=None)
     predicted = {policy.name: policy.predicted_ms for policy in predictions}
     like_ddp = cuts_like_ddp(scenario)
     predicted_25mib = {policy.name: policy.predicted_25mib_ms for policy in predictions}
-    baseline = times.get(cast.baseline or "")
+    baseline = times.get(roles.baseline or "")
     savings = {name: saving(own, baseline) for name, own in times.items()} if baseline else {}
-    gain = None if gap else _best([savings[name] for name in cast.rivals])
+    gain = None if gap else _best([savings[name] for name in roles.rivals])
     verdicts = {}
-    for policy in cast.judged:
+    for policy in roles.judged:
         problem = gap or (None if policy.name in times else "its own run is untrusted or missing")
         if problem or not (gain and rival and baseline):
             verdict = PolicyVerdict(outcome="inconclusive", reason=problem)
         elif gain.negligible is None:
             verdict = PolicyVerdict(outcome="inconclusive", reason="there may be something to gain, or nothing")
         else:
-            verdict = _judge(policy, cast, times, baseline, times[rival])
+            verdict = _judge(policy, roles, times, baseline, times[rival])
         changes: dict[str, object] = {
             "model_blind": not policy.knows,
-            "predicted_share": _predicted_share(policy.name, cast, predicted),
-            "predicted_share_25mib": _predicted_share(policy.name, cast, predicted_25mib) if like_ddp else None,
+            "predicted_share": _predicted_share(policy.name, roles, predicted),
+            "predicted_share_25mib": _predicted_share(policy.name, roles, predicted_25mib) if like_ddp else None,
         }
         if repeats is None:  # the model cannot tell TCP's own sharing from a fair queue
             changes.update(handoff_ms=None, queue_ms=None, queue_adds_nothing=None)
@@ -103,14 +103,14 @@ def judge(
             changes.update(outcome=None, reason=None)
         verdicts[policy.name] = verdict.model_copy(update=changes)
     findings = Findings(
-        baseline=cast.baseline,
+        baseline=roles.baseline,
         rival=rival,
         gain=gain,
         gap=gap,
         verdicts=verdicts,
-        handoffs={policy.name: cast.over_fifo(policy.scheduler) for policy in cast.judged},
+        handoffs={policy.name: roles.over_fifo(policy.scheduler) for policy in roles.judged},
         on_lanes={policy.name for policy in policies if policy.scheduler.name == "lanes"},
-        queue_alone=[savings[name] for name in cast.queue_alone if name in savings],
+        queue_alone=[savings[name] for name in roles.queue_alone if name in savings],
         buckets=buckets,
         like_ddp=like_ddp,
         tcp=scenario.tcp,
@@ -120,38 +120,38 @@ def judge(
     sentences = narrate(findings)
     if scenario.jobs[0].parallel:
         queued = {name: handoff for name, handoff in findings.handoffs.items() if verdicts[name].outcome}
-        direct = tuple(narrate_parallel(times, cast.baseline, queued, predicted=repeats is None))
-        sentences = (*direct, *sentences) if cast.rivals or not direct else direct
+        direct = tuple(narrate_parallel(times, roles.baseline, queued, predicted=repeats is None))
+        sentences = (*direct, *sentences) if roles.rivals or not direct else direct
     if len(scenario.jobs) > 1:
         first = f"The shares are those of the first job, {scenario.jobs[0].name}."
-        about_jobs = tuple(narrate_jobs(slowdowns, cast.baseline))
+        about_jobs = tuple(narrate_jobs(slowdowns, roles.baseline))
         sentences = (
             (*about_jobs, first, *sentences)
-            if cast.rivals
+            if roles.rivals
             else about_jobs or ("No verdict: no policy is trusted.",)
         )
     return Verdict(rival=rival, rival_gain=gain.value if gain else None, policies=verdicts, sentences=sentences)
 
 
 def _best(savings: Sequence[Saving]) -> Saving:
-    """A rival that seems slower than the fastest may still save more, if its time is less certain."""
+    """Return the best saving. A rival that seems slower may still save more, if its time is less certain."""
     return max(savings)._replace(high=max(each.high for each in savings))
 
 
-def _gap(cast: PolicyRoles, times: Mapping[str, Estimate]) -> str | None:
-    """What keeps every policy from an outcome."""
-    if cast.baseline is None:
+def _gap(roles: PolicyRoles, times: Mapping[str, Estimate]) -> str | None:
+    """Name what keeps every policy from an outcome, if anything does."""
+    if roles.baseline is None:
         return "the baseline, overlap, is not among the policies"
-    if not cast.rivals:
+    if not roles.rivals:
         return "no rival, such as app-priority, is among the policies"
     # Without every rival's time, the fastest is not known.
-    if absent := [name for name in (cast.baseline, *cast.rivals) if name not in times]:
+    if absent := [name for name in (roles.baseline, *roles.rivals) if name not in times]:
         return f"{' and '.join(absent)} {'is' if len(absent) == 1 else 'are'} untrusted or missing"
     return None
 
 
 def _judge(
-    policy: Policy, cast: PolicyRoles, times: Mapping[str, Estimate], baseline: Estimate, rival: Estimate
+    policy: Policy, roles: PolicyRoles, times: Mapping[str, Estimate], baseline: Estimate, rival: Estimate
 ) -> PolicyVerdict:
     own = times[policy.name]
     part = share(baseline.value, own.value, rival.value)
@@ -164,8 +164,8 @@ def _judge(
         outcome, reason = "inconclusive", "there are too few repeats to bound its share"
     elif low <= 0.5 <= high:
         outcome, reason = "inconclusive", "its interval spans one half"
-    serial = times.get(cast.serial or "")
-    handoff = times.get(cast.over_fifo(policy.scheduler) or "")
+    serial = times.get(roles.serial or "")
+    handoff = times.get(roles.over_fifo(policy.scheduler) or "")
     return PolicyVerdict(
         outcome=outcome,
         reason=reason,
@@ -180,8 +180,8 @@ def _judge(
     )
 
 
-def _predicted_share(name: str, cast: PolicyRoles, predicted_ms: Mapping[str, float]) -> float | None:
-    if cast.baseline is None or not cast.rivals:
+def _predicted_share(name: str, roles: PolicyRoles, predicted_ms: Mapping[str, float]) -> float | None:
+    if roles.baseline is None or not roles.rivals:
         return None
-    rival_ms = min(predicted_ms[rival] for rival in cast.rivals)
-    return share(predicted_ms[cast.baseline], predicted_ms[name], rival_ms)
+    rival_ms = min(predicted_ms[rival] for rival in roles.rivals)
+    return share(predicted_ms[roles.baseline], predicted_ms[name], rival_ms)

@@ -11,7 +11,7 @@ from pydantic import Field, JsonValue, model_validator
 from testbed.core.record import Record
 from testbed.core.timeline import Front, StepChoice
 from testbed.schema.capture import Capture
-from testbed.schema.costs import Collective, CostCurve, Costs
+from testbed.schema.costs import CostCurve, Costs
 from testbed.schema.machine import HostsEvidence, RealHosts
 from testbed.schema.machine import Machine as Machine
 from testbed.schema.parallel import ParallelSummary
@@ -353,7 +353,7 @@ class BenchResult(Measurement):
     """One collective, measured at several sizes."""
 
     kind: Literal["bench"] = "bench"
-    collective: Collective
+    collective: str
     workers: int
     rows: tuple[BenchRow, ...]
     fit: Costs | None

@@ -1,6 +1,6 @@
-"""Judge the study's four claims from a sweep's points. docs/sweeps.md gives the rules.
+"""Judge the study's four claims from a sweep's points, and how well the simulator predicted those points.
 
-How well the model foretold a sweep's trusted measurements, and whether any of them is impossible.
+docs/sweeps.md gives the rules.
 """
 
 import statistics
@@ -14,7 +14,7 @@ from testbed.schema.sweep import Accuracy, Basis, Claim, ClaimOutcome, Finding, 
 
 CLOSE = 0.05
 LEAST_NOISE = 0.005
-"""An idle port may send 1 ms at once, which is 0.4% of the shortest real iteration."""
+"""The least noise that a time is allowed. An idle port may send 1 ms at once, 0.4% of the shortest iteration."""
 
 
 def accuracy(series: Sequence[Series], points: Sequence[Point]) -> Accuracy | None:

@@ -7,8 +7,19 @@ from collections.abc import Sequence
 
 from pydantic import JsonValue
 
-from testbed.analysis.sweep import gains as shape
-from testbed.analysis.sweep.gains import Gain, Stretch
+from testbed.analysis.sweep.gains import (
+    Gain,
+    Stretch,
+    clearly_above,
+    convex_ratios,
+    falls_on_both_sides,
+    in_order,
+    rival_speedup,
+    speedup,
+    stretches,
+    top,
+    valleys,
+)
 from testbed.schema.result import Outcome
 from testbed.schema.sweep import Basis, ClaimOutcome, Finding, Point, Series
 
@@ -20,18 +31,18 @@ ON_SERVERS = " on parameter servers"
 
 
 def bound(series: Series, points: Sequence[Point], basis: Basis) -> Finding:
-    """A bound must hold for every policy, so here the fastest of them does count."""
+    """Judge claim (a). A bound must hold for every policy, so here the fastest of them does count."""
     by_point = [
-        shape.in_order(
-            shape.speedup(point, policy.name, point.serial, basis)
+        in_order(
+            speedup(point, policy.name, point.serial, basis)
             for policy in point.policies
             if policy.lossless and policy.name != point.serial
         )
         for point in points
     ]
-    if not (gains := sorted(shape.top(found) for found in by_point if found)):
+    if not (gains := sorted(top(found) for found in by_point if found)):
         return _no_data(series, "serial and another policy", basis)
-    peak, everything = shape.top(gains), [gain for found in by_point for gain in found]
+    peak, everything = top(gains), [gain for found in by_point for gain in found]
     text = f"The largest speed-up over serial is {_speedup(peak)}, by {peak.policy} at a ratio of {peak.ratio:.3g}."
     first = next(point for point in points if point.policies)
     higher = _passed_over(series, points, [each.name for each in first.policies if each.lossless], first.serial)
@@ -43,9 +54,9 @@ def bound(series: Series, points: Sequence[Point], basis: Basis) -> Finding:
         text += f" An interval reaches beyond {BOUND:g}×."
     elif higher and higher.value > BOUND:
         text += f" That is beyond {BOUND:g}×, and needs a point of its own."
-    elif not shape.falls_on_both_sides(gains):
+    elif not falls_on_both_sides(gains):
         text += " It does not clearly fall on both sides, so the peak may lie elsewhere."
-    elif (missed := _missed(points, basis)) and shape.clearly_above(missed, peak):
+    elif (missed := _missed(points, basis)) and clearly_above(missed, peak):
         text += (
             f" The model predicts {missed.value:.2f}× for {missed.policy} at a ratio of {missed.ratio:.3g}, "
             "which has no trusted time."
@@ -56,16 +67,16 @@ def bound(series: Series, points: Sequence[Point], basis: Basis) -> Finding:
 
 
 def one_peak(series: Series, points: Sequence[Point], basis: Basis) -> Finding:
-    if not (gains := shape.in_order(shape.rival_speedup(point, point.serial, basis) for point in points)):
+    if not (gains := in_order(rival_speedup(point, point.serial, basis) for point in points)):
         return _no_data(series, "serial and a rival", basis)
-    peak, valleys, convex = shape.top(gains), shape.valleys(gains), shape.convex_ratios(gains)
+    peak, dips, convex = top(gains), valleys(gains), convex_ratios(gains)
     text = f"The rival's speed-up over serial is highest at a ratio of {peak.ratio:.3g}, with {_speedup(peak)}"
     outcome: ClaimOutcome = "inconclusive"
-    if valleys:
-        outcome, text = "refuted", f"{text}, and there is a second peak: it dips at {_some(valleys)}."
+    if dips:
+        outcome, text = "refuted", f"{text}, and there is a second peak: it dips at {_some(dips)}."
     elif len(gains) < FEWEST_RATIOS:
         text += f". A shape needs {FEWEST_RATIOS} ratios, and this has {len(gains)}."
-    elif not shape.falls_on_both_sides(gains):
+    elif not falls_on_both_sides(gains):
         text += ", but does not clearly fall on both sides."
     else:
         outcome, text = "supported", f"{text}, and that is its one peak."
@@ -77,17 +88,17 @@ def one_peak(series: Series, points: Sequence[Point], basis: Basis) -> Finding:
         text += " No point sags below a chord by more than the noise, so it may be concave over these ratios."
     concave = False if convex else True if outcome == "supported" else None
     numbers = _numbers(peak, gains)
-    return _finding(series.name, outcome, text, **numbers, valleys=[*valleys], concave=concave, convex_at=[*convex])
+    return _finding(series.name, outcome, text, **numbers, valleys=[*dips], concave=concave, convex_at=[*convex])
 
 
 def little_left(series: Series, points: Sequence[Point], basis: Basis) -> Finding:
-    if not (gains := shape.in_order(shape.rival_speedup(point, point.baseline, basis) for point in points)):
+    if not (gains := in_order(rival_speedup(point, point.baseline, basis) for point in points)):
         return _no_data(series, "overlap and a rival", basis)
-    peak, above = shape.top(gains), shape.stretches(gains, LITTLE)
+    peak, above = top(gains), stretches(gains, LITTLE)
     text = f"The rival's speed-up over overlap is highest at a ratio of {peak.ratio:.3g}, with {_speedup(peak)}."
     first = next(point for point in points if point.policies)
     on_curve = _on_curve(series, _rivals(first), first.baseline)
-    foreseen = shape.stretches(on_curve, LITTLE) if on_curve else None
+    foreseen = stretches(on_curve, LITTLE) if on_curve else None
     if basis == "predicted" and foreseen is not None:  # which is the same, and closer than an interpolation
         text += f" It exceeds {LITTLE - 1:.0%} {_stretches(foreseen)}."
     else:
@@ -116,7 +127,9 @@ def little_left(series: Series, points: Sequence[Point], basis: Basis) -> Findin
 
 
 def most_of_it(policy: str, buckets: str, served: bool, points: Sequence[Point], basis: Basis) -> Finding:
-    """A point without a trusted outcome counts for neither side, and so against a majority for either."""
+    """Judge claim (d). A point without a trusted outcome counts for neither side, and so against
+    either majority.
+    """
     outcomes: defaultdict[str, Counter[Outcome]] = defaultdict(Counter)
     shares = []
     for point in points:
@@ -169,14 +182,14 @@ def _majority(counts: Counter[Outcome]) -> ClaimOutcome:
 
 
 def _missed(points: Sequence[Point], basis: Basis) -> Gain | None:
-    """The highest predicted speed-up over serial of those that are untrusted or missing."""
-    gains = shape.in_order(
-        shape.speedup(point, policy.name, point.serial, "predicted")
+    """Return the highest predicted speed-up over serial among the times that are untrusted or missing."""
+    gains = in_order(
+        speedup(point, policy.name, point.serial, "predicted")
         for point in points
         for policy in point.policies
-        if policy.lossless and not shape.speedup(point, policy.name, point.serial, basis)
+        if policy.lossless and not speedup(point, policy.name, point.serial, basis)
     )
-    return shape.top(gains) if gains else None
+    return top(gains) if gains else None
 
 
 def _rivals(point: Point) -> list[str]:
@@ -184,7 +197,7 @@ def _rivals(point: Point) -> list[str]:
 
 
 def _on_curve(series: Series, policies: Sequence[str], over: str | None) -> list[Gain]:
-    """The predicted speed-up of the fastest of these policies, at each ratio of the curve."""
+    """Return the predicted speed-up of the fastest of these policies, at each ratio of the curve."""
     if not ((curve := series.curve) and over):
         return []
     gains = []
@@ -195,10 +208,10 @@ def _on_curve(series: Series, policies: Sequence[str], over: str | None) -> list
 
 
 def _passed_over(series: Series, points: Sequence[Point], policies: Sequence[str], over: str | None) -> Gain | None:
-    """The top of the curve between the points, if it is clearly above the prediction at every one of them."""
-    own = shape.in_order(shape.speedup(point, name, over, "predicted") for point in points for name in policies)
+    """Return the top of the curve between the points, if it is clearly above the prediction at each of them."""
+    own = in_order(speedup(point, name, over, "predicted") for point in points for name in policies)
     inside = [gain for gain in _on_curve(series, policies, over) if own[0].ratio < gain.ratio < own[-1].ratio]
-    return shape.top(inside) if inside and shape.clearly_above(shape.top(inside), shape.top(own)) else None
+    return top(inside) if inside and clearly_above(top(inside), top(own)) else None
 
 
 def _between(gain: Gain | None) -> str:

@@ -1,8 +1,7 @@
-"""A series' speed-up against its ratio, and what its shape is beyond the noise.
+"""The speed-ups in a sweep.
 
-Where straight lines between predictions would misdraw a speed-up, and so more predictions are needed.
-
-Which top-k policy is fastest at a point, in a sweep that has several.
+This finds the shape of a series' speed-up against its ratio beyond the noise, the places where a predicted curve
+needs more points, and the fastest top-k policy at each point.
 """
 
 import itertools
@@ -19,12 +18,12 @@ class Gain(NamedTuple):
     value: float
     low: float
     high: float
-    """From the opposite ends of both times' intervals, so wider than a 95% interval of its own."""
+    """The interval's ends come from the opposite ends of both times' intervals, so it is wider than 95%."""
     policy: str = ""
 
 
 class Stretch(NamedTuple):
-    """Ratios at which the gain is above a level. An open end is the last point, and no crossing."""
+    """A range of ratios at which the gain is above a level. An open end is the last point, and not a crossing."""
 
     low: float
     high: float
@@ -33,7 +32,7 @@ class Stretch(NamedTuple):
 
 
 def speedup(point: Point, policy: str | None, over: str | None, basis: Basis) -> Gain | None:
-    """None if either time is untrusted or missing."""
+    """Return one policy's speed-up over another, or None if either time is untrusted or missing."""
     times = {each.name: _times_ms(each, basis) for each in point.policies if each.name in (policy, over)}
     if not (policy and over and (own := times.get(policy)) and (base := times.get(over))):
         return None
@@ -41,7 +40,7 @@ def speedup(point: Point, policy: str | None, over: str | None, basis: Basis) ->
 
 
 def rival_speedup(point: Point, over: str | None, basis: Basis) -> Gain | None:
-    """Without every rival's time, the fastest is not known."""
+    """Return the rival's speed-up, or None unless every rival has a time, as the fastest is then not known."""
     rivals = [policy for policy in point.policies if policy.role == "application" and policy.lossless]
     return speedup(point, point.rival, over, basis) if all(_times_ms(each, basis) for each in rivals) else None
 
@@ -65,7 +64,7 @@ def falls_on_both_sides(gains: Sequence[Gain]) -> bool:
 
 
 def valleys(gains: Sequence[Gain]) -> list[float]:
-    """The ratios with a clearly higher point on each side."""
+    """Return the ratios that have a clearly higher point on each side."""
 
     def has_higher_before(ordered: Sequence[Gain]) -> set[float]:
         found, highest = set(), ordered[0]
@@ -79,7 +78,7 @@ def valleys(gains: Sequence[Gain]) -> list[float]:
 
 
 def convex_ratios(gains: Sequence[Gain]) -> list[float]:
-    """Those clearly below a chord between two others, on a linear axis. A concave curve has none."""
+    """Return the ratios that lie clearly below a chord between two others. A concave curve has none."""
     hull: list[Gain] = []
     for gain in gains:
         while len(hull) > 1 and hull[-1].low <= _on_chord(hull[-2], gain, hull[-1].ratio).low:
@@ -94,7 +93,7 @@ def convex_ratios(gains: Sequence[Gain]) -> list[float]:
 
 
 def stretches(gains: Sequence[Gain], level: float) -> list[Stretch]:
-    """A crossing between two points is interpolated on a logarithmic axis."""
+    """Find where the gain is above a level. A crossing between two points is interpolated on a logarithmic axis."""
 
     def crossing(below: Gain, above: Gain) -> float:
         part = (level - below.value) / (above.value - below.value)
@@ -139,7 +138,7 @@ def is_coarse(ratios: Sequence[float]) -> bool:
 def gaps_to_fill(
     ratios: Sequence[float], times_ms: Sequence[Mapping[str, float]], bases: Iterable[str | None]
 ) -> list[int]:
-    """The gaps that are wide or lie beside a bend, the worst first, each by the position of its lower end.
+    """Return the gaps that are wide or lie beside a bend, the worst first, by the position of their lower end.
 
     The ratios rise, and each has every policy's time. Speed-ups are counted from `bases`.
     """
@@ -164,15 +163,17 @@ _SWITCHING = ("topk-flexible", "topk-adaptive")
 class Race(NamedTuple):
     point: Point
     winner: str
-    """Of those that do not switch."""
+    """The fastest of the policies that do not switch their exchange."""
     time_ms: float
     behind: dict[str, float]
-    """How much longer each other one took, as a share."""
+    """How much longer each other policy took, as a share."""
     trusted: bool
 
 
 def only_lossy(sweep: SweepResult) -> bool:
-    """The claims are about lossless policies, so such a sweep has nothing to say of them."""
+    """Tell whether the sweep has only top-k policies. The claims are about lossless ones, so it
+    cannot test them.
+    """
     policies = [policy for point in sweep.points for policy in point.policies]
     return len({policy.name for policy in policies}) > 1 and all(map(_compresses, policies))
 
