@@ -5,7 +5,6 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +15,10 @@ from testbed.backends.store import connect
 from testbed.core import linux
 from testbed.core.program import Step
 from testbed.queues.base import tos_of
-from testbed.runtime.buffers import Buffers, Messages
+from testbed.runtime.buffers import Buffers
 from testbed.runtime.lanes import Lanes, connections
 from testbed.runtime.replay import Replay
-from testbed.runtime.split import ParallelBuffers, ParallelLanes
 from testbed.runtime.trial import RankReport
-from testbed.workloads.split.plan import is_parallel
 from testbed.workloads.split.program import rank_program
 
 
@@ -29,9 +26,7 @@ def run(member: Member, *, job: int, rank: int, namespace: str, address: str) ->
     enter(rank, namespace)
     trial, channel = member.trial, member.channel
     plan = trial.jobs[job].plan
-    thin = trial.scaling.thin
-    dense = ParallelBuffers if is_parallel(plan) else Buffers
-    buffers = Messages(rank, thin) if plan.compresses else dense(plan, rank, thin)
+    buffers = Buffers(plan, rank, trial.scaling.thin)
     lanes = lanes_of(member, job, rank, store_of(member, job), address)
 
     def pause() -> None:
@@ -49,7 +44,7 @@ def run(member: Member, *, job: int, rank: int, namespace: str, address: str) ->
     channel.receive()  # the others have finished too, so this work disturbs nobody
     report(
         member,
-        tensor_bytes=buffers.bytes,
+        tensor_bytes=buffers.bytes + lanes.pool.bytes,
         timeline=timeline,
         late_s=replay.late_s,
         updates_checked=buffers.checked,
@@ -74,11 +69,16 @@ def store_of(member: Member, job: int) -> dist.Store:
 
 
 def lanes_of(member: Member, job: int, rank: int, store: dist.Store, address: str) -> Lanes:
-    own = member.trial.jobs[job]
-    tos = [tos_of(level) for level in own.marks]
-    kind = partial(ParallelLanes, thin=member.trial.scaling.thin) if is_parallel(own.plan) else Lanes
-    return kind(
-        own.plan.lanes, rank, store=store, address=address, seed=member.trial.seed, tos=tos, rails=own.plan.rails
+    trial, own = member.trial, member.trial.jobs[job]
+    return Lanes(
+        own.plan.lanes,
+        rank,
+        store=store,
+        address=address,
+        seed=trial.seed,
+        tos=[tos_of(level) for level in own.marks],
+        rails=own.plan.rails,
+        thin=trial.scaling.thin,
     )
 
 

@@ -1,16 +1,16 @@
-"""A latency and a cost per byte, from times measured at several sizes."""
+"""Fit a latency and a cost per byte to the times of a collective at several sizes."""
 
 from collections.abc import Sequence
 from math import fsum
 
-from testbed.schema.costs import Collective, Costs
+from testbed.schema.costs import Costs
 
 # Where time does not grow with size, the largest size still spends this share of its time on bytes.
 _LEAST_BYTE_SHARE = 1e-6
 
 
-def fit(collective: Collective, workers: int, points: Sequence[tuple[int, float]], source: str) -> Costs | None:
-    """Fit (bytes, seconds) points, whose times must be positive. None with fewer than two different sizes.
+def fit(collective: str, workers: int, points: Sequence[tuple[int, float]], source: str) -> Costs | None:
+    """Fit (bytes, seconds) points, whose times must be positive. With fewer than two different sizes, give None.
 
     The error is relative, or the largest sizes would decide the latency as well as the cost per byte.
     """

@@ -1,18 +1,20 @@
 """What a transfer asks of the network: which ports carry how much of it, and how delay holds it back."""
 
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from testbed.collectives import gloo
+from testbed.collectives import algorithm_of
+from testbed.collectives.base import Timing
 from testbed.schema.costs import FITTED_BYTES, CostCurve, Costs
 from testbed.schema.topology import Port, Topology
 
 
 @dataclass(frozen=True)
 class Route:
+    """One kind of transfer among certain hosts, at any size."""
+
     kind: str
     members: int
     payload: float
@@ -20,14 +22,14 @@ class Route:
     port_s_per_byte: dict[str, float]
     """For each port, how long it is busy for each byte of the transfer."""
     seconds_per_byte: float
-    """Of the busiest port."""
+    """How long the busiest port is busy for each byte of the transfer."""
     round_trip_s: float
-    """Of the longest connection."""
+    """The round trip of the longest connection."""
     costs: Costs | None = None
     """Measured times, which stand in for the links' rates and round trips."""
 
     def load_bytes(self, size: float) -> float:
-        """As many bytes as would keep the ports busy, at their full speed, for as long as this transfer does.
+        """The bytes that would keep the ports busy, at their full speed, for as long as this transfer does.
 
         A measured curve does not tell how much of a slow transfer's time another one could use. Only the start-up
         is taken to be free, so that running many at once cannot make up bandwidth that was never measured.
@@ -40,20 +42,20 @@ class Route:
         """How long a transfer of this size keeps the busiest port from others."""
         return self.load_bytes(size) * self.seconds_per_byte
 
-    def timing(self, size: float) -> tuple[float, float]:
-        """The start-up time of a transfer of this size, and the most bytes per second that its window allows."""
+    def timing(self, size: float) -> Timing:
         if self.costs:
-            return max(0.0, self.costs.alone_s(size) - self.busy_s(size)), math.inf
-        link_s_per_byte = self.seconds_per_byte / gloo.busiest_port(self.kind, self.members)
-        return gloo.timing(self.kind, self.members, size, self.round_trip_s, link_s_per_byte)
+            return Timing(max(0.0, self.costs.alone_s(size) - self.busy_s(size)))
+        algorithm = algorithm_of(self.kind)
+        link_s_per_byte = self.seconds_per_byte / algorithm.busiest_port(self.members)
+        return algorithm.timing(self.members, size, self.round_trip_s, link_s_per_byte)
 
     def alone_s(self, size: float) -> float:
-        """On an otherwise idle network."""
+        """The time of a transfer on an otherwise idle network."""
         startup_s, most_bytes_per_s = self.timing(size)
         return startup_s + max(self.busy_s(size), size / most_bytes_per_s)
 
     def pair_s(self, size: float) -> float:
-        """Of two at once, on separate lanes."""
+        """The time of two transfers at once, on separate lanes."""
         startup_s, most_bytes_per_s = self.timing(size)
         return startup_s + max(2 * self.busy_s(size), size / most_bytes_per_s)
 
@@ -66,25 +68,15 @@ class Route:
     @property
     def window_limited(self) -> bool:
         """True if gloo's window, and not a port, limits a large transfer."""
-        return self.timing(2.0**50)[1] * self.seconds_per_byte < 1
+        return self.timing(2.0**50).most_bytes_per_s * self.seconds_per_byte < 1
 
 
 def connections(kind: str, members: Sequence[int]) -> list[tuple[int, int, float]]:
-    """Sender, receiver, and the payload between them for each byte of the transfer, as gloo sends it."""
-    count = len(members)
-    if kind == "all-reduce":
-        return [(members[index], members[index - 1], 2 * (count - 1) / count) for index in range(count)]
-    if kind in gloo.ONE_RING:
-        return [(members[index - 1], members[index], (count - 1) / count) for index in range(count)]
-    if kind == "direct-all-gather":
-        return [(source, target, 1 / count) for source, target in itertools.permutations(members, 2)]
-    # A binomial tree from the first member. With two members that is a plain send.
-    edges = [(members[gloo.parent(index)], members[index]) for index in range(1, count)]
-    return [(child, parent, 1.0) if kind == "tree-reduce" else (parent, child, 1.0) for parent, child in edges]
+    return [*algorithm_of(kind).edges(members)]
 
 
 def payload_share(path: Sequence[Port]) -> float:
-    """Packets fit the smallest MTU on their path."""
+    """The share of the bytes on a path that is payload. Packets fit the smallest MTU on it."""
     return min(port.link.payload_share for port in path)
 
 
@@ -100,7 +92,7 @@ class Routes:
         self._rails = {rail: self}
 
     def on(self, topology: Topology) -> "Routes":
-        """The same ranks, after a change of the links."""
+        """The routes between the same ranks, after a change of the links."""
         return Routes(topology, self._hosts, self._rail, self._costs)
 
     def on_rail(self, rail: int) -> "Routes":
@@ -110,7 +102,7 @@ class Routes:
 
     @property
     def rails(self) -> tuple[int, ...]:
-        """The job's own, and then the first other one that joins all its hosts, if there is one."""
+        """The job's own rail, and then the first other one that joins all its hosts, if there is one."""
         first, *others = self._hosts
         spare = (
             rail
@@ -123,7 +115,7 @@ class Routes:
         return self._topology.path(self._hosts[source], self._hosts[target], self._rail)
 
     def ring(self) -> Route:
-        """An all-reduce among all the ranks."""
+        """The route of an all-reduce among all the ranks."""
         return self.of("all-reduce", tuple(range(len(self._hosts))))
 
     def exchange(self, roles: Sequence[str], directions: Sequence[str] = ("push", "pull")) -> Route:
@@ -134,25 +126,26 @@ class Routes:
             return self.of("all-reduce", workers)
         pushes = [(worker, server, 1 / len(servers)) for worker in workers for server in servers]
         pairs = {"push": pushes, "pull": [(server, worker, share) for worker, server, share in pushes]}
-        return self._carry("push", len(roles), [pair for direction in directions for pair in pairs[direction]])
+        return self.carry("push", len(roles), [pair for direction in directions for pair in pairs[direction]])
 
     def of(self, kind: str, members: tuple[int, ...]) -> Route:
         if (kind, members) not in self._known:
-            route = self._carry(kind, len(members), connections(kind, members))
+            route = self.carry(kind, len(members), algorithm_of(kind).edges(members))
             if self._costs and (kind, len(members)) == (self._costs.collective, self._costs.workers):
                 route = _with_costs(route, self._costs)
             self._known[kind, members] = route
         return self._known[kind, members]
 
-    def _carry(self, kind: str, members: int, pairs: Sequence[tuple[int, int, float]]) -> Route:
+    def carry(self, kind: str, members: int, edges: Sequence[tuple[int, int, float]]) -> Route:
+        """The route of a transfer that uses these edges at once."""
         load: defaultdict[str, float] = defaultdict(float)
         round_trip_s = 0.0
-        for source, target, payload in pairs:
+        for source, target, payload in edges:
             path = self.path(source, target)
             round_trip_s = max(round_trip_s, sum(port.link.delay_s for port in path + self.path(target, source)))
             for port in path:
                 load[port.name] += payload / payload_share(path) * 8 / port.link.rate_bps
-        return Route(kind, members, pairs[0][2], dict(load), max(load.values()), round_trip_s)
+        return Route(kind, members, edges[0][2], dict(load), max(load.values()), round_trip_s)
 
 
 def _with_costs(route: Route, costs: Costs) -> Route:

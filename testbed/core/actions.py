@@ -1,29 +1,26 @@
 """What a scheduler can ask of an executor.
 
-Every action has a name that is unique on its rank, and runs once the actions named in `after` are
-done. Those may be emitted later than it is.
+Most actions have a name that is unique on their rank, and run once the actions named in `after` are done. Those may
+be emitted later.
 """
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from testbed.core.timeline import Front, StepChoice
 
 GRADIENT = "gradient"
-"""The buffer that the backward pass adds to. Any other name is a further buffer of the same shape."""
+"""The buffer that the backward pass adds to. A plan may list further buffers of the same shape."""
 
-# These are messages, which have the size of their one slice, and are no part of any buffer of gradients.
+# A transfer of a buffer that the plan does not list is a message: its slices give only its size.
 INDICES, VALUES, PAIRS = "indices", "values", "pairs"
-"""Of a compressed bucket: the positions of its top k, its values at the positions last received, and both."""
+"""These carry a bucket's top k: its positions, the values at the positions last received, and both."""
 NUMBERS = "numbers"
-"""The scheduler's own, as float32."""
+"""This carries the scheduler's own numbers, as float32."""
 PADDING = "padding"
-"""Means nothing, and is sent to be timed."""
+"""This means nothing, and is sent only to be timed."""
 
-Kind = Literal[
-    "all-reduce", "all-gather", "direct-all-gather", "broadcast", "tree-reduce", "tree-broadcast", "push", "pull",
-    "reduce-scatter", "all-to-all",
-]  # fmt: skip
-POINT_TO_POINT: tuple[Kind, ...] = ("push", "pull")
+Kind = str
+POINT_TO_POINT = ("push", "pull")
 
 
 class Slice(NamedTuple):
@@ -37,32 +34,22 @@ class Slice(NamedTuple):
 class Transfer(NamedTuple):
     """Communication, which every member emits under the same name.
 
-    - all-reduce: every member ends with the sum.
-    - all-gather: there is a slice for each member, all of one size, and every member ends with each one's own.
-    - direct-all-gather: the same, sent straight to each other member in place of around a ring.
-    - broadcast: every member ends with the values of the first.
-    - tree-reduce: the first member ends with the sum, which is added up along a binomial tree.
-    - tree-broadcast: a broadcast that the next step waits for, so that it cannot overlap with another.
-    - push: the second of two members adds the values of the first to its own.
-    - pull: the second of two members ends with the values of the first.
-    - reduce-scatter and all-to-all: only the programs of `parallel` make these.
-
     A collective's members are all of its lane's. Collectives start on a lane in the order in which they
-    were emitted, and gloo needs that order to be the same on every member. Pushes and pulls from one member
-    to another on one lane are sent one after the other, and must be started in the same order at both ends.
+    were emitted, and gloo needs that order to be the same on every member.
     """
 
     name: str
-    kind: Kind
+    kind: str
+    """The name of its algorithm in `testbed.collectives.ALGORITHMS`."""
     members: tuple[int, ...]
     lane: int
     slices: tuple[Slice, ...]
     after: tuple[str, ...] = ()
     buffer: str = GRADIENT
     numbers: tuple[float, ...] = ()
-    """For the buffer NUMBERS: this rank's own, and once it is done, those that arrived.
+    """For the buffer NUMBERS, these are this rank's own, and once the transfer is done, those that arrived.
 
-    For VALUES that are done, in real training: their share of this rank's squared norm.
+    When real training has sent VALUES, this is their share of this rank's squared norm.
     """
 
     @property
@@ -95,7 +82,8 @@ class Update(NamedTuple):
     iterations: tuple[int, ...]
     after: tuple[str, ...] = ()
     buffer: str = GRADIENT
-    of: tuple[int, ...] = ()
+    of: tuple[int, ...] | None = ()
+    """None says that the buckets hold only what a collective has left over, and are merely cleared."""
     trial: bool = False
     """A later `Checkpoint` will undo it."""
 
@@ -118,7 +106,7 @@ class Compress(NamedTuple):
     bucket: int
     keep: int
     seconds: float
-    """What it is charged, where it is not really done."""
+    """The time that it takes where it is not really done."""
 
 
 class Compressed(NamedTuple):
@@ -126,9 +114,9 @@ class Compressed(NamedTuple):
 
     seconds: float
     squared_norm: float | None = None
-    """Of the top k."""
+    """The squared norm of the top k."""
     gain: float | None = None
-    """That, as a share of the squared norm of all."""
+    """The top k's share of the whole bucket's squared norm."""
 
 
 class Checkpoint(NamedTuple):
@@ -138,5 +126,6 @@ class Checkpoint(NamedTuple):
 
 
 Dependent = Transfer | Move | Update | Hold
+"""The actions that have a name, and can wait for others."""
 Action = Dependent | Compress | Checkpoint | StepChoice | Front
-"""The last two only go into the timeline."""
+"""A `StepChoice` or a `Front` only goes into the timeline."""

@@ -18,7 +18,7 @@ class ComputeSpan(NamedTuple):
 
 
 class TransferSpan(NamedTuple):
-    """From the moment that it was handed to its lane."""
+    """A transfer's span begins at the moment that it was handed to its lane."""
 
     start_s: float
     end_s: float
@@ -44,6 +44,8 @@ class StepChoice(Record):
 
 
 class Tradeoff(NamedTuple):
+    """What one compression ratio would cost and keep. It is on the front if no other is better in every way."""
+
     ratio: float
     compression_s: float
     exchange_s: float
@@ -65,13 +67,13 @@ class Timeline(Record):
     marks_s: list[float] = Field(default_factory=list)
     """The timed iterations lie between these."""
     updates_s: list[float] = Field(default_factory=list)
-    """When the first bucket was updated, for good."""
+    """The times at which the first bucket got an update that was not undone."""
     choices: list[StepChoice] = Field(default_factory=list)
     fronts: list[Front] = Field(default_factory=list)
 
     @property
     def updates_per_s(self) -> float:
-        """What a scheduler flushes at the last mark does not count."""
+        """The rate of updates in the timed iterations. What a scheduler flushes at the last mark does not count."""
         first_s, last_s = self.marks_s[0], self.marks_s[-1]
         return sum(first_s <= at_s < last_s for at_s in self.updates_s) / (last_s - first_s or 1)
 
@@ -87,18 +89,3 @@ def trim_marks(jobs: Sequence[Sequence[Timeline]], iterations: int, span_s: floa
         within = sum((start + end) / 2 <= end_s for start, end in itertools.pairwise(marks_s))
         for worker in workers:
             del worker.marks_s[within + 1 :]
-
-
-def match_ends(ranks: Sequence[Timeline]) -> None:
-    """Give a push or a pull the same span at both ends: from when both had started it, until it had arrived.
-
-    A receive is posted long before, and a send returns while its socket still holds the data.
-    """
-    spans: dict[str, TransferSpan] = {}
-    for span in (span for rank in ranks for span in rank.transfers if span.kind in ("push", "pull")):
-        other = spans.get(span.name, span)
-        spans[span.name] = span._replace(
-            start_s=max(span.start_s, other.start_s), end_s=max(span.end_s, other.end_s)
-        )
-    for rank in ranks if spans else ():
-        rank.transfers[:] = [spans.get(span.name, span) for span in rank.transfers]

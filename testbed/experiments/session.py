@@ -18,7 +18,7 @@ from testbed.analysis.summary import summary_ms
 from testbed.backends.base import Backend
 from testbed.core.concurrency import side_by_side
 from testbed.core.errors import InputError, RunError
-from testbed.core.timeline import Timeline, match_ends, trim_marks
+from testbed.core.timeline import Timeline, trim_marks
 from testbed.core.units import format_duration, format_rate
 from testbed.experiments.calibration import jobs_to_probe, probe
 from testbed.experiments.capturing import run_captured
@@ -26,6 +26,7 @@ from testbed.experiments.clocks import Say
 from testbed.queues import make_queue
 from testbed.queues.base import LEVELS
 from testbed.runtime.trial import PING_GAP_S, FlowReport, Owner, RankReport, Trial, TrialJob, TrialReport
+from testbed.schedulers.driver import match_ends
 from testbed.schedulers.hints import lane_marks
 from testbed.schema.capture import Capture
 from testbed.schema.costs import CostCurve

@@ -1,5 +1,6 @@
-"""Lanes as gloo process groups, and transfers as calls on them."""
+"""Lanes as gloo process groups, and the transport over which an algorithm runs on one."""
 
+import math
 import os
 import queue
 import random
@@ -8,25 +9,30 @@ import threading
 import zlib
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 
-from testbed.collectives import gloo
-from testbed.core.actions import POINT_TO_POINT, Transfer
+from testbed.collectives import algorithm_of
+from testbed.collectives.base import Tensor, Wait
+from testbed.core.actions import Transfer
 from testbed.core.errors import InputError
+from testbed.runtime.buffers import Pool, Values, part_values
 from testbed.schedulers.base import LANE_WIDTH
+from testbed.schema.scaling import VALUE_BYTES
 from testbed.topology.addresses import on_rail
 
 # The watchdog ends a stuck run, and unlike gloo it can tell which rank is at fault.
 _TIMEOUT = timedelta(days=1)
 
 Gloo: Any = dist.ProcessGroupGloo
-Wait = Callable[[], object]
 Done = Callable[[BaseException | None], None]
+"""It is told that a transfer has ended, and the error if there was one."""
 
 
 class Heard(Protocol):
@@ -47,11 +53,15 @@ class Lanes:
         seed: int,
         tos: Sequence[int] = (),
         rails: Mapping[int, int] | None = None,
+        thin: float = 1.0,
         timeout: timedelta = _TIMEOUT,
     ) -> None:
         """Without an address, gloo chooses one as it does for torch.distributed."""
-        self._members = members
-        self._rank = rank
+        self.members = members
+        self.rank = rank
+        self.thin = thin
+        self.pool = Pool()
+        """It lends algorithms room for what arrives."""
         options = gloo_options(address, timeout)
         elsewhere = {rail: gloo_options(address, timeout, rail) for rail in set((rails or {}).values())}
         # Shuffled, so that neither the ports nor the order of the handshakes tells a queue which layer a
@@ -73,59 +83,19 @@ class Lanes:
         return self._groups[lane]
 
     def start(self, transfer: Transfer, tensor: torch.Tensor, done: Done) -> None:
-        """Calls `done` from another thread, with the error if there was one."""
-        group = self._groups[transfer.lane]
-        first, second = (self._members[transfer.lane].index(rank) for rank in transfer.members[:2])
-        if transfer.kind in POINT_TO_POINT:
-            tag, sending = _tag(transfer), self._rank == transfer.members[0]
-            work = group.send([tensor], second, tag) if sending else group.recv([tensor], first, tag)
-            self._wait_in_turn(transfer, work.wait, done)
-            return
-        if transfer.kind in ("tree-reduce", "direct-all-gather"):
-            begin = self._reduce if transfer.kind == "tree-reduce" else self._gather
-            self._wait_in_turn(transfer, begin(transfer, tensor), done)
-            return
-        if transfer.kind == "all-gather":
-            parts = list(tensor.chunk(len(transfer.members)))
-            work = group.allgather([parts], [parts[self._members[transfer.lane].index(self._rank)]])
+        """Begin a transfer. `done` is called from another thread."""
+        transport = _Transport(self, transfer)
+        rest = algorithm_of(transfer.kind).run(transport, tensor)
+        if isinstance(rest, _Collective):
+            rest.work.get_future().add_done_callback(lambda future: _report(future.value, done))
         else:
-            work = group.allreduce([tensor]) if transfer.kind == "all-reduce" else group.broadcast(tensor, first)
-        work.get_future().add_done_callback(lambda future: _report(future.value, done))
+            self._wait_in_turn(transfer, partial(transport.finish, rest), done)
 
     def tell(self, transfer: Transfer, heard: Heard) -> None:
-        """A transfer of the scheduler's own numbers."""
-        copies = len(transfer.members) if transfer.kind == "all-gather" else 1
-        numbers = torch.tensor(transfer.numbers * copies, dtype=torch.float32, device="cpu")
+        """Begin a transfer of the scheduler's own numbers."""
+        parts = algorithm_of(transfer.kind).parts(len(transfer.members))
+        numbers = torch.tensor(transfer.numbers * parts, dtype=torch.float32, device="cpu")
         self.start(transfer, numbers, lambda error: heard(error, tuple(numbers.tolist())))
-
-    def _reduce(self, transfer: Transfer, tensor: torch.Tensor) -> Wait:
-        """gloo's own reduce is a ring. This one posts its receives now, and returns the rest of its work."""
-        group, tag, position = self._groups[transfer.lane], _tag(transfer), transfer.members.index(self._rank)
-        peers = [self._members[transfer.lane].index(rank) for rank in transfer.members]
-        parts = {child: torch.empty_like(tensor) for child in reversed(gloo.children(position, len(peers)))}
-        receiving = [(part, group.recv([part], peers[child], tag)) for child, part in parts.items()]
-
-        def finish() -> None:
-            for part, work in receiving:
-                work.wait()
-                tensor.add_(part)
-            if position:
-                group.send([tensor], peers[gloo.parent(position)], tag).wait()
-
-        return finish
-
-    def _gather(self, transfer: Transfer, tensor: torch.Tensor) -> Wait:
-        """The receives come first, so that their "ready" messages do not wait behind its own data."""
-        group, tag, own = (
-            self._groups[transfer.lane],
-            _tag(transfer),
-            self._members[transfer.lane].index(self._rank),
-        )
-        parts = tensor.chunk(len(transfer.members))
-        others = [(own + step) % len(parts) for step in range(1, len(parts))]
-        works = [group.recv([parts[peer]], peer, tag) for peer in others]
-        works += [group.send([parts[own]], peer, tag) for peer in others]
-        return lambda: [work.wait() for work in works]
 
     def _wait_in_turn(self, transfer: Transfer, wait: Wait, done: Done) -> None:
         """gloo offers no future for sends and receives, so each direction of a connection has a waiting thread."""
@@ -135,12 +105,68 @@ class Lanes:
         self._waiting[key].put((wait, done))
 
 
-def _tag(transfer: Transfer) -> int:
-    return zlib.crc32(transfer.name.encode()) >> 1
+@dataclass(slots=True)
+class _Collective:
+    """One of gloo's own collectives, under way. It has a future, so no thread need wait for it."""
+
+    work: Any
+
+    def __call__(self) -> None:
+        self.work.wait()
+
+
+class _Transport:
+    """The `Transport` of one transfer. It turns positions in the transfer into those of its lane's group."""
+
+    def __init__(self, lanes: Lanes, transfer: Transfer) -> None:
+        self.position = transfer.members.index(lanes.rank)
+        self.members = len(transfer.members)
+        self._lanes, self._transfer = lanes, transfer
+        self._group = lanes.group(transfer.lane)
+        self._borrowed: list[Values] = []
+
+    def send(self, tensor: Tensor, target: int, step: int = 0) -> Wait:
+        wait: Wait = self._group.send([tensor], self._peer(target), self._tag(step)).wait
+        return wait
+
+    def receive(self, tensor: Tensor, source: int, step: int = 0) -> Wait:
+        wait: Wait = self._group.recv([tensor], self._peer(source), self._tag(step)).wait
+        return wait
+
+    def spare(self, like: Any) -> Tensor:
+        self._borrowed.append(room := self._lanes.pool.take(math.ceil(like.nbytes / VALUE_BYTES)))
+        return torch.frombuffer(room, dtype=like.dtype, count=len(like)) if len(like) else torch.empty_like(like)
+
+    def all_reduce(self, tensor: Tensor) -> Wait:
+        return _Collective(self._group.allreduce([tensor]))
+
+    def all_gather(self, tensor: Tensor) -> Wait:
+        parts = list(tensor.chunk(self.members))
+        return _Collective(self._group.allgather([parts], [parts[self._peer(self.position)]]))
+
+    def all_to_all(self, tensor: Tensor) -> Wait:
+        sizes = part_values(self._transfer, self.position, self._lanes.thin)
+        sent, received = sizes[: self.members], sizes[self.members :]
+        return _Collective(self._group.alltoall_base(tensor[sum(sent) :], tensor[: sum(sent)], received, sent))
+
+    def broadcast(self, tensor: Tensor) -> Wait:
+        return _Collective(self._group.broadcast(tensor, self._peer(0)))
+
+    def finish(self, rest: Wait) -> None:
+        """Do the rest of the algorithm's work, and give back what it has borrowed."""
+        rest()
+        for room in self._borrowed:
+            self._lanes.pool.give_back(room)
+
+    def _peer(self, position: int) -> int:
+        return self._lanes.members[self._transfer.lane].index(self._transfer.members[position])
+
+    def _tag(self, step: int) -> int:
+        return zlib.crc32(self._transfer.name.encode(), step) >> 1
 
 
 def interfaces(least: int = 0) -> list[str]:
-    """Those that the user has named for gloo: one for each rail."""
+    """The interfaces that the user has named for gloo: one for each rail."""
     named = [name for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") if name]
     if len(named) < least:
         raise InputError(
@@ -150,7 +176,7 @@ def interfaces(least: int = 0) -> list[str]:
 
 
 def gloo_options(address: str | None, timeout: timedelta = _TIMEOUT, rail: int | None = None) -> Any:
-    """`rail` is another than the job's own."""
+    """The options of a process group. `rail` is given only if it is not the job's own."""
     options = Gloo._Options()
     if address:
         options._devices = [Gloo.create_device(hostname=address if rail is None else on_rail(address, rail))]
@@ -189,7 +215,7 @@ def _report_each(waiting: queue.SimpleQueue[tuple[Wait, Done]]) -> None:
 def _report(wait: Wait, done: Done) -> None:
     try:
         wait()
-    except RuntimeError as error:
+    except Exception as error:  # noqa: BLE001  (an algorithm's own mistake too, or its rank would wait for ever)
         done(error)
     else:
         done(None)

@@ -11,7 +11,7 @@ import torch
 from testbed.core.actions import NUMBERS, Compress, Move, Transfer, Update
 from testbed.core.program import Compute, Step
 from testbed.core.timeline import Timeline
-from testbed.runtime.buffers import Buffers, Messages
+from testbed.runtime.buffers import Buffers
 from testbed.runtime.lanes import Lanes
 from testbed.schedulers.base import Scheduler
 from testbed.schedulers.driver import Driver
@@ -30,7 +30,7 @@ class Replay:
         program: Iterable[Step],
         scheduler: Scheduler,
         lanes: Lanes,
-        buffers: Buffers | Messages,
+        buffers: Buffers,
         *,
         slow: float,
         on_pause: Callable[[], None],
@@ -45,9 +45,9 @@ class Replay:
         self._computing: Compute | Compress | None = None
         self._deadline = math.inf
         self.progress = 0
-        """Compute steps and transfers begun, for the watchdog."""
+        """The number of compute steps and transfers that have begun, for the watchdog."""
         self.late_s: dict[int, float] = {}
-        """For each iteration, the latest that a gradient was handed over, in scenario time."""
+        """For each iteration, the longest delay with which a gradient was handed over, in scenario time."""
 
     def run(self, origin: float) -> Timeline:
         """Start at this time of the monotonic clock, which all ranks share."""
@@ -78,7 +78,7 @@ class Replay:
 
     @property
     def timed_s(self) -> float:
-        """Since the first mark."""
+        """The scenario's time since the first mark."""
         return self.now_s - self._driver.timeline.marks_s[0]
 
     def start_compute(self, step: Compute | Compress) -> None:

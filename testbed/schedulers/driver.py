@@ -1,14 +1,15 @@
-"""Walk one rank's program, tell its scheduler what happens, and record the timeline.
+"""Run one rank's program and scheduler on an executor: the simulator, replay or real training.
 
-Release a scheduler's actions to an executor as their dependencies finish.
+The `Driver` walks the program, tells the scheduler what happens, and records the timeline. Its `Dispatcher`
+releases the scheduler's actions to the executor as their dependencies finish.
 """
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
+from testbed.collectives import algorithm_of
 from testbed.core.actions import (
-    POINT_TO_POINT,
     Action,
     Checkpoint,
     Compress,
@@ -29,86 +30,17 @@ REMEMBERED_ITERATIONS = 64
 
 
 class Performer(Protocol):
+    """The part of an executor that carries out actions."""
+
     def start_transfer(self, transfer: Transfer) -> None:
-        """Begin it, and report its end later, never from within this call."""
+        """Begin the transfer, and report its end later, never from within this call."""
 
     def apply(self, action: Move | Update) -> None:
-        """Do it now."""
-
-
-class Dispatcher:
-    def __init__(self, performer: Performer) -> None:
-        self._performer = performer
-        self._open: dict[str, Dependent] = {}
-        self._done: set[str] = set()
-        self._done_earlier: set[str] = set()
-        self._unmet: dict[str, int] = {}
-        self._dependents: defaultdict[str, list[Dependent]] = defaultdict(list)
-        self._lanes: defaultdict[int, deque[Transfer]] = defaultdict(deque)
-        self._holds: Counter[int] = Counter()
-        self._ready: deque[Dependent] = deque()
-
-    @property
-    def unfinished(self) -> Iterable[str]:
-        return self._open.keys()
-
-    def is_held(self, bucket: int) -> bool:
-        return self._holds[bucket] > 0
-
-    def submit(self, actions: Iterable[Dependent]) -> None:
-        for action in actions:
-            if action.name in self._open or action.name in self._done:
-                raise RunError(f"the scheduler used the name {action.name!r} twice")
-            self._open[action.name] = action
-            if not isinstance(action, Transfer):
-                for bucket in action.buckets:
-                    self._holds[bucket] += 1
-            elif action.kind not in POINT_TO_POINT:
-                self._lanes[action.lane].append(action)
-            unmet = set(action.after) - self._done - self._done_earlier
-            self._unmet[action.name] = len(unmet)
-            for name in unmet:
-                self._dependents[name].append(action)
-            if not unmet:
-                self._ready.append(action)
-                self._drain()
-
-    def transfer_done(self, transfer: Transfer) -> None:
-        self._finish(transfer)
-        self._drain()
-
-    def forget(self) -> None:
-        """Drop the names of what was done before the last call of this."""
-        self._done_earlier, self._done = self._done, set()
-
-    def _drain(self) -> None:
-        while self._ready:
-            action = self._ready.popleft()
-            if not isinstance(action, Transfer):
-                if not isinstance(action, Hold):
-                    self._performer.apply(action)
-                for bucket in action.buckets:
-                    self._holds[bucket] -= 1
-                self._finish(action)
-            elif action.kind in POINT_TO_POINT:
-                self._performer.start_transfer(action)
-            else:
-                # In the order of emission, whatever order their dependencies finish in on this rank.
-                lane = self._lanes[action.lane]
-                while lane and not self._unmet[lane[0].name]:
-                    self._performer.start_transfer(lane.popleft())
-
-    def _finish(self, action: Dependent) -> None:
-        del self._open[action.name], self._unmet[action.name]
-        self._done.add(action.name)
-        for dependent in self._dependents.pop(action.name, ()):
-            self._unmet[dependent.name] -= 1
-            if not self._unmet[dependent.name]:
-                self._ready.append(dependent)
+        """Carry out the action now."""
 
 
 class Executor(Performer, Protocol):
-    """Owns the clock, the buffers and the network. It calls the driver back when what it began has ended."""
+    """It owns the clock, the buffers and the network, and calls the driver back when what it began has ended."""
 
     @property
     def now_s(self) -> float: ...
@@ -126,7 +58,7 @@ class Driver:
         self._executor = executor
         self._dispatcher = Dispatcher(self)
         self.checkpoints: list[Checkpoint] = []
-        """For an executor that has a model to take, between two steps."""
+        """The checkpoints that were asked for. An executor with a model takes them between steps."""
         self._step: Step | Compress | None = None
         self._busy_since_s: float | None = None
         self.ended = False
@@ -245,3 +177,91 @@ class Driver:
         else:
             actions = self._scheduler.on_phase_end(step.iteration, step.phase)
         self._submit(actions)
+
+
+class Dispatcher:
+    """It holds each action until its dependencies are done, and keeps the order of each lane's collectives."""
+
+    def __init__(self, performer: Performer) -> None:
+        self._performer = performer
+        self._open: dict[str, Dependent] = {}
+        self._done: set[str] = set()
+        self._done_earlier: set[str] = set()
+        self._unmet: dict[str, int] = {}
+        self._dependents: defaultdict[str, list[Dependent]] = defaultdict(list)
+        self._lanes: defaultdict[int, deque[Transfer]] = defaultdict(deque)
+        self._holds: Counter[int] = Counter()
+        self._ready: deque[Dependent] = deque()
+
+    @property
+    def unfinished(self) -> Iterable[str]:
+        return self._open.keys()
+
+    def is_held(self, bucket: int) -> bool:
+        return self._holds[bucket] > 0
+
+    def submit(self, actions: Iterable[Dependent]) -> None:
+        for action in actions:
+            if action.name in self._open or action.name in self._done:
+                raise RunError(f"the scheduler used the name {action.name!r} twice")
+            self._open[action.name] = action
+            if not isinstance(action, Transfer):
+                for bucket in action.buckets:
+                    self._holds[bucket] += 1
+            elif not algorithm_of(action.kind).point_to_point:
+                self._lanes[action.lane].append(action)
+            unmet = set(action.after) - self._done - self._done_earlier
+            self._unmet[action.name] = len(unmet)
+            for name in unmet:
+                self._dependents[name].append(action)
+            if not unmet:
+                self._ready.append(action)
+                self._drain()
+
+    def transfer_done(self, transfer: Transfer) -> None:
+        self._finish(transfer)
+        self._drain()
+
+    def forget(self) -> None:
+        """Drop the names of what was done before the last call of this."""
+        self._done_earlier, self._done = self._done, set()
+
+    def _drain(self) -> None:
+        while self._ready:
+            action = self._ready.popleft()
+            if not isinstance(action, Transfer):
+                if not isinstance(action, Hold):
+                    self._performer.apply(action)
+                for bucket in action.buckets:
+                    self._holds[bucket] -= 1
+                self._finish(action)
+            elif algorithm_of(action.kind).point_to_point:
+                self._performer.start_transfer(action)
+            else:
+                # In the order of emission, whatever order their dependencies finish in on this rank.
+                lane = self._lanes[action.lane]
+                while lane and not self._unmet[lane[0].name]:
+                    self._performer.start_transfer(lane.popleft())
+
+    def _finish(self, action: Dependent) -> None:
+        del self._open[action.name], self._unmet[action.name]
+        self._done.add(action.name)
+        for dependent in self._dependents.pop(action.name, ()):
+            self._unmet[dependent.name] -= 1
+            if not self._unmet[dependent.name]:
+                self._ready.append(dependent)
+
+
+def match_ends(ranks: Sequence[Timeline]) -> None:
+    """Give a point-to-point transfer one span at both ends: from when both had started it, until it had arrived.
+
+    A receive is posted long before, and a send returns while its socket still holds the data.
+    """
+    spans: dict[str, TransferSpan] = {}
+    for span in (span for rank in ranks for span in rank.transfers if algorithm_of(span.kind).point_to_point):
+        other = spans.get(span.name, span)
+        spans[span.name] = span._replace(
+            start_s=max(span.start_s, other.start_s), end_s=max(span.end_s, other.end_s)
+        )
+    for rank in ranks if spans else ():
+        rank.transfers[:] = [spans.get(span.name, span) for span in rank.transfers]

@@ -1,39 +1,71 @@
-"""One collective in each iteration and nothing else, for `testbed bench`.
+"""Two schedulers that train nothing, and only have the network timed.
 
-All-reduces of several sizes, alone and two at once, from which a network's costs are fitted.
+`Bench` runs one collective in each iteration, for `testbed bench`. `Probe` runs all-reduces of several sizes, alone
+and two at once, which give the cost curves that other schedulers plan from.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Annotated
 
+from pydantic import AfterValidator
+
+from testbed.collectives import ALGORITHMS, algorithm_of
 from testbed.core.actions import Action, Transfer, Update
+from testbed.core.errors import suggest
 from testbed.core.program import Phase
 from testbed.core.timeline import Timeline
 from testbed.schedulers.base import Plan, PlanContext, Scheduler
 from testbed.schedulers.buckets import Bucket
-from testbed.schema.costs import Collective, CostCurve
+from testbed.schema.costs import CostCurve
+from testbed.schema.scenario import Choice, Policy
+
+BENCH = "bench"
+"""The name under which a policy stores the scheduler `Bench`."""
+BENCH_COLLECTIVES = tuple(kind for kind, each in ALGORITHMS.items() if not each.point_to_point and not each.uneven)
+"""The kinds of transfer that all workers can run together, given only a size."""
+
+
+def _known_collective(kind: str) -> str:
+    if kind not in BENCH_COLLECTIVES:
+        raise ValueError(f"unknown name {kind!r}. {suggest(kind, BENCH_COLLECTIVES)}")
+    return kind
+
+
+BenchCollective = Annotated[str, AfterValidator(_known_collective)]
+
+
+def bench_policy(name: str, **settings: str) -> Policy:
+    """A policy that runs `Bench` with these settings, over FIFO queues."""
+    scheduler = Choice(name=BENCH, settings={**settings})
+    return Policy(name=name, role="baseline", scheduler=scheduler, queue=Choice(name="fifo"))
 
 
 class Bench(Scheduler):
+    """Each part of the collective is a bucket, so that replay checks it as it does any gradient."""
+
     class Settings(Scheduler.Settings):
-        collective: Collective = "all-reduce"
+        collective: BenchCollective = "all-reduce"
         traffic: str | None = None
-        """Of a parallel job, whose own program then sends it."""
+        """The traffic of a split model to time instead, which its own program then sends."""
 
     @classmethod
     def plan(cls, context: PlanContext, settings: Settings) -> Plan:
-        parts = len(context.roles) if settings.collective == "all-gather" else 1
+        algorithm = algorithm_of(settings.collective)
+        parts = algorithm.parts(len(context.roles))
         size = math.ceil(sum(layer.bytes for layer in context.layers) / parts)
         buckets = (Bucket(layers=1, bytes=size, forward_s=0, backward_s=0),) * parts
         # A root starts its next broadcast while the tree still forwards the last, as it does in nccl-tests.
-        lead_in = 2 if settings.collective == "broadcast" else 0
+        lead_in = 2 if algorithm.runs_ahead else 0
         details = {"collective": settings.collective}
         return cls.new_plan(context, buckets=buckets, details=details, lead_in=lead_in)
 
     def __init__(self, plan: Plan, rank: int) -> None:
         super().__init__(plan, rank)
-        self._collective: Collective = plan.details["collective"]
+        self._collective: str = plan.details["collective"]
+        result = algorithm_of(self._collective).result(rank, len(plan.roles))
+        self._summed = {part: tuple(member for member, _ in terms) for part, terms in result.items()}
 
     def on_phase_end(self, iteration: int, phase: Phase) -> Iterator[Action]:
         if phase == "backward":
@@ -41,8 +73,7 @@ class Bench(Scheduler):
             slices = tuple(piece for bucket in buckets for piece in self.whole(bucket))
             yield Transfer(name, self._collective, self.lanes[0], 0, slices)
             for bucket in buckets:
-                # Gathered, bucket k is rank k's. Broadcast, the only bucket is rank 0's.
-                of = () if self._collective == "all-reduce" else (bucket,)
+                of = self._summed.get(bucket)
                 yield Update(f"{name}/{bucket}/update", (bucket,), (iteration,), (name,), of=of)
 
 
@@ -80,7 +111,7 @@ class Probe(Scheduler):
 
 
 def fit_curves(plan: Plan, timeline: Timeline) -> tuple[CostCurve, ...]:
-    """Each time is the best of its passes, since a busy machine only ever adds to it."""
+    """The curves that a probe measured. Each time is the best of its passes, as a busy machine only adds to it."""
     spans = {span.name: span for span in timeline.transfers}
     times_s: defaultdict[int, list[float]] = defaultdict(list)
     for iteration in {name.partition("/")[0] for name in spans}:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import ClassVar, NamedTuple
 
-from testbed.collectives.gloo import SEGMENT_BYTES
+from testbed.collectives.base import SEGMENT_BYTES
 from testbed.core.actions import Action, Slice, Transfer
 from testbed.core.errors import InputError
 from testbed.core.program import Phase

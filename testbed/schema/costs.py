@@ -1,20 +1,21 @@
-"""What one collective costs, and the factor of its bus bandwidth as nccl-tests defines it.
+"""What collectives cost on one network, by their size.
 
-What all-reduces cost on one network, by size: alone, and two at once on separate lanes.
+`Costs` holds the times of one collective, from `testbed bench` or a user's file, and stands in for the links in the
+simulator. `CostCurve` holds the times of all-reduces alone and two at once, which schedulers plan from.
 """
 
 import bisect
 import itertools
 import statistics
 from collections.abc import Sequence
-from typing import Literal, Self
+from typing import Self
 
 from pydantic import Field
 
 from testbed.core.record import Record
 from testbed.core.units import format_rate, format_size
 
-Collective = Literal["all-reduce", "all-gather", "broadcast"]
+Collective = str
 Point = tuple[int, float]
 """A size in bytes, and the seconds that one collective of that size took."""
 
@@ -25,7 +26,8 @@ class Costs(Record):
     It is read off the measured `curve`. Where there is none, it is the fit, latency_s + seconds_per_byte × M.
     """
 
-    collective: Collective
+    collective: str
+    """The name of its algorithm."""
     workers: int = Field(ge=1)
     latency_s: float = Field(ge=0)
     seconds_per_byte: float = Field(gt=0)
@@ -35,10 +37,10 @@ class Costs(Record):
     """The fit's largest miss, as a fraction of the measured time."""
     source: str
     curve: tuple[Point, ...] = ()
-    """One point for each measured size, from the smallest."""
+    """The curve has one point for each measured size, from the smallest."""
 
     def alone_s(self, size: float) -> float:
-        """Straight between the measured sizes. Beyond the largest, the last slope goes on."""
+        """Interpolate between the measured sizes. Beyond the largest, the last slope goes on."""
         if not self.curve:
             return self.latency_s + self.seconds_per_byte * size
         at = bisect.bisect_left(self.curve, size, key=lambda point: point[0])
@@ -76,7 +78,7 @@ class Costs(Record):
 
 
 def last_slope(curve: Sequence[Point]) -> float:
-    """Seconds per byte at the end of a curve, over at least a doubling of the size, since times are noisy."""
+    """The seconds per byte at the end of a curve, over at least a doubling of the size, since times are noisy."""
     size, seconds = curve[-1]
     before, before_s = curve[max(0, bisect.bisect_right(curve, size / 2, key=lambda point: point[0]) - 1)]
     return (seconds - before_s) / (size - before)
@@ -93,7 +95,7 @@ FITTED_BYTES = (2**15, 2**18, 2**20, 2**21)
 
 
 def probe_sizes(workload_bytes: int) -> tuple[int, ...]:
-    """Smaller for a small model, and with one that is large enough to show the link's full speed."""
+    """The sizes to time: smaller ones for a small model, and one large enough to show the link's full speed."""
     top = min(FITTED_BYTES[-1], max(2**14, workload_bytes // 4))
     return (
         *(size * top // FITTED_BYTES[-1] for size in FITTED_BYTES),
@@ -102,13 +104,16 @@ def probe_sizes(workload_bytes: int) -> tuple[int, ...]:
 
 
 class CostCurve(Record):
-    """Straight between its sizes, and beyond them. gloo's costs bend where its window stops being the limit."""
+    """The times of all-reduces on one rail, with straight lines between its sizes and beyond them.
+
+    One line would not do, as gloo's costs bend where its window stops being the limit.
+    """
 
     rail: int = 0
     bytes: tuple[int, ...]
     alone_s: tuple[float, ...]
     pair_s: tuple[float, ...]
-    """Until both of two simultaneous all-reduces of this size have ended."""
+    """The time until both of two simultaneous all-reduces of this size have ended."""
 
     @classmethod
     def linear(cls, startup_s: float, seconds_per_byte: float, contention: float = 2.0) -> Self:
@@ -126,14 +131,14 @@ class CostCurve(Record):
 
     @property
     def startup_s(self) -> float:
-        """The a of a + bM, by least squares."""
+        """The start-up time a of the line a + bM through the small sizes, by least squares."""
         count = bisect.bisect_right(self.bytes, FITTED_BYTES[-1])
         line = statistics.linear_regression(self.bytes[:count], self.alone_s[:count])
         return min(max(0.0, line.intercept), self.alone(self.bytes[0]))
 
     @property
     def seconds_per_byte(self) -> float:
-        """Of a full link: the best speed that was seen."""
+        """The cost of a byte on a full link, from the best speed that was seen."""
         return min(self.alone_s[-1], self.pair_s[-1] / 2) / self.bytes[-1]
 
     def contention(self, size: float) -> float:

@@ -1,6 +1,7 @@
 """The simulated network: a clock, the streams in flight, and the queue that ranks them.
 
-Transfers as fluids: strict priority between levels, and weighted shares for the classes of a level.
+Transfers are fluids. The queue gives each a level and a class: levels have strict priority, and the classes of one
+level get weighted shares.
 """
 
 import bisect
@@ -18,14 +19,20 @@ from testbed.core.errors import InputError
 from testbed.queues.base import FlowInfo, Queue
 from testbed.queues.fifo import Fifo
 
+_NOTHING_LEFT_S = 1e-12
+_NOTHING_LEFT_BYTES = 1e-4
+_MAX_TURNS = 1_000_000
+
 
 @dataclass(slots=True, eq=False)
 class Stream:
+    """One transfer in flight."""
+
     route: Route
     connection: Hashable
     """Streams on one connection split its share."""
     bytes_left: float
-    """Of its load on the ports, which under measured costs can exceed its size."""
+    """What is left of its load on the ports, which under measured costs can exceed its size."""
     most_bytes_per_s: float = math.inf
     payload: float = 1.0
     """The bytes on one connection for each byte of its load."""
@@ -36,81 +43,9 @@ class Stream:
     bytes_per_s: float = 0.0
 
 
-def share(streams: Sequence[Stream]) -> None:
-    """Set every stream's speed."""
-    if _share_one_route(streams):
-        return
-    free = {port: 1.0 for stream in streams for port in stream.route.port_s_per_byte}
-    for level in sorted({stream.level for stream in streams}):
-        _fill(_claims([stream for stream in streams if stream.level == level]), free)
-
-
-def _share_one_route(streams: Sequence[Stream]) -> bool:
-    """The usual case, for which `_fill` gives the same speeds more slowly. False if this is not that case."""
-    route, top = streams[0].route, streams[0].level
-    sharing: dict[Hashable, int] = {}
-    for stream in streams:
-        # Streams of one route belong to one job, so their classes are alike.
-        if stream.route is not route or stream.most_bytes_per_s < math.inf:
-            return False
-        if stream.level < top:
-            top, sharing = stream.level, {}
-        if stream.level == top:
-            sharing[stream.connection] = sharing.get(stream.connection, 0) + 1
-    each = 1 / (route.seconds_per_byte * len(sharing))
-    for stream in streams:
-        stream.bytes_per_s = each / sharing[stream.connection] if stream.level == top else 0.0
-    return True
-
-
-def _claims(streams: list[Stream]) -> dict[Stream, float]:
-    """The speeds of the streams of one level relative to each other, where they compete."""
-    classes: dict[Hashable, dict[Hashable, list[Stream]]] = {}
-    for stream in streams:
-        key = stream.connection if stream.group is None else stream.group
-        classes.setdefault(key, {}).setdefault(stream.connection, []).append(stream)
-    return {
-        stream: stream.weight / len(connections) / len(siblings) / stream.route.payload
-        for connections in classes.values()
-        for siblings in connections.values()
-        for stream in siblings
-    }
-
-
-def _fill(claims: dict[Stream, float], free: dict[str, float]) -> None:
-    """Max-min fairness: speed all streams up together, and stop each when a port or its window is full."""
-    for stream in claims:
-        stream.bytes_per_s = 0.0
-    while claims:
-        demand: dict[str, float] = {}
-        for stream, claim in claims.items():
-            for port, seconds in stream.route.port_s_per_byte.items():
-                demand[port] = demand.get(port, 0.0) + seconds * claim
-        step = min(
-            *(free[port] / seconds for port, seconds in demand.items()),
-            *((stream.most_bytes_per_s - stream.bytes_per_s) / claim for stream, claim in claims.items()),
-        )
-        for stream, claim in claims.items():
-            stream.bytes_per_s += step * claim
-        for port, seconds in demand.items():
-            left = free[port] - step * seconds
-            free[port] = left if left > 1e-9 else 0.0
-        claims = {
-            stream: claim
-            for stream, claim in claims.items()
-            if stream.bytes_per_s < stream.most_bytes_per_s * (1 - 1e-9)
-            and all(free[port] for port in stream.route.port_s_per_byte)
-        }
-
-
-_NOTHING_LEFT_S = 1e-12
-_NOTHING_LEFT_BYTES = 1e-4
-_MAX_TURNS = 1_000_000
-
-
 @dataclass(slots=True, eq=False)
 class Connection:
-    """What a queue can know of one."""
+    """The connections of one lane's transfers of one kind, with all that a queue can know of them."""
 
     job: int
     route: Callable[[], Route]
@@ -123,7 +58,7 @@ class Connection:
 
 class Fabric:
     def __init__(self, queues: Sequence[Queue], foreseen: int = 0) -> None:
-        """`queues` has the one that decides for each job: all are one and the same, or FIFO.
+        """`queues` has the queue that decides for each job. All that are not FIFO are one and the same.
 
         If the number of connections is `foreseen`, each is ranked on first sight, which saves a warm-up.
         """
@@ -156,7 +91,7 @@ class Fabric:
         heapq.heappush(self._timers, (self.now_s + seconds, next(self._sequence), callback))
 
     def send(self, connection: Connection, size: float, done: Callable[[], None], overhead_s: float) -> None:
-        if startup_s := connection.route().timing(size)[0] + overhead_s:
+        if startup_s := connection.route().timing(size).startup_s + overhead_s:
             self.after(startup_s, partial(self._flow, connection, size, done))
         else:
             self._flow(connection, size, done)
@@ -184,7 +119,7 @@ class Fabric:
         for stream, (connection, size, _) in self._streams.items():
             stream.route = connection.route()
             if size < math.inf:
-                stream.most_bytes_per_s = stream.route.timing(size)[1]
+                stream.most_bytes_per_s = stream.route.timing(size).most_bytes_per_s
         self._changed = True
 
     def step(self) -> None:
@@ -249,7 +184,8 @@ class Fabric:
         route = connection.route()
         load_bytes = route.load_bytes(size)
         payload = route.payload * (size / load_bytes if load_bytes > size else 1)
-        stream = Stream(route, connection, load_bytes, most_bytes_per_s or route.timing(size)[1], payload)
+        most_bytes_per_s = most_bytes_per_s or route.timing(size).most_bytes_per_s
+        stream = Stream(route, connection, load_bytes, most_bytes_per_s, payload)
         if connection not in self._seen:
             if self._foreseen:
                 connection.position, connection.among = min(len(self._seen), self._foreseen - 1), self._foreseen
@@ -264,7 +200,7 @@ class Fabric:
             self._place(stream, connection)
 
     def _place(self, stream: Stream, connection: Connection) -> None:
-        seen = FlowInfo(
+        flow = FlowInfo(
             connection.position,
             connection.among,
             connection.job,
@@ -273,5 +209,72 @@ class Fabric:
             connection.sent_bytes,
             self.timed_s,
         )
-        stream.level, stream.group, stream.weight = self._queues[connection.job].place(seen)
+        stream.level, stream.group, stream.weight = self._queues[connection.job].place(flow)
         self._changed = True
+
+
+def share(streams: Sequence[Stream]) -> None:
+    """Set every stream's speed."""
+    if _share_one_route(streams):
+        return
+    free = {port: 1.0 for stream in streams for port in stream.route.port_s_per_byte}
+    for level in sorted({stream.level for stream in streams}):
+        _fill(_claims([stream for stream in streams if stream.level == level]), free)
+
+
+def _share_one_route(streams: Sequence[Stream]) -> bool:
+    """Set the speeds in the usual case, as `_fill` would more slowly. Say whether this is that case."""
+    route, top = streams[0].route, streams[0].level
+    sharing: dict[Hashable, int] = {}
+    for stream in streams:
+        # Streams of one route belong to one job, so their classes are alike.
+        if stream.route is not route or stream.most_bytes_per_s < math.inf:
+            return False
+        if stream.level < top:
+            top, sharing = stream.level, {}
+        if stream.level == top:
+            sharing[stream.connection] = sharing.get(stream.connection, 0) + 1
+    each = 1 / (route.seconds_per_byte * len(sharing))
+    for stream in streams:
+        stream.bytes_per_s = each / sharing[stream.connection] if stream.level == top else 0.0
+    return True
+
+
+def _claims(streams: list[Stream]) -> dict[Stream, float]:
+    """The speeds of the streams of one level relative to each other, where they compete."""
+    classes: dict[Hashable, dict[Hashable, list[Stream]]] = {}
+    for stream in streams:
+        key = stream.connection if stream.group is None else stream.group
+        classes.setdefault(key, {}).setdefault(stream.connection, []).append(stream)
+    return {
+        stream: stream.weight / len(connections) / len(siblings) / stream.route.payload
+        for connections in classes.values()
+        for siblings in connections.values()
+        for stream in siblings
+    }
+
+
+def _fill(claims: dict[Stream, float], free: dict[str, float]) -> None:
+    """Max-min fairness: speed all streams up together, and stop each when a port or its window is full."""
+    for stream in claims:
+        stream.bytes_per_s = 0.0
+    while claims:
+        demand: dict[str, float] = {}
+        for stream, claim in claims.items():
+            for port, seconds in stream.route.port_s_per_byte.items():
+                demand[port] = demand.get(port, 0.0) + seconds * claim
+        step = min(
+            *(free[port] / seconds for port, seconds in demand.items()),
+            *((stream.most_bytes_per_s - stream.bytes_per_s) / claim for stream, claim in claims.items()),
+        )
+        for stream, claim in claims.items():
+            stream.bytes_per_s += step * claim
+        for port, seconds in demand.items():
+            left = free[port] - step * seconds
+            free[port] = left if left > 1e-9 else 0.0
+        claims = {
+            stream: claim
+            for stream, claim in claims.items()
+            if stream.bytes_per_s < stream.most_bytes_per_s * (1 - 1e-9)
+            and all(free[port] for port in stream.route.port_s_per_byte)
+        }

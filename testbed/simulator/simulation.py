@@ -3,19 +3,20 @@
 import itertools
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from testbed.collectives import algorithm_of
 from testbed.collectives.routes import Route, Routes
 from testbed.core import progress
-from testbed.core.actions import POINT_TO_POINT, Compress, Move, Transfer, Update
+from testbed.core.actions import Compress, Dependent, Move, Transfer, Update
 from testbed.core.errors import RunError
-from testbed.core.program import OWN, Compute, Step
-from testbed.core.timeline import Timeline, match_ends
+from testbed.core.program import Await, Compute, Issue, Step
+from testbed.core.timeline import Timeline
 from testbed.queues.base import Queue
 from testbed.schedulers.base import LANE_WIDTH, Plan
-from testbed.schedulers.driver import Driver
+from testbed.schedulers.driver import Driver, match_ends
 from testbed.schema.scenario import Background
 from testbed.schema.topology import Topology
 from testbed.simulator.fabric import Connection, Fabric
@@ -28,8 +29,9 @@ class SimulatedJob:
     plan: Plan
     routes: Routes
     programs: Mapping[int, Iterable[Step]]
-    """Ranks without one are taken to act as those with one do."""
+    """The program of each rank that is simulated. The other ranks are taken to act as these do."""
     marks: tuple[int, ...] = ()
+    """The level that each lane's packets are marked with, if the queue takes hints."""
 
 
 class Simulation:
@@ -53,7 +55,7 @@ class Simulation:
         self._paused: list[Driver] = []
 
     def run(self) -> list[dict[int, Timeline]]:
-        """For each job, the timeline of each rank that has a program."""
+        """Give, for each job, the timeline of each rank that has a program."""
         for number, flow in enumerate(self._background):
             if flow.kind == "bulk":
                 connection = Connection(len(self._jobs) + number, partial(self._background_route, number))
@@ -96,17 +98,19 @@ class Simulation:
 
 
 class _Job:
-    """Matches the transfers of one job's ranks, and queues them on its lanes as gloo does."""
+    """It matches the transfers of one job's ranks, and queues them on its lanes as gloo does."""
 
     def __init__(self, simulation: Simulation, number: int, job: SimulatedJob) -> None:
         self.simulation = simulation
         self.routes = job.routes
         self.drivers = {
-            rank: Driver(program, job.plan.start(rank), _Rank(self, rank)) for rank, program in job.programs.items()
+            rank: Driver(_evenly(program, rank), job.plan.start(rank), _Rank(self, rank))
+            for rank, program in job.programs.items()
         }
         self._number = number
         self._marks = job.marks
         self._rails = job.plan.rails
+        self._gradient_buffers = job.plan.buffers
         self._numbers: defaultdict[str, dict[int, tuple[float, ...]]] = defaultdict(dict)
         self._connections: dict[Hashable, Connection] = {}
         self._arrived: defaultdict[str, int] = defaultdict(int)
@@ -118,7 +122,8 @@ class _Job:
         self._lane_busy: defaultdict[Hashable, int] = defaultdict(int)
 
     def arrive(self, rank: int, transfer: Transfer) -> None:
-        collective = transfer.kind not in POINT_TO_POINT
+        """A rank has started a transfer, which queues on its lane once all of its members have."""
+        collective = _is_collective(transfer)
         if not collective and rank == transfer.members[1] and (behind := self._ahead_of_ready(transfer)):
             self._held[behind].append(partial(self.arrive, rank, transfer))
             return
@@ -128,13 +133,15 @@ class _Job:
             if collective:
                 self._check_order(rank, transfer)
             self._arrived[transfer.name] += 1
-            if self._arrived[transfer.name] < len(self._members(transfer)):
+            if self._arrived[transfer.name] < len(self._simulated(transfer)):
                 return
             del self._arrived[transfer.name]
-            if not collective and transfer.buffer == OWN and rank == transfer.members[0]:
+            # Receives of gradients are posted ahead, so only messages can hold up a "ready".
+            if not collective and transfer.buffer not in self._gradient_buffers and rank == transfer.members[0]:
                 self._written[_turn(transfer)] = transfer.name
-        self._lane_queue[_turn(transfer)].append(transfer)
-        self._fill_lane(_turn(transfer), LANE_WIDTH if collective else 1)
+        turn = _turn(transfer)
+        self._lane_queue[turn].append(transfer)
+        self._fill_lane(turn, collective)
 
     def _ahead_of_ready(self, receive: Transfer) -> str | None:
         """The message that the receiver is sending on the same connection, and that its "ready" must wait behind.
@@ -153,53 +160,88 @@ class _Job:
                 f"the ranks disagree on the order of lane {transfer.lane}: {order[position]!r} or {transfer.name!r}"
             )
 
-    def _members(self, transfer: Transfer) -> list[Driver]:
-        return [self.drivers[rank] for rank in sorted(self.drivers.keys() & transfer.members)]
+    def _simulated(self, transfer: Transfer) -> list[int]:
+        return sorted(self.drivers.keys() & transfer.members)
 
-    def _fill_lane(self, lane: Hashable, width: int) -> None:
-        while self._lane_queue[lane] and self._lane_busy[lane] < width:
+    def _fill_lane(self, lane: Hashable, collective: bool) -> None:
+        while self._lane_queue[lane] and self._lane_busy[lane] < (LANE_WIDTH if collective else 1):
             self._lane_busy[lane] += 1
             self._begin(self._lane_queue[lane].popleft())
 
     def _begin(self, transfer: Transfer) -> None:
         key = transfer.lane, transfer.kind, transfer.members
         if not (connection := self._connections.get(key)):
+            if algorithm_of(transfer.kind).uneven:
+                raise RunError(f"only a program's Issue can start the {transfer.kind} {transfer.name!r}")
             mark = self._marks[transfer.lane] if self._marks else None
             connection = Connection(self._number, partial(self._route, *key), mark)
             self._connections[key] = connection
         done = partial(self._finish, transfer)
-        overhead_s = 0.0 if transfer.kind in POINT_TO_POINT else self.simulation.overhead_s
+        overhead_s = self.simulation.overhead_s if _is_collective(transfer) else 0.0
         self.simulation.fabric.send(connection, transfer.bytes, done, overhead_s)
 
     def _route(self, lane: int, kind: str, members: tuple[int, ...]) -> Route:
         return (self.routes.on_rail(self._rails[lane]) if lane in self._rails else self.routes).of(kind, members)
 
     def _finish(self, transfer: Transfer) -> None:
-        collective = transfer.kind not in POINT_TO_POINT
-        self._lane_busy[_turn(transfer)] -= 1
-        self._fill_lane(_turn(transfer), LANE_WIDTH if collective else 1)
-        if said := self._numbers.pop(transfer.name, None):
-            speakers = sorted(transfer.members) if transfer.kind == "all-gather" else transfer.members[:1]
-            heard = (number for rank in speakers for number in said.get(rank, transfer.numbers))
-            transfer = transfer._replace(numbers=tuple(heard))
+        collective, turn = _is_collective(transfer), _turn(transfer)
+        self._lane_busy[turn] -= 1
+        self._fill_lane(turn, collective)
+        said = self._numbers.pop(transfer.name, {})
         if collective:
-            for driver in self._members(transfer):
-                driver.transfer_done(transfer)
+            for rank in self._simulated(transfer):
+                self.drivers[rank].transfer_done(_as_heard(transfer, rank, said))
             return
+        transfer = _as_heard(transfer, transfer.members[1], said)
         # The next message follows at once, while the end of this one is still on its way.
         sender, receiver = (self.drivers[rank] for rank in transfer.members)
         way_s = self.routes.of(transfer.kind, transfer.members).round_trip_s / 2
         self.simulation.fabric.after(way_s, partial(receiver.transfer_done, transfer))
-        if self._written.get(_turn(transfer)) == transfer.name:
-            del self._written[_turn(transfer)]
+        if self._written.get(turn) == transfer.name:
+            del self._written[turn]
         for post in self._held.pop(transfer.name, ()):
             post()
         sender.transfer_done(transfer)
 
 
+def _is_collective(transfer: Transfer) -> bool:
+    return not algorithm_of(transfer.kind).point_to_point
+
+
 def _turn(transfer: Transfer) -> Hashable:
-    """What it queues for: its lane, or one direction of one of the lane's connections."""
-    return (transfer.lane, transfer.members) if transfer.kind in POINT_TO_POINT else transfer.lane
+    """What a transfer queues for: its lane, or one direction of one of the lane's connections."""
+    return transfer.lane if _is_collective(transfer) else (transfer.lane, transfer.members)
+
+
+def _as_heard(transfer: Transfer, rank: int, said: Mapping[int, tuple[float, ...]]) -> Transfer:
+    """The transfer, with the numbers that it brings this rank. `said` has those of each simulated member."""
+    if not said:
+        return transfer
+    members, heard = transfer.members, list[float]()
+    for terms in algorithm_of(transfer.kind).result(members.index(rank), len(members)).values():
+        summed = (said.get(members[member], transfer.numbers) for member, _ in terms)
+        heard += map(sum, zip(*summed, strict=True))
+    return transfer._replace(numbers=tuple(heard))
+
+
+def _evenly(program: Iterable[Step], rank: int) -> Iterator[Step]:
+    """The program, with single messages in place of each uneven collective: a route serves every size alike."""
+    replaced: dict[str, list[str]] = {}
+    for step in program:
+        if isinstance(step, Issue):
+            actions: list[Dependent] = []
+            for action in step.actions:
+                if isinstance(action, Transfer) and (algorithm := algorithm_of(action.kind)).uneven:
+                    messages = algorithm.messages(action, rank)
+                    replaced[action.name] = [message.name for message in messages]
+                    actions += messages
+                else:
+                    actions.append(action)
+            yield Issue(tuple(actions))
+        elif isinstance(step, Await):
+            yield Await(tuple(part for name in step.names for part in replaced.pop(name, (name,))))
+        else:
+            yield step
 
 
 class _Rank:

@@ -10,7 +10,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 
-from testbed.collectives.gloo import SEGMENT_BYTES
+from testbed.collectives.base import SEGMENT_BYTES
 from testbed.collectives.routes import Routes
 from testbed.core.actions import POINT_TO_POINT
 from testbed.core.timeline import Timeline, TransferSpan

@@ -9,7 +9,7 @@ import os
 from collections.abc import Collection
 from functools import cached_property
 
-from testbed.collectives.gloo import SEGMENT_BYTES
+from testbed.collectives.base import SEGMENT_BYTES
 from testbed.collectives.routes import Routes, connections
 from testbed.core import limits
 from testbed.runtime.trial import WINDOW_S

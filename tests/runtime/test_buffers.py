@@ -1,7 +1,7 @@
 import pytest
 
 from testbed.core.actions import Slice, Transfer, Update
-from testbed.runtime.buffers import Buffers
+from testbed.runtime.buffers import Buffers, Pool
 from testbed.schedulers.base import Plan
 from testbed.schedulers.buckets import Bucket
 
@@ -43,3 +43,27 @@ def test_one_wrong_value_in_the_first_iteration_is_caught(ranks):
 def test_a_piece_that_is_lost_or_repeated_later_is_caught(ranks, pieces):
     iterate(ranks, 0, [(0, SIZE)])
     assert iterate(ranks, 1, pieces) == [1, 1, 1]
+
+
+def test_a_message_that_was_cut_short_is_caught(ranks):
+    transfer = Transfer("t", "pull", (0, 1), 0, (Slice(0, 0, SIZE),), buffer="activation")
+    (sent, _), (received, check) = (rank.stage(transfer) for rank in ranks[:2])
+    received[:-1] = sent[:-1]
+    check()
+    assert ranks[1].wrong == ["the pull t"]
+
+
+def test_a_pool_lends_the_smallest_array_that_fits():
+    pool = Pool()
+    small, large = pool.take(100), pool.take(1000)
+    pool.give_back(large)
+    pool.give_back(small)
+    assert pool.take(50) is small
+    assert pool.take(50) is large
+
+
+def test_a_pool_does_not_keep_what_a_growing_message_has_outgrown():
+    pool = Pool()
+    for count in range(100, 200):
+        pool.give_back(pool.take(count))
+    assert pool.bytes == 4 * 199

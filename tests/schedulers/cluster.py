@@ -9,7 +9,7 @@ import numpy as np
 
 from testbed.core.actions import NUMBERS, Update
 from testbed.core.program import data_parallel
-from testbed.runtime.buffers import Buffers, Messages
+from testbed.runtime.buffers import Buffers
 from testbed.schedulers.driver import Driver
 
 
@@ -91,7 +91,7 @@ class ReplayingRank(Rank):
     def __init__(self, cluster, plan, rank, iterations):
         super().__init__(cluster, plan, rank, iterations)
         thin = max(1, sum(bucket.bytes for bucket in plan.buckets) / 40_000)
-        self.buffers = Messages(rank, thin) if plan.compresses else Buffers(plan, rank, thin)
+        self.buffers = Buffers(plan, rank, thin)
 
     def compute(self, step):
         if getattr(step, "phase", None) == "backward":

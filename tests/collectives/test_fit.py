@@ -3,7 +3,6 @@ import pytest
 from scipy.optimize import nnls
 
 from testbed.collectives.fit import fit
-from testbed.schema.costs import bus_factor
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -25,8 +24,3 @@ def test_falling_times_still_cost_something_per_byte():
 @pytest.mark.parametrize("points", [[], [(8, 1.0)], [(8, 1.0), (8, 2.0)]])
 def test_needs_two_sizes(points):
     assert fit("all-reduce", 2, points, "test") is None
-
-
-@pytest.mark.parametrize(("collective", "busbw"), [("all-reduce", 12), ("all-gather", 6), ("broadcast", 8)])
-def test_bandwidths(collective, busbw):
-    assert 8 * bus_factor(collective, 4) == pytest.approx(busbw)

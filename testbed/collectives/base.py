@@ -1,0 +1,192 @@
+"""What every algorithm must say about itself, and the transport that it runs over.
+
+The members of a transfer are counted by their position in it, from 0. Each hands in one flat tensor, which the
+algorithm cuts into parts and changes in place. A size is in bytes, counted as nccl-tests does: for an all-gather
+it is that of the whole result.
+
+In gloo, every message waits for the receiver's "ready", and so costs a round trip unless it is posted ahead.
+"""
+
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import ClassVar, NamedTuple, Protocol, Self
+
+from testbed.core.actions import Transfer
+
+SEGMENT_BYTES = 2**20
+"""gloo's all-reduce sends segments of at most this size, and keeps two in flight."""
+
+
+class Edge(NamedTuple):
+    """One direction of a connection that a transfer uses."""
+
+    source: int
+    target: int
+    payload: float
+    """The bytes that it carries for each byte of the transfer."""
+
+
+class Timing(NamedTuple):
+    startup_s: float
+    """The time that a transfer takes beyond that of its busiest port."""
+    most_bytes_per_s: float = math.inf
+    """The speed that its window allows."""
+
+
+Outcome = dict[int, list[tuple[int, int]]]
+"""For each part of a member's tensor that ends with a meaning, the (member, part) pairs that it is the sum of."""
+Wait = Callable[[], object]
+"""It blocks until some work is complete."""
+
+
+class Tensor(Protocol):
+    """What an algorithm may do with a tensor, other than hand it to the transport."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, values: slice, /) -> Self: ...
+
+    def chunk(self, parts: int, /) -> Sequence[Self]: ...
+
+    def add_(self, other: Self, /) -> Self: ...
+
+
+class Transport(Protocol):
+    """One member's end of one transfer. Every call returns at once."""
+
+    position: int
+    members: int
+
+    def send(self, tensor: Tensor, target: int, step: int = 0) -> Wait:
+        """Messages from one member to another are told apart by their `step`."""
+
+    def receive(self, tensor: Tensor, source: int, step: int = 0) -> Wait: ...
+
+    def spare(self, like: Tensor) -> Tensor:
+        """Lend a tensor of this size and type, with any values, until the transfer has ended."""
+
+    # These are gloo's own collectives.
+
+    def all_reduce(self, tensor: Tensor) -> Wait: ...
+
+    def all_gather(self, tensor: Tensor) -> Wait: ...
+
+    def all_to_all(self, tensor: Tensor) -> Wait: ...
+
+    def broadcast(self, tensor: Tensor) -> Wait: ...
+
+
+class Algorithm(ABC):
+    """One way to run a collective. It has no state."""
+
+    point_to_point: ClassVar[bool] = False
+    """It is a message between two of its lane's members, and queues only behind others between the same two."""
+    adds_to_receiver: ClassVar[bool] = False
+    """The second member adds what arrives to its buffer."""
+    uneven: ClassVar[bool] = False
+    """Its parts differ in size from one transfer to the next, so `edges` gives only their average."""
+    copies_result: ClassVar[bool] = False
+    """Every member copies the whole result once more, while the links idle."""
+    runs_ahead: ClassVar[bool] = False
+    """Some members finish early, and can begin the next transfer while the others are still busy with this one."""
+
+    # What it computes
+
+    @abstractmethod
+    def result(self, position: int, members: int) -> Outcome:
+        """What this member's tensor must hold in the end. Replay checks its values against this."""
+
+    @abstractmethod
+    def bus_factor(self, members: int) -> float:
+        """The factor from algorithm bandwidth to bus bandwidth, as nccl-tests defines it."""
+
+    def parts(self, members: int) -> int:
+        """The number of parts that each member's tensor has."""
+        return 1
+
+    def part_bytes(self, transfer: Transfer, position: int) -> list[int]:
+        """The size of each part of this member's tensor."""
+        parts = self.parts(len(transfer.members))
+        return [transfer.bytes // parts] * parts
+
+    # How it runs
+
+    @abstractmethod
+    def run(self, transport: Transport, tensor: Tensor) -> Wait:
+        """Post what can be posted without blocking, and return the rest of the work.
+
+        That runs in another thread, after the rest of every earlier transfer with the same lane and members.
+        """
+
+    # What it asks of the network
+
+    @abstractmethod
+    def edges(self, members: Sequence[int]) -> list[Edge]:
+        """Who sends how much to whom, given the rank at each position."""
+
+    @abstractmethod
+    def round_trips(self, members: int) -> int:
+        """The number of its steps that follow one another, each of which costs a round trip."""
+
+    def timing(self, members: int, size: float, round_trip_s: float, link_s_per_byte: float) -> Timing:
+        """How delay holds a transfer of this size back."""
+        return Timing(self.round_trips(members) * round_trip_s if size else 0.0)
+
+    def busiest_port(self, members: int) -> float:
+        """The bytes on the busiest port for each byte of the transfer, where all hosts hang on one switch."""
+        return _busiest_port(self, members)
+
+    def alone_s(self, members: int, size: float, round_trip_s: float, link_s_per_byte: float) -> float:
+        """The time of a transfer on such a network, when it is otherwise idle."""
+        startup_s, most_bytes_per_s = self.timing(members, size, round_trip_s, link_s_per_byte)
+        return startup_s + size * max(self.busiest_port(members) * link_s_per_byte, 1 / most_bytes_per_s)
+
+    def messages(self, transfer: Transfer, rank: int) -> tuple[Transfer, ...]:
+        """Transfers that `edges` describes exactly, and that make up this rank's share of this one."""
+        return (transfer,)
+
+    # What it costs the emulator
+
+    def cost_in_all_reduces(self, members: int, ranks: int) -> float:
+        """The machine's time for a small transfer, in units of the calibrated all-reduce among all the ranks."""
+        return self.round_trips(members) / (2 * ranks - 2)
+
+    def least_segments(self, members: int) -> int:
+        """The number of messages on the busiest connection, however small the transfer is."""
+        return 1
+
+    def segments(self, members: int, size: float) -> float:
+        """The number of messages on the busiest connection, for a transfer of this real size."""
+        payload = max(edge.payload for edge in self.edges(range(members)))
+        return max(self.least_segments(members), size * payload / SEGMENT_BYTES)
+
+
+class AllReduce(Algorithm):
+    """Every member ends with the sum. Any such algorithm can exchange gradients."""
+
+    def result(self, position: int, members: int) -> Outcome:
+        return {0: [(member, 0) for member in range(members)]}
+
+    def bus_factor(self, members: int) -> float:
+        return 2 * (members - 1) / members
+
+
+def ring(members: Sequence[int], payload: float) -> list[Edge]:
+    """The edges from each member to the next."""
+    return [Edge(members[index - 1], members[index], payload) for index in range(len(members))]
+
+
+def wait_for_all(waits: Sequence[Wait]) -> Wait:
+    return lambda: [wait() for wait in waits]
+
+
+@functools.cache
+def _busiest_port(algorithm: Algorithm, members: int) -> float:
+    payloads: defaultdict[tuple[str, int], list[float]] = defaultdict(list)
+    for source, target, payload in algorithm.edges(range(members)):
+        payloads["out", source].append(payload)
+        payloads["in", target].append(payload)
+    return max(map(math.fsum, payloads.values()), default=0.0)
