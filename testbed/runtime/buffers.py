@@ -37,7 +37,7 @@ def _whole_gradients(plan: Plan, rank: int) -> tuple[Plan, int] | None:
     if is_parallel(plan):
         layout = RankLayout(plan, rank)
         return (layout.stage_plan, layout.replica) if layout.layout.scheduled else None
-    return None if plan.compresses else (plan, rank)
+    return (plan, rank) if plan.largest_message_bytes is None else None
 
 
 class Buffers:

@@ -16,7 +16,7 @@ from testbed.core.actions import Action, Transfer, Update
 from testbed.core.errors import suggest
 from testbed.core.program import Phase
 from testbed.core.timeline import Timeline
-from testbed.schedulers.base import Plan, PlanContext, Scheduler
+from testbed.schedulers.base import Plan, PlanContext, Scheduler, reference_to
 from testbed.schedulers.buckets import Bucket
 from testbed.schema.costs import CostCurve
 from testbed.schema.scenario import Choice, Policy
@@ -25,6 +25,9 @@ BENCH = "bench"
 """The name under which a policy stores the scheduler `Bench`."""
 BENCH_COLLECTIVES = tuple(kind for kind, each in ALGORITHMS.items() if not each.point_to_point and not each.uneven)
 """The kinds of transfer that all workers can run together, given only a size."""
+PASSES = 3
+"""How often a probe times each size."""
+_SYNC_BYTES = 64
 
 
 def _known_collective(kind: str) -> str:
@@ -42,6 +45,10 @@ def bench_policy(name: str, **settings: str) -> Policy:
     return Policy(name=name, role="baseline", scheduler=scheduler, queue=Choice(name="fifo"))
 
 
+class BenchPlan(Plan):
+    collective: str
+
+
 class Bench(Scheduler):
     """Each part of the collective is a bucket, so that replay checks it as it does any gradient."""
 
@@ -51,19 +58,18 @@ class Bench(Scheduler):
         """The traffic of a split model to time instead, which its own program then sends."""
 
     @classmethod
-    def plan(cls, context: PlanContext, settings: Settings) -> Plan:
+    def plan(cls, context: PlanContext, settings: Settings) -> BenchPlan:
         algorithm = algorithm_of(settings.collective)
         parts = algorithm.parts(len(context.roles))
         size = math.ceil(sum(layer.bytes for layer in context.layers) / parts)
         buckets = (Bucket(layers=1, bytes=size, forward_s=0, backward_s=0),) * parts
         # A root starts its next broadcast while the tree still forwards the last, as it does in nccl-tests.
         lead_in = 2 if algorithm.runs_ahead else 0
-        details = {"collective": settings.collective}
-        return cls.new_plan(context, buckets=buckets, details=details, lead_in=lead_in)
+        return BenchPlan.of(cls, context, buckets=buckets, collective=settings.collective, lead_in=lead_in)
 
-    def __init__(self, plan: Plan, rank: int) -> None:
+    def __init__(self, plan: BenchPlan, rank: int) -> None:
         super().__init__(plan, rank)
-        self._collective: str = plan.details["collective"]
+        self._collective = plan.collective
         result = algorithm_of(self._collective).result(rank, len(plan.roles))
         self._summed = {part: tuple(member for member, _ in terms) for part, terms in result.items()}
 
@@ -77,23 +83,27 @@ class Bench(Scheduler):
                 yield Update(f"{name}/{bucket}/update", (bucket,), (iteration,), (name,), of=of)
 
 
-PASSES = 3
-_SYNC_BYTES = 64
+class ProbePlan(Plan):
+    """After a tiny bucket, it has three for each rail and size: one to send alone, and two to send at once."""
+
+    sizes: tuple[int, ...]
+    probed_rails: tuple[int, ...]
 
 
 class Probe(Scheduler):
     """Each rail has two lanes. A tiny all-reduce comes first, so that the ranks begin together."""
 
     @classmethod
-    def of(cls, workers: int, sizes: Sequence[int], rails: Sequence[int]) -> Plan:
+    def of(cls, workers: int, sizes: Sequence[int], rails: Sequence[int]) -> ProbePlan:
         sent = [_SYNC_BYTES, *(size for _ in rails for size in sizes for _ in range(3))]
-        return Plan(
-            scheduler=f"{cls.__module__}:{cls.__name__}",
+        return ProbePlan(
+            scheduler=reference_to(cls),
             roles=("worker",) * workers,
             buckets=tuple(Bucket(layers=1, bytes=size, forward_s=0, backward_s=0) for size in sent),
             lanes=(tuple(range(workers)),) * (2 * len(rails)),
             rails={lane: rails[lane // 2] for lane in range(2, 2 * len(rails))},
-            details={"sizes": list(sizes), "rails": list(rails)},
+            sizes=tuple(sizes),
+            probed_rails=tuple(rails),
         )
 
     def on_phase_end(self, iteration: int, phase: Phase) -> Iterator[Action]:
@@ -110,7 +120,7 @@ class Probe(Scheduler):
         yield self.update(iteration, range(len(self.buckets)), tuple(transfer.name for transfer in previous))
 
 
-def fit_curves(plan: Plan, timeline: Timeline) -> tuple[CostCurve, ...]:
+def fit_curves(plan: ProbePlan, timeline: Timeline) -> tuple[CostCurve, ...]:
     """The curves that a probe measured. Each time is the best of its passes, as a busy machine only adds to it."""
     spans = {span.name: span for span in timeline.transfers}
     times_s: defaultdict[int, list[float]] = defaultdict(list)
@@ -119,9 +129,8 @@ def fit_curves(plan: Plan, timeline: Timeline) -> tuple[CostCurve, ...]:
             alone, *pair = (spans[f"{iteration}/{first + at}"] for at in range(3))
             times_s[first].append(alone.end_s - alone.start_s)
             times_s[first + 1].append(max(span.end_s for span in pair) - min(span.start_s for span in pair))
-    sizes = tuple(plan.details["sizes"])
-    curves = []
-    for number, rail in enumerate(plan.details["rails"]):
+    sizes, curves = plan.sizes, []
+    for number, rail in enumerate(plan.probed_rails):
         firsts = [1 + 3 * (number * len(sizes) + at) for at in range(len(sizes))]
         alone_s, pair_s = (tuple(min(times_s[first + at]) for first in firsts) for at in (0, 1))
         curves.append(CostCurve(rail=rail, bytes=sizes, alone_s=alone_s, pair_s=pair_s))

@@ -13,7 +13,6 @@ import torch.distributed as dist
 import testbed
 from testbed.collectives import ALGORITHMS, algorithm_of
 from testbed.core.actions import Slice, Transfer
-from testbed.core.program import data_parallel
 from testbed.runtime import lanes as transports
 from testbed.runtime.buffers import Buffers, part_values
 from testbed.runtime.lanes import Lanes
@@ -143,7 +142,7 @@ def test_bench_is_predicted_and_replayed(kind, ends):
 
     def replay(rank):
         plan, buffers = forecast.plan, Buffers(forecast.plan, rank, 1)
-        program = data_parallel(plan, rank, warmup=1, iterations=2)
+        program = plan.program(rank, warmup=1, iterations=2)
         running = Replay(program, plan.start(rank), ends[rank], buffers, slow=1, on_pause=lambda: running.resume(0))
         running.run(time.monotonic())
         return buffers

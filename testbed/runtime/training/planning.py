@@ -25,7 +25,7 @@ from testbed.runtime.training.gradients import exchanged_type
 from testbed.runtime.training.tracer import Layout
 from testbed.schedulers import SCHEDULERS, links_to_probe
 from testbed.schedulers.base import Plan
-from testbed.schedulers.measuring import PASSES, Probe, fit_curves
+from testbed.schedulers.measuring import PASSES, Probe, ProbePlan, fit_curves
 from testbed.schema.costs import CostCurve, Costs, probe_sizes
 from testbed.schema.scenario import Job, Policy, Rank, RunSettings, Scenario, Tcp
 from testbed.schema.topology import Link, Topology
@@ -49,7 +49,7 @@ def measure_costs(group: Any, model_bytes: int) -> Costs | None:
     return fit("all-reduce", group.size(), points, "probes")
 
 
-def measure_curves(probe: Plan, rank: int, lanes: Lanes) -> tuple[CostCurve, ...]:
+def measure_curves(probe: ProbePlan, rank: int, lanes: Lanes) -> tuple[CostCurve, ...]:
     """Every rank must call it."""
     program = data_parallel(probe, rank, warmup=PASSES, iterations=0)
     replay: Replay = Replay(
