@@ -19,7 +19,7 @@ from testbed.runtime.buffers import Buffers
 from testbed.runtime.lanes import Lanes, connections
 from testbed.runtime.replay import Replay
 from testbed.runtime.trial import RankReport
-from testbed.workloads.split.program import rank_program
+from testbed.workloads.split.plan import rank_program
 
 
 def run(member: Member, *, job: int, rank: int, namespace: str, address: str) -> None:

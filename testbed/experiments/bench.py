@@ -24,7 +24,7 @@ from testbed.schema.result import BenchResult, BenchRow, Status
 from testbed.schema.scenario import Choice, Policy, Scenario
 from testbed.schema.workload import Layer, Workload
 from testbed.validity.scaling import IDEAL_MACHINE, Scaler
-from testbed.workloads.split.plan import exchanges
+from testbed.workloads.split.layout import exchanges
 
 # Nothing hides the emulator's cost here, and the figures are meant to be reused. torch also copies an all-gather's
 # result while the links idle, for about the share of the time that the links use of the machine's capacity.

@@ -19,7 +19,7 @@ from testbed.core.actions import GRADIENT, Move, Slice, Transfer, Update
 from testbed.core.program import NO_BUCKET
 from testbed.schedulers.base import Plan
 from testbed.schema.scaling import VALUE_BYTES, thinned_values
-from testbed.workloads.split.plan import RankLayout, is_parallel
+from testbed.workloads.split.plan import SplitPlan
 
 Values = NDArray[np.float32]
 Staged = tuple[Values, Callable[[], None]]
@@ -34,9 +34,8 @@ _PATTERN = 251
 
 
 def _whole_gradients(plan: Plan, rank: int) -> tuple[Plan, int] | None:
-    if is_parallel(plan):
-        layout = RankLayout(plan, rank)
-        return (layout.stage_plan, layout.replica) if layout.layout.scheduled else None
+    if isinstance(plan, SplitPlan):
+        return plan.whole_gradients(rank)
     return (plan, rank) if plan.largest_message_bytes is None else None
 
 

@@ -27,7 +27,7 @@ from testbed.schema.parallel import Traffic
 from testbed.schema.scenario import Job
 from testbed.schema.topology import Topology
 from testbed.workloads.readers.rows import Numeral, read_numeral
-from testbed.workloads.split.plan import exchanges
+from testbed.workloads.split.layout import exchanges
 
 _COLUMNS = ("bytes", "ms")
 _WORKERS = re.compile(r"(?:n|num)?[_ ]?(?:workers|ranks|gpus)|world[_ ]?size")

@@ -17,7 +17,7 @@ from testbed.schema.topology import Topology
 from testbed.schema.workload import ModelChoice, Profiled, Training, Workload
 from testbed.topology.placement import place
 from testbed.workloads.load import choose_model, load_workload
-from testbed.workloads.split.plan import SCHEDULABLE, SHARDABLE
+from testbed.workloads.split.layout import SCHEDULABLE, SHARDABLE
 from testbed.workloads.split.strategy import fits, sized, usual_workers
 from testbed.workloads.split.transformers import TRANSFORMERS, build_transformer, size_transformer
 

@@ -204,7 +204,6 @@ class Plan(Record):
     least_iterations: int = 0
     assumes: tuple[str, ...] = ()
     """What its prediction rests on, in words."""
-    served: bool = False
 
     @classmethod
     def of(cls, scheduler: type[Scheduler], context: PlanContext, /, **fields: Any) -> Self:
@@ -268,10 +267,6 @@ class Plan(Record):
         return ()
 
     def start(self, rank: int) -> Scheduler:
-        if self.served:
-            from testbed.workloads.servers import plan as servers  # it builds on this module
-
-            return servers.start(self, rank)
         return self.scheduler_class(self, rank)
 
     def program(

@@ -21,14 +21,12 @@ from testbed.queues.base import LEVELS, Queue
 from testbed.queues.fifo import Fifo
 from testbed.schedulers import links_to_probe
 from testbed.schedulers.base import CLEARLY_FASTER, Plan, PlanContext
-from testbed.schedulers.hints import lane_marks
 from testbed.schema.costs import CostCurve
 from testbed.schema.result import ClosedForms
 from testbed.schema.scenario import Choice, Policy, Scenario
 from testbed.simulator.crowding import waits_at_switch
 from testbed.simulator.simulation import SimulatedJob, Simulation
 from testbed.workloads import workload_of
-from testbed.workloads.split.program import rank_program
 
 _MOST_ITERATIONS = 5 * MAX_ITERATIONS
 _TOO_MANY_ITERATIONS = (
@@ -152,15 +150,14 @@ class Simulator:
         jobs = []
         for number, (workload, plan, routes) in enumerate(zip(self.workloads, plans, self.routes, strict=True)):
             program = partial(
-                rank_program,
-                plan,
+                plan.program,
                 warmup=length.warmup,
                 iterations=length.iterations,
                 pace=scenario.pace(number, repeat),
                 keep_going=partial(ending.keep_going, number),
             )
-            programs = {rank: workload.simulated(program(rank), rank) for rank in workload.distinct_ranks(plan)}
-            jobs.append(SimulatedJob(plan, routes, programs, lane_marks(plan, queue.hint, LEVELS)))
+            programs = {rank: program(rank) for rank in workload.distinct_ranks(plan)}
+            jobs.append(SimulatedJob(plan, routes, programs, plan.marks(queue.hint, LEVELS)))
         simulation: Simulation = Simulation(
             scenario.topology,
             self._deciding(queue),
@@ -182,7 +179,7 @@ class Simulator:
     def _length(self, plans: Sequence[Plan], queue: Queue) -> "_Length":
         """A simulation is as long as a real run, unless all its iterations would be the same."""
         workload, plan = self.workloads[0], plans[0]
-        if not self.scenario.steady or plan.compresses or plan.period != 1:
+        if not self.scenario.steady or not plan.iterations_alike:
             return _Length(*self.lengths(plans))
         if workload.drifts(queue):
             return _Length(*self.lengths(plans), typical=statistics.median)

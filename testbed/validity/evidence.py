@@ -13,7 +13,7 @@ from testbed.schema.scenario import Scenario
 from testbed.schema.topology import Topology
 from testbed.simulator.predict import iteration_times_s
 from testbed.validity import overhead
-from testbed.workloads.split.program import with_pairs
+from testbed.workloads.split.plan import with_pairs
 
 # A step of a ring: gloo's header and "ready" messages, their own headers, and ACKs.
 _STEP_BYTES = 1200

@@ -5,12 +5,11 @@ The other kinds of job subclass `JobWorkload`, and override what differs.
 
 import math
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
+from testbed.collectives import algorithm_of
 from testbed.collectives.routes import Route, Routes
-from testbed.core.actions import Kind
-from testbed.core.program import Step
 from testbed.core.units import parse_size
 from testbed.queues.base import Queue
 from testbed.schedulers import candidate_plans
@@ -35,7 +34,7 @@ class Sender(NamedTuple):
 class Exchange(NamedTuple):
     """One kind of traffic, by its typical message, which every group sends at once."""
 
-    kind: Kind
+    kind: str
     groups: list[Group]
     bytes: int
     """The size as nccl-tests counts it: the result of an all-gather, and all that a rank holds in an all-to-all."""
@@ -43,8 +42,7 @@ class Exchange(NamedTuple):
     @property
     def bus_factor(self) -> float:
         """The bytes that each rank sends for each byte of the message."""
-        others = 1 - 1 / len(self.groups[0])
-        return {"all-reduce": 2 * others, "pull": 1.0}.get(self.kind, others)
+        return algorithm_of(self.kind).bus_factor(len(self.groups[0]))
 
 
 class Demands(NamedTuple):
@@ -127,10 +125,6 @@ class JobWorkload:
         """The ranks to simulate. Ranks that are alike stay in step if they meet only in collectives of them all."""
         in_step = self.ranks_alike and all(lane == plan.workers for lane in plan.lanes)
         return plan.workers[:1] if in_step else range(len(plan.roles))
-
-    def simulated(self, program: Iterator[Step], rank: int) -> Iterator[Step]:
-        """A rank's program in the form that the simulator can time."""
-        return program
 
     def drifts(self, queue: Queue) -> bool:
         """Whether the workers take an iteration to drift apart, so that the first one is not typical."""

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import testbed
 from testbed.analysis.split import terms_caption
-from testbed.collectives.routes import connections
+from testbed.collectives import algorithm_of
 from testbed.queues.fifo import Fifo
 from testbed.schema.parallel import Parallel
 from testbed.schema.scaling import Scaling
@@ -18,7 +18,8 @@ from testbed.simulator.predict import Simulator
 from testbed.simulator.simulation import SimulatedJob, Simulation
 from testbed.validity.overhead import AIM, Bursts, collective_cost
 from testbed.validity.scaling import IDEAL_MACHINE, Scaler
-from testbed.workloads.split.program import in_pairs, one_forward_one_backward, rank_program, shares
+from testbed.workloads.split.layout import token_shares
+from testbed.workloads.split.program import one_forward_one_backward
 from tests.support import named, write_workload
 
 GOODPUT = 10e9 / 8 * 1448 / 1514
@@ -101,7 +102,7 @@ def test_every_program_ends_and_sends_what_the_matrix_says(scenario):
 
     def sent(iterations):
         options = {"warmup": 0, "iterations": iterations}
-        programs = {rank: in_pairs(rank_program(plan, rank, **options), rank) for rank in plan.workers}
+        programs = {rank: plan.program(rank, **options) for rank in plan.workers}
         (timelines,) = Simulation(
             scenario.topology, [Fifo()], [SimulatedJob(plan, simulator.routes[0], programs)]
         ).run()
@@ -109,7 +110,7 @@ def test_every_program_ends_and_sends_what_the_matrix_says(scenario):
         for rank, timeline in timelines.items():
             assert len(timeline.updates_s) == iterations + plan.lead_in
             for span in timeline.transfers:
-                for source, target, payload in connections(span.kind, span.members):
+                for source, target, payload in algorithm_of(span.kind).edges(span.members):
                     totals[source, target] += span.bytes * payload * (source == rank)
         return totals
 
@@ -128,16 +129,16 @@ def test_the_order_of_dimensions_decides_what_stays_inside_a_machine():
 
 def test_experts_are_seeded_and_drift_and_even_out():
     def spread(iteration):
-        return statistics.mean(max(shares(parallel, iteration, block)) for block in range(20))
+        return statistics.mean(max(token_shares(parallel, iteration, block)) for block in range(20))
 
     parallel = Parallel(sizes=(("ep", 4),), seed=3)
-    first = shares(parallel, 5, 0)
+    first = token_shares(parallel, 5, 0)
     assert sum(first) == pytest.approx(1)
-    assert first != shares(parallel, 6, 0)
-    assert first != shares(parallel.model_copy(update={"seed": 4}), 5, 0)
+    assert first != token_shares(parallel, 6, 0)
+    assert first != token_shares(parallel.model_copy(update={"seed": 4}), 5, 0)
     assert spread(0) > 0.45 > 0.35 > spread(100)
     fixed = parallel.model_copy(update={"drift": 0.0})
-    assert len({tuple(sorted(range(4), key=shares(fixed, step, 0).__getitem__)) for step in (0, 7, 300)}) == 1
+    assert len({tuple(sorted(range(4), key=token_shares(fixed, step, 0).__getitem__)) for step in (0, 7, 300)}) == 1
 
 
 def test_skew_slows_a_mixture_of_experts():

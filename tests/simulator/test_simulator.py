@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 import testbed
 from testbed.core.actions import Slice, Transfer
-from testbed.core.program import Communicate, Compute, Mark, data_parallel
+from testbed.core.program import Communicate, Compute, Mark
 from testbed.queues.fifo import Fifo
 from testbed.simulator.predict import Simulator
 from testbed.simulator.simulation import SimulatedJob, Simulation
@@ -157,4 +157,4 @@ def test_a_program_can_wait_for_a_message_of_its_own():
 @pytest.mark.usefixtures("toys")
 def test_a_deadlock_is_an_error():
     with pytest.raises(testbed.RunError, match="deadlocks"):
-        on_two_ranks("stuckonrankone", lambda plan, rank: data_parallel(plan, rank, warmup=1, iterations=1))
+        on_two_ranks("stuckonrankone", lambda plan, rank: plan.program(rank, warmup=1, iterations=1))

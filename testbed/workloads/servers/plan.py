@@ -7,42 +7,55 @@ A rehearsal of the scheduler tells which transfers are coming.
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from typing import Literal
 
-from testbed.core.actions import Action, Hold, Kind, Move, Slice, Transfer, Update
+from testbed.collectives import algorithm_of
+from testbed.collectives.base import AllReduce
+from testbed.core.actions import Action, Hold, Move, Slice, Transfer, Update
 from testbed.core.errors import RunError
 from testbed.core.program import Phase
 from testbed.schedulers.base import Plan, Scheduler
 
+_Way = Literal["push", "pull"]
+
+
+class ServedPlan(Plan):
+    """A plan whose all-reduces go through parameter servers, which are members of all its lanes."""
+
+    unserved: Plan
+    """The scheduler's own plan, for all-reduces among the workers."""
+
+    def start(self, rank: int) -> Scheduler:
+        return _Worker(self, rank) if rank in self.workers else _Server(self, rank)
+
 
 def with_servers(plan: Plan) -> Plan:
-    """Unchanged if there are none, or if its scheduler has its own use for them."""
-    everyone = tuple(range(len(plan.roles)))
-    if plan.workers == everyone or any(lane != plan.workers for lane in plan.lanes):
+    """The plan with servers in place of its all-reduces, unless its scheduler has its own use for them."""
+    if any(lane != plan.workers for lane in plan.lanes):
         return plan
-    return plan.model_copy(update={"lanes": (everyone,) * len(plan.lanes), "served": True})
-
-
-def start(plan: Plan, rank: int) -> Scheduler:
-    return _Worker(plan, rank) if rank in plan.workers else _Server(plan, rank)
+    fields = {name: getattr(plan, name) for name in Plan.model_fields}
+    everyone = tuple(range(len(plan.roles)))
+    return ServedPlan(**fields | {"lanes": (everyone,) * len(plan.lanes)}, unserved=plan)
 
 
 class _Sharded(Scheduler):
-    def __init__(self, plan: Plan, rank: int) -> None:
+    """The base of workers and servers, which both know the coming transfers and cut them into the same shards."""
+
+    def __init__(self, plan: ServedPlan, rank: int) -> None:
         super().__init__(plan, rank)
         self._workers = plan.workers
         self._servers = [number for number, role in enumerate(plan.roles) if role == "server"]
-        self._unserved = plan.model_copy(update={"lanes": (plan.workers,) * len(plan.lanes), "served": False})
-        self._understudy = self._unserved.start(plan.workers[0])
+        self._rehearsing = plan.unserved.start(plan.workers[0])
 
     def _rehearse(self, iteration: int) -> list[Transfer]:
         """The all-reduces of this iteration, in their order."""
-        scheduler, transfers = self._understudy, []
+        scheduler, transfers = self._rehearsing, []
 
         def play(actions: Iterable[Action]) -> None:
             waiting = deque(actions)
             while waiting:
                 if isinstance(action := waiting.popleft(), Transfer):
-                    if action.kind != "all-reduce":
+                    if not isinstance(algorithm_of(action.kind), AllReduce):
                         raise RunError(f"parameter servers cannot carry the scheduler's {action.kind}")
                     transfers.append(action)
                     waiting.extend(scheduler.on_transfer_done(action))
@@ -57,8 +70,9 @@ class _Sharded(Scheduler):
         return transfers
 
     def _message(
-        self, kind: Kind, whole: Transfer, worker: int, server: int, after: tuple[str, ...] = ()
+        self, kind: _Way, whole: Transfer, worker: int, server: int, after: tuple[str, ...] = ()
     ) -> Transfer:
+        """The push or the pull of one server's shard of an all-reduce."""
         shard, count = self._servers.index(server), len(self._servers)
         slices = tuple(
             Slice(bucket, start + (stop - start) * shard // count, start + (stop - start) * (shard + 1) // count)
@@ -71,11 +85,11 @@ class _Sharded(Scheduler):
 
 
 class _Worker(_Sharded):
-    """Its scheduler hears that a transfer is done when it has been pushed. Updates wait for the pulls."""
+    """Runs the real scheduler, which hears that a transfer is done once pushed. Updates wait for the pulls."""
 
-    def __init__(self, plan: Plan, rank: int) -> None:
+    def __init__(self, plan: ServedPlan, rank: int) -> None:
         super().__init__(plan, rank)
-        self._own = self._unserved.start(rank)
+        self._own = plan.unserved.start(rank)
         self._pushing: dict[str, tuple[Transfer, set[str]]] = {}
         self._exchanged: set[str] = set()
 
@@ -99,7 +113,7 @@ class _Worker(_Sharded):
         return self._translate(self._own.on_gradient(iteration, bucket))
 
     def on_transfer_done(self, transfer: Transfer) -> Iterator[Action]:
-        if transfer.kind == "push":
+        if transfer.name in self._pushing:
             whole, left = self._pushing.pop(transfer.name)
             left.remove(transfer.name)
             if not left:
@@ -120,7 +134,8 @@ class _Worker(_Sharded):
             self._pushing.update(dict.fromkeys(left, (action, left)))
             yield from pushes
 
-    def _names(self, kind: Kind, after: tuple[str, ...]) -> tuple[str, ...]:
+    def _names(self, kind: _Way, after: tuple[str, ...]) -> tuple[str, ...]:
+        """These dependencies, with this worker's pushes or pulls in place of each all-reduce."""
         others = [name for name in after if name not in self._exchanged]
         shards = [(name, server) for name in after if name in self._exchanged for server in self._servers]
         return (*others, *(_name(kind, name, self.rank, server) for name, server in shards))
@@ -136,7 +151,7 @@ class _Server(_Sharded):
         pushes = [[self._message("push", whole, each, self.rank) for each in self._workers] for whole in coming]
         for whole, own in zip(coming, pushes, strict=True):
             yield from own
-            needed = pushes[-1] if self._understudy.one_direction_at_a_time else own
+            needed = pushes[-1] if self._rehearsing.one_direction_at_a_time else own
             # The pulls wait for this one action, or each would have to wait for every worker's push.
             summed = Hold(f"{whole.name}/summed", (), tuple(push.name for push in (*own, *needed)))
             yield summed
@@ -146,5 +161,5 @@ class _Server(_Sharded):
         yield Update(f"{iteration}/clear", buckets, (iteration,), tuple(pull.name for pull in pulls))
 
 
-def _name(kind: Kind, whole: str, worker: int, server: int) -> str:
+def _name(kind: _Way, whole: str, worker: int, server: int) -> str:
     return f"{whole}/{kind}{worker}-{server}"

@@ -3,9 +3,10 @@
 from dataclasses import replace
 from typing import ClassVar
 
+from testbed.collectives.base import Edge
 from testbed.collectives.routes import Route, Routes
 from testbed.queues.base import Queue
-from testbed.schedulers.base import Plan, PlanContext
+from testbed.schedulers.base import Plan, PlanContext, workers_of
 from testbed.schema.result import Prediction
 from testbed.schema.scenario import Choice, RunSettings
 from testbed.schema.topology import Topology
@@ -45,7 +46,8 @@ class ServedWorkload(JobWorkload):
 
     def route(self, routes: Routes) -> Route:
         """The route of the pushes and the pulls, when both run at once."""
-        return routes.exchange(self.job.roles)
+        pushes, pulls = self._edges()
+        return routes.carry("push", len(self.job.ranks), pushes + pulls)
 
     def sender(self, topology: Topology) -> Sender:
         return super().sender(topology)._replace(connections=self._connections)
@@ -69,4 +71,11 @@ class ServedWorkload(JobWorkload):
         return 2 * self.job.workers * self.job.servers
 
     def _serial_s_per_byte(self, routes: Routes) -> float:
-        return sum(routes.exchange(self.job.roles, (way,)).seconds_per_byte for way in ("push", "pull"))
+        return sum(routes.carry("push", len(self.job.ranks), edges).seconds_per_byte for edges in self._edges())
+
+    def _edges(self) -> tuple[list[Edge], list[Edge]]:
+        """The pushes of every worker to every server, and the pulls back."""
+        workers = workers_of(self.job.roles)
+        servers = [rank for rank, role in enumerate(self.job.roles) if role == "server"]
+        pushes = [Edge(worker, server, 1 / len(servers)) for worker in workers for server in servers]
+        return pushes, [Edge(server, worker, share) for worker, server, share in pushes]

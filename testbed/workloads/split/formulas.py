@@ -1,16 +1,16 @@
 """A split model's iteration without simulation: the formulas of Li et al. (APNet 2024), and the traffic matrix."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from testbed.collectives.routes import Route, Routes, connections
+from testbed.collectives import algorithm_of
+from testbed.collectives.routes import Route, Routes
 from testbed.schema.parallel import Group, PairBytes, Parallel, ParallelSummary, Traffic, TrafficTerm
 from testbed.schema.workload import Workload
 from testbed.workloads.base import Exchange
-from testbed.workloads.split.plan import exchanges, expert_bytes, stage_of
+from testbed.workloads.split.layout import exchanges, expert_bytes, stage_of
 
 
 class Formulas:
@@ -62,7 +62,7 @@ class Formulas:
         """The TCP payload of one iteration, by sender, receiver and traffic. Experts count as equally popular."""
         matrix: defaultdict[tuple[int, int, Traffic], float] = defaultdict(float)
         for traffic, kind, group, size in self._iteration():
-            for source, target, payload in _pairs(kind, group):
+            for source, target, payload in algorithm_of(kind).edges(group):
                 matrix[source, target, traffic] += size * payload
         return dict(sorted(matrix.items()))
 
@@ -123,12 +123,7 @@ def _route(exchange: Exchange, routes: Routes) -> Route:
 
 
 def _routes_in(exchange: Exchange, group: Group, routes: Routes) -> list[tuple[Route, float]]:
-    if exchange.kind != "all-to-all":
+    """The routes of one group's transfer, each with its share of the bytes."""
+    if not (algorithm := algorithm_of(exchange.kind)).uneven:
         return [(routes.of(exchange.kind, group), 1.0)]
-    return [(routes.of("pull", pair[:2]), pair[2]) for pair in _pairs(exchange.kind, group)]
-
-
-def _pairs(kind: str, group: Group) -> list[tuple[int, int, float]]:
-    if kind == "all-to-all":
-        return [(source, target, 1 / len(group)) for source, target in itertools.permutations(group, 2)]
-    return connections(kind, group)
+    return [(routes.of("pull", (source, target)), payload) for source, target, payload in algorithm.edges(group)]

@@ -1,21 +1,20 @@
 """A job whose model is split over its ranks: which policies apply to it, their plans, and its traffic."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import ClassVar, cast
 
 from testbed.collectives.routes import Route, Routes
-from testbed.core.program import Step
-from testbed.schedulers import BENCH, candidate_plans
+from testbed.schedulers import candidate_plans, scheduler_of
 from testbed.schedulers.base import Plan, PlanContext
+from testbed.schedulers.measuring import Bench
 from testbed.schema.parallel import Parallel, Traffic
 from testbed.schema.result import ClosedForms, Prediction, WorkloadSummary
 from testbed.schema.scenario import Choice, Job
 from testbed.schema.topology import Topology
 from testbed.workloads.base import Demands, JobWorkload, Sender
 from testbed.workloads.split.formulas import Formulas
-from testbed.workloads.split.plan import exchanges, make_plan, replicas, stage_of
-from testbed.workloads.split.program import in_pairs
+from testbed.workloads.split.layout import Layout, exchanges, replicas, stage_of
+from testbed.workloads.split.plan import SplitPlan
 
 
 class SplitWorkload(JobWorkload):
@@ -37,28 +36,17 @@ class SplitWorkload(JobWorkload):
 
     def plans(self, scheduler: Choice, context: PlanContext, routes: Routes) -> list[Plan]:
         """The scheduler plans for each stage, and in one candidate all stages follow the same one of its plans."""
-        bench = cast(Traffic, scheduler.settings["traffic"]) if scheduler.name == BENCH else None
-        if bench or "dp" not in self.exchanges:
+        bench = cast(Traffic, scheduler.settings["traffic"]) if scheduler_of(scheduler) is Bench else None
+        if bench or "dp" not in self.exchanges:  # there are no gradients to schedule, but a stage needs its buckets
             scheduler = Choice(name="serial")
-        formulas = self.formulas(routes)
+        formulas, layers = self.formulas(routes), self.job.workload.layers
         stages = [candidate_plans(scheduler, self._stage_context(stage, formulas)) for stage in range(self.stages)]
-        return [
-            make_plan(
-                self.parallel,
-                self.job.workload.layers,
-                scheduler.name,
-                [own[min(at, len(own) - 1)] for own in stages],
-                bench,
-            )
-            for at in range(max(map(len, stages)))
-        ]
+        candidates = ([own[min(at, len(own) - 1)] for own in stages] for at in range(max(map(len, stages))))
+        return [SplitPlan.following(Layout.of(self.parallel, layers, plans, bench)) for plans in candidates]
 
     @property
     def ranks_alike(self) -> bool:
         return False
-
-    def simulated(self, program: Iterator[Step], rank: int) -> Iterator[Step]:
-        return in_pairs(program, rank)
 
     def route(self, routes: Routes) -> Route:
         """A stand-in, on which the workload's bytes take as long as all traffic does by the formulas."""
