@@ -1,88 +1,78 @@
 """The public Python API. The command line is a thin layer over it."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import SupportsFloat, SupportsIndex, TypedDict, Unpack
+from typing import TYPE_CHECKING, Annotated, Any, SupportsIndex, TypedDict
+
+from pydantic import Field
 
 from testbed.analysis import prediction as predicted
 from testbed.analysis import store
+from testbed.core import limits
 from testbed.core.errors import InputError, RunError, TestbedError
+from testbed.core.fields import Size, whole
 from testbed.core.progress import reporting
+from testbed.core.record import Record
 from testbed.experiments.sweep.run import sweep as sweep
-from testbed.scenario.options import BenchFlags, ProfileFlags
+from testbed.scenario import combinations
+from testbed.scenario.options import OPTIONS, Command
 from testbed.scenario.resolve import resolve
 from testbed.scenario.source import Source
+from testbed.schedulers.measuring import BenchCollective
 from testbed.schema.result import BenchResult, Prediction, Result
 from testbed.schema.scenario import Scenario
 from testbed.schema.sweep import SweepResult as SweepResult
-from testbed.schema.workload import ModelChoice, Profiled, Workload
+from testbed.schema.workload import Device, ModelChoice, Profiled, Workload
+from testbed.workloads import workload_of
 from testbed.workloads.load import check_free, choose_model, save_table
 
 PathLike = str | os.PathLike[str]
+Progress = Callable[[str], None] | None
 BENCH_SIZES = ("1MB", "8MB", "64MB")
 
-
-class Options(TypedDict, total=False):
-    """The command line's flags. Each overrides the scenario file, and None leaves it as it is."""
-
-    workload: PathLike | Workload | None
-    train: str | None
-    device: str | None
-    workers: SupportsIndex | None
-    servers: SupportsIndex | None
-    compute_jitter: str | None
-    straggler: SupportsFloat | None
-    buckets: str | SupportsIndex | None
-    device_speed: str | None
-    batch: SupportsIndex | None
-    parallel: str | None
-    blocks: SupportsIndex | None
-    hidden: SupportsIndex | None
-    sequence: SupportsIndex | None
-    micro_batches: SupportsIndex | None
-    prefetch: SupportsIndex | None
-    skew: SupportsFloat | None
-    placement: str | Sequence[str] | None
-    topology: PathLike | None
-    rate: str | None
-    delay: str | None
-    congestion_control: str | None
-    costs: PathLike | None
-    policies: Sequence[PathLike] | None
-    topk_ratio: SupportsFloat | None
-    target_loss: SupportsFloat | None
-    target_accuracy: SupportsFloat | None
-    iterations: SupportsIndex | None
-    repeats: SupportsIndex | None
-    seed: SupportsIndex | None
-    slow: SupportsFloat | None
-    thin: SupportsFloat | None
-    capture: bool | None
-    clock: str | None
+if TYPE_CHECKING:  # a type checker cannot follow the declaration, so it accepts any keyword
+    Options = dict[str, Any]
+else:
+    Options = TypedDict("Options", {key: option.given_as | None for key, option in OPTIONS.items()}, total=False)
+    Options.__doc__ = "The command line's flags. Each overrides the scenario file, and None leaves it as it is."
 
 
-def load_scenario(
-    scenario: PathLike | None = None, *, progress: Callable[[str], None] | None = None, **options: Unpack[Options]
-) -> Scenario:
-    """Resolve a preset's name, a file or the default scenario, and profile any real model. Raises InputError."""
-    return resolve(scenario, options, profiler=partial(_profiled, progress))
+class _BenchFlags(Record):
+    collective: BenchCollective
+    size: list[Annotated[Size, Field(ge=4, le=limits.MAX_WORKLOAD_BYTES)]] = Field(min_length=1, max_length=100)
+
+
+class _ProfileFlags(Record):
+    device: Device
+    batch: Annotated[int | None, whole(1, limits.MAX_BATCH)]
+    steps: Annotated[int, whole(1, limits.MAX_ITERATIONS)]
+    threads: Annotated[int, whole(1, 1024)]
+    workers: Annotated[int, whole(1, limits.MAX_WORKERS)]
+
+
+def load_scenario(scenario: PathLike | None = None, *, progress: Progress = None, **options: Any) -> Scenario:
+    """Resolve a preset's name, a file or the default scenario, and profile any real model. Raises InputError.
+
+    `options` are those of `Options`, here and in the other functions.
+    """
+    return resolve_for("compare", scenario, options, progress)
 
 
 def predict(
     scenario: Scenario | PathLike | None = None,
     *,
     out: PathLike | None = None,
-    progress: Callable[[str], None] | None = None,
-    **options: Unpack[Options],
+    progress: Progress = None,
+    **options: Any,
 ) -> Prediction:
-    """Answer from the model alone, on any system. It is stored only if `out` is given.
+    """Answer from the simulator alone, on any system. It is stored only if `out` is given.
 
     `progress` is called with a line now and then, once the prediction has taken 2 s.
     """
-    resolved = _resolved(scenario, options, progress)
+    resolved = resolve_for("predict", scenario, options, progress)
     # The folder comes first, so that a bad one is refused before a long simulation.
     place = nullcontext() if out is None else store.ResultFolder(out, resolved.jobs[0].workload.name)
     with place as folder, reporting(progress):
@@ -96,8 +86,8 @@ def compare(
     scenario: Scenario | PathLike | None = None,
     *,
     out: PathLike | None = None,
-    progress: Callable[[str], None] | None = None,
-    **options: Unpack[Options],
+    progress: Progress = None,
+    **options: Any,
 ) -> Result:
     """Measure every policy over emulated links, and store the result and its report in `out` or in ./results.
 
@@ -109,7 +99,7 @@ def compare(
     say = progress or (lambda _: None)
     try:
         with reporting(progress):
-            result = comparison.compare(_resolved(scenario, options, progress), out, say)
+            result = comparison.compare(resolve_for("compare", scenario, options, progress), out, say)
     except RunError as error:
         if error.result:
             _report_beside(error.result, say)
@@ -124,8 +114,8 @@ def bench(
     collective: str | None = None,
     sizes: Sequence[str] | None = None,
     out: PathLike | None = None,
-    progress: Callable[[str], None] | None = None,
-    **options: Unpack[Options],
+    progress: Progress = None,
+    **options: Any,
 ) -> BenchResult:
     """Time a collective at each size among the scenario's workers, and store the result as `compare` does.
 
@@ -134,12 +124,12 @@ def bench(
     """
     from testbed.experiments import bench as runner
 
-    resolved, say = _resolved(scenario, options), progress or (lambda _: None)
-    if resolved.jobs[0].parallel and collective is None and sizes is None:
+    resolved, say = resolve_for("bench", scenario, options, None), progress or (lambda _: None)
+    if workload_of(resolved.jobs[0]).exchanges and collective is None and sizes is None:
         return runner.bench_traffic(resolved, out, say)
     collective, sizes = "all-reduce" if collective is None else collective, BENCH_SIZES if sizes is None else sizes
     flags = Source({"collective": collective, "size": [sizes] if isinstance(sizes, str) else list(sizes)})
-    chosen = flags.parse(BenchFlags)
+    chosen = flags.parse(_BenchFlags)
     return runner.bench(resolved, chosen.collective, sorted(set(chosen.size)), out, say)
 
 
@@ -152,12 +142,12 @@ def profile(
     steps: SupportsIndex = 10,
     threads: SupportsIndex = 1,
     workers: SupportsIndex = 1,
-    progress: Callable[[str], None] | None = None,
+    progress: Progress = None,
 ) -> Workload:
     """Time a real model's layers in another process. `out` is a new file for its workload table."""
     flags = Source(
         {"device": device, "batch": batch, "steps": steps, "threads": threads, "workers": workers}
-    ).parse(ProfileFlags)
+    ).parse(_ProfileFlags)
     if flags.workers > 1 and (flags.threads > 1 or flags.device != "cpu"):
         raise InputError("--workers runs copies with one CPU thread each, so it takes no --threads or GPU")
     choice = choose_model(model, base=Path(), device=flags.device, batch=flags.batch)
@@ -187,6 +177,18 @@ def load_result(path: PathLike) -> store.Stored:
     return store.load(path)
 
 
+def resolve_for(
+    command: Command, scenario: Scenario | PathLike | None, options: Mapping[str, Any], progress: Progress
+) -> Scenario:
+    """Resolve a scenario unless that has been done, and refuse what the command cannot do with it."""
+    if not isinstance(scenario, Scenario):
+        return resolve(scenario, options, command=command, profiler=partial(_profiled, progress))
+    if any(value is not None for value in options.values()):
+        raise TypeError("a resolved Scenario takes no options: pass them to load_scenario")
+    combinations.check(scenario, command)
+    return scenario
+
+
 def _report_beside(result: Result, say: Callable[[str], None]) -> None:
     try:
         say(f"Report: {write_report(result.folder)}")
@@ -194,19 +196,7 @@ def _report_beside(result: Result, say: Callable[[str], None]) -> None:
         say(f"The result is stored, but its report is not: {error}")
 
 
-def _profiled(
-    progress: Callable[[str], None] | None, choice: ModelChoice, workers: int, **settings: int
-) -> Profiled:
+def _profiled(progress: Progress, choice: ModelChoice, workers: int, **settings: int) -> Profiled:
     from testbed.experiments.profiling import profile_model
 
     return profile_model(choice, progress or (lambda _: None), workers=workers, **settings)
-
-
-def _resolved(
-    scenario: Scenario | PathLike | None, options: Options, progress: Callable[[str], None] | None = None
-) -> Scenario:
-    if not isinstance(scenario, Scenario):
-        return load_scenario(scenario, progress=progress, **options)
-    if any(value is not None for value in options.values()):
-        raise TypeError("a resolved Scenario takes no options: pass them to load_scenario")
-    return scenario

@@ -1,23 +1,144 @@
-"""The arguments that commands share."""
+"""The flags of the commands that take a scenario, built from the options' declaration.
+
+A command takes one dataclass, whose fields are its own flags. Its decorator shows typer those fields, and the
+options that scenario/options.py gives to that command.
+"""
 
 import inspect
+import os
+import re
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Annotated, Any, TypeVar
 
 from typer import Argument, Option
 
 import testbed
+from testbed.api import resolve_for
 from testbed.cli.console import say
+from testbed.core.errors import flag_of
+from testbed.scenario.options import HIDDEN, OPTIONS, Command, Flag
+from testbed.schema.scenario import Scenario
 
 UNTRUSTED = 3
+"""The exit status of an untrusted result, under --strict."""
 
 
-def flag(name: str, metavar: str, help: str) -> Any:
-    return Option(name, metavar=metavar, help=help, show_default=False)
+def flag(name: str, metavar: str | None, help: str) -> Any:
+    return Option(name, metavar=metavar, help=help, show_default=False, hidden=help == HIDDEN)
 
 
+@dataclass(frozen=True, kw_only=True)
+class ScenarioArguments:
+    scenario: Annotated[
+        str | None, Argument(metavar="[SCENARIO]", help="A preset or a TOML file. Flags override it.")
+    ] = None
+    out: Annotated[str | None, flag("--out", "DIR", "The folder for the result; never over an earlier one.")] = None
+    json: Annotated[bool, Option("--json", help="Print one JSON document in place of the tables.")] = False
+    strict: Annotated[bool, Option("--strict", help="Exit with 3 if a figure is untrusted.")] = False
+    options: dict[str, Any]
+    """The scenario's flags that were given, by their keys. In a sweep, each has a list of values."""
+    command_name: Command
+
+    def resolve(self) -> Scenario:
+        return resolve_for(self.command_name, self.scenario, self.options, say)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepArguments(ScenarioArguments):
+    scenario: Annotated[
+        str | None,
+        Argument(metavar="[SCENARIO]", help="A preset such as study, or a TOML file. Flags override it."),
+    ] = None
+    out: Annotated[str | None, flag("--out", "DIR", "The folder for the result. A sweep is resumed there.")] = None
+    predict: Annotated[bool, Option("--predict", help="Simulate every point, and measure nothing.")] = False
+    dry_run: Annotated[bool, Option("--dry-run", help="List the points and the expected duration.")] = False
+    retry: Annotated[bool, Option("--retry", help="On resuming, measure the untrusted points again.")] = False
+    slurm: Annotated[bool, Option("--slurm", help="Measure each point in a Slurm job of its own.")] = False
+    sbatch: Annotated[
+        list[str] | None, flag("--sbatch", "KEY=VALUE", "An option for sbatch, such as partition=cpu. Repeat it.")
+    ] = None
+    slurm_jobs: Annotated[int | None, flag("--slurm-jobs", "N", "The most jobs in Slurm's queue at once (16).")] = (
+        None
+    )
+
+
+Own = TypeVar("Own", bound=ScenarioArguments)
+
+_FLAGS = {key: (option.given_as, option.flag) for key, option in OPTIONS.items()}
+_AXES = {
+    "ratio": (float, Flag("R", "The ratio of compute to communication, reached by setting the rate.")),
+    "ratios": (int, Flag("N", "How many such ratios to place around the predicted peak.")),
+    **_FLAGS,
+}
+
+
+def with_options(name: Command) -> Callable[[Callable[[Own], None]], Callable[..., None]]:
+    """Give a command the options that are declared for it."""
+    hints = {
+        key: Annotated[kind | None, flag(flag_of(key), declared.metavar, help)]
+        for key, (kind, declared) in _FLAGS.items()
+        if (help := declared.help_in(name)) is not None
+    }
+    return lambda function: _command(name, function, hints, lambda _, value: value)
+
+
+def with_axes(function: Callable[[SweepArguments], None]) -> Callable[..., None]:
+    """Give `sweep` every option, as a flag that takes several values."""
+    hints = {
+        key: Annotated[list[str] | None, flag(flag_of(key), declared.metavar, declared.help)]
+        for key, (_, declared) in _AXES.items()
+    }
+    return _command("sweep", function, hints, _axis)
+
+
+def _command(
+    name: Command, function: Callable[[Own], None], options: Mapping[str, Any], convert: Callable[[str, Any], Any]
+) -> Callable[..., None]:
+    """Wrap a function of one dataclass in one whose signature has the options and that dataclass's flags."""
+    kind = typing.get_type_hints(function)["arguments"]
+    own = [each for each in fields(kind) if typing.get_origin(each.type) is Annotated]
+
+    def wrapper(**values: Any) -> None:
+        given = {key: convert(key, value) for key in options if (value := values.pop(key)) not in (None, [])}
+        function(kind(**values, options=given, command_name=name))
+
+    parameter = partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
+    parameters = [parameter(key, default=None, annotation=hint) for key, hint in options.items()]
+    parameters += [parameter(each.name, default=each.default, annotation=each.type) for each in own]
+    wrapper.__name__, wrapper.__doc__ = function.__name__, function.__doc__
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
+    return wrapper
+
+
+def _axis(key: str, texts: list[str]) -> object:
+    """The values that a sweep's flag was given, all times together."""
+    kind, declared = _AXES[key]
+    words = [word for text in texts for word in _words(text, declared.separator)]
+    if key == "ratios":  # as in a file, one is a count, and several are the ratios themselves
+        return _number(words[0], int) if len(words) == 1 else [_number(word, float) for word in words]
+    return [_number(word, kind) for word in words]
+
+
+def _words(text: str, separator: str | None) -> list[str]:
+    if separator is None or os.path.exists(text):  # noqa: PTH110 - a file's name may have commas
+        return [text]
+    return [word.strip() for word in re.split(separator, text)]
+
+
+def _number(word: str, kind: Any) -> object:
+    """A word that is no number stays text, for the axis to refuse."""
+    with suppress(ValueError):
+        if kind in (int, float):
+            return kind(word)
+    return word
+
+
+# OLD
 PARALLEL = flag("--parallel", "SIZES", "Such as tp2-pp2-dp2, fsdp or ep4; neighbouring ranks first (dp).")
 
 

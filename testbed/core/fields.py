@@ -1,10 +1,10 @@
-"""Field types for values that users write with a unit."""
+"""The types of the fields that users write: whole numbers within limits, and values with a unit."""
 
 import re
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
 from testbed.core.limits import MAX_DELAY_S, MAX_RATE_BPS, MIN_RATE_BPS
 from testbed.core.units import format_duration, format_rate, parse_flops, parse_rate, parse_size, parse_time
@@ -15,6 +15,16 @@ class FromText(BeforeValidator):
 
     def __init__(self, parse: Callable[[str], object]) -> None:
         super().__init__(lambda value: parse(str(value)))
+
+
+def whole(least: int, most: int | None = None) -> Any:
+    """Marks a whole number within these limits. Text, a fraction or a boolean will not do."""
+    return Field(ge=least, le=most, strict=True)
+
+
+def short_for(key: str) -> BeforeValidator:
+    """Marks a table for which a bare name may stand, as the value of this key."""
+    return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
 
 
 def _rate(text: str) -> float:

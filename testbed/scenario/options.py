@@ -1,41 +1,58 @@
-"""What users may write in scenario, topology and policy files, and as flags."""
+"""Every option, declared once: what users may write in a scenario file, as a flag, or as a keyword in Python.
 
-from typing import Annotated, Any, Literal
+An option is a field of one of the tables below. The class is its table in the file, the name is its key, and the
+annotation gives its type and limits. Two marks in the annotation give the rest:
 
-from pydantic import BeforeValidator, ConfigDict, Field, field_validator
+- `Flag` also makes it a flag (`micro_batches` is `--micro-batches`), a Python keyword and an axis of sweeps.
+- `STORED` passes its value on to the resolved scenario, under the same name.
+
+So a new option is one field here, and the code that uses it. That code finds a stored option with `read_back`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import SimpleNamespace, UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, cast, get_args, get_origin
+
+from pydantic import BeforeValidator, Field, Strict, create_model, field_validator
 
 from testbed.core import limits
-from testbed.core.fields import Delay, Flops, FromText, Rate, Ratio, Size, Spread
+from testbed.core.fields import Delay, Flops, FromText, Rate, Ratio, Size, Spread, short_for, whole
 from testbed.core.record import Record
 from testbed.schedulers.buckets import check_rule
-from testbed.schema.costs import Collective
-from testbed.schema.scenario import ClockChoice, PolicyRole
+from testbed.schema.scenario import ClockChoice
 from testbed.schema.workload import Device
 from testbed.topology.file import TopologyTable
 from testbed.workloads.split.strategy import Strategy, parse_strategy
 
-DEFAULT_POLICIES = ("serial", "overlap", "overlap-fair", "lanes", "net-fair", "net-newest", "app-priority")
+Command = Literal["compare", "predict", "sweep", "bench", "exec", "hosts"]
 
-Workers = Annotated[int, Field(ge=2, le=limits.MAX_WORKERS, strict=True)]
-Servers = Annotated[int, Field(ge=0, le=limits.MAX_SERVERS, strict=True)]
-Straggler = Annotated[float, Field(ge=1, le=100, strict=True)]
-Batch = Annotated[int, Field(ge=1, le=limits.MAX_BATCH, strict=True)]
-Iterations = Annotated[int, Field(ge=1, le=limits.MAX_ITERATIONS, strict=True)]
-Repeats = Annotated[int, Field(ge=1, le=limits.MAX_REPEATS, strict=True)]
-Seed = Annotated[int, Field(ge=0, lt=2**53, strict=True)]
-Slow = Annotated[float, Field(ge=limits.MIN_SLOW, le=limits.MAX_SCALE, strict=True)]
-Thin = Annotated[float, Field(ge=1, le=limits.MAX_SCALE, strict=True)]
-Rail = Annotated[int, Field(ge=0, strict=True)]
-TargetLoss = Annotated[float, Field(strict=True)]
-TargetAccuracy = Annotated[float, Field(gt=0, le=1, strict=True)]
-Blocks = Annotated[int, Field(ge=1, le=1000, strict=True)]
-Width = Annotated[int, Field(ge=1, le=2**20, strict=True)]
-MicroBatches = Annotated[int, Field(ge=1, le=1000, strict=True)]
-Prefetch = Annotated[int, Field(ge=0, le=1000, strict=True)]
-Skew = Annotated[float, Field(ge=0, le=10, strict=True)]
-Split = Annotated[Strategy, FromText(parse_strategy)]
-BucketRule = Annotated[str, FromText(check_rule)]
-CongestionControl = Literal["reno", "cubic", "bbr"]
+DEFAULT_POLICIES = ("serial", "overlap", "overlap-fair", "lanes", "net-fair", "net-newest", "app-priority")
+STORED = "stored"
+HIDDEN = ""
+"""The help of a flag that a command takes only in order to refuse it with a reason."""
+
+
+@dataclass(frozen=True)
+class Flag:
+    """How an option appears on the command line. `compare`, `predict` and `sweep` take every flag."""
+
+    metavar: str | None
+    help: str
+    """One whole phrase, with the default in parentheses."""
+    bench: bool | str = False
+    exec: bool | str = False
+    hosts: bool | str = True
+    """These three say whether that command takes the flag. A text means that it does, with this help."""
+    varies: bool = True
+    """A sweep makes a point for each of its values. Otherwise all of its values meet at every point."""
+    separator: str | None = ","
+    """The pattern between several values in one of a sweep's flags, or None if each needs a flag of its own."""
+
+    def help_in(self, command: Command) -> str | None:
+        """Its help in this command, or None if the command does not take it."""
+        own = {"bench": self.bench, "exec": self.exec, "hosts": self.hosts}.get(command, True)
+        return own if isinstance(own, str) else self.help if own else None
 
 
 def _placement(value: Any) -> str | tuple[str, ...]:
@@ -47,96 +64,235 @@ def _placement(value: Any) -> str | tuple[str, ...]:
 
 
 Placement = Annotated[str | tuple[str, ...], BeforeValidator(_placement)]
-
-
-def _short_for(key: str) -> BeforeValidator:
-    """Let a bare name stand for a table with only this key."""
-    return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
-
-
-class ChoiceTable(Record):
-    """The keys beside `name` are settings, which the scheduler or the queue checks."""
-
-    model_config = ConfigDict(extra="allow")
-    name: str
-
-
-class PolicyFile(Record):
-    description: str = ""
-    role: PolicyRole | None = None
-    scheduler: Annotated[ChoiceTable, _short_for("name")]
-    queue: Annotated[ChoiceTable, _short_for("name")]
+Split = Annotated[Strategy, FromText(parse_strategy)]
+BucketRule = Annotated[str, FromText(check_rule)]
 
 
 class JobTable(Record):
-    name: str | None = None
-    workload: str = "vgg16"
-    train: str | None = None
-    device: Device | None = None
-    workers: Workers | None = None
-    servers: Servers = 0
-    compute_jitter: Spread = 0.0
-    straggler: Straggler = 1.0
-    placement: Placement = "packed"
-    rail: Rail = 0
-    buckets: BucketRule = "default"
-    device_speed: Flops | None = None
-    batch: Batch | None = None
-    parallel: Split | None = None
-    blocks: Blocks | None = None
-    hidden: Width | None = None
-    sequence: Width | None = None
-    micro_batches: MicroBatches | None = None
-    prefetch: Prefetch | None = None
-    skew: Skew | None = None
-    drift: Spread | None = None
-    parameters: Annotated[int, Field(ge=1000, le=limits.MAX_WORKLOAD_BYTES, strict=True)] | None = None
-    recompute: Annotated[bool, Field(strict=True)] | None = None
+    """The keys of one of the [[jobs]]. A flag sets its key in every job."""
 
-    @property
-    def hosts(self) -> int:
-        return (self.workers or 0) + self.servers
+    name: str | None = None
+    workload: Annotated[
+        str,
+        Flag(
+            "NAME|FILE",
+            "The workload to replay: a built-in, a table or a graph.txt (vgg16).",
+            bench="The workload whose traffic is timed, with --parallel.",
+        ),
+    ] = "vgg16"
+    train: Annotated[str | None, Flag("MODEL", "Really train a built-in model or module:function (replay).")] = None
+    device: Annotated[Device | None, Flag("cpu|cuda", "The device on which a trained model computes (cpu).")] = None
+    workers: Annotated[
+        int | None,
+        whole(2, limits.MAX_WORKERS),
+        Flag(
+            "N",
+            "The number of workers, one on each host (4).",
+            bench=True,
+            exec=True,
+            hosts="The number of workers (as many as torchrun started, less the servers).",
+        ),
+    ] = None
+    servers: Annotated[
+        int, whole(0, limits.MAX_SERVERS), Flag("N", "The number of parameter servers, in place of all-reduce (0).")
+    ] = 0
+    compute_jitter: Annotated[
+        Spread, STORED, Flag("SHARE", "How much the time of each pass varies, such as 5% (none).")
+    ] = 0.0
+    straggler: Annotated[
+        float, Field(ge=1, le=100, strict=True), STORED, Flag("K", "One worker computes K times as long (1).")
+    ] = 1.0
+    buckets: Annotated[
+        BucketRule,
+        STORED,
+        Flag("B", "The gradients' buckets: a count, a size such as 25MiB, or 'layer' (up to 16)."),
+    ] = "default"
+    device_speed: Annotated[
+        Flops | None, Flag("FLOPS", "The speed from which a built-in workload's times follow (10tflops).")
+    ] = None
+    batch: Annotated[
+        int | None,
+        whole(1, limits.MAX_BATCH),
+        Flag("N", "Each worker's batch size, for a built-in workload or a trained model (its own)."),
+    ] = None
+    parallel: Annotated[
+        Split | None,
+        Flag("SIZES", "How to split the model, as in tp2-pp2-dp2, fsdp or ep4; neighbours first (dp).", bench=True),
+    ] = None
+    blocks: Annotated[
+        int | None, whole(1, 1000), Flag("N", "The number of blocks in a gpt-* workload (its own).")
+    ] = None
+    hidden: Annotated[int | None, whole(1, 2**20), Flag("N", "The hidden size of a gpt-* workload (its own).")] = (
+        None
+    )
+    sequence: Annotated[
+        int | None, whole(1, 2**20), Flag("N", "The tokens in each sequence of a gpt-* workload (its own).")
+    ] = None
+    micro_batches: Annotated[
+        int | None, whole(1, 1000), Flag("N", "The micro-batches in each iteration of a gpt-* workload (its own).")
+    ] = None
+    parameters: Annotated[int | None, whole(1000, limits.MAX_WORKLOAD_BYTES)] = None
+    recompute: Annotated[bool | None, Strict()] = None
+    prefetch: Annotated[int | None, whole(0, 1000), Flag("N", "How many buckets fsdp gathers ahead (2).")] = None
+    skew: Annotated[
+        float | None,
+        Field(ge=0, le=10, strict=True),
+        Flag("S", "How unevenly ep loads its experts; 0 is even (1)."),
+    ] = None
+    drift: Spread | None = None
+    placement: Annotated[
+        Placement,
+        Flag(
+            "RULE",
+            "The hosts that get ranks: 'packed', 'spread', or a list such as h0,h2 (packed).",
+            bench=True,
+            exec=True,
+            separator=None,
+        ),
+    ] = "packed"
+    rail: Annotated[int, whole(0), STORED] = 0
+
+
+class TopologyFlags(Record):
+    """The flags that override the [topology] table, whose own keys are in topology/file.py."""
+
+    topology: Annotated[
+        str | None,
+        Flag(
+            "NAME|FILE",
+            "The network: a preset, a TOML file or a Mininet class (star).",
+            bench=True,
+            exec=True,
+            separator=r",(?![^,]*=|[-+.0-9e]+(?:,|$))",  # a Mininet class's arguments have commas of their own
+        ),
+    ] = None
+    rate: Annotated[
+        Rate | None,
+        Flag(
+            "RATE",
+            "The rate of the links, with a unit (10gbit).",
+            bench=True,
+            exec=True,
+            hosts="The rate that a host's link carries, or with --shape its limit.",
+        ),
+    ] = None
+    delay: Annotated[
+        Delay | None,
+        Flag("TIME", "The one-way delay from host to host, such as 50us (none).", bench=True, exec=True),
+    ] = None
+
+
+class TcpTable(Record):
+    """The keys of [tcp]."""
+
+    congestion_control: Annotated[
+        Literal["reno", "cubic", "bbr"],
+        STORED,
+        Flag("NAME", "TCP's congestion control: reno, cubic or bbr (reno).", bench=True, exec=True),
+    ] = "reno"
+    backlog: Annotated[Size, Field(ge=2**16, le=2**24)] | None = None
+
+
+class CostFlags(Record):
+    """The flag for measured costs, which has no key in a file."""
+
+    costs: Annotated[str | None, Flag("FILE", "Plan and predict from this output of bench or nccl-tests.")] = None
+
+
+class RunTable(Record):
+    """The keys of [run]. They say only how to measure, so their flags leave a scenario's description true."""
+
+    target_loss: Annotated[
+        float | None, Strict(), STORED, Flag("L", "Time real training until it reaches this loss (automatic).")
+    ] = None
+    target_accuracy: Annotated[
+        float | None,
+        Field(gt=0, le=1, strict=True),
+        STORED,
+        Flag("A", "Time real training until it reaches this accuracy, such as 0.95 (automatic)."),
+    ] = None
+    iterations: Annotated[
+        int,
+        whole(1, limits.MAX_ITERATIONS),
+        STORED,
+        Flag("N", "The number of timed iterations in each repeat (3).", bench=True, exec=HIDDEN),
+    ] = 3
+    warmup: Annotated[int, whole(1, limits.MAX_ITERATIONS), STORED] = 1
+    repeats: Annotated[
+        int,
+        whole(1, limits.MAX_REPEATS),
+        STORED,
+        Flag("N", "How often each measurement runs, on new connections (2 or 3).", bench=True, exec=HIDDEN),
+    ] = 3
+    seed: Annotated[
+        int | None,
+        Field(ge=0, lt=2**53, strict=True),
+        STORED,
+        Flag(
+            "N",
+            "The seed for the order of policies and lanes, and for jitter (random).",
+            bench=True,
+            exec="The seed for the links' jitter and loss (random).",
+        ),
+    ] = None
+    slow: Annotated[
+        float | None,
+        Field(ge=limits.MIN_SLOW, le=limits.MAX_SCALE, strict=True),
+        STORED,
+        Flag("K", "Stretch time by K (automatic).", bench=True, exec=HIDDEN),
+    ] = None
+    thin: Annotated[
+        float | None,
+        Field(ge=1, le=limits.MAX_SCALE, strict=True),
+        STORED,
+        Flag("K", "Divide bytes and rates by K (automatic).", bench=True, exec=HIDDEN),
+    ] = None
+    capture: Annotated[bool, Strict(), STORED, Flag(None, "Keep each run's packets as a pcap file.", exec=True)] = (
+        False
+    )
+    clock: Annotated[
+        ClockChoice,
+        STORED,
+        Flag("CLOCK", "The clock to run on: auto, virtual or real (auto).", bench=True, exec=HIDDEN, hosts=HIDDEN),
+    ] = "auto"
 
 
 class BackgroundTable(Record):
+    """The keys of one of the [[background]] flows."""
+
     name: str | None = None
     kind: Literal["bulk", "ping"] = "bulk"
     source: str
     target: str
-    rail: Rail = 0
+    rail: Annotated[int, whole(0)] = 0
     rate: Rate | None = None
     segment: Annotated[Size, Field(ge=128, le=9000)] | None = None
 
 
-class TcpTable(Record):
-    congestion_control: CongestionControl = "reno"
-    backlog: Annotated[Size, Field(ge=2**16, le=2**24)] | None = None
-
-
-class RunTable(Record):
-    iterations: Iterations = 3
-    warmup: Iterations = 1
-    repeats: Repeats = 3
-    seed: Seed | None = None
-    slow: Slow | None = None
-    thin: Thin | None = None
-    capture: Annotated[bool, Field(strict=True)] = False
-    target_loss: TargetLoss | None = None
-    target_accuracy: TargetAccuracy | None = None
-    clock: ClockChoice = "auto"
-
-
 class ScenarioFile(Record):
+    """The keys at the top of a scenario file, and its tables."""
+
     description: str = ""
-    policies: list[str] = Field(default_factory=lambda: list(DEFAULT_POLICIES), min_length=1)
-    topk_ratio: Ratio | None = None
+    policies: Annotated[
+        list[str],
+        Field(min_length=1),
+        Flag(
+            "NAME|FILE",
+            "A policy to compare. Give the flag once for each (the seven defaults).",
+            exec="The policy whose queue is installed (overlap, a FIFO).",
+            varies=False,
+        ),
+    ] = Field(default_factory=lambda: list(DEFAULT_POLICIES))
+    topk_ratio: Annotated[Ratio | None, Flag("C", "The share of values that top-k policies keep (their own).")] = (
+        None
+    )
     jobs: list[JobTable] = Field(default_factory=lambda: [JobTable()], min_length=1, max_length=limits.MAX_JOBS)
     background: list[BackgroundTable] = Field(default_factory=list, max_length=limits.MAX_JOBS)
-    topology: Annotated[TopologyTable, _short_for("preset")] = Field(default_factory=TopologyTable)
+    topology: Annotated[TopologyTable, short_for("preset")] = Field(default_factory=TopologyTable)
     tcp: TcpTable = Field(default_factory=TcpTable)
     run: RunTable = Field(default_factory=RunTable)
     sweep: dict[str, Any] | None = None
-    """`testbed sweep` reads and checks it."""
+    """The axes of a sweep, which `testbed sweep` reads and checks."""
 
     @field_validator("jobs", "background", mode="before")
     @classmethod
@@ -144,53 +300,58 @@ class ScenarioFile(Record):
         return [tables] if isinstance(tables, dict) else tables
 
 
-class Flags(Record):
-    """Each overrides the scenario file's key of the same name."""
+@dataclass(frozen=True)
+class Option:
+    """A field that has a flag."""
 
-    workload: str | None = None
-    train: str | None = None
-    device: Device | None = None
-    workers: Workers | None = None
-    servers: Servers | None = None
-    compute_jitter: Spread | None = None
-    straggler: Straggler | None = None
-    buckets: BucketRule | None = None
-    device_speed: Flops | None = None
-    batch: Batch | None = None
-    parallel: Split | None = None
-    blocks: Blocks | None = None
-    hidden: Width | None = None
-    sequence: Width | None = None
-    micro_batches: MicroBatches | None = None
-    prefetch: Prefetch | None = None
-    skew: Skew | None = None
-    placement: Placement | None = None
-    topology: str | None = None
-    rate: Rate | None = None
-    delay: Delay | None = None
-    congestion_control: CongestionControl | None = None
-    costs: str | None = None
-    policies: list[str] | None = Field(default=None, min_length=1)
-    topk_ratio: Ratio | None = None
-    target_loss: TargetLoss | None = None
-    target_accuracy: TargetAccuracy | None = None
-    iterations: Iterations | None = None
-    repeats: Repeats | None = None
-    seed: Seed | None = None
-    slow: Slow | None = None
-    thin: Thin | None = None
-    capture: Annotated[bool, Field(strict=True)] | None = None
-    clock: ClockChoice | None = None
+    table: type[Record]
+    annotation: Any
+    flag: Flag
+
+    @property
+    def given_as(self) -> Any:
+        """The type in which a flag or a keyword gives it: a number, a switch, a list of texts, or else text."""
+        hint = self.annotation
+        while get_origin(hint) in (Annotated, Union, UnionType):
+            hint, *marks = get_args(hint)
+            if any(isinstance(mark, FromText) for mark in marks):
+                return str
+        return hint if hint in (int, float, bool, list[str]) else str
 
 
-class ProfileFlags(Record):
-    device: Device
-    batch: Batch | None
-    steps: Iterations
-    threads: Annotated[int, Field(ge=1, le=1024, strict=True)]
-    workers: Annotated[int, Field(ge=1, le=limits.MAX_WORKERS, strict=True)]
+OPTIONS: Mapping[str, Option] = {
+    key: Option(table, table.__annotations__[key], mark)
+    for table in (JobTable, TopologyFlags, TcpTable, CostFlags, ScenarioFile, RunTable)
+    for key, field in table.model_fields.items()
+    for mark in field.metadata
+    if isinstance(mark, Flag)
+}
+"""The options that have a flag, by key. A sweep nests its axes in this order, so changing it renumbers points."""
+
+_FIELDS: dict[str, Any] = {key: (option.annotation, None) for key, option in OPTIONS.items()}
+Flags = create_model("Flags", __base__=Record, __doc__="Any of OPTIONS, to be parsed together.", **_FIELDS)
+
+Table = TypeVar("Table", bound=Record)
 
 
-class BenchFlags(Record):
-    collective: Collective
-    size: list[Annotated[Size, Field(ge=4, le=limits.MAX_WORKLOAD_BYTES)]] = Field(min_length=1, max_length=100)
+def to_store(table: Record, record: type[Record]) -> dict[str, Any]:
+    """The values of a table's STORED options, for the record that keeps them.
+
+    One for which the record has no field is left out while it has its default. So a new option changes no
+    result and no sweep that does not use it.
+    """
+    return {
+        key: getattr(table, key)
+        for key, default in _stored_defaults(type(table)).items()
+        if key in record.model_fields or getattr(table, key) != default
+    }
+
+
+def read_back(table: type[Table], record: Record) -> Table:
+    """A table's STORED options as a record holds them, typed: `read_back(RunTable, scenario.run).warmup`."""
+    values = {key: getattr(record, key, default) for key, default in _stored_defaults(table).items()}
+    return cast(Table, SimpleNamespace(**values))
+
+
+def _stored_defaults(table: type[Record]) -> dict[str, Any]:
+    return {key: field.default for key, field in table.model_fields.items() if STORED in field.metadata}

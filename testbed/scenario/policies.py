@@ -1,18 +1,52 @@
-"""Read a policy file, and check it against the schedulers and queues that exist."""
+"""Read policy files, and check them against the schedulers and queues that exist."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Annotated, TypeVar
+
+from pydantic import ConfigDict
 
 from testbed.core.errors import InputError, suggest
+from testbed.core.fields import short_for
+from testbed.core.record import Record
 from testbed.queues import QUEUES
 from testbed.queues.fifo import Fifo
-from testbed.scenario.options import ChoiceTable, PolicyFile
+from testbed.scenario.presets import locate
+from testbed.scenario.request import Request
 from testbed.scenario.source import Source
 from testbed.schedulers import SCHEDULERS
 from testbed.schema.scenario import Choice, Policy, PolicyRole
 
 Registered = TypeVar("Registered")
+
+
+class ChoiceTable(Record):
+    """A scheduler or a queue. The keys beside `name` are its settings, which it checks itself."""
+
+    model_config = ConfigDict(extra="allow")
+    name: str
+
+
+class PolicyFile(Record):
+    description: str = ""
+    role: PolicyRole | None = None
+    scheduler: Annotated[ChoiceTable, short_for("name")]
+    queue: Annotated[ChoiceTable, short_for("name")]
+
+
+def load_policies(request: Request) -> list[Policy]:
+    """The policies that a request names, with its top-k ratio in those that have one."""
+    policies: dict[str, Policy] = {}
+    with request.blame("policies"):
+        for name in request.file.policies:
+            policy = load_policy(locate("policy", name, request.folder("policies")))
+            if policy.name in policies:
+                raise InputError(f"two policies are called {policy.name!r}: drop or rename one")
+            policies[policy.name] = policy
+    if "topk_ratio" in request.flags and not any(map(_has_ratio, policies.values())):
+        reason = "no policy here keeps a fixed share of the values: add one, such as --policy topk-star"
+        raise request.error(reason, "topk_ratio")
+    return [_with_ratio(policy, request.file.topk_ratio) for policy in policies.values()]
 
 
 def load_policy(path: Path) -> Policy:
@@ -42,19 +76,15 @@ def load_policy(path: Path) -> Policy:
     )
 
 
-def with_ratio(policies: Sequence[Policy], ratio: float, *, required: bool) -> tuple[Policy, ...]:
-    """Set it in those whose scheduler has one."""
-    takers = {
-        policy.name for policy in policies if "ratio" in SCHEDULERS[policy.scheduler.name].Settings.model_fields
-    }
-    if required and not takers:
-        raise InputError("no policy here keeps a fixed share of the values: add one, such as --policy topk-star")
+def _has_ratio(policy: Policy) -> bool:
+    return "ratio" in SCHEDULERS[policy.scheduler.name].Settings.model_fields
 
-    def changed(policy: Policy) -> Policy:
-        scheduler = Choice(name=policy.scheduler.name, settings={**policy.scheduler.settings, "ratio": ratio})
-        return policy.model_copy(update={"scheduler": scheduler})
 
-    return tuple(changed(policy) if policy.name in takers else policy for policy in policies)
+def _with_ratio(policy: Policy, ratio: float | None) -> Policy:
+    if ratio is None or not _has_ratio(policy):
+        return policy
+    scheduler = Choice(name=policy.scheduler.name, settings={**policy.scheduler.settings, "ratio": ratio})
+    return policy.model_copy(update={"scheduler": scheduler})
 
 
 def _registered(registry: Mapping[str, Registered], table: ChoiceTable, source: Source, key: str) -> Registered:

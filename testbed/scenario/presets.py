@@ -18,7 +18,7 @@ def presets(kind: Kind) -> dict[str, Path]:
 
 
 def locate(kind: Kind, name_or_path: str, base: Path = Path()) -> Path:
-    """A preset wins over a file of the same name. Relative paths start at `base`."""
+    """The file that a name stands for. A preset wins over a file, and relative paths start at `base`."""
     known = presets(kind)
     if name_or_path in known:
         return known[name_or_path]

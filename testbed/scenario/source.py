@@ -13,11 +13,12 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from testbed.core.errors import InputError, suggest
+from testbed.core.errors import InputError, OptionError, suggest
 from testbed.core.text import read_text
 
 Model = TypeVar("Model", bound=BaseModel)
 Place = tuple[str | int, ...]
+"""The keys and list indices that lead to a value."""
 
 
 @dataclass(frozen=True)
@@ -41,11 +42,27 @@ class Source:
 
     @property
     def folder(self) -> Path:
-        """Where its relative paths start."""
+        """The folder at which its relative paths start."""
         return self.path.parent if self.path else Path()
 
+    @property
+    def name(self) -> str:
+        return self.path.stem if self.path else ""
+
+    def has(self, place: Place) -> bool:
+        """True if this key was written. A single table counts as the first of an array."""
+        value: Any = self.data
+        for key in place:
+            if isinstance(key, int):
+                value = value[key] if isinstance(value, list) else value
+            elif key in value:
+                value = value[key]
+            else:
+                return False
+        return True
+
     def parse(self, model: type[Model], data: Mapping[str, Any] | None = None, *place: str) -> Model:
-        """Validate all of it, or the table `data` that it has at `place`."""
+        """Validate the whole source, or the table `data` that it has at `place`."""
         try:
             given = self.data if data is None else data
             return model.model_validate(given if self.path else {key: plain(value) for key, value in given.items()})
@@ -55,7 +72,13 @@ class Source:
             raise self.error(_explain(model, problems[0]), *place, *problems[0]["loc"]) from None
 
     def error(self, message: str, *place: str | int) -> InputError:
-        return InputError(f"{self._where(place)}: {message}")
+        """An error that begins with the flag, or with the file, the line and the key."""
+        keys = [part for part in place if isinstance(part, str)]
+        if self.path is None:
+            return OptionError(keys[0], message)
+        line = self._line(place)
+        where = filter(None, [str(self.path), f"line {line}" if line else "", ".".join(keys)])
+        return InputError(f"{', '.join(where)}: {message}")
 
     @contextmanager
     def blame(self, *place: str | int) -> Iterator[None]:
@@ -64,13 +87,6 @@ class Source:
             yield
         except InputError as error:
             raise self.error(str(error), *place) from None
-
-    def _where(self, place: Place) -> str:
-        keys = [part for part in place if isinstance(part, str)]
-        if self.path is None:
-            return "--" + ("policy" if keys[0] == "policies" else keys[0].replace("_", "-"))
-        line = self._line(place)
-        return ", ".join(filter(None, [str(self.path), f"line {line}" if line else "", ".".join(keys)]))
 
     def _line(self, place: Place) -> int | None:
         """tomllib keeps no positions, so look for each key after the one that holds it."""
@@ -104,18 +120,6 @@ def plain(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def override(table: Model, *others: BaseModel) -> Model:
-    """Later ones win."""
-    for other in others:
-        shared = {key: value for key, value in other if key in type(table).model_fields and value is not None}
-        table = table.model_copy(update=shared)
-    return table
-
-
-def origin(flags: Source, flag: str, file: Source, *where: str | int) -> tuple[Source, Place]:
-    return (flags, (flag,)) if flag in flags.data else (file, where)
-
-
 def _explain(model: type[BaseModel], problem: ErrorDetails) -> str:
     kind, value = problem["type"], problem.get("input")
     if kind == "extra_forbidden":
@@ -143,7 +147,7 @@ def _keys(model: type[BaseModel], place: Place) -> list[str]:
 
 
 def _home(model: type[BaseModel], key: str) -> str | None:
-    """Where a key belongs, if it is known but in the wrong table."""
+    """Say where a key belongs, if it is known but in the wrong table."""
     if key in model.model_fields:
         return "It belongs at the top of the file, before the first table."
     for name, field in model.model_fields.items():

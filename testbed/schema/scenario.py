@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field, JsonValue
+from pydantic import ConfigDict, Field, JsonValue
 
 from testbed.core.pace import Pace
 from testbed.core.record import Record
@@ -14,6 +14,12 @@ from testbed.schema.workload import Training, Workload
 PolicyRole = Literal["baseline", "control", "network", "application"]
 Clock = Literal["virtual", "real"]
 ClockChoice = Literal["auto", "virtual", "real"]
+
+
+class _KeepsOptions(Record):
+    """A record that also keeps, under their own names, the stored options for which it has no field."""
+
+    model_config = ConfigDict(extra="allow")
 
 
 class Choice(Record):
@@ -44,7 +50,7 @@ class Rank(Record):
     role: str = "worker"
 
 
-class Job(Record):
+class Job(_KeepsOptions):
     """One training job as it is stored. `workloads.workload_of` gives its behaviour."""
 
     name: str
@@ -104,13 +110,13 @@ class Background(Record):
     segment_bytes: int | None = None
 
 
-class Tcp(Record):
+class Tcp(_KeepsOptions):
     congestion_control: str
     backlog_bytes: int
     """The most that one connection may hold in its own host's queue."""
 
 
-class RunSettings(Record):
+class RunSettings(_KeepsOptions):
     """How long, how often and at what scale the policies run. A `slow` or `thin` of None is chosen for them."""
 
     iterations: int

@@ -3,10 +3,8 @@ import pytest
 
 import testbed
 from testbed.experiments.sweep.grid import read_grid
-from testbed.scenario.options import ProfileFlags
 from testbed.scenario.presets import presets
 from testbed.scenario.resolve import resolve
-from testbed.scenario.source import Source
 from tests.support import layers_of, write_workload
 
 
@@ -17,7 +15,9 @@ def load(tmp_path, text, **options):
 
 
 def test_every_preset_loads_and_can_be_predicted():
-    found = [testbed.predict(resolve(name, {}, swept=True)) for name in presets("scenario") if "train" not in name]
+    found = [
+        testbed.predict(resolve(name, {}, command="sweep")) for name in presets("scenario") if "train" not in name
+    ]
     found += [testbed.predict(topology=name, policies=["overlap"]) for name in presets("topology")]
     found.append(testbed.predict(policies=list(presets("policy")), topology="dual-rail"))
     assert all(policy.predicted_ms > 0 for prediction in found for policy in prediction.policies)
@@ -130,7 +130,8 @@ def test_numpys_numbers_count_as_plain_ones():
         testbed.load_scenario(workers=3, straggler=1.1, seed=7, capture=True, buckets=4, policies=["serial"])
     )
     counts = dict.fromkeys(("batch", "steps", "threads", "workers"), np.int64(2))
-    assert Source({"device": "cpu", **counts}).parse(ProfileFlags).steps == 2
+    with pytest.raises(testbed.InputError, match="takes no --threads"):  # which is found once all are parsed
+        testbed.profile("mlp", **counts)
 
 
 @pytest.mark.parametrize("more", [{}, {"parallel": "fsdp4"}])

@@ -52,7 +52,7 @@ def test_servers_take_the_last_hosts_of_a_list():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"policies": ["ddp"]}, "has no parameter servers"),
+        ({"policies": ["ddp"]}, "ddp does not work with parameter servers"),
         ({"train": "cnn", "policies": ["serial"]}, "are for replay"),
         ({"servers": 17}, "--servers"),
         ({"placement": "h0,h1,h2"}, "4 ranks need a list of 4 hosts"),

@@ -1,6 +1,8 @@
-"""From a scenario file and flags to the series of a sweep, each with its resolved scenario and its rates.
+"""The grid of a sweep: its axes, and the resolved scenario at each of its points.
 
-The axes of a sweep, from a scenario's [sweep] table and from flags. Any field of Flags can be one.
+The axes come from a scenario's [sweep] table and from flags. Any option that has a flag can be one, and so can the
+ratio of compute to communication. Each combination of the axes other than the rate is a `Line`, and each rate on a
+line is a `Spot`.
 """
 
 import hashlib
@@ -17,12 +19,13 @@ from pathlib import Path
 from typing import Any
 
 from testbed.core.concurrency import spread
-from testbed.core.errors import InputError, suggest
+from testbed.core.errors import InputError, OptionError, flag_of, suggest
 from testbed.core.units import parse_rate
 from testbed.experiments.sweep import ratios
-from testbed.scenario.options import Flags, ScenarioFile
-from testbed.scenario.presets import locate, presets
-from testbed.scenario.resolve import keep_description, resolve
+from testbed.scenario.options import OPTIONS, ScenarioFile
+from testbed.scenario.presets import presets
+from testbed.scenario.request import keep_description, parse_flags, read_source
+from testbed.scenario.resolve import resolve
 from testbed.scenario.source import Place, Source, plain
 from testbed.schema.scenario import Scenario
 from testbed.topology.mininet_file import Answers, remembering
@@ -35,22 +38,20 @@ MAX_PREDICTED_POINTS = 20_000
 MIN_RATIO, MAX_RATIO = 1e-4, 1e4
 
 SPEEDS = ("rate", "ratio", "ratios")
-"""Three ways to set the rate: as it is, by ratios, and by a number of ratios for the model to place."""
+"""Three ways to set the rate: as it is, by ratios, and by a number of ratios for the simulator to place."""
+_KEYS = (*OPTIONS, "ratio", "ratios")
 
 
 @dataclass(frozen=True)
 class Axis:
     key: str
     values: tuple[Any, ...]
-    """As they were written."""
+    """The values as they were written."""
     source: Source
     place: Place
 
-    def error(self, message: str) -> InputError:
-        return self.source.error(message, *self.place)
-
     def option(self, value: Any) -> Any:
-        """As a flag would give it. A file's paths start at its own folder, and a flag's at the current one."""
+        """One value as a flag would give it. A file's paths start at its folder, and a flag's here."""
         if self.key == "policies":
             return [self._from_here(name) for name in value]
         return self._from_here(value) if self.key in ("workload", "topology", "costs") else value
@@ -64,14 +65,14 @@ class Axis:
 
 
 def read_axes(source: Source, table: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Axis]:
-    """A flag replaces the file's axis of the same name, and any way to set the rate replaces any other."""
+    """The axes by key. A flag replaces the file's axis of the same name, or any other that sets the rate."""
     given = {key: _by_name(plain(value)) for key, value in flags.items() if value is not None}
     from_file, from_flags = _read(source, table, "sweep"), _read(Source(given), given)
     if from_flags.keys() & SPEEDS:
         from_file = {key: axis for key, axis in from_file.items() if key not in SPEEDS}
     axes = from_file | from_flags
     # In a fixed order, so that the same grid is the same sweep however it was written.
-    return {key: axes[key] for key in (*Flags.model_fields, "ratio", "ratios") if key in axes}
+    return {key: axes[key] for key in _KEYS if key in axes}
 
 
 def check_size(axes: Mapping[str, Axis], *, predicted: bool) -> None:
@@ -88,16 +89,11 @@ def blame_axes(axes: Mapping[str, Axis]) -> Iterator[None]:
     """A point's settings reach `resolve` as flags, so point its errors back at where they were written."""
     try:
         yield
-    except InputError as error:
-        flag, _, message = str(error).partition(": ")
+    except OptionError as error:
         for key, axis in axes.items():
-            if flag == flag_of("rate" if key in SPEEDS else key):
-                raise axis.error(message) from None
+            if error.key == ("rate" if key in SPEEDS else key):
+                raise axis.source.error(error.reason, *axis.place) from None
         raise
-
-
-def flag_of(key: str) -> str:
-    return "--policy" if key == "policies" else "--" + key.replace("_", "-")
 
 
 def _read(source: Source, table: Mapping[str, Any], *place: str) -> dict[str, Axis]:
@@ -112,9 +108,9 @@ def _read(source: Source, table: Mapping[str, Any], *place: str) -> dict[str, Ax
 
 
 def _values(key: str, written: Any) -> tuple[str, tuple[Any, ...]]:
-    known = (*Flags.model_fields, "ratio", "ratios")
-    if key not in known:
-        raise InputError(f"unknown axis {key!r}. {suggest(key, known)}")
+    """An axis's own key and its checked values. A list of `ratios` is the axis `ratio`."""
+    if key not in _KEYS:
+        raise InputError(f"unknown axis {key!r}. {suggest(key, _KEYS)}")
     if key == "ratios" and not isinstance(written, list):
         if type(written) is not int or written < 1:
             raise InputError(f"should be how many ratios to place, such as 7, not {written!r:.60}")
@@ -124,7 +120,7 @@ def _values(key: str, written: Any) -> tuple[str, tuple[Any, ...]]:
         raise InputError("it is empty: give a value, or leave it out")
     if len(values) > MAX_PREDICTED_POINTS:
         raise InputError(f"it has {len(values):,} values, and the limit is {MAX_PREDICTED_POINTS:,}")
-    if key == "policies":  # all of them meet at every point
+    if not _varies(key):
         values = [values]
     key = "ratio" if key == "ratios" else key
     seen: dict[str, Any] = {}
@@ -137,13 +133,17 @@ def _values(key: str, written: Any) -> tuple[str, tuple[Any, ...]]:
     return key, tuple(values)
 
 
+def _varies(key: str) -> bool:
+    return key not in OPTIONS or OPTIONS[key].flag.varies
+
+
 def _checked(key: str, value: Any) -> Any:
     if value is None:
         raise InputError("None is no value")
     try:
-        return getattr(Source({key: value}).parse(Flags), key)
-    except InputError as error:
-        raise InputError(str(error).partition(": ")[2]) from None
+        return parse_flags({key: value})[key]
+    except OptionError as error:
+        raise InputError(error.reason) from None
 
 
 def _ratio(value: Any) -> float:
@@ -163,10 +163,11 @@ class Line:
     """A series before it has any figures."""
 
     settings: dict[str, Any]
+    """Its value of each axis but the rate, as it was written."""
     options: dict[str, Any]
-    """For `resolve`, without the rate."""
+    """The same values, and the seed, as `resolve` takes them."""
     scenario: Scenario
-    """At the probe's rate, if the rate is swept."""
+    """Its resolved scenario. If the rate is swept, that has the rate `ratios.PROBE_BPS`."""
     follows: tuple[bool, ...]
     """For each link, whether the swept rate sets its own."""
     peak_ratio: float
@@ -176,7 +177,7 @@ class Line:
     workload_name: str = ""
 
     def at(self, rate_bps: float) -> Scenario:
-        """Many times quicker than resolving it again, and the same to the model, which has no TCP backlog."""
+        """Its scenario at this rate, for the simulator, which has no TCP backlog. It is quicker than resolving."""
         topology, factor = self.scenario.topology, rate_bps / ratios.PROBE_BPS
         links = tuple(
             link.model_copy(update={"rate_bps": link.rate_bps * factor}) if follows else link
@@ -213,19 +214,17 @@ class Grid:
         return [Spot(f"{number:04}", *pair) for number, pair in enumerate(pairs, 1)]
 
     def scenario(self, spot: Spot) -> Scenario:
-        """Exactly what `compare` would run with this point's settings as flags."""
+        """The scenario that `compare` would run with this point's settings as flags."""
         with blame_axes(self.axes), remembering(self.mininet_files):
-            return resolve(self.path, {**spot.line.options, "rate": spot.speed.get("rate")}, swept=True)
+            return resolve(self.path, {**spot.line.options, "rate": spot.speed.get("rate")}, command="sweep")
 
 
 def read_grid(
     scenario: str | os.PathLike[str] | None, flags: Mapping[str, Any], *, predicted: bool, spare_seed: int
 ) -> Grid:
-    """`spare_seed` is used if neither the file nor the flags have one."""
-    path = locate("scenario", "default" if scenario is None else os.fspath(scenario))
-    if path.suffix.lower() != ".toml":
-        resolve(path, {}, swept=True)  # which recognises a workload that was given in its place
-    source = Source.read(path)
+    """Read the axes, and resolve each line. `spare_seed` is used if neither the file nor the flags have one."""
+    source = read_source(scenario)
+    path = source.path or Path()
     file = source.parse(ScenarioFile)
     axes = read_axes(source, file.sweep or {}, flags)
     check_size(axes, predicted=predicted)
@@ -255,7 +254,7 @@ def read_grid(
 
 
 def fingerprint(scenario: Scenario) -> str:
-    """Of all that decides a result on one clock. Where its files lie and what they say of themselves does not."""
+    """A digest of all that decides a result on one clock: not where its files lie, nor their descriptions."""
     prose: Any = {
         "name": True,
         "description": True,
@@ -271,10 +270,10 @@ def _line(path: Path, axes: Mapping[str, Axis], settings: dict[str, Any], option
     axis = next((axes[key] for key in SPEEDS if key in axes), None)
     with blame_axes(axes):
         if axis is None:
-            scenario = faster = resolve(path, options, swept=True)
+            scenario = faster = resolve(path, options, command="sweep")
         else:
             rates = (ratios.rate_text(factor * ratios.PROBE_BPS) for factor in (1, 2))
-            scenario, faster = (resolve(path, {**options, "rate": rate}, swept=True) for rate in rates)
+            scenario, faster = (resolve(path, {**options, "rate": rate}, command="sweep") for rate in rates)
     follows = tuple(one != other for one, other in zip(scenario.topology.links, faster.topology.links, strict=True))
     line = Line(settings, options, scenario, follows, ratios.peak_ratio(scenario))
     if axis is None:
@@ -289,7 +288,7 @@ def _line(path: Path, axes: Mapping[str, Axis], settings: dict[str, Any], option
 
 
 def _named(lines: Sequence[Line], varied: Sequence[str]) -> Iterator[Line]:
-    """By the workload's own name, unless another has it too: then with its folder, or else as it was written."""
+    """Name the lines after their workloads. Two of one name get their folders, or else their paths as written."""
     own = {line.settings.get("workload", ""): line.scenario.jobs[0].workload.name for line in lines}
     names = own
     for longer in ({written: str(Path(Path(written).parent.name, own[written])) for written in own}, {}):
@@ -302,10 +301,11 @@ def _named(lines: Sequence[Line], varied: Sequence[str]) -> Iterator[Line]:
 
 
 def _command(scenario: str | os.PathLike[str] | None, axes: Mapping[str, Axis], seed: int, predicted: bool) -> str:
+    """The command line that repeats this sweep."""
     words = ["testbed", "sweep", *([] if scenario is None else [os.fspath(scenario)])]
     for key, axis in axes.items():
         if axis.source.path is None:
-            texts = [_text(value) for value in (axis.values[0] if key == "policies" else axis.values)]
+            texts = [_text(value) for value in (axis.values if _varies(key) else axis.values[0])]
             for text in texts if key in ("workload", "placement") or "," in "".join(texts) else [",".join(texts)]:
                 words += [flag_of(key), text]
     return shlex.join(words + ["--seed", str(seed)] * ("seed" not in axes) + ["--predict"] * predicted)

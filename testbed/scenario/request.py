@@ -1,0 +1,132 @@
+"""What a user asked for: a scenario file with the flags laid over it, and where each key was written."""
+
+import os
+import random
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from testbed.core.errors import InputError, OptionError
+from testbed.scenario.options import OPTIONS, Flags, JobTable, RunTable, ScenarioFile, Table
+from testbed.scenario.presets import locate
+from testbed.scenario.source import Place, Source
+from testbed.schema.workload import Workload
+from testbed.workloads.load import GivenWorkload, by_name
+from testbed.workloads.split.sizing import NEEDS, SIZES
+from testbed.workloads.split.strategy import fits, usual_workers
+from testbed.workloads.split.transformers import TRANSFORMERS
+
+DEFAULT_WORKERS = 4
+
+
+@dataclass(frozen=True)
+class Request:
+    source: Source
+    flags: Mapping[str, Any]
+    """The flags that were given, parsed, by their keys."""
+    file: ScenarioFile
+    """The file's keys, with the flags in their places. The seed and each job's workers are settled."""
+
+    @classmethod
+    def read(cls, scenario: str | os.PathLike[str] | None, options: Mapping[str, Any]) -> "Request":
+        """`scenario` is a preset's name or a path. `options` are flags by their keys, and None is not set."""
+        flags = parse_flags(options)
+        source = read_source(scenario, usual="train" if "train" in flags else "default")
+        file = source.parse(ScenarioFile)
+        run = _overlay(file.run, flags)
+        tables = {
+            "jobs": [_job_table(table, flags) for table in file.jobs],
+            "tcp": _overlay(file.tcp, flags),
+            "run": run.model_copy(update={"seed": random.randrange(2**31)}) if run.seed is None else run,
+        }
+        return cls(source, flags, _overlay(file, flags).model_copy(update=tables))
+
+    def folder(self, key: str) -> Path:
+        """The folder at which a relative path in this key starts."""
+        return Path() if key in self.flags else self.source.folder
+
+    def error(self, reason: str, *keys: str, job: int = 0) -> InputError:
+        """An error at the first of `keys` that is a flag, or else at the first that the file has."""
+        if flag := next((key for key in keys if key in self.flags), None):
+            return OptionError(flag, reason)
+        places = [self._place(key, job) for key in keys]
+        return self.source.error(reason, *next(filter(self.source.has, places), places[0]))
+
+    @contextmanager
+    def blame(self, *keys: str, job: int = 0) -> Iterator[None]:
+        """Point an error from within at one of `keys`, or at its own key if it has one."""
+        try:
+            yield
+        except OptionError as error:
+            raise self.error(error.reason, error.key, job=job) from None
+        except InputError as error:
+            raise self.error(str(error), *keys, job=job) from None
+
+    def _place(self, key: str, job: int) -> Place:
+        if key == "jobs":
+            return "jobs", job
+        if key in JobTable.model_fields:
+            return "jobs", job, key
+        return ("run", key) if key in RunTable.model_fields else (key,)
+
+
+def parse_flags(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Check and convert the options that are not None."""
+    given = {key: by_name(value) for key, value in options.items() if value is not None}
+    if isinstance(given.get("policies"), str | os.PathLike):
+        given["policies"] = [given["policies"]]
+    parsed = Source(given).parse(Flags)
+    # Parsing would make plain text of a Workload's name.
+    return {
+        key: value if isinstance(value, GivenWorkload) else getattr(parsed, key) for key, value in given.items()
+    }
+
+
+def read_source(scenario: str | os.PathLike[str] | None, usual: str = "default") -> Source:
+    """Read a scenario's file, and recognise a workload that was given in its place."""
+    if isinstance(scenario, Workload):
+        raise InputError("a Workload is not a scenario: give it as workload=")
+    path = locate("scenario", usual if scenario is None else os.fspath(scenario))
+    if path.suffix.lower() in (".csv", ".tsv") or path.name.endswith("graph.txt"):
+        raise InputError(f"{path} looks like a workload and not a scenario: give it as --workload")
+    return Source.read(path)
+
+
+def keep_description(flags: Iterable[str]) -> bool:
+    """True if these flags say only how to measure. Any other may make a scenario's description false."""
+    return all(key in OPTIONS and OPTIONS[key].table is RunTable for key in flags)
+
+
+def _overlay(table: Table, flags: Mapping[str, Any]) -> Table:
+    return table.model_copy(update={key: flags[key] for key in flags if OPTIONS[key].table is type(table)})
+
+
+def _job_table(written: JobTable, flags: Mapping[str, Any]) -> JobTable:
+    kept = written.model_fields_set - _outdated(written, flags)
+    table = _overlay(JobTable().model_copy(update={key: getattr(written, key) for key in kept}), flags)
+    usual = usual_workers(table.parallel) if table.parallel else DEFAULT_WORKERS
+    if not isinstance(table.placement, str):
+        usual = max(2, len(table.placement) - table.servers)
+    return table.model_copy(update={"workers": table.workers or usual})
+
+
+def _outdated(table: JobTable, flags: Mapping[str, Any]) -> set[str]:
+    """The keys of a file's job that belong to a model, a placement or a strategy which the flags replace."""
+    keys: set[str] = set()
+    if (
+        flags.get("workload") in TRANSFORMERS and table.workload in TRANSFORMERS
+    ):  # another size, run in the same way
+        keys |= {"blocks", "hidden", "parameters"}
+    elif "workload" in flags or "train" in flags:
+        keys |= {"workload", "train", "device_speed", "batch", *SIZES}
+        if "train" not in flags:
+            keys.add("device")
+    if isinstance(flags.get("placement"), tuple):
+        keys.add("workers")
+    if strategy := flags.get("parallel"):
+        keys |= {key for key, dimension in NEEDS.items() if dimension not in dict(strategy)}
+        if not fits(strategy, table.workers or 0):
+            keys.add("workers")
+    return keys
