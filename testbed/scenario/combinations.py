@@ -98,7 +98,6 @@ JITTER = Feature(lambda case: case.job.compute_jitter, "compute_jitter")
 STRAGGLER = Feature(lambda case: case.job.straggler != 1, "straggler")
 SPLIT = Feature(lambda case: case.draft.split, "parallel", "workload")
 SHARDED = Feature(lambda case: case.draft.split and case.draft.split.size("fsdp") > 1, "parallel")
-SHARED_HOST = Feature(lambda case: len(set(case.draft.hosts)) < len(case.draft.hosts), "placement")
 SEVERAL_LINKS = Feature(lambda case: any(len(case.topology.ports_of(h)) > 1 for h in case.draft.hosts), "topology")
 
 # Features of the scenario. For a split model --costs gives bandwidths, which combine with anything.
@@ -186,7 +185,6 @@ CONFLICTS = (
     Conflict(HOSTS, BACKGROUND, _EMULATED % "background flows"),
     Conflict(HOSTS, CHANGING_LINKS, _EMULATED % "links that change on a schedule"),
     Conflict(HOSTS, SEVERAL_LINKS, _EMULATED % "hosts with several links"),
-    Conflict(HOSTS, SHARED_HOST, _EMULATED % "several ranks on one host"),
     Conflict(HOSTS, SLOWED, _EMULATED % "--slow or --thin other than 1"),
     Conflict(HOSTS, THINNED, _EMULATED % "--slow or --thin other than 1"),
     Conflict(HOSTS, VIRTUAL_CLOCK, _EMULATED % "a virtual clock"),

@@ -1,0 +1,37 @@
+"""One declaration gives an option's key, flag and keyword, and carries its value to the stored scenario."""
+
+from typing import Annotated
+
+import typer.main
+
+import testbed
+from testbed.cli.app import app
+from testbed.scenario.options import OPTIONS, STORED, RunTable, read_back, to_store
+from testbed.schema.scenario import RunSettings
+
+
+class WithPause(RunTable):
+    pause: Annotated[int, STORED] = 2
+
+
+def stored(**keys):
+    run = RunSettings(**to_store(WithPause(seed=1, **keys), RunSettings))
+    return RunSettings.model_validate_json(run.model_dump_json())
+
+
+def test_an_option_without_a_field_is_stored_under_its_name():
+    run = stored(pause=5, warmup=4)
+    assert run.model_dump()["pause"] == 5
+    assert (read_back(WithPause, run).pause, read_back(WithPause, run).warmup) == (5, 4)
+
+
+def test_a_new_option_changes_no_result_that_leaves_it_alone():
+    assert stored() == RunSettings(iterations=3, warmup=1, repeats=3, seed=1)
+    assert read_back(WithPause, stored()).pause == 2
+
+
+def test_every_option_is_a_keyword_a_flag_and_an_axis():
+    commands = typer.main.get_command(app).commands
+    assert list(testbed.Options.__annotations__) == list(OPTIONS)
+    for name in ("compare", "predict", "sweep"):
+        assert OPTIONS.keys() <= {parameter.name for parameter in commands[name].params}
