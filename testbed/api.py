@@ -119,8 +119,8 @@ def bench(
 ) -> BenchResult:
     """Time a collective at each size among the scenario's workers, and store the result as `compare` does.
 
-    Without a collective or sizes, a parallel job has each kind of its own traffic timed. For any other job they
-    are all-reduce and BENCH_SIZES.
+    Without a collective or sizes, each kind of a split model's own traffic is timed. For any other job they
+    default to all-reduce and BENCH_SIZES.
     """
     from testbed.experiments import bench as runner
 

@@ -1,14 +1,15 @@
 """What combines with what: one table of the pairs that are refused, each with its reason.
 
-A `Feature` is something that a scenario may have, or a use to which it is put. A row of `CONFLICTS` names two
-features that cannot meet. Whatever has no row combines. To refuse a new pair, add a row, and its features if they
-are new.
+A `Feature` is something that a scenario may have, or a use to which it is put. A row of `CONFLICTS` names one
+feature, and those that it cannot meet for one reason. Whatever has no row combines. To refuse a new pair, add a
+row, and its features if they are new.
 
 The limits of a single option are in options.py, and the sizes that a split model can have in workloads/split/.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Literal, NamedTuple
 
 from testbed.core.errors import InputError
@@ -52,15 +53,16 @@ class Case:
 
 
 class Feature:
-    """`keys` are the options that bring it about, at which an error points."""
+    """A test for something in a case. `keys` are the options that bring it about, at which an error points."""
 
     def __init__(self, present: Callable[[Case], object], *keys: str) -> None:
         self.present, self.keys = present, keys
 
 
 class Conflict(NamedTuple):
-    first: Feature
-    blamed: Feature
+    feature: Feature
+    excludes: Sequence[Feature]
+    """The features that cannot meet it. The error points at the one that is present."""
     reason: str
     """Why they cannot meet, and the remedy. It may name the {policy}, its {scheduler} and the job's {split}."""
 
@@ -89,13 +91,14 @@ BENCH, EXEC, HOSTS, ON_VIRTUAL_CLOCK = _use("bench"), _use("exec"), _use("hosts"
 
 # Features of the job.
 TRAINING = Feature(lambda case: case.job.train is not None, "train")
-REPLAY = Feature(lambda case: case.job.train is None)
+PLAIN_REPLAY = Feature(lambda case: case.job.train is None and not case.draft.split)
 CUDA = Feature(lambda case: case.job.device == "cuda", "device")
 WORKLOAD = Feature(lambda case: "workload" in case.job.model_fields_set, "workload")
 DEVICE_SPEED = Feature(lambda case: case.job.device_speed, "device_speed")
 SERVERS = Feature(lambda case: case.job.servers, "servers")
 JITTER = Feature(lambda case: case.job.compute_jitter, "compute_jitter")
 STRAGGLER = Feature(lambda case: case.job.straggler != 1, "straggler")
+UNEVEN_RANKS = (SERVERS, JITTER, STRAGGLER)
 SPLIT = Feature(lambda case: case.draft.split, "parallel", "workload")
 SHARDED = Feature(lambda case: case.draft.split and case.draft.split.size("fsdp") > 1, "parallel")
 SEVERAL_LINKS = Feature(lambda case: any(len(case.topology.ports_of(h)) > 1 for h in case.draft.hosts), "topology")
@@ -116,6 +119,8 @@ SPED_UP = Feature(lambda case: (case.scenario.run.slow or 1) < 1, "slow")
 FREE_TRAINING = Feature(lambda case: TRAINING.present(case) and case.scenario.run.slow == 1, "slow")
 VIRTUAL_CLOCK = Feature(lambda case: case.scenario.run.clock == "virtual", "clock")
 CAPTURE = Feature(lambda case: case.scenario.run.capture, "capture")
+SCALING_SET = (_run_key("slow", harmless=1), _run_key("thin", harmless=1))
+COUNTS_SET = (_run_key("iterations"), _run_key("warmup"), _run_key("repeats", harmless=1))
 
 # Features of the policy.
 NO_SERVERS = Feature(lambda case: not case.scheduler.with_servers, "policies")
@@ -125,12 +130,6 @@ TUNED = Feature(lambda case: links_to_probe(case.policy.scheduler), "policies")
 SWITCH_QUEUE = Feature(lambda case: make_queue(case.policy.queue).at == "switches", "policies")
 JOB_QUEUE = Feature(lambda case: isinstance(make_queue(case.policy.queue), ByJob), "policies")
 
-_FOR_REPLAY = "servers, compute jitter and stragglers are for replay: give a profile as the workload"
-_COSTS = "measured costs describe one job, without servers, on links that do not change"
-_BENCH = "bench times a collective, so it takes no servers, compute jitter or straggler"
-_OWN_ROLES = "the command decides its own roles and compute: remove servers, jitter and stragglers"
-_UNSCALED = "exec cannot scale your script: leave this out, and choose a --rate that this machine carries"
-_ONCE = "exec runs the command once, and the command has its own iterations: leave this out"
 _EMULATED = "a run on real hosts cannot have %s. `testbed compare` can"
 _QUEUE = "the queue of {policy} is for %s, so it cannot run on real hosts: leave it out"
 _UNABLE = (
@@ -139,72 +138,62 @@ _UNABLE = (
 )
 
 CONFLICTS = (
-    Conflict(TRAINING, WORKLOAD, "a trained model's profile is its workload: leave out --workload, or this key"),
-    Conflict(TRAINING, DEVICE_SPEED, "a trained model is profiled, so it takes no workload or device speed"),
-    Conflict(TRAINING, SPLIT, "real training is data-parallel only: leave out --train to replay this"),
-    Conflict(TRAINING, SERVERS, _FOR_REPLAY),
-    Conflict(TRAINING, JITTER, _FOR_REPLAY),
-    Conflict(TRAINING, STRAGGLER, _FOR_REPLAY),
-    Conflict(TRAINING, THINNED, "real gradients cannot be thinned, so it must be 1"),
-    Conflict(TRAINING, SPED_UP, "real compute cannot be sped up, so it must be at least 1"),
-    Conflict(REPLAY, CUDA, "replay computes nothing, so a device needs --train"),
-    Conflict(SPLIT, SERVERS, "parameter servers need a workload with plain data parallelism"),
-    Conflict(SEVERAL_JOBS, COSTS, _COSTS),
-    Conflict(SERVERS, COSTS, _COSTS),
-    Conflict(CHANGING_LINKS, COSTS, _COSTS),
+    Conflict(TRAINING, [WORKLOAD], "a trained model's profile is its workload: leave out --workload, or this key"),
+    Conflict(TRAINING, [DEVICE_SPEED], "a trained model is profiled, so it takes no workload or device speed"),
+    Conflict(TRAINING, [SPLIT], "real training is data-parallel only: leave out --train to replay this"),
+    Conflict(
+        TRAINING,
+        UNEVEN_RANKS,
+        "servers, compute jitter and stragglers are for replay: give a profile as the workload",
+    ),
+    Conflict(TRAINING, [THINNED], "real gradients cannot be thinned, so it must be 1"),
+    Conflict(TRAINING, [SPED_UP], "real compute cannot be sped up, so it must be at least 1"),
+    Conflict(PLAIN_REPLAY, [CUDA], "replay computes nothing, so a device needs --train"),
+    Conflict(SPLIT, [SERVERS], "parameter servers need a workload with plain data parallelism"),
+    Conflict(SEVERAL_JOBS, [COSTS], "measured costs describe one job: keep one, or leave them out"),
+    Conflict(SERVERS, [COSTS], "measured costs describe one job without servers: leave one of them out"),
+    Conflict(CHANGING_LINKS, [COSTS], "measured costs describe one job on links that do not change"),
     # The virtual clock.
-    Conflict(ON_VIRTUAL_CLOCK, CUDA, "CUDA cannot run on the virtual clock; use --device cpu, or the real clock"),
+    Conflict(ON_VIRTUAL_CLOCK, [CUDA], "CUDA cannot run on the virtual clock; use --device cpu, or the real clock"),
     Conflict(
         ON_VIRTUAL_CLOCK,
-        FREE_TRAINING,
+        [FREE_TRAINING],
         "with --slow 1 training runs freely, and on the virtual clock its compute would take no time; "
         "leave --slow out to pace it, or use the real clock",
     ),
     # testbed bench.
-    Conflict(BENCH, SEVERAL_JOBS, "bench times one job, and this scenario has several"),
-    Conflict(BENCH, SERVERS, _BENCH),
-    Conflict(BENCH, JITTER, _BENCH),
-    Conflict(BENCH, STRAGGLER, _BENCH),
+    Conflict(BENCH, [SEVERAL_JOBS], "bench times one job, and this scenario has several"),
+    Conflict(BENCH, UNEVEN_RANKS, "bench times a collective, so it takes no servers, compute jitter or straggler"),
     # testbed exec.
-    Conflict(EXEC, VIRTUAL_CLOCK, "exec needs the real clock: on the virtual one, your compute would take no time"),
-    Conflict(EXEC, SPLIT, "the command decides how its model is split: give only --topology and --workers"),
-    Conflict(EXEC, SEVERAL_JOBS, "exec runs one job: keep one, or use `testbed compare`"),
-    Conflict(EXEC, SERVERS, _OWN_ROLES),
-    Conflict(EXEC, JITTER, _OWN_ROLES),
-    Conflict(EXEC, STRAGGLER, _OWN_ROLES),
-    Conflict(EXEC, BACKGROUND, "exec starts no background flows: remove them, or use `testbed compare`"),
-    Conflict(EXEC, _run_key("slow", harmless=1), _UNSCALED),
-    Conflict(EXEC, _run_key("thin", harmless=1), _UNSCALED),
-    Conflict(EXEC, _run_key("iterations"), _ONCE),
-    Conflict(EXEC, _run_key("warmup"), _ONCE),
-    Conflict(EXEC, _run_key("repeats", harmless=1), _ONCE),
-    Conflict(EXEC, SEVERAL_POLICIES, "exec installs the queue of one policy: choose a policy with --policy"),
-    # testbed hosts.
-    Conflict(HOSTS, SEVERAL_JOBS, _EMULATED % "several jobs"),
-    Conflict(HOSTS, SPLIT, _EMULATED % "a split model"),
-    Conflict(HOSTS, BACKGROUND, _EMULATED % "background flows"),
-    Conflict(HOSTS, CHANGING_LINKS, _EMULATED % "links that change on a schedule"),
-    Conflict(HOSTS, SEVERAL_LINKS, _EMULATED % "hosts with several links"),
-    Conflict(HOSTS, SLOWED, _EMULATED % "--slow or --thin other than 1"),
-    Conflict(HOSTS, THINNED, _EMULATED % "--slow or --thin other than 1"),
-    Conflict(HOSTS, VIRTUAL_CLOCK, _EMULATED % "a virtual clock"),
-    Conflict(HOSTS, CAPTURE, _EMULATED % "--capture (use tcpdump)"),
-    # Policies come last: the first row that fits is reported, and another policy would not mend the rows above.
-    Conflict(HOSTS, SWITCH_QUEUE, _QUEUE % "the ports of switches"),
-    Conflict(HOSTS, JOB_QUEUE, _QUEUE % "several jobs"),
+    Conflict(EXEC, [VIRTUAL_CLOCK], "exec needs the real clock: on the virtual one, compute would take no time"),
+    Conflict(EXEC, [SPLIT], "the command decides how its model is split: give only --topology and --workers"),
+    Conflict(EXEC, [SEVERAL_JOBS], "exec runs one job: keep one, or use `testbed compare`"),
     Conflict(
-        SERVERS, NO_SERVERS, "the policy {policy} does not work with parameter servers: leave one of them out"
+        EXEC, UNEVEN_RANKS, "the command decides its own roles and compute: remove servers, jitter and stragglers"
     ),
-    Conflict(SHARDED, NO_SHARDING, _UNABLE % _schedulers(lambda scheduler: scheduler.sharding)),
-    Conflict(SPLIT, NO_STAGES, _UNABLE % _schedulers(lambda scheduler: scheduler.in_stages)),
-    Conflict(SPLIT, TUNED, "the policy {policy} cannot apply to {split}, as its tuning times a single ring"),
+    Conflict(EXEC, [BACKGROUND], "exec starts no background flows: remove them, or use `testbed compare`"),
+    Conflict(
+        EXEC, SCALING_SET, "exec cannot scale a script: drop this, and choose a --rate that this machine carries"
+    ),
+    Conflict(EXEC, COUNTS_SET, "exec runs the command once, and the command has its own iterations: drop this"),
+    Conflict(EXEC, [SEVERAL_POLICIES], "exec installs the queue of one policy: choose a policy with --policy"),
+    # testbed hosts.
+    Conflict(HOSTS, [SEVERAL_JOBS], _EMULATED % "several jobs"),
+    Conflict(HOSTS, [SPLIT], _EMULATED % "a split model"),
+    Conflict(HOSTS, [BACKGROUND], _EMULATED % "background flows"),
+    Conflict(HOSTS, [CHANGING_LINKS], _EMULATED % "links that change on a schedule"),
+    Conflict(HOSTS, [SEVERAL_LINKS], _EMULATED % "hosts with several links"),
+    Conflict(HOSTS, [SLOWED, THINNED], _EMULATED % "--slow or --thin other than 1"),
+    Conflict(HOSTS, [VIRTUAL_CLOCK], _EMULATED % "a virtual clock"),
+    Conflict(HOSTS, [CAPTURE], _EMULATED % "--capture (use tcpdump)"),
+    # Policies come last: the first row that fits is reported, and another policy would not mend the rows above.
+    Conflict(HOSTS, [SWITCH_QUEUE], _QUEUE % "the ports of switches"),
+    Conflict(HOSTS, [JOB_QUEUE], _QUEUE % "several jobs"),
+    Conflict(SERVERS, [NO_SERVERS], "the policy {policy} does not work with parameter servers: leave one out"),
+    Conflict(SHARDED, [NO_SHARDING], _UNABLE % _schedulers(lambda scheduler: scheduler.sharding)),
+    Conflict(SPLIT, [NO_STAGES], _UNABLE % _schedulers(lambda scheduler: scheduler.in_stages)),
+    Conflict(SPLIT, [TUNED], "the policy {policy} cannot apply to {split}, as its tuning times a single ring"),
 )
-
-
-class _Refusal(NamedTuple):
-    reason: str
-    keys: tuple[str, ...]
-    job: int
 
 
 def admit(
@@ -212,21 +201,23 @@ def admit(
 ) -> tuple[Policy, ...]:
     """Refuse a request that has a conflict, and return its policies. Default ones that do not apply are dropped."""
 
-    def refusal(chosen: Sequence[Policy]) -> _Refusal | None:
-        return _first_refusal(command, request.file, request.flags, topology, drafts, chosen)
+    def cases(*chosen: Policy) -> list[Case]:
+        pairs = product(range(len(drafts)), chosen)
+        return [Case(command, request.file, request.flags, topology, drafts, *pair) for pair in pairs]
 
     if "policies" not in request.flags and tuple(request.file.policies) == DEFAULT_POLICIES:
-        policies = [policy for policy in policies if not refusal([policy])] or policies
-    if found := refusal(policies):
-        raise request.error(found.reason, *found.keys, job=found.job)
+        policies = [policy for policy in policies if not any(_conflicts(cases(policy)))] or policies
+    for reason, blamed, case in _conflicts(cases(*policies)):
+        raise request.error(reason, *blamed.keys, job=case.index)
     return tuple(policies)
 
 
 def why_not(scenario: Scenario, use: Use) -> str | None:
     """The reason why a resolved scenario cannot be put to this use, if there is one."""
     drafts = [Draft.of(job) for job in scenario.jobs]
-    found = _first_refusal(use, scenario, (), scenario.topology, drafts, scenario.policies)
-    return found.reason if found else None
+    pairs = product(range(len(drafts)), scenario.policies)
+    cases = [Case(use, scenario, (), scenario.topology, drafts, *pair) for pair in pairs]
+    return next((reason for reason, _, _ in _conflicts(cases)), None)
 
 
 def check(scenario: Scenario, use: Use) -> None:
@@ -235,20 +226,10 @@ def check(scenario: Scenario, use: Use) -> None:
         raise InputError(reason)
 
 
-def _first_refusal(
-    use: Use,
-    scenario: ScenarioFile | Scenario,
-    flags: Collection[str],
-    topology: Topology,
-    drafts: Sequence[Draft],
-    policies: Sequence[Policy],
-) -> _Refusal | None:
-    jobs = range(len(drafts))
-    cases = [Case(use, scenario, flags, topology, drafts, index, policy) for policy in policies for index in jobs]
-    for first, blamed, reason in CONFLICTS:
-        for case in cases:
-            if first.present(case) and blamed.present(case):
-                split = case.draft.split and case.draft.split.text
-                text = reason.format(policy=case.policy.name, scheduler=case.policy.scheduler.name, split=split)
-                return _Refusal(text, blamed.keys, case.index)
-    return None
+def _conflicts(cases: Sequence[Case]) -> Iterator[tuple[str, Feature, Case]]:
+    """The reason, the feature to blame and the case of each conflict, in the table's order."""
+    for feature, excludes, reason in CONFLICTS:
+        for blamed, case in product(excludes, cases):
+            if feature.present(case) and blamed.present(case):
+                policy, split = case.policy, case.draft.split and case.draft.split.text
+                yield reason.format(policy=policy.name, scheduler=policy.scheduler.name, split=split), blamed, case

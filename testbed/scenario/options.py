@@ -122,9 +122,7 @@ class JobTable(Record):
     blocks: Annotated[
         int | None, whole(1, 1000), Flag("N", "The number of blocks in a gpt-* workload (its own).")
     ] = None
-    hidden: Annotated[int | None, whole(1, 2**20), Flag("N", "The hidden size of a gpt-* workload (its own).")] = (
-        None
-    )
+    hidden: Annotated[int | None, whole(1, 2**20), Flag("N", "A gpt-* workload's hidden size (its own).")] = None
     sequence: Annotated[
         int | None, whole(1, 2**20), Flag("N", "The tokens in each sequence of a gpt-* workload (its own).")
     ] = None

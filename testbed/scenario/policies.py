@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from pydantic import ConfigDict
 
@@ -12,10 +12,12 @@ from testbed.core.record import Record
 from testbed.queues import QUEUES
 from testbed.queues.fifo import Fifo
 from testbed.scenario.presets import locate
-from testbed.scenario.request import Request
 from testbed.scenario.source import Source
 from testbed.schedulers import SCHEDULERS
 from testbed.schema.scenario import Choice, Policy, PolicyRole
+
+if TYPE_CHECKING:  # `wrap` reads policies in a training script, which needs nothing of scenarios
+    from testbed.scenario.request import Request
 
 Registered = TypeVar("Registered")
 
@@ -34,7 +36,7 @@ class PolicyFile(Record):
     queue: Annotated[ChoiceTable, short_for("name")]
 
 
-def load_policies(request: Request) -> list[Policy]:
+def load_policies(request: "Request") -> list[Policy]:
     """The policies that a request names, with its top-k ratio in those that have one."""
     policies: dict[str, Policy] = {}
     with request.blame("policies"):
