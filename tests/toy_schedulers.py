@@ -1,7 +1,7 @@
 """Schedulers that prove the reach of the interface, and some that misuse it."""
 
 from testbed.core.actions import GRADIENT, Hold, Move, Slice, Transfer, Update
-from testbed.schedulers.base import Scheduler
+from testbed.schedulers.base import Plan, Scheduler
 from testbed.schedulers.baselines import Overlap
 from testbed.schedulers.lanes import Lanes
 
@@ -14,7 +14,7 @@ class Delayed(Scheduler):
 
     @classmethod
     def plan(cls, context, settings):
-        return cls.new_plan(context, buffers=(GRADIENT, "set0", "set1"), lead_in=4)
+        return Plan.of(cls, context, buffers=(GRADIENT, "set0", "set1"), lead_in=4)
 
     def __init__(self, plan, rank):
         super().__init__(plan, rank)
@@ -51,7 +51,7 @@ class PushPull(Scheduler):
 
     @classmethod
     def plan(cls, context, settings):
-        return cls.new_plan(context, lanes=(tuple(range(len(context.roles))),))
+        return Plan.of(cls, context, lanes=(tuple(range(len(context.roles))),))
 
     def __init__(self, plan, rank):
         super().__init__(plan, rank)
@@ -86,7 +86,7 @@ class Fetching(Overlap):
 
     @classmethod
     def plan(cls, context, settings):
-        return cls.new_plan(context, buffers=(GRADIENT, "parameters"))
+        return Plan.of(cls, context, buffers=(GRADIENT, "parameters"))
 
     def on_iteration(self, iteration):
         previous = self._previous
@@ -102,7 +102,7 @@ class Chained(Scheduler):
     @classmethod
     def plan(cls, context, settings):
         everyone = tuple(range(len(context.roles)))
-        return cls.new_plan(context, buffers=(GRADIENT, "indices"), lanes=(everyone, everyone))
+        return Plan.of(cls, context, buffers=(GRADIENT, "indices"), lanes=(everyone, everyone))
 
     def on_gradient(self, iteration, bucket):
         size, members = self.buckets[bucket].bytes, self.lanes[0]

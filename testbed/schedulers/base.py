@@ -311,6 +311,10 @@ class Plan(Record):
                 yield Compute(iteration, "backward", index, buckets[index].backward_s * stretch)
             yield Announce("phase-end", iteration, "backward")
 
+    def whole_gradients(self, rank: int) -> "tuple[Plan, int] | None":
+        """The plan under which a rank's gradients travel whole, and its rank in that. None if they never do."""
+        return self, rank
+
     def marks(self, hint: Literal["layer", "size"] | None, levels: int) -> tuple[int, ...]:
         """The level with which each lane's packets are marked, 0 being the most urgent, if a queue takes this hint.
 

@@ -1,9 +1,4 @@
-"""No overlap: communicate after the backward pass, one bucket at a time.
-
-Send each bucket when it is ready, one at a time, with a barrier before the next forward pass.
-
-The buckets and the barrier of PyTorch's DistributedDataParallel. Real training runs DDP itself in its place.
-"""
+"""The schedulers that others are measured against. Each has a barrier before the next forward pass."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,8 +9,13 @@ from testbed.core.units import parse_size
 from testbed.schedulers.base import Plan, PlanContext, Scheduler
 from testbed.schedulers.buckets import DDP_BUCKETS, filled, merge
 
+FIRST_BUCKET_BYTES = 2**20
+"""DDP closes its first bucket early, so that the exchange begins soon."""
+
 
 class Serial(Scheduler):
+    """Sends the buckets after the backward pass, one at a time, so that nothing overlaps."""
+
     yardstick = "serial"
     one_direction_at_a_time = True
     in_stages = True
@@ -32,6 +32,8 @@ class Serial(Scheduler):
 
 
 class Overlap(Scheduler):
+    """Sends each bucket when it is ready, one at a time."""
+
     yardstick = "overlap"
     needs_wrap = False
     in_stages = True
@@ -47,10 +49,9 @@ class Overlap(Scheduler):
             yield self.update(iteration, range(len(self.buckets)), self._previous)
 
 
-FIRST_BUCKET_BYTES = 2**20
-
-
 class Ddp(Scheduler):
+    """Has the buckets of PyTorch's DistributedDataParallel. Real training runs DDP itself in its place."""
+
     stock_ddp = True
     with_servers = False
     in_stages = True
@@ -58,7 +59,7 @@ class Ddp(Scheduler):
     @classmethod
     def plan(cls, context: PlanContext, settings: Any) -> Plan:
         edges = filled(context.layers, parse_size(DDP_BUCKETS), first_bytes=FIRST_BUCKET_BYTES)
-        return cls.new_plan(context, buckets=merge(context.layers, edges))
+        return Plan.of(cls, context, buckets=merge(context.layers, edges))
 
     def on_gradient(self, iteration: int, bucket: int) -> Iterator[Action]:
         yield self.all_reduce(iteration, bucket)

@@ -42,7 +42,7 @@ def describe(rule: str, count: int, layers: int) -> str:
 
 
 def cut(layers: Sequence[Layer], rule: str) -> tuple[Bucket, ...]:
-    """Input side first."""
+    """The buckets that a rule makes of these layers, with the input side first."""
     return merge(layers, boundaries(layers, rule))
 
 
@@ -57,7 +57,7 @@ def boundaries(layers: Sequence[Layer], rule: str) -> list[int]:
 
 
 def filled(layers: Sequence[Layer], size_bytes: int, *, first_bytes: int | None = None) -> list[int]:
-    """As in DDP: fill in the order in which gradients appear, and close a bucket once it is full."""
+    """The boundaries that DDP gives: it fills buckets as gradients appear, and closes each once it is full."""
     size, edges, held = first_bytes or size_bytes, [len(layers)], 0
     for index in reversed(range(len(layers))):
         held += layers[index].bytes
@@ -68,6 +68,7 @@ def filled(layers: Sequence[Layer], size_bytes: int, *, first_bytes: int | None 
 
 
 def merge(layers: Sequence[Layer], edges: Iterable[int]) -> tuple[Bucket, ...]:
+    """The buckets between these boundaries."""
     runs = (layers[start:stop] for start, stop in itertools.pairwise(edges))
     return tuple(
         Bucket(

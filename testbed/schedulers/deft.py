@@ -1,17 +1,17 @@
-"""Plan DeFT's cycle for a job, and follow it.
+"""DeFT: delay and merge updates, so that communication fits within compute and compute never waits.
 
-Plan iteration after iteration, until the plan repeats.
+Buckets are cut into *items*. Each pass is a knapsack, to be filled with the items that the links can carry while it
+computes. The gradients under way are a *set*: once all its items are sent it is applied, and all gradients that
+have added up since become the next. Planning goes on until it repeats, which gives a *cycle*.
 
-Estimate what merging updates costs in convergence. It ignores staleness, so measure the loss as well.
-
-Choose the transfers that fill a stretch of compute.
+The *guard* estimates what merging updates costs in convergence. It ignores staleness, so measure the loss as well.
 """
 
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 from pydantic import Field, JsonValue, StrictBool
 
@@ -19,165 +19,80 @@ from testbed.core.actions import GRADIENT, Action, Move, Slice, Transfer, Update
 from testbed.core.errors import InputError
 from testbed.core.fields import Size
 from testbed.core.program import Phase
-from testbed.schedulers.base import Plan, PlanContext, Scheduler, workers_of
+from testbed.schedulers.base import Plan, PlanContext, Scheduler
 from testbed.schedulers.buckets import Bucket, filled, merge
 from testbed.schema.workload import GradientStatistics
 
+SETS = ("set0", "set1")
+"""These buffers take turns to hold the gradients that are being exchanged. Newer ones add up in GRADIENT."""
+MOST_MERGED = 8
+_MOST_BUCKETS, _MOST_ITEMS = 64, 128
 _STEPS = 2**14
-"""A capacity is divided this finely."""
+"""A knapsack's capacity is divided into this many steps."""
+_LONGEST_SEARCH = 32
+"""After this many iterations new gradients all wait, which forces the plan to repeat."""
+TOLERANCE = 0.01
+"""The guard passes a cycle whose `departure` is at most this."""
+ENLARGEMENT = 1.1
+MOST_ENLARGEMENTS = 10
 
 Send = tuple[int, int]
 """An item, and the link that carries it."""
 
 
-def fill(items: Sequence[int], times_s: Sequence[float], capacity_s: float) -> list[int]:
-    """The items with the largest total time that fits, and at a tie the earlier ones.
-
-    Bit n of `sums` tells whether some add up to n steps.
-    """
-    fitting = [item for item in items if times_s[item] <= capacity_s]
-    if sum(times_s[item] for item in fitting) <= capacity_s:
-        return fitting
-    weights = [max(1, round(times_s[item] / capacity_s * _STEPS)) for item in fitting]
-    sums, within = [1], (2 << _STEPS) - 1
-    for weight in weights:
-        sums.append((sums[-1] | sums[-1] << weight) & within)
-    total, chosen = sums[-1].bit_length() - 1, []
-    for at in reversed(range(len(fitting))):
-        if not sums[at] >> total & 1:
-            chosen.append(fitting[at])
-            total -= weights[at]
-    return chosen[::-1]
-
-
-def fill_links(
-    items: Sequence[int], times_s: Sequence[Sequence[float]], capacities_s: Sequence[float]
-) -> list[Send]:
-    """A knapsack for each link. A later one takes from what the earlier ones leave."""
-    sends: list[Send] = []
-    for link, capacity_s in enumerate(capacities_s):
-        chosen = fill(items, times_s[link], capacity_s)
-        sends += [(item, link) for item in chosen]
-        items = [item for item in items if item not in chosen]
-    return sends
-
-
-_LONGEST_SEARCH = 32
-"""After this many iterations new gradients all wait, which forces the plan to repeat."""
-
-
-class Stage(NamedTuple):
-    """One iteration."""
+class Iteration(NamedTuple):
+    """What one iteration sends in each pass. `forward` and `backward` are items of the set under way."""
 
     forward: list[Send]
     backward: list[Send]
-    """These two are of the set of gradients that is being exchanged."""
     fresh: list[Send] | None
     """If that set ends in this iteration, what is sent of the next, which takes all gradients since."""
 
 
 class Cycle(NamedTuple):
-    stages: list[Stage]
+    """The iterations of a plan, up to the point where it repeats."""
+
+    iterations: list[Iteration]
     start: int
-    """The stages from here on repeat."""
+    """The iterations from here on repeat."""
 
     @property
     def period(self) -> int:
-        return len(self.stages) - self.start
+        return len(self.iterations) - self.start
 
     @property
     def settled(self) -> int:
-        """Times repeat only once an update of the cycle has held the compute back."""
-        return 1 + next(at for at in range(self.start, len(self.stages)) if self.stages[at].fresh is not None)
+        """The iterations until times repeat, which is once an update of the cycle has held the compute back."""
+        return 1 + next(
+            at for at in range(self.start, len(self.iterations)) if self.iterations[at].fresh is not None
+        )
 
     @property
     def merges(self) -> list[int]:
         """For each update of a period, how many iterations it holds."""
-        ends = [at for at, stage in enumerate(self.stages[self.start :]) if stage.fresh is not None]
+        ends = [at for at, planned in enumerate(self.iterations[self.start :]) if planned.fresh is not None]
         return [later - earlier for earlier, later in itertools.pairwise([*ends, ends[0] + self.period])]
 
 
-@dataclass(frozen=True)
-class Problem:
-    times_s: Sequence[Sequence[float]]
-    """For each link, the time of each item."""
-    buckets: Sequence[int]
-    """Of each item, in rising order."""
-    forward_s: float
-    backward_s: Sequence[float]
-    """Of each bucket."""
+class DeftPlan(Plan):
+    items: tuple[Slice, ...]
+    """The parts of the buckets, each of which is one all-reduce."""
+    cycle: Cycle
 
-    def solve(self, enlarged: float = 1.0) -> Cycle:
-        """With capacities this many times as large as the passes."""
-        links, everything = len(self.times_s), range(len(self.buckets))
-        stages: list[Stage] = []
-        seen: dict[tuple[int, ...], int] = {}
-        current: tuple[int, ...] = ()
-        while current not in seen:
-            seen[current] = len(stages)
-            forward = fill_links(current, self.times_s, [enlarged * self.forward_s] * links)
-            current = _without(current, forward)
-            backward = fill_links(current, self.times_s, [enlarged * sum(self.backward_s)] * links)
-            if current and not forward and not backward:
-                backward = [(current[0], 0)]
-            current, fresh = _without(current, backward), None
-            if not current:
-                fresh = self._fresh(backward, enlarged) if len(stages) < _LONGEST_SEARCH else []
-                current = _without(everything, fresh)
-            stages.append(Stage(forward, backward, fresh))
-        return Cycle(stages, seen[current])
-
-    def _fresh(self, older: Sequence[Send], enlarged: float) -> list[Send]:
-        """The buckets up to `top` can use only the part of the backward pass that follows it. The first waits."""
-        left_s = [
-            enlarged * sum(self.backward_s) - sum(times_s[item] for item, own in older if own == link)
-            for link, times_s in enumerate(self.times_s)
-        ]
-        choices: list[list[Send]] = [[]]
-        for top in reversed(range(1, len(self.backward_s))):
-            items = [item for item, bucket in enumerate(self.buckets) if 1 <= bucket <= top][::-1]
-            after_s = enlarged * sum(self.backward_s[:top])
-            choices.append(fill_links(items, self.times_s, [min(seconds, after_s) for seconds in left_s]))
-        return max(choices, key=lambda sends: sum(self.times_s[0][item] for item, _ in sends))
-
-
-def _without(items: Sequence[int], sends: Sequence[Send]) -> tuple[int, ...]:
-    return tuple(sorted(set(items) - {item for item, _ in sends}))
-
-
-TOLERANCE = 0.01
-ENLARGEMENT = 1.1
-MOST_ENLARGEMENTS = 10
-
-
-def next_loss(loss: float, seen: GradientStatistics, batches: float) -> float:
-    """The expected loss after one step on this many batches: the mean of a normal law, folded at zero."""
-    drift = loss - seen.learning_rate * seen.mean
-    spread = seen.learning_rate * seen.deviation / math.sqrt(batches)
-    if not spread:
-        return abs(drift)
-    z = drift / spread
-    return drift * math.erf(z / math.sqrt(2)) + spread * math.sqrt(2 / math.pi) * math.exp(-z * z / 2)
-
-
-def departure(merges: Sequence[int], seen: GradientStatistics, workers: int) -> float:
-    """How far the loss after one period lies from that after as many plain steps, as a share of the latter."""
-    merged = plain = seen.loss
-    for count in merges:
-        merged = next_loss(merged, seen, count * workers)
-        for _ in range(count):
-            plain = next_loss(plain, seen, workers)
-    return abs(merged - plain) / max(plain, 1e-12 * seen.loss)
-
-
-SETS = ("set0", "set1")
-"""These take turns to hold the gradients that are being exchanged. Newer ones add up in GRADIENT."""
-MOST_MERGED = 8
-_MOST_BUCKETS, _MOST_ITEMS = 64, 128
+    @property
+    def cautions(self) -> tuple[str, ...]:
+        if self.chosen["guard"] != "failed":
+            return ()
+        return (
+            f"deft's convergence guard failed: with {len(self.cycle.merges)} updates in {self.period} steps, "
+            "expect the loss to fall more slowly than under DDP.",
+        )
 
 
 class Deft(Scheduler):
-    knows: ClassVar[tuple[str, ...]] = ("layer sizes", "layer times")
+    """Follows the plan's cycle."""
+
+    knows = ("layer sizes", "layer times")
     lossless = False
     with_servers = False
 
@@ -186,11 +101,15 @@ class Deft(Scheduler):
         bucket: Size = 25_000_000
         guard: StrictBool = True
         statistics: GradientStatistics | None = None
-        """In place of those that are measured of a real model."""
+        """Statistics for the guard, in place of those that are measured of a real model."""
 
     @classmethod
     def links_to_probe(cls, settings: Settings) -> int:
         return settings.links
+
+    @classmethod
+    def needs_statistics(cls, settings: Settings) -> bool:
+        return settings.guard and settings.statistics is None
 
     @classmethod
     def plan(cls, context: PlanContext, settings: Settings) -> Plan:
@@ -200,7 +119,7 @@ class Deft(Scheduler):
                 "deft with links = 2 needs a second link on every worker, and these have one: "
                 "use --topology dual-rail, or links = 1"
             )
-        curves, workers = context.curves[: settings.links], workers_of(context.roles)
+        curves, workers = context.curves[: settings.links], context.workers
         buckets, items = _cut(context, settings)
         times_s = [[curve.alone(stop - start) for _, start, stop in items] for curve in curves]
         # With no compute at all there would be no capacity to enlarge.
@@ -211,23 +130,23 @@ class Deft(Scheduler):
         cycle, chosen = _solve(problem, statistics, len(workers))
         if statistics is None:
             chosen["guard"] = "no statistics" if settings.guard else "off"
-        return cls.new_plan(
+        return DeftPlan.of(
+            cls,
             context,
             buckets=buckets,
             lanes=(workers,) * settings.links,
             rails={lane: curve.rail for lane, curve in enumerate(curves) if lane},
             buffers=(GRADIENT, *SETS),
             chosen=chosen,
-            details={"items": items, "stages": cycle.stages, "start": cycle.start},
+            items=items,
+            cycle=cycle,
             lead_in=cycle.settled,
             period=cycle.period,
         )
 
-    def __init__(self, plan: Plan, rank: int) -> None:
+    def __init__(self, plan: DeftPlan, rank: int) -> None:
         super().__init__(plan, rank)
-        self._items = [Slice(*item) for item in plan.details["items"]]
-        self._stages = [Stage(*stage) for stage in plan.details["stages"]]
-        self._start: int = plan.details["start"]
+        self._items, self._cycle = plan.items, plan.cycle
         self._at = 0
         self._current: _Set | None = None
         self._ending: _Set | None = None
@@ -236,21 +155,21 @@ class Deft(Scheduler):
         self._last: dict[int, str] = {}
 
     def on_phase_start(self, iteration: int, phase: Phase) -> Iterator[Action]:
-        stage = self._stages[self._at]
-        yield from self._send(stage.forward if phase == "forward" else stage.backward)
+        planned = self._cycle.iterations[self._at]
+        yield from self._send(planned.forward if phase == "forward" else planned.backward)
         if phase == "backward":
             self._future.append(iteration)
-            if stage.fresh is not None:
+            if planned.fresh is not None:
                 self._open()
 
     def on_gradient(self, iteration: int, bucket: int) -> Iterator[Action]:
-        if (fresh := self._stages[self._at].fresh) is not None:
+        if (fresh := self._cycle.iterations[self._at].fresh) is not None:
             yield from self._move(bucket, [send for send in fresh if self._items[send[0]].bucket == bucket])
 
     def on_phase_end(self, iteration: int, phase: Phase) -> Iterator[Action]:
         if phase == "backward":
             yield from self._apply()
-            self._at = self._at + 1 if self._at + 1 < len(self._stages) else self._start
+            self._at = self._at + 1 if self._at + 1 < len(self._cycle.iterations) else self._cycle.start
 
     def on_transfer_done(self, transfer: Transfer) -> tuple[Action, ...]:
         if self._last.get(transfer.lane) == transfer.name:
@@ -258,7 +177,7 @@ class Deft(Scheduler):
         return ()
 
     def on_finish(self) -> Iterator[Action]:
-        """If training goes on, the plan begins again."""
+        """Send and apply both sets. If training goes on, the cycle begins again."""
         if self._current:
             yield from self._send([(item, 0) for item in sorted(self._current.unsent)])
         self._open()
@@ -281,7 +200,7 @@ class Deft(Scheduler):
         yield from self._send(sends)
 
     def _send(self, sends: Iterable[Send]) -> Iterator[Action]:
-        """One at a time on each link, as the knapsacks count them."""
+        """Send these items one at a time on each link, as the knapsacks count them."""
         for item, lane in sends:
             own = self._current
             assert own is not None
@@ -307,7 +226,7 @@ class _Set:
 
 
 def _cut(context: PlanContext, settings: Deft.Settings) -> tuple[tuple[Bucket, ...], list[Slice]]:
-    """Buckets, and their equal parts that fit the smallest knapsack."""
+    """The buckets, and their equal parts that fit the smallest knapsack."""
     layers, total = context.layers, sum(layer.bytes for layer in context.layers)
     passes_ms = (sum(layer.forward_ms for layer in layers), sum(layer.backward_ms for layer in layers))
     smallest_s = context.slowest * min(filter(None, passes_ms), default=0.0) / 1000
@@ -325,9 +244,59 @@ def _cut(context: PlanContext, settings: Deft.Settings) -> tuple[tuple[Bucket, .
     return buckets, items
 
 
+@dataclass(frozen=True)
+class Problem:
+    """The times from which a cycle is planned."""
+
+    times_s: Sequence[Sequence[float]]
+    """For each link, the time of each item."""
+    buckets: Sequence[int]
+    """The bucket of each item, in rising order."""
+    forward_s: float
+    backward_s: Sequence[float]
+    """The backward time of each bucket."""
+
+    def solve(self, enlarged: float = 1.0) -> Cycle:
+        """Plan iterations until one repeats, with knapsacks `enlarged` times as long as the passes."""
+        links, everything = len(self.times_s), range(len(self.buckets))
+        iterations: list[Iteration] = []
+        seen: dict[tuple[int, ...], int] = {}
+        current: tuple[int, ...] = ()
+        while current not in seen:
+            seen[current] = len(iterations)
+            forward = fill_links(current, self.times_s, [enlarged * self.forward_s] * links)
+            current = _without(current, forward)
+            backward = fill_links(current, self.times_s, [enlarged * sum(self.backward_s)] * links)
+            if current and not forward and not backward:
+                backward = [(current[0], 0)]
+            current, fresh = _without(current, backward), None
+            if not current:
+                fresh = self._fresh(backward, enlarged) if len(iterations) < _LONGEST_SEARCH else []
+                current = _without(everything, fresh)
+            iterations.append(Iteration(forward, backward, fresh))
+        return Cycle(iterations, seen[current])
+
+    def _fresh(self, older: Sequence[Send], enlarged: float) -> list[Send]:
+        """The new gradients that fit beside the older ones. The first bucket, which is ready last, always waits.
+
+        The buckets up to `top` can use only the part of the backward pass that follows it.
+        """
+        left_s = [
+            enlarged * sum(self.backward_s) - sum(times_s[item] for item, own in older if own == link)
+            for link, times_s in enumerate(self.times_s)
+        ]
+        choices: list[list[Send]] = [[]]
+        for top in reversed(range(1, len(self.backward_s))):
+            items = [item for item, bucket in enumerate(self.buckets) if 1 <= bucket <= top][::-1]
+            after_s = enlarged * sum(self.backward_s[:top])
+            choices.append(fill_links(items, self.times_s, [min(seconds, after_s) for seconds in left_s]))
+        return max(choices, key=lambda sends: sum(self.times_s[0][item] for item, _ in sends))
+
+
 def _solve(
     problem: Problem, statistics: GradientStatistics | None, workers: int
 ) -> tuple[Cycle, dict[str, JsonValue]]:
+    """Enlarge the knapsacks until updates merge few enough iterations, and then until the guard passes."""
     compute_s = problem.forward_s + sum(problem.backward_s)
     links_s = 1 / sum(1 / sum(times_s) for times_s in problem.times_s)
     enlarged = max(1.0, links_s / compute_s / MOST_MERGED)
@@ -349,3 +318,59 @@ def _solve(
         "capacity": enlarged,
         **chosen,
     }
+
+
+def fill_links(
+    items: Sequence[int], times_s: Sequence[Sequence[float]], capacities_s: Sequence[float]
+) -> list[Send]:
+    """Fill a knapsack for each link. A later one takes from what the earlier ones leave."""
+    sends: list[Send] = []
+    for link, capacity_s in enumerate(capacities_s):
+        chosen = fill(items, times_s[link], capacity_s)
+        sends += [(item, link) for item in chosen]
+        items = [item for item in items if item not in chosen]
+    return sends
+
+
+def fill(items: Sequence[int], times_s: Sequence[float], capacity_s: float) -> list[int]:
+    """The items with the largest total time that fits, and at a tie the earlier ones.
+
+    Bit n of `sums` tells whether some add up to n steps.
+    """
+    fitting = [item for item in items if times_s[item] <= capacity_s]
+    if sum(times_s[item] for item in fitting) <= capacity_s:
+        return fitting
+    weights = [max(1, round(times_s[item] / capacity_s * _STEPS)) for item in fitting]
+    sums, within = [1], (2 << _STEPS) - 1
+    for weight in weights:
+        sums.append((sums[-1] | sums[-1] << weight) & within)
+    total, chosen = sums[-1].bit_length() - 1, []
+    for at in reversed(range(len(fitting))):
+        if not sums[at] >> total & 1:
+            chosen.append(fitting[at])
+            total -= weights[at]
+    return chosen[::-1]
+
+
+def _without(items: Sequence[int], sends: Sequence[Send]) -> tuple[int, ...]:
+    return tuple(sorted(set(items) - {item for item, _ in sends}))
+
+
+def departure(merges: Sequence[int], seen: GradientStatistics, workers: int) -> float:
+    """How far the loss after one period lies from that after as many plain steps, as a share of the latter."""
+    merged = plain = seen.loss
+    for count in merges:
+        merged = next_loss(merged, seen, count * workers)
+        for _ in range(count):
+            plain = next_loss(plain, seen, workers)
+    return abs(merged - plain) / max(plain, 1e-12 * seen.loss)
+
+
+def next_loss(loss: float, seen: GradientStatistics, batches: float) -> float:
+    """The expected loss after one step on this many batches: the mean of a normal law, folded at zero."""
+    drift = loss - seen.learning_rate * seen.mean
+    spread = seen.learning_rate * seen.deviation / math.sqrt(batches)
+    if not spread:
+        return abs(drift)
+    z = drift / spread
+    return drift * math.erf(z / math.sqrt(2)) + spread * math.sqrt(2 / math.pi) * math.exp(-z * z / 2)

@@ -1,19 +1,20 @@
 """Wait-free backpropagation on single tensors, and the ways of fusing them: MG-WFBP, ASC-WFBP and a search.
 
-Which tensors share an all-reduce, and which all-reduces run at once. Tensors count in the order of readiness.
+Each decides which tensors share an all-reduce, and which all-reduces run at once. Throughout this file, tensors are
+counted in the order in which their gradients are ready.
 """
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from testbed.core.actions import Action
-from testbed.schedulers.base import Plan, PlanContext, Scheduler, workers_of
+from testbed.schedulers.base import Plan, PlanContext, Scheduler
 from testbed.schedulers.buckets import merge
 from testbed.schema.costs import CostCurve
 
 EXACT_TENSORS = 32
-"""Up to here the search keeps every state that could still win."""
+"""Up to this many tensors, the search keeps every state that could still win."""
 _STATES_KEPT = 4
 _MOST_CUTS = 1024
 _TIE_S = 1e-9
@@ -21,10 +22,106 @@ _WORTH_SHARING = 0.99
 
 
 class Group(NamedTuple):
+    """Tensors that share one all-reduce."""
+
     stop: int
     """It holds the tensors from the last group's stop up to this one."""
     together: bool = False
     """It may start while the one before it is in flight."""
+
+
+class FusionPlan(Plan):
+    """Each of its buckets is a group."""
+
+    together: tuple[bool, ...]
+    """Whether each group, in the order of readiness, may start while the one before it is in flight."""
+
+
+class Wfbp(Scheduler):
+    """Sends each group when it is ready and its lane is free. The next forward pass waits for all.
+
+    Its own groups are single tensors. The subclasses differ only in their `groupings`.
+    """
+
+    own_buckets = True
+
+    @classmethod
+    def groupings(cls, ready_s: Sequence[float], sizes: Sequence[int], curve: CostCurve) -> list[list[Group]]:
+        """The candidates, given when each tensor is ready, its size, and what all-reduces cost."""
+        return [[Group(stop) for stop in range(1, len(sizes) + 1)]]
+
+    @classmethod
+    def candidates(cls, context: PlanContext, settings: Any) -> list[Plan]:
+        tensors = context.layers[::-1]
+        ready_s = list(itertools.accumulate(context.slowest * each.backward_ms / 1000 for each in tensors))
+        found = cls.groupings(ready_s, [each.bytes for each in tensors], context.curves[0])
+        return [cls._plan(context, groups) for groups in dict.fromkeys(map(tuple, found))]
+
+    @classmethod
+    def _plan(cls, context: PlanContext, groups: Sequence[Group]) -> Plan:
+        count, together = len(context.layers), [group.together for group in groups]
+        return FusionPlan.of(
+            cls,
+            context,
+            buckets=merge(context.layers, [*(count - group.stop for group in reversed(groups)), count]),
+            lanes=(context.workers,) * (1 + any(together)),
+            chosen={"startup_ms": 1000 * context.curves[0].startup_s, "simultaneous": sum(together)}
+            if cls.knows
+            else {},
+            together=together,
+        )
+
+    def __init__(self, plan: FusionPlan, rank: int) -> None:
+        super().__init__(plan, rank)
+        self._together = plan.together[::-1]
+        self._lane = [changes % 2 for changes in itertools.accumulate(map(int, plan.together))][::-1]
+        self._last: dict[int, str] = {}
+
+    def lane_of(self, bucket: int) -> int:
+        return self._lane[bucket]
+
+    def on_gradient(self, iteration: int, bucket: int) -> Iterator[Action]:
+        lane = self.lane_of(bucket)
+        after = tuple(name for own, name in self._last.items() if own == lane or not self._together[bucket])
+        transfer = self.all_reduce(iteration, bucket, lane, after)
+        self._last[lane] = transfer.name
+        yield transfer
+        if bucket == 0:
+            last, self._last = self._last, {}
+            yield self.update(iteration, range(len(self.buckets)), tuple(last.values()))
+
+
+class _Fusing(Wfbp):
+    knows = ("layer sizes", "layer times")
+
+    @classmethod
+    def links_to_probe(cls, settings: Any) -> int:
+        return 1
+
+
+class MgWfbp(_Fusing):
+    """MG-WFBP: it waits for the next tensor if that takes less time than another start-up."""
+
+    @classmethod
+    def groupings(cls, ready_s: Sequence[float], sizes: Sequence[int], curve: CostCurve) -> list[list[Group]]:
+        return [merged_greedily(ready_s, sizes, curve, curve.startup_s)]
+
+
+class AscWfbp(_Fusing):
+    """ASC-WFBP: it fuses only what is ready anyway, and runs two groups at once where that pays."""
+
+    @classmethod
+    def groupings(cls, ready_s: Sequence[float], sizes: Sequence[int], curve: CostCurve) -> list[list[Group]]:
+        return [simultaneous(merged_greedily(ready_s, sizes, curve, 0.0), sizes, curve)]
+
+
+class FusionOptimal(_Fusing):
+    """Searches all groupings. The search treats two lanes simply, so the simulator has the last word."""
+
+    @classmethod
+    def groupings(cls, ready_s: Sequence[float], sizes: Sequence[int], curve: CostCurve) -> list[list[Group]]:
+        searched = [fastest(ready_s, sizes, curve, lanes) for lanes in (2, 1)]
+        return [*searched, *MgWfbp.groupings(ready_s, sizes, curve), *AscWfbp.groupings(ready_s, sizes, curve)]
 
 
 def merged_greedily(
@@ -41,29 +138,19 @@ def merged_greedily(
 
 
 def simultaneous(groups: Sequence[Group], sizes: Sequence[int], curve: CostCurve) -> list[Group]:
-    """Let each run beside the one before, where two at once of the smaller's size beat two in sequence."""
-    held = _held(groups, sizes)
+    """Let each group run beside the one before, if two at once of the smaller's size beat two in sequence."""
+    held = [sum(sizes[start:stop]) for start, stop in itertools.pairwise([0, *(group.stop for group in groups)])]
     smaller = map(min, itertools.pairwise(held))
     worth = [False, *(curve.pair(size) < _WORTH_SHARING * 2 * curve.alone(size) for size in smaller)]
     return [Group(group.stop, together) for group, together in zip(groups, worth, strict=True)]
 
 
-def added_s(curve: CostCurve, size: float) -> float:
-    """How long a group ends after the one that it runs beside, at least. No link is faster than a full one."""
-    return max(curve.pair(size) - curve.alone(size), size * curve.seconds_per_byte)
-
-
-def end_s(groups: Sequence[Group], ready_s: Sequence[float], sizes: Sequence[int], curve: CostCurve) -> float:
-    """When the last group ends, in the model that `fastest` searches."""
-    earlier_s = last_s = 0.0
-    for (stop, together), size in zip(groups, _held(groups, sizes), strict=True):
-        own_s = max(earlier_s if together else last_s, ready_s[stop - 1]) + curve.alone(size)
-        earlier_s, last_s = last_s, max(own_s, last_s + added_s(curve, size)) if together else own_s
-    return last_s
-
-
 def fastest(ready_s: Sequence[float], sizes: Sequence[int], curve: CostCurve, lanes: int) -> list[Group]:
-    """Dynamic programming. A state is a number of tensors sent, and the times at which both lanes fall free."""
+    """The grouping that ends first, by dynamic programming.
+
+    A state is a number of tensors sent, and the times at which both lanes fall free. A group that runs beside the
+    one before ends after it by at least the time that its bytes take, as no link is faster than a full one.
+    """
     import numpy as np  # `predict` need not wait for it under any other policy
 
     count, sent = len(sizes), np.cumsum([0, *sizes], dtype=np.float64)
@@ -99,85 +186,3 @@ def fastest(ready_s: Sequence[float], sizes: Sequence[int], curve: CostCurve, la
         best, group = history[best]
         groups.append(group)
     return groups[::-1]
-
-
-def _held(groups: Sequence[Group], sizes: Sequence[int]) -> list[int]:
-    return [sum(sizes[start:stop]) for start, stop in itertools.pairwise([0, *(group.stop for group in groups)])]
-
-
-class Wfbp(Scheduler):
-    """Each group is a bucket, sent when it is ready and its lane is free. The next forward pass waits for all."""
-
-    own_buckets: ClassVar[bool] = True
-
-    @classmethod
-    def groupings(cls, ready_s: Sequence[float], sizes: Sequence[int], curve: CostCurve) -> list[list[Group]]:
-        return [[Group(stop) for stop in range(1, len(sizes) + 1)]]
-
-    @classmethod
-    def candidates(cls, context: PlanContext, settings: Any) -> list[Plan]:
-        tensors = context.layers[::-1]
-        ready_s = list(itertools.accumulate(context.slowest * each.backward_ms / 1000 for each in tensors))
-        found = cls.groupings(ready_s, [each.bytes for each in tensors], context.curves[0])
-        return [cls._plan(context, groups) for groups in dict.fromkeys(map(tuple, found))]
-
-    @classmethod
-    def _plan(cls, context: PlanContext, groups: Sequence[Group]) -> Plan:
-        count, together = len(context.layers), [group.together for group in groups]
-        return cls.new_plan(
-            context,
-            buckets=merge(context.layers, [*(count - group.stop for group in reversed(groups)), count]),
-            lanes=(workers_of(context.roles),) * (1 + any(together)),
-            chosen={"startup_ms": 1000 * context.curves[0].startup_s, "simultaneous": sum(together)}
-            if cls.knows
-            else {},
-            details={"together": together},
-        )
-
-    def __init__(self, plan: Plan, rank: int) -> None:
-        super().__init__(plan, rank)
-        self._together = plan.details["together"][::-1]
-        self._lane = [changes % 2 for changes in itertools.accumulate(plan.details["together"])][::-1]
-        self._last: dict[int, str] = {}
-
-    def lane_of(self, bucket: int) -> int:
-        return int(self._lane[bucket])
-
-    def on_gradient(self, iteration: int, bucket: int) -> Iterator[Action]:
-        lane = self.lane_of(bucket)
-        after = tuple(name for own, name in self._last.items() if own == lane or not self._together[bucket])
-        transfer = self.all_reduce(iteration, bucket, lane, after)
-        self._last[lane] = transfer.name
-        yield transfer
-        if bucket == 0:
-            last, self._last = self._last, {}
-            yield self.update(iteration, range(len(self.buckets)), tuple(last.values()))
-
-
-class _Fusing(Wfbp):
-    knows: ClassVar[tuple[str, ...]] = ("layer sizes", "layer times")
-
-    @classmethod
-    def links_to_probe(cls, settings: Any) -> int:
-        return 1
-
-
-class MgWfbp(_Fusing):
-    @classmethod
-    def groupings(cls, ready_s: Sequence[float], sizes: Sequence[int], curve: CostCurve) -> list[list[Group]]:
-        return [merged_greedily(ready_s, sizes, curve, curve.startup_s)]
-
-
-class AscWfbp(_Fusing):
-    @classmethod
-    def groupings(cls, ready_s: Sequence[float], sizes: Sequence[int], curve: CostCurve) -> list[list[Group]]:
-        return [simultaneous(merged_greedily(ready_s, sizes, curve, 0.0), sizes, curve)]
-
-
-class FusionOptimal(_Fusing):
-    """The search's model of two lanes is simple, so the simulator has the last word."""
-
-    @classmethod
-    def groupings(cls, ready_s: Sequence[float], sizes: Sequence[int], curve: CostCurve) -> list[list[Group]]:
-        searched = [fastest(ready_s, sizes, curve, lanes) for lanes in (2, 1)]
-        return [*searched, *MgWfbp.groupings(ready_s, sizes, curve), *AscWfbp.groupings(ready_s, sizes, curve)]

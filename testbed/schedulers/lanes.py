@@ -8,26 +8,28 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from testbed.core.actions import Action
-from testbed.schedulers.base import Plan, PlanContext, Scheduler, Sharding, workers_of
+from testbed.schedulers.base import Plan, PlanContext, Scheduler, Sharding
 from testbed.schedulers.buckets import cut
 
 _START_UPS_IN_A_BUCKET = 4
 
 
 class Lanes(Scheduler):
+    """Sends each bucket at once on its lane. Its next forward pass waits only for that bucket."""
+
     lane_per_bucket = True
     in_stages = True
     sharding: ClassVar[Sharding | None] = "concurrent"
 
     class Settings(Scheduler.Settings):
         max_lanes: int = Field(default=32, ge=1, le=64, strict=True)
-        """With more buckets than this, neighbours share a lane."""
+        """If there are more buckets than this, neighbours share a lane."""
 
     @classmethod
     def plan(cls, context: PlanContext, settings: Settings) -> Plan:
         buckets = cut(context.layers, context.bucket_rule)
-        lanes = (workers_of(context.roles),) * min(len(buckets), settings.max_lanes)
-        return cls.new_plan(context, buckets=buckets, lanes=lanes)
+        lanes = (context.workers,) * min(len(buckets), settings.max_lanes)
+        return Plan.of(cls, context, buckets=buckets, lanes=lanes)
 
     def lane_of(self, bucket: int) -> int:
         return bucket * len(self.lanes) // len(self.buckets)

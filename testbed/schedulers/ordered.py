@@ -1,9 +1,8 @@
-"""Follow a planned order of blocks, with a bound on what is in flight.
+"""What the priority schedulers share: they cut gradients into pieces, and follow a planned order of those.
 
-gloo cannot negotiate an order between ranks, so the order is planned from the profile and the cost of
-the link, and every rank follows it.
-
-Which sizes of piece, and how many in flight, are worth a simulation where each piece has a start-up cost.
+gloo cannot negotiate an order between ranks, so the order is planned from the profile and the cost of the link, and
+every rank follows it. Where each piece has a start-up cost, the estimates at the end of this file tell which
+sizes of piece, and how many in flight, are worth a simulation.
 """
 
 import bisect
@@ -17,7 +16,7 @@ from testbed.core.actions import Action, Slice, Transfer
 from testbed.core.errors import InputError
 from testbed.core.program import Phase
 from testbed.core.units import format_size
-from testbed.schedulers.base import Plan, PlanContext, Scheduler, workers_of
+from testbed.schedulers.base import Plan, PlanContext, Scheduler
 from testbed.schedulers.buckets import Bucket, boundaries, cut, merge
 
 # An urgent piece waits for at most one other, so a piece's time bounds the loss against the optimum.
@@ -27,24 +26,33 @@ LARGER_PIECES = (1, 2, 5, 12)
 MAX_PIECES = 50_000
 
 Block = tuple[Slice, ...]
-"""One all-reduce."""
+"""The pieces that share one all-reduce."""
 Take = Callable[[list[Slice], float], Block]
-"""Takes the next block off the ready pieces, whose most urgent is last, given the time until another comes."""
+"""A rule that takes the next block off the ready pieces (most urgent last), given the time until more come."""
+
+
+class OrderedPlan(Plan):
+    order: tuple[Block, ...]
+    """The all-reduces of one iteration, in the order in which they are sent."""
+    credit_bytes: int
+    """A block starts only while fewer bytes than this are in flight."""
+    barrier: bool = False
+    """Whether the next forward pass waits for all blocks. Otherwise each bucket waits for its own."""
 
 
 class Ordered(Scheduler):
-    """Its plan's details are `order`, `credit` in bytes, and whether it keeps the `barrier`."""
+    """Sends the plan's blocks in turn, each once its gradients are ready and there is credit for it."""
 
     knows: ClassVar[tuple[str, ...]] = ("layer order", "layer times")
 
-    def __init__(self, plan: Plan, rank: int) -> None:
+    def __init__(self, plan: OrderedPlan, rank: int) -> None:
         super().__init__(plan, rank)
-        self._order = [tuple(Slice(*piece) for piece in block) for block in plan.details["order"]]
+        self._order = plan.order
         self._positions: list[list[int]] = [[] for _ in plan.buckets]
         for position, block in enumerate(self._order):
             for piece in block:
                 self._positions[piece.bucket].append(position)
-        self._credit, self._barrier = plan.details["credit"], plan.details["barrier"]
+        self._credit, self._barrier = plan.credit_bytes, plan.barrier
         self._iteration = self._next = self._in_flight = 0
         self._ready_from = len(plan.buckets)
 
@@ -80,7 +88,31 @@ class Ordered(Scheduler):
         return f"{self._iteration}/{self._order[position][0].bucket}/{position}"
 
 
+def plan_order(
+    buckets: Sequence[Bucket], take: Take, seconds: Callable[[int], float], *, urgent_first: bool = True
+) -> list[Block]:
+    """Whenever the link falls free, give it a block of the ready bucket nearest the input, or of the oldest."""
+    order: list[Block] = []
+    unsent: list[Slice] = []
+    ready_s = link_free_s = 0.0
+
+    def send_until(until_s: float) -> None:
+        nonlocal link_free_s
+        while unsent and link_free_s < until_s:
+            order.append(take(unsent, until_s - link_free_s))
+            link_free_s += seconds(sum(stop - start for _, start, stop in order[-1]))
+
+    for index in reversed(range(len(buckets))):
+        ready_s += buckets[index].backward_s
+        send_until(ready_s if urgent_first else math.inf)
+        link_free_s = max(link_free_s, ready_s)
+        unsent.append(Slice(index, 0, buckets[index].bytes))
+    send_until(math.inf)
+    return order
+
+
 def usual_piece(context: PlanContext) -> int:
+    """The size in bytes that suits links on which an all-reduce has no start-up cost."""
     compute_s = context.slowest * sum(layer.forward_ms + layer.backward_ms for layer in context.layers) / 1000
     transfer_s = sum(layer.bytes for layer in context.layers) * context.seconds_per_byte
     return math.ceil(max(compute_s, transfer_s) / PIECES_PER_ITERATION / context.seconds_per_byte)
@@ -108,29 +140,6 @@ def fuse_small(context: PlanContext, size: float) -> tuple[Bucket, ...]:
     return merge(context.layers, sorted(edges))
 
 
-def plan_order(
-    buckets: Sequence[Bucket], take: Take, seconds: Callable[[int], float], *, urgent_first: bool = True
-) -> list[Block]:
-    """Whenever the link falls free, give it a block of the ready bucket nearest the input, or of the oldest."""
-    order: list[Block] = []
-    unsent: list[Slice] = []
-    ready_s = link_free_s = 0.0
-
-    def send_until(until_s: float) -> None:
-        nonlocal link_free_s
-        while unsent and link_free_s < until_s:
-            order.append(take(unsent, until_s - link_free_s))
-            link_free_s += seconds(sum(stop - start for _, start, stop in order[-1]))
-
-    for index in reversed(range(len(buckets))):
-        ready_s += buckets[index].backward_s
-        send_until(ready_s if urgent_first else math.inf)
-        link_free_s = max(link_free_s, ready_s)
-        unsent.append(Slice(index, 0, buckets[index].bytes))
-    send_until(math.inf)
-    return order
-
-
 # These were tuned on the built-in workloads, with 4 and 16 workers, 1 to 400 Gbit/s and delays of 5 µs to 5 ms.
 _MOST_PIECES = 500
 _HELD_UP = 0.5
@@ -141,6 +150,8 @@ _PRICE_IN_FLIGHT = 2e-4
 
 
 class Pieces(NamedTuple):
+    """One way to cut gradients: the largest piece in bytes, and how many are in flight at once."""
+
     size: int
     at_once: int
     even: bool = False
@@ -152,25 +163,26 @@ def has_startup(context: PlanContext) -> bool:
 
 
 def each_s(context: PlanContext, size: float, at_once: int) -> float:
-    """The time that each piece adds to a long row of them."""
+    """The time that each piece adds to a long row of pieces."""
     on_links_s = context.busy_s(size) if context.busy_s else size * context.seconds_per_byte
     return max(on_links_s, context.alone_s(size) / at_once)
 
 
 def ladder(context: PlanContext) -> list[int]:
-    """Sizes from the largest down. They do not depend on the links, so that faster links lose none of them.
+    """The sizes of piece to try, from the largest down.
 
-    They are fractions and multiples of the largest all-reduce for which gloo needs no extra round trips.
+    They are fractions and multiples of the largest all-reduce for which gloo needs no extra round trips. They do
+    not depend on the links, so that faster links lose none of them.
     """
     sizes = [bucket.bytes for bucket in cut(context.layers, "default")]
-    anchor = 2 * len(workers_of(context.roles)) * SEGMENT_BYTES
+    anchor = 2 * len(context.workers) * SEGMENT_BYTES
     rungs = [round(anchor * step * 2.0**power) for power in range(-12, 20) for step in (1, 1.5)]
     rungs = rungs[: bisect.bisect_left(rungs, max(sizes)) + 1]
     return [size for size in reversed(rungs) if size * _MOST_PIECES >= sum(sizes)]
 
 
 def promising(context: PlanContext, choices: Sequence[Pieces], most: int) -> list[Pieces]:
-    """Those with the best estimates, from the best on."""
+    """The choices whose estimated iteration times are the shortest, with the best first."""
     buckets = cache(partial(fuse_small, context))
 
     def estimate_s(choice: Pieces) -> float:

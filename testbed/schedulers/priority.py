@@ -1,7 +1,4 @@
-"""ByteScheduler's core: cut tensors, send the input side first, bound what is in flight, cross the barrier.
-
-A simplified US-Byte, after its abstract: unequal blocks, because each message has a start-up cost.
-"""
+"""Schedulers that send the input side first, because the next forward pass needs it first."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -12,13 +9,14 @@ from pydantic import BeforeValidator, Field, StrictBool, model_validator
 
 from testbed.core.actions import Slice
 from testbed.core.fields import Size, positive_size
-from testbed.schedulers.base import CLEARLY_FASTER, LANE_WIDTH, Plan, PlanContext, Scheduler, workers_of
+from testbed.schedulers.base import CLEARLY_FASTER, LANE_WIDTH, Plan, PlanContext, Scheduler
 from testbed.schedulers.buckets import Bucket, cut
 from testbed.schedulers.ordered import (
     LARGER_PIECES,
     MAX_PIECES,
     Block,
     Ordered,
+    OrderedPlan,
     Pieces,
     check_piece,
     each_s,
@@ -51,13 +49,15 @@ Switchable = Annotated[int | None, BeforeValidator(_size_or_switch)]
 
 
 class Priority(Ordered):
+    """ByteScheduler's core: it cuts tensors, orders the pieces, bounds those in flight and crosses the barrier."""
+
     in_stages = True
 
     class Settings(Scheduler.Settings):
         partition: Switchable = None
-        """The largest piece. By default it is sized for the link."""
+        """The size of the largest piece. By default it suits the link."""
         credit: Switchable = None
-        """A piece starts while fewer bytes than this are in flight. By default two pieces for each lane."""
+        """A piece starts while fewer bytes than this are in flight. By default it is two pieces for each lane."""
         lanes: int | None = Field(default=None, ge=1, le=64, strict=True)
         priority: StrictBool = True
         cross_barrier: StrictBool = True
@@ -147,7 +147,7 @@ class Priority(Ordered):
     def _plan(
         cls, context: PlanContext, settings: Settings, choice: Pieces, buckets: tuple[Bucket, ...] = ()
     ) -> Plan:
-        """So many pieces are in flight, unless the settings say otherwise."""
+        """The plan for one choice of pieces. A credit or a number of lanes in the settings overrules it."""
         size, pieces, even = choice
         check_piece(context, size, "credit" if size == settings.credit and not settings.partition else "partition")
         credit, lanes = settings.credit or pieces * size, settings.lanes or math.ceil(pieces / LANE_WIDTH)
@@ -162,16 +162,19 @@ class Priority(Ordered):
             lambda sent: each_s(context, sent, at_once) / context.slowest if even else sent * seconds_per_byte,
             urgent_first=settings.priority and credit != OFF,
         )
-        return cls.new_plan(
+        return OrderedPlan.of(
+            cls,
             context,
             buckets=buckets,
-            lanes=(workers_of(context.roles),) * lanes,
+            lanes=(context.workers,) * lanes,
             chosen={
                 "partition_bytes": None if partition == OFF else partition,
                 "credit_bytes": None if credit == OFF else credit,
             },
             least_s=least_s(context, buckets, Pieces(partition, LANE_WIDTH * lanes)),
-            details={"order": order, "credit": credit, "barrier": not settings.cross_barrier},
+            order=order,
+            credit_bytes=credit,
+            barrier=not settings.cross_barrier,
         )
 
 
@@ -197,9 +200,11 @@ _SMALLER_BLOCKS = 3
 
 
 class UsByte(Ordered):
+    """A simplified US-Byte, after its abstract: blocks are unequal, because each message has a start-up cost."""
+
     class Settings(Scheduler.Settings):
         block: Size | None = Field(default=None, ge=VALUE_BYTES)
-        """The largest. By default the simulator chooses."""
+        """The size of the largest block. By default the simulator chooses."""
 
     @classmethod
     def links_to_probe(cls, settings: Settings) -> int:
@@ -227,9 +232,10 @@ class UsByte(Ordered):
         buckets, curve = fuse_small(context, size / _BUCKETS_IN_A_BLOCK), context.curves[0]
         # Two blocks are in flight.
         order = plan_order(buckets, partial(_block, size), lambda sent: curve.pair(sent) / 2 / context.slowest)
-        details = {"order": order, "credit": LANE_WIDTH * size, "barrier": False}
         chosen = {"block_bytes": size, "blocks": len(order)}
-        return cls.new_plan(context, buckets=buckets, chosen=chosen, details=details)
+        return OrderedPlan.of(
+            cls, context, buckets=buckets, chosen=chosen, order=order, credit_bytes=LANE_WIDTH * size
+        )
 
 
 def _block(room: int, unsent: list[Slice], _: float) -> Block:

@@ -17,8 +17,8 @@ EXAMPLE = GradientStatistics(loss=0.2, learning_rate=0.01, mean=1, deviation=160
 def test_the_worked_example_settles_at_two_updates_in_three_iterations():
     cycle = Problem([[17, 18, 19, 20]], range(4), 20, [10] * 4).solve()
     assert (cycle.period, sorted(cycle.merges)) == (3, [1, 2])
-    assert cycle.stages[0].fresh == [(3, 0)]
-    assert (cycle.stages[1].forward, cycle.stages[1].backward) == ([(2, 0)], [(0, 0), (1, 0)])
+    assert cycle.iterations[0].fresh == [(3, 0)]
+    assert (cycle.iterations[1].forward, cycle.iterations[1].backward) == ([(2, 0)], [(0, 0), (1, 0)])
 
 
 def test_the_guards_worked_example():

@@ -13,6 +13,17 @@ from tests.support import layer_lists, layers_of, policy_of, scenario_of
 READY_S, SIZES, CURVE = (1, 2, 3, 4, 10), (1,) * 5, CostCurve.linear(2, 1)
 
 
+def last_end_s(groups, ready_s, sizes, curve):
+    """When the last group ends, under the assumptions that the search makes."""
+    earlier_s = last_s = start = 0
+    for stop, together in groups:
+        size, start = sum(sizes[start:stop]), stop
+        own_s = max(earlier_s if together else last_s, ready_s[stop - 1]) + curve.alone(size)
+        added_s = max(curve.pair(size) - curve.alone(size), size * curve.seconds_per_byte)
+        earlier_s, last_s = last_s, max(own_s, last_s + added_s) if together else own_s
+    return last_s
+
+
 @pytest.mark.parametrize(
     ("scheduler", "stops", "end_s"),
     [(Wfbp, [1, 2, 3, 4, 5], 16), (MgWfbp, [4, 5], 13), (AscWfbp, [1, 3, 4, 5], 14)],
@@ -20,7 +31,7 @@ READY_S, SIZES, CURVE = (1, 2, 3, 4, 10), (1,) * 5, CostCurve.linear(2, 1)
 def test_the_worked_example_on_one_lane(scheduler, stops, end_s):
     (groups,) = scheduler.groupings(READY_S, SIZES, CURVE)
     assert [group.stop for group in groups] == stops
-    assert fusion.end_s([Group(stop) for stop in stops], READY_S, SIZES, CURVE) == pytest.approx(end_s)
+    assert last_end_s([Group(stop) for stop in stops], READY_S, SIZES, CURVE) == pytest.approx(end_s)
 
 
 def test_asc_runs_groups_at_once_only_where_the_contention_allows():
@@ -51,14 +62,14 @@ curves = st.one_of(
 )
 def test_the_search_equals_brute_force(tensors, curve, lanes):
     ready_s, sizes = list(itertools.accumulate(gap for gap, _ in tensors)), [size for _, size in tensors]
-    best_s = min(fusion.end_s(plan, ready_s, sizes, curve) for plan in every_plan(len(sizes), lanes))
+    best_s = min(last_end_s(plan, ready_s, sizes, curve) for plan in every_plan(len(sizes), lanes))
     found = fusion.fastest(ready_s, sizes, curve, lanes)
-    assert fusion.end_s(found, ready_s, sizes, curve) == pytest.approx(best_s, abs=1e-7)
+    assert last_end_s(found, ready_s, sizes, curve) == pytest.approx(best_s, abs=1e-7)
 
 
 def test_a_second_lane_can_beat_every_plan_on_one():
     ready_s, sizes, curve = (0, 1.5, 3), (1, 1, 1), CostCurve.linear(2, 1)
-    ends_s = [fusion.end_s(fusion.fastest(ready_s, sizes, curve, lanes), ready_s, sizes, curve) for lanes in (1, 2)]
+    ends_s = [last_end_s(fusion.fastest(ready_s, sizes, curve, lanes), ready_s, sizes, curve) for lanes in (1, 2)]
     assert ends_s == pytest.approx([7, 6], abs=1e-3)
 
 

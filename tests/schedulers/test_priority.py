@@ -15,7 +15,7 @@ def forecast(layers, rate="1gbit", **settings):
 
 
 def test_the_input_layer_overtakes_a_large_one_that_was_ready_first():
-    order = forecast(layers_of([1_000_000, 20_000_000]), partition="1MB").plan.details["order"]
+    order = forecast(layers_of([1_000_000, 20_000_000]), partition="1MB").plan.order
     # A piece takes 12.5 ms, and layer 0 is ready 20 ms after layer 1.
     assert [piece.bucket for (piece,) in order] == [1, 1, 0] + [1] * 19
     assert order[1][0].stop == pytest.approx(20 / 12.547 * 1e6, rel=1e-3)
@@ -56,8 +56,8 @@ def test_each_part_can_be_switched_off_and_then_gains_less():
     whole = forecast(layers)
     for part in ("priority", "partition", "credit", "cross_barrier"):
         assert forecast(layers, **{part: False}).iteration_s > 1.05 * whole.iteration_s
-    assert len(forecast(layers, partition=False).plan.details["order"]) == 4
-    unordered = forecast(layers, priority=False).plan.details["order"]
+    assert len(forecast(layers, partition=False).plan.order) == 4
+    unordered = forecast(layers, priority=False).plan.order
     assert [piece.bucket for (piece,) in unordered] == sorted(
         (piece.bucket for (piece,) in unordered), reverse=True
     )
@@ -95,7 +95,7 @@ def test_impossible_settings_are_refused(tmp_path, settings, message):
 def test_us_byte_fuses_ready_neighbours_and_sends_the_rest_in_forward_order():
     scenario = scenario_of(layers_of([300_000] * 4 + [20_000_000]), rate="1gbit")
     (plan,) = Simulator(scenario).plans_of(policy_of("us-byte", block="8MB"))
-    blocks = [[(piece.bucket, piece.stop - piece.start) for piece in block] for block in plan.details["order"]]
+    blocks = [[(piece.bucket, piece.stop - piece.start) for piece in block] for block in plan.order]
     assert blocks == [[(4, 8_000_000)], [(at, 300_000) for at in range(4)], [(4, 8_000_000)], [(4, 4_000_000)]]
 
 

@@ -7,7 +7,7 @@ from testbed.analysis.sweep.gains import races
 from testbed.collectives.routes import connections
 from testbed.core.timeline import Tradeoff, TransferSpan
 from testbed.schedulers.topk import adaptive
-from testbed.schedulers.topk.base import EXCHANGES, Network, gloo_s, kept, paper_s
+from testbed.schedulers.topk.exchanges import EXCHANGES, Network, gloo_s, kept, paper_s
 from testbed.schedulers.topk.sensing import PINGS, Pinger, Sensor, timed_name
 from testbed.simulator.predict import Simulator
 from tests.report.support import Report

@@ -12,7 +12,7 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 from testbed.core.timeline import Front, StepChoice
 from testbed.report.plots.looks import key
 from testbed.report.plots.sheet import ALARM, FAINT, INK, MUTED, Entry, Sheet
-from testbed.schedulers.topk.base import EXCHANGES
+from testbed.schedulers.topk.exchanges import EXCHANGES
 
 _OWN: dict[str, Any] = {"color": "#00508f", "marker": "o", "markersize": 2.4, "linestyle": ""}
 _LINKS: dict[str, Any] = {"color": MUTED, "linewidth": 1.0, "drawstyle": "steps-post"}

@@ -1,44 +1,35 @@
 """Switch to the cheapest exchange as the network changes. The first rank senses and decides."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from pydantic import Field
 
 from testbed.core.actions import NUMBERS, VALUES, Action, Compress, Compressed, Hold, Slice, Transfer
 from testbed.core.program import Phase
 from testbed.core.timeline import StepChoice, TransferSpan
-from testbed.schedulers.base import Plan, PlanContext, workers_of
-from testbed.schedulers.topk.base import (
-    EXCHANGES,
-    WORD_BYTES,
-    Compressing,
-    Exchange,
-    Order,
-    RatioSettings,
-    TopkSettings,
-    kept,
-)
+from testbed.schedulers.base import Plan, PlanContext, Scheduler
+from testbed.schedulers.topk.base import Compressing, Order, RatioSettings, TopkPlan, TopkSettings
+from testbed.schedulers.topk.exchanges import EXCHANGES, WORD_BYTES, Exchange, kept
 from testbed.schedulers.topk.sensing import PINGS, Pinger, Sensor, pings, timed_name
 
 ORDERS = 1
-"""A lane. Lane 0 carries the gradients, and PINGS is the third."""
+"""The lane of the decisions. Lane 0 carries the gradients, and PINGS is the third."""
 SETTLING_STEPS = 20
 
-Then = Literal[0, 1, 2]
-NOTHING: Then = 0
-SAVE: Then = 1
-RESTORE: Then = 2
+NOTHING, SAVE, RESTORE = range(3)
 
 
 class Decision(NamedTuple):
-    """Broadcast during one step, for the step after it. So no rank waits for it, and all switch at once."""
+    """What the first rank broadcasts during one step for the next, so that none waits and all switch at once."""
 
     exchange: int = 0
+    """A position in EXCHANGES."""
     ratio: int = 0
-    """Positions in EXCHANGES, and in the plan's ratios."""
+    """A position in the plan's ratios."""
     trial: int = 0
     then: int = NOTHING
+    """Whether to SAVE a checkpoint after the step, or to RESTORE it."""
     ping_words: int = 0
     """If above 0, the first and the last worker ping each other now, and if above 1 also with this many words."""
     quiet: int = 0
@@ -47,10 +38,37 @@ class Decision(NamedTuple):
 
 class SwitchingSettings(TopkSettings):
     exchanges: tuple[Exchange, ...] = Field(default=EXCHANGES, min_length=1)
-    """It begins with the first."""
+    """The exchanges to choose among. It begins with the first."""
+
+
+class SwitchingPlan(TopkPlan):
+    """Nothing in it depends on the network."""
+
+    @classmethod
+    def sensing(
+        cls,
+        ratios: Sequence[float],
+        scheduler: type[Scheduler],
+        context: PlanContext,
+        settings: SwitchingSettings,
+        **fields: Any,
+    ) -> Self:
+        """As `keeping`, with the lanes for orders and for pings."""
+        workers = context.workers
+        lanes = (workers, workers, (workers[0], workers[-1]))
+        return cls.keeping(
+            ratios, scheduler, context, settings, lanes=lanes, exchanges=settings.exchanges, **fields
+        )
+
+    @property
+    def data_lanes(self) -> int:
+        """Its other lanes only sense and decide."""
+        return 1
 
 
 class Flexible(Compressing):
+    """Keeps one ratio. Every rank follows the first one's decisions, and two of them also ping."""
+
     switches = True
 
     class Settings(RatioSettings, SwitchingSettings):
@@ -59,28 +77,15 @@ class Flexible(Compressing):
     @classmethod
     def plan(cls, context: PlanContext, settings: Any) -> Plan:
         chosen = {"ratio": settings.ratio}
-        return cls.sensing_plan(context, settings, [settings.ratio], {}, chosen=chosen, least_warmup=SETTLING_STEPS)
+        return SwitchingPlan.sensing(
+            [settings.ratio], cls, context, settings, chosen=chosen, least_warmup=SETTLING_STEPS
+        )
 
-    @classmethod
-    def sensing_plan(
-        cls,
-        context: PlanContext,
-        settings: SwitchingSettings,
-        ratios: Sequence[float],
-        details: dict[str, Any],
-        **fields: Any,
-    ) -> Plan:
-        """The largest ratio comes first. Nothing in the plan depends on the network."""
-        workers = workers_of(context.roles)
-        lanes = (workers, workers, (workers[0], workers[-1]))
-        details = {"ratios": list(ratios), "exchanges": list(settings.exchanges), **details}
-        return cls.compressing_plan(context, settings, ratios[0], lanes=lanes, details=details, **fields)
-
-    def __init__(self, plan: Plan, rank: int) -> None:
+    def __init__(self, plan: SwitchingPlan, rank: int) -> None:
         super().__init__(plan, rank)
-        self.ratios: list[float] = plan.details["ratios"]
+        self.ratios = plan.ratios
         self.leading = rank == self.workers[0]
-        self.sensor = Sensor(len(self.workers), plan.details["exchanges"])
+        self.sensor = Sensor(len(self.workers), plan.exchanges)
         self._latest = Decision(exchange=EXCHANGES.index(self.sensor.exchanges[0]))
         self.decisions = {0: self._latest}
         self._found = Compressed(0.0)
@@ -100,7 +105,7 @@ class Flexible(Compressing):
         return (timed_name(iteration + 1),) if quiet else ()
 
     def choose_ratio(self, iteration: int) -> tuple[Decision, Sequence[Action]]:
-        """For this iteration, with anything to note about it."""
+        """The ratio for this iteration, with anything to note about it in the timeline."""
         return Decision(), ()
 
     def on_phase_end(self, iteration: int, phase: Phase) -> Iterator[Action]:
@@ -136,7 +141,7 @@ class Flexible(Compressing):
         return super().on_compressed(asked, found)
 
     def on_exchanged(self, iteration: int, found: Compressed) -> Iterator[Action]:
-        """On the first rank, with the gain of what it really sent."""
+        """A step's exchange has ended. Only the first rank hears this, with the gain of what it really sent."""
         (exchange, ratio, trial), sensed = self.order(iteration), self._sensed.pop(iteration)
         yield StepChoice(
             iteration=iteration, exchange=exchange, ratio=ratio, gain=found.gain, exploring=trial, **sensed

@@ -21,7 +21,7 @@ def sample_of(count: int, keep: int) -> tuple[int, int] | None:
 
 
 def top_k(values: NDArray[np.float32], keep: int) -> NDArray[np.intp]:
-    """Their positions, in no stated order. It is exact, as a threshold that too few pass is lowered."""
+    """The exact positions of the top k, in no stated order. A threshold that too few pass is lowered."""
     if sample := sample_of(len(values), keep):
         stride, above = sample
         sampled = np.abs(values[::stride])
@@ -39,7 +39,7 @@ def top_k(values: NDArray[np.float32], keep: int) -> NDArray[np.intp]:
 
 @cache
 def measure_s(count: int, ratio: float) -> float:
-    """Of error feedback and selection on one core, for normal values. A large model's is scaled from a part."""
+    """Time error feedback and selection of normal values on one core. A large count is timed in part."""
     timed = min(count, _MOST_TIMED)
     gradient = np.random.default_rng(0).standard_normal(timed, dtype=np.float32)
     residual, work, times_s = np.zeros_like(gradient), np.zeros_like(gradient), []
@@ -52,7 +52,7 @@ def measure_s(count: int, ratio: float) -> float:
 
 
 def _largest(values: NDArray[np.float32], keep: int) -> NDArray[np.intp]:
-    """Mostly in rising order of position, which makes later reads and writes sequential."""
+    """The positions of the top k, mostly in rising order, which makes later reads and writes sequential."""
     magnitudes = np.abs(values)
     least = np.partition(magnitudes, -keep)[-keep]
     larger = np.flatnonzero(magnitudes > least)

@@ -1,8 +1,7 @@
 """Sense the network from pings and from the exchanges themselves, and tell which exchange is cheapest on it.
 
-Pings between the first and the last worker, which tell the sensor the latency and at times the bandwidth.
-
-A ping that meets the job's own gradients waits behind them, and looks like a long delay. In a *quiet* step the two
+The first and the last worker ping each other, which tells the `Sensor` the latency and at times the bandwidth. A
+ping that meets the job's own gradients waits behind them, and looks like a long delay. In a *quiet* step the two
 workers keep their gradients back until it is over. Only such a ping can raise the latency, and any can lower it.
 """
 
@@ -13,11 +12,11 @@ from typing import NamedTuple
 
 from testbed.core.actions import PADDING, Slice, Transfer
 from testbed.core.timeline import TransferSpan
-from testbed.schedulers.topk.base import EXCHANGES, WORD_BYTES, Exchange, Network, gloo_s
+from testbed.schedulers.topk.exchanges import EXCHANGES, WORD_BYTES, Exchange, Network, gloo_s
 
 WORTH_SWITCHING = 0.96
 _OPTIMISM = 0.85
-"""The cost model can be this far too high, so an exchange that comes near gets one try."""
+"""The formulas can be this far too high, so an exchange that comes near gets one try."""
 _SAMPLES = 2
 """A switch must pay under each of this many steps' samples, so that no single slow step causes one."""
 _CHANGED = 1.35
@@ -29,11 +28,14 @@ _TELLING = 0.25
 """An exchange tells the bandwidth if its bytes took at least this share of its time."""
 _REMEMBERED_STEPS = 8
 _FASTEST_S_PER_BYTE = 1e-13
-"""Stands for a link whose bytes took no time that could be measured."""
+"""This stands for a link whose bytes took no time that could be measured."""
 
 
 class Sensor:
-    """Times that were seen overrule the cost model, until the network changes. So a wrong model cannot flap."""
+    """Estimates the network, and the time of each exchange on it.
+
+    Times that were seen overrule the formulas until the network changes, so a wrong formula causes no flapping.
+    """
 
     def __init__(self, workers: int, exchanges: Sequence[Exchange] = EXCHANGES) -> None:
         self._workers = workers
@@ -48,16 +50,16 @@ class Sensor:
         self._doubted = 0
         self.probed: float | None = None
         self.wants_bandwidth = False
-        """The exchanges are too small to tell it."""
+        """Whether the exchanges are too small to tell the bandwidth, so that a large ping has to."""
 
     @property
     def network(self) -> Network | None:
-        """A busy machine only ever adds time, so each figure is the least of the samples."""
+        """The estimate, once there is one. A busy machine only adds time, so each figure is its least sample."""
         return Network(*map(min, zip(*self._samples, strict=True))) if len(self._samples) == _SAMPLES else None
 
     @property
     def sensed(self) -> dict[str, float | None]:
-        """For the timeline, where a guess must not pass for a measurement."""
+        """The estimate for the timeline, where a guess must not pass for a measurement."""
         if (network := self.network) is None:
             return {}
         known = network.seconds_per_byte > 2 * _FASTEST_S_PER_BYTE and (self.probed or not self.wants_bandwidth)
@@ -69,7 +71,7 @@ class Sensor:
             self._just_probed = max(seconds_per_byte, _FASTEST_S_PER_BYTE)
 
     def exchanged(self, exchange: Exchange, keep: int, seconds: float) -> None:
-        """The first step of an exchange is left out, as the ranks still stand where the last one left them."""
+        """Note a step's time. The first after a switch is left out, as the old exchange staggers the ranks."""
         key, last = (exchange, keep), self._last
         self._last = key
         if key != last:
@@ -97,7 +99,7 @@ class Sensor:
             self._remember(key, seconds)
 
     def cheapest(self, keep: int, current: Exchange | None = None) -> Exchange:
-        """Another than `current` only if it is clearly cheaper."""
+        """The exchange to use next, which is `current` unless another is clearly cheaper."""
         network = self.network
         if network is None:
             return current or self.exchanges[0]
@@ -116,7 +118,7 @@ class Sensor:
         return statistics.median(seen_s) if seen_s else _OPTIMISM * self.modelled_s(exchange, keep, network)
 
     def _only_ping_is_slow(self, key: tuple[Exchange, int], latency_s: float, seconds: float) -> bool:
-        """Then it has most likely waited behind the job's own gradients."""
+        """If so, the ping has most likely waited behind the job's own gradients."""
         if not self._samples or latency_s <= _CHANGED * self._samples[-1].latency_s:
             return False
         # Against every sample: a change that comes just after a ping slows that step's exchange already.
@@ -146,7 +148,7 @@ class Sensor:
             self._seen_s[key].append(seconds)
 
     def _solve(self, exchange: Exchange, keep: int, latency_s: float, seconds: float) -> float:
-        """The cost per byte at which the model gives this time, by bisection of its logarithm."""
+        """The cost per byte at which the formulas give this time, by bisection of its logarithm."""
         low, high = _FASTEST_S_PER_BYTE, 1.0
         for _ in range(16):
             middle = (low * high) ** 0.5
@@ -165,7 +167,7 @@ def _moved(samples: Sequence[float], usual: float | None) -> bool:
 
 
 PINGS = 2
-"""Their lane."""
+"""The lane of the pings."""
 _PING_BYTES = 2 * WORD_BYTES
 _BANDWIDTH_EVERY = 4
 _QUIET_SHARE = 0.02
@@ -179,7 +181,7 @@ def timed_name(order: int) -> str:
 
 
 def pings(order: int, pair: tuple[int, ...], words: int) -> Iterator[Transfer]:
-    """Each is an all-gather of two, so a round trip. The first only waits until both have come."""
+    """The pings after an order, each an all-gather of two. The first only waits until both have come."""
     sizes = {f"{order}/order/sync": _PING_BYTES, timed_name(order): _PING_BYTES}
     if words > 1:
         sizes[f"{order}/order/large"] = 2 * WORD_BYTES * words
@@ -205,7 +207,7 @@ class Pinger:
         self._latency_s = self._quiet_at_s = self.now_s = 0.0
 
     def affords_quiet(self) -> bool:
-        """For the next step. It is free while the pings fit into the backward pass."""
+        """Whether the next step can be quiet. That is free while the pings fit into the backward pass."""
         cost_s = _QUIET_LATENCIES * self._latency_s - self._backward_s
         if cost_s > _QUIET_SHARE * (self.now_s - self._quiet_at_s):
             return False
@@ -213,7 +215,7 @@ class Pinger:
         return True
 
     def ask(self, order: int, *, quiet: bool) -> int:
-        """The words of this order's pings. A quiet step always has some, as its gradients wait for them."""
+        """The words in this order's pings. A quiet step always has some, as its gradients wait for them."""
         if self._asked and not quiet:
             return 0
         self._asked[order] = _Asked(self._words(order), quiet)
