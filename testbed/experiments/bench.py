@@ -76,7 +76,7 @@ def _bench(
     rows: list[BenchRow] = []
     with ExitStack() as cleanup:
         clock = cleanup.enter_context(running_clock(probes[0].scenario, say))
-        scalers = [clock.scaler.checked(probe.scenario, free_memory_bytes(), **probe.strain) for probe in probes]
+        scalers = [clock.scaler.checked(probe.scenario, free_memory_bytes(), aims=probe.strain) for probe in probes]
         folder = cleanup.enter_context(ResultFolder(out, "traffic" if probes[0].traffic else collective))
         memory_bytes = max(scaler.memory_bytes(scaler.choose(IDEAL_MACHINE)) for scaler in scalers)
         backend = cleanup.enter_context(clock.backend(probes[0].scenario, memory_bytes, say))

@@ -19,7 +19,7 @@ from testbed.schema.scenario import Choice, Scenario
 from testbed.schema.workload import Layer
 from testbed.simulator.predict import Simulator
 from testbed.topology.packets import largest_packet_bytes, may_drop
-from testbed.validity.overhead import timed_transfers
+from testbed.validity.load import timed_transfers
 
 _SMALL_BYTES = 4096
 _LARGE_BYTES_IN_ALL = 64 * 2**20

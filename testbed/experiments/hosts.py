@@ -19,7 +19,6 @@ from testbed.analysis.prediction import predict
 from testbed.analysis.store import ResultFolder
 from testbed.backends.fork_server import ForkServer
 from testbed.backends.hosts.backend import Cluster
-from testbed.backends.hosts.survey import Survey
 from testbed.core import linux
 from testbed.core.errors import InputError
 from testbed.core.units import format_duration
@@ -38,22 +37,33 @@ from testbed.schema.machine import HostsEvidence, RealHosts
 from testbed.schema.result import Calibration, Result
 from testbed.schema.scaling import Scaling
 from testbed.schema.scenario import Policy, Scenario, Tcp
-from testbed.validity.checks import Doubt
-from testbed.validity.hosts_checks import Judge
+from testbed.validity.hosts import Hosts, HostsRun, Survey
+from testbed.validity.judge import Judgement, judge
 from testbed.validity.scaling import IDEAL_MACHINE, Scaler
 
 
 class _Session(Session):
     def __init__(self, scaler: Scaler, cluster: Cluster, calibration: Calibration, say: Say) -> None:
         super().__init__(scaler, cluster, calibration, say)
-        self.judge = Judge(scaler.scenario, cluster.surveys, calibration)
+        self.hosts = Hosts(scaler.scenario, cluster.surveys, calibration)
 
     def _announce(self, runs: int, duration_s: float) -> None:
         duration = format_duration(max(1, round(duration_s)))
         self._say(f"Expected duration: {duration} for {runs} run{'s' * (runs != 1)}.")
 
-    def _check(self, policy: Policy, trial: Trial, report: TrialReport) -> tuple[HostsEvidence, list[Doubt]]:
-        return self.judge.check(policy, trial, report, self._scaler.load)
+    def _check(self, policy: Policy, trial: Trial, report: TrialReport) -> Judgement[HostsEvidence]:
+        return judge(
+            HostsRun(
+                scenario=self._scenario,
+                trial=trial,
+                report=report,
+                calibration=self.calibration,
+                load=self._scaler.load,
+                policy=policy,
+                hosts=self.hosts,
+                probed=bool(self.probed),
+            )
+        )
 
 
 def lead(scenario: Scenario, cluster: Cluster, out: str | None, say: Say) -> Result:
@@ -70,8 +80,8 @@ def lead(scenario: Scenario, cluster: Cluster, out: str | None, say: Say) -> Res
         hosts = RealHosts(
             shaped=surveys[0].shaping,
             ranks=tuple(each.host for each in surveys),
-            carried_bps=session.judge.carried_bps,
-            limits=tuple(session.judge.limits()),
+            carried_bps=session.hosts.carried_bps,
+            limits=tuple(session.hosts.limits()),
         )
         machine = surveys[0].host.machine
         return run_and_store(session, prediction, folder, say, began, started=started, machine=machine, hosts=hosts)
@@ -169,7 +179,8 @@ def take_part(
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")  # before torch is loaded
     from testbed.backends.hosts.backend import Cluster, HostAgent, Order
     from testbed.backends.hosts.rendezvous import Rendezvous
-    from testbed.backends.hosts.survey import Survey, check_together, survey
+    from testbed.backends.hosts.survey import check_together, survey
+    from testbed.validity.hosts import Survey
 
     with _deaf():  # torchrun signals the whole group, and it is for this process to end the rank
         fork_server = ForkServer(close=())

@@ -35,7 +35,9 @@ from testbed.schema.result import Calibration, Evidence, FlowRun, JobRun, PortLo
 from testbed.schema.scaling import Scaling
 from testbed.schema.scenario import Policy, Scenario
 from testbed.simulator.predict import Simulator, iteration_times_s
-from testbed.validity import checks
+from testbed.validity.check import Remedy
+from testbed.validity.evidence import EmulatedRun
+from testbed.validity.judge import Judgement, judge
 from testbed.validity.scaling import Scaler
 
 SaveTimelines = Callable[[str, Sequence[Timeline]], Sequence[str]]
@@ -134,8 +136,6 @@ def _mean_loss(losses: Sequence[float | None]) -> float | None:
 
 
 MAX_RESCALINGS = 2
-MAX_RETRIES_FOR_LOAD = 1
-MAX_RETRIES_FOR_STEAL = 4
 
 
 class _Turn(NamedTuple):
@@ -175,7 +175,7 @@ class Session:
         self.discarded: list[Run] = []
         self.tcp: dict[str, dict[str, str]] = {}
         self.probed: dict[int, tuple[CostCurve, ...]] = {}
-        self._planner = scaler.model
+        self._planner = scaler.simulator
         self._runs_s: dict[str, float] = {}
         """How long one run of each policy is expected to take, at the present scaling."""
         self._positions = itertools.count(1)
@@ -197,7 +197,7 @@ class Session:
             self.discarded += self.runs
             self.runs, self.scaling = [], more
 
-    def _more_scaling(self, causes: set[str]) -> Scaling | None:
+    def _more_scaling(self, causes: set[Remedy]) -> Scaling | None:
         more = self._scaler.more(self.scaling, causes)
         try:
             if more:
@@ -206,7 +206,7 @@ class Session:
             return None
         return more
 
-    def _run_all(self, save_timelines: SaveTimelines | None) -> Generator[set[str], None, None]:
+    def _run_all(self, save_timelines: SaveTimelines | None) -> Generator[set[Remedy], None, None]:
         """Yields the causes of each kept run's doubts."""
         scenario, clock = self._scenario, self.backend.clock
         planned = dict.fromkeys((policy.name for policy in scenario.policies), first_repeats(scenario, clock))
@@ -224,10 +224,10 @@ class Session:
         worth_retrying = clock == "real"  # on a virtual clock, no trouble passes by itself
         with closing(side_by_side(self._make, waiting, self.backend.width)) as all_made:
             for made in all_made:
-                (policy, repeat, retries), (run, causes) = made.turn, self._judge(made, save_timelines)
-                if worth_retrying and causes and causes <= {"steal", "load"}:
-                    most = MAX_RETRIES_FOR_STEAL if "steal" in causes else MAX_RETRIES_FOR_LOAD
-                    if worth_retrying := retries < most:
+                (policy, repeat, retries), (run, found) = made.turn, self._judge(made, save_timelines)
+                if worth_retrying and found.retries:
+                    worth_retrying = retries < found.retries
+                    if worth_retrying:
                         self._say(f"{policy.name}: {run.doubts[0]}. Trying once more.")
                         self.discarded.append(run)
                         waiting.appendleft(_Turn(policy, repeat, retries + 1))
@@ -238,7 +238,7 @@ class Session:
                 planned[policy.name] = max(planned[policy.name], needed)
                 self._tell(run, planned)
                 # Steal makes timers late too, and no scaling keeps other virtual machines away.
-                yield causes - {"load"} if "steal" in causes else causes
+                yield found.remedies
 
     def _left_s(self, planned: Mapping[str, int]) -> float:
         """`planned` has each policy's number of runs."""
@@ -326,7 +326,9 @@ class Session:
             capture=bool(self._captures),
         )
 
-    def _judge(self, made: _Made, save_timelines: SaveTimelines | None) -> tuple[Run, set[str]]:
+    def _judge(
+        self, made: _Made, save_timelines: SaveTimelines | None
+    ) -> tuple[Run, Judgement[Evidence | HostsEvidence]]:
         """The run as it is stored, and the causes of its doubts."""
         (policy, repeat, _), position, trial, report = made
         scenario, jobs = self._scenario, trial.jobs
@@ -337,19 +339,27 @@ class Session:
         for ranks in report.jobs:
             match_ends([rank.timeline for rank in ranks])
         trim_marks(workers, trial.iterations, trial.span_s)
-        evidence, doubts = self._check(policy, trial, report)
+        found = self._check(policy, trial, report)
         self.tcp = report.tcp
         for job, ranks in zip(jobs, report.jobs, strict=True):
             for host, rank in zip(job.hosts, ranks, strict=True):
                 self.tcp[host]["congestion_control"] = " ".join(rank.congestion_controls)
-        texts = tuple(doubt.text for doubt in doubts)
-        run = record(scenario, trial, report, (policy.name, repeat, position), evidence, texts, save_timelines)
-        return run, {doubt.cause for doubt in doubts}
+        run = record(
+            scenario, trial, report, (policy.name, repeat, position), found.evidence, found.doubts, save_timelines
+        )
+        return run.model_copy(update={"checks": found.checks}), found
 
-    def _check(
-        self, policy: Policy, trial: Trial, report: TrialReport
-    ) -> tuple[Evidence | HostsEvidence, list[checks.Doubt]]:
-        return checks.check(self._scenario, trial, report, self._scaler.load, self.calibration, self.backend.clock)
+    def _check(self, policy: Policy, trial: Trial, report: TrialReport) -> Judgement[Evidence | HostsEvidence]:
+        return judge(
+            EmulatedRun(
+                scenario=self._scenario,
+                trial=trial,
+                report=report,
+                load=self._scaler.load,
+                calibration=self.calibration,
+                clock=self.backend.clock,
+            )
+        )
 
     def _stall_s(self, policy: Policy, jobs: Sequence[TrialJob]) -> float:
         """No step takes longer than an iteration. The rest is for connecting lanes, and for a busy machine."""

@@ -3,10 +3,11 @@
 import pytest
 
 import testbed
-from testbed.backends.hosts.survey import Survey, check_together
+from testbed.backends.hosts.survey import check_together
 from testbed.backends.machine import describe_machine
 from testbed.experiments.hosts import for_hosts
 from testbed.schema.machine import Host
+from testbed.validity.hosts import Survey
 
 
 def surveys(count=3, *, shaping=False, **last):

@@ -11,7 +11,7 @@ from testbed.runtime.trial import TrialReport
 from testbed.schema.result import Calibration
 from testbed.schema.scaling import Scaling
 from testbed.validity import checks
-from testbed.validity.overhead import Load
+from testbed.validity.load import Load
 from tests.support import layers_of, run, scenario_of, trial_of, write_workload
 
 LAYERS = layers_of([2_000_000] * 4, forward_ms=20, backward_ms=40)

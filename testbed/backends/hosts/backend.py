@@ -14,7 +14,6 @@ from testbed.backends.base import Backend, OnPackets
 from testbed.backends.channel import StallError
 from testbed.backends.fork_server import ForkServer
 from testbed.backends.hosts.rendezvous import Rendezvous
-from testbed.backends.hosts.survey import Survey
 from testbed.backends.member import STORE_FILE, Stage
 from testbed.backends.meters import Ports
 from testbed.backends.protocol import Site, Watchdog, conduct
@@ -24,6 +23,7 @@ from testbed.queues import make_queue
 from testbed.queues.deploy.claim import Claim
 from testbed.runtime.trial import SATURATED, CpuUse, PortReport, RankReport, Trial, TrialReport
 from testbed.schema.scenario import Scenario
+from testbed.validity.hosts import Survey
 
 _PORT = "own"
 _START_S = 0.005

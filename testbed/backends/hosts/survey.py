@@ -7,10 +7,10 @@ from pathlib import Path
 
 from testbed.backends.machine import describe_machine, free_memory_bytes
 from testbed.core.errors import InputError
-from testbed.core.record import Record
 from testbed.queues.deploy import snapshot
 from testbed.queues.deploy.interface import Interface, namespace_id
 from testbed.schema.machine import Host
+from testbed.validity.hosts import Survey, share_a_host
 
 _SYSCTLS = (
     "tcp_congestion_control", "tcp_limit_output_bytes", "tcp_slow_start_after_idle", "tcp_no_metrics_save",
@@ -18,19 +18,6 @@ _SYSCTLS = (
 )  # fmt: skip
 _FIFOS = {"noqueue", "pfifo", "bfifo", "pfifo_fast", "tbf"}
 """The qdiscs that keep the order of arrival. mq does not: it spreads flows over transmit queues that take turns."""
-
-
-class Survey(Record):
-    host: Host
-    shaping: bool
-    boot: str
-    """The kernel's boot id, which is the same on hosts that share a kernel, as containers do."""
-    namespace: str
-    mtu: int
-    is_fifo: bool
-    """Whether the interface, left as it is, sends in the order of arrival."""
-    free_memory_bytes: int
-    tcp: dict[str, str]
 
 
 def survey(interface: Interface, *, shaping: bool) -> Survey:
@@ -60,10 +47,6 @@ def survey(interface: Interface, *, shaping: bool) -> Survey:
         free_memory_bytes=free_memory_bytes(),
         tcp=tcp,
     )
-
-
-def share_a_host(surveys: Sequence[Survey]) -> bool:
-    return len({(each.boot, each.namespace) for each in surveys}) < len(surveys)
 
 
 def check_together(surveys: Sequence[Survey]) -> None:

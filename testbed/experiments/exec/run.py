@@ -32,7 +32,8 @@ from testbed.schema.exec import ExecPort, ExecRank, ExecResult
 from testbed.schema.result import Calibration
 from testbed.schema.scenario import Choice, Scenario
 from testbed.schema.workload import Layer
-from testbed.validity import exec_checks
+from testbed.validity.command import CommandRun, capacity_doubt, carried_rates_bps
+from testbed.validity.judge import judge
 
 TIMED_OUT, INTERRUPTED = 124, 130
 
@@ -50,7 +51,7 @@ def unfinished(
     started: datetime,
 ) -> ExecResult:
     job = scenario.jobs[0]
-    highest_bps, easy_bps = exec_checks.carried_rates_bps(scenario, calibration)
+    highest_bps, easy_bps = carried_rates_bps(scenario, calibration)
     return ExecResult(
         status="unfinished",
         started=started.isoformat(timespec="seconds"),
@@ -77,7 +78,19 @@ def unfinished(
 
 def findings(result: ExecResult, scenario: Scenario, report: Report) -> dict[str, object]:
     ending, links = report.ending, report.links
-    evidence, doubts = exec_checks.check(scenario, report, result.calibration)
+    found = judge(
+        CommandRun(
+            scenario=scenario,
+            trial=trial_of(scenario),
+            report=links,
+            calibration=result.calibration,
+            finished=ending.cause == "done",
+            run_s=ending.run_s,
+            windows=report.traffic.windows,
+            peak_bps=report.traffic.hosts_peak_bps,
+        )
+    )
+    evidence, doubts = found.evidence, found.doubts
     ports = {
         port.name: ExecPort(
             peer=port.peer,
@@ -100,6 +113,7 @@ def findings(result: ExecResult, scenario: Scenario, report: Report) -> dict[str
         "trusted": not doubts,
         "doubts": tuple(doubts),
         "evidence": evidence,
+        "checks": found.checks,
         "ports": ports,
         "wire": links.wire,
         "capture": links.capture,
@@ -182,7 +196,7 @@ def run_command(
             calibration = calibrate(sandbox, scenario)
             change = time_change(sandbox, scenario, calibration) if scenario.run.capture else None
             result = unfinished(scenario, command, notes, calibration, folder.path, started)
-        if doubt := exec_checks.capacity_doubt(scenario, calibration):
+        if doubt := capacity_doubt(scenario, calibration):
             say(f"Timings will be untrusted: {doubt}.")
         say(f"Starting {len(job.hosts)} ranks, with logs in {folder.path}")
 
