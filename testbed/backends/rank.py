@@ -63,8 +63,8 @@ def enter(rank: int, namespace: str) -> None:
 
 
 def store_of(member: Member, job: int) -> dist.Store:
-    if member.meeting_place:
-        return connect(member.meeting_place)
+    if member.store_address:
+        return connect(member.store_address)
     return dist.FileStore(str(member.folder / f"store{job}"), len(member.trial.jobs[job].plan.roles))
 
 
