@@ -40,7 +40,7 @@ def test_virtual_clock(case, tmp_path):
         scaling[name] = each["runs"][0]["scaling"]
         times[name] = (each.get("interval_ms") or each["iteration_ms"])["median"]
         times |= {f"{name} {job['name']}": job["iteration_ms"]["median"] for job in each.get("jobs", [])[1:]}
-        if not each.get("lossless", True):  # DeFT keeps the pace of compute, and updates less often instead
+        if name == "deft":  # it keeps the pace of compute, and updates less often instead
             times[f"{name} per update"] = 1000 / each["updates_per_s"]
     before = pinned("virtual", case, {"ms": times, "scaling": scaling})
     assert scaling == before["scaling"]
