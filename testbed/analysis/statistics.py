@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from testbed.schema.result import Interval, Run
 from testbed.schema.scenario import Clock, Scenario
+from testbed.workloads import workload_of
 
 TIE = 0.02
 _ENOUGH_FOR_A_SHAPE = 8
@@ -179,7 +180,7 @@ def repeats_needed(scenario: Scenario, clock: Clock, runs: Sequence[Run]) -> int
     jobs = zip(*(run.jobs for run in runs), strict=True)
     agreed = all(agree([job.iterations_ms for job in repeats]) for repeats in jobs)
     # The repeats of real training also differ in their seeds, and so in their losses.
-    trains = any(job.training for job in scenario.jobs)
+    trains = any(workload_of(job).trains for job in scenario.jobs)
     return first_repeats(scenario, clock) if agreed and not trains else scenario.run.repeats
 
 

@@ -6,13 +6,15 @@ import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from testbed.schedulers import scheduler_named
 from testbed.schema.result import Convergence, JobRun, Numerics, PolicyPrediction, PolicyResult, Result, Run
 from testbed.schema.scenario import Scenario
 
 
 def reference_policy(scenario: Scenario) -> str:
     """Name the policy that the others are compared with: stock DDP, or else the first that is lossless."""
-    return min(scenario.policies, key=lambda policy: (policy.scheduler.name != "ddp", not policy.lossless)).name
+    stock = [policy for policy in scenario.policies if scheduler_named(policy.scheduler.name).stock_ddp]
+    return min(stock or scenario.policies, key=lambda policy: not policy.lossless).name
 
 
 def numerics(scenario: Scenario, runs: Mapping[str, Sequence[Run]], policy: str) -> Numerics | None:

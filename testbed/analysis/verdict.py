@@ -1,15 +1,15 @@
 """Judge each network policy against the rival. docs/verdict.md gives the rules."""
 
-import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from testbed.analysis.sentences import Findings, narrate, narrate_jobs, narrate_parallel
 from testbed.analysis.statistics import Estimate, Saving, saving, share, share_interval, ties
-from testbed.core.units import parse_size
-from testbed.schedulers.buckets import DDP_BUCKETS
+from testbed.schedulers import scheduler_named
+from testbed.schedulers.base import Scheduler
 from testbed.schema.result import Outcome, PolicyPrediction, PolicyVerdict, Verdict
 from testbed.schema.scenario import Choice, Policy, Scenario
+from testbed.workloads import workload_of
 
 _FIFO = Choice(name="fifo")
 
@@ -26,16 +26,16 @@ class PolicyRoles:
 
     @property
     def baseline(self) -> str | None:
-        return self.over_fifo(Choice(name="overlap"))
+        return self._yardstick("overlap")
 
     @property
     def serial(self) -> str | None:
-        return self.over_fifo(Choice(name="serial"))
+        return self._yardstick("serial")
 
     @property
     def queue_alone(self) -> set[str]:
         """The policies that put a queue under the baseline's scheduler."""
-        return {policy.name for policy in self.judged if policy.scheduler.name == "overlap"}
+        return {policy.name for policy in self.judged if _traits(policy).yardstick == "overlap"}
 
     @property
     def rivals(self) -> list[str]:
@@ -45,17 +45,18 @@ class PolicyRoles:
     def judged(self) -> list[Policy]:
         return [policy for policy in self.policies if policy.role in ("network", "control") and policy.lossless]
 
+    def _yardstick(self, which: str) -> str | None:
+        schedulers = [policy.scheduler for policy in self.policies if _traits(policy).yardstick == which]
+        return self.over_fifo(schedulers[0]) if schedulers else None
+
+
+def _traits(policy: Policy) -> type[Scheduler]:
+    return scheduler_named(policy.scheduler.name)
+
 
 def cuts_like_ddp(scenario: Scenario) -> bool:
-    """Whether filling buckets with the workloads' rows gives about the buckets that DDP would fill with tensors.
-
-    A split model does not use DDP, and the rows of a sized Transformer are whole blocks. So, most likely, are those
-    of any table whose typical row overfills a bucket alone. A few large rows, as in VGG, are real tensors.
-    """
-    return not any(
-        job.parallel or statistics.median(layer.bytes for layer in job.workload.layers) > parse_size(DDP_BUCKETS)
-        for job in scenario.jobs
-    )
+    """Tell whether every job's layers can be cut into about the buckets that DDP would fill with tensors."""
+    return all(workload_of(job).like_ddp for job in scenario.jobs)
 
 
 def judge(
@@ -109,7 +110,7 @@ def judge(
         gap=gap,
         verdicts=verdicts,
         handoffs={policy.name: roles.over_fifo(policy.scheduler) for policy in roles.judged},
-        on_lanes={policy.name for policy in policies if policy.scheduler.name == "lanes"},
+        on_lanes={policy.name for policy in policies if _traits(policy).lane_per_bucket},
         queue_alone=[savings[name] for name in roles.queue_alone if name in savings],
         buckets=buckets,
         like_ddp=like_ddp,
@@ -118,7 +119,7 @@ def judge(
         kernel=kernel,
     )
     sentences = narrate(findings)
-    if scenario.jobs[0].parallel:
+    if workload_of(scenario.jobs[0]).in_groups:
         queued = {name: handoff for name, handoff in findings.handoffs.items() if verdicts[name].outcome}
         direct = tuple(narrate_parallel(times, roles.baseline, queued, predicted=repeats is None))
         sentences = (*direct, *sentences) if roles.rivals or not direct else direct

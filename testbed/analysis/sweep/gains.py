@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from testbed.analysis.statistics import TIE
+from testbed.schedulers import scheduler_named
 from testbed.schema.sweep import Basis, Point, PointPolicy, SweepResult
 
 
@@ -157,9 +158,6 @@ def gaps_to_fill(
     return sorted(needs, key=needs.__getitem__, reverse=True)
 
 
-_SWITCHING = ("topk-flexible", "topk-adaptive")
-
-
 class Race(NamedTuple):
     point: Point
     winner: str
@@ -185,7 +183,7 @@ def races(points: Sequence[Point], basis: Basis) -> Iterator[Race]:
         ]
         times = {each.name: each.iteration_ms.median if each.iteration_ms else each.predicted_ms for each in lossy}
         if len(times) > 1:
-            winner = min(lossy, key=lambda each: (each.scheduler in _SWITCHING, times[each.name])).name
+            winner = min(lossy, key=lambda each: (scheduler_named(each.scheduler).switches, times[each.name])).name
             behind = {name: time_ms / times[winner] - 1 for name, time_ms in times.items() if name != winner}
             yield Race(
                 point, winner, times[winner], behind, basis == "predicted" or all(each.trusted for each in lossy)
@@ -193,4 +191,4 @@ def races(points: Sequence[Point], basis: Basis) -> Iterator[Race]:
 
 
 def _compresses(policy: PointPolicy) -> bool:
-    return policy.scheduler.startswith("topk")
+    return scheduler_named(policy.scheduler).sparsifies
