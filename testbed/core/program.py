@@ -1,4 +1,7 @@
-"""A program: one rank's sequence of compute, communication and waits."""
+"""The steps of a program, which is one rank's sequence of compute, communication and waits.
+
+A plan makes the program, and a driver takes its steps in turn, in simulation, replay and real training alike.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -29,13 +32,13 @@ class Compute(NamedTuple):
 
 
 class Communicate(NamedTuple):
-    """A transfer of the workload's own, such as an activation, which the program waits for."""
+    """Start a transfer of the program's own, such as an activation, and wait for it."""
 
     transfer: Transfer
 
 
 class Issue(NamedTuple):
-    """Actions of the workload's own, which the program does not wait for."""
+    """Start actions of the program's own, and go on without waiting for them."""
 
     actions: tuple[Dependent, ...]
 

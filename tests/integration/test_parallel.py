@@ -68,17 +68,18 @@ def test_bench_gives_the_formulas_their_bandwidths(tmp_path):
     assert [row.doubts for row in bench.rows] == [(), ()]
     assert "Each row is one kind of traffic" in testbed.write_report(tmp_path).read_text()
 
-    def predict_with(trusted, **changes):
-        document = json.loads((tmp_path / "result.json").read_text())
-        document["rows"] = [{**row, "trusted": trusted} for row in document["rows"]]
-        (costs := tmp_path / "costs.json").write_text(json.dumps(document))
+    def predict_with(costs, **changes):
         return testbed.predict(costs=costs, policies=["serial"], **{**options, **changes})
 
-    traffic = predict_with(True).workload.parallel.traffic
+    traffic = predict_with(tmp_path).workload.parallel.traffic
     assert [term.busbw_gbit for term in traffic.values()] == pytest.approx([row.busbw_gbit for row in bench.rows])
-    with pytest.raises(testbed.InputError, match="no trusted row for tp"):
-        predict_with(False)
     with pytest.raises(testbed.InputError, match="other parallel sizes"):
-        predict_with(True, parallel="pp2-tp2")
+        predict_with(tmp_path, parallel="pp2-tp2")
     with pytest.raises(testbed.InputError, match="on other links"):
-        predict_with(True, rate="1gbit")
+        predict_with(tmp_path, rate="1gbit")
+
+    document = json.loads((tmp_path / "result.json").read_text())
+    document["rows"] = [{**row, "trusted": False} for row in document["rows"]]
+    (untrusted := tmp_path / "untrusted.json").write_text(json.dumps(document))
+    with pytest.raises(testbed.InputError, match="no trusted row for tp"):
+        predict_with(untrusted)

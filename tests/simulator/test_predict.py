@@ -1,3 +1,5 @@
+"""The simulator against closed forms and figures worked out by hand."""
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -141,9 +143,9 @@ class TestReach:
 
 def on_two_ranks(toy, program):
     scenario = scenario_of(layers_of([1000]), workers=2, rate="1gbit")
-    model = Simulator(scenario)
-    plan = model.forecast(policy_of(toy))[0].plan
-    job = SimulatedJob(plan, model.routes[0], {rank: program(plan, rank) for rank in (0, 1)})
+    simulator = Simulator(scenario)
+    plan = simulator.forecast(policy_of(toy))[0].plan
+    job = SimulatedJob(plan, simulator.routes[0], {rank: program(plan, rank) for rank in (0, 1)})
     return Simulation(scenario.topology, [Fifo()], [job]).run()[0]
 
 

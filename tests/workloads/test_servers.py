@@ -1,4 +1,4 @@
-"""Parameter servers in the model."""
+"""Parameter servers in the simulator."""
 
 import cProfile
 import pstats
