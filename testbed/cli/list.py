@@ -11,7 +11,7 @@ from testbed.scenario.presets import Kind, presets
 from testbed.scenario.source import Source
 from testbed.schema.workload import BUILTIN_MODELS
 from testbed.workloads.builtin import BUILTINS
-from testbed.workloads.split.transformers import TRANSFORMERS, describe_transformer, size_transformer
+from testbed.workloads.split.sizing import TRANSFORMERS, describe_transformer, size_transformer
 
 
 def list_presets(as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False) -> None:

@@ -23,7 +23,7 @@ from testbed.schedulers.buckets import check_rule
 from testbed.schema.scenario import ClockChoice
 from testbed.schema.workload import Device
 from testbed.topology.file import TopologyTable
-from testbed.workloads.split.strategy import Strategy, parse_strategy
+from testbed.workloads.split.sizing import Strategy, parse_strategy
 
 Command = Literal["compare", "predict", "sweep", "bench", "exec", "hosts"]
 

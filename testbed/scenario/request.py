@@ -14,9 +14,7 @@ from testbed.scenario.presets import locate
 from testbed.scenario.source import Place, Source
 from testbed.schema.workload import Workload
 from testbed.workloads.load import GivenWorkload, by_name
-from testbed.workloads.split.sizing import NEEDS, SIZES
-from testbed.workloads.split.strategy import fits, usual_workers
-from testbed.workloads.split.transformers import TRANSFORMERS
+from testbed.workloads.split.sizing import NEEDS, SIZES, TRANSFORMERS, fits, usual_workers
 
 DEFAULT_WORKERS = 4
 

@@ -20,7 +20,7 @@ from testbed.workloads.builtin import BUILTINS, build_builtin
 from testbed.workloads.readers.pipedream import is_graph, parse_graph
 from testbed.workloads.readers.rows import quote
 from testbed.workloads.readers.table import COLUMNS, parse_table
-from testbed.workloads.split.transformers import TRANSFORMERS
+from testbed.workloads.split.sizing import TRANSFORMERS
 
 # Letters only, so that llama-3.1-8b.csv keeps its version.
 _EXTENSION = re.compile(r"\.[A-Za-z]+")

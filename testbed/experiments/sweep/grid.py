@@ -31,7 +31,7 @@ from testbed.schema.scenario import Scenario
 from testbed.topology.mininet_file import Answers, remembering
 from testbed.workloads.builtin import BUILTINS
 from testbed.workloads.load import by_name
-from testbed.workloads.split.transformers import TRANSFORMERS
+from testbed.workloads.split.sizing import TRANSFORMERS
 
 MAX_MEASURED_POINTS = 1000
 MAX_PREDICTED_POINTS = 20_000

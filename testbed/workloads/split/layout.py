@@ -19,10 +19,6 @@ ATTENTION_SHARE = 1 / 3
 """The share of a block's parameters and compute that is attention. The rest is its MLP, or its expert."""
 RETURN = "return"
 """The last part of the name of an all-to-all that brings tokens back from their experts."""
-SCHEDULABLE = ("serial", "overlap", "ddp", "lanes", "priority")
-"""The schedulers that can exchange a stage's gradients."""
-SHARDABLE = ("serial", "overlap", "lanes")
-"""Those that also have a meaning for sharded parameters."""
 
 Purpose = Traffic | Literal["experts"]
 """The traffic that a lane carries. "experts" is the experts' gradients."""

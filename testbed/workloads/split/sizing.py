@@ -1,18 +1,40 @@
-"""Turn a job's strategy and sizes into a split model, and refuse what cannot be built.
+"""From what the user wrote to a split model: its strategy, such as tp2-pp2-dp4, its sizes, and its layers.
 
-`keys` are the job's options that are set, by name. An OptionError names the one at fault.
+`keys` are the job's options that are set, by name. What cannot be built is refused with the option at fault.
 """
 
+import math
+import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast, get_args
 
-from testbed.core.errors import InputError, OptionError
-from testbed.core.limits import MAX_PARALLEL_STEPS
-from testbed.schema.parallel import Dimension, Parallel, Transformer
-from testbed.schema.workload import Workload
-from testbed.workloads.split.strategy import sized
-from testbed.workloads.split.transformers import TRANSFORMERS, build_transformer, size_transformer
+from testbed.core.errors import InputError, OptionError, suggest
+from testbed.core.limits import MAX_LAYER_MS, MAX_PARALLEL_STEPS, MAX_WORKERS, MAX_WORKLOAD_BYTES
+from testbed.core.units import format_flops, format_size
+from testbed.schema.parallel import HALF_BYTES, Dimension, Parallel, Transformer
+from testbed.schema.workload import Layer, Workload
+from testbed.workloads.builtin import DEFAULT_FLOPS_PER_S
 
+Strategy = tuple[tuple[Dimension, int | None], ...]
+"""The dimensions as they were written. One without a size takes the workers that the others leave."""
+
+_OPEN_SIZE = 4
+"""The size of a dimension that has none, if the number of workers is not given either."""
+
+TRANSFORMERS: Mapping[str, Mapping[str, int]] = {
+    "gpt-25m": {"blocks": 8, "hidden": 512, "sequence": 256, "batch": 4, "micro_batches": 4},
+    "gpt-100m": {"blocks": 8, "hidden": 1024, "sequence": 512, "batch": 4, "micro_batches": 4},
+    "gpt-1b": {"blocks": 20, "hidden": 2048, "sequence": 1024, "batch": 4, "micro_batches": 4},
+    "gpt-3b": {
+        "blocks": 54,
+        "hidden": 2000,
+        "sequence": 1024,
+        "batch": 32,
+        "micro_batches": 8,
+        "parameters": 3 * 10**9,
+    },
+    "gpt-13b": {"blocks": 40, "hidden": 5120, "sequence": 2048, "batch": 4, "micro_batches": 4},
+}
 SIZES = ("blocks", "hidden", "sequence", "micro_batches", "parameters", "recompute")
 """The options that change one of TRANSFORMERS."""
 NEEDS: Mapping[str, Dimension] = {"prefetch": "fsdp", "skew": "ep", "drift": "ep"}
@@ -20,7 +42,7 @@ NEEDS: Mapping[str, Dimension] = {"prefetch": "fsdp", "skew": "ep", "drift": "ep
 
 
 def size_split(keys: Mapping[str, Any], seed: int) -> Parallel | None:
-    """How the job is split, or None for plain data parallelism over a workload's layers."""
+    """The way the job is split, or None for plain data parallelism over a workload's layers."""
     try:
         sizes = sized(keys.get("parallel", (("dp", None),)), keys["workers"])
     except InputError as error:
@@ -56,6 +78,7 @@ def transformer_workload(keys: Mapping[str, Any], parallel: Parallel) -> Workloa
 
 
 def _check_fit(model: Transformer, parallel: Parallel, keys: Mapping[str, Any]) -> None:
+    """Refuse a model that does not divide as asked, or whose programs would be too long."""
     tensor, stages, experts = (parallel.size(dimension) for dimension in ("tp", "pp", "ep"))
     if stages > model.blocks:
         raise OptionError(
@@ -81,3 +104,101 @@ def _name(keys: Mapping[str, Any]) -> str:
 
 def _first_size(keys: Mapping[str, Any]) -> str | None:
     return next((key for key in SIZES if key in keys), None)
+
+
+# Transformers that are described by their sizes
+
+
+def size_transformer(name: str, changes: Mapping[str, Any]) -> Transformer:
+    """One of TRANSFORMERS with some sizes changed. Unless they are given, a block has 12 h² parameters."""
+    sizes = {**TRANSFORMERS[name], **changes}
+    if "parameters" not in sizes or (changes.keys() & {"blocks", "hidden"} and "parameters" not in changes):
+        sizes["parameters"] = 12 * sizes["blocks"] * sizes["hidden"] ** 2
+    return Transformer(**sizes)
+
+
+def describe_transformer(model: Transformer) -> str:
+    return (
+        f"{model.parameters / 1e6:,.0f} million parameters in {model.blocks} block{'s' * (model.blocks > 1)} of "
+        f"hidden size {model.hidden}, with {model.micro_batches} × {model.batch} sequences of "
+        f"{model.sequence} tokens"
+    )
+
+
+def build_transformer(name: str, model: Transformer, *, sharing: int, flops_per_s: float | None) -> Workload:
+    """A layer for each block, with all of its bytes. Its times are one rank's share of an iteration.
+
+    `sharing` ranks split the model's compute among them.
+    """
+    flops_per_s = flops_per_s or DEFAULT_FLOPS_PER_S
+    if (size := HALF_BYTES * model.parameters) > MAX_WORKLOAD_BYTES:
+        raise InputError(f"this model has {format_size(size)}, and the limit is {format_size(MAX_WORKLOAD_BYTES)}")
+    tokens = model.micro_batches * model.batch * model.sequence
+    forward_ms = 2 * model.parameters / model.blocks * tokens / sharing / flops_per_s * 1000
+    backward_ms = model.passes * forward_ms
+    if backward_ms > MAX_LAYER_MS:
+        raise InputError("a block's backward passes would take over an hour: use smaller sizes or a faster device")
+    layers = tuple(
+        Layer(
+            name=f"block{index}", bytes=max(1, size // model.blocks), forward_ms=forward_ms, backward_ms=backward_ms
+        )
+        for index in range(model.blocks)
+    )
+    usual = size_transformer(name, {})
+    same = (model.blocks, model.hidden, model.parameters) == (usual.blocks, usual.hidden, usual.parameters)
+    source = f"times estimated from FLOPs, for {describe_transformer(model)} at {format_flops(flops_per_s)}"
+    return Workload(name=name if same else "gpt", source=source, estimated=True, layers=layers)
+
+
+# Strategies
+
+
+def parse_strategy(text: str) -> Strategy:
+    sizes: dict[Dimension, int | None] = {}
+    for word in re.split(r"[-\s]+", text.strip().lower()):
+        if not (match := re.fullmatch(r"([a-z]+)([0-9]{0,6})", word)):
+            raise ValueError(f"{text!r:.60} is no strategy. Write dimensions and sizes, as in tp2-pp2-dp4 or fsdp.")
+        if match[1] not in get_args(Dimension):
+            raise ValueError(f"unknown dimension {match[1]!r:.40}. {suggest(match[1], get_args(Dimension))}")
+        if match[1] in sizes:
+            raise ValueError(f"{text!r:.60} names {match[1]} twice")
+        if match[2] and not int(match[2]):
+            raise ValueError(f"the size of {match[1]} must be at least 1")
+        sizes[cast(Dimension, match[1])] = int(match[2]) if match[2] else None
+    if sum(size is None for size in sizes.values()) > 1:
+        raise ValueError(f"{text!r:.60} leaves several sizes open, and the workers can settle only one")
+    if "fsdp" in sizes and sizes.keys() & {"dp", "ep"}:
+        raise ValueError("fsdp shards over all data-parallel ranks, so it does not combine with dp or ep")
+    strategy = tuple(sizes.items())
+    if (workers := _fixed(strategy)) > MAX_WORKERS:
+        raise ValueError(f"{text!r:.60} needs {workers} workers, beyond the limit of {MAX_WORKERS}")
+    return strategy
+
+
+def usual_workers(strategy: Strategy) -> int:
+    """The number of workers for a strategy when the user gives none."""
+    left_open = any(size is None for _, size in strategy)
+    return max(2, _fixed(strategy) * (min(_OPEN_SIZE, MAX_WORKERS // _fixed(strategy)) if left_open else 1))
+
+
+def fits(strategy: Strategy, workers: int) -> bool:
+    """Whether a strategy can use exactly this many workers."""
+    sizes = dict(strategy)
+    closed = None not in sizes.values() and sizes.keys() & {"dp", "fsdp"}
+    return workers == _fixed(strategy) if closed else workers % _fixed(strategy) == 0
+
+
+def sized(strategy: Strategy, workers: int) -> tuple[tuple[Dimension, int], ...]:
+    """The size of each dimension that is larger than 1. Workers left over become data-parallel replicas."""
+    fixed = _fixed(strategy)
+    if not fits(strategy, workers):
+        multiple = " or a multiple of that" * fits(strategy, 2 * fixed)
+        raise InputError(f"these sizes need {fixed} worker{'s' * (fixed > 1)}{multiple}, not {workers}")
+    whole: Strategy = strategy if None in dict(strategy).values() else (*strategy, ("dp", None))
+    sizes = ((dimension, size or workers // fixed) for dimension, size in whole)
+    return tuple(pair for pair in sizes if pair[1] > 1)
+
+
+def _fixed(strategy: Strategy) -> int:
+    """The number of workers that the dimensions with a size need."""
+    return math.prod(size or 1 for _, size in strategy)
