@@ -3,6 +3,7 @@
 import json
 import statistics
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -16,7 +17,7 @@ from testbed.schema.parallel import Parallel
 from testbed.schema.scaling import Scaling
 from testbed.simulator.predict import Simulator
 from testbed.simulator.simulation import SimulatedJob, Simulation
-from testbed.validity.overhead import AIM, Bursts, collective_cost
+from testbed.validity.overhead import Bursts, CollectiveCost
 from testbed.validity.scaling import IDEAL_MACHINE, Scaler
 from testbed.workloads.split.layout import token_shares
 from testbed.workloads.split.program import one_forward_one_backward
@@ -167,11 +168,10 @@ def test_any_workload_can_be_sharded_and_the_defaults_drop_what_cannot_apply(tmp
 
 
 def test_scaling_keeps_the_shapers_bursts_small():
-    scenario = small("tp4", blocks=2)
-    scaler = Scaler(scenario, 2**33)
-    bursts = Bursts(scenario.topology, scenario.jobs[0], scaler.forecasts["serial"][0].timeline)
-    scaling = scaler.choose(IDEAL_MACHINE)
-    assert 0 < bursts.share(scaling, scaler.largest_packet_bytes(scaling)) <= AIM < bursts.share(Scaling(), 2**16)
+    scaler, bursts = Scaler(small("tp4", blocks=2), 2**33), Bursts()
+    (scaled,) = scaler.planned(scaler.choose(IDEAL_MACHINE), IDEAL_MACHINE)
+    unscaled = replace(scaled, scaling=Scaling(), packet_bytes=2**16)
+    assert 0 < bursts.share(scaled) <= bursts.aims["real"] < bursts.share(unscaled)
 
 
 def test_measured_all_reduce_costs_replace_a_bandwidth(tmp_path):
@@ -187,12 +187,13 @@ def test_measured_all_reduce_costs_replace_a_bandwidth(tmp_path):
 
 
 def test_every_ranks_copy_of_an_all_gather_counts_as_the_emulators_cost():
-    scenario = small("tp4-fsdp2", blocks=1, micro_batches=1)
-    (forecast,) = Simulator(scenario).forecast(scenario.policies[0])
+    scaler = Scaler(small("tp4-fsdp2", blocks=1, micro_batches=1), 2**33)
     machine = IDEAL_MACHINE.model_copy(update={"collective_s": 0.0, "capacity_bytes_per_s": 1e12})
-    one_group, all_four = (collective_cost(forecast.timeline, Scaling(), machine, p) for p in (None, forecast.plan))
-    assert all_four == pytest.approx(4 * one_group)
-    assert one_group > 0
+    (planned,) = scaler.planned(Scaling(), machine)
+    (job,) = planned.jobs
+    gathered_bytes = sum(span.bytes for span in job.transfers if span.kind == "all-gather")
+    assert gathered_bytes > 0
+    assert CollectiveCost().share(planned) == pytest.approx(8 * gathered_bytes / 1e12 / job.timed_s)
 
 
 def test_the_caption_says_whose_pipeline_bytes_the_formulas_give():
