@@ -5,19 +5,10 @@ from typing import Annotated
 
 import typer
 
-from testbed.cli.analyze import analyze
-from testbed.cli.bench import bench
-from testbed.cli.compare import compare
-from testbed.cli.doctor import doctor
-from testbed.cli.exec import execute
-from testbed.cli.hosts import hosts
-from testbed.cli.kernel import kernel
-from testbed.cli.list import list_presets
-from testbed.cli.predict import predict
-from testbed.cli.profile import profile
-from testbed.cli.report import report
-from testbed.cli.shape import shape
-from testbed.cli.sweep import sweep
+from testbed.cli.deploy import execute, shape
+from testbed.cli.measure import bench, compare, hosts, predict, sweep
+from testbed.cli.prepare import doctor, kernel, list_presets, profile
+from testbed.cli.results import analyze, report
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -1,49 +1,39 @@
-"""Printing. Users' names and paths pass through as text, never as markup or as a terminal's commands."""
+"""Printing. A result goes to standard output, and progress and errors go to standard error."""
 
 import os
-import re
-import shutil
 import sys
-import textwrap
-from collections.abc import Sequence
 from contextlib import suppress
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+from testbed.analysis.store import Stored, to_json
+from testbed.report import terminal
+from testbed.report.page import Page
+from testbed.report.words import printable
 
 
 def say(text: str) -> None:
-    """Progress and errors go to standard error, which leaves standard output to the result."""
+    """Print a line of progress, or an error."""
     if sys.stderr:
         with suppress(OSError):  # nobody is reading any more, which is no reason to end a run
-            os.write(sys.stderr.fileno(), f"{_printable(text)}\n".encode(sys.stderr.encoding, "backslashreplace"))
+            os.write(sys.stderr.fileno(), f"{printable(text)}\n".encode(sys.stderr.encoding, "backslashreplace"))
 
 
 def show(text: str = "", *, bullet: str = "") -> None:
-    width = min(shutil.get_terminal_size((100, 24)).columns, 100)
-    wrapped = textwrap.fill(
-        _printable(text),
-        width,
-        initial_indent=bullet,
-        subsequent_indent=" " * len(bullet),
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
-    print(wrapped, flush=True)
+    """Print one paragraph of a result."""
+    print(terminal.wrap(text, bullet), flush=True)
 
 
-def show_table(headers: Sequence[str], rows: Sequence[Sequence[str]], *, numeric: Sequence[int] = ()) -> None:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for column, header in enumerate(headers):
-        table.add_column(header, justify="right" if column in numeric else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*map(_printable, row))
-    width = None if sys.stdout.isatty() else 200
-    Console(markup=False, highlight=False, emoji=False, width=width).print(table)
+def show_page(page: Page) -> None:
+    print(terminal.render(page), flush=True)
 
 
-def _printable(text: str) -> str:
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+def show_stored(record: Stored, page: Page, *, as_json: bool, folder: str = "") -> None:
+    """Print a result as JSON or as its page, and say in which folder it is, if in any."""
+    if as_json:
+        print(to_json(record))
+    else:
+        show_page(page)
+    if folder and as_json:
+        say(f"Stored in {folder}")
+    elif folder:
+        show()
+        show(f"Stored in {folder}")

@@ -6,10 +6,14 @@ import os
 import signal
 import sys
 import warnings
+from collections.abc import Sequence
+from contextlib import suppress
 
 from testbed.core.errors import TestbedError
 
 INTERRUPTED = 130
+_FOR_THE_MACHINE = {"shape"}
+"""The commands whose files belong to the machine, and so stay root's under sudo."""
 
 
 def main() -> None:
@@ -34,9 +38,7 @@ def _run() -> None:
     gc.set_threshold(100_000)  # simulations make many objects and few cycles
 
     if sys.platform == "linux" and "SUDO_UID" in os.environ:
-        from testbed.cli.sudo import write_for_caller
-
-        write_for_caller(sys.argv[1:])
+        _write_for_caller(sys.argv[1:])
 
     from testbed.cli.app import app
     from testbed.cli.console import say
@@ -54,3 +56,25 @@ def _run() -> None:
     except OSError as error:
         say(f"error: {error}")
         os._exit(1)  # a normal exit would try again to write what the failed output still holds
+
+
+def _write_for_caller(arguments: Sequence[str]) -> None:
+    """Under sudo, let each file belong to the caller from its first byte, so also if the run is killed."""
+    import pwd
+    from pathlib import Path
+
+    from testbed.core import linux
+
+    user, group = (os.environ.get(name, "") for name in ("SUDO_UID", "SUDO_GID"))
+    if os.geteuid() != 0 or not (user.isdecimal() and group.isdecimal()) or int(user) == 0:
+        return
+    # Root's bytecode must not land in the caller's installation, nor the caller's in root's.
+    sys.dont_write_bytecode = True
+    os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
+    if _FOR_THE_MACHINE.intersection(arguments[:1]):
+        return
+    with suppress(KeyError):  # the cache of fonts would be the caller's, in root's home
+        if (home := Path(pwd.getpwuid(int(user)).pw_dir)).is_dir():
+            os.environ.setdefault("MPLCONFIGDIR", str(home / ".cache" / "matplotlib"))
+    with suppress(PermissionError):  # a container's root may lack the right
+        linux.create_files_as(int(user), int(group))

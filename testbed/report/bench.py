@@ -1,61 +1,115 @@
-"""The page of one collective, measured at several sizes."""
+"""The page of `bench`: one collective measured at several sizes, or each kind of a split model's traffic."""
 
-from collections.abc import Iterator
+from collections import Counter
 from functools import partial
 
-from testbed.analysis.split import row_name
-from testbed.core.units import format_duration
+from testbed.core.units import format_duration, format_size
 from testbed.report import words
-from testbed.report.page import Block, Cell, Chart, Page, Paragraph, Section, Table
-from testbed.report.plots.bench import draw_bench
-from testbed.report.sections import method
-from testbed.report.sections.trust import Checked, trust
-from testbed.report.sections.verdict import ending, untrusted
+from testbed.report.page import Blocks, Brief, Cell, Chart, Full, InForms, Page, Paragraph, Section, Table, marked
+from testbed.report.sections.setup import network, reproduce, setup
+from testbed.report.sections.trust import caveats, row_name, trust
+from testbed.report.sheet import CROSS, INK, MUTED, Look, Sheet, Style, key
 from testbed.schema.result import BenchResult, BenchRow
+from testbed.workloads import workload_of
+
+_PORTS_SHOWN = 3
+_MEASURED = Look("#00508f", "o").point(scale=1.25)
+_PREDICTED: Style = {"color": MUTED, "linewidth": 0.9, "linestyle": "--", "marker": "v", "mfc": "white"}
+_FIT: Style = {"color": INK, "linewidth": 0.8}
+_MOST_TICKS = 6
 
 
-def bench_page(result: BenchResult, where: str) -> Page:
-    checked = [Checked(row_name(row), row.trusted, row.doubts, row.runs) for row in result.rows]
-    discarded = [run for row in result.rows for run in row.discarded]
+def bench_page(result: BenchResult, where: str = ".") -> Page:
+    """`where` is the path from the report to the result."""
     job = result.scenario.jobs[0]
+    by_traffic = bool(workload_of(job).exchanges)
     return Page(
         kind=f"Measured collective, on the {result.clock} clock",
-        title=f"{f'Traffic of {job.workload.name}' if job.parallel else result.collective} on {job.cast}",
-        subtitle=f"{method.network(result.scenario.topology)}.",
+        title=f"{f'Traffic of {job.workload.name}' if by_traffic else result.collective} on {job.cast}",
+        subtitle=f"{network(result.scenario.topology)}.",
         sections=[
-            Section("Costs", [*_costs(result)]),
-            Section("Times", [*_times(result)] if result.rows else []),
-            Section("Trust", [*trust(checked, "Size", discarded, result.clock)]),
-            Section("Reproduce", [*method.reproduce(result, where)]),
-            Section("Setup", [*method.method(result)]),
+            Section("Costs", _costs(result, by_traffic)),
+            Section("Times", _times(result, by_traffic)),
+            Section("Trust", trust(result)),
+            Full(Section("Reproduce", reproduce(result, where))),
+            Section("Setup", setup(result)),
         ],
     )
 
 
-def _costs(result: BenchResult) -> Iterator[Block]:
-    yield from ending(result.status, result.error)
-    yield from untrusted([row_name(row) for row in result.rows if not row.trusted])
+def _costs(result: BenchResult, by_traffic: bool) -> Blocks:
+    yield from caveats(result)
     if fit := result.fit:
         costs = f"{format_duration(fit.latency_s)} + {1e9 * fit.seconds_per_byte:.4g} ns per byte"
         yield Paragraph(f"One {result.collective} takes {costs}.", "answer")
         yield Paragraph(f"That fit of {fit.sizes} trusted sizes misses by at most {fit.worst_error:.1%}.")
-    elif result.scenario.jobs[0].parallel:
+        if result.collective == "all-reduce":
+            yield Brief(Paragraph("To plan and predict from these times, give this folder as --costs."))
+    elif by_traffic:
         yield Paragraph("Each row is one kind of traffic, in all of its groups at once.", "answer")
+        text = "To put these bandwidths into the formulas, give this folder to `predict` or `compare` as --costs."
+        yield Brief(Paragraph(text))
     else:
         yield Paragraph("There is no fit, which needs two trusted sizes.", "answer")
 
 
-def _times(result: BenchResult) -> Iterator[Block]:
+def _times(result: BenchResult, by_traffic: bool) -> Blocks:
+    if not result.rows:
+        return
     caption = "Medians with 95% intervals, in the scenario's own time. Bus bandwidth is as nccl-tests defines it."
-    if not result.scenario.jobs[0].parallel:
-        yield Chart("bench", caption, partial(draw_bench, result=result))
-    headers = ["Size", "Time (ms)", "95% interval", "algbw (Gbit/s)", "busbw (Gbit/s)", "Predicted (ms)", "Scaling"]
+    if not by_traffic:
+        yield Chart("bench", caption, partial(_draw_bench, result=result))
+    headers: list[InForms[str]] = ["Size", "Time (ms)", "95% interval", "algbw (Gbit/s)", "busbw (Gbit/s)"]
+    headers += ["Predicted (ms)", Full("Scaling"), Brief("Trusted")]
     yield Table(headers, [_row(row) for row in result.rows], numeric=range(1, 6))
     if any(row.interval_ms.over == "iterations" for row in result.rows):
         yield Paragraph("With one repeat, intervals are over iterations, and too narrow to publish.", "notice")
+    for row in result.rows:
+        by_run = (Counter({name: port.drops for name, port in run.ports.items()}) for run in row.runs)
+        if drops := sum(by_run, Counter[str]()):
+            ports = ", ".join(f"{count} at {name}" for name, count in drops.most_common(_PORTS_SHOWN))
+            yield Paragraph(f"Packets dropped at {row_name(row)}: {ports}.")
 
 
 def _row(row: BenchRow) -> list[Cell]:
     figures = words.ms(row.ms), words.interval(row.interval_ms), f"{row.algbw_gbit:.4g}", f"{row.busbw_gbit:.4g}"
-    marked = [words.figure(text, row.trusted) for text in figures]
-    return [row_name(row), *marked, words.ms(row.predicted_ms), str(row.scaling)]
+    cells = [marked(text, row.trusted) for text in figures]
+    return [row_name(row), *cells, words.ms(row.predicted_ms), str(row.scaling), "yes" if row.trusted else "NO"]
+
+
+def _draw_bench(sheet: Sheet, result: BenchResult) -> None:
+    """The collective's time and its bus bandwidth, against its size."""
+    times, bandwidths = sheet.panels(2.5, 1, 2, sharex=True)
+    rows, sizes = result.rows, [row.bytes for row in result.rows]
+    times.plot(sizes, [row.predicted_ms for row in rows], markersize=4.5, **_PREDICTED)
+    bandwidths.plot(
+        sizes, [row.busbw_gbit * row.ms / row.predicted_ms for row in rows], markersize=4.5, **_PREDICTED
+    )
+    for row in rows:
+        low, high = row.interval_ms.low, row.interval_ms.high
+        if row.trusted and low and high:
+            times.vlines(row.bytes, low, high, color=INK, linewidth=1.0)
+            volume = row.busbw_gbit * row.ms
+            bandwidths.vlines(row.bytes, volume / high, volume / low, color=INK, linewidth=1.0)
+        for axes, value in ((times, row.ms), (bandwidths, row.busbw_gbit)):
+            axes.plot(row.bytes, value, **(_MEASURED if row.trusted else {**CROSS, "zorder": 4}))
+    entries = [(key(_MEASURED), "measured")] * any(row.trusted for row in rows)
+    entries += [(key(CROSS), "untrusted")] * (not all(row.trusted for row in rows))
+    entries.append((key({**_PREDICTED, "markersize": 4.5}), "predicted"))
+    if fit := result.fit:
+        between = [min(sizes) * (max(sizes) / min(sizes)) ** (step / 40) for step in range(41)]
+        times.plot(between, [1000 * (fit.latency_s + fit.seconds_per_byte * size) for size in between], **_FIT)
+        entries.append((key(_FIT), "fit"))
+    times.set(xscale="log", yscale="log", ylabel="Time (ms)")
+    low_ms, high_ms = times.get_ylim()
+    times.set_ylim(low_ms / 1.6, high_ms * 1.6)
+    times.locator_params(axis="y", subs=(1, 2, 5) if high_ms < 100 * low_ms else (1,))
+    times.yaxis.set_major_formatter(lambda value, _: f"{value:g}")
+    ticks = sizes[:: 1 + (len(sizes) - 1) // _MOST_TICKS]
+    times.set_xticks(ticks, [format_size(size) for size in ticks])
+    times.minorticks_off()
+    bandwidths.set(ylabel="Bus bandwidth (Gbit/s)", ylim=(0, 1.08 * bandwidths.get_ylim()[1]))
+    for axes in (times, bandwidths):
+        axes.set_xlabel("Size")
+        axes.grid(axis="y")
+    sheet.legend(entries)

@@ -1,4 +1,4 @@
-"""Pages as one HTML document, which has no script and asks for no other file."""
+"""Pages in their full form, as one HTML document that has no script and asks for no other file."""
 
 import re
 from collections.abc import Sequence
@@ -7,9 +7,9 @@ from functools import cache
 import jinja2
 from markupsafe import Markup
 
-from testbed.report.page import Chart, Page
-from testbed.report.plots.sheet import render
-from testbed.report.printable import printable
+from testbed.report.page import Chart, Full, Page, select
+from testbed.report.sheet import render
+from testbed.report.words import printable
 
 SIGNATURE = '<meta name="generator" content="allreduce-testbed">'
 
@@ -28,11 +28,12 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.globals.update(Full=Full, in_form=select)
     environment.filters.update(kind=lambda block: type(block).__name__, svg=_inline)
     return environment
 
 
 def _inline(chart: Chart, page: int) -> Markup:
-    """matplotlib has escaped its text. The groups' ids would repeat from one figure to the next."""
+    """A chart as SVG, whose text matplotlib has escaped, and without the groups' ids, which would repeat."""
     svg = render(chart.draw, "svg", salt=f"{page}/{chart.name}").decode()
     return Markup(re.sub(r'<g id="[^"]*"', "<g", svg[svg.index("<svg") :]))

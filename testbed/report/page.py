@@ -1,10 +1,49 @@
-"""What a report says, apart from how it looks. Every string here is plain text, which the template escapes."""
+"""What is said about a result, apart from how it looks.
 
-from collections.abc import Callable, Collection, Sequence
+A page has two forms: the brief one for the terminal, and the full one for HTML. A section, a block, a table's
+header or a fact is in both, unless it is wrapped in `Brief` or in `Full`. Every string here is plain text.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from functools import cached_property
+from typing import Any, Generic, Literal, NamedTuple, Self, TypeAlias, TypeVar
 
-from testbed.report.plots.sheet import Sheet
+from testbed.report.sheet import Sheet
+from testbed.report.words import NONE
+
+Item = TypeVar("Item", covariant=True)
+_Plain = TypeVar("_Plain")
+
+
+@dataclass(frozen=True)
+class Brief(Generic[Item]):
+    """An item that only the terminal shows."""
+
+    item: Item
+
+
+@dataclass(frozen=True)
+class Full(Generic[Item]):
+    """An item that only HTML shows."""
+
+    item: Item
+
+
+Form = type[Brief[Any]] | type[Full[Any]]
+InForms: TypeAlias = Brief[Item] | Full[Item] | Item
+"""An item of one form, or a bare one, which is in both."""
+
+
+def full_if(condition: object, item: _Plain) -> InForms[_Plain]:
+    """The item, kept out of the terminal if the condition holds."""
+    return Full(item) if condition else item
+
+
+def select(items: Iterable[InForms[Item]], form: Form) -> list[Item]:
+    """The items that belong in this form, unwrapped."""
+    kept = (each for each in items if isinstance(each, form) or not isinstance(each, Brief | Full))
+    return [each.item if isinstance(each, Brief | Full) else each for each in kept]
 
 
 @dataclass(frozen=True)
@@ -33,18 +72,42 @@ class Badge(NamedTuple):
 Cell = str | Untrusted | Badge
 
 
+def marked(text: str, trusted: bool | None) -> Cell:
+    """The cell of a measured figure. Each must be made here, so that no untrusted one goes unmarked."""
+    return text if trusted or text == NONE else Untrusted(text)
+
+
+class Column(NamedTuple):
+    at: int
+    """The position of its cell in each row."""
+    header: str
+    numeric: bool
+
+
 @dataclass(frozen=True)
 class Table:
-    headers: Sequence[str]
+    headers: Sequence[InForms[str]]
     rows: Sequence[Sequence[Cell]]
     numeric: Collection[int] = ()
+    """The positions of the columns that are aligned right."""
     folded: str | None = None
-    """The line that opens it, if it is too long to show at once."""
+    """The line that opens the table in HTML, if it is too long to show at once."""
+
+    def columns(self, form: Form) -> list[Column]:
+        return [
+            Column(at, text, at in self.numeric)
+            for at, header in enumerate(self.headers)
+            for text in select([header], form)
+        ]
+
+
+Fact = tuple[str, str]
+"""A name, and what is said of it."""
 
 
 @dataclass(frozen=True)
 class Facts:
-    items: Sequence[tuple[str, str]]
+    items: Sequence[InForms[Fact]]
 
 
 @dataclass(frozen=True)
@@ -61,30 +124,50 @@ class Code:
 
 @dataclass(frozen=True)
 class Chart:
+    """A figure. The terminal leaves it out, so work that only the figure needs belongs in `draw`."""
+
     name: str
-    """Of its exported file, and unique on its page."""
+    """The stem of its exported file, which is unique on its page."""
     caption: str
     draw: Callable[[Sheet], None]
 
 
 Block = Paragraph | Bullets | Table | Facts | Judgement | Code | Chart
+Blocks = Iterator[InForms[Block]]
+"""What a section's function yields."""
 
 
-class Section(NamedTuple):
+@dataclass(frozen=True)
+class Section:
     title: str
-    blocks: Sequence[Block]
+    source: Iterable[InForms[Block]]
+    """Usually a generator, which runs only if a form with this section is rendered."""
+
+    @cached_property
+    def blocks(self) -> list[InForms[Block]]:
+        return list(self.source)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Page:
-    """Of one stored result."""
+    """All that is said about one result. Its first section gives the answer."""
 
-    kind: str
-    title: str
-    subtitle: str
-    sections: Sequence[Section]
-    """Those without blocks are left out."""
+    kind: str = ""
+    title: str = ""
+    subtitle: str = ""
+    sections: Sequence[InForms[Section]]
+
+    @classmethod
+    def plain(cls, blocks: Iterable[InForms[Block]], title: str = "") -> Self:
+        """A page that is not divided into sections."""
+        return cls(title=title, sections=[Section("", blocks)])
+
+    def contents(self, form: Form) -> list[tuple[str, list[Block]]]:
+        """The title and the blocks of each section that has any in this form."""
+        sections: list[Section] = select(self.sections, form)
+        contents: list[tuple[str, list[Block]]] = [(each.title, select(each.blocks, form)) for each in sections]
+        return [(title, blocks) for title, blocks in contents if blocks]
 
     @property
     def charts(self) -> list[Chart]:
-        return [block for section in self.sections for block in section.blocks if isinstance(block, Chart)]
+        return [block for _, blocks in self.contents(Full) for block in blocks if isinstance(block, Chart)]

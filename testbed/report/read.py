@@ -25,7 +25,7 @@ def read(path: Path) -> Reportable:
 
 
 def _checks(stored: Reportable) -> Iterator[tuple[bool, str]]:
-    """Each may rely on those before it."""
+    """Whether each condition holds, and the fault if it does not. A condition may rely on those before it."""
     if isinstance(stored, SweepResult):
         yield from _sweep(stored)
         return

@@ -1,94 +1,347 @@
-"""The page of a sweep. Unlike clocks and machines are never pooled, so each gets its own claims and figures."""
+"""The page of a sweep: its claims, its points, and how far both can be trusted.
 
-from collections.abc import Iterator
+Unlike clocks and machines are never pooled, so each gets its own claims and figures.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import PurePosixPath
+from functools import partial
+from pathlib import Path, PurePosixPath
 
-from testbed.analysis.sweep.gains import only_lossy
-from testbed.core.units import format_duration
+from testbed.analysis.sentences import NO_CLAIMS
+from testbed.analysis.sweep.findings import ON_SERVERS
+from testbed.analysis.sweep.gains import only_lossy, rival_speedup
+from testbed.core.errors import InputError
+from testbed.core.units import format_duration, format_rate
 from testbed.report import words
-from testbed.report.page import Block, Chart, Code, Facts, Page, Paragraph, Section
-from testbed.report.sections import (
-    method,
-    sweep_claims,
-    sweep_gain,
-    sweep_points,
-    sweep_shares,
-    sweep_trust,
-    sweep_winners,
+from testbed.report.comparison import answer, times_chart
+from testbed.report.page import (
+    Badge,
+    Blocks,
+    Brief,
+    Bullets,
+    Cell,
+    Chart,
+    Code,
+    Fact,
+    Facts,
+    Full,
+    InForms,
+    Judgement,
+    Page,
+    Paragraph,
+    Section,
+    Table,
+    full_if,
+    marked,
 )
-from testbed.schema.sweep import SweepResult
+from testbed.report.read import read
+from testbed.report.sections.gain import sweep_gain
+from testbed.report.sections.lossy import fastest_topk
+from testbed.report.sections.setup import FROM_HERE, describe_machine
+from testbed.report.sections.shares import point_times_ms, sweep_shares
+from testbed.report.sections.speedups import RATIO, ratio_axis
+from testbed.report.sections.timelines import timelines
+from testbed.report.sections.trust import HOW_CHECKED, NOT_MEASURED, ending
+from testbed.report.sheet import FAINT, MUTED, Entry, Look, Sheet, key, looks_of, swatch
+from testbed.schema.result import Result
+from testbed.schema.sweep import Point, PointPolicy, Study, SweepResult
 
+POINT_HEADERS = ("Point", "Series", "Ratio", "Rate")
+_POINTS_IN_BRIEF, _FINDINGS_IN_BRIEF = 100, 24
+_POINTS_UNFOLDED, _DOUBTS_UNFOLDED = 15, 12
 _VALUES_SHOWN = 12
+_CLOSE = 0.05
+"""The error of a prediction up to which the figure shades its axis."""
 
 
-def sweep_page(sweep: SweepResult, where: str) -> Page:
+def sweep_page(sweep: SweepResult, where: str = ".") -> Page:
+    """`where` is the path from the report to the sweep."""
     measured = sweep.basis == "measured"
-    sections = [Section("Verdict" if measured else "Predicted verdict", [*sweep_claims.verdict(sweep)])]
+    first = Section("Verdict" if measured else "Predicted verdict", _verdict(sweep))
     if only_lossy(sweep):
-        sections = [Section("Summary", [*map(Paragraph, sweep.sentences)])]
-    for machine in range(max(1, len(sweep.machines))):
-        points = [point for point in sweep.points if point.machine in (machine, None)]
-        own = [
-            Section("Gain against ratio", [*sweep_gain.gain(sweep, points)]),
-            Section("Share against knowledge", [*sweep_shares.shares(sweep, points)]),
-            Section("Where scheduling gains most", [*sweep_points.closer_look(sweep, points)]),
-            Section("The fastest top-k policy", [*sweep_winners.winners(sweep, points)]),
-            Section("Measured against predicted", [*sweep_trust.accuracy(sweep, points, machine)]),
-        ]
-        sections += (
-            [_on_machine(section, machine + 1, sweep.place(machine)) for section in own]
-            if len(sweep.machines) > 1
-            else own
-        )
-    sections += [
-        Section("Times", [*sweep_points.times(sweep)]),
-        Section("Trust", [*sweep_trust.trust(sweep)]),
-        Section("Reproduce", [*_reproduce(sweep, where)]),
-        Section("Setup", [Facts([*_facts(sweep)])]),
-    ]
-    size = f"{words.count(len(sweep.points), 'point')} in {len(sweep.series):,} series"
+        sentences = [*sweep.sentences, "All policies are lossy, so the study's claims are not judged."]
+        first = Section("Summary", map(Paragraph, sentences))
     return Page(
         kind="Measured sweep" if measured else "Predicted sweep",
-        title=f"{sweep.name}: {size}",
+        title=f"{sweep.name}: {words.count(len(sweep.points), 'point')} in {len(sweep.series):,} series",
         subtitle=sweep.description,
-        sections=sections,
+        sections=[
+            first,
+            *(each for machine in range(max(1, len(sweep.machines))) for each in _of_machine(sweep, machine)),
+            Section("Times", _times(sweep)),
+            Full(Section("Trust", _trust(sweep))),
+            Full(Section("Reproduce", _reproduce(sweep, where))),
+            full_if(len(sweep.machines) < 2, Section("Setup", [Facts([*_facts(sweep)])])),
+        ],
     )
 
 
-def _on_machine(section: Section, number: int, place: str) -> Section:
-    blocks = [
-        replace(block, name=f"{block.name}-machine{number}") if isinstance(block, Chart) else block
-        for block in section.blocks
+def _of_machine(sweep: SweepResult, machine: int) -> list[InForms[Section]]:
+    points = [point for point in sweep.points if point.machine in (machine, None)]
+
+    def section(title: str, blocks: Blocks) -> Section:
+        if len(sweep.machines) < 2:
+            return Section(title, blocks)
+        renamed = (
+            replace(block, name=f"{block.name}-machine{machine + 1}") if isinstance(block, Chart) else block
+            for block in blocks
+        )
+        return Section(f"{title}, on {sweep.place(machine)}", renamed)
+
+    return [
+        Full(section("Gain against ratio", sweep_gain(sweep, points))),
+        Full(section("Share against knowledge", sweep_shares(sweep, points))),
+        Full(section("Where scheduling gains most", _closer_look(sweep, points))),
+        full_if(
+            len(sweep.points) > _POINTS_IN_BRIEF, section("The fastest top-k policy", fastest_topk(sweep, points))
+        ),
+        section("Measured against predicted", _accuracy(sweep, points, machine)),
     ]
-    return Section(f"{section.title}, on {place}", blocks)
 
 
-def _reproduce(sweep: SweepResult, where: str) -> Iterator[Block]:
+def _verdict(sweep: SweepResult) -> Blocks:
+    """The study's claims in words, after anything that limits them."""
+    if sweep.basis == "predicted":
+        yield NOT_MEASURED
+    if failed := sum(point.status == "failed" for point in sweep.points):
+        yield Paragraph(f"{failed:,} of {words.count(len(sweep.points), 'point')} failed.", "warning")
+    if sweep.status != "failed":
+        yield from ending(sweep.status, None)
+    if doubted := sum(point.trusted is False for point in sweep.points):
+        text = f"Untrusted figures at {words.count(doubted, 'point')}. They are marked, and no claim rests on them."
+        yield Paragraph(text, "warning")
+    if not sweep.studies:
+        yield Paragraph("No verdict: no point has been measured.", "answer")
+    for study in sweep.studies:
+        yield from _study(study, f"On {sweep.place(study.machine)}: " * (len(sweep.studies) > 1))
+    if any(series.split for series in sweep.series) and any(study.claims for study in sweep.studies):
+        yield Paragraph(NO_CLAIMS, "aside")
+    yield Bullets(sweep.sentences)
+
+
+def _study(study: Study, prefix: str) -> Blocks:
+    if text := answer(_by_outcome(study), measured=study.basis == "measured"):
+        yield Paragraph(prefix + text, "answer")
+        yield Paragraph(f"That answer goes by the majority of the points with something to gain. {_tally(study)}")
+    else:
+        yield Paragraph(prefix + _tally(study), "answer")
+    rows: list[list[Cell]] = []
+    for claim in study.claims:
+        yield Judgement(f"({claim.key}) {claim.statement}", claim.outcome, claim.sentences)
+        if len(claim.findings) <= _FINDINGS_IN_BRIEF:
+            yield Brief(Bullets([each.sentence for each in claim.findings]))
+        for each in claim.findings:
+            why = each.sentence.removeprefix(f"{each.subject}: {each.outcome}. ")
+            rows.append([f"({claim.key})", each.subject, Badge(each.outcome), why])
+    if rows:
+        headers = ["Claim", "For", "Outcome" if study.basis == "measured" else "Predicted outcome", "Why"]
+        yield Full(Table(headers, rows, folded=f"The {words.count(len(rows), 'finding')} behind these"))
+
+
+def _by_outcome(study: Study) -> dict[str, list[str]]:
+    """The policies of claim (d) by their outcomes. Bucket rules are named only if they decide an outcome."""
+    rules: dict[tuple[str, str], list[str]] = {}
+    for each in (finding for claim in study.claims if claim.key == "d" for finding in claim.findings):
+        policy = str(each.numbers.get("policy")) + ON_SERVERS * each.subject.endswith(ON_SERVERS)
+        rules.setdefault((policy, each.outcome), []).append(str(each.numbers.get("buckets")))
+    decisive = len(rules) > len({policy for policy, _ in rules})
+    named: dict[str, list[str]] = {}
+    for (policy, outcome), own in rules.items():
+        ordered = sorted(own, key=lambda rule: (len(rule), rule))
+        named.setdefault(outcome, []).append(policy + f" ({words.listed(ordered)} buckets)" * decisive)
+    return named
+
+
+def _tally(study: Study) -> str:
+    if not study.claims:
+        return NO_CLAIMS
+    parts = []
+    for outcome in ("supported", "refuted", "inconclusive"):
+        if keys := [f"({claim.key})" for claim in study.claims if claim.outcome == outcome]:
+            parts.append(f"{words.listed(keys)} {'is' if len(keys) == 1 else 'are'} {outcome}")
+    lead = "Of the study's claims" if study.basis == "measured" else "Predicted: of the study's claims"
+    return f"{lead}, {'; '.join(parts)}."
+
+
+def _closer_look(sweep: SweepResult, points: Sequence[Point]) -> Blocks:
+    """The times and timelines of the trusted point at which the rival gains most."""
+    gains = [
+        (times_ms[point.baseline] / times_ms[point.rival], point.folder, point.name)
+        for point in points
+        if point.trusted and point.folder and point.baseline and point.rival
+        if {point.baseline, point.rival} <= (times_ms := point_times_ms(point, measured=True)).keys()
+    ]
+    if not gains:
+        return
+    speedup, folder, name = max(gains)
+    yield Paragraph(
+        f"Of the wholly trusted points, the rival's speed-up is largest at {name}, with {speedup:.2f}×."
+    )
+    root = Path(sweep.folder)
+    try:
+        if not (root / folder).resolve().is_relative_to(root.resolve()):
+            raise InputError(f"{folder} lies outside the sweep's folder")
+        result = read(root / folder)
+    except InputError as error:
+        yield Paragraph(f"Its own result cannot be shown: {error}.", "notice")
+        return
+    if isinstance(result, Result):
+        yield times_chart(result)
+        yield from timelines(result)
+
+
+def _times(sweep: SweepResult) -> Blocks:
+    """A row for each point. The terminal has room for one table, of the figures that tell the points apart."""
+    split = any(series.split for series in sweep.series)
+    if many := len(sweep.points) > _POINTS_IN_BRIEF:
+        rest = "points.csv" if sweep.folder else "--json or --out"
+        yield Brief(Paragraph(f"There are too many points to list: see {rest}."))
+    elif not split and not only_lossy(sweep):
+        yield from _gains(sweep)
+    measured = sweep.basis == "measured"
+    names = list(dict.fromkeys(policy.name for point in sweep.points for policy in point.policies))
+    cells = []
+    for point in sweep.points:
+        own = {policy.name: policy for policy in point.policies}
+        cells.append([_time(own.get(name), measured) for name in names])
+    unit = (
+        "Median iteration times in ms, ± half of the 95% interval."
+        if measured
+        else "Predicted iteration times in ms."
+    )
+    yield full_if(many or not split, Paragraph(unit + " points.csv has every figure." * bool(sweep.folder)))
+    yield full_if(many or not split, _by_point(sweep, names, cells))
+
+
+def _gains(sweep: SweepResult) -> Blocks:
+    measured = sweep.basis == "measured"
+    names = list({each.name: None for point in sweep.points for each in point.policies if each.role == "network"})
+    cells = []
+    for point in sweep.points:
+        gains = [rival_speedup(point, over, sweep.basis) for over in (point.serial, point.baseline)]
+        shares = {each.name: each.share if measured else each.predicted_share for each in point.policies}
+        row = [words.factor(gain.value if gain else None) for gain in gains]
+        cells.append(row + [words.percent(shares.get(name)) for name in names])
+    yield Brief(_by_point(sweep, ["serial", "overlap", *names], cells))
+    text = (
+        f"These are the rival's {sweep.basis} speed-ups over serial and overlap, and each network policy's share "
+        "of its gain over overlap. A dash means that no gain was found, or that the figure cannot be trusted."
+    )
+    yield Brief(Paragraph(text))
+
+
+def _by_point(sweep: SweepResult, names: Sequence[str], cells: Sequence[Sequence[Cell]]) -> Table:
+    """A table of these columns, between those that say which point a row is and how it ended."""
+    several = sweep.several_machines
+    rows = []
+    for point, own in zip(sweep.points, cells, strict=True):
+        machine = [words.NONE if point.machine is None else str(point.machine + 1)] * several
+        rows.append([*point_cells(point), *machine, *own, _state(point)])
+    headers = [*POINT_HEADERS, *["Machine"] * several, *names, full_if(sweep.basis == "predicted", "State")]
+    folded = f"All {len(rows):,} points" if len(rows) > _POINTS_UNFOLDED else None
+    return Table(headers, rows, numeric=range(2, len(headers) - 1), folded=folded)
+
+
+def point_cells(point: Point) -> list[str]:
+    """The cells that name a point, under POINT_HEADERS."""
+    return [point.id, point.series, f"{point.ratio:.3g}", format_rate(point.rate_bps)]
+
+
+def _time(policy: PointPolicy | None, measured: bool) -> Cell:
+    if policy and not measured:
+        return words.ms(policy.predicted_ms)
+    if not (policy and (own := policy.iteration_ms)):
+        return words.NONE
+    margin = "" if own.high is None else f" ± {own.high - own.median:.{1 if own.median >= 10 else 3}f}"
+    return marked(words.ms(own.median) + margin, policy.trusted)
+
+
+def _state(point: Point) -> Cell:
+    if point.status == "measured":
+        return Badge("trusted" if point.trusted else "untrusted")
+    return Badge("failed") if point.status == "failed" else point.status
+
+
+def _accuracy(sweep: SweepResult, points: Sequence[Point], machine: int) -> Blocks:
+    for study in sweep.studies:
+        if study.machine == machine and study.accuracy:
+            yield Bullets(study.accuracy.sentences)
+    errors: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
+    for point in points:
+        for policy in point.policies:
+            if policy.trusted and policy.iteration_ms and point.ratio > 0:
+                errors[policy.name].append((point.ratio, policy.iteration_ms.median / policy.predicted_ms - 1))
+    if errors:
+        looks = looks_of(policy for point in points for policy in point.policies)
+        caption = "Every trusted time against its prediction. Above zero, the measurement was the slower."
+        yield Chart("accuracy", caption, partial(_draw_accuracy, errors=errors, looks=looks))
+
+
+def _draw_accuracy(
+    sheet: Sheet, errors: Mapping[str, Sequence[tuple[float, float]]], looks: Mapping[str, Look]
+) -> None:
+    """`errors` holds each policy's ratios, and its measured over its predicted time there, less 1."""
+    (axes,) = sheet.panels(2.4)
+    axes.axhspan(-_CLOSE, _CLOSE, color=FAINT, alpha=0.6, linewidth=0)
+    axes.axhline(0, color=MUTED, linewidth=0.7)
+    entries: list[Entry] = []
+    for name, points in errors.items():
+        axes.plot(*zip(*points, strict=True), **looks[name].point(scale=0.9))
+        entries.append((key(looks[name].point()), sheet.label(name)))
+    ratio_axis(axes, [ratio for points in errors.values() for ratio, _ in points], ticks=9)
+    axes.yaxis.set_major_formatter(lambda value, _: words.error(value))
+    axes.set(xlabel=RATIO, ylabel="Measured against predicted time")
+    sheet.legend([*entries, (swatch(facecolor=FAINT), f"within {_CLOSE:.0%}")])
+
+
+def _trust(sweep: SweepResult) -> Blocks:
+    if sweep.basis == "predicted":
+        text = "The simulator is idealised: its links are fluid, with no loss, jitter or limit on buffers. Only a "
+        yield Paragraph(text + "measurement can tell a fair queue from TCP's own sharing.")
+    else:
+        measured = [point for point in sweep.points if point.status == "measured"]
+        trusted = sum(bool(point.trusted) for point in measured)
+        yield Paragraph(
+            f"{HOW_CHECKED} Wholly trusted: {trusted:,} of {words.count(len(measured), 'measured point')}."
+        )
+    rows: list[list[Cell]] = []
+    for point in sweep.points:
+        if point.status == "failed":
+            rows.append([point.id, point.name, words.NONE, Badge("failed"), point.error or ""])
+        doubted = [policy for policy in point.policies if policy.trusted is False]
+        rows += [[point.id, point.name, each.name, Badge("untrusted"), "; ".join(each.doubts)] for each in doubted]
+    if rows:
+        folded = f"All {len(rows):,} doubts and failures" if len(rows) > _DOUBTS_UNFOLDED else None
+        yield Table(["Point", "Name", "Policy", "State", "Why"], rows, folded=folded)
+
+
+def _reproduce(sweep: SweepResult, where: str) -> Blocks:
     yield Paragraph("The command that repeats it, from the folder in which it was run:")
     yield Code(sweep.command)
     if folder := next((point.folder for point in sweep.points if point.folder), None):
         root = PurePosixPath(where)
         path = str((root.parent if root.suffix == ".json" else root) / folder)
-        yield Paragraph(f"This Python repeats one point exactly, and needs none of its files. {method.HERE}")
+        yield Paragraph(f"This Python repeats one point exactly, and needs none of its files. {FROM_HERE}")
         yield Code(f"import testbed\ntestbed.compare(testbed.load_result({path!r}).scenario)")
 
 
-def _facts(sweep: SweepResult) -> Iterator[tuple[str, str]]:
-    for key, values in sweep.axes.items():
+def _facts(sweep: SweepResult) -> Iterator[InForms[Fact]]:
+    for axis, values in sweep.axes.items():
         texts = [", ".join(map(str, value)) if isinstance(value, list) else str(value) for value in values]
         rest = f"; and {len(texts) - _VALUES_SHOWN:,} more" * (len(texts) > _VALUES_SHOWN)
-        yield f"Axis {key}", "; ".join(texts[:_VALUES_SHOWN]) + rest
+        yield Full((f"Axis {axis}", "; ".join(texts[:_VALUES_SHOWN]) + rest))
     for name, field in (("Workers", "workers"), ("Topology", "topology"), ("Buckets", "buckets")):
         if field not in sweep.axes:
-            yield name, "; ".join(dict.fromkeys(str(getattr(series, field)) for series in sweep.series))
+            yield Full((name, "; ".join(dict.fromkeys(str(getattr(series, field)) for series in sweep.series))))
     if "seed" not in sweep.axes:
-        yield "Seed", str(sweep.seed)
+        yield Full(("Seed", str(sweep.seed)))
     for number, machine in enumerate(sweep.machines, 1):
         nodes = sorted({point.node for point in sweep.points if point.node and point.machine == number - 1})
         named = f". Slurm nodes: {', '.join(nodes)}" if nodes else ""
         clock, kernel = sweep.clock_of(number - 1)
-        hardware = "such as " * (clock == "virtual" and len(nodes) > 1) + method.machine(machine)
+        hardware = "such as " * (clock == "virtual" and len(nodes) > 1) + describe_machine(machine)
         ran = f"The {clock} clock, in Linux {kernel}. Its machine: {hardware}{named}"
         yield f"Machine {number}" if sweep.several_machines else "Clock", ran
-    yield "Started", f"{sweep.started}, and ran for {format_duration(sweep.wall_s)}"
+    yield Full(("Started", f"{sweep.started}, and ran for {format_duration(sweep.wall_s)}"))

@@ -1,21 +1,26 @@
-"""Numbers and names as a report writes them.
-
-What the terminal and the report say about the clock that a measurement ran on.
-"""
+"""Numbers and names as a page writes them."""
 
 import re
 from collections.abc import Sequence
 
-from testbed.analysis.sentences import describe_tcp
-from testbed.report.page import Cell, Untrusted
-from testbed.schema.result import Interval, Measurement
-from testbed.schema.scenario import Clock, Tcp
+from testbed.core.units import format_rate
+from testbed.schema.result import Interval
 
 NONE = "–"
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 def ms(value: float) -> str:
     return f"{value:.1f}" if value >= 10 else f"{value:.4g}"
+
+
+def factor(value: float | None) -> str:
+    return f"{value:.2f}×" if value else NONE
+
+
+def rate(bps: float, digits: int = 3) -> str:
+    """A measured or derived rate, rounded to so many significant digits."""
+    return format_rate(float(f"{bps:.{digits}g}"))
 
 
 def percent(share: float | None) -> str:
@@ -36,16 +41,6 @@ def share_interval(low: float | None, high: float | None) -> str:
     return NONE if low is None or high is None else f"{percent(low)} to {percent(high)}"
 
 
-def figure(text: str, trusted: bool | None) -> Cell:
-    """Every measured figure in a table goes through here."""
-    return text if trusted or text == NONE else Untrusted(text)
-
-
-def tcp(settings: Tcp, stored: Measurement) -> str:
-    """What was in force depends on the kernel that carried the packets."""
-    return describe_tcp(settings, stored.kernel)
-
-
 def knows(knowledge: Sequence[str]) -> str:
     return ", ".join(knowledge) or "nothing"
 
@@ -62,12 +57,6 @@ def slug(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:60]
 
 
-REMEDY: dict[Clock, str] = {
-    "real": "Use the virtual clock or an idle machine, and leave --slow and --thin automatic or raise --slow.",
-    "virtual": "Leave --slow and --thin automatic, or raise --slow and lower --thin.",
-}
-"""For untrusted runs."""
-
-
-def clock_of(stored: Measurement) -> str:
-    return f"the {stored.clock} clock, in Linux {stored.kernel}"
+def printable(text: str) -> str:
+    """The text, with escapes for what XML or UTF-8 cannot hold, or would command a terminal or reverse text."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)

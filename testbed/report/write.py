@@ -1,25 +1,35 @@
-"""From stored results to report.html and exported figures."""
+"""From stored results to report.html and exported figures.
+
+A reader never sees half of a file, and a report is never written over anything but an earlier report.
+"""
 
 import os
-from collections.abc import Sequence
+import secrets
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from testbed.analysis.store import RESULT
 from testbed.core.errors import InputError, suggest
-from testbed.report import files, words
+from testbed.report import words
 from testbed.report.bench import bench_page
 from testbed.report.comparison import comparison_page
-from testbed.report.html import document
-from testbed.report.page import Page
-from testbed.report.plots.sheet import render
+from testbed.report.html import SIGNATURE, document
+from testbed.report.page import Chart, Page
 from testbed.report.read import read
+from testbed.report.sheet import render
 from testbed.report.sweep import sweep_page
+from testbed.report.traffic import traffic_charts
+from testbed.schema.capture import Analyses
 from testbed.schema.result import BenchResult
 from testbed.schema.sweep import SweepResult
 
 REPORT = "report.html"
+ANALYSIS = "analysis.json"
 FORMATS = ("svg", "pdf", "png")
+_HEAD_BYTES = 512
+"""How much of a file is searched for a report's signature."""
 
 PathLike = str | os.PathLike[str]
 
@@ -29,7 +39,7 @@ class Written:
     reports: list[Path] = field(default_factory=list)
     figures: list[Path] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
-    """Each names a result that was left out, and says why."""
+    """A sentence for each result that was left out, with the reason."""
 
 
 def write_report(
@@ -56,32 +66,52 @@ def write_reports(
     figures: PathLike | None = None,
     formats: Sequence[str] = ("svg",),
 ) -> Written:
-    """All go into `out`, or else each into its own folder. One that cannot be read does not stop the others."""
+    """Write one report of all results to `out`, or else one beside each. A bad result does not stop the others."""
     formats = [formats] if isinstance(formats, str) else list(dict.fromkeys(formats))
     _check(folders, out, figures, formats)
     sources = list(dict.fromkeys(Path(folder).expanduser() for folder in folders))
     together = None if out is None else Path(out).expanduser()
     if together:
-        files.check_replaceable(together)
+        _check_replaceable(together)
     written, pages = Written(), {}
     for number, source in enumerate(sources, 1):
         prefix = f"{number}-{words.slug(_beside(source).absolute().parent.name)}-" if len(sources) > 1 else ""
         try:
             page = _page(source, together or _beside(source))
             if not together:
-                files.check_replaceable(_beside(source))
-                files.replace(_beside(source), document([page], []).encode(), "--out")
+                _check_replaceable(_beside(source))
+                _replace(_beside(source), document([page], []).encode(), "--out")
                 written.reports.append(_beside(source))
             pages[prefix] = page
         except InputError as error:
             written.problems.append(str(error))
     if together and pages:
-        files.replace(together, document(list(pages.values()), written.problems).encode(), "--out")
+        _replace(together, document(list(pages.values()), written.problems).encode(), "--out")
         written.reports.append(together)
     if figures is not None:
         for prefix, page in pages.items():
-            written.figures.extend(_export(page, Path(figures).expanduser(), prefix, formats))
+            charts = _files(page.charts, Path(figures).expanduser(), prefix, formats)
+            written.figures.extend(_export(charts, "--figures"))
     return written
+
+
+def check_analysis_folder(folder: Path, formats: Sequence[str]) -> None:
+    """Refuse what `write_analysis` would refuse, before the analysis, which may take long."""
+    _check_formats(formats)
+    if os.path.lexists(folder) and not os.path.isdir(folder):  # noqa: PTH112
+        raise InputError(f"{folder} is no folder: choose another --out")
+    _check_free([folder / ANALYSIS])
+
+
+def write_analysis(folder: Path, found: Analyses, formats: Sequence[str]) -> list[Path]:
+    """Write what `analyze` found as JSON and as figures, and return the figures' paths."""
+    charts: dict[Path, Chart] = {}
+    for number, seen in enumerate(found.captures, 1):
+        prefix = f"{number}-{words.slug(seen.policy or Path(seen.file).stem)}-" if found.captures[1:] else ""
+        charts |= _files(traffic_charts(seen), folder, prefix, formats)
+    _check_free(list(charts))
+    _replace(folder / ANALYSIS, f"{found.model_dump_json(indent=1)}\n".encode(), "--out")
+    return _export(charts, "--out")
 
 
 def _check(
@@ -92,6 +122,10 @@ def _check(
     for flag, path in (("--out", out), ("--figures", figures)):
         if path == "":
             raise InputError(f"{flag} is empty: give a path, or leave it out")
+    _check_formats(formats)
+
+
+def _check_formats(formats: Sequence[str]) -> None:
     if unknown := [format for format in formats if format not in FORMATS]:
         raise InputError(f"--format: unknown format {unknown[0]!r}. {suggest(unknown[0], FORMATS)}")
 
@@ -113,10 +147,43 @@ def _page(source: Path, report: Path) -> Page:
     return bench_page(stored, where) if isinstance(stored, BenchResult) else comparison_page(stored, where)
 
 
-def _export(page: Page, folder: Path, prefix: str, formats: Sequence[str]) -> list[Path]:
-    paths = []
-    for chart in page.charts:
-        for format in formats:
-            paths.append(folder / f"{prefix}{chart.name}.{format}")
-            files.replace(paths[-1], render(chart.draw, format, salt=chart.name), "--figures")
-    return paths
+def _files(charts: Sequence[Chart], folder: Path, prefix: str, formats: Sequence[str]) -> dict[Path, Chart]:
+    return {folder / f"{prefix}{chart.name}.{format}": chart for chart in charts for format in formats}
+
+
+def _export(charts: Mapping[Path, Chart], flag: str) -> list[Path]:
+    for path, chart in charts.items():
+        _replace(path, render(chart.draw, path.suffix[1:], salt=chart.name), flag)
+    return list(charts)
+
+
+def _check_free(paths: Sequence[Path]) -> None:
+    if taken := [path for path in paths if os.path.lexists(path)]:
+        raise InputError(f"{taken[0]} already exists: choose another --out")
+
+
+def _check_replaceable(path: Path) -> None:
+    if not os.path.lexists(path):
+        return
+    try:
+        if path.is_file():
+            with path.open("rb") as file:
+                head = file.read(_HEAD_BYTES)
+            if not head or SIGNATURE.encode() in head:
+                return
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. Choose another --out") from None
+    raise InputError(f"{path} exists and is no report, so it is left as it is: name another file with --out")
+
+
+def _replace(path: Path, data: bytes, flag: str) -> None:
+    partial = path.with_name(f".partial-report-{secrets.token_hex(4)}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_bytes(data)
+        partial.replace(path)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}. Choose another place with {flag}") from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()

@@ -29,7 +29,7 @@ if PLATFORM == "win32":
 _import = builtins.__import__
 
 
-class Foreign(types.ModuleType):
+class OtherSystem(types.ModuleType):
     def __getattr__(self, name):
         if (self.__name__, name) == ("sys", "platform"):
             return PLATFORM
@@ -41,13 +41,13 @@ class Foreign(types.ModuleType):
         setattr(sys.modules[self.__name__], name, value)
 
 
-def foreign_import(name, scope=None, *arguments, **options):
+def import_as_other_system(name, scope=None, *arguments, **options):
     ours = (scope or {}).get("__name__", "").split(".")[0] in {"testbed", "mininet"}
     if ours and name.split(".")[0] in _NO_MODULES:
         raise ModuleNotFoundError(f"{PLATFORM} has no {name}")
     module = _import(name, scope, *arguments, **options)
-    return Foreign(name) if ours and name in {"sys", *_NO_NAMES} else module
+    return OtherSystem(name) if ours and name in {"sys", *_NO_NAMES} else module
 
 
-builtins.__import__ = foreign_import
+builtins.__import__ = import_as_other_system
 __import__("testbed.cli.main").cli.main.main()

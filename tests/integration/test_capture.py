@@ -13,7 +13,7 @@ from testbed.analysis.capture.analyze import Reading, analyze_file
 from testbed.analysis.capture.layer import Gloo
 from testbed.analysis.capture.stored import analyze_any_file, captured_traffic
 from testbed.backends.virtual.backend import VirtualBackend
-from testbed.report.sections.occupancy import occupancy
+from testbed.report.sections import timelines
 from tests.analysis.capture.support import totals, tshark_totals
 from tests.integration.support import VIRTUAL, assert_as_predicted, measure
 from tests.support import write_workload
@@ -89,7 +89,7 @@ def test_the_scapy_layer_reads_real_headers(result, capture):
 
 def test_the_report_shows_each_lane_on_the_link(result):
     assert "Which flow held the link" in Path(result.folder, "report.html").read_text()
-    (strip,) = next(occupancy(result)).draw.keywords["strips"]
+    (strip,) = next(timelines.packets(result)).draw.keywords["strips"]
     held_ms = [share.mean() * strip.iteration.length_ms for share in strip.shares[:2]]
     assert held_ms == pytest.approx([4 / 3 * size * 1514 / 1448 * 8e-6 for size in SIZES], rel=0.1)
     assert np.sum(strip.shares, axis=0).max() <= 1 + 1e-9
@@ -100,6 +100,6 @@ def test_a_result_whose_capture_was_cut_or_removed(result, capture, tmp_path):
     (folder / capture.file).write_bytes((folder / capture.file).read_bytes()[:-5])
     assert not captured_traffic(folder, "net-fair").complete
     (folder / capture.file).unlink()
-    assert "No picture of net-fair" in next(occupancy(testbed.load_result(folder))).text
+    assert "No picture of net-fair" in next(timelines.packets(testbed.load_result(folder))).text
     with pytest.raises(testbed.InputError, match="Did you mean 'net-fair'"):
         captured_traffic(folder, "netfair")

@@ -1,4 +1,4 @@
-"""Stored results for the report to read. Their "measurements" are the model's times, with a known spread."""
+"""Stored results for the report to read. Their "measurements" are the simulator's times, with a known spread."""
 
 import json
 import re
@@ -30,7 +30,7 @@ AWKWARD = [
 def stored_result(folder, scenario=None, *, doubted=(), absent=(), **changes):
     """`doubted` policies have an untrusted first repeat, and `absent` ones did not run."""
     scenario = scenario or testbed.load_scenario(seed=1)
-    template, prediction, model = (
+    template, prediction, simulator = (
         testbed.load_result(FIXTURES / "result.json"),
         testbed.predict(scenario),
         Simulator(scenario),
@@ -40,7 +40,7 @@ def stored_result(folder, scenario=None, *, doubted=(), absent=(), **changes):
         for number, policy in enumerate(scenario.policies):
             if policy.name in absent:
                 continue
-            forecasts = model.forecast(policy)
+            forecasts = simulator.forecast(policy)
             files = [store.save_timelines(f"{number}-{job}", [each.timeline]) for job, each in enumerate(forecasts)]
             for repeat, factor in enumerate(SPREAD[: scenario.run.repeats], 1):
                 jobs = tuple(
@@ -67,7 +67,7 @@ def stored_sweep(folder, measure=None, **axes):
     """`measure` takes a point's scenario and folder, in place of the emulation."""
     measure = measure or (lambda scenario, out: stored_result(out, scenario))
     with (
-        mock.patch("testbed.experiments.compare.compare", lambda scenario, out, say, **_: measure(scenario, out)),
+        mock.patch("testbed.experiments.sweep.plan.measure", lambda scenario, out, *_: measure(scenario, out)),
         mock.patch("testbed.report.write.write_report"),
         mock.patch("testbed.backends.kernel.cache.find", side_effect=testbed.MachineError("there is no kernel")),
     ):

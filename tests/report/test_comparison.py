@@ -7,16 +7,12 @@ from unittest import mock
 import pytest
 
 import testbed
-from testbed.report.comparison import comparison_page
-from testbed.report.curves import curve_around, ratio_of
+from testbed.report.comparison import comparison_page, verdict
 from testbed.report.html import document
-from testbed.report.iterations import typical_iteration
 from testbed.report.page import Paragraph
-from testbed.report.sections.gain import gain
-from testbed.report.sections.method import reproduce
-from testbed.report.sections.timelines import timelines
-from testbed.report.sections.times import is_bounded
-from testbed.report.sections.verdict import verdict
+from testbed.report.sections.gain import curve_around, gain, is_bounded, ratio_of
+from testbed.report.sections.setup import reproduce
+from testbed.report.sections.timelines import timelines, typical_iteration
 from testbed.report.write import write_report
 from tests.report.support import AWKWARD, FIXTURES, Report, edit, stored_result
 from tests.support import layers_of, named, scenario_of
@@ -141,7 +137,7 @@ def test_the_curves_pass_through_the_stored_prediction_and_keep_the_bound(truste
     assert dot.low < dot.speedup == named(result)["net-fair"].speedup < dot.high
 
 
-def test_a_model_that_has_changed_since_is_pointed_out():
+def test_a_simulator_that_has_changed_since_is_pointed_out():
     prediction = testbed.predict(policies=FEW)
     first, *others = prediction.policies
     older = first.model_copy(update={"predicted_ms": 1.1 * first.predicted_ms})

@@ -11,13 +11,11 @@ import pytest
 from matplotlib.image import imread
 
 import testbed
-from testbed.report.plots.labels import Labels
-from testbed.report.plots.looks import looks_of
-from testbed.report.plots.sheet import render
-from testbed.report.sections.times import chart
+from testbed.report.comparison import times_chart
+from testbed.report.sheet import Labels, looks_of, render
 from testbed.report.write import write_report, write_reports
 from tests.report.support import AWKWARD, FIXTURES, Report, edit
-from tests.support import policy_of, run
+from tests.support import run
 
 
 def copy_of(name, folder):
@@ -112,7 +110,7 @@ def test_figures_are_exported_in_every_format(awkward, tmp_path):
 
 
 def test_the_users_own_matplotlib_settings_change_nothing(trusted):
-    draw = chart(testbed.load_result(trusted)).draw
+    draw = times_chart(testbed.load_result(trusted)).draw
     with matplotlib.rc_context({"text.usetex": True, "axes.facecolor": "black"}):
         styled = render(draw, "svg", "")
         assert matplotlib.rcParams["text.usetex"]
@@ -125,7 +123,8 @@ def test_a_letter_that_no_font_has_is_spelt_out():
 
 
 def test_policies_differ_without_colour():
-    policies = [policy_of(f"scheduler{number}", role="network") for number in range(20)]
+    (network,) = testbed.predict(policies=["net-fair"]).policies
+    policies = [network.model_copy(update={"name": f"policy{number}"}) for number in range(20)]
     looks = looks_of(policies).values()
     assert len({look.marker for look in looks}) == len({(look.dashes, look.broad) for look in looks}) == 20
 

@@ -5,9 +5,10 @@ import re
 import pytest
 
 import testbed
-from testbed.cli import render
-from testbed.cli.sweep_render import show_sweep
 from testbed.experiments.sweep.grid import read_grid
+from testbed.report.comparison import comparison_page
+from testbed.report.sweep import sweep_page
+from testbed.report.terminal import render
 from tests.support import ROOT
 
 
@@ -83,14 +84,13 @@ def test_a_files_error_names_its_line(tmp_path):
         testbed.load_scenario(path)
 
 
-def test_the_manuals_example_is_stored_shown_and_reported(tmp_path, capsys):
+def test_the_manuals_example_is_stored_shown_and_reported(tmp_path):
     (text,) = re.findall(r"```toml\n(.*?)```", (ROOT / "docs" / "parallelism.md").read_text(), re.DOTALL)
     (path := tmp_path / "job.toml").write_text(text)
     prediction = testbed.predict(path, policies=["serial"], blocks=2, out=tmp_path / "out")
     assert testbed.load_result(tmp_path / "out") == prediction
     assert prediction.workload.parallel.traffic["tp"].bytes == 4 * 1 * 4 * 2 * 4 * 1024 * 2048
-    render.show_prediction(prediction)
-    assert re.search(r"(?s)compute .*TP .*PP .*DP .*bubble .*h7", capsys.readouterr().out)
+    assert re.search(r"(?s)compute .*TP .*PP .*DP .*bubble .*h7", render(comparison_page(prediction)))
     assert "predicted from the strategy and the placement" in testbed.write_report(tmp_path / "out").read_text()
 
 
@@ -102,10 +102,9 @@ def test_each_preset_sweep_has_points_that_differ(name):
     assert all(scenario.jobs[0].parallel for scenario in scenarios)
 
 
-def test_a_sweep_shows_times_and_judges_no_claim(capsys):
+def test_a_sweep_shows_times_and_judges_no_claim():
     sweep = testbed.sweep("parallel-bandwidth", predict=True, policies=["serial"], rate=["5gbit", "20gbit"])
     slow_ms, fast_ms = (point.policies[0].predicted_ms for point in sweep.points)
     assert slow_ms > fast_ms
     assert sweep.studies[0].claims == ()
-    show_sweep(sweep)
-    assert f"{slow_ms:.1f}" in capsys.readouterr().out
+    assert f"{slow_ms:.1f}" in render(sweep_page(sweep))

@@ -8,9 +8,9 @@ from dataclasses import replace
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from testbed.analysis.split import terms_caption
 
 import testbed
-from testbed.analysis.split import terms_caption
 from testbed.collectives import algorithm_of
 from testbed.queues.fifo import Fifo
 from testbed.schema.parallel import Parallel

@@ -1,1 +1,5 @@
-"""One file for each topic. Each turns a stored result into blocks, or into none if it has nothing to say."""
+"""The sections of a page, with a file for each topic.
+
+A section is a generator that turns a stored result into blocks, and yields nothing where it does not apply. Its
+figures are drawn by the functions that follow it in its file.
+"""

@@ -1,65 +1,250 @@
-"""The policies that change the arithmetic: their updates per second, and what they chose as they ran."""
+"""The policies that change the arithmetic, such as top-k: their updates per second, and what they chose.
 
-from collections.abc import Iterator, Sequence
+In a sweep with several top-k policies, a second section says which of them is fastest at each point.
+"""
+
+import itertools
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
-from testbed.analysis import training
+from testbed.analysis.sweep.gains import races
 from testbed.collectives.routes import Routes
+from testbed.core.timeline import Front
+from testbed.core.units import format_duration, format_rate, parse_time
 from testbed.report import words
-from testbed.report.page import Block, Cell, Chart, Paragraph, Table
-from testbed.report.plots.choices import Links, draw_choices, draw_front
-from testbed.schema.result import Prediction, Result
+from testbed.report.page import Blocks, Brief, Cell, Chart, Full, Paragraph, Table, marked
+from testbed.report.sections.setup import stored_plan
+from testbed.report.sheet import ALARM, FAINT, INK, MUTED, Entry, Sheet, Style, key, swatch
+from testbed.schedulers.topk.exchanges import EXCHANGES
+from testbed.schema.result import JobRun, PolicyPrediction, PolicyResult, Prediction, Result
 from testbed.schema.scenario import Scenario
+from testbed.schema.sweep import Point, SweepResult
+from testbed.workloads import workload_of
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_OWN: Style = {"color": "#00508f", "marker": "o", "markersize": 2.4, "linestyle": ""}
+_LINKS: Style = {"color": MUTED, "linewidth": 1.0, "drawstyle": "steps-post"}
+_FRONT: Style = {"color": "#00508f", "marker": "o", "markersize": 3.5, "linewidth": 0.8}
+_BEATEN: Style = {"color": MUTED, "marker": "x", "markersize": 3.5, "linestyle": ""}
+_CHOSEN: Style = {"marker": "o", "markersize": 10, "mfc": "none", "color": "#d55e00", "linestyle": ""}
+_FILLS = (("#cfe3f5", ""), ("#ffe0c2", "///"), ("#d4ecd9", "..."), ("#e8dcf2", "xx"), ("#f5f0c4", "||"))
+_COLUMNS = 3
+_MOST_PANELS, _MOST_RATES = 12, 6
 
 
-def lossy(stored: Result | Prediction) -> Iterator[Block]:
-    if not (rates := training.rates(stored.policies)):
+def lossy(stored: Result | Prediction) -> Blocks:
+    if all(policy.lossless for policy in stored.policies):
         return
+    trains = workload_of(stored.scenario.jobs[0]).trains
     yield Paragraph(
-        "These change the arithmetic, so a shorter iteration need not mean quicker training."
-        + " Only real training can tell." * (not stored.scenario.jobs[0].training)
+        "These change the arithmetic, so they stand apart from the verdict: a shorter iteration need not mean "
+        "quicker training."
+        + " Replay cannot tell what that costs in convergence: measure it with --train."
+        * (not trains)
     )
-    if not isinstance(stored, Result):
-        yield Table(*rates, numeric=(1,))
-        return
-    yield Table(rates.headers, marked(stored, rates.rows, (1,)), numeric=(1, 2))
+    headers = ["Policy", *["Updates/s"] * isinstance(stored, Result), "Predicted updates/s", "Arithmetic"]
+    yield Table(headers, [_row(policy) for policy in stored.policies], numeric=range(1, len(headers) - 1))
     for number, policy in enumerate(stored.policies, 1):
-        if not policy.runs or not (run := policy.runs[0].jobs[0]).choices:
+        if not (isinstance(policy, PolicyResult) and (run := _first_run(policy)) and run.choices):
             continue
+        suffix = f"{number}-{words.slug(policy.name)}"
         yield Chart(
-            f"choices{number}-{words.slug(policy.name)}",
+            f"choices{suffix}",
             f"{policy.name} in its first repeat: the network as it sensed it, and what it chose. It is never "
             "told of the links. Goodput is rough where latency takes most of the time.",
-            partial(
-                draw_choices,
-                choices=run.choices,
-                links=_links(stored.scenario, run.began_s),
-                trusted=policy.trusted,
-            ),
+            partial(_draw_choices, scenario=stored.scenario, run=run, trusted=policy.trusted),
         )
         if run.fronts:
             front, real = run.fronts[-1], any(choice.gain is not None for choice in run.choices)
             yield Chart(
-                f"front{number}-{words.slug(policy.name)}",
+                f"front{suffix}",
                 f"The ratios among which {policy.name} last chose, at {front.at_s:.3g} s. Exchange times are its "
                 f"predictions, and gains are {'measured at five ratios' if real else 'assumed'}.",
-                partial(draw_front, front=front),
+                partial(_draw_front, front=front),
             )
 
 
-def marked(result: Result, rows: Sequence[Sequence[str]], measured: Sequence[int]) -> list[list[Cell]]:
-    """With the measured columns of untrusted policies marked."""
-    trusted = {policy.name: policy.trusted for policy in result.policies}
-    return [
-        [words.figure(text, at not in measured or trusted[row[0]]) for at, text in enumerate(row)] for row in rows
-    ]
+def _first_run(policy: PolicyPrediction) -> JobRun | None:
+    return policy.runs[0].jobs[0] if isinstance(policy, PolicyResult) and policy.runs else None
 
 
-def _links(scenario: Scenario, began_s: float) -> list[Links]:
+def _row(policy: PolicyPrediction) -> list[Cell]:
+    measured = [marked(_per_s(policy.updates_per_s), policy.trusted)] if isinstance(policy, PolicyResult) else []
+    arithmetic = "the same update" if policy.lossless else _change(policy)
+    return [policy.name, *measured, _per_s(policy.predicted_updates_per_s), arithmetic]
+
+
+def _per_s(updates: float | None) -> str:
+    return words.NONE if updates is None else f"{updates:.3g}"
+
+
+def _change(policy: PolicyPrediction) -> str:
+    """How a lossy policy changes the update, from what its stored plan records."""
+    run, plan = _first_run(policy), stored_plan(policy)
+    if "period" in plan:
+        return f"late updates, {plan['updates']} for every {plan['period']} iterations; guard: {plan['guard']}"
+    if run and run.choices:
+        return ", ".join(_course(run))
+    if "exchange" in plan:
+        return f"top {plan['ratio']:g} by {plan['exchange']}"
+    if "explored_steps" in plan:
+        return f"{plan['explored_steps']} steps explored and undone, which its time includes"
+    return f"top {plan['ratio']:g}" if "ratio" in plan else "lossy"
+
+
+def _course(run: JobRun) -> Iterator[str]:
+    kept = [choice for choice in run.choices if not choice.exploring]
+    yield f"ends with the top {kept[-1].ratio:g} by {kept[-1].exchange}"
+    switches = sum(before.exchange != after.exchange for before, after in itertools.pairwise(kept))
+    yield f"{switches} switch{'es' * (switches != 1)}"
+    if explored := len(run.choices) - len(kept):
+        yield f"{explored} steps explored and undone"
+
+
+class _Links(NamedTuple):
+    """The latency and the goodput that the scenario's links give a ring, from this time on."""
+
+    at_s: float
+    latency_s: float
+    goodput_bps: float
+
+
+def _links(scenario: Scenario, began_s: float) -> list[_Links]:
     job, found = scenario.jobs[0], []
     for at_s, topology in scenario.topology.phases:
         ring = Routes(topology, job.hosts, job.rail).ring()
         found.append(
-            Links(at_s and began_s + at_s, ring.round_trip_s / 2, 8 * ring.payload / ring.seconds_per_byte)
+            _Links(at_s and began_s + at_s, ring.round_trip_s / 2, 8 * ring.payload / ring.seconds_per_byte)
         )
     return found
+
+
+def _draw_choices(sheet: Sheet, scenario: Scenario, run: JobRun, trusted: bool) -> None:
+    """What a compressing scheduler sensed and chose in each step, beside what the links really were."""
+    choices, links = run.choices, _links(scenario, run.began_s)
+    latency, goodput, exchange, ratio = panels = sheet.panels(4.4, 4, sharex=True)
+    times_s = [choice.at_s for choice in choices]
+    shown = [each for each in links if each.at_s < times_s[-1]]
+    edges_s, shown = [*(each.at_s for each in shown), times_s[-1]], [*shown, shown[-1]]
+    for axes, field, unit, label in (
+        (latency, "latency_s", 1e-3, "Latency (ms)"),
+        (goodput, "goodput_bps", 1e9, "Goodput (Gbit/s)"),
+    ):
+        axes.plot(edges_s, [getattr(each, field) / unit or math.nan for each in shown], **_LINKS)
+        axes.plot(times_s, [(getattr(choice, field) or math.nan) / unit for choice in choices], **_OWN)
+        axes.set_ylabel(label)
+        _logarithmic(axes)
+    exchange.plot(times_s, [EXCHANGES.index(choice.exchange) for choice in choices], **_OWN)
+    exchange.set(yticks=range(len(EXCHANGES)), yticklabels=EXCHANGES, ylim=(-0.5, len(EXCHANGES) - 0.5))
+    ratio.plot(times_s, [choice.ratio for choice in choices], **_OWN)
+    ratio.set(ylabel="Ratio", xlabel="Time in the scenario (s)")
+    _logarithmic(ratio)
+    entries: list[Entry] = [(key(_LINKS), "the links"), (key(_OWN), "sensed or chosen, in each step")]
+    explored = [(a.at_s, b.at_s) for a, b in itertools.pairwise(choices) if b.exploring]
+    for axes in panels:
+        axes.grid(axis="y")
+        for start_s, end_s in explored:
+            axes.axvspan(start_s, end_s, color=FAINT, linewidth=0, zorder=0, antialiased=False)
+    if not trusted:
+        latency.set_title("UNTRUSTED", color=ALARM)
+    sheet.legend([*entries, *[(swatch(color=FAINT), "explored and undone")] * bool(explored)])
+
+
+def _draw_front(sheet: Sheet, front: Front) -> None:
+    """The trade-off between gain and time from which a scheduler chose its ratio."""
+    panels = sheet.panels(2.4, 1, 2, sharey=True)
+    chosen = next(point for point in front.points if point.ratio == front.chosen)
+    for axes, field, label in zip(
+        panels, ("exchange_s", "compression_s"), ("Exchange", "Compression"), strict=True
+    ):
+        for style, points in (
+            (_FRONT, [point for point in front.points if point.on_front]),
+            (_BEATEN, [point for point in front.points if not point.on_front]),
+            (_CHOSEN, [chosen]),
+        ):
+            axes.plot([1000 * getattr(point, field) for point in points], [point.gain for point in points], **style)
+        axes.set_xlabel(f"{label} time (ms)")
+        axes.set_xlim(0, 1150 * max(getattr(point, field) for point in front.points) or 1)
+        axes.grid(axis="y")
+    for point in dict.fromkeys((front.points[0], chosen, front.points[-1])):
+        at = 1000 * point.exchange_s, point.gain
+        panels[0].annotate(f"c = {point.ratio:g}", at, xytext=(7, -7), textcoords="offset points", color=INK)
+    panels[0].set(ylabel="Gain", ylim=(-0.05, 1))
+    sheet.legend([(key(_FRONT), "on the front"), (key(_BEATEN), "beaten"), (key(_CHOSEN), "chosen")])
+
+
+def _logarithmic(axes: "Axes") -> None:
+    if not any(value > 0 for line in axes.lines for value in line.get_ydata()):  # type: ignore[union-attr, operator]
+        return
+    axes.set_yscale("log")
+    low, high = axes.get_ylim()
+    if high < 15 * low:  # so that two powers of ten are named
+        middle = math.sqrt(low * high)
+        axes.set_ylim(middle / 12, middle * 12)
+    axes.yaxis.set_major_formatter(lambda value, _: f"{value:g}")
+    axes.yaxis.set_minor_formatter("")
+
+
+class _Winner(NamedTuple):
+    """One cell of the map of the fastest policy."""
+
+    rate_bps: float
+    delay_s: float
+    policy: str
+    text: str
+    trusted: bool
+
+
+def fastest_topk(sweep: SweepResult, points: Sequence[Point]) -> Blocks:
+    """The fastest top-k policy at each point: as a table, and as a map over rate and delay if that is small."""
+    panels: defaultdict[str, list[_Winner]] = defaultdict(list)
+    rows: list[list[Cell]] = []
+    for point, winner, time_ms, behind, trusted in races(points, sweep.basis):
+        others = [f"{name} {words.error(behind[name])}" for name in sorted(behind, key=behind.__getitem__)]
+        figures = (marked(text, trusted) for text in (words.ms(time_ms), others[0], ", ".join(others)))
+        rows.append([point.series, format_rate(point.rate_bps), winner, *figures])
+        delay_s = parse_time(str(point.settings.get("delay", 0)))
+        cell = _Winner(point.rate_bps, delay_s, winner, f"{words.ms(time_ms)} ms", trusted)
+        panels[re.sub(r", delay [^,]+", "", point.series)].append(cell)
+    if not rows:
+        return
+    rates = {cell.rate_bps for own in panels.values() for cell in own}
+    if "delay" in sweep.axes and len(panels) <= _MOST_PANELS and len(rates) <= _MOST_RATES:
+        caption = f"The fastest top-k policy that does not switch, and its {sweep.basis} iteration time."
+        yield Chart("winners", caption, partial(_draw_winners, panels=panels))
+    time = f"Time, {sweep.basis} (ms)"
+    yield Table(["Series", "Rate", "Fastest", time, Brief("Next"), Full("The others")], rows, numeric=(1, 3))
+    yield Paragraph("The fastest is among those that do not switch.", "aside")
+
+
+def _draw_winners(sheet: Sheet, panels: Mapping[str, Sequence[_Winner]]) -> None:
+    cells = [cell for own in panels.values() for cell in own]
+    rates, delays = sorted({cell.rate_bps for cell in cells}), sorted({cell.delay_s for cell in cells})
+    names = list(dict.fromkeys(cell.policy for cell in cells))
+    styles: dict[str, Style] = {
+        name: dict(zip(("facecolor", "hatch"), _FILLS[at % len(_FILLS)], strict=True), edgecolor="white")
+        for at, name in enumerate(names)
+    }
+    columns = min(_COLUMNS, len(panels))
+    rows = -(-len(panels) // columns)
+    drawn = sheet.panels(rows * (0.8 + 0.45 * len(delays)), rows, columns, sharey=True)
+    for axes, (title, own) in zip(drawn, panels.items(), strict=False):
+        for cell in own:
+            x, y = rates.index(cell.rate_bps), delays.index(cell.delay_s)
+            axes.bar(x, 1, 1, y - 0.5, linewidth=2, **styles[cell.policy])
+            text = cell.text + "\nUNTRUSTED" * (not cell.trusted)
+            axes.text(x, y, text, ha="center", va="center", size=7, color=INK if cell.trusted else ALARM)
+        axes.set_xticks(range(len(rates)), [*map(format_rate, rates)])
+        axes.set_yticks(range(len(delays)), [*map(format_duration, delays)])
+        axes.set(xlim=(-0.5, len(rates) - 0.5), ylim=(-0.5, len(delays) - 0.5), title=sheet.label(title))
+        axes.tick_params(length=0)
+    for axes in drawn[len(panels) :]:
+        axes.set_visible(False)
+    drawn[0].set_ylabel("Delay")
+    sheet.legend([(swatch(**styles[name]), sheet.label(name)) for name in names])

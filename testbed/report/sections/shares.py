@@ -1,40 +1,71 @@
-"""How much of the rival's gain each policy gets, and what it must know for that."""
+"""How much of the rival's gain each policy gets, and what it must know of the model for that."""
 
-from collections.abc import Iterator
+import itertools
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
-from testbed.analysis.statistics import share
+from testbed.analysis.statistics import TIE, share
 from testbed.analysis.verdict import PolicyRoles, cuts_like_ddp
 from testbed.report import words
-from testbed.report.page import Badge, Block, Cell, Chart, Paragraph, Table
-from testbed.report.plots.looks import looks_of
-from testbed.report.plots.shares import ShareRow, draw_shares
+from testbed.report.page import Badge, Blocks, Cell, Chart, Paragraph, Table
+from testbed.report.sheet import ALARM, FAINT, INK, MUTED, PREDICTED, Look, Sheet, Style, key, looks_of
 from testbed.schema.result import PolicyPrediction, PolicyResult, PolicyVerdict, Prediction, Result
+from testbed.schema.sweep import Point, PointPolicy, SweepResult
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_RULES_APART = 4
+"""The most bucket rules of a sweep that get rows of their own."""
+_LOWEST, _HIGHEST = -0.5, 1.5
+"""The ends of the axis. A share of a small gain can be any number, and would squeeze the others."""
+_POINT: Style = {"marker": "o", "markersize": 4.4, "color": MUTED, "linestyle": ""}
+_MEDIAN: Style = {"marker": "|", "markersize": 15, "mew": 1.2, "color": INK, "linestyle": ""}
+_BEYOND: Style = {"markersize": 5, "color": INK, "linestyle": "", "clip_on": False}
+_GOLDEN = 0.6180339887
 
 
-def shares(stored: Result | Prediction) -> Iterator[Block]:
-    verdict, cast = stored.verdict, PolicyRoles(stored.scenario.policies)
-    if not (verdict.policies and verdict.rival and cast.baseline):
+class _Row(NamedTuple):
+    """One row of the figure."""
+
+    policy: str
+    knows: tuple[str, ...]
+    shares: Sequence[float]
+    """The trusted shares: one for a comparison, and one for each point of a sweep."""
+    note: str
+    interval: tuple[float, float] | None = None
+    predicted: float | None = None
+    """The predicted share, where it stands beside a measured one."""
+    variant: str = ""
+    untrusted: bool = False
+
+
+def shares(stored: Result | Prediction) -> Blocks:
+    verdict, roles = stored.verdict, PolicyRoles(stored.scenario.policies)
+    if not (verdict.policies and verdict.rival and roles.baseline):
         return
     named = {policy.name: policy for policy in stored.policies}
     measured = isinstance(stored, Result)
     rows = [_judged(named[name], each, measured) for name, each in verdict.policies.items()]
     if any(row.shares for row in rows):
-        base_ms, rival_ms = _time_ms(named[cast.baseline]), _time_ms(named[verdict.rival])
-        for name in cast.rivals:
+        base_ms, rival_ms = _time_ms(named[roles.baseline]), _time_ms(named[verdict.rival])
+        for name in roles.rivals:
             if (part := share(base_ms, _time_ms(named[name]), rival_ms)) is not None:
                 note = "the rival" if name == verdict.rival else words.percent(part)
-                rows.append(ShareRow(name, named[name].knows, [part], note))
+                rows.append(_Row(name, named[name].knows, [part], note))
         caption = (
-            f"A share is ({cast.baseline} − policy) / ({cast.baseline} − {verdict.rival}), in iteration time. "
+            f"A share is ({roles.baseline} − policy) / ({roles.baseline} − {verdict.rival}), in iteration time. "
             "The claim holds for a policy that knows nothing of the model and gets more than half."
         )
         looks = looks_of(stored.policies)
-        yield Chart("shares", caption, partial(draw_shares, rows=rows, looks=looks, measured=measured))
+        yield Chart("shares", caption, partial(_draw_shares, rows=rows, looks=looks, measured=measured))
     yield _table(stored)
     if measured and any(each.queue_ms is not None for each in verdict.policies.values()):
         text = (
-            f"The hand-off is the step from {cast.baseline} to the policy's scheduler over FIFO, and the queue is "
+            f"The hand-off is the step from {roles.baseline} to the policy's scheduler over FIFO, and the queue is "
             "the step from there to the policy. A negative saving is a cost."
         )
         yield Paragraph(text, "aside")
@@ -45,15 +76,16 @@ def _time_ms(policy: PolicyPrediction) -> float:
     return measured.median if measured else policy.predicted_ms
 
 
-def _judged(policy: PolicyPrediction, verdict: PolicyVerdict, measured: bool) -> ShareRow:
+def _judged(policy: PolicyPrediction, verdict: PolicyVerdict, measured: bool) -> _Row:
     predicted = verdict.predicted_share if measured else None
     if verdict.share is None:
-        ran = isinstance(policy, PolicyResult) and policy.runs
-        return ShareRow(policy.name, policy.knows, [], "UNTRUSTED" if ran else "did not run", predicted=predicted)
+        ran = isinstance(policy, PolicyResult) and bool(policy.runs)
+        note = "UNTRUSTED" if ran else "did not run"
+        return _Row(policy.name, policy.knows, [], note, predicted=predicted, untrusted=ran)
     low, high = verdict.share_low, verdict.share_high
     interval = (low, high) if measured and low is not None and high is not None else None
     note = f"{words.percent(verdict.share)} {verdict.outcome or '(control)'}"
-    return ShareRow(policy.name, policy.knows, [verdict.share], note, interval, predicted)
+    return _Row(policy.name, policy.knows, [verdict.share], note, interval, predicted)
 
 
 def _table(stored: Result | Prediction) -> Table:
@@ -77,3 +109,131 @@ def _table(stored: Result | Prediction) -> Table:
 
 def _saving(saved_ms: float | None) -> str:
     return words.NONE if saved_ms is None else f"{saved_ms:z.1f}".replace("-", "−")
+
+
+def sweep_shares(sweep: SweepResult, points: Sequence[Point]) -> Blocks:
+    """The shares at all points. Buckets can decide the answer, so each of a few rules has its own row."""
+    measured = sweep.basis == "measured"
+    rules = {series.name: series.buckets for series in sweep.series}
+    order = list(dict.fromkeys(rules.values()))
+    apart = 1 < len(order) <= _RULES_APART
+    policies = {policy.name: policy for point in points for policy in point.policies}
+    found: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
+    for point in points:
+        for policy in point.policies:
+            if (part := _share(point, policy, measured)) is not None:
+                rule = rules[point.series] if apart and policy.role != "application" else ""
+                found[policy.name, rule].append(part)
+    if not found:
+        if any(point.rival and point.baseline for point in points):
+            kind = "trusted point" if measured else "point"
+            yield Paragraph(f"There are no shares: at no {kind} was the rival found to save {TIE:.0%}.")
+        return
+    keys = [(name, rule) for name in policies for rule in ("", *order) if (name, rule) in found]
+    rows = [_pooled(policies[name], rule, found[name, rule]) for name, rule in keys]
+    caption = (
+        f"A mark for each {'trusted ' * measured}point at which the rival saves at least {TIE:.0%} of the "
+        "baseline's time. A share is (baseline − policy) / (baseline − rival), in iteration time."
+        + f" All {len(order)} bucket rules are pooled." * (len(order) > _RULES_APART)
+        + " All-reduce and parameter servers are pooled." * (len({each.servers > 0 for each in sweep.series}) > 1)
+    )
+    yield Chart(
+        "shares", caption, partial(_draw_shares, rows=rows, looks=looks_of(policies.values()), measured=measured)
+    )
+    table = [
+        [
+            name,
+            rule or ("its own" if policies[name].role == "application" else order[0] if len(order) == 1 else "all"),
+            words.knows(policies[name].knows),
+            f"{len(found[name, rule]):,}",
+            *(words.percent(summary(found[name, rule])) for summary in (statistics.median, min, max)),
+        ]
+        for name, rule in keys
+    ]
+    median = "Median share" if measured else "Median predicted share"
+    yield Table(["Policy", "Buckets", "Knows", "Points", median, "Least", "Most"], table, numeric=range(3, 7))
+
+
+def _pooled(policy: PointPolicy, rule: str, parts: list[float]) -> _Row:
+    if policy.role == "application" and set(parts) == {1.0}:
+        return _Row(policy.name, policy.knows, [1.0], "the rival")
+    note = f"{words.percent(statistics.median(parts))} (median of {len(parts):,})"
+    return _Row(policy.name, policy.knows, parts, note, variant=rule and f"{rule} buckets")
+
+
+def _share(point: Point, policy: PointPolicy, measured: bool) -> float | None:
+    if policy.role != "application":
+        return policy.share if measured else policy.predicted_share
+    times_ms = point_times_ms(point, measured)
+    rivals = [each.name for each in point.policies if each.role == "application" and each.lossless]
+    if not (point.baseline and point.rival and policy.lossless and times_ms.keys() >= {point.baseline, *rivals}):
+        return None
+    return share(times_ms[point.baseline], times_ms[policy.name], times_ms[point.rival])
+
+
+def point_times_ms(point: Point, measured: bool) -> dict[str, float]:
+    """Each policy's time at a point. Of measured times, only the trusted ones are given."""
+    if not measured:
+        return {policy.name: policy.predicted_ms for policy in point.policies}
+    return {each.name: each.iteration_ms.median for each in point.policies if each.trusted and each.iteration_ms}
+
+
+def _draw_shares(sheet: Sheet, rows: Sequence[_Row], looks: Mapping[str, Look], *, measured: bool) -> None:
+    """A row for each policy, grouped by what it must know of the model."""
+    ordered = sorted(rows, key=lambda row: (len(row.knows), row.knows))
+    groups = [(knows, list(own)) for knows, own in itertools.groupby(ordered, key=lambda row: row.knows)]
+    (axes,) = sheet.panels(0.7 + 0.25 * (len(rows) + len(groups)))
+    values = [value for row in rows for value in (*row.shares, *(row.interval or ()), row.predicted or 0.0)]
+    limits = max(_LOWEST, min(values)) - 0.05, min(_HIGHEST, max(1.0, *values)) + 0.05
+    where, at, ticks = axes.get_yaxis_transform(), 0, []
+    for knows, own in groups:
+        axes.axhspan(at - 0.4, at + 0.4, color=FAINT, linewidth=0, zorder=2.6)
+        heading = f"Knows {sheet.label(words.knows(knows), 70)}{'' if knows else ' of the model'}"
+        axes.text(0.008, at, heading, transform=where, va="center", weight="bold", size=7.5)
+        for row in own:
+            at += 1
+            label = sheet.label(row.policy, 26) + (f", {sheet.label(row.variant, 20)}" if row.variant else "")
+            ticks.append((at, label))
+            _draw_row(axes, at, row, looks[row.policy], limits, measured)
+            axes.text(1.015, at, row.note, transform=where, va="center", color=ALARM if row.untrusted else INK)
+        at += 1
+    for part, name, style in ((0, "no gain", "-"), (0.5, "half", "--"), (1, "the rival", "-")):
+        axes.axvline(part, color=MUTED, linewidth=0.7, linestyle=style, zorder=1.8)
+        axes.text(part, 1.01, name, transform=axes.get_xaxis_transform(), ha="center", va="bottom", color=MUTED)
+    axes.set_yticks(*zip(*ticks, strict=True))
+    axes.set_ylim(at - 0.4, -0.55)
+    axes.set_xticks([quarters / 4 for quarters in range(round(4 * _LOWEST), round(4 * _HIGHEST) + 1)])
+    axes.set_xlim(*limits)
+    axes.xaxis.set_major_formatter(lambda value, _: words.percent(value))
+    axes.set_xlabel(f"{'Share' if measured else 'Predicted share'} of the rival's gain")
+    axes.tick_params(axis="y", length=0)
+    axes.spines["left"].set_visible(False)
+
+    entries = [(key(_POINT), "measured") if measured else (key({**_POINT, "mfc": "white"}), "predicted")]
+    if any(row.interval for row in rows):
+        entries.append((key({"color": INK, "linewidth": 1.0}), "95% interval"))
+    if any(row.predicted is not None for row in rows):
+        entries.append((key(PREDICTED), "predicted"))
+    if any(len(row.shares) > 1 for row in rows):
+        entries.append((key({**_MEDIAN, "markersize": 8}), "median"))
+    if not all(limits[0] <= value <= limits[1] for value in values):
+        entries.append((key({**_BEYOND, "marker": "4"}), "goes beyond the axis"))
+    sheet.legend(entries, columns=5)
+
+
+def _draw_row(axes: "Axes", at: int, row: _Row, look: Look, limits: tuple[float, float], measured: bool) -> None:
+    if row.interval:
+        axes.plot(row.interval, [at, at], color=INK, linewidth=1.0)
+    if row.predicted is not None:
+        axes.plot(row.predicted, at - 0.34, **PREDICTED)
+    if len(row.shares) > 1:
+        spread = [at + 0.6 * (number * _GOLDEN % 1 - 0.5) for number in range(len(row.shares))]
+        axes.plot(row.shares, spread, **look.point(filled=measured, scale=0.85 if len(spread) < 100 else 0.5))
+        axes.plot(statistics.median(row.shares), at, zorder=5, **_MEDIAN)
+    else:
+        axes.plot(row.shares, [at] * len(row.shares), **look.point(filled=measured, scale=1.25))
+    values = [*row.shares, *(row.interval or ()), row.predicted or 0.0]
+    if min(values) < limits[0]:
+        axes.plot(limits[0], at, marker="3", **_BEYOND)
+    if max(values) > limits[1]:
+        axes.plot(limits[1], at, marker="4", **_BEYOND)

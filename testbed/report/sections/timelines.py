@@ -1,14 +1,24 @@
-"""Where each policy's time goes."""
+"""One typical iteration of each policy: where its time went, and, with a capture, which flow held the link when."""
 
-from collections.abc import Iterator
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from testbed.analysis.summary import summary_ms
+from testbed.core.errors import InputError
 from testbed.report import words
-from testbed.report.iterations import NoTimelineError, typical_iteration
-from testbed.report.page import Block, Chart, Paragraph
-from testbed.report.plots.timeline import Strip, draw_timeline
-from testbed.schema.result import Result
+from testbed.report.page import Blocks, Chart, Paragraph, Table
+from testbed.report.sheet import ALARM, FAINT, INK, MUTED, Sheet, Style, swatch
+from testbed.schema.result import PolicyResult, Prediction, Result
+from testbed.schema.scenario import Scenario
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from testbed.analysis.capture.rhythm import Floats
 
 _JOBS_DRAWN = 4
 _CAPTION = (
@@ -16,9 +26,75 @@ _CAPTION = (
     "for the network. Below are its transfers, a row for each lane and more where a lane holds several at once. "
     "Each runs from its hand-off to its end, so it includes the wait for the link."
 )
+_LINK_CAPTION = (
+    "Which flow held the link out of {host} when, from captured packets, under the compute of its worker. A flow's "
+    "height is its share of the link's rate. Flows are numbered by their bytes in this iteration, "
+    "the largest first."
+)
+_ROUNDING_MS = 0.0025
+"""The longest gap that is taken for rounding, since a trace holds whole microseconds."""
+_STYLES: dict[str, Style] = {
+    "backward": {"facecolor": "#3d4752", "edgecolor": "white", "linewidth": 0.15},
+    "forward": {"facecolor": "#c3cad2", "edgecolor": "white", "linewidth": 0.15},
+    "compress": {"facecolor": "#7b5ea7", "edgecolor": "white", "linewidth": 0.15},
+    "stall": {"facecolor": "#fff1e0", "edgecolor": "#c75300", "hatch": "//////", "linewidth": 0},
+    "transfer": {"facecolor": "#3f86c2", "edgecolor": "none"},
+}
+_COMPUTE_HEIGHT, _TRANSFERS_HEIGHT, _ROW_HEIGHT = 0.26, 0.54, 0.1
+_FLOW_COLOURS = ("#7db7e0", "#e69f00", "#5fbf9f", "#cc79a7", "#f0e442", "#d55e00", "#9d86c9", "#b5cf6b")
+_SMALLER_FLOWS = "#8c959f"
+_ABOVE_LINK_HEIGHT, _LINK_BOTTOM, _LINK_HEIGHT = 0.18, 0.84, 0.6
+_LABELLED_SHARE = 0.012
 
 
-def timelines(result: Result) -> Iterator[Block]:
+class Span(NamedTuple):
+    start_ms: float
+    end_ms: float
+
+
+class Iteration(NamedTuple):
+    """One iteration of a rank's timeline. Its spans are counted from its start, and cut off at its ends."""
+
+    length_ms: float
+    computes: dict[str, list[Span]]
+    """The spans of compute, by phase."""
+    transfers: list[list[Span]]
+    """A row for each lane, and more where a lane had several transfers at once. The earliest comes first."""
+    start_ms: float = 0.0
+    """When the iteration began, in its timeline."""
+
+    @property
+    def stalls(self) -> list[Span]:
+        gaps, free_ms = [], 0.0
+        busy = sorted(span for spans in self.computes.values() for span in spans)
+        for start_ms, end_ms in [*busy, (self.length_ms, self.length_ms)]:
+            if start_ms > free_ms + _ROUNDING_MS:
+                gaps.append(Span(free_ms, start_ms))
+            free_ms = max(free_ms, end_ms)
+        return gaps
+
+    @property
+    def stalled_ms(self) -> float:
+        return sum(end_ms - start_ms for start_ms, end_ms in self.stalls)
+
+
+class Strip(NamedTuple):
+    """One policy's part of a figure."""
+
+    name: str
+    iteration: Iteration
+    trusted: bool
+    shares: Sequence["Floats"] = ()
+    """Each captured flow's share of the link, in equal steps of the iteration. The largest flow comes first."""
+
+
+class NoTimelineError(Exception):
+    """A policy has no timeline to show. The text gives the reason, and follows the policy's name."""
+
+
+def timelines(result: Result | Prediction) -> Blocks:
+    if not isinstance(result, Result):
+        return
     jobs = result.scenario.jobs
     for number, job in enumerate(jobs[:_JOBS_DRAWN]):
         strips, gaps = [], dict[str, list[str]]()
@@ -30,9 +106,196 @@ def timelines(result: Result) -> Iterator[Block]:
                 gaps.setdefault(str(reason), []).append(policy.name)
         of_job, suffix = (f" of {job.name}", f"-job{number + 1}") if len(jobs) > 1 else ("", "")
         if strips:
-            yield Chart(f"timeline{suffix}", _CAPTION.format(job=of_job), partial(draw_timeline, strips=strips))
+            yield Chart(f"timeline{suffix}", _CAPTION.format(job=of_job), partial(_draw_timelines, strips=strips))
         if gaps:
             reasons = "; ".join(f"{words.listed(names)}, as {reason}" for reason, names in gaps.items())
             yield Paragraph(f"No timeline{of_job} for {reasons}.", "aside")
     if len(jobs) > _JOBS_DRAWN:
         yield Paragraph(f"These are the first {_JOBS_DRAWN} of {len(jobs)} jobs.", "aside")
+
+
+def packets(result: Result | Prediction) -> Blocks:
+    """What the queues did, from captured packets."""
+    if not isinstance(result, Result):
+        return
+    policies = [policy for policy in result.policies if any(run.capture for run in policy.runs)]
+    if not policies:
+        return
+    job = result.scenario.jobs[0]
+    host = job.hosts[job.roles.index("worker")]
+    strips, gaps = [], []
+    for policy in policies:
+        try:
+            strips.append(_captured(result, policy, host))
+        except (InputError, NoTimelineError) as reason:
+            gaps.append(Paragraph(f"No picture of {policy.name}: {reason}.", "aside"))
+    if strips:
+        yield Chart("link", _LINK_CAPTION.format(host=host), partial(_draw_link, strips=strips))
+    yield from gaps
+    rows = [
+        [
+            run.policy,
+            str(run.repeat),
+            *(f"{count:,}" for count in (capture.packets, capture.dropped, capture.left_out)),
+            f"{capture.time_change or 0:+z.1%}",
+            capture.file,
+        ]
+        for policy in policies
+        for run in policy.runs
+        if (capture := run.capture)
+    ]
+    headers = ["Policy", "Repeat", "Packets", "Dropped", "Beyond the limit", "Time against no capture", "File"]
+    yield Table(headers, rows, numeric=range(1, 6))
+
+
+def _captured(result: Result, policy: PolicyResult, host: str) -> Strip:
+    from testbed.analysis.capture.stored import capture_path, host_names, link_shares, timestamp_ns  # and numpy
+
+    scenario, times = result.scenario, policy.iteration_ms
+    whole = [run for run in policy.runs if run.capture and not run.capture.gaps]
+    if not whole or not times:
+        raise InputError("its captures lack packets")
+    run = min(whole, key=lambda run: abs(summary_ms(run.jobs[0], scenario.steady) - times.median))
+    assert run.capture
+    iteration = typical_iteration(Path(result.folder), scenario, policy.model_copy(update={"runs": (run,)}))
+    rail, host_of = scenario.jobs[0].rail, host_names(scenario.topology)
+    links = [phase.ports_of(host)[rail].link for _, phase in scenario.topology.phases]
+    shares = link_shares(
+        capture_path(result.folder, run.capture),
+        lambda address: host_of(address) == host and address.startswith(f"10.{rail}."),
+        timestamp_ns(run.capture, run, iteration.start_ms / 1000),
+        timestamp_ns(run.capture, run, (iteration.start_ms + iteration.length_ms) / 1000),
+        rate_bps=run.scaling.rate_bps(max(link.rate_bps for link in links)),
+        mtu=max(link.mtu for link in links),
+    )
+    return Strip(policy.name, iteration, policy.trusted, shares)
+
+
+def typical_iteration(folder: Path, scenario: Scenario, policy: PolicyResult, job: int = 0) -> Iteration:
+    """The iteration of the job's first worker that is nearest to the policy's time, in the nearest repeat."""
+    times = policy.jobs[job].iteration_ms
+    if times is None or not policy.runs:
+        raise NoTimelineError("it did not run")
+    runs = [run.jobs[job] for run in policy.runs]
+    run = min(runs, key=lambda run: abs(summary_ms(run, scenario.steady_under(policy.name)) - times.median))
+    rank = scenario.jobs[job].roles.index("worker")
+    if rank >= len(run.timelines):
+        raise NoTimelineError("no timeline was stored")
+    name = run.timelines[rank]
+    try:
+        if not (folder / name).resolve().is_relative_to(folder.resolve()):
+            raise NoTimelineError(f"{name} lies outside the result's folder")
+        return _nearest(json.loads((folder / name).read_bytes())["traceEvents"], times.median)
+    except FileNotFoundError:
+        raise NoTimelineError("the file is missing") from None
+    except OSError as error:
+        raise NoTimelineError(f"{name} cannot be read ({error.strerror})") from None
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise NoTimelineError(f"{name} is damaged") from None
+
+
+def _nearest(events: list[dict[str, Any]], wanted_ms: float) -> Iteration:
+    tracks = {event["tid"]: event["args"]["name"] for event in events if event["name"] == "thread_name"}
+    spans = [event for event in events if event["ph"] == "X"]
+    timed = [span for span in spans if tracks[span["tid"]] == "iterations" and span["dur"] > 0]
+    chosen = min(timed, key=lambda span: abs(span["dur"] / 1000 - wanted_ms))
+    computes: defaultdict[str, list[Span]] = defaultdict(list)
+    transfers: defaultdict[int, list[Span]] = defaultdict(list)
+    for span in spans:
+        start_us = max(0, span["ts"] - chosen["ts"])
+        end_us = min(chosen["dur"], span["ts"] + span["dur"] - chosen["ts"])
+        track = tracks[span["tid"]]
+        if start_us < end_us and track != "iterations":
+            row = computes[span["name"].partition(" ")[0]] if track == "compute" else transfers[span["tid"]]
+            row.append(Span(start_us / 1000, end_us / 1000))
+    return Iteration(
+        chosen["dur"] / 1000, dict(computes), sorted(map(sorted, transfers.values())), chosen["ts"] / 1000
+    )
+
+
+def _draw_timelines(sheet: Sheet, strips: Sequence[Strip]) -> None:
+    """Each policy's compute above, and its transfers below."""
+    (axes,) = sheet.panels(0.5 + 0.56 * len(strips))
+    longest_ms = max(strip.iteration.length_ms for strip in strips)
+    for top, (_, iteration, trusted, _) in enumerate(strips):
+        for phase, spans in iteration.computes.items():
+            style = _STYLES[phase if phase in ("backward", "compress") else "forward"]
+            _bars(axes, _joined(spans, longest_ms / 80), top, _COMPUTE_HEIGHT, style)
+        _bars(axes, iteration.stalls, top, _COMPUTE_HEIGHT, _STYLES["stall"])
+        step = min(_ROW_HEIGHT, _TRANSFERS_HEIGHT / max(1, len(iteration.transfers)))
+        for row, spans in enumerate(iteration.transfers):
+            # A gap between neighbours, and a least width, keep every transfer visible.
+            apart = (Span(a, max(b - longest_ms / 900, a + longest_ms / 700)) for a, b in spans)
+            _bars(axes, apart, top + _COMPUTE_HEIGHT + 0.05 + row * step, 0.8 * step, _STYLES["transfer"])
+        length = words.ms(iteration.length_ms)
+        stalled = f"{iteration.stalled_ms:.{len(length.partition('.')[2])}f} stalled"
+        notes = [*[("UNTRUSTED", ALARM)] * (not trusted), (f"{length} ms", INK), (stalled, MUTED)]
+        for line, (text, colour) in enumerate(notes):
+            where = axes.get_yaxis_transform()
+            axes.text(1.01, top + 0.13 + 0.24 * line, text, transform=where, va="center", color=colour, size=7.5)
+        if not trusted:
+            axes.axhspan(top - 0.06, top + 0.88, facecolor="none", edgecolor=ALARM, linestyle="--", linewidth=0.8)
+    _label_strips(sheet, axes, strips, 0.13)
+    axes.set_ylim(len(strips) - 0.05, -0.12)
+    axes.grid(axis="x")
+    compresses = any("compress" in strip.iteration.computes for strip in strips)
+    kinds = [kind for kind in _STYLES if compresses or kind != "compress"]
+    sheet.legend([(swatch(**_STYLES[kind]), kind) for kind in kinds], columns=5)
+
+
+def _joined(spans: Iterable[Span], shortest_ms: float) -> list[Span]:
+    """The spans with short neighbours joined, since the edges of hundreds of buckets would hide their compute."""
+    joined: list[Span] = []
+    for span in sorted(spans):
+        last = joined[-1] if joined else None
+        if last and last.end_ms - last.start_ms < shortest_ms and span.start_ms - last.end_ms < shortest_ms / 100:
+            joined[-1] = Span(last.start_ms, span.end_ms)
+        else:
+            joined.append(span)
+    return joined
+
+
+def _draw_link(sheet: Sheet, strips: Sequence[Strip]) -> None:
+    """Each policy's compute above, and below it the flows that held the link."""
+    import numpy as np
+
+    (axes,) = sheet.panels(0.5 + 0.7 * len(strips))
+    named = len(_FLOW_COLOURS)
+    for top, (_, iteration, trusted, shares) in enumerate(strips):
+        for phase, spans in [*iteration.computes.items(), ("stall", iteration.stalls)]:
+            style = _STYLES[phase if phase in ("backward", "stall") else "forward"]
+            _bars(axes, spans, top, _ABOVE_LINK_HEIGHT, {**style, "linewidth": 0})
+        bottom = top + _LINK_BOTTOM
+        _bars(axes, [Span(0, iteration.length_ms)], bottom - _LINK_HEIGHT, _LINK_HEIGHT, {"facecolor": FAINT})
+        layers = [*shares[:named], *([np.sum(rest, axis=0)] if (rest := shares[named:]) else [])]
+        below = np.zeros_like(shares[0]) if shares else np.zeros(1)
+        edges = np.linspace(0, iteration.length_ms, len(below) + 1)
+        for number, (share, colour) in enumerate(zip(layers, (*_FLOW_COLOURS, _SMALLER_FLOWS), strict=False), 1):
+            low, high = bottom - _LINK_HEIGHT * below, bottom - _LINK_HEIGHT * (below + share)
+            axes.stairs(high, edges, baseline=low, fill=True, color=colour, linewidth=0)
+            if number <= named and share.mean() > _LABELLED_SHARE:
+                at = int(np.argmax(np.convolve(share, np.hanning(15), "same")))
+                if share[at] > 0.3:
+                    where = edges[at] + edges[1] / 2, (low[at] + high[at]) / 2
+                    axes.text(*where, str(number), ha="center", va="center", size=6.5)
+            below = below + share
+        if not trusted:
+            axes.text(1.01, top + 0.5, "UNTRUSTED", transform=axes.get_yaxis_transform(), color=ALARM, size=7.5)
+    _label_strips(sheet, axes, strips, 0.45)
+    axes.set_ylim(len(strips) - 0.08, -0.08)
+    most = max(len(strip.shares) for strip in strips)
+    flows = [(swatch(color=colour), f"flow {number}") for number, colour in enumerate(_FLOW_COLOURS[:most], 1)]
+    flows += [(swatch(color=_SMALLER_FLOWS), "smaller flows")] * (most > named)
+    computes = [(swatch(**_STYLES[kind]), kind) for kind in ("backward", "forward", "stall")]
+    sheet.legend(computes, [*flows, (swatch(color=FAINT), "idle link")], columns=5)
+
+
+def _bars(axes: "Axes", spans: Iterable[Span], top: float, height: float, style: Style) -> None:
+    axes.broken_barh([(start_ms, end_ms - start_ms) for start_ms, end_ms in spans], (top, height), **style)
+
+
+def _label_strips(sheet: Sheet, axes: "Axes", strips: Sequence[Strip], offset: float) -> None:
+    axes.set_yticks([top + offset for top in range(len(strips))], [sheet.label(strip.name) for strip in strips])
+    axes.set_xlim(0, 1.005 * max(strip.iteration.length_ms for strip in strips))
+    axes.set_xlabel("Time since the end of a forward pass (ms)")
+    axes.tick_params(axis="y", length=0)

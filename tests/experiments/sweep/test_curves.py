@@ -5,8 +5,7 @@ import pytest
 import testbed
 from testbed.analysis.sentences import NO_CLAIMS
 from testbed.experiments.sweep.run import sweep
-from testbed.report.sections.sweep_gain import gain
-from testbed.report.series import trends_of
+from testbed.report.sections.gain import sweep_gain, trends_of
 from tests.support import run
 
 FEW = ["serial", "overlap", "net-newest", "app-priority"]
@@ -43,7 +42,7 @@ def test_the_curve_is_the_simulators():
 def test_predictions_that_lie_far_apart_are_not_joined():
     result = sweep(predict=True, rate=["200mbit", "100gbit"], parallel="pp2", **SMALL_GPT)
     assert not trends_of(result, result.points, "baseline")[0].joined
-    assert all("not joined by lines" in chart.caption for chart in gain(result, result.points))
+    assert all("not joined by lines" in chart.caption for chart in sweep_gain(result, result.points))
 
 
 def test_gradient_accumulation_moves_the_peak():

@@ -1,5 +1,6 @@
-"""testbed analyze"""
+"""The commands that read stored results and captures: report and analyze."""
 
+import json
 import os
 from functools import partial
 from pathlib import Path
@@ -7,12 +8,44 @@ from typing import Annotated
 
 import typer
 
-from testbed.cli.console import say, show
+from testbed.cli.console import say, show, show_page
 from testbed.cli.options import UNTRUSTED, flag
 from testbed.core.errors import InputError
 from testbed.core.units import parse_time
+from testbed.report import words
+from testbed.report.traffic import traffic_page
+from testbed.schema.capture import Analyses
 
 _MTUS = range(200, 2**16 + 1)
+
+
+def report(
+    folders: Annotated[
+        list[str], typer.Argument(metavar="DIR...", help="Results of compare, predict, bench or sweep.")
+    ],
+    out: Annotated[
+        str | None, flag("--out", "FILE", "One report of all the results (report.html in each folder).")
+    ] = None,
+    figures: Annotated[str | None, flag("--figures", "DIR", "Also write each figure into this folder.")] = None,
+    formats: Annotated[
+        list[str] | None, flag("--format", "svg|pdf|png", "Of those figures. Give it once for each (svg).")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the files' names as one JSON document.")] = False,
+) -> None:
+    """Write stored results as one HTML file that needs no network, and export its figures."""
+    if formats and figures is None:
+        raise InputError("--format is that of exported figures: name a folder for them with --figures")
+    from testbed.report.write import write_reports
+
+    written = write_reports(folders, out=out, figures=figures, formats=formats or ["svg"])
+    if as_json:
+        print(json.dumps({name: list(map(str, items)) for name, items in vars(written).items()}, indent=1))
+    else:
+        for path in written.reports:
+            show(f"Wrote {path}")
+        if written.figures:
+            show(f"Wrote {words.count(len(written.figures), 'figure')} into {figures}")
+    _fail_if(written.problems)
 
 
 def analyze(
@@ -41,8 +74,7 @@ def analyze(
     """Find the traffic matrix, flows, period and gloo's collectives in captured packets."""
     from testbed.analysis.capture.analyze import Reading
     from testbed.analysis.capture.stored import analyses, analyze_any_file
-    from testbed.cli.traffic import show_analysis
-    from testbed.schema.capture import Analyses
+    from testbed.report.write import ANALYSIS, check_analysis_folder, write_analysis
 
     if "" in (*paths, out):
         raise InputError("a path is empty text: name a file or a folder")
@@ -57,9 +89,7 @@ def analyze(
     if (policies or repeat is not None) and not any(sources.values()):
         raise InputError("--policy and --repeat choose among a result's captures: give its folder")
     if out:
-        from testbed.report import traffic  # nothing else should wait for matplotlib
-
-        traffic.check(Path(out).expanduser(), formats or ())
+        check_analysis_folder(Path(out).expanduser(), formats or ())
 
     captures, problems = [], []
     for path, is_result in sources.items():
@@ -79,23 +109,21 @@ def analyze(
     # The files come first, as printing ends the command if its reader has gone.
     if out and captures:
         try:
-            pictures = traffic.write(Path(out).expanduser(), found, formats or ["png"])
-            wrote = f"Wrote {traffic.ANALYSIS} and {len(pictures)} pictures into {out}"
+            pictures = write_analysis(Path(out).expanduser(), found, formats or ["png"])
+            wrote = f"Wrote {ANALYSIS} and {len(pictures)} pictures into {out}"
         except InputError as error:
             problems.append(str(error))
     if as_json and captures:
         print(found.model_dump_json(indent=1))
     for seen in captures:
         if not as_json:
-            show_analysis(seen)
+            show_page(traffic_page(seen))
+            show()
         elif not seen.complete:
             say(f"warning: {seen.file}: {' '.join(seen.notes)}")
     if wrote:
         (say if as_json else show)(wrote)
-    for problem in problems:
-        say(f"error: {problem}")
-    if problems:
-        raise typer.Exit(InputError.exit_status)
+    _fail_if(problems)
     if strict and not all(seen.complete and seen.trusted is not False for seen in captures):
         raise typer.Exit(UNTRUSTED)
 
@@ -113,3 +141,11 @@ def _seconds(name: str, text: str | None) -> float | None:
 
 def _storable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
+
+
+def _fail_if(problems: list[str]) -> None:
+    """End a command that went on past its bad inputs."""
+    for problem in problems:
+        say(f"error: {problem}")
+    if problems:
+        raise typer.Exit(InputError.exit_status)

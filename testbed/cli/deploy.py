@@ -1,32 +1,108 @@
-"""testbed shape"""
+"""The commands that apply a policy to what is the user's own: `exec` to a script, and `shape` to an interface."""
 
 import re
 import shlex
 import sys
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Annotated
 
 from pydantic import Field
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
-from testbed.cli.console import say, show
-from testbed.cli.options import flag
+from testbed.cli.console import say, show, show_stored
+from testbed.cli.options import UNTRUSTED, ScenarioArguments, flag, with_options
 from testbed.core.errors import InputError, MachineError
 from testbed.core.fields import Rate, Size
 from testbed.core.limits import MAX_JOBS
 from testbed.core.record import Record
-from testbed.core.units import format_rate
+from testbed.core.units import format_rate, parse_time
 from testbed.queues import make_queue
 from testbed.queues.base import Duration
 from testbed.queues.jobs import ByJob
+from testbed.report.exec import exec_page
+from testbed.report.sections.setup import introduction
 from testbed.scenario.policies import load_policy
 from testbed.scenario.presets import locate
 from testbed.scenario.source import Source
+from testbed.schedulers import scheduler_of
 from testbed.schema.scaling import MAX_PACKET_BYTES
 from testbed.schema.scenario import Policy
 
 
-class _Settings(Record):
+@dataclass(frozen=True, kw_only=True)
+class ExecArguments(ScenarioArguments):
+    command: Annotated[
+        list[str] | None, Argument(metavar="-- COMMAND", help="What every rank runs.", show_default=False)
+    ] = None
+    timeout: Annotated[str | None, flag("--timeout", "TIME", "End the ranks after this, such as 90s.")] = None
+    shell: Annotated[bool, Option("--shell", help="Open a shell on the first rank's host instead.")] = False
+    cli: Annotated[bool, Option("--cli", help="Open Mininet's CLI instead.")] = False
+
+
+@with_options("exec")
+def execute(arguments: ExecArguments) -> None:
+    """Run a torch.distributed script with one rank on each emulated host, as torchrun would.
+
+    For example: testbed exec --rate 200mbit --policy overlap-fair -- python train.py
+    """
+    from testbed.experiments.clocks import require_linux
+
+    require_linux()
+    from testbed.experiments.exec.run import run_command
+    from testbed.experiments.exec.setting import load_setting
+    from testbed.experiments.exec.terminal import interact
+
+    name, command = _split(arguments)
+    _check_mode(arguments, command)
+    timeout_s = None if arguments.timeout is None else _timeout_s(arguments.timeout)
+    setting = load_setting(name, arguments.options)
+    scenario = setting.scenario
+    subject = f"{len(scenario.jobs[0].ranks)} workers, with the queue {scenario.policies[0].queue.name}"
+    say(introduction(scenario, subject))
+    if not command:
+        raise Exit(interact(setting, "shell" if arguments.shell else "cli", say))
+
+    stdout = 2 if arguments.json else 1
+    result = run_command(setting, command, timeout_s=timeout_s, out=arguments.out, stdout=stdout, say=say)
+    show_stored(result, exec_page(result), as_json=arguments.json, folder=result.folder)
+    if result.error:
+        say(f"error: {result.error}")
+    raise Exit(result.exit_status or (UNTRUSTED if arguments.strict and not result.trusted else 0))
+
+
+def _split(arguments: ExecArguments) -> tuple[str | None, list[str]]:
+    """The scenario and the command. The parser drops the `--` between them."""
+    words = [*([] if arguments.scenario is None else [arguments.scenario]), *(arguments.command or [])]
+    given = sys.argv[sys.argv.index("exec") :]
+    command = given[given.index("--") + 1 :] if "--" in given else []
+    before = words[: len(words) - len(command)]
+    if len(before) > 1 or before + command != words:
+        raise InputError(f"put -- before the command, as in: testbed exec -- {shlex.join(words)}")
+    return before[0] if before else None, command
+
+
+def _check_mode(arguments: ExecArguments, command: list[str]) -> None:
+    if bool(command) + arguments.shell + arguments.cli != 1:
+        raise InputError(
+            "give one of a command after --, --shell and --cli, as in: testbed exec -- python train.py"
+        )
+    for name in () if command else ("json", "strict", "out", "timeout", "capture"):
+        if getattr(arguments, name, arguments.options.get(name)) not in (None, False):
+            raise InputError(f"--{name} is for a command: --shell and --cli measure and store nothing")
+
+
+def _timeout_s(text: str) -> float:
+    try:
+        seconds = parse_time(text)
+    except ValueError as error:
+        raise InputError(f"--timeout: {error}") from None
+    if seconds <= 0:
+        raise InputError("--timeout: give a time above zero, or leave it out")
+    return seconds
+
+
+class _ShapeSettings(Record):
     rate: Rate
     buffer: Size | None = None
     jobs: Annotated[int, Field(ge=1, le=MAX_JOBS)] = 1
@@ -42,7 +118,7 @@ def shape(
     forget: Annotated[str | None, flag("--forget", "TIME", "A flow this long silent loses its rank (30s).")] = None,
     print_only: Annotated[bool, Option("--print", help="Print tc commands, and change nothing.")] = False,
     undo: Annotated[bool, Option("--undo", help="End any watcher, and put back what was there.")] = False,
-    force: Annotated[bool, Option("--force", help="Even over a foreign qdisc, or on the default route.")] = False,
+    force: Annotated[bool, Option("--force", help="Even over another's qdisc, or on the default route.")] = False,
 ) -> None:
     """Put a policy's queue on a real interface of this host.
 
@@ -60,7 +136,7 @@ def shape(
         return
     if policy is None or rate is None:
         raise InputError("give --policy and --rate, such as --policy net-fair --rate 9.5gbit, or else --undo")
-    chosen, settings = load_policy(locate("policy", policy)), Source(given).parse(_Settings)
+    chosen, settings = load_policy(locate("policy", policy)), Source(given).parse(_ShapeSettings)
     if isinstance(make_queue(chosen.queue), ByJob) != (jobs is not None):
         raise InputError(
             f"{chosen.name} tells jobs apart by IPv4 address: the first job's end in .1, the second's in .2 "
@@ -76,7 +152,7 @@ def shape(
         _apply(interface, chosen, settings, force)
 
 
-def _print(interface: str, policy: Policy, settings: _Settings) -> None:
+def _print(interface: str, policy: Policy, settings: _ShapeSettings) -> None:
     from testbed.queues.deploy import claim, script
     from testbed.schema.queue_tree import Shaper
 
@@ -96,7 +172,7 @@ def _print(interface: str, policy: Policy, settings: _Settings) -> None:
     _remind(policy)
 
 
-def _apply(name: str, policy: Policy, settings: _Settings, force: bool) -> None:
+def _apply(name: str, policy: Policy, settings: _ShapeSettings, force: bool) -> None:
     from testbed.queues.deploy import claim, interface
 
     queue, found = make_queue(policy.queue), interface.find(name)
@@ -153,5 +229,5 @@ def _restored(name: str, kinds: tuple[str, ...]) -> str:
 def _remind(policy: Policy) -> None:
     if make_queue(policy.queue).at == "switches":
         say(f"{policy.name} means its queue for the ports of switches, and not for a host's.")
-    if policy.scheduler.name != "overlap":
+    if scheduler_of(policy.scheduler).needs_wrap:
         say(f"The queue is only half of {policy.name}. The script needs its scheduler too: see testbed.wrap.")

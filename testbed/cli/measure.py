@@ -1,0 +1,202 @@
+"""The commands that compare policies or time collectives: compare, predict, hosts, bench and sweep."""
+
+import json
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Exit
+
+import testbed
+from testbed.api import BENCH_SIZES
+from testbed.cli.console import say, show_page, show_stored
+from testbed.cli.options import UNTRUSTED, ScenarioArguments, SweepArguments, flag, with_axes, with_options
+from testbed.core.errors import InputError, MachineError, RunError
+from testbed.core.units import format_duration
+from testbed.report.bench import bench_page
+from testbed.report.comparison import comparison_page
+from testbed.report.page import Bullets, Page, Paragraph, Table
+from testbed.report.sections.setup import introduction
+from testbed.report.sweep import POINT_HEADERS, point_cells, sweep_page
+from testbed.schedulers.measuring import BENCH_COLLECTIVES
+from testbed.schema.result import Result
+from testbed.schema.scenario import Clock, Scenario
+from testbed.workloads import workload_of
+
+if TYPE_CHECKING:
+    from testbed.experiments.sweep.plan import Plan
+
+_ESTIMATES: dict[Clock, str] = {
+    "virtual": "A point on the virtual clock is listed with its time on one core of a 2.6 GHz Xeon. "
+    "The total is for as many cores as are here.",
+    "real": "Times on the real clock are for two idle cores of a 2.6 GHz Xeon. "
+    "Retries of untrusted runs come on top.",
+}
+"""What a dry run's durations assume."""
+
+
+@with_options("compare")
+def compare(arguments: ScenarioArguments) -> None:
+    """Measure the policies over emulated links, and give a verdict."""
+    scenario = arguments.resolve()
+    _introduce(scenario)
+    _conclude(lambda: testbed.compare(scenario, out=arguments.out, progress=say), arguments)
+
+
+@with_options("predict")
+def predict(arguments: ScenarioArguments) -> None:
+    """Answer from the simulator alone: at once, and on any system."""
+    prediction = testbed.predict(arguments.resolve(), out=arguments.out)
+    show_stored(prediction, comparison_page(prediction), as_json=arguments.json)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostsArguments(ScenarioArguments):
+    interface: Annotated[
+        str | None, flag("--interface", "NAME", "Leads to the other hosts ($GLOO_SOCKET_IFNAME).")
+    ] = None
+    shape: Annotated[bool, flag("--shape", None, "Put each policy's queue on it, as root, during the run.")] = False
+    force: Annotated[bool, flag("--force", None, "Even over another's qdisc, or on the default route.")] = False
+
+
+@with_options("hosts")
+def hosts(arguments: HostsArguments) -> None:
+    """Compare the policies on real hosts, with nothing emulated.
+
+    Start it on each: torchrun --nnodes N --node-rank R --master-addr FIRST_HOST -m testbed hosts ...
+    Rank 0 reads the scenario and stores the result.
+    """
+    if sys.platform != "linux":
+        raise MachineError("the ranks need Linux")
+    if arguments.force and not arguments.shape:
+        raise InputError("--force is for --shape, without which no interface is changed")
+    from testbed.experiments.hosts import take_part
+
+    measure = partial(
+        take_part,
+        arguments.scenario,
+        arguments.options,
+        interface=arguments.interface,
+        shape=arguments.shape,
+        force=arguments.force,
+        out=arguments.out,
+        say=say,
+        introduce=_introduce,
+    )
+    _conclude(measure, arguments)
+
+
+def _introduce(scenario: Scenario) -> None:
+    say(introduction(scenario))
+
+
+def _conclude(measure: Callable[[], Result | None], arguments: ScenarioArguments) -> None:
+    """Show a comparison's result, or what a failed one had finished. On real hosts, only rank 0 gets one."""
+    result = None
+    try:
+        result = measure()
+    except RunError as error:
+        result = error.result
+        raise
+    finally:
+        if result:
+            show_stored(result, comparison_page(result), as_json=arguments.json, folder=result.folder)
+    if result and arguments.strict and not all(policy.trusted for policy in result.policies):
+        raise Exit(UNTRUSTED)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchArguments(ScenarioArguments):
+    collective: Annotated[
+        str | None, flag("--collective", "NAME", f"One of {', '.join(BENCH_COLLECTIVES)} (all-reduce).")
+    ] = None
+    sizes: Annotated[
+        list[str] | None, flag("--size", "SIZE", f"Give it once for each size ({', '.join(BENCH_SIZES)}).")
+    ] = None
+
+
+@with_options("bench")
+def bench(arguments: BenchArguments) -> None:
+    """Time a collective over emulated links, and fit its latency and cost per byte."""
+    scenario = arguments.resolve()
+    workload, sizes = workload_of(scenario.jobs[0]), arguments.sizes or None
+    if workload.exchanges and arguments.collective is None and not sizes:
+        subject = f"The traffic of {workload.description}"
+    else:
+        subject = f"{arguments.collective or 'all-reduce'} on {len(workload.job.ranks)} workers"
+    say(introduction(scenario, subject))
+    result = testbed.bench(scenario, collective=arguments.collective, sizes=sizes, out=arguments.out, progress=say)
+    show_stored(result, bench_page(result), as_json=arguments.json, folder=result.folder)
+    if arguments.strict and not all(row.trusted for row in result.rows):
+        raise Exit(UNTRUSTED)
+
+
+@with_axes
+def sweep(arguments: SweepArguments) -> None:
+    """Compare the policies over a grid of settings, and judge the study's claims.
+
+    Repeat a flag, or separate its values by commas, to make it an axis. All policies meet at every point.
+    """
+    from testbed.experiments.sweep.plan import make_plan
+    from testbed.experiments.sweep.slurm import read_settings
+
+    how: Any = {"predict": arguments.predict, "out": arguments.out, "retry": arguments.retry}
+    cluster: Any = {"slurm": arguments.slurm, "sbatch": arguments.sbatch or (), "slurm_jobs": arguments.slurm_jobs}
+    if arguments.dry_run:
+        settings = read_settings(predict=arguments.predict, **cluster)
+        plan = make_plan(arguments.scenario, arguments.options, **how)
+        plan.take_up()
+        if not arguments.predict:
+            plan.choose_clocks(say, try_here=False)
+        if settings:
+            settings.check(plan.clocks)
+        _show_plan(plan, as_json=arguments.json)
+        return
+    result = testbed.sweep(arguments.scenario, progress=say, **how, **cluster, **arguments.options)
+    show_stored(result, sweep_page(result), as_json=arguments.json, folder=result.folder)
+    if failed := sum(point.status == "failed" for point in result.points):
+        again = "" if arguments.predict else f". To try them again, give the same command and --out {result.folder}"
+        raise RunError(f"{failed} of {len(result.points)} points failed{again}")
+    if arguments.strict and any(point.trusted is False for point in result.points):
+        raise Exit(UNTRUSTED)
+
+
+def _show_plan(plan: "Plan", *, as_json: bool) -> None:
+    """Print what a dry run finds: each point's expected duration, or the problem that it would meet."""
+    from testbed.experiments.sweep.ledger import name_clocks
+    from testbed.experiments.sweep.run import Local
+
+    expected = plan.expected if plan.scenarios else {}
+    total_s = Local(plan, say).left_s() if expected else 0.0
+    points = [
+        (point, own.seconds, own.problem) if (own := expected.get(point.id)) else (point, 0.0, point.error)
+        for point in plan.ledger.points.values()
+    ]
+    if as_json:
+        keys = {"id", "series", "name", "settings", "ratio", "rate_bps", "status"}
+        listed = [
+            {**point.model_dump(mode="json", include=keys), "expected_s": seconds, "problem": problem}
+            | {"clock": expected[point.id].clock if point.id in expected else point.clock}
+            for point, seconds, problem in points
+        ]
+        document = {"kind": "sweep-plan", "left": len(expected), "expected_s": total_s, "points": listed}
+        print(json.dumps(document, indent=1))
+        return
+    rows = [
+        [
+            *point_cells(point),
+            format_duration(round(seconds)) if seconds else "refused" if problem else point.status,
+        ]
+        for point, seconds, problem in points
+    ]
+    problems = [*plan.ledger.unreadable, *(f"{point.name} will fail: {why}" for point, _, why in points if why)]
+    sentences = [f"{len(points):,} points to predict. Nothing was stored."]
+    if plan.scenarios:
+        count = f"{len(expected)} of {len(points)} points to measure, in about {format_duration(round(total_s))}"
+        clocks = f", on {name_clocks(plan.clocks)}" if expected else ""
+        sentences = [f"{count}{clocks}. Nothing was run or stored."]
+        sentences += [text for clock, text in _ESTIMATES.items() if clock in plan.clocks]
+    table = Table([*POINT_HEADERS, "Expected"], rows, numeric=(2, 3, 4))
+    show_page(Page.plain([table, Bullets(problems), *map(Paragraph, sentences)]))

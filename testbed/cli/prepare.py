@@ -1,0 +1,180 @@
+"""The commands that come before a comparison.
+
+`list` and `profile` give it something to compare, and `doctor` and `kernel` make the machine ready for it.
+"""
+
+import json
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+import testbed
+from testbed.backends.kernel.cache import check_machine, folder
+from testbed.cli.console import say, show, show_page
+from testbed.cli.options import flag
+from testbed.core.errors import MachineError
+from testbed.core.units import format_size
+from testbed.report import words
+from testbed.report.page import Page, Paragraph, Table, full_if
+from testbed.scenario.policies import load_policy
+from testbed.scenario.presets import Kind, presets
+from testbed.scenario.source import Source
+from testbed.schema.workload import BUILTIN_MODELS
+from testbed.workloads.builtin import BUILTINS
+from testbed.workloads.split.sizing import TRANSFORMERS, describe_transformer, size_transformer
+
+if TYPE_CHECKING:
+    from testbed.backends.kernel.workshop import Progress, Step
+
+AsJson = Annotated[bool, Option("--json", help="Print one JSON document.")]
+
+_MOST_LAYERS = 40
+
+
+def list_presets(as_json: AsJson = False) -> None:
+    """Show the built-in workloads, models, policies, topologies and scenarios."""
+    policies = [load_policy(path) for path in presets("policy").values()]
+    groups = {
+        "workloads": [{"name": name, "description": model.description} for name, model in BUILTINS.items()],
+        "transformers": [
+            {"name": name, "description": describe_transformer(size_transformer(name, {}))} for name in TRANSFORMERS
+        ],
+        "models": [{"name": name, "description": text} for name, text in BUILTIN_MODELS.items()],
+        "policies": [
+            {
+                "name": policy.name,
+                "role": policy.role,
+                "knows": words.knows(policy.knows),
+                "description": policy.description,
+            }
+            for policy in policies
+        ],
+        "topologies": _described("topology"),
+        "scenarios": _described("scenario"),
+    }
+    if as_json:
+        print(json.dumps(groups, indent=1))
+        return
+    tables = [
+        Table([header.capitalize() for header in (title, *list(rows[0])[1:])], [list(row.values()) for row in rows])
+        for title, rows in groups.items()
+    ]
+    notes = (
+        "The built-in workloads have exact sizes, and compute times that are estimated from FLOPs.",
+        "The transformers are workloads too, which --parallel can split in any way.",
+        "The models are for --train and for `testbed profile`.",
+    )
+    show_page(Page.plain([*tables, *map(Paragraph, notes)]))
+
+
+def _described(kind: Kind) -> list[dict[str, str]]:
+    return [
+        {"name": name, "description": Source.read(path).data["description"]} for name, path in presets(kind).items()
+    ]
+
+
+def profile(
+    model: Annotated[str, Argument(metavar="MODEL", help="A built-in model, module:function or file.py:function.")],
+    out: Annotated[str | None, flag("--out", "FILE", "The table to write; never over another (MODEL.csv).")] = None,
+    device: Annotated[str, flag("--device", "cpu|cuda", "Where it computes (cpu).")] = "cpu",
+    batch: Annotated[int | None, flag("--batch", "N", "Passed to the model's function.")] = None,
+    steps: Annotated[int, flag("--steps", "N", "Timed steps, after three of warm-up (10).")] = 10,
+    threads: Annotated[int, flag("--threads", "N", "On the CPU. A rank of --train has one (1).")] = 1,
+    workers: Annotated[int, flag("--workers", "N", "Time it while N train on this machine's CPUs (1).")] = 1,
+    as_json: AsJson = False,
+) -> None:
+    """Measure a torch model's layers, in the order in which they run, and write a workload table."""
+    if out is None:
+        out = re.sub(r"\W+", "-", model.rpartition("/")[2].replace(".py:", ":")) + ".csv"
+    workload = testbed.profile(
+        model, out=out, device=device, batch=batch, steps=steps, threads=threads, workers=workers, progress=say
+    )
+    if as_json:
+        print(workload.model_dump_json(indent=1))
+        say(f"Stored in {out}")
+        return
+    rows = [
+        [layer.name, format_size(layer.bytes), f"{layer.forward_ms:.2f}", f"{layer.backward_ms:.2f}"]
+        for layer in workload.layers
+    ]
+    table = Table(["Layer", "Size", "Forward (ms)", "Backward (ms)"], rows, numeric=(1, 2, 3))
+    total = Paragraph(
+        f"{workload.name}, {workload.source}: {len(workload.layers)} layers, {format_size(workload.bytes)}, "
+        f"forward {workload.forward_ms:.1f} ms with the optimizer, backward {workload.backward_ms:.1f} ms."
+    )
+    show_page(Page.plain([full_if(len(rows) > _MOST_LAYERS, table), total]))
+    show(f"Stored in {out}. Study it with: testbed compare --workload {shlex.quote(out)}")
+
+
+def doctor(as_json: AsJson = False) -> None:
+    """Try each feature that the emulation needs, and name the remedy for any that is missing."""
+    from testbed.experiments.doctor import examine
+
+    checks = []
+    for check in examine(say):
+        checks.append(check)
+        if not as_json:
+            detail = f": {check.detail}" if check.detail else ""
+            show(f"{check.name}{detail}", bullet="ok    " if check.ok else "FAIL  " if check.required else "lacks ")
+            if check.remedy:
+                show(check.remedy, bullet=" " * 6)
+    fit = all(check.ok for check in checks if check.required)
+    if as_json:
+        print(json.dumps({"ok": fit, "checks": [check._asdict() for check in checks]}, indent=1))
+    if not fit:
+        raise MachineError("this machine cannot run the emulation as it is")
+
+
+def kernel(
+    source: Annotated[
+        Path | None,
+        Option(metavar="TARBALL|FOLDER", help="Linux's source. [default: the distribution's signed package]"),
+    ] = None,
+    force: Annotated[bool, Option("--force", help="Build it again, although it is there.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Build the kernel of the virtual clock, once and without root, into your cache."""
+    check_machine()
+    from testbed.backends.kernel.build import build  # other systems lack what this imports
+
+    _leave_sudo()
+    built = build(source, force=force, progress=_progress())
+    if as_json:
+        print(json.dumps({"path": str(built.path), "release": built.release, "seccomp": built.seccomp}, indent=1))
+    else:
+        mode = "seccomp" if built.seccomp else "only the slower ptrace"
+        show(f"The virtual clock runs on Linux {built.release}, which has {mode} mode: {built.path}")
+
+
+def _leave_sudo() -> None:
+    """Become the caller of sudo, who could otherwise not remove the files that a killed build's compilers left."""
+    from testbed.core import linux
+
+    user, group = (os.environ.get(name, "") for name in ("SUDO_UID", "SUDO_GID"))
+    if os.geteuid() == 0 and user.isdecimal() and group.isdecimal() and int(user) != 0:
+        os.environ["TESTBED_CACHE"] = str(folder().parent)
+        groups = os.getgrouplist(os.environ.get("SUDO_USER", ""), int(group))
+        linux.become(int(user), int(group), groups)
+
+
+def _progress() -> "Progress":
+    """A terminal gets one line for each step, which is rewritten. A log gets a line for each tenth."""
+    terminal = bool(sys.stderr and sys.stderr.isatty())
+    shown: tuple[str, int] | None = None
+
+    def report(step: "Step") -> None:
+        nonlocal shown
+        percent = 0 if step.done is None else int(step.done * 100)
+        now = step.name, percent if terminal else percent // 10 * 10
+        if now != shown:
+            if terminal and shown and shown[0] == step.name:
+                print("\x1b[A\x1b[K", end="", file=sys.stderr, flush=True)
+            say(f"{step.name}." if step.done is None else f"{step.name}: {now[1]}%")
+            shown = now
+
+    return report
