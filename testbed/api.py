@@ -1,22 +1,21 @@
 """The public Python API. The command line is a thin layer over it."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, SupportsIndex, TypedDict
+from typing import TYPE_CHECKING, Annotated, Any, SupportsFloat, SupportsIndex, TypedDict
 
 from pydantic import Field
 
 from testbed.analysis import prediction as predicted
 from testbed.analysis import store
 from testbed.core import limits
-from testbed.core.errors import InputError, RunError, TestbedError
+from testbed.core.errors import InputError
 from testbed.core.fields import Size, whole
 from testbed.core.progress import reporting
 from testbed.core.record import Record
-from testbed.experiments.sweep.run import sweep as sweep
 from testbed.scenario import combinations
 from testbed.scenario.options import OPTIONS, Command
 from testbed.scenario.resolve import resolve
@@ -24,13 +23,14 @@ from testbed.scenario.source import Source
 from testbed.schedulers.measuring import BenchCollective
 from testbed.schema.result import BenchResult, Prediction, Result
 from testbed.schema.scenario import Scenario
-from testbed.schema.sweep import SweepResult as SweepResult
+from testbed.schema.sweep import SweepResult
 from testbed.schema.workload import Device, ModelChoice, Profiled, Workload
 from testbed.workloads import workload_of
 from testbed.workloads.load import check_free, choose_model, save_table
 
 PathLike = str | os.PathLike[str]
 Progress = Callable[[str], None] | None
+AxisValue = str | SupportsFloat | os.PathLike[str] | Workload
 BENCH_SIZES = ("1MB", "8MB", "64MB")
 
 if TYPE_CHECKING:  # a type checker cannot follow the declaration, so it accepts any keyword
@@ -96,16 +96,9 @@ def compare(
     """
     from testbed.experiments import compare as comparison  # `predict` should not wait for these imports
 
-    say = progress or (lambda _: None)
-    try:
-        with reporting(progress):
-            result = comparison.compare(resolve_for("compare", scenario, options, progress), out, say)
-    except RunError as error:
-        if error.result:
-            _report_beside(error.result, say)
-        raise
-    _report_beside(result, say)
-    return result
+    with reporting(progress):
+        resolved = resolve_for("compare", scenario, options, progress)
+        return comparison.compare(resolved, out, progress or (lambda _: None))
 
 
 def bench(
@@ -131,6 +124,36 @@ def bench(
     flags = Source({"collective": collective, "size": [sizes] if isinstance(sizes, str) else list(sizes)})
     chosen = flags.parse(_BenchFlags)
     return runner.bench(resolved, chosen.collective, sorted(set(chosen.size)), out, say)
+
+
+def sweep(
+    scenario: PathLike | None = None,
+    *,
+    predict: bool = False,
+    out: PathLike | None = None,
+    retry: bool = False,
+    slurm: bool = False,
+    sbatch: Sequence[str] = (),
+    slurm_jobs: int | None = None,
+    progress: Progress = None,
+    **axes: AxisValue | Collection[AxisValue] | None,
+) -> SweepResult:
+    """Compare the policies at every point of a grid, and judge the study's claims.
+
+    Each of `axes` is an option of `compare`, or `ratio`, with one value or several. `ratios` is a number of
+    ratios to place around the peak. A measured sweep is stored in `out`, where an earlier run of it is resumed,
+    or in a new folder of ./results. With `retry` its untrusted points are measured again. With `predict` the
+    simulator alone answers, and that is stored only if `out` is given. With `slurm` each point is measured in a
+    job of its own, in at most `slurm_jobs` jobs at once, and `sbatch` holds options such as "partition=cpu".
+
+    Raises InputError, MachineError or RunError, but not for a point that fails: check `status` and each `trusted`.
+    """
+    from testbed.experiments.sweep.run import run_sweep
+    from testbed.experiments.sweep.slurm import read_settings
+
+    settings = read_settings(slurm=slurm, sbatch=sbatch, slurm_jobs=slurm_jobs, predict=predict)
+    say = progress or (lambda _: None)
+    return run_sweep(scenario, axes, predict=predict, out=out, retry=retry, slurm=settings, say=say)
 
 
 def profile(
@@ -187,13 +210,6 @@ def resolve_for(
         raise TypeError("a resolved Scenario takes no options: pass them to load_scenario")
     combinations.check(scenario, command)
     return scenario
-
-
-def _report_beside(result: Result, say: Callable[[str], None]) -> None:
-    try:
-        say(f"Report: {write_report(result.folder)}")
-    except TestbedError as error:
-        say(f"The result is stored, but its report is not: {error}")
 
 
 def _profiled(progress: Progress, choice: ModelChoice, workers: int, **settings: int) -> Profiled:

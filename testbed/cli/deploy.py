@@ -46,12 +46,11 @@ def execute(arguments: ExecArguments) -> None:
 
     For example: testbed exec --rate 200mbit --policy overlap-fair -- python train.py
     """
-    from testbed.experiments.clocks import require_linux
+    from testbed.experiments.platforms import require_linux
 
     require_linux()
-    from testbed.experiments.exec.run import run_command
+    from testbed.experiments.exec.client import interact, run_command
     from testbed.experiments.exec.setting import load_setting
-    from testbed.experiments.exec.terminal import interact
 
     name, command = _split(arguments)
     _check_mode(arguments, command)

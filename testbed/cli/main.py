@@ -43,7 +43,7 @@ def _run() -> None:
     from testbed.cli.app import app
     from testbed.cli.console import say
     from testbed.core.progress import reporting
-    from testbed.experiments.invocation import remember
+    from testbed.experiments.lifecycle import remember
 
     warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
     remember(sys.argv[1:])

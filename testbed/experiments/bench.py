@@ -1,156 +1,129 @@
-"""Time one collective at several sizes, each with its own scaling, and fit its costs."""
+"""Time one collective at several sizes, or a split model's own traffic, and fit the costs.
 
-import os
-import time
-from collections.abc import Sequence
+Each row of the result is a small scenario of its own, whose one policy sends nothing but that collective. The rows
+share a network and a calibration, and each has its own scaling.
+"""
+
+from collections.abc import Generator, Sequence
 from contextlib import ExitStack
-from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from testbed.analysis.statistics import RESOLUTION, interval
-from testbed.analysis.store import ResultFolder
+from testbed.analysis.store import Out, ResultFolder
 from testbed.analysis.summary import repeat_times
-from testbed.backends.machine import describe_machine, free_memory_bytes
+from testbed.collectives import algorithm_of
 from testbed.collectives.fit import fit
-from testbed.core.errors import InputError, RunError
+from testbed.core.progress import Say
 from testbed.core.units import format_size
-from testbed.experiments.calibration import calibrate
-from testbed.experiments.clocks import Say, running_clock
-from testbed.experiments.invocation import ARGUMENTS
-from testbed.experiments.session import Session
-from testbed.schedulers import BENCH
-from testbed.schema.costs import Collective, bus_factor
-from testbed.schema.result import BenchResult, BenchRow, Status
-from testbed.schema.scenario import Choice, Policy, Scenario
+from testbed.experiments.lifecycle import Header, Lifecycle
+from testbed.experiments.platforms import calibrate, running_clock
+from testbed.experiments.trials import TrialRunner
+from testbed.schedulers.measuring import bench_policy
+from testbed.schema.result import BenchResult, BenchRow
+from testbed.schema.scenario import Clock, Scenario
 from testbed.schema.workload import Layer, Workload
 from testbed.validity.scaling import IDEAL_MACHINE, Scaler
-from testbed.workloads.split.layout import exchanges
+from testbed.workloads import workload_of
 
-# Nothing hides the emulator's cost here, and the figures are meant to be reused. torch also copies an all-gather's
-# result while the links idle, for about the share of the time that the links use of the machine's capacity.
-_STRAIN: dict[str, Any] = {"collective_cost": 0.025}
-_ALL_GATHER_STRAIN: dict[str, Any] = {"collective_cost": 0.012, "capacity_used": 0.006}
+# Nothing hides the emulator's cost here, and the figures are meant to be reused, so the scaling aims lower than
+# usual. Where torch copies the result, the links idle for about the share of the machine's capacity that they use.
+_AIMS = {"collective_cost": 0.025}
+_AIMS_WITH_COPYING = {"collective_cost": 0.012, "capacity_used": 0.006}
 
 
-class _Probe(NamedTuple):
+class _Case(NamedTuple):
+    """What one row of the result times."""
+
     scenario: Scenario
+    collective: str
     bytes: int
     bus_factor: float
-    strain: dict[str, Any]
     traffic: str | None = None
 
 
-def bench(
-    scenario: Scenario, collective: Collective, sizes: Sequence[int], out: str | os.PathLike[str] | None, say: Say
-) -> BenchResult:
-    strain = _ALL_GATHER_STRAIN if collective == "all-gather" else _STRAIN
-    factor = bus_factor(collective, len(scenario.jobs[0].ranks))
-    probes = [_Probe(_for_size(scenario, collective, size), size, factor, strain) for size in sizes]
-    return _bench(scenario, collective, probes, out, say)
+def bench(scenario: Scenario, collective: str, sizes: Sequence[int], out: Out, say: Say) -> BenchResult:
+    """Time a collective among all of the job's ranks, at each of these sizes."""
+    job, cases = scenario.jobs[0], []
+    for size in sizes:
+        tensor = Layer(name=collective, bytes=size, forward_ms=0, backward_ms=0)
+        workload = Workload(name=collective, source="bench", layers=(tensor,))
+        plain = job.model_copy(update={"workload": workload, "training": None, "parallel": None})
+        policy = bench_policy(f"{collective} of {format_size(size)}", collective=collective)
+        own = scenario.model_copy(
+            update={"description": "", "jobs": (plain,), "policies": (policy,), "costs": None}
+        )
+        cases.append(_Case(own, collective, size, algorithm_of(collective).bus_factor(len(job.ranks))))
+    return _measure(cases, collective, ResultFolder(out, collective), say)
 
 
-def bench_traffic(scenario: Scenario, out: str | os.PathLike[str] | None, say: Say) -> BenchResult:
-    """Time each kind of a parallel job's traffic at its own size, in all of its groups at once."""
-    job, probes = scenario.jobs[0], []
-    assert job.parallel
-    for traffic, exchange in exchanges(job.parallel, job.workload.layers).items():
-        policy = _policy(f"{traffic}, {format_size(exchange.bytes)}", {"traffic": traffic})
+def bench_traffic(scenario: Scenario, out: Out, say: Say) -> BenchResult:
+    """Time each kind of a split model's traffic at its own size, in all of its groups at once."""
+    cases = []
+    for traffic, exchange in workload_of(scenario.jobs[0]).exchanges.items():
+        policy = bench_policy(f"{traffic}, {format_size(exchange.bytes)}", traffic=traffic)
         own = scenario.model_copy(update={"description": "", "policies": (policy,)})
-        strain = _ALL_GATHER_STRAIN if exchange.kind == "all-gather" else _STRAIN
-        probes.append(_Probe(own, exchange.bytes, exchange.bus_factor, strain, traffic))
-    return _bench(scenario, "all-reduce", probes, out, say)
+        cases.append(_Case(own, exchange.kind, exchange.bytes, exchange.bus_factor, traffic))
+    return _measure(cases, "all-reduce", ResultFolder(out, "traffic"), say)
 
 
-def _bench(
-    scenario: Scenario,
-    collective: Collective,
-    probes: Sequence[_Probe],
-    out: str | os.PathLike[str] | None,
-    say: Say,
-) -> BenchResult:
-    if len(scenario.jobs) > 1:
-        raise InputError(f"bench times one job, and the scenario {scenario.name!r} has {len(scenario.jobs)}")
-    if (job := scenario.jobs[0]).servers or job.compute_jitter or job.straggler != 1:
-        raise InputError("bench times a collective, so it takes no servers, compute jitter or straggler")
-    began, started = time.monotonic(), datetime.now(UTC).isoformat(timespec="seconds")
-    rows: list[BenchRow] = []
-    with ExitStack() as cleanup:
-        clock = cleanup.enter_context(running_clock(probes[0].scenario, say))
-        scalers = [clock.scaler.checked(probe.scenario, free_memory_bytes(), aims=probe.strain) for probe in probes]
-        folder = cleanup.enter_context(ResultFolder(out, "traffic" if probes[0].traffic else collective))
+def _measure(cases: Sequence[_Case], collective: str, folder: ResultFolder, say: Say) -> BenchResult:
+    """Go through the steps of `compare.measure`, with a scaler and a runner for each case."""
+    first, rows = cases[0].scenario, list[BenchRow]()
+    workers = len(first.jobs[0].ranks)
+
+    def so_far(header: Header) -> BenchResult | None:
+        if not rows:
+            return None
+        points = [(row.bytes, row.ms / 1000) for row in rows if row.trusted and not row.traffic]
+        costs = fit(collective, workers, points, "testbed bench")
+        return BenchResult(
+            **header, collective=collective, workers=workers, rows=tuple(rows), fit=costs, scenario=first
+        )
+
+    with ExitStack() as held:
+        lifecycle = held.enter_context(Lifecycle(folder, say))
+        platform = held.enter_context(running_clock(first, say))
+        scalers = [platform.scaler(case.scenario, aims=_aims(case)) for case in cases]
         memory_bytes = max(scaler.memory_bytes(scaler.choose(IDEAL_MACHINE)) for scaler in scalers)
-        backend = cleanup.enter_context(clock.backend(probes[0].scenario, memory_bytes, say))
-        calibration = calibrate(backend, probes[0].scenario)
-        sessions = [Session(scaler, backend, calibration, say) for scaler in scalers]
-        workers, setup_s = len(job.ranks), time.monotonic() - began
+        backend = held.enter_context(platform.backend(first, memory_bytes, say))
+        calibration = calibrate(backend, first)
+        runners = []
+        for scaler in scalers:
+            scaler.check(scaling := scaler.choose(calibration), calibration)
+            runners.append(TrialRunner(platform, backend, calibration, scaler, scaling, say))
+        lifecycle.note_setup(backend, calibration, platform.machine())
 
-        def save(status: Status, error: str | None = None) -> BenchResult:
-            points = [(row.bytes, row.ms / 1000) for row in rows if row.trusted and not row.traffic]
-            result = BenchResult(
-                status=status,
-                error=error,
-                started=started,
-                command=ARGUMENTS.get(),
-                folder=str(folder.path),
-                collective=collective,
-                workers=workers,
-                rows=tuple(rows),
-                fit=fit(collective, workers, points, "testbed bench"),
-                calibration=calibration,
-                clock=backend.clock,
-                kernel=backend.kernel,
-                machine=describe_machine(),
-                setup_s=setup_s,
-                wall_s=time.monotonic() - began,
-                scenario=scalers[0].scenario,
-            )
-            folder.save(result)
-            return result
+        def time_each() -> Generator[None, None, None]:
+            for case, scaler, runner in zip(cases, scalers, runners, strict=True):
+                for _ in runner.run():
+                    pass  # only whole rows are stored
+                rows.append(_row(case, scaler, runner, backend.clock))
+                yield
 
-        try:
-            for probe, scaler, session in zip(probes, scalers, sessions, strict=True):
-                session.run()
-                rows.append(_row(probe, scaler, session))
-                save("unfinished")
-        except (RunError, KeyboardInterrupt) as error:
-            if rows:
-                save(*(("failed", str(error)) if isinstance(error, RunError) else ("interrupted", None)))
-                say(f"The sizes that finished are kept in {folder.path}")
-            raise
-        return save("complete")
+        return lifecycle.run(time_each(), so_far, kept=f"The sizes that finished are kept in {folder.path}")
 
 
-def _for_size(scenario: Scenario, collective: Collective, size: int) -> Scenario:
-    tensor = Layer(name=collective, bytes=size, forward_ms=0, backward_ms=0)
-    workload = Workload(name=collective, source="bench", layers=(tensor,))
-    job = scenario.jobs[0].model_copy(update={"workload": workload, "training": None, "parallel": None})
-    policy = _policy(f"{collective} of {format_size(size)}", {"collective": collective})
-    return scenario.model_copy(update={"description": "", "jobs": (job,), "policies": (policy,), "costs": None})
+def _aims(case: _Case) -> dict[str, float]:
+    return _AIMS_WITH_COPYING if algorithm_of(case.collective).copies_result else _AIMS
 
 
-def _policy(name: str, settings: dict[str, Any]) -> Policy:
-    return Policy(
-        name=name, role="baseline", scheduler=Choice(name=BENCH, settings=settings), queue=Choice(name="fifo")
-    )
-
-
-def _row(probe: _Probe, scaler: Scaler, session: Session) -> BenchRow:
+def _row(case: _Case, scaler: Scaler, runner: TrialRunner, clock: Clock) -> BenchRow:
     ((forecast,),) = scaler.forecasts.values()
-    times = interval(repeat_times(scaler.scenario, session.runs), RESOLUTION[session.backend.clock])
-    algbw = 8 * probe.bytes / times.median / 1e6
-    doubts = tuple(f"repeat {run.repeat}: {doubt}" for run in session.runs for doubt in run.doubts)
+    times = interval(repeat_times(case.scenario, runner.runs), RESOLUTION[clock])
+    algbw = 8 * case.bytes / times.median / 1e6
+    doubts = tuple(f"repeat {run.repeat}: {doubt}" for run in runner.runs for doubt in run.doubts)
     return BenchRow(
-        traffic=probe.traffic,
-        bytes=probe.bytes,
+        traffic=case.traffic,
+        bytes=case.bytes,
         ms=times.median,
         interval_ms=times,
         predicted_ms=1000 * forecast.iteration_s,
         algbw_gbit=algbw,
-        busbw_gbit=algbw * probe.bus_factor,
+        busbw_gbit=algbw * case.bus_factor,
         trusted=not doubts,
         doubts=doubts,
-        scaling=session.scaling,
-        tcp=session.tcp,
-        runs=tuple(session.runs),
-        discarded=tuple(session.discarded),
+        scaling=runner.scaling,
+        tcp=runner.tcp,
+        runs=tuple(runner.runs),
+        discarded=tuple(runner.discarded),
     )

@@ -1,4 +1,8 @@
-"""Bring a capture from the sandbox into the result's folder, and measure what capturing did to the times."""
+"""Capture a trial's packets into the result's folder, and measure what capturing did to its times.
+
+The backend records the packets and sends them here in pieces. The same trial is also run without capture, and the
+checks doubt a run whose time differs between the two.
+"""
 
 import base64
 import os
@@ -11,7 +15,7 @@ from testbed.backends.base import Backend
 from testbed.backends.channel import Message
 from testbed.core.errors import InputError, RunError
 from testbed.core.timeline import trim_marks
-from testbed.core.units import parse_size
+from testbed.core.units import format_size, parse_size
 from testbed.runtime.trial import CAPTURE_LIMIT_BYTES, Trial, TrialReport
 from testbed.simulator.predict import iteration_times_s
 
@@ -20,6 +24,7 @@ _LEAST_LIMIT_BYTES = 1000
 
 
 def limit_bytes() -> int:
+    """The size at which a capture ends. Raises InputError if the environment sets a bad one."""
     try:
         size = parse_size(text) if (text := os.environ.get(_LIMIT)) else CAPTURE_LIMIT_BYTES
     except ValueError as error:
@@ -29,9 +34,13 @@ def limit_bytes() -> int:
     return size
 
 
+def describe_limit() -> str:
+    return f"Capturing up to {format_size(limit_bytes())} a run."
+
+
 @contextmanager
 def receiving(folder: ResultFolder, name: str) -> Iterator[Callable[[Message], None]]:
-    """Takes the sandbox's "packets" messages. It writes nothing itself, as under sudo the file would be root's."""
+    """Give the function that writes a capture's pieces. Under sudo, a file of the sandbox's would be root's."""
     with folder.open_log(name) as file:
 
         def add(message: Message) -> None:
@@ -62,7 +71,7 @@ def run_captured(backend: Backend, trial: Trial, folder: ResultFolder, title: st
 def with_and_without(
     backend: Backend, trial: Trial, add: Callable[[Message], None], *, steady: bool
 ) -> tuple[TrialReport, float]:
-    """The report with capture, and the largest change of a job's iteration time."""
+    """Return the report with capture, and the largest change that it made to a job's iteration time."""
     plain = backend.run(trial.model_copy(update={"capture": False}))
     captured = backend.run(trial.model_copy(update={"capture": True, "capture_limit_bytes": limit_bytes()}), add)
     pairs = zip(_times_s(trial, captured, steady), _times_s(trial, plain, steady), strict=True)

@@ -1,110 +1,92 @@
-"""Measure a scenario's policies, and store what comes of it, also if it ends early."""
+"""A comparison, from its scenario to its report. The numbered steps below are the whole pipeline."""
 
-import os
-import time
-from datetime import UTC, datetime
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 
 from testbed.analysis.prediction import predict
-from testbed.analysis.store import ResultFolder
+from testbed.analysis.store import Out, ResultFolder
 from testbed.analysis.summary import summarise
-from testbed.backends.machine import describe_machine, free_memory_bytes
 from testbed.core.errors import RunError
-from testbed.core.units import format_size
-from testbed.experiments.calibration import calibrate
-from testbed.experiments.capturing import limit_bytes
-from testbed.experiments.clocks import Say, running_clock
-from testbed.experiments.invocation import ARGUMENTS
-from testbed.experiments.session import Session
+from testbed.core.progress import Say
+from testbed.experiments.capturing import describe_limit
+from testbed.experiments.lifecycle import Header, Lifecycle, report_beside
+from testbed.experiments.platforms import Platform, calibrate, running_clock
+from testbed.experiments.trials import TrialRunner
 from testbed.schema.machine import RealHosts
-from testbed.schema.result import Machine, Prediction, Result, Status
+from testbed.schema.result import Prediction, Result
 from testbed.schema.scenario import Scenario
 from testbed.validity.scaling import IDEAL_MACHINE
 
 
-def compare(
-    scenario: Scenario,
-    out: str | os.PathLike[str] | None,
-    say: Say,
-    *,
-    quickest: bool = False,
-    cores: int | None = None,
-    free_bytes: int | None = None,
-) -> Result:
-    """`cores` and `free_bytes` are for comparisons that share the machine, on the virtual clock."""
-    began, started = time.monotonic(), datetime.now(UTC).isoformat(timespec="seconds")
-    with running_clock(scenario, say, cores) as clock:
-        scaler = clock.scaler.checked(scenario, free_bytes or free_memory_bytes(), quickest=quickest)
-        if scenario.run.capture:
-            say(
-                f"Capturing up to {format_size(limit_bytes())} a run. "
-                "Each run is also made without capture, to check that its time is the same."
-            )
-        with (
-            ResultFolder(out, scenario.jobs[0].workload.name) as folder,
-            clock.backend(scenario, scaler.memory_bytes(scaler.choose(IDEAL_MACHINE)), say) as backend,
-        ):
-            prediction, machine = predict(scenario), describe_machine()
-            calibration = calibrate(backend, scenario)
-            session = Session(scaler, backend, calibration, say, folder if scenario.run.capture else None)
-            result = run_and_store(session, prediction, folder, say, began, started=started, machine=machine)
-    for run in session.runs:
-        for gap in run.capture.gaps if run.capture else ():
-            say(f"{run.policy}, repeat {run.repeat}: {gap}.")
+def compare(scenario: Scenario, out: Out, say: Say) -> Result:
+    """Measure the scenario's policies over emulated links, and store the result and its report in `out`."""
+    try:
+        # 1. Choose the clock: the virtual one wherever it can serve, and else the real one.
+        result = measure(scenario, running_clock(scenario, say), out, say)
+    except RunError as error:
+        if error.result:
+            report_beside(error.result.folder, say)
+        raise
+    # 9. Report, from the stored result alone. By now the machine is free for others.
+    report_beside(result.folder, say)
     return result
 
 
-def run_and_store(
-    session: Session,
-    prediction: Prediction,
-    folder: ResultFolder,
-    say: Say,
-    began: float,
-    *,
-    started: str,
-    machine: Machine,
-    hosts: RealHosts | None = None,
+def measure(
+    scenario: Scenario, where: AbstractContextManager[Platform], out: Out, say: Say, *, quickest: bool = False
 ) -> Result:
-    """`began` is `started` on the monotonic clock."""
-    scenario, backend, setup_s = prediction.scenario, session.backend, time.monotonic() - began
+    """Steps 2 to 8, which a sweep's points and real hosts go through too. `quickest` trades accuracy for time."""
+    with ExitStack() as held:
+        lifecycle = held.enter_context(Lifecycle(ResultFolder(out, scenario.jobs[0].workload.name), say))
+        platform = held.enter_context(where)
+        if scenario.run.capture:
+            say(f"{describe_limit()} Each run is also made without capture, to check that its time is the same.")
 
-    def save(status: Status = "unfinished", error: str | None = None) -> Result:
-        speedup_over, policies, verdict = summarise(prediction, session.runs, backend.clock, backend.kernel)
-        result = Result(
-            status=status,
-            error=error,
-            started=started,
-            command=ARGUMENTS.get(),
-            folder=str(folder.path),
-            workload=prediction.workload,
-            closed_forms=prediction.closed_forms,
-            speedup_over=speedup_over,
-            policies=policies,
-            verdict=verdict.model_copy(update={"sentences": verdict.sentences + (hosts.limits if hosts else ())}),
-            scaling=session.scaling,
-            discarded=tuple(session.discarded),
-            tcp=session.tcp,
-            probed={scenario.jobs[number].name: curves for number, curves in session.probed.items()},
-            calibration=session.calibration,
-            clock=backend.clock,
-            kernel=backend.kernel,
-            machine=machine,
-            setup_s=setup_s,
-            wall_s=time.monotonic() - began,
-            scenario=scenario,
-            hosts=hosts,
+        # 2. Plan. The scaler has each policy's scheduler plan the jobs, and simulates the plans. From that it
+        # refuses what no machine could run. The backend then builds the network.
+        scaler = platform.scaler(scenario, quickest=quickest)
+        memory_bytes = scaler.memory_bytes(scaler.choose(IDEAL_MACHINE))
+        backend = held.enter_context(platform.backend(scenario, memory_bytes, say))
+        prediction = predict(scenario)
+
+        # 3. Calibrate: time a few all-reduces on unlimited links, to learn what the machine itself costs.
+        calibration = calibrate(backend, scenario)
+
+        # 4. Scale: stretch time and thin the bytes until that cost no longer shows.
+        scaling = scaler.choose(calibration)
+        scaler.check(scaling, calibration)
+        lifecycle.note_setup(backend, calibration, platform.machine())
+
+        # 5. Run trials: each policy several times, in shuffled order.
+        # 6. Check each trial on the evidence that it left. If it is untrusted, retry it or scale further.
+        runner = TrialRunner(platform, backend, calibration, scaler, scaling, say, lifecycle.folder)
+
+        # 7. Summarise the runs into figures and a verdict.
+        # 8. Store that after each run, and however the comparison ends.
+        return lifecycle.run(
+            runner.run(),
+            partial(_result, prediction, runner, platform.real_hosts(scenario, calibration)),
+            kept=f"The runs that finished are kept in {lifecycle.folder.path}",
         )
-        folder.save(result)
-        return result
 
-    try:
-        session.run(folder.save_timelines, after_each=save)
-    except RunError as error:
-        if session.runs or session.discarded:
-            error.result = save("failed", str(error))
-        raise
-    except KeyboardInterrupt:
-        if session.runs or session.discarded:
-            save("interrupted")
-            say(f"The runs that finished are kept in {folder.path}")
-        raise
-    return save("complete")
+
+def _result(prediction: Prediction, runner: TrialRunner, hosts: RealHosts | None, header: Header) -> Result | None:
+    """Summarise the runs so far, if there are any."""
+    if not (runner.runs or runner.discarded):
+        return None
+    scenario = prediction.scenario
+    speedup_over, policies, verdict = summarise(prediction, runner.runs, header["clock"], header["kernel"])
+    return Result(
+        **header,
+        workload=prediction.workload,
+        closed_forms=prediction.closed_forms,
+        speedup_over=speedup_over,
+        policies=policies,
+        verdict=verdict.model_copy(update={"sentences": verdict.sentences + (hosts.limits if hosts else ())}),
+        scaling=runner.scaling,
+        discarded=tuple(runner.discarded),
+        tcp=runner.tcp,
+        probed={scenario.jobs[number].name: curves for number, curves in runner.probed.items()},
+        scenario=scenario,
+        hosts=hosts,
+    )

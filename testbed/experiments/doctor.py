@@ -1,7 +1,7 @@
-"""Try everything that the emulation needs on each clock, ending with a real all-reduce."""
+"""`testbed doctor`: try everything that the emulation needs on each clock, ending with a real all-reduce."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from testbed.backends.kernel import cache
@@ -9,15 +9,18 @@ from testbed.backends.machine import FEATURES, SANDBOX, WITHOUT_LINUX, machine_l
 from testbed.backends.sandbox import Sandbox
 from testbed.backends.virtual.backend import POOL, VirtualBackend, guest_bytes
 from testbed.core.errors import TestbedError
+from testbed.core.progress import Say
 from testbed.core.units import format_rate
-from testbed.experiments.calibration import calibrate
+from testbed.experiments.platforms import calibrate
 from testbed.queues import QUEUES
 from testbed.scenario.resolve import resolve
 
 _REINSTALL = "Install the testbed again, with scripts/run or `pip install .` in its folder."
 
 
-class Check(NamedTuple):
+class Diagnosis(NamedTuple):
+    """Whether one thing that the emulation needs is there, and what to do if not."""
+
     name: str
     ok: bool
     detail: str = ""
@@ -25,8 +28,8 @@ class Check(NamedTuple):
     required: bool = True
 
 
-def examine(say: Callable[[str], None]) -> Iterator[Check]:
-    """One clock is enough. So where the virtual one works, nothing that the real one needs is required."""
+def examine(say: Say) -> Iterator[Diagnosis]:
+    """Try each need. One clock is enough, so where the virtual one works, the real one's needs are optional."""
     installation = list(_installation())
     yield from installation
     if not all(check.ok for check in installation):
@@ -43,7 +46,7 @@ def examine(say: Callable[[str], None]) -> Iterator[Check]:
         yield check
 
 
-def _virtual_clock() -> Check:
+def _virtual_clock() -> Diagnosis:
     name, scenario = "the virtual clock", resolve(None, {})
     try:
         kernel = cache.find()
@@ -51,22 +54,22 @@ def _virtual_clock() -> Check:
             POOL.try_to_boot(kernel, guest_bytes(0))
             calibrate(VirtualBackend(kernel, scenario, 0, 1), scenario)
     except TestbedError as error:
-        return Check(name, False, str(error), "Without it, comparisons run on the real clock.", required=False)
+        return Diagnosis(name, False, str(error), "Without it, comparisons run on the real clock.", required=False)
     mode = "with" if kernel.seccomp else "without"
-    return Check(
+    return Diagnosis(
         name, True, f"4 ranks all-reduced in Linux {kernel.release}, {mode} the seccomp mode", required=False
     )
 
 
-def _installation() -> Iterator[Check]:
+def _installation() -> Iterator[Diagnosis]:
     linux = sys.platform == "linux"
-    yield Check("Linux", linux, sys.platform, "" if linux else WITHOUT_LINUX)
+    yield Diagnosis("Linux", linux, sys.platform, "" if linux else WITHOUT_LINUX)
     for package in ("torch", "mininet", "pyroute2") if linux else ():
         found = version(package)
-        yield Check(package, bool(found), found or "not installed", "" if found else _REINSTALL)
+        yield Diagnosis(package, bool(found), found or "not installed", "" if found else _REINSTALL)
 
 
-def _kernel(say: Callable[[str], None]) -> Iterator[Check]:
+def _kernel(say: Say) -> Iterator[Diagnosis]:
     try:
         with Sandbox(say) as sandbox:
             failures = sandbox.probe()
@@ -74,24 +77,24 @@ def _kernel(say: Callable[[str], None]) -> Iterator[Check]:
         failures = {SANDBOX: str(error).removesuffix(FEATURES[SANDBOX]).strip()}
     for feature, failure in {SANDBOX: None, **failures}.items():
         remedy = FEATURES.get(feature) or _without(feature)
-        yield Check(feature, not failure, failure or "", remedy if failure else "", feature in FEATURES)
+        yield Diagnosis(feature, not failure, failure or "", remedy if failure else "", feature in FEATURES)
 
 
 def _without(feature: str) -> str:
-    """What to do about an optional feature."""
+    """The advice for a machine that lacks an optional feature."""
     for name, queue in QUEUES.items():
         if queue.needs == feature:
             return f"Only the queue {name} needs it, and the policy {queue.nearest} is the nearest without it."
     return "A relay makes delay and loss in its place."
 
 
-def _all_reduce(say: Callable[[str], None]) -> Check:
+def _all_reduce(say: Say) -> Diagnosis:
     name, scenario = "gloo over Mininet", resolve(None, {})
     try:
         with machine_lock(say), Sandbox(say) as sandbox:
             sandbox.build(scenario)
             speed = calibrate(sandbox, scenario)
     except TestbedError as error:
-        return Check(name, False, str(error), _REINSTALL)
+        return Diagnosis(name, False, str(error), _REINSTALL)
     rate = format_rate(8 * speed.capacity_bytes_per_s)
-    return Check(name, True, f"4 ranks: {rate} in all, {1000 * speed.collective_s:.1f} ms per small all-reduce")
+    return Diagnosis(name, True, f"4 ranks: {rate} in all, {1000 * speed.collective_s:.1f} ms per small all-reduce")

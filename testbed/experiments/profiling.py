@@ -5,26 +5,23 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 
+from testbed.backends.channel import python_calling
 from testbed.backends.machine import machine_lock
 from testbed.core import errors
 from testbed.core.errors import RunError
+from testbed.core.progress import Say
 from testbed.schema.workload import ModelChoice, Profiled
 
 STEPS = 10
-_BOOT = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from testbed.runtime.training.profiler import main; main(*sys.argv[2:])"
-)
 
 
 def profile_model(
-    choice: ModelChoice, say: Callable[[str], None], *, steps: int = STEPS, threads: int = 1, workers: int = 1
+    choice: ModelChoice, say: Say, *, steps: int = STEPS, threads: int = 1, workers: int = 1
 ) -> Profiled:
-    """With several `workers` on CPUs, it is timed beside as many copies of itself as would compute at once."""
+    """Time a model's layers. With several `workers` on CPUs, as many copies as would compute at once run too."""
     side_by_side = sys.platform == "linux" and choice.device == "cpu" and threads == 1
     copies = min(workers, len(os.sched_getaffinity(0))) if side_by_side else 1
     with tempfile.TemporaryDirectory() as scratch, machine_lock(say) if sys.platform == "linux" else nullcontext():
@@ -33,9 +30,8 @@ def profile_model(
         order.write_text(
             json.dumps({"model": choice.model_dump(), "steps": steps, "threads": threads, "copies": copies})
         )
-        path = json.dumps([str(Path(entry).absolute()) for entry in sys.path])
         limits = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
-        command = [sys.executable, "-P", "-c", _BOOT, path, str(order), str(answer)]
+        command = python_calling("testbed.runtime.training.profiler:main", str(order), str(answer))
         # What the user's code prints must not mix with a result on standard output. Ctrl-C is for this process.
         status = subprocess.call(
             command, stdin=subprocess.DEVNULL, stdout=2, env={**os.environ, **limits}, start_new_session=True

@@ -10,9 +10,9 @@ import pytest
 import testbed
 from testbed.backends.network.names import host_names
 from testbed.cli.app import app
+from testbed.experiments.exec.client import Output
 from testbed.experiments.exec.order import Ending, Report, Traffic
 from testbed.experiments.exec.setting import load_setting, shared_environment
-from testbed.experiments.exec.terminal import Output
 from testbed.runtime.trial import CpuUse, PortReport, TrialReport
 from testbed.schema.result import Calibration
 from testbed.schema.topology import Topology, WireReport

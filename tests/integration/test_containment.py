@@ -18,7 +18,7 @@ import testbed
 from testbed.backends.kernel import cache
 from testbed.backends.virtual.backend import Pool, guest_bytes
 from testbed.backends.virtual.guest import Guest
-from testbed.experiments import clocks
+from testbed.experiments import platforms
 from testbed.schema.scaling import Scaling
 from tests.processes import running, wait_for
 from tests.support import COMMAND, ROOT, layers_of, policy_of, run, scenario_of, trial_of, write_workload
@@ -149,17 +149,17 @@ def test_auto_falls_back_in_one_line_if_the_kernel_does_not_start(tmp_path, monk
     (broken := tmp_path / "broken").write_text("#!/bin/sh\necho no such\necho processor\nexit 1\n")
     monkeypatch.setenv("TESTBED_CACHE", str(tmp_path))
     cache.install(cache.Kernel(broken, "0.0", seccomp=False))
-    monkeypatch.setattr(clocks, "POOL", Pool())  # the shared one may have a guest already
+    monkeypatch.setattr(platforms, "POOL", Pool())  # the shared one may have a guest already
     said = []
-    with clocks.running_clock(scenario_of(layers_of([1000]), clock="auto"), said.append) as clock:
-        assert isinstance(clock, clocks.RealClock)
+    with platforms.running_clock(scenario_of(layers_of([1000]), clock="auto"), said.append) as clock:
+        assert isinstance(clock, platforms.RealClock)
     assert said == [
         "Using the real clock: the virtual clock's kernel does not start here (the guest kernel ended "
         "unexpectedly: no such processor); `testbed kernel --force` builds it anew."
     ]
     with (
         pytest.raises(testbed.MachineError, match="does not start here"),
-        clocks.running_clock(scenario_of(layers_of([1000]), clock="virtual"), said.append),
+        platforms.running_clock(scenario_of(layers_of([1000]), clock="virtual"), said.append),
     ):
         pass
 

@@ -17,8 +17,8 @@ import pytest
 
 import testbed
 from testbed.core import linux
+from testbed.experiments.exec.client import run_command
 from testbed.experiments.exec.order import Caller
-from testbed.experiments.exec.run import run_command
 from testbed.experiments.exec.setting import load_setting
 from tests.processes import as_ordinary_user
 from tests.support import COMMAND, run

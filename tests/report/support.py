@@ -6,9 +6,9 @@ from html.parser import HTMLParser
 from unittest import mock
 
 import testbed
+from testbed import sweep
 from testbed.analysis.store import ResultFolder
 from testbed.analysis.summary import summarise
-from testbed.experiments.sweep.run import sweep
 from testbed.schema.result import JobRun, Result
 from testbed.simulator.predict import Simulator
 from tests.support import ROOT

@@ -1,21 +1,94 @@
-"""A sweep's folder. The points' own results are the record: result.json and points.csv are made from them.
+"""A sweep's folder, with an attempt's own folder for each time that a point was measured.
 
-A sweep as a tidy table: one row for each point and policy.
+The points' own results are the record. The sweep's result.json and its table, points.csv, are made from them.
 """
 
 import csv
 import io
 import os
 import re
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from testbed.analysis.store import RESULT, ResultFolder, load
+from testbed.analysis.store import RESULT, ResultFolder, Stored, load
 from testbed.analysis.sweep.gains import speedup
 from testbed.core.errors import InputError
 from testbed.schema.result import Result
 from testbed.schema.sweep import JobNote, Point, PointPolicy, Series, SweepResult
+
+TABLE = "points.csv"
+POINTS = "points"
+JOB_NOTE = "slurm/job.json"
+
+
+def job_note(attempt: Path) -> JobNote | None:
+    """The note that a Slurm job left in this attempt's folder, if it got that far."""
+    try:
+        return JobNote.model_validate_json((attempt / JOB_NOTE).read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+class SweepFolder(ResultFolder):
+    """The folder of a sweep. If the user names one that holds a measured sweep, that is taken up again."""
+
+    _TAKEN = "another run is writing to {path}: wait, or choose another --out"
+
+    def earlier(self) -> SweepResult | None:
+        """The measured sweep that the folder holds, if any. Raises InputError if anything else is in the way."""
+        if not self._chosen:
+            return None
+        if not os.path.lexists(self.path / RESULT):
+            if os.path.lexists(self.path / TABLE) and not any(self.path.glob(f"{POINTS}/*/attempt-*")):
+                raise InputError(
+                    f"{self.path / TABLE} exists, and a sweep would overwrite it: choose another --out"
+                )
+            return None
+        try:
+            stored = load(self.path / RESULT)
+        except InputError as error:
+            raise InputError(
+                f"{error}. It is left as it is. Choose another --out, or move that file away to resume from the "
+                "points' own results"
+            ) from None
+        if not isinstance(stored, SweepResult) or stored.basis != "measured":
+            raise InputError(f"{self.path} already holds a result, and no measured sweep: choose another --out")
+        return stored
+
+    def save(self, result: Stored) -> None:
+        assert isinstance(result, SweepResult)
+        super().save(result)
+        self._write(TABLE, to_csv(result))
+
+    def stored_ids(self) -> list[str]:
+        """The ids of the points that have any stored result."""
+        found = self.path.glob(f"{POINTS}/*/attempt-*/{RESULT}") if self._chosen else ()
+        return sorted({file.parents[1].name for file in found})
+
+    def attempts(self, point: str) -> Iterator[Result | InputError]:
+        """A point's stored results, the last first. One that cannot be read is given as its error."""
+        for _, folder in sorted(self._attempts(point), reverse=True):
+            if os.path.lexists(folder / RESULT):
+                try:
+                    stored = load(folder)
+                    yield (
+                        stored if isinstance(stored, Result) else InputError(f"{folder / RESULT} is no comparison")
+                    )
+                except InputError as error:
+                    yield error
+
+    def next_attempt(self, point: str) -> Path:
+        last = max((number for number, _ in self._attempts(point)), default=0)
+        return self.path / POINTS / point / f"attempt-{last + 1}"
+
+    def _attempts(self, point: str) -> Iterator[tuple[int, Path]]:
+        for folder in (self.path / POINTS / point).glob("attempt-*"):
+            if match := re.fullmatch(r"attempt-([0-9]+)", folder.name):
+                yield int(match[1]), folder
+
+    def _is_used(self) -> bool:
+        return not self._chosen and super()._is_used()
+
 
 # A spreadsheet may skip blanks, and where its separator is a semicolon or a tab, a cell starts after one.
 _FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
@@ -41,6 +114,7 @@ Row = dict[str, object]
 
 
 def to_csv(sweep: SweepResult) -> str:
+    """The sweep as a tidy table, with one row for each point and policy."""
     own = [key for key in sweep.axes if key not in (*_POINT, "rate", "ratios", "policies")]
     settings = [f"given_{key}" if key in _VERDICT else key for key in own]
     text = io.StringIO()
@@ -124,88 +198,3 @@ def _cell(value: object) -> str:
         return f"{value:z.8g}" if isinstance(value, float) else str(value)
     text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
     return _FORMULA.sub(r"\1'", text.replace("\r", "\n"))
-
-
-TABLE = "points.csv"
-POINTS = "points"
-JOB_NOTE = "slurm/job.json"
-
-
-def job_note(attempt: Path) -> JobNote | None:
-    try:
-        return JobNote.model_validate_json((attempt / JOB_NOTE).read_bytes())
-    except (OSError, ValueError):
-        return None
-
-
-class SweepFolder(ResultFolder):
-    """Unlike other results, an earlier measured sweep in it is taken up again."""
-
-    def earlier(self) -> SweepResult | None:
-        """Raises InputError if the folder holds anything else that a sweep would overwrite."""
-        if not self._chosen:
-            return None
-        if not os.path.lexists(self.path / RESULT):
-            if os.path.lexists(self.path / TABLE) and not any(self.path.glob(f"{POINTS}/*/attempt-*")):
-                raise InputError(
-                    f"{self.path / TABLE} exists, and a sweep would overwrite it: choose another --out"
-                )
-            return None
-        try:
-            stored = load(self.path / RESULT)
-        except InputError as error:
-            raise InputError(
-                f"{error}. It is left as it is. Choose another --out, or move that file away to resume from the "
-                "points' own results"
-            ) from None
-        if not isinstance(stored, SweepResult) or stored.basis != "measured":
-            raise InputError(f"{self.path} already holds a result, and no measured sweep: choose another --out")
-        return stored
-
-    def save_sweep(self, sweep: SweepResult) -> None:
-        self.save(sweep)
-        self._write(TABLE, to_csv(sweep))
-
-    def stored_ids(self) -> list[str]:
-        found = self.path.glob(f"{POINTS}/*/attempt-*/{RESULT}") if self._chosen else ()
-        return sorted({file.parents[1].name for file in found})
-
-    def attempts(self, point: str) -> Iterator[Result | InputError]:
-        """The last first. One that cannot be read is given as its error."""
-        for _, folder in sorted(self._attempts(point), reverse=True):
-            if os.path.lexists(folder / RESULT):
-                try:
-                    stored = load(folder)
-                    yield (
-                        stored if isinstance(stored, Result) else InputError(f"{folder / RESULT} is no comparison")
-                    )
-                except InputError as error:
-                    yield error
-
-    def next_attempt(self, point: str) -> Path:
-        last = max((number for number, _ in self._attempts(point)), default=0)
-        return self.path / POINTS / point / f"attempt-{last + 1}"
-
-    def _attempts(self, point: str) -> Iterator[tuple[int, Path]]:
-        for folder in (self.path / POINTS / point).glob("attempt-*"):
-            if match := re.fullmatch(r"attempt-([0-9]+)", folder.name):
-                yield int(match[1]), folder
-
-    def _claim(self) -> bool:
-        if super()._claim():
-            return True
-        if not self._chosen:
-            return False
-        if sys.platform != "win32":
-            import fcntl
-
-            descriptor = os.open(self.path, os.O_RDONLY)
-            self._lock.callback(os.close, descriptor)
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                self._lock.close()
-                raise InputError(f"another run is writing to {self.path}: wait, or choose another --out") from None
-            except OSError:
-                pass  # some network file systems have no locks on folders
-        return True

@@ -1,5 +1,7 @@
-"""`testbed exec`: programs that the testbed did not write, on the emulated hosts.
+"""`testbed exec`: the user's own programs on the emulated hosts.
 
-Outside the sandbox, `setting` and `environment` prepare an order, `run` or `terminal` sends it, and `judge` checks
-the report. Inside, `serve` builds the network for `ranks`, or for a `shell`.
+In the caller's process, `setting.py` resolves the network and prepares the environment, and `client.py` sends an
+order to a sandbox, passes its output on and stores the result. `order.py` holds what passes between the two.
+Inside the sandbox, `server.py` builds the network and runs the command on every host, or hands over to `shell.py`
+for a shell or Mininet's CLI. `on.py` is the shell's command for reaching another node.
 """

@@ -1,4 +1,7 @@
-"""The shell's `on NODE [COMMAND]`, which runs a command or another shell on a node. This is inside the sandbox."""
+"""The shell's `on NODE [COMMAND]`, which runs a command or another shell on a node.
+
+Each use starts a fresh interpreter inside the sandbox, so this module imports little.
+"""
 
 import json
 import os

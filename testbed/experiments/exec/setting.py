@@ -1,6 +1,6 @@
-"""The part of a scenario that applies to a foreign command. What cannot apply is refused.
+"""What a user's command runs in: the network of a scenario, and an environment.
 
-The command's environment: the caller's, with what torchrun would add on a cluster of one-rank nodes.
+The environment is the caller's, with what torchrun would add on a cluster whose nodes have one rank each.
 """
 
 import os
@@ -18,47 +18,38 @@ from testbed.core.errors import InputError
 from testbed.queues import make_queue
 from testbed.scenario.options import ScenarioFile
 from testbed.scenario.presets import locate, presets
+from testbed.scenario.request import read_source
 from testbed.scenario.resolve import resolve
-from testbed.scenario.source import Source
+from testbed.schedulers import scheduler_of
 from testbed.schema.scenario import Policy, Scenario
 
 _DEFAULT_POLICY = "overlap"
-_UNSCALED = "exec cannot scale a foreign script, so choose a --rate that this machine carries"
-_ONCE = "exec runs the command once, and the command has its own iterations"
-_REFUSED = {"slow": _UNSCALED, "thin": _UNSCALED, "iterations": _ONCE, "warmup": _ONCE, "repeats": _ONCE}
+_PYTHONS = ("python", "python3")
+_FINDS_TORCH = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('torch'))"
+_PROBE_S = 30
+_DEFAULTS = {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
 
 
 @dataclass(frozen=True)
 class Setting:
     scenario: Scenario
-    """With one job and one policy. The job's workload means nothing."""
+    """It has one job and one policy. The job's workload means nothing."""
     policy_source: str
-    """A preset's name, or an absolute path."""
+    """The policy's name if it is a preset, and else its absolute path."""
     notes: tuple[str, ...]
+    """What the user should know about the parts of the scenario that do not apply."""
 
 
 def load_setting(name: str | None, options: Mapping[str, Any]) -> Setting:
-    """`options` are as for `resolve`."""
-    for key, reason in _REFUSED.items():
-        if options.get(key) is not None:
-            raise InputError(f"--{key} does not apply: {reason}")
-    policies = options.get("policies") or []
-    if len(policies) > 1:
-        raise InputError("--policy: exec installs one queue, so give one policy")
-    scenario = resolve(name, {**options, "policies": policies or (None if name else [_DEFAULT_POLICY])})
-    if scenario.run.clock == "virtual":
-        raise InputError("exec needs the real clock: on the virtual one, the command's compute would take no time")
-    if scenario.jobs[0].parallel:
-        raise InputError(f"{name} splits a model, but the command decides that: give only --topology and --workers")
+    """Resolve a scenario, with options as for `resolve`, and keep the one policy whose queue is installed."""
+    policies = options.get("policies") or ([] if name else [_DEFAULT_POLICY])
+    scenario = resolve(name, {**options, "policies": policies or None}, command="exec")
     policy, notes = policies[0] if policies else _DEFAULT_POLICY, []
     path = locate("policy", policy)
     if name:
-        source = Source.read(locate("scenario", name))
+        source = read_source(name)
         file = source.parse(ScenarioFile)
-        _refuse(file, source)
         if not policies and "policies" in file.model_fields_set:
-            if len(file.policies) > 1:
-                raise source.error("exec installs one queue: choose a policy with --policy", "policies")
             path = locate("policy", policy := file.policies[0], source.folder)
         if file.jobs[0].model_fields_set & {"workload", "buckets", "batch", "device_speed"}:
             notes.append("The command takes the place of the scenario's workload and buckets.")
@@ -71,24 +62,9 @@ def load_setting(name: str | None, options: Mapping[str, Any]) -> Setting:
     )
 
 
-def _refuse(file: ScenarioFile, source: Source) -> None:
-    if len(file.jobs) > 1:
-        raise source.error("exec runs one job: keep one, or use `testbed compare`", "jobs", 1)
-    if (job := file.jobs[0]).servers or job.compute_jitter or job.straggler != 1:
-        raise source.error(
-            "the command decides its own roles and compute: remove servers, jitter and stragglers", "jobs"
-        )
-    if file.background:
-        raise source.error("exec starts no background flows: remove them, or use `testbed compare`", "background")
-    for key, reason in _REFUSED.items():
-        harmless = key in ("slow", "thin", "repeats") and getattr(file.run, key) == 1
-        if key in file.run.model_fields_set and not harmless:
-            raise source.error(f"{reason}. Remove this key", "run", key)
-
-
 def _policy_notes(policy: Policy) -> list[str]:
     notes = []
-    if policy.scheduler.name != "overlap":  # which is what DDP does by itself
+    if scheduler_of(policy.scheduler).needs_wrap:
         notes.append(
             f"Only the queue of {policy.name} is installed. Its scheduler, {policy.scheduler.name}, runs only if "
             "the script calls testbed.wrap(model, optimizer)."
@@ -98,14 +74,8 @@ def _policy_notes(policy: Policy) -> list[str]:
     return notes
 
 
-_PYTHONS = ("python", "python3")
-_FINDS_TORCH = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('torch'))"
-_PROBE_S = 30
-_DEFAULTS = {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
-
-
 def shared_environment(setting: Setting, command: Sequence[str]) -> tuple[dict[str, str], list[str]]:
-    """What all ranks have, and notes for the user."""
+    """The variables that all ranks have, and notes about them for the user."""
     topology, job = setting.scenario.topology, setting.scenario.jobs[0]
     size, interface = str(len(job.hosts)), topology.ports_of(job.hosts[0])[job.rail].interface
     environment = {
@@ -132,7 +102,7 @@ def shared_environment(setting: Setting, command: Sequence[str]) -> tuple[dict[s
 
 
 def rank_variables(hosts: Sequence[str], environment: Mapping[str, str]) -> dict[str, dict[str, str]]:
-    """LOCAL_RANK is 0 everywhere, so with several GPUs each rank sees one of them, as its device 0."""
+    """Each host's own variables. LOCAL_RANK is 0 everywhere, so of several GPUs each rank sees one, as device 0."""
     if "CUDA_VISIBLE_DEVICES" in environment:
         gpus = [gpu.strip() for gpu in environment["CUDA_VISIBLE_DEVICES"].split(",") if gpu.strip()]
     else:
@@ -145,6 +115,7 @@ def rank_variables(hosts: Sequence[str], environment: Mapping[str, str]) -> dict
 
 
 def check_command(command: Sequence[str], environment: Mapping[str, str]) -> None:
+    """Refuse a program that cannot be started, with the likeliest remedy."""
     program = command[0]
     if Path(program).name == "torchrun":
         raise InputError("exec takes the place of torchrun: give --workers N -- python SCRIPT")
@@ -162,7 +133,7 @@ def check_command(command: Sequence[str], environment: Mapping[str, str]) -> Non
 
 
 def _python_has_torch(command: Sequence[str]) -> bool:
-    """Also asked for other commands, which may be scripts that start Python."""
+    """Whether the Python on PATH has torch. That matters for any command, since a script may start Python."""
     names = command[:1] if command and command[0] in _PYTHONS else _PYTHONS
     if not (python := next(filter(None, map(shutil.which, names)), None)):
         return False

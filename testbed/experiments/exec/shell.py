@@ -1,6 +1,6 @@
-"""A shell or Mininet's CLI, on a terminal or on pipes that lead to the caller. This is inside the sandbox.
+"""A shell or Mininet's CLI on the live network, inside the sandbox.
 
-Mininet's own CLI on the live network. This is inside the sandbox.
+The program gets a terminal if the caller has one, and pipes if not. Its input and output pass over the channel.
 """
 
 import fcntl
@@ -25,6 +25,7 @@ from testbed.experiments.exec import on
 from testbed.experiments.exec.order import Order
 from testbed.schema.topology import Topology
 
+_PIPE_BYTES = 2**20
 _NO_X = "the sandbox has no display. Use `testbed exec --shell`"
 _NO_OPENFLOW = "the switches are Linux routers. Try `SWITCH ip route`"
 _REFUSED = {
@@ -39,68 +40,8 @@ _PROGRAMS = {
 }
 
 
-class _Cli(CLI):  # type: ignore[misc]
-    identchars = CLI.identchars + "-"
-    failed = False
-
-    def preloop(self) -> None:
-        if not self.isatty():
-            self.prompt = ""
-
-    def onecmd(self, line: str) -> Any:
-        word = self.parseline(line)[0]
-        if word in self.mn:
-            return self.default(line)
-        if word in _REFUSED:
-            return self._fail(f"{word} is not available: {_REFUSED[word]}")
-        if missing := [program for program in _PROGRAMS.get(word, ()) if not shutil.which(program)]:
-            return self._fail(f"{word} needs {' and '.join(missing)}: install it")
-        if word and not hasattr(self, f"do_{word}"):
-            return self._fail(f"{word!r} is neither a node nor a command: see `nodes` and `help`")
-        try:
-            return super().onecmd(line)
-        except Exception as error:  # noqa: BLE001 - one failed command must not take the network down
-            return self._fail(f"{word} failed: {error}")
-
-    def do_EOF(self, line: str) -> Any:
-        """Exit"""
-        return super().do_EOF(line) if self.isatty() else True
-
-    def waitForNode(self, node: Any) -> None:
-        """From a pipe, Mininet would hand the node the lines that follow as its input."""
-        if self.isatty():
-            super().waitForNode(node)
-        while node.waiting:
-            print(node.monitor().replace("\r\n", "\n"), end="")
-
-    def _fail(self, text: str) -> None:
-        self.failed = True
-        print(f"*** {text}", file=sys.stderr)
-
-
-def run(network: Network, topology: Topology, order: Order) -> int:
-    """Take over this process's standard streams. Returns 1 if the CLI refused a line of piped input."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    sys.stdin = open(0, errors="replace", closefd=False)  # noqa: SIM115
-    sys.stdout = open(1, "w", buffering=1, errors="replace", closefd=False)  # noqa: SIM115
-    lg.handlers[0].setStream(sys.stdout)
-    if network.wire:
-        network.mininet.hosts.remove(network.wire)
-    for host in topology.hosts:
-        node = network.nodes[host]
-        node.defaultIntf().ip = job_address(topology, host, order.rail)
-        if variables := order.variables.get(host):
-            node.cmd(shlex.join(["export", *(f"{name}={value}" for name, value in variables.items())]))
-    cli = _Cli(network.mininet, stdin=sys.stdin)
-    sys.stdout.flush()
-    return int(cli.failed and not cli.isatty())
-
-
-_PIPE_BYTES = 2**20
-
-
 def converse(channel: Channel, order: Order, network: Network, topology: Topology) -> int:
-    """Returns its exit code."""
+    """Run the ordered shell or CLI until it ends, and return its exit code."""
     if order.window:
         keys, terminal = os.openpty()
         termios.tcsetwinsize(keys, (order.window[0], order.window[1]))
@@ -126,7 +67,7 @@ def _be_program(streams: list[int], order: Order, network: Network, topology: To
         if order.window:
             fcntl.ioctl(0, termios.TIOCSCTTY, 0)
         if order.mode == "cli":
-            status = run(network, topology, order)
+            status = _run_cli(network, topology, order)
         else:
             nodes = network.nodes.items()
             on.offer({node.name: (node.namespace, order.variables.get(name, {})) for name, node in nodes})
@@ -167,7 +108,7 @@ def _pass_both_ways(channel: Channel, child: int, keys: int, outputs: dict[int, 
 
 
 def _drain(channel: Channel, outputs: dict[int, int]) -> None:
-    """Up to a limit, since a job in the background may go on writing."""
+    """Pass on what is left of the output. There is a limit, since a job in the background may go on writing."""
     for descriptor, stream in outputs.items():
         os.set_blocking(descriptor, False)
         left = _PIPE_BYTES
@@ -180,3 +121,62 @@ def _pass_on(channel: Channel, descriptor: int, stream: int) -> int:
     data = os.read(descriptor, _PIPE_BYTES)
     channel.send("output", stream=stream, data=data.decode("latin-1"))
     return len(data)
+
+
+def _run_cli(network: Network, topology: Topology, order: Order) -> int:
+    """Take over this process's standard streams. Returns 1 if the CLI refused a line of piped input."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.stdin = open(0, errors="replace", closefd=False)  # noqa: SIM115
+    sys.stdout = open(1, "w", buffering=1, errors="replace", closefd=False)  # noqa: SIM115
+    lg.handlers[0].setStream(sys.stdout)
+    if network.wire:
+        network.mininet.hosts.remove(network.wire)
+    for host in topology.hosts:
+        node = network.nodes[host]
+        node.defaultIntf().ip = job_address(topology, host, order.rail)
+        if variables := order.variables.get(host):
+            node.cmd(shlex.join(["export", *(f"{name}={value}" for name, value in variables.items())]))
+    cli = _Cli(network.mininet, stdin=sys.stdin)
+    sys.stdout.flush()
+    return int(cli.failed and not cli.isatty())
+
+
+class _Cli(CLI):  # type: ignore[misc]
+    """Mininet's CLI, which refuses with a reason what cannot work in the sandbox."""
+
+    identchars = CLI.identchars + "-"
+    failed = False
+
+    def preloop(self) -> None:
+        if not self.isatty():
+            self.prompt = ""
+
+    def onecmd(self, line: str) -> Any:
+        word = self.parseline(line)[0]
+        if word in self.mn:
+            return self.default(line)
+        if word in _REFUSED:
+            return self._fail(f"{word} is not available: {_REFUSED[word]}")
+        if missing := [program for program in _PROGRAMS.get(word, ()) if not shutil.which(program)]:
+            return self._fail(f"{word} needs {' and '.join(missing)}: install it")
+        if word and not hasattr(self, f"do_{word}"):
+            return self._fail(f"{word!r} is neither a node nor a command: see `nodes` and `help`")
+        try:
+            return super().onecmd(line)
+        except Exception as error:  # noqa: BLE001 - one failed command must not take the network down
+            return self._fail(f"{word} failed: {error}")
+
+    def do_EOF(self, line: str) -> Any:
+        """Exit"""
+        return super().do_EOF(line) if self.isatty() else True
+
+    def waitForNode(self, node: Any) -> None:
+        """From a pipe, Mininet would hand the node the lines that follow as its input."""
+        if self.isatty():
+            super().waitForNode(node)
+        while node.waiting:
+            print(node.monitor().replace("\r\n", "\n"), end="")
+
+    def _fail(self, text: str) -> None:
+        self.failed = True
+        print(f"*** {text}", file=sys.stderr)

@@ -1,10 +1,9 @@
-"""The model's answer for many points: only what a sweep stores, which is a fraction of `predict`'s work."""
+"""Predict a sweep's points, and the curves between them. A sweep stores only a fraction of `predict`'s work."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from testbed.analysis.prediction import closed_forms
 from testbed.analysis.statistics import share
 from testbed.analysis.sweep.gains import gaps_to_fill
 from testbed.analysis.verdict import PolicyRoles
@@ -17,6 +16,8 @@ from testbed.schema.result import ClosedForms, Outcome
 from testbed.schema.scenario import Policy, Scenario
 from testbed.schema.sweep import Curve, Point, PointPolicy
 from testbed.simulator.predict import Simulator
+from testbed.workloads import workload_of
+from testbed.workloads.base import JobWorkload
 
 _CURVE_RATIOS = 81
 _ALL_CURVES_RATIOS = 2000
@@ -29,6 +30,8 @@ _KILLED = "its process was killed, perhaps for lack of memory"
 
 @dataclass(frozen=True)
 class Figures:
+    """The predictions for one series at one rate."""
+
     compute_ms: float
     transfer_ms: float
     bounds: ClosedForms
@@ -41,13 +44,15 @@ class Figures:
 
 
 def figures(scenario: Scenario, error: str | None = None) -> Figures:
-    """Given an `error`, it simulates nothing."""
-    model, policies = Simulator(scenario), () if error else scenario.policies
+    """Predict one scenario. Given an `error`, this simulates nothing."""
+    simulator, policies = Simulator(scenario), () if error else scenario.policies
     try:
-        times = {each.name: 1000 * model.forecast(each)[0].iteration_s for each in policies}
+        times = {each.name: 1000 * simulator.forecast(each)[0].iteration_s for each in policies}
     except TestbedError as failure:
         times, error = {}, str(failure)
-    return Figures(ratios.compute_ms(scenario), ratios.transfer_ms(model), closed_forms(model), times, error)
+    return Figures(
+        ratios.compute_ms(scenario), ratios.transfer_ms(simulator), simulator.closed_forms(), times, error
+    )
 
 
 def predict_points(spots: Sequence[Spot]) -> list[Point]:
@@ -56,12 +61,8 @@ def predict_points(spots: Sequence[Spot]) -> list[Point]:
 
 def _predict_point(spot: Spot, error: str | None = None) -> Point:
     scenario = spot.line.modelled(spot.speed)
-    found, cast = figures(scenario, error), PolicyRoles(scenario.policies)
-    job = scenario.jobs[0]
-    own_link = scenario.topology.ports_of(job.hosts[0])[job.rail].link
-    if job.parallel:  # its first link may be one inside a machine
-        ports = (port for host in job.hosts[1:] for port in scenario.topology.path(job.hosts[0], host, job.rail))
-        own_link = min((port.link for port in ports), key=lambda link: link.rate_bps)
+    found, roles = figures(scenario, error), PolicyRoles(scenario.policies)
+    link_rate_bps = _workload(spot.line).link_rate_bps(scenario.topology)
     speed = f"rate {spot.speed['rate']}" if spot.speed.keys() == {"rate"} else f"ratio {found.ratio:.4g}"
     return Point(
         id=spot.id,
@@ -71,21 +72,21 @@ def _predict_point(spot: Spot, error: str | None = None) -> Point:
         status="failed" if found.error else "predicted",
         error=found.error,
         ratio=found.ratio,
-        rate_bps=parse_rate(spot.speed["rate"]) if spot.speed else own_link.rate_bps,
+        rate_bps=parse_rate(spot.speed["rate"]) if spot.speed else link_rate_bps,
         compute_ms=found.compute_ms,
         transfer_ms=found.transfer_ms,
         bounds=found.bounds,
-        serial=cast.serial,
-        baseline=cast.baseline,
-        rival=min(cast.rivals, key=lambda name: found.predicted_ms.get(name, 0.0), default=None),
+        serial=roles.serial,
+        baseline=roles.baseline,
+        rival=min(roles.rivals, key=lambda name: found.predicted_ms.get(name, 0.0), default=None),
         policies=() if found.error else predicted_policies(scenario.policies, found.predicted_ms),
     )
 
 
 def predicted_policies(policies: Sequence[Policy], predicted_ms: Mapping[str, float]) -> tuple[PointPolicy, ...]:
-    cast = PolicyRoles(policies)
-    baseline, judged = cast.baseline, {policy.name for policy in cast.judged}
-    rival_ms = min((predicted_ms[name] for name in cast.rivals), default=None)
+    roles = PolicyRoles(policies)
+    baseline, judged = roles.baseline, {policy.name for policy in roles.judged}
+    rival_ms = min((predicted_ms[name] for name in roles.rivals), default=None)
     rows = []
     for policy in policies:
         own_ms, part = predicted_ms[policy.name], None
@@ -110,7 +111,7 @@ def predicted_policies(policies: Sequence[Policy], predicted_ms: Mapping[str, fl
 
 
 def curves(lines: Sequence[Line], points: Sequence[Point], *, measured: bool) -> list[Curve | None]:
-    """For each series: through its points, with predictions between them until straight lines can join those.
+    """Each series' curve: its points, with predictions between them until straight lines can join those.
 
     Measured points are few and take long, so their curves begin from an even grid that reaches a little beyond.
     """
@@ -121,7 +122,7 @@ def curves(lines: Sequence[Line], points: Sequence[Point], *, measured: bool) ->
             own = Figures(point.compute_ms, point.transfer_ms, point.bounds, times, None)
             found[point.series][point.rate_bps] = own
     given = {name: len(own) for name, own in found.items()}
-    drawn = [line for line in lines if given[line.name] > 1 and not ratios.is_split(line.scenario.jobs[0])]
+    drawn = [line for line in lines if given[line.name] > 1 and _workload(line).replicated]
 
     def add(tasks: Sequence[tuple[Line, float]]) -> None:
         answers = spread(lambda task: figures(task[0].at(task[1])), tasks, lost=lambda _: None)
@@ -132,7 +133,7 @@ def curves(lines: Sequence[Line], points: Sequence[Point], *, measured: bool) ->
     share_of_all = _ALL_CURVES_RATIOS // len(lines)
     if measured:
         count = min(_CURVE_RATIOS, max(9, share_of_all))
-        gridded = [line for line in drawn if _is_quick(line.scenario) or not line.scenario.jobs[0].parallel]
+        gridded = [line for line in drawn if _is_quick(line.scenario) or not _workload(line).in_groups]
         add([(line, rate_bps) for line in gridded for rate_bps in _even_rates(line, found[line.name], count)])
     left = {line.name: min(_MOST_FILLED, share_of_all) * _is_quick(line.scenario) for line in drawn}
     while tasks := [
@@ -147,10 +148,12 @@ def curves(lines: Sequence[Line], points: Sequence[Point], *, measured: bool) ->
     ]
 
 
+def _workload(line: Line) -> JobWorkload:
+    return workload_of(line.scenario.jobs[0])
+
+
 def _is_quick(scenario: Scenario) -> bool:
-    apart = (
-        job for job in scenario.jobs if job.parallel or job.servers or job.compute_jitter or job.straggler != 1
-    )
+    apart = (job for job in scenario.jobs if not workload_of(job).ranks_alike)
     return sum(len(job.ranks) for job in apart) <= _MOST_RANKS_APART
 
 
@@ -167,10 +170,10 @@ def _even_rates(line: Line, known: Mapping[float, Figures], count: int) -> list[
 
 
 def _rates_between(line: Line, known: Mapping[float, Figures]) -> list[float]:
-    rates_bps, cast = sorted(known), PolicyRoles(line.scenario.policies)
+    rates_bps, roles = sorted(known), PolicyRoles(line.scenario.policies)
     found = [known[rate_bps] for rate_bps in rates_bps]
     gaps = gaps_to_fill(
-        [each.ratio for each in found], [each.predicted_ms for each in found], (cast.serial, cast.baseline)
+        [each.ratio for each in found], [each.predicted_ms for each in found], (roles.serial, roles.baseline)
     )
     return [math.sqrt(rates_bps[gap] * rates_bps[gap + 1]) for gap in gaps]
 

@@ -1,25 +1,25 @@
 """A sweep's points as they come in, and the stored result that they add up to."""
 
 import statistics
-import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from testbed.analysis.sweep.claims import studies
 from testbed.analysis.sweep.findings import some_names
 from testbed.analysis.sweep.store import job_note
+from testbed.experiments.lifecycle import Header
 from testbed.experiments.sweep.forecast import predicted_policies
 from testbed.experiments.sweep.grid import Grid, Line, fingerprint
+from testbed.schedulers import scheduler_of
 from testbed.schema.result import Machine, Result, Status
 from testbed.schema.scenario import Clock
 from testbed.schema.sweep import Basis, Curve, Point, Series, SweepResult
 
 
 class Origin(NamedTuple):
-    """What measured a point. Only points of like origins are judged together."""
+    """The clock, kernel and machine that measured a point. Only points of like origins are judged together."""
 
     clock: Clock
     kernel: str
@@ -39,20 +39,21 @@ class Origin(NamedTuple):
 
 
 class Ledger:
+    """Every point of a sweep, with its predictions and whatever has been measured of it."""
+
     def __init__(self, grid: Grid, basis: Basis, points: list[Point], curves: list[Curve | None]) -> None:
         self._grid = grid
         self._basis = basis
-        self._began = time.monotonic()
         self._origins: list[Origin] = []
         self._one_repeat = False
-        self.started = datetime.now(UTC).isoformat(timespec="seconds")
-        self.earlier_s = 0.0
+        self.earlier: SweepResult | None = None
+        """The stored sweep that this one resumes."""
         self.series = tuple(_series(line, curve) for line, curve in zip(grid.lines, curves, strict=True))
         self.points = {point.id: point for point in points}
         self.unreadable: list[str] = []
 
     def add(self, point_id: str, result: Result, root: Path) -> Point:
-        """Its predictions become those that the result was stored with."""
+        """Enter a measured point. Its predictions become those that its result was stored with."""
         predicted_ms = {policy.name: policy.predicted_ms for policy in result.policies}
         policies = []
         for own, row in zip(
@@ -82,39 +83,37 @@ class Ledger:
         return self.points[point_id]
 
     def fail(self, point_id: str, error: str) -> Point:
-        """A point that was being measured again keeps the figures that it had."""
+        """Enter a point that failed. One that was being measured again keeps the figures that it had."""
         failed = self.points[point_id].model_copy(update={"status": "failed", "error": error})
         if self.points[point_id].status != "measured":
             self.points[point_id] = failed
         return failed
 
     def is_new(self, origin: Origin) -> bool:
-        """True if its clock has earlier points, and they would all be judged apart from it."""
+        """Whether this origin's clock has earlier points, and they would all be judged apart from it."""
         known = [each for each in self._origins if each.clock == origin.clock]
         return bool(known) and not any(map(origin.is_like, known))
 
-    def result(self, status: Status | None = None, folder: str = "") -> SweepResult:
-        """Without a status, it has run to its end."""
+    def result(self, header: Header) -> SweepResult:
+        """The sweep as it stands."""
         # Machines count in the order of the points, and not of their arrival, which resuming would change.
         order = list(dict.fromkeys(point.machine for point in self.points.values() if point.machine is not None))
-        grid, points = (
-            self._grid,
-            tuple(
-                point if point.machine is None else point.model_copy(update={"machine": order.index(point.machine)})
-                for point in self.points.values()
-            ),
+        points = tuple(
+            point if point.machine is None else point.model_copy(update={"machine": order.index(point.machine)})
+            for point in self.points.values()
         )
+        grid, earlier = self._grid, self.earlier
         origins = [self._origins[position] for position in order]
         clocks = {origin.clock for origin in origins}
         return SweepResult(
             basis=self._basis,
-            status=status or ("failed" if any(point.status == "failed" for point in points) else "complete"),
+            status=_status(header["status"], points),
             name=grid.path.stem,
             description=grid.description,
             command=grid.command,
-            started=self.started,
-            wall_s=self.earlier_s + time.monotonic() - self._began,
-            folder=folder,
+            started=earlier.started if earlier else header["started"],
+            wall_s=header["wall_s"] + (earlier.wall_s if earlier else 0.0),
+            folder=header["folder"],
             seed=grid.seed,
             axes={key: axis.values for key, axis in grid.axes.items()},
             machines=tuple(origin.machine for origin in origins),
@@ -153,12 +152,19 @@ class Ledger:
             yield "With one repeat, the intervals cover only one set of connections, and are too narrow to publish."
         if estimated := sorted({each.workload for each in self.series if each.estimated}):
             yield f"Compute times are estimated from FLOPs for {', '.join(estimated)}."
-        if any(policy.scheduler.name == "lanes" for policy in self._grid.lines[0].scenario.policies):
+        if any(scheduler_of(policy.scheduler).lane_per_bucket for policy in self._grid.lines[0].scenario.policies):
             yield (
                 "The network policies still need the application to give each bucket its own connection (a lane), "
                 "and to wait layer by layer in place of a barrier."
             )
         yield "This covers gloo over TCP. RDMA bypasses tc."
+
+
+def _status(ending: Status, points: Iterable[Point]) -> Status:
+    """A sweep has failed if it ran to its end and a point failed. One that an error cut short can be resumed."""
+    if ending == "complete" and any(point.status == "failed" for point in points):
+        return "failed"
+    return "unfinished" if ending == "failed" else ending
 
 
 def name_clocks(clocks: Collection[Clock]) -> str:

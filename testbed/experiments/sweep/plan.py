@@ -1,31 +1,33 @@
 """A sweep that is ready to run: its points, what its folder already holds, and how long the rest will take.
 
-Measure one point, and tell beforehand what that takes. Nothing here knows of the other points.
+The end of the file measures one point, which is the same on this machine and on a node of a cluster.
 """
 
 import os
 import random
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from testbed.analysis.statistics import first_repeats
+from testbed.analysis.store import Out
 from testbed.analysis.sweep.store import SweepFolder
 from testbed.core.concurrency import spread
 from testbed.core.errors import InputError, MachineError
-from testbed.experiments import compare as comparison
-from testbed.experiments.clocks import Say, choose_clock
+from testbed.core.progress import Say
+from testbed.experiments import compare
+from testbed.experiments.platforms import running_clock, virtual_kernel
 from testbed.experiments.sweep.forecast import curves, predict_points
 from testbed.experiments.sweep.grid import Grid, fingerprint, read_grid
 from testbed.experiments.sweep.ledger import Ledger
 from testbed.schema.result import Calibration, Result
 from testbed.schema.scenario import Clock, Scenario
 from testbed.schema.sweep import SweepResult
-from testbed.topology.packets import impaired_links, may_drop
+from testbed.topology.packets import impaired_links
 from testbed.validity.scaling import IDEAL_MACHINE, Scaler
 from testbed.validity.virtual_scaling import VirtualScaler
 
@@ -38,70 +40,22 @@ class Expected(NamedTuple):
 
     clock: Clock
     seconds: float
-    """On the virtual clock, with one core."""
+    """The time that it takes. On the virtual clock, that is with one core."""
     members_bytes: float
     """The memory that the ranks of one run need together."""
     problem: str | None = None
-    """Why it would be refused."""
-
-
-def measure(
-    scenario: Scenario, out: Path, say: Say, cores: int | None = None, free_bytes: int | None = None
-) -> Result:
-    return comparison.compare(scenario, out, say, quickest=_quickest(scenario), cores=cores, free_bytes=free_bytes)
-
-
-def expect(scenario: Scenario) -> Expected:
-    """The scenario's clock is no longer `auto`."""
-    clock: Clock = "virtual" if scenario.run.clock == "virtual" else "real"
-    calibration, members_bytes = _usual_calibration(scenario, clock), 0.0
-    try:
-        with suppress(MachineError):  # another machine may measure it
-            choose_clock(scenario)
-        scaler = (VirtualScaler if clock == "virtual" else Scaler)(
-            scenario, _USUAL_MEMORY_BYTES, quickest=_quickest(scenario)
-        )
-        members_bytes = scaler.memory_bytes(scaler.choose(IDEAL_MACHINE))
-        scaling = scaler.choose(calibration)
-        scaler.check(scaling, calibration)
-    except InputError as error:
-        return Expected(clock, 0.0, members_bytes, str(error))
-    repeat_s = sum(scaler.run_s(policy.name, scaling, calibration) for policy in scenario.policies)
-    return Expected(clock, _SETUP_S + first_repeats(scenario, clock) * repeat_s, members_bytes)
-
-
-def _quickest(scenario: Scenario) -> bool:
-    """Shorter iterations cost some accuracy, and on the virtual clock they would save next to no time."""
-    return scenario.run.clock != "virtual"
-
-
-def _usual_calibration(scenario: Scenario, clock: Clock) -> Calibration:
-    """Roughly that of two cores of a 2.6 GHz Xeon, or that of a guest on any machine."""
-    ranks = max(len(job.ranks) for job in scenario.jobs)
-    four_ranks_s, capacity = (3e-4, 7.8e10) if clock == "virtual" else (1.7e-3, 4.5e9)
-    collective_s = four_ranks_s * ranks * (ranks - 1) / 12
-    if impaired_links(scenario.topology) and clock == "real":  # a guest needs no relay
-        collective_s, capacity = 2 * collective_s, capacity / 6
-    if may_drop(scenario.topology):
-        capacity /= 4
-    return Calibration(
-        collective_s=collective_s, capacity_bytes_per_s=capacity, round_trip_s=collective_s / (2 * ranks - 2)
-    )
-
-
-if TYPE_CHECKING:
-    pass
-
-PathLike = str | os.PathLike[str]
+    """The reason why it would be refused."""
 
 
 @dataclass
 class Plan:
+    """Call `take_up` and then `choose_clocks`, and `expected` has the points that are left."""
+
     grid: Grid
     ledger: Ledger
     folder: SweepFolder
     scenarios: dict[str, Scenario]
-    """By point, and none in a predicted sweep. They are resolved first, as a file may be edited during the run."""
+    """The scenario of each point to measure. All are resolved first, as a file may be edited during the run."""
     retry: bool
 
     def take_up(self) -> None:
@@ -109,7 +63,7 @@ class Plan:
         ledger, earlier = self.ledger, self.folder.earlier()
         if earlier:
             self._check_same_grid(earlier)
-            ledger.started, ledger.earlier_s = earlier.started, earlier.wall_s
+            ledger.earlier = earlier
         for point in self.folder.stored_ids():
             for found in self.folder.attempts(point):
                 if isinstance(found, InputError):
@@ -128,40 +82,38 @@ class Plan:
                         ledger.add(point, found, self.folder.path)
                         break
 
-    def choose_clocks(self, say: Callable[[str], None], *, try_here: bool) -> None:
+    def choose_clocks(self, say: Say, *, try_here: bool) -> None:
         """Replace `auto` by one clock for all its points, so that they can be judged together.
 
         Call it after `take_up`. With `try_here`, a guest must also start here. Without, nothing is run.
         """
-        from testbed.experiments.clocks import RealClock, choose_clock, running_clock
-
         automatic = {point: each for point, each in self.scenarios.items() if each.run.clock == "auto"}
         earlier = (self.ledger.points[point].clock for point in automatic)
         left = [automatic[point] for point in self._left() if point in automatic]
         if clock := next(filter(None, earlier), None):
             if clock == "real" and left:
                 say("Using the real clock: the earlier points of this sweep were measured on it.")
-        elif sys.platform != "linux" or any(isinstance(choose_clock(each, say), RealClock) for each in left):
+        elif sys.platform != "linux" or not all(virtual_kernel(each, say) for each in left):
             clock = "real"
         elif try_here and left:
-            with running_clock(left[0], say) as running:
-                clock = "real" if isinstance(running, RealClock) else "virtual"
+            with running_clock(left[0], say) as platform:
+                clock = platform.clock
         for point, each in automatic.items():
             run = each.run.model_copy(update={"clock": clock or "virtual"})
             self.scenarios[point] = each.model_copy(update={"run": run})
 
     @property
     def clocks(self) -> set[Clock]:
-        """Those of the points that are left."""
+        """The clocks of the points that are left."""
         return {each.clock for each in self.expected.values()}
 
     @cached_property
-    def expected(self) -> dict[str, "Expected"]:
-        """The points that are left. It forks, so ask for it after `choose_clocks` and while no guest exists.
+    def expected(self) -> dict[str, Expected]:
+        """What each of the points that are left should take.
 
-        They are in shuffled order, so that a drift of the machine cannot pass for an effect of an axis.
+        They are in shuffled order, so that a drift of the machine cannot pass for an effect of an axis. This forks,
+        so ask for it after `choose_clocks` and while no guest exists.
         """
-
         left = self._left()
         return dict(zip(left, spread(lambda point: expect(self.scenarios[point]), left), strict=True))
 
@@ -192,9 +144,9 @@ class Plan:
 
 
 def make_plan(
-    scenario: PathLike | None, flags: Mapping[str, Any], *, predict: bool, out: PathLike | None, retry: bool
+    scenario: str | os.PathLike[str] | None, flags: Mapping[str, Any], *, predict: bool, out: Out, retry: bool
 ) -> Plan:
-    """It writes nothing. Raises InputError."""
+    """Read the grid and predict its points. This writes nothing. Raises InputError."""
     if retry and (predict or out is None):
         raise InputError(
             "--retry measures an earlier sweep's untrusted points again: give its --out, and no --predict"
@@ -217,8 +169,54 @@ def _has_the_repeats(found: Result, wanted: Scenario) -> bool:
 
 
 def _seed(folder: SweepFolder) -> int:
-    """A sweep that chose its seed at random resumes with it."""
+    """The seed for a sweep that names none: the one that it had before, or else a random one."""
     if earlier := folder.earlier():
         return earlier.seed
     stored = (found for point in folder.stored_ids() for found in folder.attempts(point))
     return next((found.scenario.run.seed for found in stored if isinstance(found, Result)), random.randrange(2**31))
+
+
+def measure(
+    scenario: Scenario, out: Path, say: Say, cores: int | None = None, free_bytes: int | None = None
+) -> Result:
+    """Measure one point. On the virtual clock, `cores` and `free_bytes` are its part of the machine."""
+    platform = running_clock(scenario, say, cores, free_bytes)
+    return compare.measure(scenario, platform, out, say, quickest=_quickest(scenario))
+
+
+def expect(scenario: Scenario) -> Expected:
+    """Estimate what a point takes, once its clock has been chosen."""
+    clock: Clock = "virtual" if scenario.run.clock == "virtual" else "real"
+    calibration, members_bytes = _usual_calibration(scenario, clock), 0.0
+    try:
+        with suppress(MachineError):  # another machine may measure it
+            virtual_kernel(scenario, lambda _: None)
+        scaler = (VirtualScaler if clock == "virtual" else Scaler)(
+            scenario, _USUAL_MEMORY_BYTES, quickest=_quickest(scenario)
+        )
+        members_bytes = scaler.memory_bytes(scaler.choose(IDEAL_MACHINE))
+        scaling = scaler.choose(calibration)
+        scaler.check(scaling, calibration)
+    except InputError as error:
+        return Expected(clock, 0.0, members_bytes, str(error))
+    repeat_s = sum(scaler.run_s(policy.name, scaling, calibration) for policy in scenario.policies)
+    return Expected(clock, _SETUP_S + first_repeats(scenario, clock) * repeat_s, members_bytes)
+
+
+def _quickest(scenario: Scenario) -> bool:
+    """Shorter iterations cost some accuracy, and on the virtual clock they would save next to no time."""
+    return scenario.run.clock != "virtual"
+
+
+def _usual_calibration(scenario: Scenario, clock: Clock) -> Calibration:
+    """A rough calibration: that of two cores of a 2.6 GHz Xeon, or that of a guest on any machine."""
+    ranks = max(len(job.ranks) for job in scenario.jobs)
+    four_ranks_s, capacity = (3e-4, 7.8e10) if clock == "virtual" else (1.7e-3, 4.5e9)
+    collective_s = four_ranks_s * ranks * (ranks - 1) / 12
+    if impaired_links(scenario.topology) and clock == "real":  # a guest needs no relay
+        collective_s, capacity = 2 * collective_s, capacity / 6
+    if scenario.topology.may_drop:
+        capacity /= 4
+    return Calibration(
+        collective_s=collective_s, capacity_bytes_per_s=capacity, round_trip_s=collective_s / (2 * ranks - 2)
+    )

@@ -9,9 +9,9 @@ from testbed.core.errors import InputError
 from testbed.core.limits import MAX_RATE_BPS, MIN_RATE_BPS
 from testbed.core.units import format_rate
 from testbed.schedulers.buckets import Bucket, cut
-from testbed.schema.scenario import Job, Scenario
+from testbed.schema.scenario import Scenario
 from testbed.simulator.predict import Simulator
-from testbed.workloads import closed_form
+from testbed.workloads import closed_form, workload_of
 
 SPAN = 5.0
 """Placed ratios reach this factor below and above the peak."""
@@ -24,21 +24,16 @@ def compute_ms(scenario: Scenario) -> float:
     return workload.forward_ms + workload.backward_ms
 
 
-def transfer_ms(model: Simulator) -> float:
-    return 1000 * model.scenario.jobs[0].workload.bytes * model.contexts[0].seconds_per_byte
-
-
-def is_split(job: Job) -> bool:
-    """False for plain data parallelism, which a Transformer described by its sizes can have too."""
-    return bool(job.parallel and dict(job.parallel.sizes).keys() - {"dp"})
+def transfer_ms(simulator: Simulator) -> float:
+    return 1000 * simulator.scenario.jobs[0].workload.bytes * simulator.contexts[0].seconds_per_byte
 
 
 def peak_ratio(scenario: Scenario) -> float:
-    """Where the optimal order gains most over a barrier, or over serial if it never beats a barrier."""
-    job = scenario.jobs[0]
+    """The ratio at which the optimal order gains most over a barrier, or over serial if that is a tie."""
+    job, workload = scenario.jobs[0], workload_of(scenario.jobs[0])
     buckets, layers = cut(job.workload.layers, job.buckets), cut(job.workload.layers, "layer")
     at_one = compute_ms(scenario) / 1000 / job.workload.bytes
-    if not at_one or is_split(job):  # the closed forms know only data parallelism
+    if not at_one or not workload.replicated:  # the closed forms know only data parallelism
         return 1.0
 
     def gain(over_s: Callable[[Sequence[Bucket], float], float], ratio: float) -> float:
@@ -48,12 +43,11 @@ def peak_ratio(scenario: Scenario) -> float:
     if is_tie(gain(closed_form.barrier_s, best), 1):
         best = _highest(partial(gain, closed_form.serial_s))
     # The exchange overlaps with one micro-batch's compute only, and the slowest worker sets the pace.
-    micro_batches = job.parallel.micro_batches if job.parallel else 1
-    return float(f"{best * micro_batches / job.straggler:.3g}")
+    return float(f"{best * workload.micro_batches / job.straggler:.3g}")
 
 
 def around(peak: float, count: int) -> list[float]:
-    """The peak itself and others on both sides, closer together near it, where the gain changes fastest."""
+    """Ratios at the peak and on both sides of it. They lie closer near it, where the gain changes fastest."""
     half = count // 2
     offsets = [(index - half) / max(half, 1) for index in range(count)]
     digits = 3 if count <= 50 else 6
@@ -69,7 +63,7 @@ def rates_for(wanted: Sequence[float], at: Callable[[float], Scenario]) -> list[
 
 
 def rate_text(rate_bps: float) -> str:
-    """As --rate takes it, and without loss."""
+    """A rate as --rate takes it, without loss."""
     return f"{rate_bps / 1e9:.12g}gbit"
 
 
@@ -95,7 +89,7 @@ def _rounded(rate_bps: float) -> float:
 
 
 def _highest(gain: Callable[[float], float]) -> float:
-    """Of equal peaks, the one nearest to a ratio of 1."""
+    """The ratio of the highest gain. Of equal peaks, it is the one nearest to 1."""
     best = 1.0
     for factor in (1.6, 1.125, 1.03, 1.0075):
         near = [best * factor**step for step in range(-4, 5)]

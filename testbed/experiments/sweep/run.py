@@ -1,40 +1,119 @@
 """Run a sweep: store each point as it ends, go on after one that fails, and take up what was left.
 
-Measure a sweep's points on this machine: side by side on the virtual clock, and then one by one on the real.
+On this machine, the points on the virtual clock run side by side, and then those on the real clock one by one.
 """
 
 import os
 import statistics
 import time
 from collections import deque
-from collections.abc import Collection, Generator, Sequence
+from collections.abc import Generator, Mapping
 from contextlib import closing
-from pathlib import Path
-from typing import SupportsFloat
+from typing import Any
 
-from testbed.analysis.statistics import import_scipy
+from testbed.analysis.store import Out
 from testbed.backends.kernel import cache
 from testbed.backends.machine import describe_machine, free_memory_bytes
 from testbed.backends.virtual.backend import POOL, guest_bytes
 from testbed.core.concurrency import side_by_side
-from testbed.core.errors import InputError, RunError, TestbedError
-from testbed.core.progress import reporting
+from testbed.core.errors import InputError, RunError
+from testbed.core.progress import Notice, Say, reporting
 from testbed.core.units import format_duration
-from testbed.experiments.clocks import Say
-from testbed.experiments.sweep import plan as measure
+from testbed.experiments.lifecycle import Lifecycle, report_beside
+from testbed.experiments.platforms import require_linux
+from testbed.experiments.sweep import plan as planning
 from testbed.experiments.sweep.ledger import Origin, name_clocks
-from testbed.experiments.sweep.plan import PathLike, Plan, make_plan
-from testbed.experiments.sweep.slurm import Dispatcher, read_settings
-from testbed.schema.result import Result, Status
+from testbed.experiments.sweep.plan import Plan, make_plan
+from testbed.experiments.sweep.slurm import Dispatcher, Settings
+from testbed.schema.result import Result
 from testbed.schema.scenario import Clock
 from testbed.schema.sweep import Point, SweepResult
-from testbed.schema.workload import Workload
 
-_ALWAYS_SAID = ("Another emulation", "Starting again", "This machine refuses")
 _BOOT_S = 10.0
 
 
-class Schedule:
+def run_sweep(
+    scenario: str | os.PathLike[str] | None,
+    axes: Mapping[str, Any],
+    *,
+    predict: bool,
+    out: Out,
+    retry: bool,
+    slurm: Settings | None,
+    say: Say,
+) -> SweepResult:
+    """Predict or measure every point that is left, here or with `slurm`, and store the sweep and its report."""
+    plan = make_plan(scenario, axes, predict=predict, out=out, retry=retry)
+    lifecycle = Lifecycle(plan.folder, say)
+    if predict and out is None:
+        return plan.ledger.result(lifecycle.header("complete"))
+    if not predict:
+        require_linux()
+    with lifecycle:
+        # Slurm is asked first: a job that ends in between is then found in one place or the other.
+        dispatcher = Dispatcher(plan, slurm, say) if slurm else None
+        plan.take_up()
+        if not predict:
+            plan.choose_clocks(say, try_here=not slurm)
+            if slurm:
+                slurm.check(plan.clocks)
+            if "virtual" in plan.clocks:
+                cache.find()  # without a kernel, stop before anything is stored
+            for problem in plan.ledger.unreadable:
+                say(problem)
+            if not plan.expected:
+                say("No point is left to measure.")
+        kept = f"The points that finished are kept. Resume with the same command and --out {plan.folder.path}"
+        result = lifecycle.run(_measure_all(plan, dispatcher, say), plan.ledger.result, kept=kept)
+        report_beside(result.folder, say)
+    return result
+
+
+def _measure_all(plan: Plan, dispatcher: Dispatcher | None, say: Say) -> Generator[None, None, None]:
+    """Yield before the first point, and after each. A point is announced only once it has been stored."""
+    left, total = len(plan.expected), len(plan.ledger.points)
+    if not left:
+        return
+    runner = dispatcher or Local(plan, say)
+    duration = format_duration(round(runner.left_s())) + " of all jobs together" * bool(dispatcher)
+    say(
+        f"{left} of {total} points to measure, in about {duration}, on {name_clocks(plan.clocks)}. "
+        f"If it stops, resume it with --out {plan.folder.path}"
+    )
+    yield
+    with closing(runner.measure()) as points:
+        for count, (done, remark) in enumerate(points, total - left + 1):
+            yield
+            say(f"[{count:{len(str(total))}}/{total}] {done.name}: {_news(done)}{remark}")
+
+
+def _news(point: Point) -> str:
+    if point.status == "failed":
+        return f"FAILED: {point.error}"
+    doubted = [policy for policy in point.policies if not policy.trusted]
+    return f"untrusted ({doubted[0].name}, {doubted[0].doubts[0]})" if doubted else "trusted"
+
+
+class Local:
+    """It measures a sweep's points on this machine."""
+
+    def __init__(self, plan: Plan, say: Say) -> None:
+        self._say = say
+        self._schedules = _Schedule(plan, "virtual"), _Schedule(plan, "real")
+
+    def left_s(self) -> float:
+        return sum(each.left_s() for each in self._schedules)
+
+    def measure(self) -> Generator[tuple[Point, str], None, None]:
+        """Yield each point as it ends, with the time that is left."""
+        for schedule in self._schedules:
+            with closing(schedule.measure(self._say)) as points:
+                for point in points:
+                    left_s = self.left_s()
+                    yield point, f"  {format_duration(round(left_s))} left" if left_s else ""
+
+
+class _Schedule:
     """The points that are left for one clock, and how they share the machine."""
 
     def __init__(self, plan: Plan, clock: Clock) -> None:
@@ -89,135 +168,18 @@ class Schedule:
         return self._plan.expected[point].seconds / min(self.cores, len(scenario.policies) * scenario.run.repeats)
 
     def _try(self, point: str, say: Say, free_bytes: int | None) -> tuple[str, Result | InputError | RunError]:
-        """Several threads may be here at once."""
+        """Measure one point, and return its id and its result or error. Several threads may be here at once."""
         self._began[point] = time.monotonic()
         overdue = self._began[point] + _BOOT_S + 2 * self._left_s[point] * self._spent_s / self._expected_s
 
         def pass_on(line: str) -> None:
             """A point's own progress is too much, unless it explains a long wait."""
-            if line.startswith(_ALWAYS_SAID) or time.monotonic() > overdue:
+            if isinstance(line, Notice) or time.monotonic() > overdue:
                 say(f"  Point {point}: {line}")
 
         scenario, out = self._plan.scenarios[point], self._plan.folder.next_attempt(point)
         try:
             with reporting(pass_on):
-                return point, measure.measure(scenario, out, pass_on, self.cores, free_bytes)
+                return point, planning.measure(scenario, out, pass_on, self.cores, free_bytes)
         except (InputError, RunError) as error:
             return point, error
-
-
-class Local:
-    def __init__(self, plan: Plan, say: Say) -> None:
-        self._say = say
-        self._schedules = Schedule(plan, "virtual"), Schedule(plan, "real")
-
-    def left_s(self) -> float:
-        return sum(each.left_s() for each in self._schedules)
-
-    def measure(self) -> Generator[tuple[Point, str], None, None]:
-        """Each point as it ends, with the time that is left."""
-        for schedule in self._schedules:
-            with closing(schedule.measure(self._say)) as points:
-                for point in points:
-                    left_s = self.left_s()
-                    yield point, f"  {format_duration(round(left_s))} left" if left_s else ""
-
-
-Value = str | SupportsFloat | os.PathLike[str] | Workload
-
-
-def sweep(
-    scenario: PathLike | None = None,
-    *,
-    predict: bool = False,
-    out: PathLike | None = None,
-    retry: bool = False,
-    slurm: bool = False,
-    sbatch: Sequence[str] = (),
-    slurm_jobs: int | None = None,
-    progress: Say | None = None,
-    **axes: Value | Collection[Value] | None,
-) -> SweepResult:
-    """Compare the policies at every point of a grid, and judge the study's claims.
-
-    Each of `axes` is an option of `compare`, or `ratio`, with one value or several. `ratios` is a number of
-    ratios to place around the peak. A measured sweep is stored in `out`, where an earlier run of it is resumed,
-    or in a new folder of ./results. With `retry` its untrusted points are measured again. With `predict` the model
-    alone answers, and that is stored only if `out` is given. With `slurm` each point is measured in a job of its
-    own, in at most `slurm_jobs` jobs at once, and `sbatch` holds options such as "partition=cpu".
-
-    Raises InputError, MachineError or RunError, but not for a point that fails: check `status` and each `trusted`.
-    """
-    say = progress or (lambda _: None)
-    settings = read_settings(slurm=slurm, sbatch=sbatch, slurm_jobs=slurm_jobs, predict=predict)
-    plan = make_plan(scenario, axes, predict=predict, out=out, retry=retry)
-    if predict and out is None:
-        return plan.ledger.result()
-    if not predict:
-        from testbed.experiments.clocks import require_linux
-
-        require_linux()
-    with plan.folder:
-        # Slurm is asked first: a job that ends in between is then found in one place or the other.
-        dispatcher = Dispatcher(plan, settings, say) if settings else None
-        plan.take_up()
-        if not predict:
-            plan.choose_clocks(say, try_here=not settings)
-            if settings:
-                settings.check(plan.clocks)
-            if "virtual" in plan.clocks:
-                cache.find()  # without a kernel, stop before anything is stored
-            _measure_all(plan, dispatcher, say)
-        result = _save(plan)
-        _report(plan.folder.path, say)
-    return result
-
-
-def _measure_all(plan: Plan, dispatcher: Dispatcher | None, say: Say) -> None:
-
-    ledger, left = plan.ledger, len(plan.expected)
-    for problem in ledger.unreadable:
-        say(problem)
-    if not left:
-        say("No point is left to measure.")
-        return
-    total, path = len(ledger.points), plan.folder.path
-    runner = dispatcher or Local(plan, say)
-    duration = format_duration(round(runner.left_s())) + " of all jobs together" * bool(dispatcher)
-    say(
-        f"{left} of {total} points to measure, in about {duration}, on {name_clocks(plan.clocks)}. "
-        f"If it stops, resume it with --out {path}"
-    )
-    import_scipy()
-    _save(plan, "unfinished")
-    try:
-        with closing(runner.measure()) as points:
-            for count, (done, remark) in enumerate(points, total - left + 1):
-                _save(plan, "unfinished")
-                say(f"[{count:{len(str(total))}}/{total}] {done.name}: {_news(done)}{remark}")
-    except KeyboardInterrupt:
-        _save(plan, "interrupted")
-        say(f"The points that finished are kept. Resume with the same command and --out {path}")
-        raise
-
-
-def _news(point: Point) -> str:
-    if point.status == "failed":
-        return f"FAILED: {point.error}"
-    doubted = [policy for policy in point.policies if not policy.trusted]
-    return f"untrusted ({doubted[0].name}, {doubted[0].doubts[0]})" if doubted else "trusted"
-
-
-def _save(plan: Plan, status: Status | None = None) -> SweepResult:
-    result = plan.ledger.result(status, str(plan.folder.path))
-    plan.folder.save_sweep(result)
-    return result
-
-
-def _report(folder: Path, say: Say) -> None:
-    from testbed.report.write import write_report  # matplotlib is slow to import
-
-    try:
-        say(f"Report: {write_report(folder)}")
-    except TestbedError as error:
-        say(f"The sweep is stored, but its report is not: {error}")

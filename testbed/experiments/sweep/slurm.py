@@ -1,11 +1,10 @@
 """Keep a sweep's points in Slurm's queue until each has a result, whatever becomes of single jobs.
 
 A job's name holds its folder, point and attempt. So Slurm's queue is the only record of what is under way, and
-a sweep that is resumed finds there the jobs of one that was killed.
+a sweep that is resumed finds there the jobs of one that was killed. Jobs are submitted through submitit, and
+followed with squeue, which needs no accounting.
 
-Slurm's commands. Jobs are submitted through submitit, and followed with squeue, which needs no accounting.
-
-What the user asks of Slurm.
+In order, this file has the user's settings, the dispatcher, Slurm's commands, and the part that runs on a node.
 """
 
 import hashlib
@@ -14,106 +13,33 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from testbed.analysis.store import load
 from testbed.analysis.sweep.store import JOB_NOTE, POINTS, job_note
-from testbed.core.errors import InputError, MachineError, RunError
+from testbed.backends.sandbox import Sandbox
+from testbed.backends.virtual.backend import guest_bytes
+from testbed.core.errors import InputError, MachineError, RunError, TestbedError
 from testbed.core.limits import MAX_MEMORY_SHARE
+from testbed.core.progress import Say
 from testbed.experiments.sweep.ledger import Origin
-from testbed.experiments.sweep.plan import Plan
+from testbed.experiments.sweep.plan import Plan, measure
 from testbed.schema.result import Result
 from testbed.schema.scenario import Clock, Scenario
-from testbed.schema.sweep import Point
-
-_ENDED = {
-    "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED",
-    "REVOKED", "TIMEOUT",
-}  # fmt: skip
-_ANSWER_S = 120
-
-
-class Listed(NamedTuple):
-    state: str
-    reason: str
-    name: str
-
-    @property
-    def ended(self) -> bool:
-        return self.state in _ENDED
-
-
-def require_slurm() -> None:
-    for program in ("sbatch", "squeue", "scancel", "srun"):
-        if not shutil.which(program):
-            raise MachineError(
-                f"--slurm needs {program}, which is not on the PATH: run it on a cluster's login node"
-            )
-
-
-def submit(scenario: Scenario, attempt: Path, name: str, minutes: int, options: Mapping[str, str | bool]) -> str:
-    """Returns the job's id. Raises RunError with sbatch's own words."""
-    import submitit
-
-    from testbed.experiments.sweep.slurm_job import measure_point
-
-    executor = submitit.SlurmExecutor((attempt / JOB_NOTE).parent, python=f"{shlex.quote(sys.executable)} -P")
-    executor.update_parameters(
-        job_name=name,
-        time=minutes,
-        nodes=1,
-        wckey=None,
-        stderr_to_stdout=True,
-        use_srun=False,  # a step may be bound to one core, and the batch script has them all
-        additional_parameters={
-            "no_requeue": True,
-            **{key.replace("-", "_"): value for key, value in options.items()},
-        },
-    )
-    try:
-        return str(executor.submit(measure_point, scenario.model_dump_json(), str(attempt)).job_id)
-    except submitit.core.utils.FailedJobError as error:
-        raise RunError(" ".join(str(error).split())) from None
-    except submitit.core.utils.FailedSubmissionError as error:
-        raise RunError(str(error).splitlines()[0]) from None
-
-
-def own_jobs() -> dict[str, Listed]:
-    """This user's, by id. Those that have ended stay for a few minutes."""
-    lines = _ask("squeue", "--noheader", "--all", "--states=all", f"--user={os.getuid()}", "--format=%i|%T|%r|%j")
-    rows = (line.split("|", 3) for line in lines.splitlines())
-    return {row[0]: Listed(*row[1:]) for row in rows if len(row) == 4}
-
-
-def cancel(jobs: Collection[str]) -> None:
-    if jobs:
-        _ask("scancel", *jobs)
-
-
-def _ask(*command: str) -> str:
-    # These would filter the answer, and a job that is not listed counts as lost.
-    plain = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
-    try:
-        done = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", timeout=_ANSWER_S, env=plain, check=False
-        )
-    except subprocess.TimeoutExpired:
-        raise RunError(f"{command[0]} gave no answer in {_ANSWER_S} s") from None
-    if done.returncode:
-        raise RunError(f"{command[0]} failed: {' '.join(done.stderr.split())}")
-    return done.stdout
-
+from testbed.schema.sweep import JobNote, Point
 
 _USUAL_JOBS = 16
 _USUAL_CORES = 2
-"""Of a job on the virtual clock. So few fit into any node, and into the gaps between other jobs."""
+"""The cores of a job on the virtual clock. So few fit into any node, and into the gaps between other jobs."""
 _SHARING = ("exclusive", "oversubscribe", "overcommit")
 _OWN = {
     "a point is one task on one node": ("nodes", "ntasks", "array"),
@@ -123,12 +49,14 @@ _OWN = {
 
 
 class Settings(NamedTuple):
+    """What the user asks of Slurm."""
+
     sbatch: dict[str, str | bool]
     most_jobs: int
 
     @property
     def cores(self) -> int:
-        """Of a job on the virtual clock that shares its node."""
+        """The cores of a job on the virtual clock that shares its node."""
         return int(self.sbatch.get("cpus-per-task", _USUAL_CORES))
 
     def check(self, clocks: Collection[Clock]) -> None:
@@ -137,12 +65,12 @@ class Settings(NamedTuple):
             if any(own.startswith(key) for own in _SHARING) and (key, value) != ("exclusive", True):
                 raise InputError(f"--sbatch cannot set {key}: on the real clock, a point has one node to itself")
 
-    def options(self, clock: Clock, guest_bytes: int) -> dict[str, str | bool]:
-        """For sbatch: what a job needs, unless the user has asked otherwise."""
+    def options(self, clock: Clock, members_bytes: float) -> dict[str, str | bool]:
+        """The options for sbatch: what a job needs, unless the user has asked otherwise."""
         needs: dict[str, str | bool] = {"exclusive": True, "mem": "0"}  # all of the node's
         if clock == "virtual" and self.sbatch.get("exclusive") is not True:
             # The job's own process lives in the share that the guests leave.
-            memory_mib = math.ceil(self.cores * guest_bytes / MAX_MEMORY_SHARE / 2**20) + 1
+            memory_mib = math.ceil(self.cores * guest_bytes(members_bytes) / MAX_MEMORY_SHARE / 2**20) + 1
             needs = {"cpus-per-task": str(self.cores), "mem": f"{memory_mib}M"}
         if any(key.startswith("mem") and key != "mem-bind" for key in self.sbatch):
             del needs["mem"]
@@ -150,7 +78,7 @@ class Settings(NamedTuple):
 
 
 def read_settings(*, slurm: bool, sbatch: Sequence[str], slurm_jobs: int | None, predict: bool) -> Settings | None:
-    """None without Slurm. Raises InputError."""
+    """Check the sweep's options for Slurm, and return None if it is not to be used. Raises InputError."""
     if not slurm:
         if sbatch or slurm_jobs is not None:
             raise InputError("--sbatch and --slurm-jobs are for a sweep with --slurm")
@@ -178,10 +106,11 @@ def _option(text: str) -> tuple[str, str | bool]:
 
 MAX_JOBS_PER_POINT = 3
 POLL_S = (1.0, 30.0)
-"""Between two calls of squeue: just after something has happened, and at most."""
+"""The time between two calls of squeue: just after something has happened, and at most."""
 FILE_LAG_S = 90.0
 """A network file system may take this long to show what a node has written."""
 OUTAGE_S = 900.0
+"""The sweep gives up when Slurm has not answered for this long."""
 _USUAL_WAITS = {"None", "Resources", "Priority", "BeginTime", "Prolog"}
 
 
@@ -193,7 +122,9 @@ class _Job:
 
 
 class Dispatcher:
-    def __init__(self, plan: Plan, settings: Settings, say: Callable[[str], None]) -> None:
+    """It measures a sweep's points in Slurm jobs, and first finds those that an earlier run left."""
+
+    def __init__(self, plan: Plan, settings: Settings, say: Say) -> None:
         self._plan = plan
         self._settings = settings
         self._say = say
@@ -217,12 +148,12 @@ class Dispatcher:
         self._answered_at = time.monotonic()
 
     def left_s(self) -> float:
-        """Of all the jobs together."""
+        """The expected time of all the jobs together."""
         cores = {"real": 1, "virtual": self._settings.cores}
         return sum(each.seconds / cores[each.clock] for each in self._plan.expected.values())
 
     def measure(self) -> Generator[tuple[Point, str], None, None]:
-        """Each point that is left as it ends, with where it ran. Ctrl-C and an unfit node cancel the jobs."""
+        """Yield each point as it ends, with where it ran. Ctrl-C and an unfit node cancel the jobs."""
         left = self._plan.expected
         self._jobs = {number: job for number, job in self._jobs.items() if job.point in left}
         if self._jobs:
@@ -242,8 +173,6 @@ class Dispatcher:
             raise
 
     def _fill(self) -> None:
-        from testbed.backends.virtual.backend import guest_bytes  # a predicted sweep should not wait for it
-
         plan = self._plan
         while self._waiting and len(self._jobs) < self._settings.most_jobs:
             point = self._waiting[0]
@@ -252,7 +181,7 @@ class Dispatcher:
             # Retries and a slower node come on top of the estimate.
             minutes = (10 + math.ceil(6 * expected.seconds / 60)) * 2 ** self._losses[point]
             name = f"{self._prefix}-{point}-{attempt.name}"
-            options = self._settings.options(expected.clock, guest_bytes(expected.members_bytes))
+            options = self._settings.options(expected.clock, expected.members_bytes)
             try:
                 number = submit(plan.scenarios[point], attempt, name, minutes, options)
             except RunError as error:
@@ -335,3 +264,108 @@ class Dispatcher:
         if text not in self._said:
             self._said.add(text)
             self._say(text)
+
+
+_ENDED = {
+    "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED",
+    "REVOKED", "TIMEOUT",
+}  # fmt: skip
+_ANSWER_S = 120
+
+
+class Listed(NamedTuple):
+    """A job as squeue lists it."""
+
+    state: str
+    reason: str
+    name: str
+
+    @property
+    def ended(self) -> bool:
+        return self.state in _ENDED
+
+
+def require_slurm() -> None:
+    for program in ("sbatch", "squeue", "scancel", "srun"):
+        if not shutil.which(program):
+            raise MachineError(
+                f"--slurm needs {program}, which is not on the PATH: run it on a cluster's login node"
+            )
+
+
+def submit(scenario: Scenario, attempt: Path, name: str, minutes: int, options: Mapping[str, str | bool]) -> str:
+    """Submit one point, and return the job's id. Raises RunError with sbatch's own words."""
+    import submitit
+
+    executor = submitit.SlurmExecutor((attempt / JOB_NOTE).parent, python=f"{shlex.quote(sys.executable)} -P")
+    executor.update_parameters(
+        job_name=name,
+        time=minutes,
+        nodes=1,
+        wckey=None,
+        stderr_to_stdout=True,
+        use_srun=False,  # a step may be bound to one core, and the batch script has them all
+        additional_parameters={
+            "no_requeue": True,
+            **{key.replace("-", "_"): value for key, value in options.items()},
+        },
+    )
+    try:
+        return str(executor.submit(measure_point, scenario.model_dump_json(), str(attempt)).job_id)
+    except submitit.core.utils.FailedJobError as error:
+        raise RunError(" ".join(str(error).split())) from None
+    except submitit.core.utils.FailedSubmissionError as error:
+        raise RunError(str(error).splitlines()[0]) from None
+
+
+def own_jobs() -> dict[str, Listed]:
+    """This user's jobs, by id. Those that have ended stay for a few minutes."""
+    lines = _ask("squeue", "--noheader", "--all", "--states=all", f"--user={os.getuid()}", "--format=%i|%T|%r|%j")
+    rows = (line.split("|", 3) for line in lines.splitlines())
+    return {row[0]: Listed(*row[1:]) for row in rows if len(row) == 4}
+
+
+def cancel(jobs: Collection[str]) -> None:
+    if jobs:
+        _ask("scancel", *jobs)
+
+
+def _ask(*command: str) -> str:
+    # These would filter the answer, and a job that is not listed counts as lost.
+    plain = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=_ANSWER_S, env=plain, check=False
+        )
+    except subprocess.TimeoutExpired:
+        raise RunError(f"{command[0]} gave no answer in {_ANSWER_S} s") from None
+    if done.returncode:
+        raise RunError(f"{command[0]} failed: {' '.join(done.stderr.split())}")
+    return done.stdout
+
+
+class _SandboxWithoutSudo(Sandbox):
+    def _launch(self, prefix: list[str]) -> str | None:
+        if refusal := super()._launch(prefix):
+            raise MachineError(f"it refuses user namespaces ({refusal}), and a job never uses sudo")
+        return None
+
+
+def measure_point(scenario: str, attempt: str) -> None:
+    """On the node: measure one point exactly as a sweep on that machine would, and leave a note of how it went."""
+    # submitit ignores SIGTERM, which would keep a cancelled job on its node until Slurm kills it.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    note = JobNote(job=os.environ["SLURM_JOB_ID"], node=os.environ["SLURMD_NODENAME"])
+    try:
+        point = Scenario.model_validate_json(scenario)
+        if point.run.clock != "virtual":
+            with _SandboxWithoutSudo():
+                pass
+        # Not every cluster confines a job to the cores that it was given.
+        cores = min(len(os.sched_getaffinity(0)), int(os.environ["SLURM_CPUS_ON_NODE"]))
+        measure(point, Path(attempt), partial(print, flush=True), cores)
+    except TestbedError as error:
+        note = note.model_copy(update={"error": str(error), "unfit": isinstance(error, MachineError)})
+    file = Path(attempt, JOB_NOTE)
+    file.with_suffix(".partial").write_text(note.model_dump_json())
+    file.with_suffix(".partial").replace(file)

@@ -50,7 +50,7 @@ def point_of(ratio, times, *, series="model", noise=0.001, untrusted=(), outcome
     )
 
 
-class FakeLab:
+class FakeEmulator:
     """Every run takes 1% longer than predicted. `mishaps` says what else happens on each call, counted from 1."""
 
     def __init__(self):

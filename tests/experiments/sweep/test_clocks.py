@@ -11,8 +11,7 @@ import pytest
 import testbed
 from testbed.backends.virtual import backend
 from testbed.core.concurrency import check_interrupted
-from testbed.experiments.sweep import plan as measure
-from testbed.experiments.sweep import run
+from testbed.experiments.sweep import plan, run
 from testbed.experiments.sweep.plan import make_plan
 from tests.namespaces import wait_until
 from tests.support import ROOT, write_scenario
@@ -50,7 +49,7 @@ def reasons(said):
     return [line for line in said if line.startswith("Using the real clock")]
 
 
-def test_auto_takes_the_virtual_clock_and_says_so(go, lab, build_kernel, said, tmp_path):
+def test_auto_takes_the_virtual_clock_and_says_so(go, emulator, build_kernel, said, tmp_path):
     build_kernel()
     result = go()
     assert {(each.clock, each.kernel) for each in (result, *result.points)} == {("virtual", "7.0.0")}
@@ -58,20 +57,20 @@ def test_auto_takes_the_virtual_clock_and_says_so(go, lab, build_kernel, said, t
     assert (reasons(said), testbed.load_result(tmp_path / "out")) == ([], result)
 
 
-def test_resuming_with_repeats_measures_again_what_stopped_early(go, lab, build_kernel, tmp_path):
+def test_resuming_with_repeats_measures_again_what_stopped_early(go, emulator, build_kernel, tmp_path):
     build_kernel()
     stored = tmp_path / "out" / go().points[0].folder / "result.json"
     document = json.loads(stored.read_text())
     del document["policies"][0]["runs"][2]
     stored.write_text(json.dumps(document))
     go()
-    assert len(lab.calls) == 3
+    assert len(emulator.calls) == 3
     go(repeats=3)
-    assert len(lab.calls) == 4
+    assert len(emulator.calls) == 4
 
 
-def test_the_reason_for_the_real_clock_is_given_once(go, lab, said):
-    assert (go().clock, len(lab.calls)) == ("real", 3)
+def test_the_reason_for_the_real_clock_is_given_once(go, emulator, said):
+    assert (go().clock, len(emulator.calls)) == ("real", 3)
     (reason,) = reasons(said)
     assert "`testbed kernel`" in reason or "x86-64" in reason
 
@@ -85,14 +84,14 @@ def test_auto_falls_back_once_where_guests_do_not_start(go, build_kernel, said, 
     assert (go().clock, reasons(said)) == ("real", ["Using the real clock: no ptrace."])
 
 
-def test_the_virtual_clock_without_a_kernel_stores_nothing(go, lab, tmp_path):
+def test_the_virtual_clock_without_a_kernel_stores_nothing(go, emulator, tmp_path):
     with pytest.raises(testbed.MachineError, match="virtual clock"):
         go(clock=["real", "virtual"])
-    assert (lab.calls, (tmp_path / "out").exists()) == ([], False)
+    assert (emulator.calls, (tmp_path / "out").exists()) == ([], False)
 
 
-def test_a_resumed_sweep_keeps_the_real_clock(go, lab, build_kernel):
-    lab.mishaps = {2: KeyboardInterrupt()}
+def test_a_resumed_sweep_keeps_the_real_clock(go, emulator, build_kernel):
+    emulator.mishaps = {2: KeyboardInterrupt()}
     with pytest.raises(KeyboardInterrupt):
         go(workers=[2, 3])
     build_kernel()
@@ -102,20 +101,20 @@ def test_a_resumed_sweep_keeps_the_real_clock(go, lab, build_kernel):
     assert go(workers=[2, 3], clock="real").status == "complete"
 
 
-def test_a_resumed_sweep_never_leaves_the_virtual_clock(go, lab, build_kernel, monkeypatch):
+def test_a_resumed_sweep_never_leaves_the_virtual_clock(go, emulator, build_kernel, monkeypatch):
     def missing():
         raise testbed.MachineError("not built")
 
     build_kernel()
-    lab.mishaps = {1: testbed.RunError("lost")}
+    emulator.mishaps = {1: testbed.RunError("lost")}
     go(clock="virtual")
     monkeypatch.setattr("testbed.backends.kernel.cache.find", missing)
     with pytest.raises(testbed.MachineError, match="not built"):
         go()
-    assert len(lab.calls) == 3
+    assert len(emulator.calls) == 3
 
 
-def test_a_sweep_of_the_first_release_reads_as_real_and_can_be_resumed(lab, tmp_path):
+def test_a_sweep_of_the_first_release_reads_as_real_and_can_be_resumed(emulator, tmp_path):
     file = ROOT / "tests" / "fixtures" / "format-1" / "sweep.json"
     old = testbed.load_result(file)
     assert {(each.clock, each.kernel) for each in (old, *old.points)} == {("real", old.machines[0].kernel)}
@@ -126,22 +125,24 @@ def test_a_sweep_of_the_first_release_reads_as_real_and_can_be_resumed(lab, tmp_
 
 
 @pytest.mark.parametrize(("change", "judged"), [("cores", [3]), ("kernel", [1, 2]), ("versions", [1, 2])])
-def test_virtual_points_are_judged_apart_only_if_their_software_differs(go, lab, build_kernel, change, judged):
+def test_virtual_points_are_judged_apart_only_if_their_software_differs(go, emulator, build_kernel, change, judged):
     build_kernel()
-    lab.mishaps = {2: testbed.RunError("lost")}
+    emulator.mishaps = {2: testbed.RunError("lost")}
     go()
     if change == "kernel":
-        lab.guest_kernel = "8.0.0"
+        emulator.guest_kernel = "8.0.0"
     else:
-        lab.machine = lab.machine.model_copy(update={change: {"cores": 64, "versions": {"torch": "9"}}[change]})
+        emulator.machine = emulator.machine.model_copy(
+            update={change: {"cores": 64, "versions": {"torch": "9"}}[change]}
+        )
     assert sorted(study.accuracy.points for study in go().studies) == judged
 
 
-def test_the_two_clocks_are_compared_and_never_pooled(go, lab, build_kernel, tmp_path):
+def test_the_two_clocks_are_compared_and_never_pooled(go, emulator, build_kernel, tmp_path):
     build_kernel()
-    lab.mishaps = {6: "overlap"}
+    emulator.mishaps = {6: "overlap"}
     result = go(clock=["virtual", "real"])
-    assert (result.clock, result.kernel) == ("both", f"7.0.0, {lab.machine.kernel}")
+    assert (result.clock, result.kernel) == ("both", f"7.0.0, {emulator.machine.kernel}")
     places = {result.place(study.machine): study.accuracy.points for study in result.studies}
     assert places == {"the virtual clock": 3, "the real clock": 3}
     assert any("trusted on both clocks: 5. The clocks differ by a median of 0.0%" in s for s in result.sentences)
@@ -156,7 +157,7 @@ def test_the_two_clocks_are_compared_and_never_pooled(go, lab, build_kernel, tmp
 
 @pytest.mark.parametrize(("cores", "free_gib", "at_once", "each"), [(2, 100, 2, 1), (7, 100, 3, 2), (7, 5, 2, 1)])
 def test_virtual_points_share_the_machine_and_real_ones_have_it_alone(
-    go, lab, build_kernel, machine, monkeypatch, cores, free_gib, at_once, each
+    go, emulator, build_kernel, machine, monkeypatch, cores, free_gib, at_once, each
 ):
     running, seen, all_there = set(), {"virtual": [], "real": []}, threading.Event()
 
@@ -166,24 +167,26 @@ def test_virtual_points_share_the_machine_and_real_ones_have_it_alone(
         if len(running) == at_once:
             all_there.set()
         assert all_there.wait(30)
-        result = lab.measure(scenario, out, say)
+        result = emulator.measure(scenario, out, say)
         running.remove(out)
         return result
 
     build_kernel()
     machine(cores, free_gib)
-    monkeypatch.setattr(measure, "measure", watched)
+    monkeypatch.setattr(plan, "measure", watched)
     go(clock=["real", "virtual"])
     assert (max(seen["virtual"]), seen["real"]) == ((at_once, each), [(1, 1)] * 3)
 
 
-def test_ctrl_c_ends_the_points_under_way_and_keeps_the_others(lab, build_kernel, machine, monkeypatch, tmp_path):
+def test_ctrl_c_ends_the_points_under_way_and_keeps_the_others(
+    emulator, build_kernel, machine, monkeypatch, tmp_path
+):
     first, waiting = threading.Lock(), []
 
     def only_one_ends(scenario, out, say, *_):
         if first.acquire(blocking=False):
             wait_until(lambda: waiting)
-            return lab.measure(scenario, out, say)
+            return emulator.measure(scenario, out, say)
         waiting.append(out)
         while True:
             check_interrupted()
@@ -195,7 +198,7 @@ def test_ctrl_c_ends_the_points_under_way_and_keeps_the_others(lab, build_kernel
 
     build_kernel()
     machine(2)
-    monkeypatch.setattr(measure, "measure", only_one_ends)
+    monkeypatch.setattr(plan, "measure", only_one_ends)
     with pytest.raises(KeyboardInterrupt):
         testbed.sweep(write_scenario(tmp_path, TEXT), out=tmp_path / "out", progress=interrupt)
     stored = testbed.load_result(tmp_path / "out")
@@ -203,11 +206,11 @@ def test_ctrl_c_ends_the_points_under_way_and_keeps_the_others(lab, build_kernel
     assert sorted(point.status for point in stored.points) == ["measured", "pending", "pending"]
 
 
-def test_more_cores_shorten_the_expected_duration_of_the_virtual_clock_alone(lab, machine, tmp_path):
+def test_more_cores_shorten_the_expected_duration_of_the_virtual_clock_alone(emulator, machine, tmp_path):
     def expected_s(clock, cores):
         machine(cores)
-        plan = make_plan(write_scenario(tmp_path, TEXT), {"clock": clock}, predict=False, out=None, retry=False)
-        return run.Local(plan, print).left_s()
+        planned = make_plan(write_scenario(tmp_path, TEXT), {"clock": clock}, predict=False, out=None, retry=False)
+        return run.Local(planned, print).left_s()
 
     assert expected_s("real", 3) == expected_s("real", 1)
     assert expected_s("virtual", 3) < 0.7 * expected_s("virtual", 1)

@@ -3,8 +3,8 @@
 import pytest
 
 import testbed
+from testbed import sweep
 from testbed.analysis.sentences import NO_CLAIMS
-from testbed.experiments.sweep.run import sweep
 from testbed.report.sections.gain import sweep_gain, trends_of
 from tests.support import run
 

@@ -4,8 +4,8 @@ import shlex
 import pytest
 
 import testbed
+from testbed import sweep
 from testbed.experiments.sweep.plan import make_plan
-from testbed.experiments.sweep.run import sweep
 from testbed.scenario.presets import presets
 from tests.support import ROOT, run, run_json, write_scenario, write_workload
 

@@ -6,9 +6,9 @@ import signal
 import pytest
 
 import testbed
+from testbed import sweep
 from testbed.core.concurrency import spread
 from testbed.core.errors import RunError
-from testbed.experiments.sweep.run import sweep
 from testbed.simulator.predict import Simulator
 
 

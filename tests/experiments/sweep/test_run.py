@@ -4,8 +4,8 @@ import json
 import pytest
 
 import testbed
+from testbed import sweep
 from testbed.analysis.sweep.store import SweepFolder
-from testbed.experiments.sweep.run import sweep
 from tests.support import write_scenario, write_workload
 
 TEXT = """policies = ["serial", "overlap", "net-newest", "app-priority"]
@@ -31,7 +31,7 @@ def rows(folder):
         return list(csv.DictReader(file))
 
 
-def test_points_hold_their_results_figures_and_lie_on_the_curve(go, lab, tmp_path):
+def test_points_hold_their_results_figures_and_lie_on_the_curve(go, emulator, tmp_path):
     result = go()
     assert testbed.load_result(tmp_path / "out") == result
     curve = result.series[0].curve
@@ -47,8 +47,8 @@ def test_points_hold_their_results_figures_and_lie_on_the_curve(go, lab, tmp_pat
     assert float(table[5]["measured_ms"]) == pytest.approx(result.points[1].policies[1].iteration_ms.median)
 
 
-def test_an_interrupted_sweep_resumes_with_its_seed_and_repeats_nothing(go, lab, tmp_path):
-    lab.mishaps = {2: KeyboardInterrupt()}
+def test_an_interrupted_sweep_resumes_with_its_seed_and_repeats_nothing(go, emulator, tmp_path):
+    emulator.mishaps = {2: KeyboardInterrupt()}
     with pytest.raises(KeyboardInterrupt):
         go()
     first, kept = testbed.load_result(tmp_path / "out"), snapshot(tmp_path / "out" / "points")
@@ -58,33 +58,33 @@ def test_an_interrupted_sweep_resumes_with_its_seed_and_repeats_nothing(go, lab,
     )
     result = go()
     assert (result.status, result.seed, result.started) == ("complete", first.seed, first.started)
-    assert sorted(lab.calls) == sorted(["0001", "0002", "0003", lab.calls[1]])
+    assert sorted(emulator.calls) == sorted(["0001", "0002", "0003", emulator.calls[1]])
     assert kept.items() <= snapshot(tmp_path / "out" / "points").items()
 
 
-def test_a_failed_point_ends_nothing_and_is_tried_again(go, lab):
-    lab.mishaps = {1: testbed.RunError("rank 2 died")}
+def test_a_failed_point_ends_nothing_and_is_tried_again(go, emulator):
+    emulator.mishaps = {1: testbed.RunError("rank 2 died")}
     result = go()
     assert (result.status, sum(point.status == "measured" for point in result.points)) == ("failed", 2)
     assert any("rank 2 died" in sentence for sentence in result.sentences)
-    assert (go().status, lab.calls[3:]) == ("complete", lab.calls[:1])
+    assert (go().status, emulator.calls[3:]) == ("complete", emulator.calls[:1])
 
 
-def test_an_untrusted_point_is_marked_and_measured_again_only_if_asked(go, lab, tmp_path):
-    lab.mishaps = {1: "overlap"}
+def test_an_untrusted_point_is_marked_and_measured_again_only_if_asked(go, emulator, tmp_path):
+    emulator.mishaps = {1: "overlap"}
     (point,) = [point for point in go().points if not point.trusted]
     assert point.policies[2].outcome == "inconclusive"
     own = [row for row in rows(tmp_path / "out") if int(row["point"]) == int(point.id)]
     assert [row["trusted"] for row in own] == ["true", "false", "true", "true"]
     assert {row["speedup_over_overlap"] for row in own} == {""}
     go()
-    assert len(lab.calls) == 3
+    assert len(emulator.calls) == 3
     assert all(point.trusted for point in go(retry=True).points)
-    assert lab.calls[3:] == [point.id]
+    assert emulator.calls[3:] == [point.id]
 
 
 @pytest.mark.parametrize("options", [{"ratio": [0.5, 1, 3]}, {"workers": 3}, {"seed": 1}, {"predict": True}, {}])
-def test_another_sweep_is_refused(go, lab, tmp_path, options):
+def test_another_sweep_is_refused(go, emulator, tmp_path, options):
     go()
     before = snapshot(tmp_path / "out")
     if not options:
@@ -95,7 +95,7 @@ def test_another_sweep_is_refused(go, lab, tmp_path, options):
 
 
 @pytest.mark.parametrize("text", ['{"format": 1, "kind": "sw', '{"format": 2, "kind": "sweep"}'])
-def test_an_unreadable_summary_is_named_and_left_and_the_points_outlive_it(go, lab, tmp_path, text):
+def test_an_unreadable_summary_is_named_and_left_and_the_points_outlive_it(go, emulator, tmp_path, text):
     points = go().points
     (file := tmp_path / "out" / "result.json").write_text(text)
     with pytest.raises(testbed.InputError, match=r"out/result\.json.*left as it is"):
@@ -104,18 +104,18 @@ def test_an_unreadable_summary_is_named_and_left_and_the_points_outlive_it(go, l
     file.unlink()
     with pytest.raises(testbed.InputError, match="a point of another sweep"):
         go(workers=3)
-    assert (go().points, len(lab.calls)) == (points, 3)
+    assert (go().points, len(emulator.calls)) == (points, 3)
 
 
 @pytest.mark.parametrize("text", ["", '{"format": 2}'])
-def test_an_unreadable_point_is_named_and_left(go, lab, tmp_path, text):
+def test_an_unreadable_point_is_named_and_left(go, emulator, tmp_path, text):
     (file := tmp_path / "out" / go().points[0].folder / "result.json").write_text(text)
     result = go()
     assert (file.read_text(), result.points[0].folder) == (text, "points/0001/attempt-2")
     assert any(str(file) in sentence for sentence in result.sentences)
 
 
-def test_a_folder_with_other_things_or_another_writer_is_refused(go, lab, tmp_path):
+def test_a_folder_with_other_things_or_another_writer_is_refused(go, emulator, tmp_path):
     out = tmp_path / "out"
     with SweepFolder(out, ""), pytest.raises(testbed.InputError, match="another run is writing"):
         go()
@@ -127,13 +127,13 @@ def test_a_folder_with_other_things_or_another_writer_is_refused(go, lab, tmp_pa
     go(predict=True)
     with pytest.raises(testbed.InputError, match="already holds a result"):
         go(predict=True)
-    assert lab.calls == []
+    assert emulator.calls == []
 
 
-def test_unlike_machines_are_judged_apart(go, lab):
-    lab.mishaps = {2: testbed.RunError("lost")}
+def test_unlike_machines_are_judged_apart(go, emulator):
+    emulator.mishaps = {2: testbed.RunError("lost")}
     go()
-    lab.machine = lab.machine.model_copy(update={"cores": 64})
+    emulator.machine = emulator.machine.model_copy(update={"cores": 64})
     result = go()
     assert sorted(study.accuracy.points for study in result.studies) == [1, 2]
     assert any("2 unlike machines" in sentence for sentence in result.sentences)

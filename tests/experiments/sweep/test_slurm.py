@@ -5,7 +5,6 @@ import pytest
 import testbed
 from testbed.analysis.sweep.store import JOB_NOTE
 from testbed.backends.machine import cgroup_limits_bytes, processor_in
-from testbed.experiments.sweep import slurm as client
 from testbed.experiments.sweep import slurm as dispatch
 from testbed.schema.sweep import JobNote
 from tests.support import write_scenario
@@ -21,8 +20,8 @@ ratio = [0.5, 1, 2]
 class FakeSlurm:
     """Each job ends when the queue is next listed. `fates` says how, by its id, if not well."""
 
-    def __init__(self, lab):
-        self.lab, self.fates, self.limit, self.outages = lab, {}, 99, 0
+    def __init__(self, emulator):
+        self.emulator, self.fates, self.limit, self.outages = emulator, {}, 99, 0
         self.asked = []
         self.submitted, self.cancelled, self.queued, self.listed = [], [], {}, {}
 
@@ -44,11 +43,11 @@ class FakeSlurm:
             if isinstance(fate, dict):
                 note = JobNote(job=job, node=f"node{job}", **fate)
                 if not note.error:
-                    self.lab.machine = self.lab.machine.model_copy(update={"cores": self.cores(job)})
-                    self.lab.measure(scenario, attempt, print)
+                    self.emulator.machine = self.emulator.machine.model_copy(update={"cores": self.cores(job)})
+                    self.emulator.measure(scenario, attempt, print)
                 (attempt / JOB_NOTE).write_text(note.model_dump_json())
             if fate != "forgotten":
-                self.listed[job] = client.Listed(fate if isinstance(fate, str) else "COMPLETED", "None", name)
+                self.listed[job] = dispatch.Listed(fate if isinstance(fate, str) else "COMPLETED", "None", name)
         self.queued = {}
         return self.listed
 
@@ -61,11 +60,11 @@ class FakeSlurm:
 
 
 @pytest.fixture
-def slurm(lab, monkeypatch):
-    fake = FakeSlurm(lab)
+def slurm(emulator, monkeypatch):
+    fake = FakeSlurm(emulator)
     for name in ("submit", "own_jobs", "cancel"):
-        monkeypatch.setattr(client, name, getattr(fake, name))
-    monkeypatch.setattr(client, "require_slurm", lambda: None)
+        monkeypatch.setattr(dispatch, name, getattr(fake, name))
+    monkeypatch.setattr(dispatch, "require_slurm", lambda: None)
     monkeypatch.setattr(dispatch, "POLL_S", (0, 0))
     monkeypatch.setattr(dispatch, "FILE_LAG_S", 0.01)
     return fake

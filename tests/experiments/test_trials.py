@@ -1,6 +1,6 @@
 import pytest
 
-from testbed.experiments.session import usual_round_trip_s
+from testbed.experiments.trials import usual_round_trip_s
 from testbed.runtime.trial import PING_GAP_S
 
 

@@ -1,0 +1,108 @@
+"""The life of a measurement, which is the same for `compare`, `bench`, `exec`, `sweep` and real hosts.
+
+A measurement claims a folder, sets itself up, and then goes through its steps. After each step its result is stored
+as unfinished, so that even a process that is killed leaves what it had. It ends as complete, failed or interrupted.
+"""
+
+import os
+import time
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from typing import Any, Self, TypeVar
+
+from testbed.analysis.statistics import import_scipy
+from testbed.analysis.store import ResultFolder, Stored
+from testbed.backends.base import Backend
+from testbed.core.errors import RunError, TestbedError
+from testbed.core.progress import Say
+from testbed.schema.machine import Machine
+from testbed.schema.result import Calibration, Status
+
+Header = dict[str, Any]
+"""The fields that the lifecycle gives a result, which are those of `schema.result.Measurement`."""
+AnyResult = TypeVar("AnyResult", bound=Stored)
+
+_ARGUMENTS: ContextVar[tuple[str, ...]] = ContextVar("arguments", default=())
+
+
+class Lifecycle:
+    """The measurement starts when this is made. Entering it claims the folder."""
+
+    def __init__(self, folder: ResultFolder, say: Say) -> None:
+        self.folder = folder
+        self._say = say
+        self._began = time.monotonic()
+        self._known: Header = {
+            "started": datetime.now(UTC).isoformat(timespec="seconds"),
+            "command": _ARGUMENTS.get(),
+            "folder": "",
+        }
+
+    def __enter__(self) -> Self:
+        self.folder.claim()
+        self._known["folder"] = str(self.folder.path)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.folder.release()
+
+    def note_setup(self, backend: Backend, calibration: Calibration, machine: Machine) -> None:
+        """Note that the set-up is over, and on which clock and machine the measurement runs."""
+        self._known |= {
+            "setup_s": time.monotonic() - self._began,
+            "clock": backend.clock,
+            "kernel": backend.kernel,
+            "calibration": calibration,
+            "machine": machine,
+        }
+
+    def run(
+        self, steps: Generator[None, None, None], so_far: Callable[[Header], AnyResult | None], *, kept: str = ""
+    ) -> AnyResult:
+        """Go through the steps, and store the result after each of them and at the end.
+
+        `so_far` makes the result from its header, or returns None while nothing has finished that is worth keeping.
+        If the steps end early and something is kept, the user is told `kept`, and a RunError carries the result.
+        """
+
+        def store(status: Status, error: str | None = None) -> AnyResult | None:
+            if result := so_far(self.header(status, error)):
+                self.folder.save(result)
+            return result
+
+        import_scipy()
+        try:
+            with closing(steps):
+                for _ in steps:
+                    store("unfinished")
+        except (RunError, KeyboardInterrupt) as ending:
+            if isinstance(ending, RunError):
+                result = ending.result = store("failed", str(ending))
+            else:
+                result = store("interrupted")
+            if result and kept:
+                self._say(kept)
+            raise
+        result = store("complete")
+        assert result
+        return result
+
+    def header(self, status: Status, error: str | None = None) -> Header:
+        return {**self._known, "status": status, "error": error, "wall_s": time.monotonic() - self._began}
+
+
+def report_beside(folder: str, say: Say) -> None:
+    """Write the report of a stored result into its folder. The result stands even if that fails."""
+    from testbed.report.write import write_report  # a measurement that is refused should not wait for this import
+
+    try:
+        say(f"Report: {write_report(folder)}")
+    except TestbedError as error:
+        say(f"The result is stored, but its report is not: {error}")
+
+
+def remember(arguments: Sequence[str]) -> None:
+    """Keep the command line for the results that it leads to. A call from Python has none."""
+    _ARGUMENTS.set(tuple(os.fsencode(word).decode(errors="replace") for word in arguments))
