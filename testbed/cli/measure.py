@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit
 
-import testbed
-from testbed.api import BENCH_SIZES
+from testbed import api
 from testbed.cli.console import say, show_page, show_stored
 from testbed.cli.options import UNTRUSTED, ScenarioArguments, SweepArguments, flag, with_axes, with_options
 from testbed.core.errors import InputError, MachineError, RunError
@@ -42,13 +41,13 @@ def compare(arguments: ScenarioArguments) -> None:
     """Measure the policies over emulated links, and give a verdict."""
     scenario = arguments.resolve()
     _introduce(scenario)
-    _conclude(lambda: testbed.compare(scenario, out=arguments.out, progress=say), arguments)
+    _conclude(lambda: api.compare(scenario, out=arguments.out, progress=say), arguments)
 
 
 @with_options("predict")
 def predict(arguments: ScenarioArguments) -> None:
     """Answer from the simulator alone: at once, and on any system."""
-    prediction = testbed.predict(arguments.resolve(), out=arguments.out)
+    prediction = api.predict(arguments.resolve(), out=arguments.out)
     show_stored(prediction, comparison_page(prediction), as_json=arguments.json)
 
 
@@ -113,7 +112,7 @@ class BenchArguments(ScenarioArguments):
         str | None, flag("--collective", "NAME", f"One of {', '.join(BENCH_COLLECTIVES)} (all-reduce).")
     ] = None
     sizes: Annotated[
-        list[str] | None, flag("--size", "SIZE", f"Give it once for each size ({', '.join(BENCH_SIZES)}).")
+        list[str] | None, flag("--size", "SIZE", f"Give it once for each size ({', '.join(api.BENCH_SIZES)}).")
     ] = None
 
 
@@ -127,7 +126,7 @@ def bench(arguments: BenchArguments) -> None:
     else:
         subject = f"{arguments.collective or 'all-reduce'} on {len(workload.job.ranks)} workers"
     say(introduction(scenario, subject))
-    result = testbed.bench(scenario, collective=arguments.collective, sizes=sizes, out=arguments.out, progress=say)
+    result = api.bench(scenario, collective=arguments.collective, sizes=sizes, out=arguments.out, progress=say)
     show_stored(result, bench_page(result), as_json=arguments.json, folder=result.folder)
     if arguments.strict and not all(row.trusted for row in result.rows):
         raise Exit(UNTRUSTED)
@@ -154,7 +153,7 @@ def sweep(arguments: SweepArguments) -> None:
             settings.check(plan.clocks)
         _show_plan(plan, as_json=arguments.json)
         return
-    result = testbed.sweep(arguments.scenario, progress=say, **how, **cluster, **arguments.options)
+    result = api.sweep(arguments.scenario, progress=say, **how, **cluster, **arguments.options)
     show_stored(result, sweep_page(result), as_json=arguments.json, folder=result.folder)
     if failed := sum(point.status == "failed" for point in result.points):
         again = "" if arguments.predict else f". To try them again, give the same command and --out {result.folder}"

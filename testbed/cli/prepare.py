@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-import testbed
+from testbed import api
 from testbed.backends.kernel.cache import check_machine, folder
 from testbed.cli.console import say, show, show_page
 from testbed.cli.options import flag
@@ -91,7 +91,7 @@ def profile(
     """Measure a torch model's layers, in the order in which they run, and write a workload table."""
     if out is None:
         out = re.sub(r"\W+", "-", model.rpartition("/")[2].replace(".py:", ":")) + ".csv"
-    workload = testbed.profile(
+    workload = api.profile(
         model, out=out, device=device, batch=batch, steps=steps, threads=threads, workers=workers, progress=say
     )
     if as_json:
@@ -163,7 +163,7 @@ def _leave_sudo() -> None:
 
 
 def _progress() -> "Progress":
-    """A terminal gets one line for each step, which is rewritten. A log gets a line for each tenth."""
+    """The build's reporter. It rewrites one line for each step on a terminal, and logs a line for each tenth."""
     terminal = bool(sys.stderr and sys.stderr.isatty())
     shown: tuple[str, int] | None = None
 

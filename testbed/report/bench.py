@@ -20,7 +20,7 @@ _MOST_TICKS = 6
 
 
 def bench_page(result: BenchResult, where: str = ".") -> Page:
-    """`where` is the path from the report to the result."""
+    """All that is said of a bench. `where` is the path from the report to the result."""
     job = result.scenario.jobs[0]
     by_traffic = bool(workload_of(job).exchanges)
     return Page(

@@ -45,7 +45,7 @@ _BOUND: Style = {"color": INK, "linewidth": 0.8, "linestyle": ":", "zorder": 3}
 
 
 def comparison_page(stored: Result | Prediction, where: str = ".") -> Page:
-    """`where` is the path from the report to the result."""
+    """All that is said of a comparison. `where` is the path from the report to the result."""
     jobs = stored.scenario.jobs
     kind, subtitle = "Prediction", f"{network(stored.scenario.topology)}."
     if isinstance(stored, Result):

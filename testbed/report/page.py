@@ -141,7 +141,7 @@ Blocks = Iterator[InForms[Block]]
 class Section:
     title: str
     source: Iterable[InForms[Block]]
-    """Usually a generator, which runs only if a form with this section is rendered."""
+    """The blocks, usually as a generator, which runs only if a form with this section is rendered."""
 
     @cached_property
     def blocks(self) -> list[InForms[Block]]:
@@ -150,7 +150,7 @@ class Section:
 
 @dataclass(frozen=True, kw_only=True)
 class Page:
-    """All that is said about one result. Its first section gives the answer."""
+    """All that is said about one result. The first section of its brief form gives the answer."""
 
     kind: str = ""
     title: str = ""

@@ -87,7 +87,7 @@ class Sheet:
 
     figure: "Figure"
     label: "Labels"
-    """Makes a name of the user's fit to draw. Every such name goes through it."""
+    """The function that makes a user's name fit to draw. Every such name goes through it."""
 
     def panels(self, height_in: float, rows: int = 1, columns: int = 1, **shared: Any) -> list["Axes"]:
         self.figure.set_size_inches(WIDTH_IN, height_in)
@@ -253,7 +253,7 @@ class Labels:
 
 
 def _shortened(letters: list[str], columns: int) -> str:
-    """Names often differ only at their ends, so the middle goes."""
+    """The name without its middle, if it is too long. Names often differ only at their ends."""
     if sum(map(_width, letters)) <= columns:
         return "".join(letters)
     return "".join([*_within(letters, columns // 2), "…", *_within(letters[::-1], (columns - 1) // 2)[::-1]])

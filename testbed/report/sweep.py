@@ -57,7 +57,7 @@ _CLOSE = 0.05
 
 
 def sweep_page(sweep: SweepResult, where: str = ".") -> Page:
-    """`where` is the path from the report to the sweep."""
+    """All that is said of a sweep. `where` is the path from the report to the sweep."""
     measured = sweep.basis == "measured"
     first = Section("Verdict" if measured else "Predicted verdict", _verdict(sweep))
     if only_lossy(sweep):
@@ -282,7 +282,7 @@ def _accuracy(sweep: SweepResult, points: Sequence[Point], machine: int) -> Bloc
 def _draw_accuracy(
     sheet: Sheet, errors: Mapping[str, Sequence[tuple[float, float]]], looks: Mapping[str, Look]
 ) -> None:
-    """`errors` holds each policy's ratios, and its measured over its predicted time there, less 1."""
+    """A point for each of a policy's `errors`: a ratio, and its measured over its predicted time there, less 1."""
     (axes,) = sheet.panels(2.4)
     axes.axhspan(-_CLOSE, _CLOSE, color=FAINT, alpha=0.6, linewidth=0)
     axes.axhline(0, color=MUTED, linewidth=0.7)

@@ -63,12 +63,12 @@ def wrap(text: str, bullet: str = "") -> str:
 
 
 def _section(title: str, blocks: Sequence[Block]) -> Iterator[str]:
-    if title:
-        yield wrap(title)
     previous = None
     for block in blocks:
         if lines := _lines(block):
-            if previous and _stand_apart(previous, block):
+            if previous is None and title:
+                yield wrap(title)
+            elif previous and _stand_apart(previous, block):
                 yield ""
             yield from lines
             previous = block

@@ -6,9 +6,9 @@ from html.parser import HTMLParser
 from unittest import mock
 
 import testbed
-from testbed import sweep
 from testbed.analysis.store import ResultFolder
 from testbed.analysis.summary import summarise
+from testbed.report.terminal import render
 from testbed.schema.result import JobRun, Result
 from testbed.simulator.predict import Simulator
 from tests.support import ROOT
@@ -71,7 +71,7 @@ def stored_sweep(folder, measure=None, **axes):
         mock.patch("testbed.report.write.write_report"),
         mock.patch("testbed.backends.kernel.cache.find", side_effect=testbed.MachineError("there is no kernel")),
     ):
-        return sweep(out=folder, seed=1, **axes)
+        return testbed.sweep(out=folder, seed=1, **axes)
 
 
 def awkward_scenario():
@@ -82,6 +82,11 @@ def awkward_scenario():
     job = scenario.jobs[0]
     job = job.model_copy(update={"workload": job.workload.model_copy(update={"name": AWKWARD[0]})})
     return scenario.model_copy(update={"policies": tuple(policies), "jobs": (job,), "description": AWKWARD[4]})
+
+
+def shown(page):
+    """What the terminal says of a page, on one line."""
+    return " ".join(render(page).split())
 
 
 def edit(folder, change):

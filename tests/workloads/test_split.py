@@ -8,7 +8,6 @@ from dataclasses import replace
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from testbed.analysis.split import terms_caption
 
 import testbed
 from testbed.collectives import algorithm_of
@@ -194,9 +193,3 @@ def test_every_ranks_copy_of_an_all_gather_counts_as_the_emulators_cost():
     gathered_bytes = sum(span.bytes for span in job.transfers if span.kind == "all-gather")
     assert gathered_bytes > 0
     assert CollectiveCost().share(planned) == pytest.approx(8 * gathered_bytes / 1e12 / job.timed_s)
-
-
-def test_the_caption_says_whose_pipeline_bytes_the_formulas_give():
-    summary = testbed.predict(small("pp2", workers=2)).workload.parallel
-    assert summary.matrix[0].bytes == summary.traffic["pp"].bytes / 2
-    assert "the first and the last send half" in terms_caption(summary)

@@ -105,7 +105,7 @@ def gain(stored: Result | Prediction) -> Blocks:
 
 
 def is_bounded(scenario: Scenario) -> bool:
-    """Whether the closed forms bind a measurement. They take the first links, mean times, and any costs given."""
+    """Whether the closed forms bind a measurement. Changing links, jitter or given costs can beat them."""
     return not scenario.topology.schedule and scenario.costs is None and not scenario.jobs[0].compute_jitter
 
 

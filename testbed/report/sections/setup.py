@@ -26,7 +26,7 @@ _SEED = {
 
 
 def setup(stored: Stored) -> Blocks:
-    """The scenario and the machine. The terminal had a measurement's scenario before the run, as `introduction`."""
+    """The scenario and the machine. Before a measurement, the terminal has already shown `introduction`."""
     scenario, measured = stored.scenario, isinstance(stored, Measurement)
     facts = [full_if(measured, _name(scenario))]
     if not isinstance(stored, BenchResult):

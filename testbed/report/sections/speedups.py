@@ -250,7 +250,7 @@ def _speedup_axis(axes: "Axes") -> None:
 
 
 def _titles(sheet: Sheet, panels: Sequence["Axes"], trends: Sequence[Trend], columns: int) -> None:
-    """Where columns are workloads and rows are settings, each is named once."""
+    """Name the panels. Where columns are workloads and rows are settings, each is named once."""
     gridded = len(trends) > columns and all(
         (trend.title, trend.variant) == (trends[number % columns].title, trends[number - number % columns].variant)
         and len(trend.variant) < 26
