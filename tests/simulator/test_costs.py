@@ -51,9 +51,9 @@ def test_the_rival_may_use_the_large_buckets_that_the_curve_favours(tmp_path):
 
 @pytest.mark.parametrize(("size", "ms"), [(MIB, 0.3), (20 * MIB, 1.65), (2048 * MIB, 21.92), (4, 0.1)])
 def test_an_all_reduce_takes_what_the_curve_says(tmp_path, size, ms):
-    model = Simulator(scenario_with(costs_of(tmp_path), [size]))
-    assert 1000 * model.forecast(policy_of("serial"))[0].iteration_s == pytest.approx(0.9 + ms)
-    assert 1000 * model.contexts[0].curves[0].alone(size) == pytest.approx(ms, rel=1e-3)
+    simulator = Simulator(scenario_with(costs_of(tmp_path), [size]))
+    assert 1000 * simulator.forecast(policy_of("serial"))[0].iteration_s == pytest.approx(0.9 + ms)
+    assert 1000 * simulator.contexts[0].curves[0].alone(size) == pytest.approx(ms, rel=1e-3)
 
 
 def test_times_that_end_falling_are_extended_at_the_last_speed(tmp_path):
