@@ -11,15 +11,9 @@ import testbed
 from testbed.backends.network.names import host_names
 from testbed.cli.app import app
 from testbed.experiments.exec.client import Output
-from testbed.experiments.exec.order import Ending, Report, Traffic
 from testbed.experiments.exec.setting import load_setting, shared_environment
-from testbed.runtime.trial import CpuUse, PortReport, TrialReport
-from testbed.schema.result import Calibration
-from testbed.schema.topology import Topology, WireReport
-from testbed.validity import exec_checks
+from testbed.schema.topology import Topology
 from tests.support import ROOT, run
-
-MACHINE = Calibration(collective_s=0.001, capacity_bytes_per_s=1e9)
 
 
 @pytest.mark.parametrize(
@@ -85,65 +79,3 @@ def test_lines_of_different_ranks_never_mix(tmp_path, capfdbinary):
         output.flush()
     assert capfdbinary.readouterr() == (b"[1] \xff\n[1] 10%\r[0] ab\n[0] c\n", b"[0] e\n")
     assert (tmp_path / "0").read_bytes() == b"ae\nb\nc"
-
-
-def doubts(windows, *, wire=None, **options):
-    """Of the stored example's ports, with these pairs of sent bytes and CPU use."""
-    stored = testbed.load_result(ROOT / "tests" / "fixtures" / "format-1" / "exec.json")
-    scenario = load_setting(None, {"workers": 2, "rate": "100mbit", **options}).scenario
-    ports = {
-        name: PortReport(
-            settled={"sent_bytes": 0, "unranked_bytes": 0},
-            final=port.queue,
-            as_asked=True,
-            watcher_failure=None,
-            peak_backlog_bytes=0,
-            mean_backlog_bytes=0,
-        )
-        for name, port in stored.ports.items()
-    }
-    cpu = CpuUse(cores=2, busy=[busy for _, busy in windows], steal=0)
-    report = Report(
-        ending=Ending(codes=[0, 0], stopped=[], cause="done", failed_rank=None, run_s=60),
-        traffic=Traffic(peak_bps={}, hosts_peak_bps=0, windows=[(0.1, sent) for sent, _ in windows]),
-        links=TrialReport(jobs=[], flows=[], ports=ports, wire=wire, tcp={}, cpu=cpu, timed_s=60, changes_late_s=0),
-    )
-    return "; ".join(exec_checks.check(scenario, report, MACHINE)[1])
-
-
-def test_the_cpu_counts_only_from_the_first_traffic_to_the_last():
-    importing, calm = [(10, 1.0)] * 50, [(10**6, 0.3)] * 10
-    assert doubts(importing + calm + importing) == ""
-    assert "saturated during 33%" in doubts(calm + [(0, 1.0)] * 10 + calm)
-    assert "saturated during 100%" in doubts(([(10**6, 1.0)] + [(0, 0.1)] * 20) * 3)
-    assert "too briefly" in doubts(importing + calm[:2])
-
-
-def test_links_and_queues_that_were_not_as_asked_are_doubts():
-    calm, wire = [(10**6, 0.3)] * 10, WireReport(method="relay", late_mean_s=0.0002)
-    assert "relay added 200 µs" in doubts(calm, wire=wire, delay="50us")
-    assert doubts(calm, wire=wire, delay="20ms") == ""
-    assert "acted as a FIFO" in doubts(calm, policies=["net-marked"])
-
-
-def test_a_long_delay_at_one_time_does_not_excuse_the_relay_at_another(tmp_path):
-    calm, wire = [(10**6, 0.3)] * 10, WireReport(method="relay", late_mean_s=0.0005)
-
-    def under(first, then):
-        path = tmp_path / "links.toml"
-        path.write_text(f'kind = "star"\ndelay = "{first}"\n[[schedule]]\nat = "1s"\ndelay = "{then}"\n')
-        return doubts(calm, wire=wire, topology=path)
-
-    assert under("20ms", "40ms") == ""
-    assert "relay added 500 µs on average to a link's delay of 500 µs" in under("1ms", "40ms")
-    assert under("40ms", "1ms") == under("1ms", "40ms")
-
-
-def test_the_rate_that_it_names_is_one_that_it_trusts():
-    def scenario(rate_bps):
-        return load_setting(None, {"topology": "leaf-spine", "rate": f"{rate_bps:.0f}bit"}).scenario
-
-    highest_bps, easy_bps = exec_checks.carried_rates_bps(scenario(10e9), MACHINE)
-    assert easy_bps < highest_bps < 10e9
-    assert exec_checks.capacity_doubt(scenario(highest_bps), MACHINE) is None
-    assert "cannot carry" in exec_checks.capacity_doubt(scenario(1.11 * highest_bps), MACHINE)

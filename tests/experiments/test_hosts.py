@@ -4,18 +4,8 @@ import pytest
 
 import testbed
 from testbed.backends.hosts.survey import check_together
-from testbed.backends.machine import describe_machine
 from testbed.experiments.hosts import for_hosts
-from testbed.schema.machine import Host
-from testbed.validity.hosts import Survey
-
-
-def surveys(count=3, *, shaping=False, **last):
-    host = Host(name="node", interface="eth1", address="10.9.0.1", qdiscs=("mq",), machine=describe_machine())
-    tcp = {"tcp_congestion_control": "cubic", "tcp_limit_output_bytes": "1048576"}
-    shared = {"host": host, "namespace": "1", "mtu": 9000, "is_fifo": True, "free_memory_bytes": 2**33, "tcp": tcp}
-    found = [Survey(boot=str(number), shaping=shaping, **shared) for number in range(count)]
-    return [*found[:-1], found[-1].model_copy(update=last)]
+from tests.validity.test_hosts import surveys
 
 
 def test_the_scenario_takes_the_hosts_own_facts_and_drops_the_queues_that_it_cannot_install():

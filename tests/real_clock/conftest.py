@@ -1,11 +1,10 @@
 import pytest
 
-from testbed.experiments import session
+from testbed.validity import judge
 
 
 @pytest.fixture(autouse=True)
 def _no_retries(request, monkeypatch):
     """Only the tests of trust need them. On a noisy machine they would make the others several times as long."""
     if request.path.name != "test_trust.py":
-        monkeypatch.setattr(session, "MAX_RETRIES_FOR_LOAD", 0)
-        monkeypatch.setattr(session, "MAX_RETRIES_FOR_STEAL", 0)
+        monkeypatch.setattr(judge, "RETRIES", {})

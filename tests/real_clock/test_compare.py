@@ -8,6 +8,7 @@ import pytest
 
 import testbed
 from tests.support import named, run, write_workload
+from tests.validity.support import assert_sound_but_for_noise
 
 POLICIES = ("--policy", "overlap", "--policy", "net-fair", "--policy", "app-priority")
 SIZES, ITERATIONS = [1_200_000, 400_000, 800_000], 3
@@ -44,7 +45,7 @@ def test_the_bytes_and_sums_are_right_and_nothing_beats_the_links(compared):
         assert len(only.queues) == 4
         assert all(wire_bytes <= tree.sent_bytes <= 1.05 * wire_bytes for tree in only.queues.values())
         assert only.evidence.updates_checked == 2 * 3 * (1 + ITERATIONS)
-        assert not [doubt for doubt in policy.doubts if "sum" in doubt]
+        assert_sound_but_for_noise(only)
         assert policy.iteration_ms.median > 0.98 * result.closed_forms.optimal_ms
     assert {len(tree.leaves) for tree in named(result)["net-fair"].runs[0].queues.values()} == {1 + len(SIZES)}
 

@@ -22,6 +22,7 @@ from testbed.experiments.exec.order import Caller
 from testbed.experiments.exec.setting import load_setting
 from tests.processes import as_ordinary_user
 from tests.support import COMMAND, run
+from tests.validity.support import NOISE, failed, passed
 
 PAIR = ("exec", "--workers", "2", "--rate", "100mbit")
 STEPS, GRADIENT_BYTES = 12, 4 * 500 * 500
@@ -94,6 +95,8 @@ def test_unmodified_ddp_trains_through_the_queue(tmp_path):
         assert "mean gradient 0.5\n" in log
         assert "hostname" not in log
         assert f"[{number}] mean gradient 0.5\n" in done.stderr
+    assert failed(result) <= NOISE, result.doubts
+    assert {"unfinished", "traffic_s", "drops", "other_queue"} <= passed(result)
     port = result.ports["h1/eth0"]
     assert 1.04 < port.sent_bytes / (STEPS * GRADIENT_BYTES) < 1.12
     assert 0 < port.peak_gbit < 0.1
@@ -117,6 +120,7 @@ def test_ranks_get_torchruns_variables_and_the_callers_world(tmp_path):
     finally:
         shared.unlink()
     assert done.returncode == 3, done.stderr
+    assert {"capacity_used", "traffic_s"} <= failed(testbed.load_result(tmp_path / "out"))
     assert "cannot carry the rate" in done.stdout
     assert "no traffic crossed the links" in done.stdout
     assert "testbed.wrap" in done.stderr
@@ -167,6 +171,7 @@ def test_the_rank_that_failed_is_named_and_not_the_peer_that_lost_it(tmp_path):
     result = testbed.load_result(tmp_path / "out")
     assert [(rank.exit_status, rank.stopped) for rank in result.ranks] == [(1, False), (138, False), (143, True)]
     assert (result.status, result.failed_rank, result.trusted) == ("failed", 1, False)
+    assert "unfinished" in failed(result)
     assert marked(mark) == []
     assert "already holds a result" in run(*PAIR, "--out", tmp_path / "out", "--", "true").stderr
 

@@ -95,8 +95,8 @@ def test_sigkill_leaves_nothing_but_the_result(tmp_path):
 @pytest.mark.slow
 def test_a_relay_that_dies_is_named_at_once(tmp_path):
     """With delay, the deadline for progress is a hundred iterations."""
-    with Sandbox() as lab:
-        if not lab.probe()["netem"]:
+    with Sandbox() as sandbox:
+        if not sandbox.probe()["netem"]:
             pytest.skip("a kernel with netem needs no relay")
     with comparing(tmp_path, "--delay", "1ms") as process:
         next(line for line in process.stderr if line.startswith("Scaling"))
@@ -112,10 +112,10 @@ def test_a_relay_that_dies_is_named_at_once(tmp_path):
 def test_a_rank_that_lives_but_makes_no_progress_is_named_at_the_deadline():
     scenario = scenario_of(layers_of([1000] * 2), workers=3)
     trial = trial_of(scenario, policy_of("stuckonrankone"), scaling=Scaling(thin=100), stall_s=3)
-    with machine_lock(print), Sandbox() as lab:
-        lab.build(scenario)
+    with machine_lock(print), Sandbox() as sandbox:
+        sandbox.build(scenario)
         with pytest.raises(testbed.RunError, match=r"^rank 1 \(host h1\) hangs"):
-            lab.run(trial)
+            sandbox.run(trial)
 
 
 def test_a_second_emulation_waits_and_says_so(tmp_path):

@@ -13,6 +13,7 @@ import pytest
 import testbed
 from tests.namespaces import linked_hosts, wait_until
 from tests.support import COMMAND, named, run, write_workload
+from tests.validity.support import assert_sound_but_for_noise, failed, passed
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nnodes", 2, "--master-addr", "10.9.0.1"]
 SIZES = [600_000, 400_000, 200_000]
@@ -83,7 +84,8 @@ def test_shaped_hosts_run_each_policy_through_its_queue_and_get_their_own_back(h
         assert policy.iteration_ms.median > 8 * sum(SIZES) / 100e6 * 1000
         assert 0.99 < only.evidence.bytes_low < 1.2
         assert only.evidence.updates_checked > 0
-        assert [doubt for doubt in only.doubts if "sum" in doubt or "read back" in doubt] == []
+        assert_sound_but_for_noise(only)
+        assert {"bytes_low", "drops", "other_queue"} <= passed(only)
     assert list(result.probed) == [result.scenario.jobs[0].name]
     trees = named(result)["net-newest"].runs[0].queues
     assert list(trees) == ["h0/eth0", "h1/eth0"]
@@ -104,10 +106,11 @@ def test_unshaped_hosts_train_alike_and_claim_no_check_that_was_not_made(hosts, 
     for policy in result.policies:
         (only,) = policy.runs
         assert (only.queues, only.evidence.bytes_low, only.evidence.drops) == ({}, None, None)
-        assert not any("different parameters" in doubt for doubt in only.doubts)
+        assert_sound_but_for_noise(only, "rate_error")
+        assert passed(only) & {"different_parameters", "bytes_low", "drops"} == {"different_parameters"}
     assert len({policy.runs[0].jobs[0].digest for policy in result.policies}) == 1
     # Nothing limits these links to the rate that was stated.
-    assert any("planned for 100 Mbit/s" in doubt for doubt in named(result)["app-priority"].doubts)
+    assert ["rate_error" in failed(named(result)[name].runs[0]) for name in policies[1::2]] == [False, True]
     page = (out / "report.html").read_text()
     assert "not checked" in page
     assert not re.search("Emulator|--slow|testbed.compare", page)

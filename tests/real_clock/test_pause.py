@@ -10,6 +10,7 @@ import pytest
 import testbed
 from tests.processes import descendants, wait_for
 from tests.real_clock.test_faults import comparing
+from tests.validity.support import failed, passed
 
 pytestmark = pytest.mark.slow
 
@@ -35,4 +36,5 @@ def test_a_paused_run_is_made_again_and_blames_no_rank(tmp_path, more):
     result = testbed.load_result(tmp_path / "out")
     assert result.status == "complete"
     assert "the whole run was paused for 10 s" in result.discarded[0].doubts, said
-    assert not any("paused" in doubt for policy in result.policies for doubt in policy.doubts)
+    assert "paused_s" in failed(result.discarded[0])
+    assert all("paused_s" in passed(run) for policy in result.policies for run in policy.runs)

@@ -15,6 +15,7 @@ from testbed.backends.network.wire import open_wire
 from testbed.schema.topology import Impairment
 from tests.processes import descendants
 from tests.support import write_scenario
+from tests.validity.support import assert_sound_but_for_noise, failed
 from tests.wire_contract import Contract
 from tests.wire_support import Bench, sandboxed, settled
 
@@ -118,7 +119,7 @@ def test_gloo_crosses_links_with_delay_jitter_and_loss(tmp_path):
     assert 0.001 < run.wire.lost / run.wire.forwarded < 0.012
     assert policy.iteration_ms.median > 90 + 300_000 * 8 / 50e3 + 2 * 8
     assert (run.evidence.updates_checked, run.evidence.bytes_low > 0.99) == (2 * 4, True)
-    assert not [doubt for doubt in run.doubts if "sum" in doubt or "read back" in doubt]
+    assert_sound_but_for_noise(run, "relay_late_s", "relay_stall_s", "wire_overflowed")
 
 
 @pytest.mark.slow
@@ -145,6 +146,7 @@ def test_a_stalled_relay_makes_the_run_untrusted(tmp_path):
         result = compare(tmp_path, 'delay = "1ms"', progress=progress)
     finally:
         stalling.clear()
-    (policy,) = result.policies
-    # A kernel with netem needs no relay.
-    assert any("relay stalled" in doubt for doubt in policy.doubts) == (policy.runs[0].wire.method == "relay")
+    ((run,),) = (policy.runs for policy in result.policies)
+    if run.wire.method != "relay":
+        pytest.skip("a kernel with netem needs no relay")
+    assert "relay_stall_s" in failed(run)

@@ -9,7 +9,7 @@ import pytest
 from tests.namespaces import linked_hosts, wait_until
 from tests.support import COMMAND
 
-FOREIGN = """
+OTHER_TREE = """
 tc qdisc add dev eth1 root handle 5: htb default 2 r2q 20
 tc class add dev eth1 parent 5: classid 5:9 htb rate 90mbit
 tc class add dev eth1 parent 5:9 classid 5:2 htb rate 10mbit ceil 90mbit prio 3
@@ -66,13 +66,13 @@ def levels(host):
     return {int(port, 16): int(classes.get(target, -1)) for target, port in filters}
 
 
-def test_a_foreign_tree_is_refused_then_replaced_by_force_and_put_back(host):
-    host.sh(FOREIGN)
+def test_another_tree_is_refused_then_replaced_by_force_and_put_back(host):
+    host.sh(OTHER_TREE)
     before = host.tree()
     assert "somebody else set up (htb" in shape(host, "--policy", "net-marked", *RATE, status=2)
     assert host.tree() == before
     shape(host, "--policy", "net-least-sent", *RATE, "--force")
-    shape(host, "--policy", "net-marked", *RATE)  # its own queue is no foreign one
+    shape(host, "--policy", "net-marked", *RATE)  # its own queue needs no force
     assert sum("ceil 200Mbit" in line for line in host.tree()) == 10
     shape(host, "--undo")
     assert host.tree() == before

@@ -7,14 +7,10 @@ import pytest
 
 import testbed
 from tests.support import ROOT, named, run
+from tests.validity.support import assert_sound_but_for_noise, failed, passed
 
 OWN = ROOT / "tests" / "runtime" / "training" / "own_models.py"
 POLICIES = ["ddp", "serial", "overlap", "net-newest", "net-marked", "app-priority"]
-
-
-def faults(result):
-    doubts = [doubt for policy in result.policies for doubt in policy.doubts]
-    return [doubt for doubt in doubts if any(word in doubt for word in ("counted only", "parameters", "no update"))]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -25,11 +21,13 @@ def test_every_policy_trains_a_users_model_as_ddp_does(tmp_path, device):
     (line,) = [line for line in said if "clock" in line]
     assert line.startswith(f"Using the real clock: {'with --slow 1' if device == 'cpu' else 'CUDA'}")
     assert result.clock == "real"
-    assert faults(result) == []
     for policy in result.policies:
         numerics, (run,) = policy.numerics, policy.runs
         assert (numerics.reference, numerics.steps, numerics.loss_difference) == ("ddp", 20, 0)
         assert numerics.same_parameters
+        # How fast it computes, and on how many cores, is up to the machine.
+        assert_sound_but_for_noise(run, "crowded", "compute_drift", "gloo_waited", "real_iteration_s")
+        assert {"bytes_low", "different_parameters"} <= passed(run)
         assert numerics.last_loss < numerics.first_loss / 2
         assert sorted(run.jobs[0].losses_at_s) == list(run.jobs[0].losses_at_s)
         assert len(run.jobs[0].losses_at_s) == len(run.jobs[0].losses) == 21
@@ -51,6 +49,7 @@ def test_ranks_that_share_a_core_are_paced_or_untrusted_and_their_losses_count(t
     assert "against ddp" in done.stdout
     unpaced = testbed.load_result(tmp_path / "unpaced")
     assert not any(policy.trusted for policy in unpaced.policies)
+    assert all("crowded" in failed(policy.runs[0]) for policy in unpaced.policies)
     assert unpaced.policies[0].numerics.loss_difference < 1e-5
 
     paced = json.loads(run(*common, "--json", "--out", tmp_path / "paced", preexec_fn=on_one_core).stdout)

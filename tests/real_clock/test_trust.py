@@ -8,6 +8,7 @@ import pytest
 
 import testbed
 from tests.support import layers_of, scenario_of
+from tests.validity.support import failed
 
 LAYERS = layers_of([2_000_000] * 4, forward_ms=20, backward_ms=40)
 
@@ -30,6 +31,7 @@ def test_a_starved_run_is_retried_with_more_scaling_and_then_marked(tmp_path):
         for hog in hogs:
             hog.kill()
             hog.wait()
-    assert any("saturated" in doubt for doubt in result.policies[0].doubts)
+    assert "cpu_saturated" in failed(result.policies[0].runs[0])
+    assert not result.policies[0].trusted
     assert result.scaling.thin == 4 * result.discarded[0].scaling.thin
     assert result.scaling.slow == 1

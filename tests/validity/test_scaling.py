@@ -4,7 +4,8 @@ import testbed
 from testbed.schema.result import Calibration
 from testbed.schema.scaling import Scaling
 from testbed.topology.packets import iteration_at_slowest_s
-from testbed.validity import checks
+from testbed.validity.check import Remedy
+from testbed.validity.overhead import CapacityUsed
 from testbed.validity.scaling import Scaler
 
 TWO_CORES = Calibration(collective_s=0.0019, capacity_bytes_per_s=3.3e9)
@@ -20,13 +21,22 @@ def scaler(memory=20e9, **options):
 def test_every_rate_gets_a_scaling_that_is_carried_and_brief(rate, workload):
     _, chooser = scaler(rate=rate, workload=workload)
     scaling = chooser.choose(TWO_CORES)
-    assert chooser.load.capacity_used(scaling, TWO_CORES) < checks.MAX_CAPACITY_USED / 2
+    assert CapacityUsed().predict(chooser.planned(scaling, TWO_CORES)[0]) < CapacityUsed.limit / 2
     assert chooser.duration_s(scaling, TWO_CORES) < 300
 
 
 def test_many_collectives_need_slowing():
     assert scaler(workload="bert", buckets="layer")[1].choose(TWO_CORES).slow >= 4
     assert scaler(workers=16)[1].choose(Calibration(collective_s=0.023, capacity_bytes_per_s=3.3e9)).slow >= 8
+
+
+def test_a_caller_may_lower_an_aim_and_not_raise_it():
+    scenario = testbed.load_scenario(policies=["serial"], slow=1)
+    usual, lower, higher = (
+        Scaler(scenario, 20e9, aims=aims).choose(TWO_CORES).thin
+        for aims in ({}, {"capacity_used": 0.01}, {"capacity_used": 0.9})
+    )
+    assert higher == usual < lower / 10
 
 
 def test_what_the_user_fixed_stays_and_the_rest_makes_up_for_it():
@@ -37,19 +47,19 @@ def test_what_the_user_fixed_stays_and_the_rest_makes_up_for_it():
 
 
 @pytest.mark.parametrize(
-    ("fixed", "cause", "more"),
+    ("fixed", "remedy", "more"),
     [
-        ({}, "load", Scaling(slow=4, thin=5)),
-        ({}, "thin", Scaling(slow=4, thin=2.5)),
-        ({}, "fault", None),
-        ({"slow": 2}, "load", Scaling(slow=2, thin=10)),
-        ({"slow": 2}, "slow", None),
-        ({"thin": 5}, "thin", None),
-        ({"slow": 2, "thin": 5}, "load", None),
+        ({}, Remedy.EASE, Scaling(slow=4, thin=5)),
+        ({}, Remedy.LESS_THIN, Scaling(slow=4, thin=2.5)),
+        ({}, Remedy.NONE, None),
+        ({"slow": 2}, Remedy.EASE, Scaling(slow=2, thin=10)),
+        ({"slow": 2}, Remedy.SLOW, None),
+        ({"thin": 5}, Remedy.LESS_THIN, None),
+        ({"slow": 2, "thin": 5}, Remedy.EASE, None),
     ],
 )
-def test_a_retry_changes_only_what_is_automatic_and_can_help(fixed, cause, more):
-    assert scaler(**fixed)[1].more(Scaling(slow=2, thin=5), {cause}) == more
+def test_a_retry_changes_only_what_is_automatic_and_can_help(fixed, remedy, more):
+    assert scaler(**fixed)[1].more(Scaling(slow=2, thin=5), {remedy}) == more
 
 
 def test_little_memory_means_more_thinning():

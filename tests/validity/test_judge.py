@@ -1,0 +1,61 @@
+from types import ModuleType
+
+import pytest
+
+from testbed.schema.result import CheckResult, Evidence
+from testbed.validity import judge as judging
+from testbed.validity.check import Check, Remedy, checks_in
+from testbed.validity.evidence import TrialRun
+from testbed.validity.judge import CHECKS, Judgement, judge
+from tests.validity.support import emulated, passed, trained
+from tests.validity.test_command import command
+from tests.validity.test_hosts import on_hosts
+
+
+@pytest.mark.parametrize("make", [emulated, on_hosts, command])
+def test_no_run_has_two_checks_with_one_id(make):
+    ids = [check.id for check in CHECKS if isinstance(make(), check.needs)]
+    assert len(ids) == len(set(ids))
+
+
+def test_the_evidence_has_the_figures_that_were_judged():
+    found = judge(trained(emulated(slow=2)))
+    assert set(Evidence.model_fields) - passed(found) == {"cpu_busy", "updates_checked", "rank_private_bytes"}
+    figures = found.evidence.model_dump()
+    assert all(check.value == abs(figures[check.id]) for check in found.checks if check.id in figures)
+    assert (figures["cpu_busy"], figures["updates_checked"], type(figures["drops"])) == (0.3, 8, int)
+
+
+def test_a_new_check_is_a_class_and_runs_wherever_its_evidence_is(monkeypatch):
+    class FewUpdates(Check[TrialRun]):
+        id, title, unit = "few_updates", "Updates checked", "count"
+        limit, at_least, remedy = 100, True, Remedy.NONE
+        doubt = "only {value} updates were checked"
+
+        def measure(self, run):
+            return sum(rank.updates_checked for rank in run.ranks)
+
+    topic = ModuleType(__name__)
+    topic.FewUpdates, topic.Check = FewUpdates, Check
+    monkeypatch.setattr(judging, "CHECKS", CHECKS + checks_in(topic))
+    for run in (emulated(), on_hosts()):
+        assert judge(run).doubts == ("only 8 updates were checked",)
+        assert judge(run).checks[-1] == CheckResult(
+            id="few_updates", title="Updates checked", unit="count", value=8, limit=100, at_least=True, passed=False
+        )
+    assert judge(command()).doubts == ()
+
+
+@pytest.mark.parametrize(
+    ("remedies", "retries", "for_the_scaler"),
+    [
+        ([], 0, set()),
+        ([Remedy.EASE], 1, {Remedy.EASE}),
+        ([Remedy.EASE, Remedy.WAIT], 4, {Remedy.WAIT}),
+        ([Remedy.WAIT, Remedy.SLOW], 0, {Remedy.WAIT, Remedy.SLOW}),
+        ([Remedy.EASE, Remedy.NONE], 0, {Remedy.EASE, Remedy.NONE}),
+    ],
+)
+def test_only_passing_trouble_is_retried_and_steal_is_not_scaled_against(remedies, retries, for_the_scaler):
+    found = Judgement(None, (), {remedy.name: remedy for remedy in remedies})
+    assert (found.retries, found.remedies) == (retries, for_the_scaler)
