@@ -1,4 +1,4 @@
-"""One rank's process in replay, from its serialised plan to its report. Real training shares the steps."""
+"""One rank's process in replay, from its plan to its report. `trainer` uses the same steps for real training."""
 
 import os
 import socket
@@ -19,7 +19,6 @@ from testbed.runtime.buffers import Buffers
 from testbed.runtime.lanes import Lanes, connections
 from testbed.runtime.replay import Replay
 from testbed.runtime.trial import RankReport
-from testbed.workloads.split.plan import rank_program
 
 
 def run(member: Member, *, job: int, rank: int, namespace: str, address: str) -> None:
@@ -54,6 +53,7 @@ def run(member: Member, *, job: int, rank: int, namespace: str, address: str) ->
 
 
 def enter(rank: int, namespace: str) -> None:
+    """Make this process a rank on the host that has this network namespace."""
     linux.name_process(f"testbed-rank{rank}")
     if namespace:  # on a real host there is none
         linux.join_network(namespace)
@@ -90,19 +90,23 @@ def program_of(member: Member, job: int, rank: int, timed_s: Callable[[], float]
         return not alone and _agree(member.folder, job, len(trial.jobs), iteration, timed_s() >= trial.span_s)
 
     own = trial.jobs[job]
-    return rank_program(
-        own.plan, rank, warmup=trial.warmup, iterations=trial.iterations, pace=own.pace, keep_going=keep_going
+    return own.plan.program(
+        rank, warmup=trial.warmup, iterations=trial.iterations, pace=own.pace, keep_going=keep_going
     )
 
 
 def report(member: Member, *, tensor_bytes: int = 0, **fields: Any) -> None:
+    """Send the rank's report. Its private memory is counted without the `tensor_bytes`."""
     private_bytes = _private_bytes() - tensor_bytes
     used = sorted({_congestion_control(connection) for _, connection in connections()})
     member.report(RankReport(private_bytes=private_bytes, congestion_controls=used, **fields))
 
 
 def _agree(folder: Path, job: int, jobs: int, iteration: int, long_enough: bool) -> bool:
-    """Go on until every job has been timed. The first of a job's ranks to ask decides for all of them."""
+    """Say whether to go on, as a job does until every job has been timed.
+
+    The first of a job's ranks to ask decides for all of them.
+    """
     (folder / f"timed{job}").touch()
     answer = folder / f"answer{job}-{iteration}"
     stop = long_enough and all((folder / f"timed{other}").exists() for other in range(jobs))

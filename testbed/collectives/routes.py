@@ -118,16 +118,6 @@ class Routes:
         """The route of an all-reduce among all the ranks."""
         return self.of("all-reduce", tuple(range(len(self._hosts))))
 
-    def exchange(self, roles: Sequence[str], directions: Sequence[str] = ("push", "pull")) -> Route:
-        """Of all gradients: around the workers' ring, or to the servers and back, both at once."""
-        workers = tuple(rank for rank, role in enumerate(roles) if role == "worker")
-        servers = [rank for rank, role in enumerate(roles) if role == "server"]
-        if not servers:
-            return self.of("all-reduce", workers)
-        pushes = [(worker, server, 1 / len(servers)) for worker in workers for server in servers]
-        pairs = {"push": pushes, "pull": [(server, worker, share) for worker, server, share in pushes]}
-        return self.carry("push", len(roles), [pair for direction in directions for pair in pairs[direction]])
-
     def of(self, kind: str, members: tuple[int, ...]) -> Route:
         if (kind, members) not in self._known:
             route = self.carry(kind, len(members), algorithm_of(kind).edges(members))

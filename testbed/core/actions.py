@@ -19,9 +19,6 @@ NUMBERS = "numbers"
 PADDING = "padding"
 """This means nothing, and is sent only to be timed."""
 
-Kind = str
-POINT_TO_POINT = ("push", "pull")
-
 
 class Slice(NamedTuple):
     """Bytes `start` to `stop` of one bucket, in the scenario's own bytes."""

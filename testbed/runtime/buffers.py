@@ -19,7 +19,6 @@ from testbed.core.actions import GRADIENT, Move, Slice, Transfer, Update
 from testbed.core.program import NO_BUCKET
 from testbed.schedulers.base import Plan
 from testbed.schema.scaling import VALUE_BYTES, thinned_values
-from testbed.workloads.split.plan import SplitPlan
 
 Values = NDArray[np.float32]
 Staged = tuple[Values, Callable[[], None]]
@@ -33,17 +32,11 @@ _LEAST_PART_PROBES = 32
 _PATTERN = 251
 
 
-def _whole_gradients(plan: Plan, rank: int) -> tuple[Plan, int] | None:
-    if isinstance(plan, SplitPlan):
-        return plan.whole_gradients(rank)
-    return (plan, rank) if plan.largest_message_bytes is None else None
-
-
 class Buffers:
     """All of one rank's tensors."""
 
     def __init__(self, plan: Plan, rank: int, thin: float) -> None:
-        whole = _whole_gradients(plan, rank)
+        whole = plan.whole_gradients(rank)
         self._gradients = _Gradients(*whole, thin, self._note) if whole else None
         self._messages = _Messages(rank, thin, self._note)
         self.checked = 0

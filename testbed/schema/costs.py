@@ -15,7 +15,6 @@ from pydantic import Field
 from testbed.core.record import Record
 from testbed.core.units import format_rate, format_size
 
-Collective = str
 Point = tuple[int, float]
 """A size in bytes, and the seconds that one collective of that size took."""
 
@@ -84,7 +83,7 @@ def last_slope(curve: Sequence[Point]) -> float:
     return (seconds - before_s) / (size - before)
 
 
-def bus_factor(collective: Collective, workers: int) -> float:
+def bus_factor(collective: str, workers: int) -> float:
     """The bytes that the busiest link must carry for each byte of the collective's size."""
     others = (workers - 1) / workers
     return {"all-reduce": 2 * others, "all-gather": others, "broadcast": 1.0}[collective]
