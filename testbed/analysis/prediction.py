@@ -12,7 +12,7 @@ from testbed.queues import make_queue
 from testbed.queues.fifo import Fifo
 from testbed.schedulers.buckets import DDP_BUCKETS
 from testbed.schema.costs import Costs
-from testbed.schema.result import ClosedForms, JobPrediction, PolicyPrediction, Prediction
+from testbed.schema.result import JobPrediction, PolicyPrediction, Prediction
 from testbed.schema.scenario import Choice, Policy, Scenario
 from testbed.simulator.crowding import waits_at_switch
 from testbed.simulator.predict import Forecast, Simulator
@@ -45,10 +45,6 @@ def predict(scenario: Scenario) -> Prediction:
         verdict=verdict,
         scenario=scenario,
     )
-
-
-def closed_forms(simulator: Simulator) -> ClosedForms:
-    return simulator.closed_forms()
 
 
 def _policy(

@@ -1,7 +1,7 @@
 """The plan of a split model: lanes for its own traffic, and an ordinary scheduler for each stage's gradients."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from testbed.collectives import algorithm_of
 from testbed.core.actions import GRADIENT, Action, Dependent, Transfer
@@ -119,18 +119,3 @@ class Staged(Scheduler):
                 yield action._replace(name=name, after=after, lane=lane, members=self._own.replicas)
             else:
                 yield action._replace(name=name, after=after)
-
-
-# OLD
-
-
-def is_parallel(plan: Plan) -> bool:
-    return isinstance(plan, SplitPlan)
-
-
-def rank_program(plan: Plan, rank: int, **options: Any) -> Iterator[Step]:
-    return plan.program(rank, **options)
-
-
-def with_pairs(plan: Plan, rank: int, spans: Sequence[TransferSpan]) -> Iterable[TransferSpan]:
-    return plan.messages(rank, spans)
