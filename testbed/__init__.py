@@ -52,7 +52,7 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        """Loaded on first use, so that importing one part, such as a queue, does not bring in the rest."""
+        """Load each name on first use, so that importing one part, such as a queue, does not bring in the rest."""
         if name in __all__:
             return getattr(
                 importlib.import_module("testbed.runtime.training.wrap" if name == "wrap" else "testbed.api"), name

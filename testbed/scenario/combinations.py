@@ -152,7 +152,7 @@ CONFLICTS = (
     Conflict(SPLIT, [SERVERS], "parameter servers need a workload with plain data parallelism"),
     Conflict(SEVERAL_JOBS, [COSTS], "measured costs describe one job: keep one, or leave them out"),
     Conflict(SERVERS, [COSTS], "measured costs describe one job without servers: leave one of them out"),
-    Conflict(CHANGING_LINKS, [COSTS], "measured costs describe one job on links that do not change"),
+    Conflict(CHANGING_LINKS, [COSTS], "measured costs describe one job on links that do not change: drop them"),
     # The virtual clock.
     Conflict(ON_VIRTUAL_CLOCK, [CUDA], "CUDA cannot run on the virtual clock; use --device cpu, or the real clock"),
     Conflict(

@@ -23,7 +23,7 @@ Place = tuple[str | int, ...]
 
 @dataclass(frozen=True)
 class Source:
-    """A TOML file, or the flags if there is no path."""
+    """The keys of a TOML file, or of the flags if there is no path."""
 
     data: Mapping[str, Any]
     path: Path | None = None

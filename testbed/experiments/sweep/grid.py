@@ -160,7 +160,7 @@ def _by_name(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Line:
-    """A series before it has any figures."""
+    """One series of the sweep, before it has any figures."""
 
     settings: dict[str, Any]
     """Its value of each axis but the rate, as it was written."""
@@ -171,6 +171,7 @@ class Line:
     follows: tuple[bool, ...]
     """For each link, whether the swept rate sets its own."""
     peak_ratio: float
+    """The ratio of compute to communication at which scheduling gains most."""
     speeds: tuple[dict[str, Any], ...] = ({},)
     """The rate of each point, with the ratio that it was chosen for."""
     name: str = ""
@@ -191,7 +192,7 @@ class Line:
 
 @dataclass(frozen=True)
 class Spot:
-    """A point before it has any figures."""
+    """One point of the sweep, before it has any figures."""
 
     id: str
     line: Line
