@@ -1,8 +1,5 @@
 """The benchmarks of the virtual clock: accuracy, repeatability, speed, and agreement with the real clock."""
 
-import json
-import subprocess
-import sys
 import tempfile
 from collections import Counter
 from contextlib import nullcontext
@@ -16,7 +13,7 @@ _QUICK = ("--repeats", 2, "--iterations", 2, "--seed", 1)
 
 
 def _vgg16(harness: Harness, number: int) -> Document:
-    """One of twenty. The even ones have a busy machine, and the first ten share a seed."""
+    """One of twenty comparisons. The even ones have a busy machine, and the first ten share a seed."""
     with nullcontext() if number % 2 else busy_machine():
         arguments = ("--workload", harness.profile(VGG16), "--seed", 1 if number <= 10 else number, *VIRTUAL)
         return harness.stored(f"twenty-{number}", "compare", *arguments)
@@ -203,18 +200,10 @@ main()
 
 
 def virtual_256_workers(harness: Harness) -> None:
-    """Twice the workers that the testbed accepts, to show what a higher limit would cost."""
-    arguments = f"bench --size {_SIZE}B --workers 256 --repeats 1 --iterations 1 --slow 400 --json".split()
-    command = [
-        sys.executable,
-        "-c",
-        _WITHOUT_LIMITS,
-        *arguments,
-        *VIRTUAL,
-        "--out",
-        tempfile.mkdtemp(dir=harness.out),
-    ]
-    result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    """Run twice the workers that the testbed accepts, to show what a higher limit would cost."""
+    arguments = f"bench --size {_SIZE}B --workers 256 --repeats 1 --iterations 1 --slow 400".split()
+    out = tempfile.mkdtemp(dir=harness.out)
+    result = harness.testbed(*arguments, *VIRTUAL, "--out", out, python=("-c", _WITHOUT_LIMITS))
     table(_WIRE_HEADERS, [_wire_row(harness, result["rows"][0], 256, 10, result["wall_s"])])
 
 

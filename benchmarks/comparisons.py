@@ -9,7 +9,7 @@ from pathlib import Path
 from harness import Document, Harness, busy_machine, by_name, measured, median_ms, policies, scaling, show, table
 
 VGG16 = "pipedream/vgg16.graph.txt"
-# The model's values for that profile, and how near each measurement should be.
+# The simulator's values for that profile, and how near each measurement should be.
 IDEAL_MS = {
     "serial": (1366.9, 0.03),
     "overlap": (928.8, 0.03),

@@ -21,7 +21,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 class Harness:
     def __init__(self, profiles: Path, out: Path, clock: str) -> None:
-        """`clock` is for every emulation that names none."""
+        """`clock` is the one for every emulation that names none."""
         self._clock = clock
         self._profiles = profiles
         self._installed = _installed()
@@ -35,10 +35,10 @@ class Harness:
             raise SystemExit(f"{path} is missing: name the folder of public profiles with --profiles")
         return str(path)
 
-    def testbed(self, *arguments: object) -> Document:
-        """Its JSON, with the command's own wall time added as `command_s`."""
+    def testbed(self, *arguments: object, python: Sequence[str] = ("-m", "testbed")) -> Document:
+        """Run the command, and return its JSON with its wall time as `command_s`. `python` says how to start it."""
         began = time.monotonic()
-        command = [sys.executable, "-m", "testbed", *map(str, self._with_clock(arguments)), "--json"]
+        command = [sys.executable, *python, *map(str, self._with_clock(arguments)), "--json"]
         output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
         return {**json.loads(output), "command_s": time.monotonic() - began}
 
@@ -86,7 +86,7 @@ def _installed() -> list[object]:
 
 
 def _fingerprint(installed: Sequence[object], arguments: Sequence[object]) -> str:
-    """Of all that decides a result: what is installed, the arguments, and the files that they name."""
+    """A digest of all that decides a result: what is installed, the arguments, and the files that they name."""
     words = list(map(str, arguments))
     files = [_digest(path) for path in _named_files([word.split(",") for word in words], Path())]
     return hashlib.sha256(json.dumps([installed, words, files]).encode()).hexdigest()

@@ -29,13 +29,13 @@ def captured(harness: Harness, scenario: str) -> tuple[Document, Path]:
 
 
 def real_file(harness: Harness) -> Path:
-    """Of many flows, with all of gloo's messages."""
+    """A capture of many flows, with all of gloo's messages."""
     result, folder = captured(harness, "equal-layers")
     return folder / result["policies"][-1]["runs"][0]["capture"]["file"]
 
 
 def capture(harness: Harness) -> None:
-    """Its cost, and the volumes and period that it shows, against the ring's formula and the ranks' own clocks."""
+    """The cost of capturing, and a capture's volumes and period against the formula and the ranks' clocks."""
     rows = []
     for scenario in RUNS:
         result, folder = captured(harness, scenario)

@@ -31,7 +31,7 @@ from testbed.backends.network.netem import has_netem
 
 OUT = DISK / "out"
 RUNS_PER_TURN = 10
-"""They run two at a time. On the real clock, the machine's lock is then given up for a moment."""
+"""The runs go two at a time. After this many, the real clock's lock is given up for a moment."""
 PATIENCE_S = 60
 CLOCKS = ("virtual", "real")
 SETUP_S = {"virtual": 10.0, "real": 2.0}
@@ -89,7 +89,7 @@ class Run:
         return [pid for pid, name in self._world.newcomers().items() if name.startswith(fault.victim)]
 
     def strike(self, fault: Fault, chance: random.Random) -> bool:
-        """After a random line of progress and a random wait. False if the run was over by then."""
+        """Cause the fault, a random while after a random line of progress. False if the run was over by then."""
         moments = [("Building", SETUP_S[self._clock]), ("Scaling", 0.5), ("[1/3]", 0.5), ("[2/3]", 0.4)]
         line, longest_s = chance.choice(moments + ([] if fault.victim else [("", 0.8), ("[3/3]", 0.3)]))
         self.follow(PATIENCE_S, until=lambda: line in self.text)

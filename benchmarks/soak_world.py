@@ -39,7 +39,7 @@ _SETTINGS = ("ipv4/ip_forward", "ipv4/tcp_wmem", "ipv4/tcp_congestion_control", 
 
 
 def processes() -> dict[int, str]:
-    """The name of each one that is alive."""
+    """The name of each live process, by its id."""
     found = {}
     for pid in filter(str.isdigit, os.listdir("/proc")):  # noqa: PTH208
         with suppress(OSError):
@@ -82,7 +82,7 @@ class World:
                     self._noted += 1
 
     def namespaces_noted(self) -> int:
-        """Since the last call."""
+        """The number of namespaces that were noted since the last call."""
         noted, self._noted = self._noted, 0
         return noted
 
@@ -117,7 +117,7 @@ class World:
             yield "bystander: a TCP connection"
 
     def reset(self) -> None:
-        """So that one run's leftovers are not blamed on the next."""
+        """Clear away one run's leftovers, so that they are not blamed on the next."""
         self._blamed |= self._namespaces()
         for pid in self.newcomers():
             with suppress(ProcessLookupError):

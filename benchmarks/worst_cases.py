@@ -1,4 +1,4 @@
-"""Search the model for the workloads on which each model-blind queue gets the least of a real gain.
+"""Search the simulator for the workloads on which each model-blind queue gets the least of a real gain.
 
     .venv/bin/python benchmarks/worst_cases.py [--seed N] [--steps N] [--write DIR]
 
@@ -81,10 +81,10 @@ def _base(rule: str, rate: str) -> testbed.Scenario:
 def evaluate(case: Case, queue: str) -> Find:
     base, layers = _base(case.rule, case.rate), case.layers()
     job = base.jobs[0].model_copy(update={"workload": Workload(name="case", source="search", layers=layers)})
-    model = Simulator(base.model_copy(update={"jobs": (job,)}))
+    simulator = Simulator(base.model_copy(update={"jobs": (job,)}))
     policies = {policy.name: policy for policy in base.policies}
     overlap, own, rival = (
-        model.forecast(policies[name])[0].iteration_s for name in ("overlap", queue, "app-priority")
+        simulator.forecast(policies[name])[0].iteration_s for name in ("overlap", queue, "app-priority")
     )
     share = (overlap - own) / (overlap - rival) if rival < overlap else 1.0
     return Find(case, share, 1 - rival / overlap, len(cut(layers, case.rule)))

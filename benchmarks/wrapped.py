@@ -19,7 +19,7 @@ STEPS = 4
 
 
 def block_ms(model: torch.nn.Module, task: tuple, *, clipping: bool) -> float:
-    """From the end of one forward pass to the end of a later one, when nothing is in flight."""
+    """Time a step, from the end of one forward pass to the end of a later one, when nothing is in flight."""
     optimizer, batches, loss_function = task
     marks = []
     for _ in range(STEPS + 1):

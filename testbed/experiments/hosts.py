@@ -9,7 +9,6 @@ import signal
 import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 from testbed.backends.base import Backend
@@ -155,8 +154,9 @@ def for_hosts(name: str | None, options: Mapping[str, Any], surveys: Sequence[Su
     if options.get("workers") is None:
         options = {**options, "workers": len(surveys) - (options.get("servers") or 0)}
     beside = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    profile = partial(profile_model, say=say, workers=beside)
-    scenario = resolve(name, options, command="hosts", profiler=lambda choice, _: profile(choice))
+    scenario = resolve(
+        name, options, command="hosts", profiler=lambda choice, _: profile_model(choice, say, workers=beside)
+    )
     if len((job := scenario.jobs[0]).ranks) != len(surveys):
         raise InputError(
             f"the scenario has {job.cast}, and torchrun started {len(surveys)} processes: make --workers and "

@@ -63,6 +63,12 @@ def test_every_rank_checked_its_sums(result):
         assert policy.runs[0].evidence.updates_checked == 4 * 8 * (1 + ITERATIONS)
 
 
+def test_each_run_stores_the_checks_that_it_passed(result):
+    for policy in result.policies:
+        passed = {check.id: check.passed for check in policy.runs[0].checks}
+        assert (passed["wrong_sums"], passed["bytes_low"], all(passed.values())) == (True, True, True)
+
+
 def test_queues_gave_each_lane_a_class(result):
     classes = {
         name: {len(tree.leaves) - 1 for tree in policy.runs[0].queues.values()}

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import testbed
-from tests.integration.support import PAYLOAD, VIRTUAL, assert_as_predicted, measure, trusted
+from tests.integration.support import PAYLOAD, VIRTUAL, assert_as_predicted, failed_checks, measure, trusted
 from tests.support import named, run, run_json, write_scenario
 
 JOB = '[[jobs]]\nworkload = "model.csv"\n'
@@ -29,7 +29,7 @@ def sent(policy):
         ("dumbbell", 'placement = "spread"'),
     ],
 )
-def test_packets_take_the_paths_that_the_model_takes(tmp_path, preset, more):
+def test_packets_take_the_paths_that_the_simulator_takes(tmp_path, preset, more):
     result = compare(tmp_path, f'{JOB}{more}\n[topology]\npreset = "{preset}"\nrate = "400mbit"')
     topology, job = result.scenario.topology, result.scenario.jobs[0]
     ring = zip(job.hosts, job.hosts[-1:] + job.hosts[:-1], strict=True)
@@ -203,10 +203,11 @@ def test_automatic_thinning_does_not_hide_the_delay(tmp_path):
     assert_as_predicted(measure(out=tmp_path / "out", thin=None, **options), within=0.025)
 
 
-def test_links_that_strain_the_virtual_processor_are_untrusted(tmp_path):
+def test_links_that_overload_the_virtual_processor_are_untrusted(tmp_path):
     """CUBIC cannot be slowed where it may meet drops, and unslowed, these links would be a tenth too slow."""
     text = f'{JOB}workers = 4\n[topology]\nrate = "10gbit"\nbuffer = "2MB"\n[tcp]\ncongestion_control = "cubic"'
     scenario = write_scenario(tmp_path, text, sizes=[2_000_000])
     result = testbed.compare(scenario, out=tmp_path / "out", policies=["serial"], iterations=1, **VIRTUAL)
-    assert any("of what this CPU can carry" in doubt for doubt in result.policies[0].doubts)
+    assert "capacity_used" in failed_checks(result.policies[0])
+    assert not result.policies[0].trusted
     assert (result.scaling.slow, result.discarded) == (1, ())

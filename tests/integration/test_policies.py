@@ -2,18 +2,31 @@
 
 import pytest
 
+import testbed
+from testbed.queues import make_queue
+from testbed.queues.base import Queue
 from testbed.scenario.presets import presets
+from testbed.schedulers import scheduler_of
 from tests.integration.support import assert_as_predicted, measure
 from tests.support import write_scenario, write_workload
 
 SIZES = [4_800_000, 1_600_000, 3_200_000]
-KERNEL = [name for name in presets("policy") if name.startswith("kernel-")]
+POLICIES = testbed.load_scenario(topology="dual-rail", policies=list(presets("policy"))).policies
+
+
+def family_of(policy):
+    if type(make_queue(policy.queue)).qdisc is not Queue.qdisc:
+        return "kernel"
+    if scheduler_of(policy.scheduler).sparsifies:
+        return "top-k"
+    return policy.role if policy.role in ("application", "network") else "others"
+
+
 FAMILIES = {
-    "applications": [name for name in presets("policy") if name.startswith("app-")],
-    "queues": [name for name in presets("policy") if name.startswith(("net-", "job-"))],
-    "top-k": [name for name in presets("policy") if name.startswith("topk-")],
+    family: [policy.name for policy in POLICIES if family_of(policy) == family]
+    for family in ("kernel", "application", "network", "top-k", "others")
 }
-FAMILIES["others"] = sorted(set(presets("policy")).difference(KERNEL, *FAMILIES.values()))
+KERNEL = FAMILIES.pop("kernel")
 
 
 @pytest.mark.parametrize("family", FAMILIES)

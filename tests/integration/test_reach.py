@@ -39,4 +39,5 @@ def test_push_and_pull(tmp_path):
 def test_a_scheduler_that_loses_bytes_is_untrusted(tmp_path):
     result = testbed.compare(scenario_of(LAYERS, custom=[policy_of("forgetful")], **QUICK), out=tmp_path)
     assert not result.policies[0].trusted
-    assert sum("sum" in doubt or "expected bytes" in doubt for doubt in result.policies[0].doubts) == 4
+    failed = {check.id: check.value for check in result.policies[0].runs[0].checks if not check.passed}
+    assert failed["wrong_sums"] == 4

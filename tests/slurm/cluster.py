@@ -93,7 +93,7 @@ class Cluster:
         return process
 
     def jobs(self, states="all"):
-        """Each one's state, by id."""
+        """Each job's state, by its id."""
         listed = self.run("squeue", "--noheader", f"--states={states}", "--format=%i %T").stdout
         return dict(line.split() for line in listed.splitlines())
 

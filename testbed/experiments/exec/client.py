@@ -48,18 +48,7 @@ def run_command(
 ) -> ExecResult:
     """Run the command on every rank, with its output on descriptor `stdout`. One that fails has a result too."""
     scenario, job = setting.scenario, setting.scenario.jobs[0]
-    environment, notes = shared_environment(setting, command)
-    check_command(command, environment)
-    order = Order(
-        mode="command",
-        command=list(command),
-        environment=environment,
-        variables=rank_variables(job.hosts, environment),
-        rail=job.rail,
-        timeout_s=timeout_s,
-    )
-    for note in (notes := [*setting.notes, *notes]):
-        say(note)
+    order, notes = _order(setting, "command", say, command, timeout_s=timeout_s)
     if scenario.run.capture:
         say(f"{describe_limit()} An all-reduce is timed with and without capture first.")
     known: dict[str, Any] = {}  # the result's own fields, of which there are none until the ranks have started
@@ -104,6 +93,23 @@ def run_command(
             known.update(_outcome(job.hosts, report.ending, output, timeout_s))
 
         return lifecycle.run(steps(), so_far)
+
+
+def _order(
+    setting: Setting, mode: Mode, say: Say, command: Sequence[str] = (), **more: Any
+) -> tuple[Order, list[str]]:
+    """Make the order, and tell the user the notes on it, which are returned too."""
+    job = setting.scenario.jobs[0]
+    environment, notes = shared_environment(setting, command)
+    if command:
+        check_command(command, environment)
+    for note in (notes := [*setting.notes, *notes]):
+        say(note)
+    variables = rank_variables(job.hosts, environment)
+    order = Order(
+        mode=mode, command=list(command), environment=environment, variables=variables, rail=job.rail, **more
+    )
+    return order, notes
 
 
 def _send(sandbox: Sandbox, order: Order, scenario: Scenario) -> None:
@@ -324,14 +330,9 @@ _RESIZE_S = 0.2
 
 def interact(setting: Setting, mode: Mode, say: Say) -> int:
     """Connect the user to a shell or to Mininet's CLI in a sandbox, and return its exit status."""
-    scenario, job = setting.scenario, setting.scenario.jobs[0]
-    environment, notes = shared_environment(setting, ())
-    variables = rank_variables(job.hosts, environment)
-    order = Order(mode=mode, environment=environment, variables=variables, rail=job.rail, window=_window())
-    for note in (*setting.notes, *notes):
-        say(note)
+    order, _ = _order(setting, mode, say, window=_window())
     with machine_lock(say), Sandbox(say, _SERVER) as sandbox:
-        _send(sandbox, order, scenario)
+        _send(sandbox, order, setting.scenario)
         say(_greeting(setting, mode, root=sandbox.receive()["root"]))
         sandbox.send("begin")
         with _raw_terminal():

@@ -37,7 +37,8 @@ class Order:
     variables: dict[str, dict[str, str]]
     """The variables that each rank has beyond `environment`, by host and in the order of the ranks."""
     rail: int
-    command: list[str] | None = None
+    command: list[str]
+    """What every rank runs. A shell and the CLI have none."""
     timeout_s: float | None = None
     window: list[int] | None = None
     """The rows and columns of the user's terminal. None if input comes from elsewhere."""

@@ -103,7 +103,6 @@ class _Ranks:
         self._began = time.monotonic()
 
     def start(self, host: str, node: NamespaceNode) -> None:
-        assert self._order.command
         pipes = [os.pipe(), os.pipe()]
         for stream, (ours, theirs) in enumerate(pipes, 1):
             self._outputs[ours] = len(self._processes), stream

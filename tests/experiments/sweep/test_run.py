@@ -6,6 +6,8 @@ import pytest
 import testbed
 from testbed import sweep
 from testbed.analysis.sweep.store import SweepFolder
+from testbed.core.progress import Notice
+from testbed.experiments.sweep import plan
 from tests.support import write_scenario, write_workload
 
 TEXT = """policies = ["serial", "overlap", "net-newest", "app-priority"]
@@ -60,6 +62,18 @@ def test_an_interrupted_sweep_resumes_with_its_seed_and_repeats_nothing(go, emul
     assert (result.status, result.seed, result.started) == ("complete", first.seed, first.started)
     assert sorted(emulator.calls) == sorted(["0001", "0002", "0003", emulator.calls[1]])
     assert kept.items() <= snapshot(tmp_path / "out" / "points").items()
+
+
+def test_only_a_points_notices_reach_the_user(go, emulator, monkeypatch):
+    def talkative(scenario, out, say, *_):
+        say(Notice("waiting"))
+        say("running")
+        return emulator.measure(scenario, out, say)
+
+    said = []
+    monkeypatch.setattr(plan, "measure", talkative)
+    go(ratio=1, progress=said.append)
+    assert ("  Point 0001: waiting" in said, "  Point 0001: running" in said) == (True, False)
 
 
 def test_a_failed_point_ends_nothing_and_is_tried_again(go, emulator):

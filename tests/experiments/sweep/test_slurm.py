@@ -140,6 +140,14 @@ def test_an_unfit_node_is_named_and_ends_the_sweep(go, slurm):
     assert go().status == "complete"
 
 
+def test_a_sweep_that_loses_touch_with_slurm_stays_unfinished(go, slurm, monkeypatch, tmp_path):
+    slurm.outages = 1
+    monkeypatch.setattr(dispatch, "OUTAGE_S", -1)
+    with pytest.raises(testbed.RunError, match="resume when Slurm is back"):
+        go()
+    assert (testbed.load_result(tmp_path / "out").status, slurm.cancelled) == ("unfinished", [])
+
+
 def test_a_limit_on_submissions_and_an_outage_only_delay_it(go, slurm):
     slurm.limit, slurm.outages = 1, 3
     result = go()

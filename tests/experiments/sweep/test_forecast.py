@@ -1,11 +1,17 @@
-"""What a sweep predicts between its points."""
+"""What a sweep predicts between its points, and that it outlives the processes that predict for it."""
+
+import os
+import signal
 
 import pytest
 
 import testbed
 from testbed import sweep
 from testbed.analysis.sentences import NO_CLAIMS
+from testbed.core.concurrency import spread
+from testbed.core.errors import RunError
 from testbed.report.sections.gain import sweep_gain, trends_of
+from testbed.simulator.predict import Simulator
 from tests.support import run
 
 FEW = ["serial", "overlap", "net-newest", "app-priority"]
@@ -59,3 +65,49 @@ def test_only_a_split_model_is_called_one(strategy, split):
     text = " ".join(run("sweep", "--predict", *flags).stdout.split())
     assert (NO_CLAIMS in text) == split
     assert ("(d) Network-layer methods" in text) != split
+
+
+@pytest.fixture
+def die(monkeypatch):
+    """Ends a worker, and never the test's own process."""
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
+    parent, handler = os.getpid(), signal.signal(signal.SIGTERM, signal.default_int_handler)  # as the command does
+
+    def end(how=signal.SIGKILL):
+        assert os.getpid() != parent
+        os.kill(os.getpid(), how)
+
+    yield end
+    signal.signal(signal.SIGTERM, handler)
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
+def test_the_work_of_a_killed_process_is_done_again(tmp_path, die, how):
+    def square(number):
+        if number == 20 and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            die(how)
+        return number**2
+
+    assert spread(square, range(40)) == [number**2 for number in range(40)]
+    assert (tmp_path / "died").exists()
+
+
+def test_work_that_cannot_be_left_out_ends_with_an_error(die):
+    with pytest.raises(RunError, match="killed"):
+        spread(lambda number: number == 20 and die(), range(40))
+
+
+def test_a_point_that_always_kills_its_process_fails_alone(tmp_path, monkeypatch, die):
+    forecast = Simulator.forecast
+
+    def fatal_at_one_rate(simulator, policy):
+        return die() if simulator.scenario.topology.links[0].rate_bps == 20e9 else forecast(simulator, policy)
+
+    monkeypatch.setattr(Simulator, "forecast", fatal_at_one_rate)
+    rates = [f"{gbit}gbit" for gbit in range(15, 47)]
+    sweep(predict=True, rate=rates, policies=["overlap"], out=tmp_path / "out")
+    stored = testbed.load_result(tmp_path / "out")
+    (failed,) = [point for point in stored.points if point.status != "predicted"]
+    assert (stored.status, len(stored.points), failed.settings["rate"]) == ("failed", 32, "20gbit")
+    assert "killed" in failed.error

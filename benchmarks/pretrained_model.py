@@ -1,7 +1,7 @@
-"""`testbed.wrap` against stock DDP on distilgpt2, a model that this project did not write. It needs transformers.
+"""`testbed.wrap` against stock DDP on distilgpt2, a pretrained model from Hugging Face. It needs transformers.
 
-GLOO_SOCKET_IFNAME=lo torchrun --nproc-per-node=2 --master-addr=127.0.0.1 benchmarks/foreign_model.py
-testbed profile benchmarks/foreign_model.py:setup
+GLOO_SOCKET_IFNAME=lo torchrun --nproc-per-node=2 --master-addr=127.0.0.1 benchmarks/pretrained_model.py
+testbed profile benchmarks/pretrained_model.py:setup
 """
 
 import hashlib
@@ -38,7 +38,7 @@ def digest(model: torch.nn.Module) -> str:
 
 
 def train(policy: str) -> tuple[dict[str, Any], int]:
-    """What must equal DDP's, and after how many steps an update was still waiting."""
+    """Return what must equal DDP's results, and the number of steps after which an update was still waiting."""
     plain, optimizer, batches, loss_of = setup(dist.get_rank(), dist.get_world_size())
     model, optimizer = testbed.wrap(plain, optimizer, policy=policy)
     torch.manual_seed(dist.get_rank())
@@ -71,11 +71,11 @@ def main() -> None:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             found, deferred = train(policy)
-        barriers = sum("the step waits" in str(warning.message) for warning in caught)
+        cautions = sum(warning.category is RuntimeWarning for warning in caught)
         verdicts = ", ".join(f"{key} {'equal' if found[key] == stock[key] else 'DIFFERENT'}" for key in stock)
         if dist.get_rank() == 0:
             print(
-                f"{policy}: {verdicts}; {deferred} of {STEPS} steps deferred, {barriers} barrier warnings",
+                f"{policy}: {verdicts}; {deferred} of {STEPS} steps deferred, {cautions} warnings",
                 flush=True,
             )
         if found != stock:
