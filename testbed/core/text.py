@@ -1,6 +1,5 @@
 """The one place that reads users' text files, whatever program saved them."""
 
-import codecs
 import difflib
 import re
 from itertools import islice
@@ -10,48 +9,50 @@ from testbed.core.errors import InputError
 from testbed.core.limits import MAX_FILE_BYTES
 from testbed.core.units import format_size
 
-# UTF-32 comes first, since its little-endian mark starts with that of UTF-16.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
+_ENCODINGS = (
+    "utf-8",
+    "utf-8-sig",
+    "utf-16",
+    "utf-16-le",
+    "utf-16-be",
+    "utf-32",
+    "utf-32-le",
+    "utf-32-be",
+    "cp1252",
 )
-_BINARY_FORMATS = {
-    b"PK\x03\x04": "a spreadsheet (xlsx, ods) or zip archive. Save the sheet as CSV, or unpack the archive",
-    b"\xd0\xcf\x11\xe0": "an Excel or other Office file. Save the sheet as CSV",
-    b"\x1f\x8b": "compressed with gzip. Unpack it with gunzip",
-    b"\xfd7zXZ": "compressed with xz. Unpack it with unxz",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it with unzstd",
-    b"%PDF-": "a PDF document. Give a plain text file",
-    b"{\\rtf": "a rich text document. Save it as plain text",
-}
+# A terminal's escapes, and the Ctrl-Z with which DOS tools end a file, would make a short text look binary.
+_AS_SPACES = bytes.maketrans(b"\x1b\x1a", b"  ")
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
 _COLOUR = re.compile(r"\x1b(?:\[[0-9;:?]*[A-Za-z]|\(B)")
 _MAX_NEIGHBOURS = 2000
 
 
 def read_text(path: Path) -> str:
-    """The file's text, without a byte order mark or a terminal's colours, and with LF line ends."""
+    """Return a file's text, without a byte order mark or a terminal's colours, and with LF line ends."""
+    import chardet  # here, so that the ranks and the guest do not load it
+
     data = _read_bytes(path)
-    for magic, advice in _BINARY_FORMATS.items():
-        if data.startswith(magic):
-            raise InputError(f"{path} is {advice}.")
-    # DOS tools end a file with Ctrl-Z.
-    text = _decode(data, path).lstrip("\ufeff").removesuffix("\x1a")
-    text = _COLOUR.sub("", text).replace("\r\n", "\n").replace("\r", "\n")
+    found = chardet.detect(data.translate(_AS_SPACES), include_encodings=_ENCODINGS, max_bytes=MAX_FILE_BYTES)
+    if found["encoding"] is None:
+        raise _not_text(path, "it holds binary data")
+    try:
+        text = data.decode(found["encoding"])
+    except UnicodeDecodeError:
+        raise _not_text(path, "it is binary, damaged or cut off") from None
+    text = _COLOUR.sub("", text.strip("\ufeff\x1a")).replace("\r\n", "\n").replace("\r", "\n")
     if control := _CONTROL.search(text):
         line = text.count("\n", 0, control.start()) + 1
-        raise InputError(
-            f"{path} is not a text file: line {line} holds the control character {control[0]!r}. "
-            "Save it as plain text in UTF-8."
-        )
+        raise _not_text(path, f"line {line} holds the control character {control[0]!r}")
     return text
 
 
+def quote(text: str) -> str:
+    """Quote a user's text for a message, and shorten it if it is long."""
+    return repr(text if len(text) <= 60 else text[:60] + "...")
+
+
 def nearest_file(path: Path) -> str | None:
-    """The name in the same folder that a missing path was most likely meant to be."""
+    """Return the name in the same folder that a missing path was most likely meant to be."""
     try:
         names = {entry.name.lower(): entry.name for entry in islice(path.parent.iterdir(), _MAX_NEIGHBOURS)}
     except (OSError, ValueError):
@@ -84,29 +85,8 @@ def _read_bytes(path: Path) -> bytes:
     return data
 
 
-def _decode(data: bytes, path: Path) -> str:
-    marked = next((encoding for mark, encoding in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
-    declared = marked or _wide_encoding(data)
-    for encoding in (declared,) if declared else ("utf-8", "cp1252"):
-        try:
-            return data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-    if marked:
-        raise InputError(
-            f"{path} starts as {marked.upper()} text, but is damaged or cut off. Save it again in UTF-8."
-        )
-    raise InputError(f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252. Save it in UTF-8.")
-
-
-def _wide_encoding(data: bytes) -> str | None:
-    """Tell unmarked UTF-16 and UTF-32 by where mostly-ASCII text leaves its zero bytes."""
-    columns = [data[offset:4096:4] for offset in range(4)]
-    zeros = tuple(2 * column.count(0) > len(column) for column in columns)
-    encodings: dict[tuple[bool, ...], str] = {
-        (False, True, True, True): "utf-32-le",
-        (True, True, True, False): "utf-32-be",
-        (False, True, False, True): "utf-16-le",
-        (True, False, True, False): "utf-16-be",
-    }
-    return encodings.get(zeros)
+def _not_text(path: Path, why: str) -> InputError:
+    return InputError(
+        f"{path} is not a text file: {why}. Save a spreadsheet as CSV and a document as plain text in UTF-8, "
+        "or unpack an archive."
+    )

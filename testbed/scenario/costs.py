@@ -1,127 +1,37 @@
-"""All-reduce costs from a file: the result of `testbed bench`, the output of nccl-tests, or a plain table.
+"""Measured costs from a user's file.
 
-A plain table of all-reduce times, with the columns bytes and ms.
-
-Measured bandwidths for the formulas: a `bench` of the same job, or all-reduce costs for each kind of traffic.
+All-reduce costs come from the result of `testbed bench`, the output of nccl-tests, or a table of bytes and ms.
+A split model's formulas take bandwidths instead: from a `bench` of the same job, or from such costs for each kind
+of traffic.
 """
 
-import csv
-import io
 import itertools
 import json
 import re
 import statistics
 import warnings
-from collections.abc import Iterable, Sequence
-from decimal import Decimal
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from testbed.collectives import algorithm_of
 from testbed.collectives.fit import fit
 from testbed.core.errors import InputError
+from testbed.core.table import Columns, Header, TableRow, find_header, read_numbers, read_rows
 from testbed.core.text import read_text
 from testbed.core.units import format_duration, format_size
 from testbed.scenario.nccl_output import Measured, read_nccl_output
-from testbed.schema.costs import Costs, Point, bus_factor, last_slope
+from testbed.schema.costs import Costs, Point, last_slope
 from testbed.schema.parallel import Traffic
 from testbed.schema.scenario import Job
 from testbed.schema.topology import Topology
-from testbed.workloads.readers.rows import Numeral, read_numeral
-from testbed.workloads.split.layout import exchanges
+from testbed.workloads import workload_of
 
-_COLUMNS = ("bytes", "ms")
+_COLUMNS: Columns = {"bytes": "bytes", "ms": "milliseconds"}
+_RANGES = {"bytes": (1, 1e15), "ms": (1e-9, 1e12)}
 _WORKERS = re.compile(r"(?:n|num)?[_ ]?(?:workers|ranks|gpus)|world[_ ]?size")
 _COLLECTIVE = re.compile(r"collective|op|operation")
-_DELIMITERS = ",;\t| "
-_LINES_BEFORE_THE_HEADER = 100
-_MOST = {"bytes": Decimal("1e15"), "ms": Decimal("1e12")}
-_LEAST = {"bytes": Decimal(1), "ms": Decimal("1e-9")}
-
-
-def read_cost_table(text: str, path: Path, workers: int | None) -> list[Point] | None:
-    """The all-reduces on so many workers. None if the text has no such header."""
-    lines = text.split("\n")
-    for number, line in enumerate(lines[:_LINES_BEFORE_THE_HEADER], 1):
-        for delimiter in _DELIMITERS:
-            names = [name.strip("\"' \t\xa0#").casefold() for name in line.strip(" ").split(delimiter)]
-            names = list(filter(None, names)) if delimiter == " " else names
-            # Any sentence splits at spaces.
-            if set(_COLUMNS) <= set(names) and (delimiter != " " or len(names) == len(_COLUMNS)):
-                return _points(_rows(lines[number:], number, delimiter, names, path, workers), delimiter)
-    return None
-
-
-def _rows(
-    lines: Sequence[str], header_line: int, delimiter: str, names: list[str], path: Path, workers: int | None
-) -> dict[str, tuple[Numeral, ...]]:
-    """The size and the time of each row, by its place."""
-    if any(names.count(column) > 1 for column in _COLUMNS):
-        raise InputError(f"{path}, line {header_line}: bytes or ms appears twice. Keep one column of each.")
-    body = io.StringIO("\n".join(line.strip(" ") for line in lines))
-    reader, rows = csv.reader(body, delimiter=delimiter, skipinitialspace=True), {}
-    passed_over = None
-    try:
-        for cells in reader:
-            where = f"{path}, line {header_line + reader.line_num}"
-            if not re.search(r"\w", "".join(cells)) or cells[0].startswith("#"):
-                continue
-            if any(map(str.strip, cells[len(names) :])):
-                raise InputError(
-                    f"{where}: the row has more cells than the header. "
-                    f"Put quotes around a number that holds {delimiter!r}."
-                )
-            named = dict(zip(names, cells, strict=False))
-            if other := _of_another_test(named, workers):
-                passed_over = passed_over or f"{where}: {other}"
-                continue
-            rows[where] = tuple(_numeral(named.get(column, ""), f"{where}, {column}") for column in _COLUMNS)
-    except csv.Error:
-        raise InputError(f"{path}: a cell is too long. Is a quote left open?") from None
-    if passed_over and not rows:
-        raise InputError(f"{passed_over}, and no row is of an all-reduce on the job's {workers} workers.")
-    return rows
-
-
-def _of_another_test(named: dict[str, str], workers: int | None) -> str | None:
-    """What shows that the row is of another collective, or of another number of workers."""
-    for name, cell in named.items():
-        letters = re.sub(r"[\W_]", "", cell.casefold())
-        other_collective = _COLLECTIVE.fullmatch(name) and letters and not re.search("allreduce|^sum$", letters)
-        count = re.fullmatch(r"(\d{1,9})(?:\.0*)?", cell.strip()) if _WORKERS.fullmatch(name) else None
-        if other_collective or (count and workers and int(count[1]) != workers):
-            return f"{name} is {cell.strip()!r:.40}"
-    return None
-
-
-def _numeral(cell: str, where: str) -> Numeral:
-    try:
-        return read_numeral(cell.strip())
-    except ValueError as error:
-        raise InputError(f"{where}: {error}") from None
-
-
-def _points(rows: dict[str, tuple[Numeral, ...]], delimiter: str) -> list[Point]:
-    marks = {numeral.proven_mark for row in rows.values() for numeral in row} - {None}
-    if not marks and delimiter != ";":  # spreadsheets that write a decimal comma also write semicolons
-        marks = {"."} if all("," not in time.text for _, time in rows.values()) else marks
-    points = []
-    for where, (size, time) in rows.items():
-        if time.ambiguous and len(marks) != 1:
-            raise InputError(
-                f"{where}, ms: {time.text!r} may hold decimals or thousands. Write thousands without a "
-                f"separator, and decimals with a fourth digit, as in {time.text}0."
-            )
-        ms = time.readings[str(*marks)] if time.ambiguous else max(time.readings.values())
-        size_bytes = max(size.readings.values())  # 1.024 can only be thousands
-        for column, value in zip(_COLUMNS, (size_bytes, ms), strict=True):
-            if not _LEAST[column] <= value <= _MOST[column]:
-                raise InputError(f"{where}, {column}: give a number from {_LEAST[column]:g} to {_MOST[column]:g}.")
-        if size_bytes % 1:
-            raise InputError(f"{where}, bytes: {size.text!r} is no whole number. Write bytes, not kB or MB.")
-        points.append((int(size_bytes), float(ms) / 1000))
-    return points
-
-
+_NAMED = re.compile(r"(?:^|,)\s*(tp|pp|dp|ep)=")
 _FORMAT = 1
 _AGAIN = "Make the file with `testbed bench --collective all-reduce --size 1MB --size 8MB --out DIR`."
 # A log can start with a bracket too, as in "[1,0]<stdout>:".
@@ -134,7 +44,7 @@ _DISAGREEMENT = 1.5
 
 
 def load_costs(path: Path, workers: int | None = None) -> Costs:
-    """`workers` is the job's number. It chooses among the runs of a log, or the rows of a table that has one."""
+    """Read all-reduce costs. The job's number of `workers` chooses among the runs of a log, or a table's rows."""
     try:
         if path.is_dir():
             path /= "result.json"
@@ -147,11 +57,12 @@ def load_costs(path: Path, workers: int | None = None) -> Costs:
     elif runs := read_nccl_output(text, path):
         workers, points = _one_network(runs, workers)
         advice = "Run all_reduce_perf over a range, such as -b 32K -e 256M -f 2."
-    elif (table := read_cost_table(text, path, workers)) is not None:
+    elif header := find_header(text, _COLUMNS):
+        points = _read_table(text, header, path, workers)
         if workers is None:
             raise InputError(f"{path} does not say on how many workers it was measured.")
-        _check_agreement(str(path), table)
-        points, advice = table, "Add rows up to the size of your buckets, such as 256 MB."
+        _check_agreement(str(path), points)
+        advice = "Add rows up to the size of your buckets, such as 256 MB."
     else:
         raise InputError(
             f"{path} is neither the JSON of `testbed bench`, nor a table with the header bytes,ms, nor nccl-tests "
@@ -176,7 +87,7 @@ def _medians(points: Iterable[Point]) -> dict[int, float]:
 
 
 def _reaches_bandwidth(costs: Costs) -> bool:
-    """Whether at some size, by the slope up to it, the bytes took most of the time."""
+    """Tell whether at some size, by the slope up to it, the bytes took most of the time."""
     for count, (size, seconds) in enumerate(costs.curve[1:], 2):
         beyond_steps = size >= _STEPS_END_BYTES or seconds >= _LATENCIES_BEYOND_STEPS * costs.startup_s
         if beyond_steps and size * last_slope(costs.curve[:count]) >= seconds / 2:
@@ -185,6 +96,7 @@ def _reaches_bandwidth(costs: Costs) -> bool:
 
 
 def _one_network(runs: list[Measured], wanted: int | None) -> tuple[int, list[Point]]:
+    """Pool the runs on the wanted number of ranks, unless their times show different networks."""
     counts = sorted({run.workers for run in runs})
     if len(counts) > 1 and wanted not in counts:
         other = next(run for run in runs if run.workers != runs[0].workers)
@@ -224,6 +136,35 @@ def _check_agreement(where: str, points: list[Point]) -> None:
         )
 
 
+def _read_table(text: str, header: Header, path: Path, workers: int | None) -> list[Point]:
+    """Read those rows of a plain table that are all-reduces on so many workers."""
+    table = list(read_rows(text, header, _COLUMNS, str(path)))
+    rows = [row for row in table if not _other_test(row, workers)]
+    if table and not rows:
+        raise InputError(
+            f"{table[0].place}: {_other_test(table[0], workers)}, "
+            f"and no row is of an all-reduce on the job's {workers} workers."
+        )
+    # Spreadsheets that write a decimal comma also write semicolons.
+    numbers = read_numbers(rows, _COLUMNS, prefer_point=header.delimiter != ";")
+    for row, values in zip(rows, numbers, strict=True):
+        for column, (least, most) in _RANGES.items():
+            if not least <= float(values[column]) <= most:
+                raise InputError(f"{row.place}, {column}: give a number from {least:g} to {most:g}.")
+    return [(int(values["bytes"]), float(values["ms"]) / 1000) for values in numbers]
+
+
+def _other_test(row: TableRow, workers: int | None) -> str | None:
+    """Name the cell which shows that a row is of another collective, or of another number of workers."""
+    for heading, cell in row.cells.items():
+        name, letters = heading.casefold().strip("#' "), re.sub(r"[\W_]", "", cell.casefold())
+        other_collective = _COLLECTIVE.fullmatch(name) and letters and not re.search("allreduce|^sum$", letters)
+        count = re.fullmatch(r"(\d{1,9})(?:\.0*)?", cell) if _WORKERS.fullmatch(name) else None
+        if other_collective or (count and workers and int(count[1]) != workers):
+            return f"{name} is {cell!r:.40}"
+    return None
+
+
 def _read_bench(text: str, path: Path) -> tuple[int, list[Point]]:
     try:
         document = json.loads(text)
@@ -250,8 +191,8 @@ def _read_bench(text: str, path: Path) -> tuple[int, list[Point]]:
         if not isinstance(row, dict) or not isinstance(row.get("trusted"), bool):
             raise InputError(f'{where}: "trusted" must be true or false. {_AGAIN}')
         if row["trusted"]:
-            size = int(_number(row, "bytes", 1, 1e15, where, whole=True))
-            points.append((size, _number(row, "ms", 1e-9, 1e12, where) / 1000))
+            size = int(_number(row, "bytes", *_RANGES["bytes"], where, whole=True))
+            points.append((size, _number(row, "ms", *_RANGES["ms"], where) / 1000))
     return workers, points
 
 
@@ -265,13 +206,10 @@ def _number(record: dict[str, Any], key: str, low: float, high: float, where: st
     raise InputError(f'{where}: "{key}" is {found}, but must be {kind} from {low:g} to {high:g}. {_AGAIN}')
 
 
-_NAMED = re.compile(r"(?:^|,)\s*(tp|pp|dp|ep)=")
-
-
 def load_bandwidths(text: str, job: Job, topology: Topology) -> dict[Traffic, float]:
-    """Bytes per second. `text` is a path, or several, as in tp=nvlink.txt,dp=ethernet.txt."""
+    """Read each traffic's bytes per second. `text` is a path, or several, as in tp=nvlink.txt,dp=ethernet.txt."""
     assert job.parallel
-    found = exchanges(job.parallel, job.workload.layers)
+    found = workload_of(job).exchanges
     first, *named = _NAMED.split(text)
     if first or not named:
         return _of_bench(Path(text).expanduser(), job, topology, list(found))
@@ -285,7 +223,9 @@ def load_bandwidths(text: str, job: Job, topology: Topology) -> dict[Traffic, fl
             if warning := costs.unmeasured(exchange.bytes):
                 warnings.warn(warning, stacklevel=1)
             seconds = costs.alone_s(exchange.bytes)
-            bandwidths[traffic] = exchange.bytes * bus_factor(costs.collective, costs.workers) / seconds
+            bandwidths[traffic] = (
+                exchange.bytes * algorithm_of(costs.collective).bus_factor(costs.workers) / seconds
+            )
             if not bandwidths[traffic]:
                 raise InputError(f"{paths[traffic]} was measured on one worker, so it tells no bandwidth")
     return bandwidths

@@ -1,4 +1,4 @@
-"""The tables that nccl-tests' all_reduce_perf prints, out of a job's log that may hold much else."""
+"""Reads the tables that nccl-tests' all_reduce_perf prints, out of a job's log that may hold much else."""
 
 import re
 from dataclasses import dataclass, field
@@ -6,8 +6,9 @@ from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
 
+from testbed.collectives import algorithm_of
 from testbed.core.errors import InputError
-from testbed.schema.costs import Point, bus_factor
+from testbed.schema.costs import Point
 
 _TYPE_BYTES = {
     name: size
@@ -60,7 +61,7 @@ class _NoAllReduceError(InputError):
 
 
 class _WrongValuesError(InputError):
-    pass
+    """The run computed wrong sums. That is refused even in a row that other output has split."""
 
 
 @dataclass
@@ -82,7 +83,7 @@ class _Row(NamedTuple):
 @dataclass
 class _Run:
     name: tuple[str, str] | None = None
-    """Where it is named, and how. Old versions do not say."""
+    """The place that names the test, and its name. Old versions print none."""
     groups: dict[str | None, set[int]] = field(default_factory=dict)
     columns: list[str] = field(default_factory=list)
     unit_s: float | None = None
@@ -91,7 +92,7 @@ class _Run:
 
 
 def read_nccl_output(text: str, path: Path) -> list[Measured]:
-    """The out-of-place times of every all-reduce run. The list is empty if the text holds no table at all."""
+    """Return the out-of-place times of every all-reduce run. The list is empty if the text holds no table."""
     found, others = [], []
     for run in _runs(text, path):
         try:
@@ -215,7 +216,7 @@ def _check_collective(line: _Line, columns: list[str]) -> None:
 
 
 def _rows(line: _Line, columns: list[str], unit_s: float) -> list[_Row]:
-    """None if it timed nothing, and else one."""
+    """Return the line's row, or no row if it timed nothing."""
     where, named = line.where, list(zip(columns, line.cells, strict=False))
     if len(line.cells) < len(columns):
         raise InputError(f"{where}: {_CUT_OFF}")
@@ -236,7 +237,7 @@ def _rows(line: _Line, columns: list[str], unit_s: float) -> list[_Row]:
 
 
 def _bounds(cell: str, where: str) -> tuple[float, float]:
-    """The least and the greatest value that would be printed as this cell."""
+    """Return the least and the greatest value that would be printed as this cell."""
     if not _NUMBER.fullmatch(cell):
         raise InputError(f"{where}: {cell[:40]!r} is not a number, so the row is cut off or damaged. {_WHOLE}")
     half_digit = 0.5001 * 10.0 ** int(Decimal(cell).as_tuple().exponent)
@@ -254,7 +255,7 @@ def _workers(run: _Run, rows: list[_Row]) -> int:
             f"{rows[0].where}: the run has one rank. Use two or more; across hosts, build with MPI=1."
         )
     for row in rows:
-        if not row.ratio[0] <= bus_factor("all-reduce", workers) <= row.ratio[1]:
+        if not row.ratio[0] <= algorithm_of("all-reduce").bus_factor(workers) <= row.ratio[1]:
             raise _NoAllReduceError(
                 f"{row.where}: busbw / algbw is not that of an all-reduce on the {workers} ranks listed. {_WHOLE}"
             )

@@ -1,8 +1,7 @@
-"""Built-in workloads: exact sizes, with compute times estimated from FLOPs.
+"""The built-in workloads: well-known models with exact sizes, and compute times estimated from FLOPs.
 
-Parameters and multiply-adds of well-known models, derived from their shapes.
-
-Names are those of torchvision and Hugging Face Transformers. Work is for one sample.
+Parameters and multiply-adds follow from each model's shapes. The names of its steps are those of torchvision and
+Hugging Face Transformers.
 """
 
 import math
@@ -14,7 +13,7 @@ from testbed.core.errors import InputError
 from testbed.core.limits import MAX_BATCH
 from testbed.core.units import format_flops
 from testbed.schema.workload import Workload
-from testbed.workloads.readers.rows import Row, fold
+from testbed.workloads.readers.base import Row, fold
 
 BERT_TOKENS = 128
 GPT2_TOKENS = 1024
@@ -23,6 +22,8 @@ _BLOCKS = 12
 
 
 class Step(NamedTuple):
+    """One step of the forward pass, with its work for one sample."""
+
     name: str
     parameters: int
     multiply_adds: int
@@ -155,7 +156,7 @@ BUILTINS: Mapping[str, Builtin] = {
 
 
 def build_builtin(name: str, *, flops_per_s: float | None = None, batch: int | None = None) -> Workload:
-    """The workload of one of BUILTINS. `batch` is per worker."""
+    """Build the workload of one of BUILTINS. `batch` is per worker."""
     builtin = BUILTINS[name]
     flops_per_s = DEFAULT_FLOPS_PER_S if flops_per_s is None else flops_per_s
     batch = builtin.batch if batch is None else batch

@@ -1,9 +1,4 @@
-"""From what the user typed to a workload.
-
-From what the user typed to a real model.
-
-Write a workload table.
-"""
+"""Turns what the user typed into a workload or a model to train, and saves a workload as a table."""
 
 import csv
 import hashlib
@@ -13,17 +8,17 @@ from pathlib import Path
 
 from testbed.core.errors import InputError, suggest
 from testbed.core.limits import MAX_WORKLOAD_BYTES
-from testbed.core.text import nearest_file, read_text
+from testbed.core.text import nearest_file, quote, read_text
 from testbed.core.units import format_size
 from testbed.schema.workload import BUILTIN_MODELS, Device, ModelChoice, Workload
 from testbed.workloads.builtin import BUILTINS, build_builtin
-from testbed.workloads.readers.pipedream import is_graph, parse_graph
-from testbed.workloads.readers.rows import quote
-from testbed.workloads.readers.table import COLUMNS, parse_table
+from testbed.workloads.readers import read_layers
+from testbed.workloads.readers.table import COLUMNS
 from testbed.workloads.split.sizing import TRANSFORMERS
 
 # Letters only, so that llama-3.1-8b.csv keeps its version.
 _EXTENSION = re.compile(r"\.[A-Za-z]+")
+_FUNCTION = re.compile(r"(?:.+\.py|\w+(?:\.\w+)*):\w+")
 
 
 class GivenWorkload(str):
@@ -45,7 +40,7 @@ def by_name(value: object) -> object:
 def load_workload(
     name_or_path: str, *, base: Path = Path(), flops_per_s: float | None = None, batch: int | None = None
 ) -> Workload:
-    """A built-in by its name, or else a table or PipeDream graph at a path relative to `base`."""
+    """Load a built-in workload by its name, or else a file at a path relative to `base`."""
     if isinstance(name_or_path, GivenWorkload):
         _refuse_estimates("A Workload", flops_per_s, batch)
         if name_or_path.workload.bytes > MAX_WORKLOAD_BYTES:
@@ -66,8 +61,7 @@ def load_workload(
     _refuse_estimates(str(path), flops_per_s, batch)
     if not text.strip():
         raise InputError(f"{path} is empty. A workload table has the header layer,bytes,forward_ms,backward_ms.")
-    parse = parse_graph if is_graph(text) else parse_table
-    layers = parse(text, str(path))
+    layers = read_layers(text, str(path))
     return Workload(name=_storable(_without_extensions(path)), source=_storable(name_or_path), layers=layers)
 
 
@@ -81,7 +75,7 @@ def _refuse_estimates(what: str, flops_per_s: float | None, batch: int | None) -
 
 
 def _storable(name: str) -> str:
-    """A file's name need not be valid Unicode, but JSON must be."""
+    """Make a file's name fit for JSON, which must be valid Unicode where a name need not be."""
     return os.fsencode(name).decode(errors="replace")
 
 
@@ -91,10 +85,8 @@ def _without_extensions(path: Path) -> str:
     return path.name
 
 
-_FUNCTION = re.compile(r"(?:.+\.py|\w+(?:\.\w+)*):\w+")
-
-
 def choose_model(reference: str, *, base: Path, device: Device, batch: int | None) -> ModelChoice:
+    """Name the real model to train: a built-in one, or a function of the user's that builds it."""
     if reference.strip().lower() in BUILTIN_MODELS:
         return ModelChoice(reference=reference.strip().lower(), device=device, batch=batch)
     if not _FUNCTION.fullmatch(reference):
@@ -106,7 +98,7 @@ def choose_model(reference: str, *, base: Path, device: Device, batch: int | Non
 
 
 def check_free(path: Path) -> None:
-    """Find out before the work that leads to it."""
+    """Refuse a path at which no table could be saved, before the work of profiling is done."""
     if os.path.lexists(path):
         raise InputError(f"{path} exists already: choose another --out")
     folder = next(folder for folder in path.absolute().parents if folder.exists())
@@ -115,7 +107,8 @@ def check_free(path: Path) -> None:
 
 
 def save_table(workload: Workload, path: Path) -> None:
-    """Never over another file. A name begins with its number, so nothing takes it for a formula or a total."""
+    """Write the workload as a table, but never over another file."""
+    # A name begins with its number, so that nothing takes it for a formula or a total.
     rows = [
         (f"{number}: {layer.name}", layer.bytes, f"{layer.forward_ms:.4f}", f"{layer.backward_ms:.4f}")
         for number, layer in enumerate(workload.layers, 1)

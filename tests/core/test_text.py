@@ -19,26 +19,36 @@ def test_every_encoding_gives_the_same_text(tmp_path, encoding, mark, newline):
     assert read_text(path) == TEXT
 
 
-def test_falls_back_to_windows_1252(tmp_path):
-    path = tmp_path / "a.csv"
-    path.write_bytes(TEXT.encode("cp1252"))
-    assert read_text(path) == TEXT
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("name", ["µ", "é", "€", "café – 1"])
+@pytest.mark.parametrize("rows_before", [0, 50_000])
+def test_one_letter_beyond_ascii_is_enough(tmp_path, encoding, name, rows_before):
+    text = "layer,bytes\n" + "conv,4\n" * rows_before + f"{name},4\n"
+    (tmp_path / "a.csv").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "a.csv") == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_colours_and_a_last_ctrl_z_go(tmp_path, encoding):
+    (tmp_path / "a.log").write_bytes("\x1b[36m├─Conv\x1b[0m\n\x1a".encode(encoding))
+    assert read_text(tmp_path / "a.log") == "├─Conv\n"
 
 
 @pytest.mark.parametrize(
-    ("data", "advice"),
+    ("data", "why"),
     [
-        (b"PK\x03\x04rest", "Save the sheet as CSV"),
-        (gzip.compress(b"text", mtime=0), "gunzip"),
-        (b"one\ntwo\x00\x01", "line 2"),
+        (b"PK\x03\x04rest", "binary"),
+        (gzip.compress(b"text", mtime=0), ""),
+        (b"one\n" * 99 + b"two\x01", "line 100"),
         (TEXT.encode("utf-16")[:-1], "cut off"),
-        (b"\x81\x8d\x90", "Save it in UTF-8"),
+        (b"\x81\x8d\x90", "binary"),
     ],
+    ids=["xlsx", "gzip", "control character", "cut", "no encoding"],
 )
-def test_refuses_what_is_not_text(tmp_path, data, advice):
+def test_refuses_what_is_not_text(tmp_path, data, why):
     path = tmp_path / "a.csv"
     path.write_bytes(data)
-    with pytest.raises(InputError, match=advice):
+    with pytest.raises(InputError, match=f"not a text file: .*{why}.*Save a spreadsheet as CSV"):
         read_text(path)
 
 

@@ -178,8 +178,8 @@ def test_reads_a_table(tmp_path, name):
         (table() + "4096,1,5\n", "line 6: .*more cells"),
         (table() + "1.5,3\n", "line 6, bytes: .*whole number"),
         (table() + f"{SIZES[-1]},900\n", "several runs"),
-        ("bytes;ms\n1000000;1.200\n9000000;9.200\n", "line 2, ms: .*decimals or thousands"),
-        (table(header="bytes,us"), "neither"),
+        ("bytes;ms\n1000000;1.200\n9000000;9.200\n", "line 2, ms: .*ambiguous: it could be 1200 or 1.2"),
+        (table(header="bytes,us"), "'us'.*milliseconds: convert"),
     ],
 )
 def test_refuses_a_table(tmp_path, text, message):

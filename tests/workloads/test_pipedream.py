@@ -1,7 +1,7 @@
 import pytest
 
 from testbed.core.errors import InputError
-from testbed.workloads.readers.pipedream import parse_graph
+from testbed.workloads.readers import read_layers
 
 
 def node(number, description, forward, size):
@@ -27,7 +27,7 @@ GRAPH = NODES + edges((11, 10), (1, 2), (2, 11), (11, 9), (9, 3))
 
 
 def test_sorts_by_edges_then_number_and_folds_nodes_without_parameters():
-    layers = parse_graph(GRAPH, "g.txt")
+    layers = read_layers(GRAPH, "g.txt")
     assert [(layer.name, layer.bytes, layer.forward_ms, layer.backward_ms) for layer in layers] == [
         ("node11 Embedding", 16, 6, 12),
         ("node9 Conv2d", 36, 110, 220),
@@ -40,7 +40,7 @@ def test_sorts_by_edges_then_number_and_folds_nodes_without_parameters():
     [GRAPH.replace("\t", ""), GRAPH.replace("\n", "  \n\n"), GRAPH.replace(".000\n", ".000 -- stage_id=0\n")],
 )
 def test_spacing_and_stages_change_nothing(text):
-    assert parse_graph(text, "g.txt") == parse_graph(GRAPH, "g.txt")
+    assert read_layers(text, "g.txt") == read_layers(GRAPH, "g.txt")
 
 
 @pytest.mark.parametrize(
@@ -62,4 +62,4 @@ def test_spacing_and_stages_change_nothing(text):
 )
 def test_refusal_names_the_line(text, message):
     with pytest.raises(InputError, match=f"^g.txt, {message}"):
-        parse_graph(text, "g.txt")
+        read_layers(text, "g.txt")

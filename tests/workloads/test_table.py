@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from testbed.core.errors import InputError
 from testbed.core.limits import MAX_LAYERS
-from testbed.workloads.readers.table import parse_table
+from testbed.workloads.readers import read_layers
 
 COMMAS = "layer,bytes,forward_ms,backward_ms\n"
 SEMICOLONS = COMMAS.replace(",", ";")
@@ -42,7 +42,7 @@ Measured on one GPU.""",
 
 
 def read(text):
-    layers = parse_table(text, "m.csv")
+    layers = read_layers(text, "m.csv")
     return [(layer.name, layer.bytes, layer.forward_ms, layer.backward_ms) for layer in layers]
 
 
@@ -198,4 +198,4 @@ def test_any_cells_give_layers_or_an_input_error(rows):
 @pytest.mark.parametrize("name", ["model", "Net", "BertModel"])
 def test_a_row_for_a_model_of_two_layers_is_refused(name):
     with pytest.raises(InputError, match="sum of the 2 layers below it"):
-        parse_table(f"{COMMAS}{name},3000,3,6\na,1000,1,2\nb,2000,2,4\n", "table")
+        read_layers(f"{COMMAS}{name},3000,3,6\na,1000,1,2\nb,2000,2,4\n", "table")

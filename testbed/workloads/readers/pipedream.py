@@ -1,14 +1,16 @@
 """PipeDream's graph.txt: a line per node with its times and parameters, and a line per edge."""
 
+import graphlib
 import heapq
 import io
+import itertools
 import math
 import re
 from typing import NamedTuple
 
 from testbed.core.errors import InputError
-from testbed.schema.workload import Layer
-from testbed.workloads.readers.rows import MAX_ROWS, Row, fold, quote, too_many_layers
+from testbed.core.text import quote
+from testbed.workloads.readers.base import MAX_ROWS, Reader, Row, too_many_layers
 
 _NODE_ID = re.compile(r"node([0-9]{1,18})")
 _GRAPH_LINE = re.compile(r"^[^\S\n]*node[0-9]+[^\S\n]+--(?:[^\S\n]+node[0-9]+[^\S\n]*$|.*_time=)", re.MULTILINE)
@@ -33,24 +35,24 @@ class _Edge(NamedTuple):
     head: int
 
 
-def is_graph(text: str) -> bool:
-    top = text.lstrip()[:4096]
-    return bool(_GRAPH_LINE.search(top) or re.match(r"node[0-9]+ --", top))
+class GraphReader(Reader):
+    description = "a PipeDream graph.txt"
 
+    def recognises(self, text: str) -> bool:
+        top = text.lstrip()[:4096]
+        return bool(_GRAPH_LINE.search(top) or re.match(r"node[0-9]+ --", top))
 
-def parse_graph(text: str, source: str) -> tuple[Layer, ...]:
-    """The graph's layers in topological order, lowest node number first."""
-    nodes, edges = _read_lines(text, source)
-    for edge in edges:
-        for number in (edge.tail, edge.head):
-            if number not in nodes:
+    def read(self, text: str, source: str) -> list[Row]:
+        nodes, edges = _read_lines(text, source)
+        for edge in edges:
+            if unknown := [number for number in (edge.tail, edge.head) if number not in nodes]:
                 raise InputError(
-                    f"{source}, line {edge.line}: the edge names node{number}, which no line defines. "
+                    f"{source}, line {edge.line}: the edge names node{unknown[0]}, which no line defines. "
                     "Add that node, or correct the edge."
                 )
-    order = _sort(nodes, edges, source)
-    _check_connected(nodes, edges)
-    return fold((nodes[number].row for number in order), source)
+        order = _sort(nodes, edges, source)
+        _check_connected(nodes, edges)
+        return [nodes[number].row for number in order]
 
 
 def _read_lines(text: str, source: str) -> tuple[dict[int, _Node], list[_Edge]]:
@@ -105,43 +107,33 @@ def _field(fields: str, key: str, place: str) -> float:
 
 
 def _sort(nodes: dict[int, _Node], edges: list[_Edge], source: str) -> list[int]:
-    successors: dict[int, list[int]] = {number: [] for number in nodes}
-    waiting = dict.fromkeys(nodes, 0)
+    """Return the nodes' numbers in topological order, the lowest first wherever the edges leave a choice."""
+    sorter = graphlib.TopologicalSorter[int](dict.fromkeys(nodes, ()))
     for edge in edges:
-        successors[edge.tail].append(edge.head)
-        waiting[edge.head] += 1
-    ready = sorted(number for number, count in waiting.items() if not count)
-    order = []
-    while ready:
-        order.append(heapq.heappop(ready))
-        for head in successors[order[-1]]:
-            waiting[head] -= 1
-            if not waiting[head]:
-                heapq.heappush(ready, head)
-    if len(order) < len(nodes):
-        edge = _edge_in_cycle([edge for edge in edges if waiting[edge.tail]])
+        sorter.add(edge.head, edge.tail)
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        cycle = set(itertools.pairwise(error.args[1]))
+        # Nodes are numbered in execution order, so the edge that leads furthest back is the suspect.
+        edge = max(
+            (edge for edge in edges if (edge.tail, edge.head) in cycle), key=lambda edge: edge.tail - edge.head
+        )
         raise InputError(
             f"{source}, line {edge.line}: the edge node{edge.tail} -- node{edge.head} closes a cycle, "
             "so the layers have no order. Remove or reverse an edge of that cycle."
-        )
+        ) from None
+    ready, order = list[int](), []
+    while sorter.is_active():
+        for number in sorter.get_ready():
+            heapq.heappush(ready, number)
+        order.append(heapq.heappop(ready))
+        sorter.done(order[-1])
     return order
 
 
-def _edge_in_cycle(blocked: list[_Edge]) -> _Edge:
-    """Every blocked node has a blocked predecessor, so walking backwards must end in a cycle."""
-    into = {edge.head: edge for edge in blocked}
-    walked: dict[int, _Edge] = {}
-    number = blocked[0].tail
-    while number not in walked:
-        walked[number] = into[number]
-        number = into[number].tail
-    cycle = list(walked.values())[list(walked).index(number) :]
-    # Nodes are numbered in execution order, so the edge that leads furthest back is the suspect.
-    return max(cycle, key=lambda edge: edge.tail - edge.head)
-
-
 def _check_connected(nodes: dict[int, _Node], edges: list[_Edge]) -> None:
-    """Edges come last, so a graph in pieces is the only sign of a file cut off between two lines."""
+    """Refuse a graph in pieces. Edges come last, so that is the only sign of a file cut off between two lines."""
     neighbours: dict[int, list[int]] = {number: [] for number in nodes}
     for edge in edges:
         neighbours[edge.tail].append(edge.head)

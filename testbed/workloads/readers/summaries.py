@@ -1,15 +1,23 @@
-"""Rows that add up other rows, and so must not count again: totals, averages and modules that hold others."""
+"""Keeps a table's rows from counting twice where one adds up others: a total, a mean, or a parent module.
+
+Where the names show a tree, each parent keeps only what is its own. Where only the numbers give a sum away, the
+table is refused, or gets a warning if the sum may be chance.
+"""
 
 import math
+import operator
 import re
 import warnings
-from collections import defaultdict
+from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any
 
 from testbed.core.errors import InputError
-from testbed.workloads.readers.rows import Row, quote
+from testbed.core.text import quote
+from testbed.workloads.readers.base import Row
 
 _NOTE = r"(?: ?\(.*\))? ?:?"
 TOTAL = re.compile(
@@ -19,7 +27,7 @@ TOTAL = re.compile(
 )
 _AVERAGE = re.compile(rf"(?:average|avg|mean){_NOTE}", re.IGNORECASE)
 _NUMBERED = re.compile(r"[0-9]+: ")
-"""How `testbed profile` names its layers. Such a row is never taken for a summary."""
+"""`testbed profile` names its layers so. Such a row is never taken for a summary."""
 _TORCHINFO_DEPTH = re.compile(r": ([0-9]+)(?:-[0-9]+)?$")
 _BRANCHES = re.compile(r"(?:[\s│├└─|]|[`+]?--+)*")
 _CONTAINER = re.compile(r"Sequential|Module(?:List|Dict)")
@@ -28,22 +36,10 @@ _BLOCK = re.compile(r"\w*(?:Block|Bottleneck|Encoder|Decoder|Attention|Embedding
 # With fewer, rows of 1, 2 and 3 MB would be taken for two layers and their total.
 _MIN_ROWS_OF_UNNAMED_TOTAL = 3
 ROUNDING = 0.01
-"""How far a sum may be from its parts, where a tool printed three digits."""
-_TIME_RATIOS = (0.95, 1.25)
-"""A module's time over that of its parts. It is measured apart from theirs, and includes the calls to them."""
-
-
-class _Sum(NamedTuple):
-    bytes: int = 0
-    forward_ms: float = 0.0
-    backward_ms: float = 0.0
-
-    def plus(self, other: "Row | _Sum", times: int = 1) -> "_Sum":
-        return _Sum(
-            self.bytes + times * other.bytes,
-            self.forward_ms + times * other.forward_ms,
-            self.backward_ms + times * other.backward_ms,
-        )
+"""A sum may be this far from its parts, where a tool printed three digits."""
+# A module's time over that of its parts. It is measured apart from theirs, and includes the calls to them.
+_LEAST_RATIO, _MOST_RATIO = 0.95, 1.25
+_NOTHING = Row("", "", 0, 0.0, 0.0)
 
 
 def without_summaries(rows: list[Row], indents: Sequence[int], source: str) -> list[Row]:
@@ -56,19 +52,8 @@ def without_summaries(rows: list[Row], indents: Sequence[int], source: str) -> l
     return rows
 
 
-def _sum(rows: Iterable[Row]) -> _Sum:
-    total = _Sum()
-    for row in rows:
-        total = total.plus(row)
-    return total
-
-
-def _ms(row: Row | _Sum) -> float:
-    return row.forward_ms + row.backward_ms
-
-
 def _parents(rows: list[Row], indents: Sequence[int]) -> dict[int, int]:
-    """The position of each row's parent, as far as the names tell."""
+    """Map the position of each row to that of its parent, as far as the names tell."""
     names = [row.name for row in rows]
     if all(map(_NUMBERED.match, names)):
         return {}
@@ -81,7 +66,7 @@ def _parents(rows: list[Row], indents: Sequence[int]) -> dict[int, int]:
         return found
 
     def holds(outer: int, inner: int) -> bool:
-        """`named_modules` calls the model itself by the empty name."""
+        # `named_modules` calls the model itself by the empty name.
         return names[inner].startswith((f"{names[outer]}.", f"{names[outer]}/")) or not (outer or names[0])
 
     # Hooks that write a row when a module ends put the parent after its children.
@@ -90,21 +75,17 @@ def _parents(rows: list[Row], indents: Sequence[int]) -> dict[int, int]:
 
 
 def _has_a_family(rows: list[Row], parents: dict[int, int]) -> bool:
-    """Whether some row has several children that add up to it. Without one, a depth may be a stray space."""
-    children = defaultdict[int, list[Row]](list)
-    for child, parent in parents.items():
-        children[parent].append(rows[child])
+    """Tell whether some row has several children that add up to it. Without one, a depth may be a stray space."""
+    children = Counter(parents.values())
     return any(
-        math.isclose(rows[at].bytes, _sum(its).bytes, rel_tol=ROUNDING)
-        if rows[at].bytes
-        else _ms(rows[at]) >= _TIME_RATIOS[0] * _ms(_sum(its))
-        for at, its in children.items()
-        if len(its) > 1
+        _is_near(rows[at].bytes, held.bytes) if rows[at].bytes else rows[at].ms >= _LEAST_RATIO * held.ms
+        for at, held in _held(rows, parents).items()
+        if children[at] > 1
     )
 
 
 def _nest(order: Iterable[int], holds: Callable[[int, int], bool]) -> dict[int, int]:
-    """Each parent comes before its children, in `order` and in the result."""
+    """Map each row to the nearest that holds it. Parents come before their children, in `order` and the result."""
     parents, open_rows = {}, list[int]()
     for position in order:
         while open_rows and not holds(open_rows[-1], position):
@@ -115,49 +96,55 @@ def _nest(order: Iterable[int], holds: Callable[[int, int], bool]) -> dict[int, 
     return parents
 
 
-def _own_parts(rows: list[Row], parents: dict[int, int], source: str) -> list[Row]:
-    """Some tools count a module's children in its row, and some do not. The table's parents together tell which."""
-    inner: dict[int, _Sum] = {}
+def _held(rows: list[Row], parents: dict[int, int]) -> dict[int, Row]:
+    """Add up the rows inside each parent."""
+    held: dict[int, Row] = {}
     for child, parent in reversed(parents.items()):
         # A container that is never called has no time, and torchinfo gives one no size.
-        row, held = rows[child], inner.get(child, _Sum())
-        whole = _Sum(
-            max(row.bytes, held.bytes), max(row.forward_ms, held.forward_ms), max(row.backward_ms, held.backward_ms)
-        )
-        inner[parent] = inner.get(parent, _Sum()).plus(whole)
-    sized = [(rows[at].bytes, held.bytes) for at, held in inner.items() if rows[at].bytes and held.bytes]
-    covering = sum(own >= (1 - ROUNDING) * held for own, held in sized)
-    timed = [at for at, held in inner.items() if _ms(rows[at]) and _ms(held)]
-    has_times = bool(timed) and sum(_ms(rows[at]) for at in timed) >= 0.9 * sum(_ms(inner[at]) for at in timed)
-    has_bytes = 2 * covering > len(sized) and any(math.isclose(*pair, rel_tol=ROUNDING) for pair in sized)
+        whole = _combine(max, rows[child], held.get(child, _NOTHING))
+        held[parent] = _combine(operator.add, held.get(parent, _NOTHING), whole)
+    return held
+
+
+def _combine(how: Callable[[Any, Any], Any], a: Row, b: Row) -> Row:
+    return Row(
+        a.place, a.name, how(a.bytes, b.bytes), how(a.forward_ms, b.forward_ms), how(a.backward_ms, b.backward_ms)
+    )
+
+
+def _own_parts(rows: list[Row], parents: dict[int, int], source: str) -> list[Row]:
+    """Some tools count a module's children in its row, and some do not. The table's parents together tell which."""
+    held = _held(rows, parents)
+    sized = [(rows[at].bytes, inner.bytes) for at, inner in held.items() if rows[at].bytes and inner.bytes]
+    covering = sum(own >= (1 - ROUNDING) * inner for own, inner in sized)
+    timed = [at for at, inner in held.items() if rows[at].ms and inner.ms]
+    has_times = bool(timed) and sum(rows[at].ms for at in timed) >= 0.9 * sum(held[at].ms for at in timed)
+    has_bytes = 2 * covering > len(sized) and any(_is_near(*pair) for pair in sized)
     if not has_bytes and all(rows[at].bytes for at in timed):
         if has_times and covering == len(sized) > 0:
             row = rows[timed[0]]
             _warn(f"{row.place}: {quote(row.name)} counts in full. If it includes its children, subtract them.")
-        has_times = False
+        return rows
+    if not (has_bytes or has_times):
+        return rows
     own = list(rows)
-    if has_bytes or has_times:
-        for at, held in inner.items():
-            less = _Sum(held.bytes * has_bytes, held.forward_ms * has_times, held.backward_ms * has_times)
-            size, forward_ms, backward_ms = _sum([rows[at]]).plus(less, -1)
-            own[at] = Row(
-                rows[at].place, rows[at].name or "model", max(size, 0), max(forward_ms, 0), max(backward_ms, 0)
-            )
-        _warn(
-            f"{source}: rows that include other rows, such as {quote(own[min(inner)].name)}, count only for what "
-            "is their own."
-        )
+    for at, inner in held.items():
+        less = Row("", "", inner.bytes * has_bytes, inner.forward_ms * has_times, inner.backward_ms * has_times)
+        own[at] = _combine(lambda a, b: max(0, a - b), rows[at]._replace(name=rows[at].name or "model"), less)
+    name = quote(own[min(held)].name)
+    _warn(f"{source}: rows that include other rows, such as {name}, count only for what is their own.")
     return own
 
 
 def _refuse_named(rows: list[Row]) -> None:
+    """Refuse a row that is called a total or a mean. The reader has already taken off a correct last total."""
     others = [row for row in rows if not TOTAL.fullmatch(row.name) and not _AVERAGE.fullmatch(row.name)]
-    sizes = [row.bytes for row in others] or [0]
+    largest = max((row.bytes for row in others), default=0)
     for position, row in enumerate(rows):
         if not row.name:
             raise InputError(f"{row.place}: the layer has no name. Name it, or delete the row if it is a sum.")
         # A model may well have a layer called `sum` or `mean`, so with those names the numbers decide.
-        is_total = TOTAL.fullmatch(row.name) and (row.name != "sum" or row.bytes > max(sizes) > 0)
+        is_total = TOTAL.fullmatch(row.name) and (row.name != "sum" or row.bytes > largest > 0)
         at_an_end = position in (0, len(rows) - 1)
         is_average = at_an_end and _AVERAGE.fullmatch(row.name) and _is_average(row, others)
         if row.bytes and (is_total or is_average):
@@ -168,58 +155,55 @@ def _refuse_named(rows: list[Row]) -> None:
 
 
 def _is_average(row: Row, others: list[Row]) -> bool:
-    if not others or not math.isclose(row.bytes, fmean(each.bytes for each in others), rel_tol=ROUNDING):
+    if not others or not _is_near(row.bytes, fmean(each.bytes for each in others)):
         return False
-    return math.isclose(_ms(row), fmean(map(_ms, others)), rel_tol=0.1)
+    return math.isclose(row.ms, fmean(each.ms for each in others), rel_tol=0.1)
 
 
 def _refuse_whole(row: Row, others: list[Row], where: str) -> None:
-    """A first or last row for the whole model."""
-    held = _sum(others)
+    """Refuse a first or last row that stands for the whole model."""
     if len(others) < _MIN_ROWS_OF_UNNAMED_TOTAL or not row.bytes or _NUMBERED.match(row.name):
         return
-    least, most = (ratio * _ms(held) for ratio in _TIME_RATIOS)
-    exact = row.bytes == held.bytes and (_ms(row) >= least or not _ms(row))
-    if exact or (math.isclose(row.bytes, held.bytes, rel_tol=ROUNDING) and least <= _ms(row) <= most):
+    size, ms = sum(each.bytes for each in others), sum(each.ms for each in others)
+    is_exact = row.bytes == size and (row.ms >= _LEAST_RATIO * ms or not row.ms)
+    if is_exact or (_is_near(row.bytes, size) and _LEAST_RATIO * ms <= row.ms <= _MOST_RATIO * ms):
         raise _is_a_sum(row, f"the rows {where} it")
 
 
 def _check_runs(rows: list[Row]) -> None:
-    """Find a row that equals the rows right after it. Equal layers can do that by chance, so some only warn."""
-    kept: list[Row] = []
-    # Of the table's last so many rows: their sum, and how many have bytes. The dictionaries find it by its bytes.
-    sums, counts = [_Sum()], [0]
-    first_with, last_with = {0: 0}, {0: 0}
-    doubtful = None
-    for row in reversed(rows):
-        beyond = sums[-1].bytes - row.bytes
-        if row.bytes and beyond in last_with and not _NUMBERED.match(row.name):
-            # Rows without bytes at the end of the run may or may not belong to it.
-            least, most = (sums[-1].plus(sums[ends[beyond]], -1) for ends in (last_with, first_with))
-            parts = counts[-1] - counts[last_with[beyond]]
-            is_timed = _TIME_RATIOS[0] * _ms(least) <= _ms(row) <= _TIME_RATIOS[1] * _ms(most)
-            what = f"the {parts} layers below it" if parts > 1 else "the layer below it"
-            if _CONTAINER.search(row.name) and not _CONTAINER.search(kept[-1].name) and (is_timed or not _ms(row)):
+    """Refuse a row that equals the rows right after it. Equal layers can do that by chance, so some only warn."""
+    sizes = list(accumulate(row.bytes for row in rows))
+    times = list(accumulate(row.ms for row in rows))
+    layers = list(accumulate(int(row.bytes > 0) for row in rows))
+    doubt = None
+    for at, row in enumerate(rows):
+        # Rows without bytes at the end of the run may or may not belong to it.
+        ends = range(bisect_left(sizes, sizes[at] + row.bytes), bisect_right(sizes, sizes[at] + row.bytes))
+        if not ends or not row.bytes or _NUMBERED.match(row.name):
+            continue
+        least, most, parts = times[ends[0]] - times[at], times[ends[-1]] - times[at], layers[ends[0]] - layers[at]
+        is_timed = _LEAST_RATIO * least <= row.ms <= _MOST_RATIO * most
+        what = f"the {parts} layers below it" if parts > 1 else "the layer below it"
+        if _CONTAINER.search(row.name) and not _CONTAINER.search(rows[at + 1].name) and (is_timed or not row.ms):
+            raise _is_a_sum(row, what)
+        if parts > 1 and is_timed:
+            is_telling = parts > 2 or _is_near(row.ms, least) or _is_near(row.ms, most)
+            run = rows[at + 1 : min(ends[0], at + 100) + 1]
+            if _BLOCK.fullmatch(row.name) or (is_telling and not _is_proportional(run)):
                 raise _is_a_sum(row, what)
-            if parts > 1 and is_timed:
-                exact = any(math.isclose(_ms(row), _ms(each), rel_tol=ROUNDING) for each in (least, most))
-                run = kept[max(last_with[beyond], len(kept) - 100) :]
-                if _BLOCK.fullmatch(row.name) or ((exact or parts > 2) and not _is_proportional(run)):
-                    raise _is_a_sum(row, what)
-                doubtful = f"{row.place}: {quote(row.name)} equals the sum of {what}"
-        kept.append(row)
-        sums.append(sums[-1].plus(row))
-        counts.append(counts[-1] + bool(row.bytes))
-        first_with.setdefault(sums[-1].bytes, len(kept))
-        last_with[sums[-1].bytes] = len(kept)
-    if doubtful:
-        _warn(f"{doubtful}, and counts as a layer. Delete it, and any like it, if it is a module that holds them.")
+            doubt = doubt or f"{row.place}: {quote(row.name)} equals the sum of {what}"
+    if doubt:
+        _warn(f"{doubt}, and counts as a layer. Delete it, and any like it, if it is a module that holds them.")
 
 
 def _is_proportional(rows: list[Row]) -> bool:
     """Times that were estimated from the sizes add up whenever the sizes do, and so are no further evidence."""
-    speeds = [_ms(row) / row.bytes for row in rows if row.bytes]
-    return max(speeds, default=0) <= _TIME_RATIOS[1] * min(speeds, default=0)
+    speeds = [row.ms / row.bytes for row in rows if row.bytes]
+    return max(speeds, default=0) <= _MOST_RATIO * min(speeds, default=0)
+
+
+def _is_near(a: float, b: float) -> bool:
+    return math.isclose(a, b, rel_tol=ROUNDING)
 
 
 def _is_a_sum(row: Row, what: str) -> InputError:
