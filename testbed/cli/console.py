@@ -30,10 +30,10 @@ def show_stored(record: Stored, page: Page, *, as_json: bool, folder: str = "") 
     """Print a result as JSON or as its page, and say in which folder it is, if in any."""
     if as_json:
         print(to_json(record))
+        if folder:
+            say(f"Stored in {folder}")
+    elif folder:
+        # The blank line sets the page apart from the lines of progress.
+        print("", terminal.render(page), "", terminal.wrap(f"Stored in {folder}"), sep="\n", flush=True)
     else:
         show_page(page)
-    if folder and as_json:
-        say(f"Stored in {folder}")
-    elif folder:
-        show()
-        show(f"Stored in {folder}")
