@@ -20,7 +20,7 @@ from testbed.experiments.platforms import calibrate, running_clock
 from testbed.experiments.trials import TrialRunner
 from testbed.schedulers.measuring import bench_policy
 from testbed.schema.result import BenchResult, BenchRow
-from testbed.schema.scenario import Clock, Scenario
+from testbed.schema.scenario import Clock, Job, Scenario
 from testbed.schema.workload import Layer, Workload
 from testbed.validity.scaling import IDEAL_MACHINE, Scaler
 from testbed.workloads import workload_of
@@ -47,7 +47,7 @@ def bench(scenario: Scenario, collective: str, sizes: Sequence[int], out: Out, s
     for size in sizes:
         tensor = Layer(name=collective, bytes=size, forward_ms=0, backward_ms=0)
         workload = Workload(name=collective, source="bench", layers=(tensor,))
-        plain = job.model_copy(update={"workload": workload, "training": None, "parallel": None})
+        plain = Job(name=job.name, workload=workload, ranks=job.ranks, buckets=job.buckets, rail=job.rail)
         policy = bench_policy(f"{collective} of {format_size(size)}", collective=collective)
         own = scenario.model_copy(
             update={"description": "", "jobs": (plain,), "policies": (policy,), "costs": None}

@@ -28,7 +28,7 @@ _ARGUMENTS: ContextVar[tuple[str, ...]] = ContextVar("arguments", default=())
 
 
 class Lifecycle:
-    """The measurement starts when this is made. Entering it claims the folder."""
+    """The life of one measurement, which starts when this is made. Entering it claims the folder."""
 
     def __init__(self, folder: ResultFolder, say: Say) -> None:
         self.folder = folder
@@ -90,6 +90,7 @@ class Lifecycle:
         return result
 
     def header(self, status: Status, error: str | None = None) -> Header:
+        """The header of a result that is stored now. It has the set-up's fields only after `note_setup`."""
         return {**self._known, "status": status, "error": error, "wall_s": time.monotonic() - self._began}
 
 

@@ -66,7 +66,7 @@ class _Made(NamedTuple):
 
 
 class TrialRunner:
-    """It runs the scaler's scenario on a calibrated backend. Timelines and captures go into `folder`, if given."""
+    """The runner of one scenario's trials on a calibrated backend. Timelines and captures go into `folder`."""
 
     def __init__(
         self,
@@ -161,7 +161,7 @@ class TrialRunner:
             self._planner = Simulator(self._scenario, self.probed)
 
     def _probe(self, number: int) -> tuple[CostCurve, ...]:
-        """The job is alone, and the links are as they begin: all passes are warm-up, which no schedule reaches."""
+        """Probe one job alone, on the links as they begin: all passes are warm-up, which no schedule reaches."""
         links = max(links_to_probe(policy.scheduler) for policy in self._scenario.policies)
         job, predicted = self._scenario.jobs[number], self._scaler.simulator.contexts[number].curves[:links]
         sizes = probe_sizes(job.workload.bytes)

@@ -21,11 +21,6 @@ def trusted(result):
     return result
 
 
-def failed_checks(policy):
-    """The ids of the checks that any of the policy's runs failed."""
-    return {check.id for run in policy.runs for check in run.checks if not check.passed}
-
-
 def times_ms(result):
     return {policy.name: policy.iteration_ms.median for policy in result.policies}
 

@@ -15,8 +15,9 @@ from testbed.analysis.capture.stored import analyze_any_file, captured_traffic
 from testbed.backends.virtual.backend import VirtualBackend
 from testbed.report.sections import timelines
 from tests.analysis.capture.support import totals, tshark_totals
-from tests.integration.support import VIRTUAL, assert_as_predicted, failed_checks, measure
+from tests.integration.support import VIRTUAL, assert_as_predicted, measure
 from tests.support import write_workload
+from tests.validity.support import failed
 
 SIZES, THIN, ITERATIONS = (2_400_000, 600_000), 2, 4
 OPTIONS = {"rate": "1gbit", "thin": THIN, "iterations": ITERATIONS, "policies": ["net-fair"], "capture": True}
@@ -54,7 +55,7 @@ def test_a_run_and_its_file_are_untrusted_if_its_time_differs_from_that_without_
     result = testbed.compare(workload=write_workload(tmp_path, SIZES), out=tmp_path / "out", **options)
     (policy,) = result.policies
     assert policy.runs[0].capture.time_change == pytest.approx(-0.9, abs=0.001)
-    assert (policy.trusted, "capture_change" in failed_checks(policy)) == (False, True)
+    assert (policy.trusted, "capture_change" in failed(policy.runs[0])) == (False, True)
     seen = analyze_any_file(Path(result.folder, policy.runs[0].capture.file), Reading())
     assert (seen.trusted, seen.complete) == (False, True)
 

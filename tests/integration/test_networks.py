@@ -5,8 +5,9 @@ import json
 import pytest
 
 import testbed
-from tests.integration.support import PAYLOAD, VIRTUAL, assert_as_predicted, failed_checks, measure, trusted
+from tests.integration.support import PAYLOAD, VIRTUAL, assert_as_predicted, measure, trusted
 from tests.support import named, run, run_json, write_scenario
+from tests.validity.support import failed
 
 JOB = '[[jobs]]\nworkload = "model.csv"\n'
 
@@ -208,6 +209,6 @@ def test_links_that_overload_the_virtual_processor_are_untrusted(tmp_path):
     text = f'{JOB}workers = 4\n[topology]\nrate = "10gbit"\nbuffer = "2MB"\n[tcp]\ncongestion_control = "cubic"'
     scenario = write_scenario(tmp_path, text, sizes=[2_000_000])
     result = testbed.compare(scenario, out=tmp_path / "out", policies=["serial"], iterations=1, **VIRTUAL)
-    assert "capacity_used" in failed_checks(result.policies[0])
+    assert "capacity_used" in failed(result.policies[0].runs[0])
     assert not result.policies[0].trusted
     assert (result.scaling.slow, result.discarded) == (1, ())

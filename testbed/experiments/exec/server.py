@@ -221,7 +221,7 @@ class _Count(NamedTuple):
 
 
 class _Meter:
-    """It samples the ports' counters and the CPU while the command runs."""
+    """The meter that samples the ports' counters and the CPU while the command runs."""
 
     def __init__(self, links: Links, topology: Topology) -> None:
         self._links = links

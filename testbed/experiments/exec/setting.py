@@ -32,8 +32,10 @@ _DEFAULTS = {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_
 
 @dataclass(frozen=True)
 class Setting:
+    """The network and the queue that a command, a shell or the CLI gets."""
+
     scenario: Scenario
-    """It has one job and one policy. The job's workload means nothing."""
+    """The scenario, with one job and one policy. The job's workload means nothing."""
     policy_source: str
     """The policy's name if it is a preset, and else its absolute path."""
     notes: tuple[str, ...]

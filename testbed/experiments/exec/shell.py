@@ -124,7 +124,7 @@ def _pass_on(channel: Channel, descriptor: int, stream: int) -> int:
 
 
 def _run_cli(network: Network, topology: Topology, order: Order) -> int:
-    """Take over this process's standard streams. Returns 1 if the CLI refused a line of piped input."""
+    """Run the CLI on this process's standard streams. Returns 1 if it refused a line of piped input."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.stdin = open(0, errors="replace", closefd=False)  # noqa: SIM115
     sys.stdout = open(1, "w", buffering=1, errors="replace", closefd=False)  # noqa: SIM115

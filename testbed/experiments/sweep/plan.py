@@ -40,16 +40,16 @@ class Expected(NamedTuple):
 
     clock: Clock
     seconds: float
-    """The time that it takes. On the virtual clock, that is with one core."""
+    """The point's duration. On the virtual clock, that is with one core."""
     members_bytes: float
     """The memory that the ranks of one run need together."""
     problem: str | None = None
-    """The reason why it would be refused."""
+    """The reason why the point would be refused."""
 
 
 @dataclass
 class Plan:
-    """Call `take_up` and then `choose_clocks`, and `expected` has the points that are left."""
+    """A sweep's work. After `take_up` and then `choose_clocks`, `expected` has the points that are left."""
 
     grid: Grid
     ledger: Ledger

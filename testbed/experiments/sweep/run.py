@@ -95,7 +95,7 @@ def _news(point: Point) -> str:
 
 
 class Local:
-    """It measures a sweep's points on this machine."""
+    """The runner of a sweep's points on this machine. `slurm.Dispatcher` is its counterpart for a cluster."""
 
     def __init__(self, plan: Plan, say: Say) -> None:
         self._say = say

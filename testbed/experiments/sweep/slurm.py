@@ -122,7 +122,7 @@ class _Job:
 
 
 class Dispatcher:
-    """It measures a sweep's points in Slurm jobs, and first finds those that an earlier run left."""
+    """The runner of a sweep's points in Slurm jobs. It first finds the jobs that an earlier run left."""
 
     def __init__(self, plan: Plan, settings: Settings, say: Say) -> None:
         self._plan = plan

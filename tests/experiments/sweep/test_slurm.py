@@ -4,7 +4,6 @@ import pytest
 
 import testbed
 from testbed.analysis.sweep.store import JOB_NOTE
-from testbed.backends.machine import cgroup_limits_bytes, processor_in
 from testbed.experiments.sweep import slurm as dispatch
 from testbed.schema.sweep import JobNote
 from tests.support import write_scenario
@@ -179,26 +178,3 @@ def test_without_slurm_the_missing_program_is_named(go, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(testbed.MachineError, match="needs sbatch"):
         go()
-
-
-@pytest.mark.parametrize(
-    ("listed", "top", "name", "none"),
-    [
-        ("0::/slurm/job_7/step", "", "memory.max", "max"),
-        ("5:cpu:/other\n4:memory:/slurm/job_7/step\n0::/", "memory", "memory.limit_in_bytes", 2**63 - 4096),
-    ],
-)
-def test_a_jobs_memory_limit_is_found_above_its_own_cgroup(tmp_path, listed, top, name, none):
-    (tmp_path / "proc/self").mkdir(parents=True)
-    (tmp_path / "proc/self/cgroup").write_text(f"{listed}\n")
-    for group, limit in {"slurm/job_7/step": none, "slurm/job_7": 5000, "slurm": 9000, "slurm/job_8": 1}.items():
-        (folder := tmp_path / "sys/fs/cgroup" / top / group).mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(f"{limit}\n")
-    assert min(cgroup_limits_bytes(tmp_path)) == 5000
-
-
-def test_arm_processors_are_told_apart():
-    first, second = (
-        processor_in(f"CPU implementer\t: 0x41\nCPU part\t: {part}\n" * 2) for part in ("0xd0c", "0xd40")
-    )
-    assert first != second
