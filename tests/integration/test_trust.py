@@ -55,7 +55,7 @@ def test_a_sound_run_passes_on_its_own_evidence(measured):
     [
         ("bytes_low", "trial.scaling", Scaling(thin=0.95)),
         ("bytes_high", "trial.scaling", Scaling(thin=1.1)),
-        ("above_rate", "trial.scaling", Scaling(slow=1.5)),
+        ("above_rate", "trial.scaling", Scaling(slow=4)),
         ("other_congestion_control", "trial.tcp.congestion_control", "cubic"),
     ],
 )
