@@ -132,7 +132,7 @@ class Algorithm(ABC):
         """The number of its steps that follow one another, each of which costs a round trip."""
 
     def timing(self, members: int, size: float, round_trip_s: float, link_s_per_byte: float) -> Timing:
-        """How delay holds a transfer of this size back."""
+        """What holds a transfer of this size back. By default all edges are busy at once, so only delay does."""
         return Timing(self.round_trips(members) * round_trip_s if size else 0.0)
 
     def busiest_port(self, members: int) -> float:

@@ -42,8 +42,6 @@ class TreeBroadcast(Broadcast):
 class TreeReduce(Algorithm):
     """The first member ends with the sum. It is made of sends and receives, as gloo's own reduce is a ring."""
 
-    runs_ahead = True
-
     def result(self, position: int, members: int) -> Outcome:
         return {} if position else {0: [(member, 0) for member in range(members)]}
 

@@ -23,8 +23,12 @@ from testbed.schema.scenario import Choice, Policy
 
 BENCH = "bench"
 """The name under which a policy stores the scheduler `Bench`."""
-BENCH_COLLECTIVES = tuple(kind for kind, each in ALGORITHMS.items() if not each.point_to_point and not each.uneven)
-"""The kinds of transfer that all workers can run together, given only a size."""
+BENCH_COLLECTIVES = tuple(
+    kind
+    for kind, algorithm in ALGORITHMS.items()
+    if not (algorithm.point_to_point or algorithm.uneven) and algorithm.result(0, 2) and algorithm.result(1, 2)
+)
+"""The kinds that all workers can run together given only a size, and that leave each of them a result to check."""
 PASSES = 3
 """How often a probe times each size."""
 _SYNC_BYTES = 64
