@@ -10,7 +10,7 @@ from testbed.validity.evidence import AnyRun, EmulatedRun, TrialRun
 
 
 class MissingBytes(Check[TrialRun]):
-    id, title = "bytes_low", "Bytes counted, lowest"
+    id, title = "bytes_low", "Bytes counted, of the payload"
     limit, at_least, remedy = 0.99, True, Remedy.NONE
 
     def measure(self, run: TrialRun) -> float | None:
@@ -22,7 +22,7 @@ class MissingBytes(Check[TrialRun]):
 
 
 class ExtraBytes(Check[TrialRun]):
-    id, title = "bytes_high", "Bytes counted, highest"
+    id, title = "bytes_high", "Bytes counted, of payload and messages"
     limit, remedy = 1.05, Remedy.EASE
     doubt = "a port counted {value:.0%} of the expected bytes, so it had other traffic or sent much again"
 

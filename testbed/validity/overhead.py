@@ -1,8 +1,8 @@
 """Checks on the emulation's overhead: what the machine adds to a time, or hides from it, at a given scaling.
 
 Each can also be predicted from a simulation, and has an aim well within its limit. The scalers choose a scaling
-that meets every aim, so an overhead that is added here steers them too. The limits and aims were tuned on machines
-with two cores, against the benchmarks of accuracy and of wire time.
+that meets every aim, so an overhead that is added here steers them too. The limits and aims were set on the
+machines with two cores that docs/benchmarks.md describes.
 """
 
 import math
@@ -64,7 +64,10 @@ class CapacityUsed(Overhead):
         return emulation.scaling.rate_bps(emulation.load.bytes_per_s) / emulation.calibration.capacity_bytes_per_s
 
     def limit_for(self, run: EmulatedRun) -> float:
-        """A guest's one processor holds up its links, which lose a third to a half of the share that they use."""
+        """A guest's one processor holds up its links, which lose a third to a half of the share that they use.
+
+        At the real clock's limit, it let times pass that were 11% to 14% too long.
+        """
         return self.limit if run.clock == "real" else 0.1
 
     def aim(self, scenario: Scenario, load: Load, clock: Clock) -> float:
@@ -135,6 +138,7 @@ class PacketGrain(Overhead):
     doubt = "thinned this far, whole packets may delay a lane by {value:.0%} of an iteration"
     aims: ClassVar = {"real": 0.02, "virtual": 0.01}
     _LANES_AHEAD = 3
+    """The number of those lanes. It was set with `lanes` over a FIFO, on ResNet-101."""
 
     def share(self, emulation: Emulation) -> float:
         scenario, scaling = emulation.scenario, emulation.scaling

@@ -1,6 +1,6 @@
 """Choose `--slow` and `--thin`, and tell what a choice will cost in time and memory.
 
-The constants here were tuned on the real clock, on machines with two cores, against the benchmarks.
+The constants here were set on the real clock, on the machines with two cores that docs/benchmarks.md describes.
 """
 
 import math

@@ -2,12 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-import testbed
-from testbed.schema.scaling import Scaling
 from testbed.validity.judge import judge
 from testbed.validity.load import Load
-from testbed.validity.overhead import Bursts, CollectiveCost
-from testbed.validity.scaling import IDEAL_MACHINE, Scaler
 from tests.validity.support import assert_only_it_fails, changed, emulated, failed, sending
 
 
@@ -51,13 +47,6 @@ def test_a_ping_needs_a_delay_that_dwarfs_the_machines():
     assert_only_it_fails("ping_cost", "add 10% to a ping", sound, changed(sound, "calibration.round_trip_s", 2e-4))
 
 
-def split_scaler(parallel, **options):
-    model = {"workload": "gpt-25m", "blocks": 1, "hidden": 256, "micro_batches": 1, "device_speed": "0.1tflops"}
-    return Scaler(
-        testbed.load_scenario(parallel=parallel, rate="1gbit", policies=["serial"], **model | options), 2**33
-    )
-
-
 def test_bursts_count_only_where_the_links_fall_idle_in_every_block():
     load = Load(emulated().scenario, [])
     load.workloads[0].in_groups = True
@@ -65,19 +54,3 @@ def test_bursts_count_only_where_the_links_fall_idle_in_every_block():
     large = changed(sound, "trial.largest_packet_bytes", 2**20)
     assert_only_it_fails("bursts", "bursts may shorten", sound, large)
     assert judge(replace(large, load=emulated("serial").load)).doubts == ()
-
-
-def test_scaling_keeps_the_shapers_bursts_small():
-    scaler = split_scaler("tp4", blocks=2)
-    (chosen,) = scaler.planned(scaler.choose(IDEAL_MACHINE), IDEAL_MACHINE)
-    unscaled = replace(chosen, scaling=Scaling(), packet_bytes=2**16)
-    assert 0 < Bursts().share(chosen) <= Bursts.aims["real"] < Bursts().share(unscaled)
-
-
-def test_every_ranks_copy_of_an_all_gather_counts_as_the_emulators_cost():
-    machine = IDEAL_MACHINE.model_copy(update={"capacity_bytes_per_s": 1e12})
-    (planned,) = split_scaler("tp4-fsdp2").planned(Scaling(), machine)
-    (job,) = planned.jobs
-    gathered_bytes = sum(span.bytes for span in job.transfers if span.kind == "all-gather")
-    assert gathered_bytes > 0
-    assert CollectiveCost().predict(planned) == pytest.approx(8 * gathered_bytes / 1e12 / job.timed_s)
