@@ -39,7 +39,7 @@ def main() -> None:
     name, rounds, *variants = sys.argv[1:]
     warnings.simplefilter("ignore", RuntimeWarning)
     dist.init_process_group("gloo")
-    setup = importlib.import_module(f"testbed.runtime.training.models.{name}").setup
+    setup = getattr(importlib.import_module("testbed.runtime.training.models"), name)
     runs = {}
     for variant in variants:
         model, *task = setup(dist.get_rank(), dist.get_world_size())[:4]

@@ -106,7 +106,7 @@ def _trainer() -> Any:
         from testbed.backends import trainer
 
         for module in (
-            "testbed.runtime.training.models.cnn",
+            "sklearn.datasets",
             *(() if torch.cuda.is_available() else ("torch._dynamo",)),
         ):
             importlib.import_module(module)  # every optimizer imports the second

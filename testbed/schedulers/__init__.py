@@ -1,6 +1,8 @@
 """Application-layer scheduling: which bytes go to which collective, and when.
 
-Each scheduler is written once, without torch, and is driven by simulation, replay and real training alike.
+Each scheduler is written once, without torch, and is driven by simulation, replay and real training alike. `base`
+has the interface, and `driver` runs a scheduler on one rank. Every other file or folder is one family with its own
+type of plan, or what families share. To add one, write its file and give it a line in `SCHEDULERS`.
 """
 
 from testbed.schedulers.base import Plan, PlanContext, Scheduler
@@ -8,7 +10,7 @@ from testbed.schedulers.baselines import Ddp, Overlap, Serial
 from testbed.schedulers.deft import Deft
 from testbed.schedulers.fusion import AscWfbp, FusionOptimal, MgWfbp, Wfbp
 from testbed.schedulers.lanes import FusedLanes, Lanes
-from testbed.schedulers.measuring import Bench
+from testbed.schedulers.measuring import BENCH, Bench
 from testbed.schedulers.priority import Priority, UsByte
 from testbed.schedulers.topk.adaptive import Adaptive
 from testbed.schedulers.topk.base import Topk, TopkBuckets
@@ -33,18 +35,7 @@ SCHEDULERS: dict[str, type[Scheduler]] = {
     "topk-flexible": Flexible,
     "topk-adaptive": Adaptive,
 }
-BENCH = "bench"
-"""It trains nothing, so no policy file can name it."""
-
-
-def links_to_probe(choice: Choice) -> int:
-    scheduler = scheduler_of(choice)
-    return scheduler.links_to_probe(scheduler.Settings.model_validate(choice.settings))
-
-
-def candidate_plans(choice: Choice, context: PlanContext) -> list[Plan]:
-    scheduler = scheduler_of(choice)
-    return list(scheduler.candidates(context, scheduler.Settings.model_validate(choice.settings)))
+"""The schedulers that a policy file can name. `Bench` is not among them, as it trains nothing."""
 
 
 def scheduler_of(choice: Choice) -> type[Scheduler]:
@@ -54,3 +45,15 @@ def scheduler_of(choice: Choice) -> type[Scheduler]:
 def scheduler_named(name: str) -> type[Scheduler]:
     """The class for a name in a stored result. One that is not registered here has no special traits."""
     return SCHEDULERS.get(name, Scheduler)
+
+
+def settings_of(choice: Choice) -> Scheduler.Settings:
+    return scheduler_of(choice).Settings.model_validate(choice.settings)
+
+
+def links_to_probe(choice: Choice) -> int:
+    return scheduler_of(choice).links_to_probe(settings_of(choice))
+
+
+def candidate_plans(choice: Choice, context: PlanContext) -> list[Plan]:
+    return list(scheduler_of(choice).candidates(context, settings_of(choice)))

@@ -8,7 +8,6 @@ from collections import defaultdict
 import numpy as np
 
 from testbed.core.actions import NUMBERS, Update
-from testbed.core.program import data_parallel
 from testbed.runtime.buffers import Buffers
 from testbed.schedulers.driver import Driver
 
@@ -57,7 +56,7 @@ class Rank:
     def __init__(self, cluster, plan, rank, iterations):
         self.cluster, self.rank = cluster, rank
         self.order, self.updates = defaultdict(list), []
-        self.driver = Driver(data_parallel(plan, rank, warmup=1, iterations=iterations), plan.start(rank), self)
+        self.driver = Driver(plan.program(rank, warmup=1, iterations=iterations), plan.start(rank), self)
 
     @property
     def now_s(self):

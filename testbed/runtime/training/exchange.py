@@ -1,8 +1,7 @@
-"""A model's parameters under one plan.
+"""The exchange of one model's gradients under one plan.
 
-Follow a backward pass, and say when each bucket's gradients are complete.
-
-A state in memory to go back to: model, optimizer, residuals and random generators.
+`BackwardHooks` say when each bucket's gradients are complete, and `GradientExchange` then hands the bucket to the
+executor. Between two steps, it also takes the `Checkpoints` that a scheduler asks for.
 """
 
 import copy
@@ -22,12 +21,78 @@ from testbed.core.errors import InputError
 from testbed.core.program import Step
 from testbed.runtime.lanes import Lanes
 from testbed.runtime.training.compression import CompressedGradients
-from testbed.runtime.training.executor import TrainingExecutor
-from testbed.runtime.training.gradients import DelayedGradients, Gradients, in_buckets
-from testbed.runtime.training.updates import Pending
+from testbed.runtime.training.executor import UNPACED, Pacing, TrainingExecutor
+from testbed.runtime.training.gradients import DelayedGradients, Gradients
+from testbed.runtime.training.parameters import in_buckets
+from testbed.runtime.training.updates import PendingBuckets
 from testbed.schedulers.base import Plan
+from testbed.schedulers.topk.base import TopkPlan
 
 _engine: Any = torch.autograd.Variable._execution_engine
+
+
+class GradientExchange:
+    """Connects a model's backward pass to a plan. Start its `executor` before the first pass."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        rank: int,
+        layers: Sequence[Sequence[torch.Tensor]],
+        lanes: Lanes,
+        program: Iterable[Step],
+        *,
+        checkpoints: "Checkpoints",
+        pacing: Pacing = UNPACED,
+        after_backward: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`layers` has the parameters of each of the plan's layers."""
+        buckets = in_buckets(plan, layers)
+        self._gradients = _gradients_for(plan, rank, buckets, lanes)
+        self._checkpoints = checkpoints
+        self._after_backward = after_backward
+        self.executor = TrainingExecutor(program, plan.start(rank), self._gradients, pacing)
+        self.pending = PendingBuckets(self._gradients, self.executor)
+        self.backward = BackwardHooks(buckets, on_begin=self._begin, on_bucket=self._hand_over, on_end=self._end)
+
+    def between_steps(self) -> None:
+        """Save or restore what is due. Call it after the optimizer's step, and before anything random follows."""
+        for checkpoint in self.executor.take_checkpoints():
+            self.pending.settle_all()
+            (self._checkpoints.restore if checkpoint.restore else self._checkpoints.save)(self._gradients.state())
+
+    def flush(self, step: Callable[[], None]) -> None:
+        """Apply the gradients that the scheduler holds back. `step` is called with each update in `.grad`."""
+        self.pending.settle_all()
+        self.executor.flush()
+        self.between_steps()
+        while self._gradients.has_update(0):
+            for bucket in range(len(self.executor.buckets)):
+                for parameter, average in self._gradients.averages(bucket):
+                    parameter.grad = average.to(parameter.dtype, copy=True)
+            step()
+
+    def _begin(self) -> set[int]:
+        # autograd adds to `.grad` past the guards.
+        outdated = self.pending.outdated
+        self.pending.settle_all()
+        self._gradients.before_backward()
+        return outdated
+
+    def _hand_over(self, bucket: int, used: list[bool]) -> None:
+        self._gradients.fill(bucket, used)
+        self.executor.hand_over(bucket)
+
+    def _end(self) -> None:
+        self.pending.begin()
+        self._after_backward()
+
+
+def _gradients_for(plan: Plan, rank: int, buckets: Sequence[Sequence[torch.Tensor]], lanes: Lanes) -> Gradients:
+    """The tensor code for this plan. Any scheduler that all-reduces its buffers is served by the last two."""
+    if isinstance(plan, TopkPlan):
+        return CompressedGradients(plan, buckets, lanes, rank)
+    return (DelayedGradients if len(plan.buffers) > 1 else Gradients)(plan, buckets, lanes)
 
 
 @dataclass
@@ -39,8 +104,10 @@ class Origin:
     in_no_sync: bool = False
 
 
-class Backward:
-    """Buckets are reported from the last to the first, so that all ranks agree. Those with a parameter that gets no
+class BackwardHooks:
+    """Follow a backward pass, and report each bucket when its gradients are complete.
+
+    Buckets are reported from the last to the first, so that all ranks agree. Those with a parameter that gets no
     gradient are reported when the pass ends.
     """
 
@@ -61,7 +128,7 @@ class Backward:
         self._next = 0
         self.running = False
         self.exchanging = True
-        """If not, gradients only accumulate."""
+        """Whether buckets are reported. Otherwise gradients only accumulate."""
         self.origin: Origin | None = None
         self._handles = [
             handle
@@ -78,7 +145,7 @@ class Backward:
             handle.remove()
 
     def watch(self, outputs: object) -> None:
-        """Reentrant checkpoints run passes within the pass. The outputs' gradients come in the outermost."""
+        """Begin at the outputs' gradients, as reentrant checkpoints run further passes within the outermost."""
         for output in tree_leaves(outputs):
             if isinstance(output, torch.Tensor) and output.grad_fn is not None:
                 output.register_hook(self._begin_at_output)  # type: ignore[no-untyped-call]
@@ -142,6 +209,8 @@ class Backward:
 
 
 class Checkpoints:
+    """A state in memory to go back to: model, optimizer, residuals and random generators."""
+
     def __init__(self, model: nn.Module, optimizer: Optimizer, schedule: Any = None) -> None:
         """Without the schedule, learning rates are left alone: whatever sets them has moved on."""
         self._model, self._optimizer, self._schedule = model, optimizer, schedule
@@ -184,63 +253,3 @@ class Checkpoints:
 
 def _copied(state: dict[torch.Tensor, Any]) -> dict[torch.Tensor, Any]:
     return {parameter: copy.deepcopy(own) for parameter, own in state.items()}
-
-
-class Exchange:
-    def __init__(
-        self,
-        plan: Plan,
-        rank: int,
-        layers: Sequence[Sequence[torch.Tensor]],
-        lanes: Lanes,
-        program: Iterable[Step],
-        *,
-        checkpoints: Checkpoints | None = None,
-        after_backward: Callable[[], None] = lambda: None,
-        **walking: Any,
-    ) -> None:
-        """`layers` has the parameters of each of the plan's layers. Start the walker before the first pass."""
-        buckets = in_buckets(plan, layers)
-        self._gradients: Gradients
-        if plan.compresses:
-            self._gradients = CompressedGradients(plan, buckets, lanes, rank)
-        else:
-            self._gradients = (DelayedGradients if len(plan.buffers) > 1 else Gradients)(plan, buckets, lanes)
-        self._checkpoints = checkpoints
-        self._after_backward = after_backward
-        self.walker = TrainingExecutor(program, plan.start(rank), self._gradients, **walking)
-        self.pending = Pending(self._gradients, self.walker)
-        self.backward = Backward(buckets, on_begin=self._begin, on_bucket=self._hand_over, on_end=self._end)
-
-    def between_steps(self) -> None:
-        """Call it after the optimizer's step, and before anything random of the next."""
-        for checkpoint in self.walker.take_checkpoints():
-            assert self._checkpoints is not None
-            self.pending.settle_all()
-            (self._checkpoints.restore if checkpoint.restore else self._checkpoints.save)(self._gradients.state())
-
-    def flush(self, step: Callable[[], None]) -> None:
-        """Apply the gradients that the scheduler holds back. `step` is called with each update in `.grad`."""
-        self.pending.settle_all()
-        self.walker.flush()
-        self.between_steps()
-        while self._gradients.has_update(0):
-            for bucket in range(len(self.walker.buckets)):
-                for parameter, average in self._gradients.averages(bucket):
-                    parameter.grad = average.to(parameter.dtype, copy=True)
-            step()
-
-    def _begin(self) -> set[int]:
-        # autograd adds to `.grad` past the guards.
-        outdated = self.pending.outdated
-        self.pending.settle_all()
-        self._gradients.before_backward()
-        return outdated
-
-    def _hand_over(self, bucket: int, used: list[bool]) -> None:
-        self._gradients.fill(bucket, used)
-        self.walker.hand_over(bucket)
-
-    def _end(self) -> None:
-        self.pending.begin()
-        self._after_backward()

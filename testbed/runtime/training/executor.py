@@ -1,4 +1,8 @@
-"""Real training: the model's own thread says how far it has got, and the driver follows it through the program."""
+"""The executor of real training, in which the model leads and the program follows.
+
+In simulation and replay, the driver decides when a compute step ends. Here the model's own thread says how far it
+has got, and waits only where the scheduler holds a bucket back.
+"""
 
 import os
 import threading
@@ -6,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from testbed.core.actions import Checkpoint, Compress, Compressed, Move, Transfer, Update
 from testbed.core.errors import RunError
@@ -18,7 +22,7 @@ from testbed.schedulers.driver import Driver
 
 
 class Carrier(Protocol):
-    """Holds the gradients."""
+    """Whatever holds the gradients, and carries out a scheduler's actions on them."""
 
     def send(self, transfer: Transfer, done: Heard) -> None: ...
 
@@ -27,25 +31,27 @@ class Carrier(Protocol):
     def compress(self, asked: Compress) -> Compressed: ...
 
 
+class Pacing(NamedTuple):
+    """How a trial controls the time of its training."""
+
+    slow: float = 1.0
+    """Above 1, compute is paced: each step lasts that many times its profiled time."""
+    pause: Callable[[], None] = lambda: None
+    """Returns when the program may go on after its `Pause`."""
+    after_compute: Callable[[], None] = lambda: None
+    """Called at the end of each compute step, before the step is paced."""
+
+
+UNPACED = Pacing()
+
+
 class TrainingExecutor:
     """Transfers end on gloo's threads, which start the next ones themselves. All else is the model's thread."""
 
-    def __init__(
-        self,
-        program: Iterable[Step],
-        scheduler: Scheduler,
-        carrier: Carrier,
-        *,
-        slow: float = 1.0,
-        pause: Callable[[], None] = lambda: None,
-        after_compute: Callable[[], None] = lambda: None,
-    ) -> None:
-        """With a `slow` above 1, compute is paced: each step lasts that many times its profiled time."""
+    def __init__(self, program: Iterable[Step], scheduler: Scheduler, carrier: Carrier, pacing: Pacing) -> None:
         self._driver = Driver(program, scheduler, self)
         self._carrier = carrier
-        self._slow = slow
-        self._pause = pause
-        self._after_compute = after_compute
+        self._slow, self._pause, self._after_compute = pacing
         self._changed = threading.Condition()
         self._ended: deque[tuple[Transfer, BaseException | None]] = deque()
         self._driving = self._paused = self._kept_waiting = False
@@ -57,8 +63,9 @@ class TrainingExecutor:
         self.buckets = scheduler.buckets
         self.iteration = 0
         self.has_barrier = False
+        """Whether the latest update was one for all buckets."""
         self.progress = 0
-        """Compute steps and transfers begun, for the watchdog."""
+        """The number of compute steps and transfers begun, for the watchdog."""
         self.late_s: dict[int, float] = {}
         """For each iteration, the latest that a paced gradient was handed over, in scenario time."""
 
@@ -67,7 +74,7 @@ class TrainingExecutor:
         return self._driver.timeline
 
     def start(self, origin: float) -> None:
-        """At this time of the monotonic clock."""
+        """Begin the program at this time of the monotonic clock."""
         time.sleep(max(0.0, origin - time.monotonic()))
         self._origin = self._due = origin
         self._drive(self._driver.start)
@@ -92,7 +99,7 @@ class TrainingExecutor:
             self.iteration += 1
 
     def wait_for_update(self, bucket: int) -> None:
-        """Until its buffers hold all that the scheduler applies before the next forward pass."""
+        """Wait until a bucket's buffers hold all that the scheduler applies before the next forward pass."""
         if os.getpid() == self._process:
             self._wait(lambda: not self._driver.is_held(bucket))
         elif self._driver.is_held(bucket):  # gloo's threads did not come along

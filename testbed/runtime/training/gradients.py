@@ -1,31 +1,24 @@
-"""Real training's buffer: the gradients of a model's parameters, bucket by bucket, on their own device.
+"""The buffers in which a rank's real gradients are exchanged, bucket by bucket, on the model's own device.
 
-Real gradients that wait, add up over iterations, and are applied later as one update.
+`Gradients` serves a plan that applies each iteration's gradients before the next. `DelayedGradients` serves one
+with further buffers, in which gradients wait, add up over iterations, and are applied later as one update.
 """
 
-import functools
 import itertools
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from testbed.collectives import algorithm_of
+from testbed.collectives.base import AllReduce
 from testbed.core.actions import GRADIENT, Compress, Compressed, Move, Transfer, Update
 from testbed.core.errors import InputError, RunError
 from testbed.runtime.buffers import join, locate
 from testbed.runtime.lanes import Heard, Lanes
+from testbed.runtime.training.parameters import exchanged_type
 from testbed.schedulers.base import Plan
-
-
-def exchanged_type(parameters: Iterable[torch.Tensor]) -> torch.dtype:
-    """A model with several types is exchanged in the widest."""
-    return functools.reduce(torch.promote_types, {parameter.dtype for parameter in parameters})
-
-
-def in_buckets(plan: Plan, layers: Sequence[Sequence[torch.Tensor]]) -> list[list[torch.Tensor]]:
-    remaining = iter(layers)
-    return [list(itertools.chain(*itertools.islice(remaining, bucket.layers))) for bucket in plan.buckets]
 
 
 class Gradients:
@@ -38,9 +31,8 @@ class Gradients:
         self._bytes = [bucket.bytes for bucket in plan.buckets]
         counts = [sum(parameter.numel() + 1 for parameter in bucket) for bucket in buckets]
         self._edges = [0, *itertools.accumulate(counts)]
-        device = buckets[0][0].device
+        self._device = device = buckets[0][0].device
         kind = exchanged_type(itertools.chain(*buckets))
-        self._device = device
         self._flats = {name: torch.zeros(self._edges[-1], dtype=kind, device=device) for name in plan.buffers}
         self._parts = {name: torch.split(flat, counts) for name, flat in self._flats.items()}
         self._views: dict[str, list[list[torch.Tensor]]] = {name: [] for name in plan.buffers}
@@ -57,7 +49,7 @@ class Gradients:
 
     @torch.no_grad()
     def fill(self, bucket: int, used: Sequence[bool]) -> None:
-        """As DDP does, divide before summing, and count a missing gradient as zeros."""
+        """Copy a bucket's gradients in. As DDP does, divide before summing, and count a missing one as zeros."""
         for parameter, view in zip(self.buckets[bucket], self._views[GRADIENT][bucket], strict=True):
             if parameter.grad is None:
                 view.zero_()
@@ -75,17 +67,17 @@ class Gradients:
             raise RunError("this scheduler delays or merges updates, and its plan names no buffer for that")
 
     def compress(self, asked: Compress) -> Compressed:
-        raise RunError("this scheduler compresses, and its plan does not say so")
+        raise RunError("this scheduler compresses, and its plan is not a TopkPlan")
 
     def before_backward(self) -> None:
-        """All that was deferred has been done."""
+        """A backward pass begins, and all that was deferred has been done."""
 
     def has_update(self, bucket: int) -> bool:
-        """Whether one has arrived that `averages` has not yet given, beyond that of the last step."""
+        """Whether an update has arrived that `averages` has not yet given, beyond that of the last step."""
         return False
 
     def state(self) -> list[torch.Tensor]:
-        """What a checkpoint must hold of it."""
+        """The tensors that outlast an iteration, and that a checkpoint must therefore hold."""
         return []
 
     def averages(self, bucket: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
@@ -97,7 +89,7 @@ class Gradients:
 
     def send(self, transfer: Transfer, done: Heard) -> None:
         ranges = join([locate(piece, self._edges, self._bytes) for piece in transfer.slices])
-        if transfer.kind != "all-reduce" or len(ranges) > 1:
+        if not isinstance(algorithm_of(transfer.kind), AllReduce) or len(ranges) > 1:
             raise RunError("real training can only all-reduce one run of gradients at a time")
         values = self._flats[transfer.buffer][ranges[0]]
         if not self._cuda:
@@ -121,11 +113,6 @@ class Gradients:
     def _mark_filled(self, bucket: int) -> None:
         if self._cuda:
             self._filled[bucket] = self._cuda.current_stream(self._device).record_event()
-
-
-def _shaped(part: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """With the parameter's own strides, such as channels last, which fused optimizers insist on."""
-    return part.as_strided(like.shape, torch.empty_like(like, device="meta").stride())
 
 
 class DelayedGradients(Gradients):
@@ -165,7 +152,10 @@ class DelayedGradients(Gradients):
         return bool(self._arrived[bucket])
 
     def averages(self, bucket: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Its own gradients are in the buffers, so every `.grad` is dropped. An optimizer passes those by."""
+        """The oldest update that has arrived, if any.
+
+        The rank's own gradients are in the buffers, so every `.grad` is dropped. An optimizer passes those by.
+        """
         for parameter in self.buckets[bucket]:
             parameter.grad = None
         if not self._arrived[bucket]:
@@ -180,10 +170,15 @@ class DelayedGradients(Gradients):
         return averages
 
     def before_backward(self) -> None:
-        """An update that is left in `.grad` would be sent again, and might never be applied."""
+        """Refuse an update that was left in `.grad`, which would be sent again, and might never be applied."""
         delivered, self._delivered = self._delivered, []
         if 2 * sum(each.grad is not None and bool(each.grad.any()) for each in delivered) > len(delivered):
             raise InputError(
                 "this policy delays updates, so the gradients must be zeroed after each backward pass that is "
                 "exchanged. To accumulate, put all but the last pass within model.no_sync()."
             )
+
+
+def _shaped(part: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """A view with the parameter's own strides, such as channels last, which fused optimizers insist on."""
+    return part.as_strided(like.shape, torch.empty_like(like, device="meta").stride())

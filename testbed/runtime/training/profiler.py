@@ -10,11 +10,10 @@ import torch
 
 from testbed.core import linux
 from testbed.core.errors import TestbedError
-from testbed.runtime.training import compression as measuring
-from testbed.runtime.training.gradients import exchanged_type
-from testbed.runtime.training.guard import device_for, trainable
-from testbed.runtime.training.task import Task, users_code
-from testbed.runtime.training.tracer import Tracer
+from testbed.runtime.training.compression import compression_time
+from testbed.runtime.training.parameters import exchanged_type, trainable
+from testbed.runtime.training.task import Task, device_for, users_code
+from testbed.runtime.training.tracer import Tracer, gradient_statistics, sample_gradient
 from testbed.schema.workload import GradientStatistics, ModelChoice, Profiled, Training, Workload
 
 _WARMUP_STEPS = 3
@@ -22,7 +21,7 @@ _SAMPLED_BATCHES = 4
 
 
 def profile(choice: ModelChoice, steps: int, threads: int, copies: int) -> Profiled:
-    """Each time is a median over the steps, and covers all that a rank does for a layer.
+    """Train for some steps. Each time is a median over those, and covers all that a rank does for a layer.
 
     So a layer's forward time includes its share of the optimizer's step, which runs just before it, and its
     backward time the copy of its gradient for the exchange. The first layer's includes fetching the batch.
@@ -48,7 +47,7 @@ def profile(choice: ModelChoice, steps: int, threads: int, copies: int) -> Profi
             task.update()
             updates_s.append(tracer.clock.between_s(began, tracer.clock.stamp()))
         seen = _gradient_statistics(task)
-    layers, names = tracer.layout(passes[_WARMUP_STEPS:])
+    layers, names = tracer.layers(passes[_WARMUP_STEPS:])
     update_ms_per_byte = 1000 * statistics.median(updates_s[_WARMUP_STEPS:]) / sum(layer.bytes for layer in layers)
     layers = tuple(
         layer.model_copy(update={"forward_ms": layer.forward_ms + layer.bytes * update_ms_per_byte})
@@ -70,7 +69,7 @@ def profile(choice: ModelChoice, steps: int, threads: int, copies: int) -> Profi
             memory_bytes=_peak_bytes(),
             value_bytes=exchanged_type(parameters.values()).itemsize,
             statistics=seen,
-            compression=measuring.compression_time(sum(each.numel() for each in parameters.values()), device),
+            compression=compression_time(sum(each.numel() for each in parameters.values()), device),
         ),
     )
 
@@ -80,13 +79,13 @@ def _gradient_statistics(task: Task) -> GradientStatistics | None:
     for _ in range(_SAMPLED_BATCHES):
         loss = task.loss(task.model)
         loss.backward()  # type: ignore[no-untyped-call]
-        samples.append(measuring.sample(list(trainable(task.model).values()), loss.item()))
+        samples.append(sample_gradient(list(trainable(task.model).values()), loss.item()))
         task.model.zero_grad()
-    return measuring.gradient_statistics(samples, task.optimizer)
+    return gradient_statistics(samples, task.optimizer)
 
 
 def _train_beside(task: Task) -> None:
-    """Until this process ends. Cores that share caches, or are threads of one core, slow each other down."""
+    """Train a copy until this process ends, as cores that share caches or hardware slow each other down."""
     if os.fork() == 0:
         try:
             linux.die_with_parent()

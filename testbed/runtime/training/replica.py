@@ -1,10 +1,4 @@
-"""The module that stands in for DistributedDataParallel.
-
-Give every rank the first rank's buffers, such as batch-norm statistics, before each forward pass, as DDP does.
-
-DDP broadcasts them at that moment. Without a barrier they would then wait behind gradients, and hold up the first
-layer. So they leave at the end of the forward pass before, when the link is idle.
-"""
+"""The module that stands in for DistributedDataParallel, and the broadcast of its buffers."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,70 +10,12 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from testbed.core.errors import InputError
 from testbed.runtime.training import guard
-from testbed.runtime.training.exchange import Exchange, Origin
-from testbed.runtime.training.guard import fingerprint
+from testbed.runtime.training.exchange import GradientExchange, Origin
+from testbed.runtime.training.parameters import pack, unpack
 from testbed.runtime.training.updates import defer_zeroing
 
 _AHEAD, _CHANGED = 1, 2
-
-
-class ModuleBuffers:
-    def __init__(self, module: nn.Module, group: Any) -> None:
-        self._module = module
-        self._group = group
-        self._sent: tuple[Any, torch.Tensor] | None = None
-        self._own = torch.empty(0)
-        self._versions: list[tuple[int, int]] = []
-
-    def after_forward(self) -> None:
-        if buffers := list(self._module.buffers()):
-            self._own, self._versions = pack(buffers), _versions(buffers)
-            self._sent = self._broadcast(self._own, _AHEAD)
-
-    def before_forward(self) -> None:
-        if not self._sent:
-            return
-        sent, self._sent = self._sent, None
-        buffers, values = list(self._module.buffers()), _received(*sent, _AHEAD)
-        now = pack(buffers)
-        if _versions(buffers) != self._versions or not torch.equal(now, self._own):  # as by load_state_dict
-            values = _received(*self._broadcast(now, _CHANGED), _CHANGED)
-        if self._group.rank() != 0:
-            unpack(values, buffers)
-
-    def _broadcast(self, values: torch.Tensor, kind: int) -> tuple[Any, torch.Tensor]:
-        message = torch.cat([values, torch.tensor([kind], dtype=torch.uint8)])
-        return self._group.broadcast(message, 0), message
-
-
-def pack(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Their bytes, on the CPU."""
-    parts = [tensor.detach().reshape(-1).contiguous().view(torch.uint8) for tensor in tensors]
-    return torch.cat([part.to(parts[0].device) for part in parts]).cpu()
-
-
-def unpack(values: torch.Tensor, tensors: Sequence[torch.Tensor]) -> None:
-    for tensor, part in zip(tensors, torch.split(values, [tensor.nbytes for tensor in tensors]), strict=True):
-        arrived = part.clone().view(tensor.dtype).view(tensor.shape).to(tensor.device)
-        target = tensor.data  # an earlier forward pass may have saved it for its backward pass
-        for dimension, stride in enumerate(tensor.stride()):
-            if stride == 0 and tensor.numel():  # it was expanded
-                target, arrived = target.narrow(dimension, 0, 1), arrived.narrow(dimension, 0, 1)
-        target.copy_(arrived)
-
-
-def _received(work: Any, message: torch.Tensor, kind: int) -> torch.Tensor:
-    work.wait()
-    if message[-1] != kind:
-        raise InputError(
-            "only some ranks changed the model's buffers between two forward passes. Change them on all ranks, "
-            "or pass broadcast_buffers=False."
-        )
-    return message[:-1]
-
-
-def _versions(buffers: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
-    return [(id(buffer), 0 if buffer.is_inference() else buffer._version) for buffer in buffers]
+"""The last byte of a broadcast of buffers says why it was sent, so that ranks notice if they disagree."""
 
 
 class Replica(nn.Module):
@@ -88,12 +24,14 @@ class Replica(nn.Module):
     def __init__(
         self,
         module: nn.Module,
-        exchange: Callable[[], Exchange] | None,
-        buffers: ModuleBuffers | None = None,
+        exchange: Callable[[], GradientExchange] | None,
+        buffers: "ModuleBuffers | None" = None,
+        *,
         before_forward: Callable[[], None] = lambda: None,
         step: Callable[[], None] = lambda: None,
+        on_loss: Callable[[torch.Tensor | float], None] = lambda _: None,
     ) -> None:
-        """A rank that trains alone has no exchange."""
+        """`exchange` gives the current one, and is None for a rank that trains alone. `flush` calls `step`."""
         super().__init__()
         self.module = module
         self.training = module.training
@@ -101,8 +39,8 @@ class Replica(nn.Module):
         self._shared_buffers = buffers
         self._before_forward = before_forward
         self._step = step
-        self._loss: torch.Tensor | float | None = None
-        self._fingerprint = set(fingerprint(module))
+        self._on_loss = on_loss
+        self._fingerprint = set(_fingerprint(module))
         self._origin = Origin()
         if exchange:
             exchange().backward.origin = self._origin
@@ -155,8 +93,8 @@ class Replica(nn.Module):
             self._exchange().flush(self._step)
 
     def report_loss(self, loss: torch.Tensor | float) -> None:
-        """Before `loss.backward()`, for the guard of `deft`, which needs to know its size."""
-        self._loss = loss.detach() if isinstance(loss, torch.Tensor) else loss
+        """Call it before `loss.backward()`, for the guard of `deft`, which needs to know the size of the loss."""
+        self._on_loss(loss.detach() if isinstance(loss, torch.Tensor) else loss)
 
     def train(self, mode: bool = True) -> Self:
         if not mode:  # torch's fused inference kernels would pass a guarded parameter by
@@ -180,11 +118,65 @@ class Replica(nn.Module):
     def __getstate__(self) -> NoReturn:
         raise InputError("a wrapped model holds connections: copy or save model.module, or a state_dict")
 
-    def _check(self, exchange: Exchange) -> None:
+    def _check(self, exchange: GradientExchange) -> None:
         if exchange.backward.running:
             raise InputError("the last backward pass failed halfway, so the ranks are out of step: start again")
-        if not self._fingerprint.issuperset(fingerprint(self.module)):
+        if not self._fingerprint.issuperset(_fingerprint(self.module)):
             raise InputError(
                 "a parameter was added, unfrozen, moved or converted after the model was wrapped, and would not be "
                 "exchanged. Do that first. To thaw layers later, wrap them unfrozen and then freeze them."
             )
+
+
+def _fingerprint(model: nn.Module) -> list[tuple[object, ...]]:
+    """What must stay as it was when the model was wrapped. Freezing a parameter later only leaves it unused."""
+    return [(id(each), each.dtype, each.device, each.shape) for each in model.parameters() if each.requires_grad]
+
+
+class ModuleBuffers:
+    """Gives every rank the first rank's buffers, such as batch-norm statistics, before each forward pass.
+
+    DDP broadcasts them at that moment. Without a barrier they would then wait behind gradients, and hold up the
+    first layer. So they leave at the end of the forward pass before, when the link is idle.
+    """
+
+    def __init__(self, module: nn.Module, group: Any) -> None:
+        self._module = module
+        self._group = group
+        self._sent: tuple[Any, torch.Tensor] | None = None
+        self._own = torch.empty(0)
+        self._versions: list[tuple[int, int]] = []
+
+    def after_forward(self) -> None:
+        if buffers := list(self._module.buffers()):
+            self._own, self._versions = pack(buffers), _versions(buffers)
+            self._sent = self._broadcast(self._own, _AHEAD)
+
+    def before_forward(self) -> None:
+        if not self._sent:
+            return
+        sent, self._sent = self._sent, None
+        buffers, values = list(self._module.buffers()), _received(*sent, _AHEAD)
+        now = pack(buffers)
+        if _versions(buffers) != self._versions or not torch.equal(now, self._own):  # as by load_state_dict
+            values = _received(*self._broadcast(now, _CHANGED), _CHANGED)
+        if self._group.rank() != 0:
+            unpack(values, buffers)
+
+    def _broadcast(self, values: torch.Tensor, kind: int) -> tuple[Any, torch.Tensor]:
+        message = torch.cat([values, torch.tensor([kind], dtype=torch.uint8)])
+        return self._group.broadcast(message, 0), message
+
+
+def _received(work: Any, message: torch.Tensor, kind: int) -> torch.Tensor:
+    work.wait()
+    if message[-1] != kind:
+        raise InputError(
+            "only some ranks changed the model's buffers between two forward passes. Change them on all ranks, "
+            "or pass broadcast_buffers=False."
+        )
+    return message[:-1]
+
+
+def _versions(buffers: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
+    return [(id(buffer), 0 if buffer.is_inference() else buffer._version) for buffer in buffers]

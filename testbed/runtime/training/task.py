@@ -1,6 +1,6 @@
-"""Call a setup function, and train what it returns.
+"""What `--train` names: call a setup function, train what it returns, and evaluate its accuracy.
 
-A model's accuracy over its training, from copies that are judged only when the timing has ended.
+The function is the user's own, or one of those in `models`.
 """
 
 import importlib
@@ -19,17 +19,21 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from testbed.core.errors import InputError, TestbedError, suggest
-from testbed.runtime.training.guard import check_model
+from testbed.core.errors import InputError, MachineError, TestbedError, suggest
+from testbed.runtime.training.parameters import check_model
 from testbed.schema.workload import BUILTIN_MODELS, ModelChoice
 
 Setup = tuple[Any, ...]
 """The model, its optimizer, its batches, its loss, and optionally a learning-rate schedule and an accuracy."""
 
 _CONTRACT = "must return (model, optimizer, batches, loss), and may add a learning-rate schedule and an accuracy"
+_MOST_COPIES = 128
+_MOST_BYTES = 2**28
 
 
 class Task:
+    """One rank's model, optimizer and batches."""
+
     def __init__(self, choice: ModelChoice, device: torch.device, *, rank: int, workers: int, seed: int) -> None:
         self._device = device
         function = find_function(choice)
@@ -56,7 +60,7 @@ class Task:
         self._batches = _endless(batches)
 
     def loss(self, model: nn.Module) -> torch.Tensor:
-        """Of the next batch. A loss that is a module takes outputs and targets, any other the model and batch."""
+        """The next batch's loss. A loss module takes outputs and targets, and a function the model and batch."""
         batch = next(self._batches)
         if isinstance(batch, Mapping) and not isinstance(batch, dict):  # such as a tokenizer's output
             batch = dict(batch) if self._device.type != "cpu" else batch
@@ -77,7 +81,7 @@ class Task:
 
 def find_function(choice: ModelChoice) -> Callable[..., object]:
     if choice.reference in BUILTIN_MODELS:
-        place, name = f"testbed.runtime.training.models.{choice.reference}", "setup"
+        place, name = "testbed.runtime.training.models", choice.reference
     else:
         place, _, name = choice.reference.rpartition(":")
         folder = Path(choice.folder)
@@ -113,6 +117,18 @@ def users_code(choice: ModelChoice) -> Iterator[None]:
         raise InputError(f"{place}: {type(error).__name__}: {error}") from None
 
 
+def device_for(kind: str, number: int = 0) -> torch.device:
+    """A rank's device. Ranks are dealt out over the GPUs, and share them if there are too few."""
+    if kind == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        build = "sees none" if torch.version.cuda else "was built without CUDA"
+        raise MachineError(f"--device cuda needs a GPU, and torch {torch.__version__} {build}: use --device cpu")
+    device = torch.device("cuda", number % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
+
+
 def _seed(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
@@ -129,12 +145,11 @@ def _endless(batches: Iterable[Any]) -> Iterator[Any]:
             raise InputError("the batches ran out: return a list, a DataLoader or an endless generator")
 
 
-_MOST_COPIES = 128
-_MOST_BYTES = 2**28
-
-
 class Evaluation:
-    """When it is full it drops every other copy, and keeps half as many from then on."""
+    """A model's accuracy over its training, from copies that are judged only when the timing has ended.
+
+    When it is full it drops every other copy, and keeps half as many from then on.
+    """
 
     def __init__(self, model: nn.Module, accuracy: Callable[[nn.Module], object]) -> None:
         self._model, self._accuracy = model, accuracy
@@ -151,7 +166,7 @@ class Evaluation:
             self._copies[step] = [tensor.detach().clone() for tensor in self._tensors]
 
     def judge(self) -> Iterator[tuple[int, float]]:
-        """It leaves the model as the last copy has it."""
+        """The step and the accuracy of each copy. This leaves the model as the last copy has it."""
         self._model.eval()
         for step, copies in self._copies.items():
             with torch.no_grad():

@@ -1,9 +1,10 @@
-"""Find a model's layers, in the order in which they really run, and time them.
+"""Measure a running model for the schedulers: its layers, their times, and the noise of its gradients.
 
-Note the time at which a device gets to a point. A GPU gets there later than the thread that feeds it.
+Layers are found in the order in which they really run, which need not be that in which they were declared.
 """
 
 import itertools
+import math
 import statistics
 import time
 from collections.abc import Sequence
@@ -12,40 +13,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from testbed.core.errors import InputError
 from testbed.runtime.training import guard
-from testbed.runtime.training.gradients import exchanged_type
-from testbed.runtime.training.guard import trainable
-from testbed.schema.workload import Layer
+from testbed.runtime.training.parameters import exchanged_type, trainable
+from testbed.schema.workload import GradientStatistics, Layer
+
+_SAMPLED_VALUES = 2**18
 
 Stamp = Any
-
-
-class Clock:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._cuda: Any = torch.cuda if device.type == "cuda" else None
-
-    def stamp(self) -> Stamp:
-        """It does not wait for the device."""
-        if not self._cuda:
-            return time.perf_counter()
-        event = self._cuda.Event(enable_timing=True)
-        event.record(self._cuda.current_stream(self._device))
-        return event
-
-    def between_s(self, earlier: Stamp, later: Stamp) -> float:
-        if not self._cuda:
-            return float(later - earlier)
-        earlier.synchronize()
-        later.synchronize()
-        return float(earlier.elapsed_time(later)) / 1000
-
-    def catch_up(self) -> None:
-        """Wait until the device has done what it was given."""
-        if self._cuda:
-            self._cuda.current_stream(self._device).synchronize()
+"""A time of the host's clock, or a CUDA event."""
 
 
 class Pass(NamedTuple):
@@ -57,16 +35,18 @@ class Pass(NamedTuple):
     ended_s: float
 
 
-class Layout(NamedTuple):
+class TracedLayers(NamedTuple):
     layers: tuple[Layer, ...]
     parameters: tuple[tuple[str, ...], ...]
-    """The names of each layer's."""
+    """The names of each layer's parameters."""
 
 
 class Tracer:
+    """Times each parameter's first use in a forward pass, and its gradient in the backward pass."""
+
     def __init__(self, model: nn.Module) -> None:
         self._parameters = trainable(model)
-        self.clock = Clock(next(iter(self._parameters.values())).device)
+        self.clock = DeviceClock(next(iter(self._parameters.values())).device)
         self._used: dict[str, Stamp] = {}
         self._ready: dict[str, Stamp] = {}
         self._began, self._turned = self.clock.stamp(), None
@@ -87,7 +67,7 @@ class Tracer:
         self._began = self.clock.stamp()
 
     def begin_backward(self) -> None:
-        """If nobody calls it, the first gradient does."""
+        """End the forward pass. If nobody calls this, the first gradient does."""
         if self._turned is None:
             self._turned = self.clock.stamp()
             guard.release(self._parameters.values())
@@ -101,7 +81,7 @@ class Tracer:
             ended_s=since_s(ended),
         )
 
-    def layout(self, passes: Sequence[Pass]) -> Layout:
+    def layers(self, passes: Sequence[Pass]) -> TracedLayers:
         """A layer is a run of one module's parameters. Its time lasts until the next one's first use.
 
         Parameters that got no gradient come first, so that they are sent last and hold up no other.
@@ -123,7 +103,7 @@ class Tracer:
             )
             for at, run in enumerate(runs)
         )
-        return Layout(layers, tuple(runs))
+        return TracedLayers(layers, tuple(runs))
 
     def _use(self, name: str) -> None:
         self._used[name] = self.clock.stamp()
@@ -152,3 +132,58 @@ def _times_s(runs: Sequence[tuple[str, ...]], seen: Pass) -> tuple[list[float], 
 
 def _gaps(times_s: Sequence[float]) -> list[float]:
     return [max(0.0, later - earlier) for earlier, later in itertools.pairwise(times_s)]
+
+
+class DeviceClock:
+    """Notes when a device gets to a point. A GPU gets there later than the thread that feeds it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._cuda: Any = torch.cuda if device.type == "cuda" else None
+
+    def stamp(self) -> Stamp:
+        """Mark this point, without waiting for the device."""
+        if not self._cuda:
+            return time.perf_counter()
+        event = self._cuda.Event(enable_timing=True)
+        event.record(self._cuda.current_stream(self._device))
+        return event
+
+    def between_s(self, earlier: Stamp, later: Stamp) -> float:
+        if not self._cuda:
+            return float(later - earlier)
+        earlier.synchronize()
+        later.synchronize()
+        return float(earlier.elapsed_time(later)) / 1000
+
+    def catch_up(self) -> None:
+        """Wait until the device has done what it was given."""
+        if self._cuda:
+            self._cuda.current_stream(self._device).synchronize()
+
+
+def sample_gradient(parameters: Sequence[torch.Tensor], loss: float) -> torch.Tensor:
+    """The loss, and then evenly spread values of the gradient, scaled so that their products stand for all."""
+    stride = sum(parameter.numel() for parameter in parameters) // _SAMPLED_VALUES | 1
+    gradients = (torch.zeros_like(each) if each.grad is None else each.grad for each in parameters)
+    parts = [gradient.detach().reshape(-1)[::stride].to("cpu", torch.float64) for gradient in gradients]
+    return torch.cat(
+        [torch.tensor([loss], dtype=torch.float64, device="cpu"), torch.cat(parts) * math.sqrt(stride)]
+    )
+
+
+def gradient_statistics(samples: Sequence[torch.Tensor], optimizer: Optimizer) -> GradientStatistics | None:
+    """Combine the samples of independent batches at the same parameters. None if a loss or gradient is unfit."""
+    stacked, count = torch.stack(list(samples)), len(samples)
+    gradients = stacked[:, 1:]
+    products = gradients @ gradients.T
+    found = {
+        "loss": float(stacked[:, 0].mean()),
+        "learning_rate": max(float(group.get("lr", 0)) for group in optimizer.param_groups),
+        # A gradient's product with itself also holds its noise.
+        "mean": float(products.sum() - products.trace()) / (count * (count - 1)),
+        "deviation": float(products.mean(1).std()),
+    }
+    if not all(map(math.isfinite, found.values())) or min(found["loss"], found["learning_rate"]) <= 0:
+        return None
+    return GradientStatistics(**{**found, "mean": max(0.0, found["mean"])})

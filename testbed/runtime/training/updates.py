@@ -1,6 +1,7 @@
-"""Buckets whose exchange is in flight, and what the user has already asked to be done with their gradients.
+"""Defer the optimizer's work on each bucket until its exchange has ended, so that a step needs no barrier.
 
-Let one of torch's own optimizers step each bucket when its exchange has ended.
+`PendingBuckets` remembers what the user has asked to be done with gradients that are still in flight. `defer_steps`
+changes one of torch's own optimizers so that its `step` and `zero_grad` go there.
 """
 
 import copy
@@ -22,7 +23,7 @@ Parameters = Sequence[torch.Tensor]
 
 
 class Operation(NamedTuple):
-    """Such as an optimizer's step. It may be run on any part of the parameters, once for each."""
+    """Deferred work, such as an optimizer's step. It may be run on any part of the parameters, once for each."""
 
     run: Callable[[Parameters], None]
     changes_values: bool = False
@@ -30,12 +31,15 @@ class Operation(NamedTuple):
     """The ids of the parameters whose `.grad` it sets to None."""
 
 
-class Pending:
-    """A pending bucket is guarded. Its first use waits for the exchange, and catches up with what was deferred."""
+class PendingBuckets:
+    """The buckets whose exchange may be in flight.
 
-    def __init__(self, gradients: Gradients, walker: TrainingExecutor) -> None:
+    A pending bucket is guarded. Its first use waits for the exchange, and catches up with what was deferred.
+    """
+
+    def __init__(self, gradients: Gradients, executor: TrainingExecutor) -> None:
         self._gradients = gradients
-        self._walker = walker
+        self._executor = executor
         self._deferred: dict[int, list[Operation]] = {}
         self.in_forward = False
         self.aliased = False
@@ -50,7 +54,7 @@ class Pending:
         return {bucket for bucket, deferred in self._deferred.items() if any(op.changes_values for op in deferred)}
 
     def begin(self) -> None:
-        """All buckets have been handed over."""
+        """Make all buckets pending, once a backward pass has handed them over."""
         kept = guard.kept_gradients([parameter for bucket in self._gradients.buckets for parameter in bucket])
         for bucket, parameters in enumerate(self._gradients.buckets):
             self._deferred[bucket] = []
@@ -60,7 +64,7 @@ class Pending:
                 self.settle(bucket)
 
     def defer(self, operation: Operation, parameters: Parameters) -> None:
-        """Run it now on those that are not pending, and on the others when they are next used."""
+        """Run it now on the parameters that are not pending, and on the others when they are next used."""
         if operation.changes_values:
             with torch._C.DisableTorchFunctionSubclass():
                 shared = [at for at in self._deferred if any(map(guard.shares_memory, self._gradients.buckets[at]))]
@@ -78,7 +82,8 @@ class Pending:
             self.settle(bucket)
 
     def settle(self, bucket: int) -> None:
-        self._walker.wait_for_update(bucket)
+        """Wait for a bucket's exchange, put its averages in `.grad`, and run what was deferred."""
+        self._executor.wait_for_update(bucket)
         parameters, deferred = self._gradients.buckets[bucket], self._deferred.pop(bucket)
         guard.release(parameters)
         # The use that led here may lie in any mode, and none of them is the optimizer's.
@@ -102,7 +107,7 @@ class Pending:
 
     def _use(self, bucket: int) -> None:
         if self.in_forward:
-            self._walker.reach("forward", bucket)
+            self._executor.reach("forward", bucket)
         self.settle(bucket)
 
 
@@ -114,7 +119,7 @@ _BY_PARAMETER = (
 
 
 def can_defer(optimizer: Optimizer) -> bool:
-    """Any other is left as it is. It waits for all gradients when it reads them."""
+    """Whether its steps can be deferred. Any other optimizer waits for all gradients when it reads them."""
     patched = vars(optimizer).get("step")
     return (
         any(type(optimizer) is getattr(torch.optim, name, None) for name in _BY_PARAMETER)
@@ -123,8 +128,10 @@ def can_defer(optimizer: Optimizer) -> bool:
     )
 
 
-def defer_steps(optimizer: Optimizer, pending: Callable[[], Pending], on_step: Callable[[], None]) -> None:
-    """Change it in place, so that schedules and other holders of it go on working."""
+def defer_steps(
+    optimizer: Optimizer, pending: Callable[[], PendingBuckets], on_step: Callable[[], None] = lambda: None
+) -> None:
+    """Change the optimizer in place, so that schedules and other holders of it go on working."""
     stock: Any = type(optimizer)
     bare_step = stock.step.__wrapped__ if getattr(stock.step, "hooked", False) else stock.step
 
@@ -167,7 +174,7 @@ def defer_steps(optimizer: Optimizer, pending: Callable[[], Pending], on_step: C
     optimizer.__class__ = Deferring
 
 
-def defer_zeroing(pending: Pending, parameters: Parameters, set_to_none: bool) -> None:
+def defer_zeroing(pending: PendingBuckets, parameters: Parameters, set_to_none: bool) -> None:
     chosen = frozenset(map(id, parameters))
 
     def zero(some: Parameters) -> None:
@@ -206,7 +213,7 @@ class _Parts:
 
 
 def _kept(setting: object) -> object:
-    """A schedule changes a learning rate in place if it is a tensor."""
+    """A copy of a setting. A schedule changes a learning rate in place if it is a tensor."""
     if isinstance(setting, tuple):
         return tuple(map(_kept, setting))
     return setting.clone() if isinstance(setting, torch.Tensor) else copy.copy(setting)

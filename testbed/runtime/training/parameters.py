@@ -1,0 +1,81 @@
+"""A model's parameters: which models can be trained correctly, and how their tensors are grouped and sent."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from testbed.core.errors import InputError
+from testbed.runtime.training.guard import Guarded
+from testbed.schedulers.base import Plan
+
+
+def check_model(model: object) -> None:
+    """Raise InputError for a model that could not be trained correctly."""
+    if not isinstance(model, nn.Module):
+        raise InputError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+    for name, module in model.named_modules():
+        if problem := _module_problem(module):
+            raise InputError(f"{f'the module {name!r}' if name else 'the model'} {problem}")
+    parameters = trainable(model)
+    if not parameters:
+        raise InputError("the model has no parameter that needs a gradient")
+    for name, parameter in parameters.items():
+        if type(parameter) not in (nn.Parameter, Guarded):
+            raise InputError(
+                f"the parameter {name!r} is a {type(parameter).__name__}, and only plain ones are supported. "
+                "If its module is lazy, run one forward pass first."
+            )
+        if not parameter.is_floating_point() or parameter.layout != torch.strided or not parameter.numel():
+            raise InputError(f"the parameter {name!r} is complex, sparse or empty, which is not supported")
+    devices = {parameter.device for parameter in parameters.values()}
+    if len(devices) > 1 or next(iter(devices)).type not in ("cpu", "cuda"):
+        found = ", ".join(sorted(map(str, devices)))
+        raise InputError(f"the parameters must all be on the CPU, or all on one CUDA device, and are on {found}")
+
+
+def _module_problem(module: nn.Module) -> str | None:
+    kind = type(module).__name__
+    if isinstance(module, DistributedDataParallel) or kind in ("Replica", "FullyShardedDataParallel"):
+        return f"is already distributed, as a {kind}: pass the plain model"
+    if isinstance(module, torch.jit.ScriptModule) or kind == "OptimizedModule" or module._compiled_call_impl:
+        return "is scripted or compiled, which hides when its parameters are used: pass the plain model"
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse and module.weight.requires_grad:
+        return "has sparse gradients, which are not supported: set sparse=False"
+    return None
+
+
+def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
+    """The parameters that need a gradient, by name. A tied weight comes once."""
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def in_buckets(plan: Plan, layers: Sequence[Sequence[torch.Tensor]]) -> list[list[torch.Tensor]]:
+    """The parameters of each of the plan's buckets, given those of each layer."""
+    remaining = iter(layers)
+    return [list(itertools.chain(*itertools.islice(remaining, bucket.layers))) for bucket in plan.buckets]
+
+
+def exchanged_type(parameters: Iterable[torch.Tensor]) -> torch.dtype:
+    """The type in which gradients travel, which is the widest that the model has."""
+    return functools.reduce(torch.promote_types, {parameter.dtype for parameter in parameters})
+
+
+def pack(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The bytes of these tensors, in one tensor on the CPU."""
+    parts = [tensor.detach().reshape(-1).contiguous().view(torch.uint8) for tensor in tensors]
+    return torch.cat([part.to(parts[0].device) for part in parts]).cpu()
+
+
+def unpack(values: torch.Tensor, tensors: Sequence[torch.Tensor]) -> None:
+    """Copy what `pack` gave into these tensors."""
+    for tensor, part in zip(tensors, torch.split(values, [tensor.nbytes for tensor in tensors]), strict=True):
+        arrived = part.clone().view(tensor.dtype).view(tensor.shape).to(tensor.device)
+        target = tensor.data  # an earlier forward pass may have saved it for its backward pass
+        for dimension, stride in enumerate(tensor.stride()):
+            if stride == 0 and tensor.numel():  # it was expanded
+                target, arrived = target.narrow(dimension, 0, 1), arrived.narrow(dimension, 0, 1)
+        target.copy_(arrived)
