@@ -1,4 +1,7 @@
-"""A trial is one policy run once, on new ranks, connections and queues: its order, and what it leaves."""
+"""A trial is one policy run once, on new ranks, connections and queues.
+
+A backend is sent a `Trial`, and answers with a `TrialReport`, from which the checks and the result are made.
+"""
 
 import os
 from typing import Self
@@ -9,7 +12,6 @@ from testbed.core.timeline import Timeline
 from testbed.queues import make_queue
 from testbed.queues.base import LEVELS
 from testbed.schedulers.base import Plan
-from testbed.schedulers.hints import lane_marks
 from testbed.schema.capture import Capture
 from testbed.schema.queue_tree import BURST_S, Counters, TreeState
 from testbed.schema.scaling import MAX_PACKET_BYTES, Scaling
@@ -19,23 +21,24 @@ from testbed.schema.workload import Training
 
 CAPTURE_LIMIT_BYTES = 128_000_000
 PING_GAP_S = 0.005
-"""From a ping's answer to the next ping."""
+"""The time from a ping's answer to the next ping."""
 WINDOW_S = 0.1
 SATURATED = 0.9
 """A window in which the cores were busier than this counts as saturated."""
 
 
 class TrialJob(Record):
+    """What the ranks of one job are to do."""
+
     plan: Plan
     hosts: tuple[str, ...]
-    """Of each rank."""
+    """The host of each rank."""
     rail: int = 0
     marks: tuple[int, ...] = ()
     """The level that each lane's packets are marked with, if the queue takes hints."""
     pace: Pace = EVEN
     training: Training | None = None
-    stock_ddp: bool = False
-    """Its training is left to DistributedDataParallel, which the plan only describes."""
+    """The model that is really trained, or None in replay."""
 
     @classmethod
     def of(cls, job: Job, plan: Plan, queue: Choice, pace: Pace = EVEN) -> Self:
@@ -43,7 +46,7 @@ class TrialJob(Record):
             plan=plan,
             hosts=job.hosts,
             rail=job.rail,
-            marks=lane_marks(plan, make_queue(queue).hint, LEVELS),
+            marks=plan.marks(make_queue(queue).hint, LEVELS),
             pace=pace,
             training=job.training,
         )
@@ -78,7 +81,7 @@ class Trial(Record):
     seed: int = 0
     owner: Owner | None = None
     training_seed: int = 0
-    """The same for all policies of one repeat."""
+    """The seed of the models and their batches, which is the same for all policies of one repeat."""
     stall_s: float
     """The deadline: this much real time without progress on any rank is a hang."""
     window_s: float = WINDOW_S
@@ -86,7 +89,7 @@ class Trial(Record):
     work_s: float = 60.0
     """Roughly how long the machine will take over it."""
     memory_bytes: float = 0.0
-    """Roughly what its members need together."""
+    """Roughly how much memory its processes need together."""
     capture: bool = False
     capture_limit_bytes: int = CAPTURE_LIMIT_BYTES
     unshaped: bool = False
@@ -95,15 +98,17 @@ class Trial(Record):
 
 class TrainingReport(Record):
     losses: list[float | None]
+    """The loss of each step, or None where it was not finite."""
     losses_at_s: list[float]
     digest: str
+    """A hash of the final parameters, by which replicas are compared."""
     device: str
     yielded: bool
     """Whether its compute gave way to gloo."""
     broadcasts: tuple[int, int]
-    """How many it made of its model and its buffers, outside the plan, and their bytes in all."""
+    """The number of broadcasts of its model and its buffers, outside the plan, and their bytes in all."""
     accuracies: list[tuple[int, float]]
-    """After these numbers of steps. Only the first rank has any."""
+    """Pairs of a number of steps and the accuracy after those. Only the first rank has any."""
 
 
 class RankReport(Record):
@@ -112,15 +117,15 @@ class RankReport(Record):
     updates_checked: int
     wrong_sums: tuple[str, ...] = ()
     congestion_controls: list[str]
-    """Read from its sockets."""
+    """The congestion controls that its sockets really use."""
     lane_order: list[int]
     private_bytes: int
-    """Beyond replay's tensors."""
+    """The memory that the rank shares with no other process, apart from replay's tensors."""
     training: TrainingReport | None = None
 
 
 class FlowReport(Record):
-    """Of one background flow, in real time and bytes."""
+    """What one background flow achieved, in real time and bytes."""
 
     total_bytes: int
     timed_bytes_per_s: float
@@ -128,7 +133,7 @@ class FlowReport(Record):
 
 
 class CpuUse(Record):
-    """Of the cores that the emulation may use, while iterations were timed."""
+    """The load on the cores that the emulation may use, while iterations were timed."""
 
     cores: int
     busy: list[float]
@@ -138,9 +143,10 @@ class CpuUse(Record):
 
 class PortReport(Record):
     settled: Counters
-    """After the first iteration."""
+    """The port's counters after the first iteration."""
     final: TreeState
     as_asked: bool
+    """Whether the kernel's tree of queues was the one that was asked for."""
     watcher_failure: str | None
     peak_backlog_bytes: int
     mean_backlog_bytes: float
@@ -154,11 +160,11 @@ class TrialReport(Record):
     tcp: dict[str, dict[str, str]]
     cpu: CpuUse
     timed_s: float
-    """Real time, from the moment that `settled` was counted until `final` was."""
+    """The real time from the moment that `settled` was counted until `final` was."""
     paused_s: float = 0.0
     """How long the whole run stood still while iterations were timed, as on a machine that was suspended."""
     changes_late_s: float
     """The latest, in real time, that a change of the links was complete."""
     capture: Capture | None = None
     on_real_hosts: bool = False
-    """`ports` then holds only the hosts' own, and those only if they were shaped."""
+    """On real hosts, `ports` holds only the hosts' own, and those only if they were shaped."""

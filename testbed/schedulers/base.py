@@ -14,7 +14,6 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, JsonValue, ValidatorFunctionWrapHandler, model_serializer, model_validator
 
 from testbed.core.actions import GRADIENT, Action, Compress, Compressed, Slice, Transfer, Update
-from testbed.core.errors import InputError
 from testbed.core.pace import EVEN, Pace
 from testbed.core.program import Announce, Compute, Mark, Pause, Phase, Step
 from testbed.core.record import Record
@@ -39,18 +38,10 @@ class Scheduler:
 
     knows: ClassVar[tuple[str, ...]] = ()
     """What it uses of the model, beyond gradients as they appear."""
-    lossless: ClassVar[bool] = True
-    """Whether the parameters get the same updates as under DDP."""
     own_buckets: ClassVar[bool] = False
     """It knows nothing of the model, and yet does not hand over the buckets that the baseline does."""
-    lane_per_bucket: ClassVar[bool] = False
-    """It sends each of the baseline's buckets whole on a lane of its own, and leaves their order to the network."""
-    yardstick: ClassVar[Literal["serial", "overlap"] | None] = None
-    """Which of the two yardsticks it is, if any. Gains are stated over those."""
-    needs_wrap: ClassVar[bool] = True
-    """A training script must call `testbed.wrap` to follow it, since DDP does not behave like it by itself."""
-    stock_ddp: ClassVar[bool] = False
-    """Real training is left to DistributedDataParallel, which its plan only describes."""
+    lossless: ClassVar[bool] = True
+    """The parameters get the same updates as under DDP."""
     sparsifies: ClassVar[bool] = False
     """It sends only a share of the gradients' values. A sweep tells which of such schedulers is the fastest."""
     switches: ClassVar[bool] = False
@@ -59,6 +50,16 @@ class Scheduler:
     """Parameter servers can carry its all-reduces."""
     one_direction_at_a_time: ClassVar[bool] = False
     """With parameter servers, nothing is pulled until all has been pushed."""
+
+    # These hold only for the class that sets them: a scheduler that builds on the baseline is not the baseline.
+    yardstick: ClassVar[Literal["serial", "overlap"] | None] = None
+    """Which of the two yardsticks it is, if any. Gains are stated over those."""
+    lane_per_bucket: ClassVar[bool] = False
+    """It sends each of the baseline's buckets whole on a lane of its own, and leaves their order to the network."""
+    stock_ddp: ClassVar[bool] = False
+    """Real training is left to DistributedDataParallel, which its plan only describes."""
+    needs_wrap: ClassVar[bool] = True
+    """A training script must call `testbed.wrap` to follow it, since DDP does not behave like it by itself."""
     in_stages: ClassVar[bool] = False
     """It can exchange the gradients of one stage of a split model."""
     sharding: ClassVar[Sharding | None] = None
@@ -66,6 +67,11 @@ class Scheduler:
 
     class Settings(Record):
         """What a policy file may set."""
+
+    def __init_subclass__(cls) -> None:
+        for name in ("yardstick", "lane_per_bucket", "stock_ddp", "needs_wrap", "in_stages", "sharding"):
+            if name not in vars(cls):
+                setattr(cls, name, getattr(Scheduler, name))
 
     @classmethod
     def links_to_probe(cls, settings: Any) -> int:
@@ -85,10 +91,6 @@ class Scheduler:
     def candidates(cls, context: "PlanContext", settings: Any) -> Sequence["Plan"]:
         """The plans to choose among by simulation. A later one must be clearly faster to win."""
         return [cls.plan(context, settings)]
-
-    @classmethod
-    def new_plan(cls, context: "PlanContext", **fields: Any) -> "Plan":
-        return Plan.of(cls, context, **fields)
 
     def __init__(self, plan: "Plan", rank: int) -> None:
         self.rank = rank
@@ -168,10 +170,6 @@ class PlanContext:
     def workers(self) -> tuple[int, ...]:
         return workers_of(self.roles)
 
-    def refuse_servers(self, scheduler: str) -> None:
-        if len(workers_of(self.roles)) < len(self.roles):
-            raise InputError(f"{scheduler} does not work with parameter servers: leave one of them out")
-
 
 class Plan(Record):
     """All that a rank needs in order to follow a scheduler. Every rank gets the same.
@@ -190,10 +188,8 @@ class Plan(Record):
     """For each lane that does not use the job's own links, the rail that it uses."""
     buffers: tuple[str, ...] = (GRADIENT,)
     """The buffers of the gradients' shape that each rank keeps."""
-    compresses: bool = False
     chosen: dict[str, JsonValue] = Field(default_factory=dict)
     """The settings as planned, for the stored result."""
-    details: dict[str, Any] = Field(default_factory=dict)
     least_s: float = 0.0
     """The best iteration time to hope for. The plan is not worth a trial once another has come near that."""
     lead_in: int = 0

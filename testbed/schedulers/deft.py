@@ -113,7 +113,6 @@ class Deft(Scheduler):
 
     @classmethod
     def plan(cls, context: PlanContext, settings: Settings) -> Plan:
-        context.refuse_servers("deft")
         if len(context.curves) < settings.links:
             raise InputError(
                 "deft with links = 2 needs a second link on every worker, and these have one: "

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 from pydantic import Field
 
 from testbed.core.actions import Action
-from testbed.schedulers.base import Plan, PlanContext, Scheduler, Sharding
+from testbed.schedulers.base import Plan, PlanContext, Scheduler
 from testbed.schedulers.buckets import cut
 
 _START_UPS_IN_A_BUCKET = 4
@@ -19,7 +19,7 @@ class Lanes(Scheduler):
 
     lane_per_bucket = True
     in_stages = True
-    sharding: ClassVar[Sharding | None] = "concurrent"
+    sharding = "concurrent"
 
     class Settings(Scheduler.Settings):
         max_lanes: int = Field(default=32, ge=1, le=64, strict=True)
@@ -44,9 +44,6 @@ class FusedLanes(Lanes):
     """Fills each bucket until its start-up is a small part of its time, and there are lanes enough for all."""
 
     own_buckets = True
-    lane_per_bucket = False
-    in_stages = False
-    sharding = None
 
     @classmethod
     def links_to_probe(cls, settings: Any) -> int:

@@ -1,7 +1,9 @@
 from testbed.core.actions import Slice
 from testbed.runtime.trial import TrialJob
 from testbed.schedulers.base import Plan
+from testbed.schedulers.baselines import Overlap
 from testbed.schedulers.buckets import Bucket
+from testbed.schedulers.priority import Priority
 
 COMMON = {
     "scheduler": "none:none",
@@ -27,3 +29,15 @@ def test_a_plan_reaches_a_rank_as_its_own_class_even_inside_another():
         assert [type(each) for each in (arrived.plan, *arrived.plan.inner)] == [Outer, Inner, Plan]
         assert arrived.plan.inner[0].pieces[0].stop == 8
     assert Plan.model_validate_json(inner.model_dump_json()) == inner
+
+
+def test_a_scheduler_that_builds_on_another_inherits_what_it_knows_but_not_its_place():
+    class Sooner(Overlap):
+        pass
+
+    class Wiser(Priority):
+        pass
+
+    assert (Overlap.yardstick, Overlap.needs_wrap, Priority.in_stages) == ("overlap", False, True)
+    assert (Sooner.yardstick, Sooner.needs_wrap, Wiser.in_stages) == (None, True, False)
+    assert Wiser.knows == Priority.knows != ()

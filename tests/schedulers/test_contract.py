@@ -27,8 +27,8 @@ def test_every_scheduler_is_shipped_in_a_policy():
 @given(layers=layer_lists, buckets=st.sampled_from(["default", "3", "25MiB"]), seed=st.integers(0, 999))
 def test_every_gradient_is_applied_once_and_alike_and_the_scheduler_drains(policy, layers, buckets, seed):
     options = {"workers": 2 + seed % 3, "buckets": buckets, "delay": f"{seed % 2}ms", "topology": "dual-rail"}
-    model = Simulator(scenario_of(layers, policies=["serial"], **options))
-    plans = candidate_plans(policy.scheduler, model.contexts[0])
+    simulator = Simulator(scenario_of(layers, policies=["serial"], **options))
+    plans = candidate_plans(policy.scheduler, simulator.contexts[0])
     plan = Plan.model_validate_json(plans[seed % len(plans)].model_dump_json())
     assert sum(bucket.layers for bucket in plan.buckets) == len(layers)
 
@@ -52,13 +52,13 @@ def test_every_gradient_is_applied_once_and_alike_and_the_scheduler_drains(polic
 
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
 def test_it_combines_with_every_queue(scheduler):
-    model = Simulator(
+    simulator = Simulator(
         scenario_of(layers_of([3_000_000, 100_000, 9_000_000]), workers=2, rate="2gbit", iterations=1)
     )
     own = {"explore_steps": 1} if scheduler == "topk-adaptive" else {}
     for queue in QUEUES:
         policy = policy_of(scheduler, **own).model_copy(update={"queue": Choice(name=queue)})
-        assert 0.09 <= round(model.forecast(policy)[0].iteration_s, 6) < 0.15
+        assert 0.09 <= round(simulator.forecast(policy)[0].iteration_s, 6) < 0.15
 
 
 @pytest.mark.parametrize("policy", ["deft", "topk-star", "topk-flexible", "topk-lanes"])

@@ -75,9 +75,10 @@ def test_a_second_lane_can_beat_every_plan_on_one():
 
 @given(layers=layer_lists, delay=st.sampled_from(["0", "50us", "2ms"]))
 def test_no_rule_is_predicted_to_beat_the_search(layers, delay):
-    model = Simulator(scenario_of(layers, delay=delay, workers=8))
+    simulator = Simulator(scenario_of(layers, delay=delay, workers=8))
     searched_s, *others_s = (
-        model.forecast(policy_of(name))[0].iteration_s for name in ("fusion-optimal", "wfbp", "mg-wfbp", "asc-wfbp")
+        simulator.forecast(policy_of(name))[0].iteration_s
+        for name in ("fusion-optimal", "wfbp", "mg-wfbp", "asc-wfbp")
     )
     assert searched_s <= 1.01 * min(others_s)
 

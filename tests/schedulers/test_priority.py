@@ -45,10 +45,10 @@ def test_a_partition_that_is_far_too_small_is_refused():
 
 @pytest.mark.parametrize(("workers", "delay"), [(16, "50us"), (4, "1ms")])
 def test_with_delay_no_simple_setting_beats_the_default(workers, delay):
-    model = Simulator(testbed.load_scenario(workload="bert", workers=workers, delay=delay))
-    default_s = model.forecast(policy_of("priority"))[0].iteration_s
+    simulator = Simulator(testbed.load_scenario(workload="bert", workers=workers, delay=delay))
+    default_s = simulator.forecast(policy_of("priority"))[0].iteration_s
     for size in ("4MB", "16MB", "64MB"):
-        assert default_s < 1.01 * model.forecast(policy_of("priority", partition=size, lanes=1))[0].iteration_s
+        assert default_s < 1.01 * simulator.forecast(policy_of("priority", partition=size, lanes=1))[0].iteration_s
 
 
 def test_each_part_can_be_switched_off_and_then_gains_less():
@@ -71,8 +71,8 @@ def test_tuning_finds_larger_pieces_where_each_has_a_cost():
     (tuned,) = Simulator(scenario, probed).plans_of(policy_of("priority", tune=True))
     assert 5 <= tuned.chosen["trials"] <= 16
     assert tuned.chosen["credit_bytes"] > usual.chosen["credit_bytes"]
-    model = Simulator(scenario)
-    times_s = [model._simulate([plan], Fifo(), overhead_s=0.03)[0].iteration_s for plan in (usual, tuned)]
+    simulator = Simulator(scenario)
+    times_s = [simulator._simulate([plan], Fifo(), overhead_s=0.03)[0].iteration_s for plan in (usual, tuned)]
     assert times_s[1] < 0.9 * times_s[0]
 
 

@@ -37,8 +37,10 @@ def test_the_papers_formulas_give_its_times_and_its_winners():
 @pytest.mark.parametrize("exchange", EXCHANGES)
 @pytest.mark.parametrize("workers", [2, 5, 8])
 def test_its_stated_payload_is_what_its_transfers_carry_and_compression_counts(exchange, workers):
-    model = Simulator(scenario_of(layers_of([4_000_000]), workers=workers, rate="1gbit", delay="1ms", iterations=1))
-    (forecast,) = model.forecast(policy_of("topk", exchange=exchange, ratio=0.1, compression_time="7ms"))
+    simulator = Simulator(
+        scenario_of(layers_of([4_000_000]), workers=workers, rate="1gbit", delay="1ms", iterations=1)
+    )
+    (forecast,) = simulator.forecast(policy_of("topk", exchange=exchange, ratio=0.1, compression_time="7ms"))
     spans = [span for span in forecast.timeline.transfers if span.name.startswith("1/")]
     sent = sum(span.bytes * share for span in spans for *_, share in connections(span.kind, span.members))
     assert sent == pytest.approx(forecast.plan.chosen["payload_bytes"])
@@ -159,8 +161,8 @@ def test_the_map_is_a_sweep_in_which_gathering_and_reducing_both_win(tmp_path):
 
 @pytest.mark.parametrize("name", ["topk-flexible", "topk-adaptive"])
 def test_pings_keep_their_order_however_late_a_worker_hears_of_its_orders(name):
-    model = Simulator(scenario_of(layers_of([4], forward_ms=0, backward_ms=0), workers=3, rate="1gbit"))
-    (plan,) = model.plans_of(policy_of(name, lossless=False))
+    simulator = Simulator(scenario_of(layers_of([4], forward_ms=0, backward_ms=0), workers=3, rate="1gbit"))
+    (plan,) = simulator.plans_of(policy_of(name, lossless=False))
     for seed in range(100):
         assert all(rank.buffers.checked for rank in Cluster(plan, seed, 8).run())
 

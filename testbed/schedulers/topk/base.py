@@ -67,7 +67,6 @@ class TopkPlan(Plan):
         **fields: Any,
     ) -> Self:
         """As `Plan.of`, but the whole model is one bucket unless `fields` differ."""
-        context.refuse_servers("top-k compression")
         buckets = fields.setdefault("buckets", cut(context.layers, "1"))
         values = [max(1, bucket.bytes // context.value_bytes) for bucket in buckets]
         if max(values) > _MOST_VALUES:
@@ -79,7 +78,6 @@ class TopkPlan(Plan):
         fields["chosen"] = {**fields.get("chosen", {}), "compression_ms": 1000 * step_s, "compression": source}
         assumed = f"compression takes {format_duration(step_s)} in each step, which is {source}"
         fields["assumes"] = (assumed, *fields.get("assumes", ()))
-        fields.update(compresses=True, details={"largest_bytes": WORD_BYTES * kept(max(values), ratios[0])})
         return cls.of(
             scheduler, context, values=values, ratios=ratios, leader=settings.leader, compression=time, **fields
         )
