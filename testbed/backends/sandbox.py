@@ -23,16 +23,19 @@ class Sandbox(Client, Backend):
 
     kernel = platform.release()
 
-    def __init__(self, say: Say = lambda _: None, main: str = "testbed.backends.sandbox_main:main") -> None:
-        """`main` is the function that enters the sandbox and answers requests there."""
+    def __init__(
+        self, say: Say = lambda _: None, main: str = "testbed.backends.sandbox_main:main", *, sudo: bool = True
+    ) -> None:
+        """`main` enters the sandbox and answers requests there. With `sudo`, a refusal is retried through sudo."""
         self._say = say
         self._main = main
+        self._sudo = sudo
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
         try:
             refusal = self._launch([])
-            if refusal and os.geteuid() != 0 and shutil.which("sudo"):
+            if refusal and self._sudo and os.geteuid() != 0 and shutil.which("sudo"):
                 self._say(Notice("This machine refuses user namespaces, so the sandbox is started through sudo."))
                 self._cleanup.close()
                 refusal = self._launch(["sudo"] if sys.stdin and sys.stdin.isatty() else ["sudo", "-n"])

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 from testbed.analysis.sentences import NO_CLAIMS
-from testbed.analysis.sweep.findings import ON_SERVERS
+from testbed.analysis.sweep.findings import ON_SERVERS, subject_of
 from testbed.analysis.sweep.gains import only_lossy, rival_speedup
 from testbed.core.errors import InputError
 from testbed.core.units import format_duration, format_rate
@@ -144,8 +144,9 @@ def _by_outcome(study: Study) -> dict[str, list[str]]:
     """The policies of claim (d) by their outcomes. Bucket rules are named only if they decide an outcome."""
     rules: dict[tuple[str, str], list[str]] = {}
     for each in (finding for claim in study.claims if claim.key == "d" for finding in claim.findings):
-        policy = str(each.numbers.get("policy")) + ON_SERVERS * each.subject.endswith(ON_SERVERS)
-        rules.setdefault((policy, each.outcome), []).append(str(each.numbers.get("buckets")))
+        policy, buckets = str(each.numbers.get("policy")), str(each.numbers.get("buckets"))
+        served = each.subject == subject_of(policy, buckets, served=True)
+        rules.setdefault((policy + ON_SERVERS * served, each.outcome), []).append(buckets)
     decisive = len(rules) > len({policy for policy, _ in rules})
     named: dict[str, list[str]] = {}
     for (policy, outcome), own in rules.items():

@@ -154,7 +154,7 @@ def most_of_it(policy: str, buckets: str, served: bool, points: Sequence[Point],
     if failing and len(outcomes) > 1:
         text += f" It fails on {some_names(failing)}."
     return _finding(
-        f"{policy} with {buckets} buckets{ON_SERVERS * served}",
+        subject_of(policy, buckets, served),
         _majority(counts),
         text,
         policy=policy,
@@ -168,6 +168,11 @@ def most_of_it(policy: str, buckets: str, served: bool, points: Sequence[Point],
         least_at=where,
         fails_on=[*failing],
     )
+
+
+def subject_of(policy: str, buckets: str, served: bool) -> str:
+    """Name a finding of claim (d). The name is its key in a stored sweep."""
+    return f"{policy} with {buckets} buckets{ON_SERVERS * served}"
 
 
 def some_names(names: Sequence[str], most: int = 8) -> str:
