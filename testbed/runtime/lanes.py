@@ -56,7 +56,10 @@ class Lanes:
         thin: float = 1.0,
         timeout: timedelta = _TIMEOUT,
     ) -> None:
-        """Without an address, gloo chooses one as it does for torch.distributed."""
+        """Connect the lanes. Without an address, gloo chooses one as it does for torch.distributed.
+
+        `thin` is needed only to cut the tensor of an uneven collective into its parts.
+        """
         self.members = members
         self.rank = rank
         self.thin = thin

@@ -83,12 +83,6 @@ def last_slope(curve: Sequence[Point]) -> float:
     return (seconds - before_s) / (size - before)
 
 
-def bus_factor(collective: str, workers: int) -> float:
-    """The bytes that the busiest link must carry for each byte of the collective's size."""
-    others = (workers - 1) / workers
-    return {"all-reduce": 2 * others, "all-gather": others, "broadcast": 1.0}[collective]
-
-
 FITTED_BYTES = (2**15, 2**18, 2**20, 2**21)
 """The sizes over which the authors of MG-WFBP fit a start-up time."""
 
