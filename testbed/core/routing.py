@@ -1,4 +1,4 @@
-"""Shortest paths by destination. The kernel's routes and the model both come from here, so they always agree.
+"""Shortest paths by destination. The kernel's routes and the simulator's both come from here, so they agree.
 
 Ports are numbers: link i has port 2i at its first end and port 2i + 1 at its second.
 """
@@ -9,16 +9,16 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class _Step:
-    """How a switch gets nearer to one last switch."""
+    """The way from one switch towards the last switch before a target."""
 
     hops: int
     ports: tuple[int, ...]
     stride: int
-    """How many ways the switches before it have already split the targets."""
+    """The number of ways in which the switches before this one have already split the targets."""
 
 
 class Routes:
-    """Hosts never forward. A host sends and receives the traffic of rail r on its r-th link."""
+    """The routes of a network. Hosts never forward, and each carries the traffic of rail r on its r-th link."""
 
     def __init__(self, hosts: Sequence[str], switches: Sequence[str], ends: Sequence[tuple[str, str]]) -> None:
         self._index = {host: index for index, host in enumerate(hosts)}
@@ -29,7 +29,7 @@ class Routes:
         self._steps: dict[str, dict[str, _Step]] = {}
 
     def hops(self, node: str, target: str, rail: int) -> int | None:
-        """The number of links on the way, or None if there is no way."""
+        """Count the links from a node to a target, or return None if there is no way."""
         arrival = self._rail_port(target, rail)
         if arrival is None or node == target:
             return None

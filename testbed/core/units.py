@@ -1,4 +1,4 @@
-"""Quantities as people write them: rates, sizes, times and device speeds."""
+"""Parses and formats quantities as people write them: rates, sizes, times and device speeds."""
 
 import math
 import re
@@ -34,7 +34,7 @@ _MAX_SIZE_BYTES = 2**63 - 1
 
 
 def parse_rate(text: str) -> float:
-    """Bits per second, from `10Gbit`, `10 Gbps`, `2.5gbit/s` or `10Gb/s`."""
+    """Read a rate such as `10Gbit`, `10 Gbps`, `2.5gbit/s` or `10Gb/s`, in bits per second."""
     form = "Write a rate in bits per second, such as 10gbit or 100mbit."
     number, unit = _split(text, form)
     match = _RATE_UNIT.fullmatch(unit)
@@ -51,7 +51,7 @@ def parse_rate(text: str) -> float:
 
 
 def parse_size(text: str) -> int:
-    """Bytes, from `25MiB`, `8MB`, `512 kB` or `100B`, to the nearest byte."""
+    """Read a size such as `25MiB`, `8MB`, `512 kB` or `100B`, to the nearest byte."""
     form = "Write a size in bytes, such as 25MiB, 8MB or 100B."
     number, unit = _split(text, form)
     match = _RATE_UNIT.fullmatch(unit)
@@ -69,7 +69,7 @@ def parse_size(text: str) -> int:
 
 
 def parse_time(text: str) -> float:
-    """Seconds, from `50us`, `1.5 ms`, `2s` or a bare `0`."""
+    """Read a time such as `50us`, `1.5 ms`, `2s` or a bare `0`, in seconds."""
     form = "Write a time such as 50us, 1.5ms or 2s."
     number, unit = _split(text, form)
     if not unit and not number:
@@ -80,7 +80,7 @@ def parse_time(text: str) -> float:
 
 
 def parse_flops(text: str) -> float:
-    """Floating-point operations per second, from `10tflops`, `10 TFLOP/s` or `500 GFLOPS`."""
+    """Read a speed such as `10tflops`, `10 TFLOP/s` or `500 GFLOPS`, in operations per second."""
     form = "Write a speed such as 10tflops or 500gflops."
     number, unit = _split(text, form)
     match = _FLOPS_UNIT.fullmatch(unit.lower())
@@ -98,7 +98,7 @@ def format_flops(flops_per_s: float) -> str:
 
 
 def format_size(size_bytes: float) -> str:
-    """Decimal units, unless a binary unit is exact and short: `553 MB`, `25 MiB`."""
+    """Write a size in decimal units, unless a binary unit is exact and short: `553 MB`, `25 MiB`."""
     for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
         count, rest = divmod(size_bytes, 1024**power)
         if rest == 0 and 0 < count < 1024 and size_bytes != float(f"{size_bytes:.3g}"):
@@ -107,7 +107,7 @@ def format_size(size_bytes: float) -> str:
 
 
 def format_duration(seconds: float) -> str:
-    """`50 µs`, `1.5 ms`, `12.3 s`, `1 min 20 s` or `2 h 5 min`."""
+    """Write a time as `50 µs`, `1.5 ms`, `12.3 s`, `1 min 20 s` or `2 h 5 min`."""
     if not math.isfinite(seconds) or seconds == 0:
         return f"{seconds:g} s"
     short = float(f"{seconds:.3g}")

@@ -1,6 +1,8 @@
 """Network-layer scheduling: which packet leaves a port next.
 
-A queue sees packets, addresses, ports and time. It never hears from a workload or a scheduler.
+A queue sees packets, addresses, ports and time. It never hears from a workload or a scheduler. Each is a `Queue`
+(see base.py) with a line in `QUEUES`, and both the simulator and the kernel's tree follow from its `place`. tc/
+installs a queue in the kernel, and deploy/ does so on a machine's real interfaces.
 """
 
 from testbed.queues.base import Queue

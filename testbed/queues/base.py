@@ -1,4 +1,4 @@
-"""What a queue discipline must say. Its fields are its settings in a policy file."""
+"""The interface of a queue discipline: where it places each connection, and what it needs of the kernel."""
 
 from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal, NamedTuple
@@ -11,7 +11,7 @@ from testbed.schema.queue_tree import Flow, Leaf, Qdisc, Shaper
 from testbed.schema.scaling import Scaling
 
 LEVELS = 8
-"""HTB's strict priorities. Level 0 is served first, and classes of one level take turns."""
+"""The number of HTB's strict priorities. Level 0 is served first, and classes of one level take turns."""
 
 
 def _duration(value: object) -> float:
@@ -28,18 +28,18 @@ class FlowInfo(NamedTuple):
     """One connection, as the simulator describes it."""
 
     position: int | None = None
-    """In the order of first bulk data. None until learnt."""
+    """The connection's place in the order in which connections first carried bulk data. None until learnt."""
     flows: int = 0
-    """How many were learnt."""
+    """The number of connections that the port has learnt."""
     job: int = 0
-    """Jobs count from 0. Background flows follow the training jobs, and count as jobs."""
+    """The connection's job, counted from 0. Background flows follow the training jobs, and count as jobs."""
     jobs: int = 1
     mark: int | None = None
     """The level that the application hinted, if any."""
     sent_bytes: float = 0.0
-    """Scenario bytes since the connection was last idle for `idle_s`."""
+    """The scenario bytes sent since the connection was last idle for `idle_s`."""
     now_s: float = 0.0
-    """Scenario time since the timed iterations began."""
+    """The scenario time since the timed iterations began."""
 
 
 class Placement(NamedTuple):
@@ -47,7 +47,7 @@ class Placement(NamedTuple):
     group: int | None = None
     """Connections with the same level and group share one class, as a FIFO. None is a class of its own."""
     weight: float = 1.0
-    """Of its class, against the other classes of its level."""
+    """The weight of the connection's class, against the other classes of its level."""
 
 
 UNRANKED = Placement(level=0, group=0)
@@ -56,22 +56,22 @@ UNRANKED = Placement(level=0, group=0)
 
 class Queue(Record):
     at: Literal["both", "hosts", "switches"] = "both"
-    """The other ports are FIFOs."""
+    """The ports that run the queue. The other ports are FIFOs."""
 
     knows: ClassVar[tuple[str, ...]] = ()
-    """Hints about the model that it needs. Empty means model-blind."""
+    """The hints about the model that the queue needs. A queue that needs none is model-blind."""
     watches: ClassVar[bool] = True
-    """Whether it finds the flows on its port, and gives each a class."""
+    """Whether the queue finds the flows on its port, and gives each a class."""
     hint: ClassVar[Literal["layer", "size"] | None] = None
-    """What the ranks must mark their lanes by."""
+    """The property by which the ranks must mark their lanes."""
     needs: ClassVar[str | None] = None
-    """A kernel feature beyond HTB and u32: a key of `support.PROBES`."""
+    """The kernel feature that the queue needs beyond HTB and u32, as its name in `tc.attachment.PROBES`."""
     nearest: ClassVar[str | None] = None
     """The HTB policy to name when that feature is missing."""
     idealised: ClassVar[str] = "each class gets its exact share at every instant"
-    """What its model assumes."""
+    """The simplification that the simulator makes for this queue, in words."""
     drops_by_design: ClassVar[bool] = False
-    """Whether it drops packets even with a deep buffer."""
+    """Whether the queue drops packets even with a deep buffer."""
 
     @property
     def thresholds_bytes(self) -> tuple[int, ...]:
@@ -85,7 +85,7 @@ class Queue(Record):
 
     @property
     def period_s(self) -> float | None:
-        """Places change at each multiple of this."""
+        """The period at each multiple of which the places change, if they change with time."""
         return None
 
     def place(self, flow: FlowInfo) -> Placement:

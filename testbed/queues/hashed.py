@@ -1,4 +1,4 @@
-"""What sfq, fq, fq_codel and cake have in common: the kernel tells the flows apart, and they take turns."""
+"""The kernel's own fair qdiscs: sfq, fq, fq_codel and cake. They tell flows apart by a hash, with no watcher."""
 
 from typing import ClassVar
 

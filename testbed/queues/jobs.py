@@ -1,4 +1,4 @@
-"""Jobs take turns, with bytes in proportion to their weights, however many connections each has."""
+"""Queues that share a port between jobs, however many connections each has."""
 
 from collections.abc import Sequence
 from typing import Annotated, ClassVar
@@ -10,7 +10,7 @@ from testbed.schema.queue_tree import Flow, Leaf
 
 
 class ByJob(Queue):
-    """A class for each job, told apart by its address."""
+    """The base of queues with a class for each job, which they tell by its address."""
 
     watches: ClassVar[bool] = False
 
@@ -27,7 +27,7 @@ class ByJob(Queue):
 
 class Jobs(ByJob):
     weights: tuple[Annotated[float, Field(ge=0.1, le=100, strict=True)], ...] = ()
-    """A job beyond the list has weight 1."""
+    """The weight of each job. A job beyond the list has weight 1."""
 
     def place(self, flow: FlowInfo) -> Placement:
         weight = self.weights[flow.job] if flow.job < len(self.weights) else 1.0

@@ -1,4 +1,4 @@
-"""Strict priority by DSCP, which the ranks set from a lane's layer, as Geryon does."""
+"""Strict priority by DSCP marks. The ranks set the marks, so these queues are not model-blind."""
 
 from collections.abc import Sequence
 from typing import ClassVar, Literal

@@ -1,6 +1,7 @@
-"""From a scenario's [topology] table and the flags to a checked topology.
+"""Turns a scenario's [topology] table and the flags into a checked topology.
 
-Gather a topology's keys from a preset, a scenario and the flags, and remember where each came from.
+The keys come from a preset, the scenario and the flags. A `Description` gathers them and remembers where each came
+from, so that a message can name its file and line.
 """
 
 from contextlib import AbstractContextManager
@@ -26,7 +27,7 @@ class Description:
     home: tuple[Source, Place]
     overrides: dict[str, tuple[Source, Place]] = field(default_factory=dict)
     bare_class: bool = False
-    """A class was named directly, so no file has its keys."""
+    """Whether a Mininet class was named directly, so that no file holds the keys."""
 
     def override(self, key: str, value: object, source: Source, *place: str) -> None:
         self.file = self.file.model_copy(update={key: value})
@@ -104,7 +105,9 @@ def load_topology(
     rate_bps: float | None,
     delay_s: float | None,
 ) -> Topology:
-    """`hosts` is how many the jobs need. `flag` is --topology, which replaces the scenario's table whole."""
+    """Build the topology for jobs that need so many `hosts`. `flag` is --topology, which replaces
+    the whole table.
+    """
     description = describe(table, source, flag, rate_bps, delay_s)
     _check_keys(description)
     if description.file.kind == "links":

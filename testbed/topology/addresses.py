@@ -9,7 +9,7 @@ HOST_ITSELF = 254
 
 
 def job_byte(job: int) -> int:
-    """Jobs count from 0, and background flows follow the training jobs."""
+    """Return the last byte of a job's addresses. Jobs count from 0, and background flows follow them."""
     return job + 1
 
 
@@ -18,5 +18,5 @@ def address(rail: int, host: int, last_byte: int = HOST_ITSELF) -> str:
 
 
 def on_rail(own: str, rail: int) -> str:
-    """The same host's and job's address on another of its links."""
+    """Return the same host's and job's address on another of the host's links."""
     return address(rail, *map(int, own.split(".")[2:]))

@@ -1,4 +1,4 @@
-"""What users may write in a topology file, or in a scenario's [topology] table."""
+"""The keys that users may write in a topology file, or in a scenario's [topology] table."""
 
 import re
 from typing import Annotated, Any, Literal
@@ -64,7 +64,7 @@ class LinkSettings(Record):
     mtu: Mtu | None = None
 
     def link_values(self) -> dict[str, Any]:
-        """Those that are set, under the names that a Link has for them."""
+        """Return the settings that are given, under the names that a Link has for them."""
         values = {
             "rate_bps": self.rate,
             "delay_s": self.delay,
@@ -106,6 +106,6 @@ class TopologyFile(LinkSettings):
 
 
 class TopologyTable(TopologyFile):
-    """With a `kind` it is a whole topology. Without, its keys replace those of the preset."""
+    """A scenario's [topology] table. With a `kind` it is a whole topology; without, it overrides a preset."""
 
     preset: str | None = None

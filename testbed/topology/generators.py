@@ -1,6 +1,7 @@
-"""The built-in shapes. A link's `rate_share` is its rate as a multiple of the topology's.
+"""The built-in shapes, each a Mininet `Topo`.
 
-Mininet's Topo, or a stand-in where that cannot be imported, so that predictions run on any system.
+Where Mininet cannot be imported, a stand-in takes the place of `Topo`, so that predictions run on any system. A
+link's `rate_share` is its rate as a multiple of the topology's.
 """
 
 from itertools import count
@@ -52,7 +53,7 @@ class Star(Topo):
 
 
 class Dumbbell(Topo):
-    """The first half of the hosts on s0, and the rest on s1. `bottleneck` is in bit/s."""
+    """Two linked switches, with the first half of the hosts on s0 and the rest on s1. `bottleneck` is in bit/s."""
 
     def build(self, hosts: int, bottleneck: float | None = None) -> None:
         left, right = self.addSwitch("s0"), self.addSwitch("s1")

@@ -1,8 +1,7 @@
-"""A topology's shape before the defaults are filled in, and what makes a shape impossible.
+"""A topology's shape as a `Graph`, and the way from there to links with all their settings.
 
-From Mininet's terms to a graph: the Topo of a generator, and the options of a link.
-
-Turn link settings into links and changes, and refuse those that no link could have.
+A graph is read from Mininet's terms, and checked for what makes a shape impossible. Its edges then take the
+topology's defaults, and become the links and the scheduled changes that are stored.
 """
 
 import math
@@ -31,11 +30,11 @@ class Edge:
     a: str
     b: str
     values: dict[str, Any] = field(default_factory=dict)
-    """Its own settings, under the names that a Link has for them."""
+    """The link's own settings, under the names that a Link has for them."""
     rate_share: float = 1.0
-    """Its rate as a multiple of the topology's, unless it has its own."""
+    """The link's rate as a multiple of the topology's, unless it has a rate of its own."""
     packets: int | None = None
-    """A buffer whose size depends on the MTU."""
+    """The link's buffer in packets, whose size in bytes depends on the MTU."""
 
     @property
     def name(self) -> str:
@@ -49,7 +48,7 @@ class Graph:
     edges: list[Edge] = field(default_factory=list)
 
     def find(self, a: str, b: str) -> list[int]:
-        """The positions of all links between two nodes."""
+        """Return the positions of all links between two nodes."""
         found = [position for position, edge in enumerate(self.edges) if {edge.a, edge.b} == {a, b}]
         if not found:
             near = [edge.name for edge in self.edges if {edge.a, edge.b} & {a, b}]
@@ -80,7 +79,7 @@ class Graph:
             raise InputError(f"a link leads from {edge.a!r} to itself")
 
     def longest_path(self) -> int:
-        """In links, of the shortest paths between hosts. Refuses a graph that is not connected."""
+        """Count the links between the two hosts that are furthest apart. Refuse a graph that is not connected."""
         degree = Counter(end for edge in self.edges for end in (edge.a, edge.b))
         for node in self.hosts + self.switches:
             if not degree[node]:
@@ -168,7 +167,7 @@ def make_link(edge: Edge, defaults: Mapping[str, Any], hops: int) -> Link:
 
 
 def make_changes(table: ChangeTable, graph: Graph, hops: int) -> list[LinkChange]:
-    """One for each rate, where a change to all links keeps their proportions."""
+    """Turn an entry of the schedule into changes: one for each rate, as all links keep their proportions."""
     values = table.link_values()
     if not values:
         raise InputError("this entry changes nothing. Give it a rate, delay, jitter, loss, buffer or mtu.")
@@ -186,7 +185,7 @@ def make_changes(table: ChangeTable, graph: Graph, hops: int) -> list[LinkChange
 
 
 def fault(link: Link) -> tuple[str, str] | None:
-    """The setting that is impossible, if one is, and why."""
+    """Return the link's impossible setting and the reason, or None if the link is possible."""
     subject = f"the link from {link.a} to {link.b} would have"
     if not limits.MIN_RATE_BPS <= link.rate_bps <= limits.MAX_RATE_BPS:
         bounds = f"{format_rate(limits.MIN_RATE_BPS)} to {format_rate(limits.MAX_RATE_BPS)}"
@@ -201,7 +200,7 @@ def fault(link: Link) -> tuple[str, str] | None:
 
 
 def _share_out(values: Mapping[str, Any], rate_share: float, hops: int) -> dict[str, Any]:
-    """One link's part of settings that are made for the whole topology."""
+    """Work out one link's part of the settings that are made for the whole topology."""
     shared = dict(values)
     if "rate_bps" in shared:
         shared["rate_bps"] = min(shared["rate_bps"] * rate_share, sys.float_info.max)  # a Link refuses infinity

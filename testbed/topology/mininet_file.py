@@ -36,7 +36,7 @@ def short_name(reference: str) -> str:
 
 @contextmanager
 def remembering(answers: Answers) -> Iterator[None]:
-    """Within this, a file runs only once for the same arguments, however many scenarios name it."""
+    """Within this context, a file runs only once for the same arguments, however many scenarios name it."""
     token = _remembered.set(answers)
     try:
         yield

@@ -44,7 +44,7 @@ _notes: list[str] = []
 
 
 class _Refused(InputError, PermissionError):
-    """Also an OSError, so that a library which probes the system on import goes on without."""
+    """The file tried to start a program. It is an OSError too, so that a library's probe on import survives it."""
 
 
 class _Constructed(BaseException):
@@ -55,7 +55,7 @@ class _Constructed(BaseException):
 
 
 class _End:
-    """Stands for the node at one end of a link."""
+    """A stand-in for the node at one end of a link."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -183,7 +183,7 @@ def _read(path: str, text: str, choice: str, arguments: Mapping[str, Any]) -> di
 
 
 def _choose(namespace: Mapping[str, Any], name: str, arguments: Mapping[str, Any]) -> Callable[..., object]:
-    """An entry of `topos`, as `mn --custom` would, or else a class."""
+    """Choose the topology: an entry of `topos`, as `mn --custom` would, or else a class."""
     topos: dict[str, Callable[..., object]] = found if isinstance(found := namespace.get("topos"), dict) else {}
     classes = {
         key: value
@@ -232,7 +232,7 @@ def _links(topo: Topo, usual: Callable[..., object], intf: object) -> list[tuple
 
 
 def _settings(make_link: Callable[..., object], options: dict[str, Any]) -> dict[str, Any]:
-    """What both of the link's interfaces would be configured with, apart from their addresses."""
+    """Return what both of a link's interfaces would be configured with, apart from their addresses."""
     ends = _End(str(options.pop("node1"))), _End(str(options.pop("node2")))
     make_link(*ends, **options)
     if ends[0].settings is None or ends[1].settings is None:
@@ -247,7 +247,7 @@ def _settings(make_link: Callable[..., object], options: dict[str, Any]) -> dict
 
 
 def _forwarding(topo: Topo, usual: Callable[..., object]) -> set[str]:
-    """The nodes that Mininet counts among the hosts, but that are routers or gateways."""
+    """Find the nodes that Mininet counts among the hosts, but that are routers or gateways."""
     classes, certain, outside = {}, set(), set()
     for name in filter(lambda name: not topo.isSwitch(name), _added_nodes[topo]):
         classes[name], options = _node(name, dict(topo.nodeInfo(name)), usual)
@@ -274,7 +274,7 @@ def _forwarding(topo: Topo, usual: Callable[..., object]) -> set[str]:
 
 
 def _node(name: str, info: dict[str, Any], usual: Callable[..., object]) -> tuple[type, Mapping[str, Any]]:
-    """Its class and options, which `custom` or `partial` may hide in a function."""
+    """Return a node's class and options, which `custom` or `partial` may hide in a function."""
     try:
         (info.pop("cls", None) or usual)(name, **info)
     except _Constructed as stop:
@@ -283,7 +283,7 @@ def _node(name: str, info: dict[str, Any], usual: Callable[..., object]) -> tupl
 
 
 def _is_router(kind: type) -> bool:
-    """By its name, or by a command in its methods that turns forwarding on."""
+    """Tell a router's class by its name, or by a command in its methods that turns forwarding on."""
     return kind.__name__.lower().endswith("router") or _says(kind, _FORWARDING)
 
 

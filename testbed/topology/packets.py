@@ -1,4 +1,4 @@
-"""What a topology does to packets at any time of its schedule, and so how large they may be."""
+"""The size of packets that a topology allows, at any time of its schedule."""
 
 import bisect
 import itertools
@@ -24,10 +24,11 @@ def may_drop(topology: Topology) -> bool:
 
 
 def largest_packet_bytes(topology: Topology, scaling: Scaling, iteration_s: float, most: float = math.inf) -> int:
-    """A GSO packet is sent, lost and dropped whole, where a real link would take it segment by segment.
+    """Return the largest GSO packet that keeps an emulation true to the links.
 
-    So it must be brief beside the fastest iteration, a buffer must hold several, and loss needs single segments.
-    `most` is a further limit, in the scenario's bytes.
+    A GSO packet is sent, lost and dropped whole, where a real link would take it segment by segment. So it must be
+    brief beside the fastest iteration, a buffer must hold several, and loss needs single segments. `most` is a
+    further limit, in the scenario's bytes.
     """
     links = all_states(topology)
     segment = min(link.mtu for link in links) + _HEADROOM_BYTES
@@ -39,7 +40,7 @@ def largest_packet_bytes(topology: Topology, scaling: Scaling, iteration_s: floa
 
 
 def iteration_at_slowest_s(topology: Topology, marks_s: Sequence[float], usual_s: float) -> float:
-    """For `largest_packet_bytes`: the time that keeps packets brief beside the iterations at each rate."""
+    """Return the iteration time for `largest_packet_bytes` that keeps packets brief at each scheduled rate."""
     rates = [min(link.rate_bps for link in phase.links) for _, phase in topology.phases]
     if len(set(rates)) == 1:
         return usual_s
@@ -51,6 +52,6 @@ def iteration_at_slowest_s(topology: Topology, marks_s: Sequence[float], usual_s
 
 
 def impaired_links(topology: Topology) -> list[int]:
-    """The positions of those that have delay, jitter or loss at any time."""
+    """Return the positions of the links that have delay, jitter or loss at any time."""
     states = ((position, link) for _, phase in topology.phases for position, link in enumerate(phase.links))
     return sorted({position for position, link in states if link.delay_s or link.jitter_s or link.loss})

@@ -1,4 +1,4 @@
-"""Which host each rank of each job runs on."""
+"""Chooses the host on which each rank of each job runs."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ RULES = ("packed", "spread")
 
 
 def place(topology: Topology, requests: Sequence[tuple[int, str | Sequence[str], int]]) -> list[tuple[str, ...]]:
-    """Each job's hosts in rank order, from its size, its placement (a rule, or host names) and its rail."""
+    """Return each job's hosts in rank order, from its size, its placement (a rule, or host names) and its rail."""
     taken = {host for _, placement, _ in requests if not isinstance(placement, str) for host in placement}
     for workers, placement, _ in requests:
         if not isinstance(placement, str):

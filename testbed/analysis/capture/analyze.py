@@ -1,4 +1,4 @@
-"""One pass over a capture, in memory that does not grow with its length."""
+"""Analyses a capture in one pass, in memory that does not grow with its length."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -29,15 +29,15 @@ _FOREVER_NS = 2**62
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
-    """What is known beyond the packets."""
+    """The facts about a capture that its packets do not tell, and the part of it to count."""
 
     start_s: float = 0.0
     end_s: float | None = None
     """Packets count between these two times, which are real and counted from the first packet."""
     marks_ns: tuple[int, ...] = ()
-    """Timestamps at which iterations began. With them, packets count from the first to the last."""
+    """The timestamps at which iterations began. With them, packets count from the first to the last."""
     mtu: int | None = None
-    """Otherwise each connection's handshake tells it."""
+    """The MTU of all connections. Without it, each connection's handshake tells its own."""
     host_of: Callable[[str], str] = str
     scaling: Scaling | None = None
     dropped: int | None = None
@@ -45,7 +45,7 @@ class Reading:
 
 
 def analyze_file(path: Path, reading: Reading | None = None) -> Analysis:
-    """Raises InputError if nothing can be read. Otherwise the notes say what could not."""
+    """Analyse a capture. Raise InputError if nothing can be read; otherwise the notes say what could not."""
     one = _Pass(CaptureFile(path), reading or Reading())
     one.read()
     return one.findings()
@@ -146,7 +146,7 @@ class _Pass:
         )
 
     def _rhythm(self) -> tuple[rhythm.Period | None, list[float], slice]:
-        """Also the iterations' starts, counted in the bins from the first data to the last."""
+        """Return the period, the iterations' starts, and the busy bins in which those starts are counted."""
         series, marks = self._series, self._reading.marks_ns
         busy = slice(None)
         if series.bulk_packets and not marks:

@@ -13,13 +13,13 @@ from typing import NamedTuple
 from testbed.analysis.capture.gloo import DATA, KINDS, RECEIVE_READY, SEND_READY, Header
 
 _AT_ONCE = 2
-"""A group runs this many collectives."""
+"""The number of collectives that a group runs at once."""
 _MOST_OPEN = 4096
 _MOST_ROWS = 2000
 _RINGS = ("all-reduce", "all-gather")
 _CLOCK_SLACK_NS, _CLOCK_SKEW_NS = 10**6, 10**8
 _SOURCE, _TARGET = 2, 3
-"""A leg's fields."""
+"""The positions of these two fields in a `_Leg`."""
 
 
 class Row(NamedTuple):
@@ -27,7 +27,7 @@ class Row(NamedTuple):
     members: int | None
     size_bytes: int | None
     link_bytes: int
-    """The most that one member sent to another."""
+    """The most bytes that one member sent to another."""
     whole: bool
 
 
@@ -43,7 +43,7 @@ class _Exchange:
     awaited: list[int] = field(default_factory=lambda: [0, 0])
     used: list[bool] = field(default_factory=lambda: [False, False])
     unread: list[bool] = field(default_factory=lambda: [False, False])
-    """Whether headers from that end may have been missed."""
+    """Whether headers from each end may have been missed."""
 
 
 class _Leg(NamedTuple):
@@ -57,12 +57,12 @@ class _Leg(NamedTuple):
 
 
 class Connection:
-    """Hears the streams of its two ends, 0 and 1."""
+    """One TCP connection, which hears the headers of its two ends, 0 and 1."""
 
     def __init__(self, collectives: "Collectives", hosts: tuple[str, str]) -> None:
         self.closed = False
         self.messages: tuple[Counter[int], ...] = (Counter(), Counter(), Counter(), Counter())
-        """Point-to-point, by size: sent by each end, then awaited from each."""
+        """The counts of point-to-point messages by size: those sent by each end, then those awaited from each."""
         self._collectives = collectives
         self._hosts = hosts
         self._recent: dict[int, _Exchange] = {}
@@ -118,7 +118,7 @@ class Connection:
 
 
 class Collectives:
-    """Counts them by kind and size. It takes each host for one member."""
+    """Counts a capture's collectives by kind and size. It takes each host for one member."""
 
     def __init__(self) -> None:
         self.rows: Counter[Row] = Counter()
@@ -183,12 +183,15 @@ def _legs(exchange: _Exchange) -> Iterator[_Leg]:
 
 
 def _take_ring(legs: list[_Leg]) -> list[_Leg]:
-    """Several groups may be at the same number at once. Their legs differ in size, or else it does not matter."""
+    """Take the legs of one ring out of `legs`.
+
+    Several groups may be at the same number at once. Their legs differ in size, or else it does not matter.
+    """
     ring = [first := legs.pop(0)]
     until_ns = first.last_ns + _CLOCK_SLACK_NS
 
     def take(side: int, host: str) -> _Leg | None:
-        """The likeliest leg with this host on this side, from those that overlap the ring in time."""
+        """Take the likeliest leg with this host on this side, from those that overlap the ring in time."""
         best, least = -1, (True, math.inf, math.inf)
         for at, leg in enumerate(legs):
             if leg.first_ns > until_ns and (best >= 0 or leg.first_ns > until_ns + _CLOCK_SKEW_NS):
@@ -212,7 +215,7 @@ def _take_ring(legs: list[_Leg]) -> list[_Leg]:
 
 
 def _take_linked(legs: list[_Leg]) -> list[_Leg]:
-    """The first leg, and all that share hosts and time with it, each pair of hosts once."""
+    """Take the first leg, and all that share hosts and time with it, each pair of hosts once."""
     joined = [legs.pop(0)]
     pairs, hosts = {joined[0][2:4]}, set(joined[0][2:4])
     last_ns, size = joined[0].last_ns, 0

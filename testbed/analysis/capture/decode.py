@@ -12,7 +12,7 @@ FIN, SYN, RST = 1, 2, 4
 
 _IPV4, _IPV6, _TCP, _UDP = 0x0800, 0x86DD, 6, 17
 _LINKS = {1: (12, 14), 113: (14, 16), 276: (0, 20), 242: (40, 44)}
-"""Where the protocol's number lies, and the header's length: Ethernet, Linux cooked 1 and 2, IP over InfiniBand."""
+"""The offset of the protocol's number and the header's length, for Ethernet, Linux cooked 1 and 2, and IPoIB."""
 _BARE_LINKS = {0: 4, 108: 4, 12: 0, 101: 0, 228: 0, 229: 0}
 """The header's length where IP's own version must tell the protocol: BSD loopback, and raw IP."""
 _VLAN_TAGS = (0x8100, 0x88A8, 0x9100)
@@ -53,42 +53,44 @@ class Segments(NamedTuple):
 
     data: bytes
     keys: list[bytes]
-    """Source and target as IPv6 addresses, and their ports."""
+    """Each packet's flow: its source and target as IPv6 addresses, and their ports."""
     time_ns: Ints
     sequence: Ints
     flags: Ints
     payload: Ints
-    """As IP's header gives it, however little was captured."""
+    """The payload's length as IP's header gives it, however little was captured."""
     payload_at: Ints
     payload_kept: Ints
     ip_and_tcp_bytes: Ints
     ethernet_bytes: Ints
     announced_mtu: Ints
-    """From a SYN's maximum segment size, or 0."""
+    """The MTU that follows from a SYN's maximum segment size, or 0."""
 
     def wire(self, mtus: Ints) -> tuple[Ints, Ints]:
-        """The segments that each packet is on a wire, which knows no GSO, and their bytes with headers."""
+        """Return the number of segments that each packet is on a wire, without GSO, and their bytes
+        with headers.
+        """
         count = np.maximum(1, -(-self.payload // np.maximum(1, mtus - self.ip_and_tcp_bytes)))
         return count, self.payload + count * (self.ip_and_tcp_bytes + self.ethernet_bytes)
 
 
 class Others(NamedTuple):
-    """Counts of the rest."""
+    """The counts of a batch's packets that gave no TCP segment."""
 
     unknown_links: Counter[int]
     too_short: int
-    """Cut off before the end of TCP's flags."""
+    """The number of packets that were cut off before the end of TCP's flags."""
     not_tcp: int
     not_tcp_bytes: int
     carried: Counter[Carrier]
-    """The packets among those that are not TCP."""
+    """The number of packets of each carrier, among those that are not TCP."""
 
 
 def decode(frames: Frames) -> tuple[Segments, Others]:
     data, end = np.frombuffer(frames.data, np.uint8), frames.at + frames.kept
 
     def byte(at: Ints) -> Ints:
-        """Beyond a packet's end this gives any value, and `end` rules that packet out."""
+        """Read a byte of each packet. Beyond a packet's end it is any value, and `end` rules that packet out."""
         return data.take(at, mode="clip").astype(np.int64)
 
     def half(at: Ints) -> Ints:
@@ -177,7 +179,7 @@ def _carried(link_protocol: Ints, ip_protocol: Ints, udp_port: Ints) -> Counter[
 
 
 def endpoints(key: bytes) -> tuple[str, str, int, int]:
-    """A flow's source and target, and their ports."""
+    """Return a flow's source and target, and their ports."""
     source, target = (ipaddress.IPv6Address(key[at : at + 16]) for at in (0, 16))
     ports = int.from_bytes(key[32:34]), int.from_bytes(key[34:])
     return str(source.ipv4_mapped or source), str(target.ipv4_mapped or target), *ports

@@ -1,4 +1,8 @@
-"""Read pcap and pcapng files, gzipped or not, in batches of a bounded size."""
+"""Turns a pcap or pcapng file, gzipped or not, into TCP segments.
+
+The file is read in batches of a bounded size, and numpy decodes the link, IP and TCP headers of a whole batch at
+once.
+"""
 
 import gzip
 import struct
@@ -38,12 +42,12 @@ _PACKED = {
 
 
 class Frames(NamedTuple):
-    """Each array has an entry for each packet."""
+    """A batch of packets as the file holds them. Each array has an entry for each packet."""
 
     data: bytes
     at: Ints
     kept: Ints
-    """How many of its bytes the file holds."""
+    """The number of the packet's bytes that the file holds."""
     length: Ints
     time_ns: Ints
     link_type: Ints
@@ -56,14 +60,14 @@ class _Interface(NamedTuple):
 
 
 class CaptureFile:
-    """Where the file is cut off or damaged, its batches end, and `problem` says so."""
+    """A capture to read in batches. Where the file is cut off or damaged, they end, and `problem` says so."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.problem: str | None = None
         self.packets = 0
         self.untimed = 0
-        """Packets that were left out, because pcapng's simple blocks have no time."""
+        """The number of packets that were left out, because pcapng's simple blocks have no time."""
         self._drops: dict[tuple[int, int], int] = {}
         self._interfaces: list[_Interface] = []
         self._sections = 0
@@ -71,7 +75,7 @@ class CaptureFile:
 
     @property
     def dropped(self) -> int | None:
-        """As the capturing program noted it. Only pcapng can."""
+        """The number of dropped packets, as the capturing program noted it. Only pcapng can hold it."""
         return sum(self._drops.values()) if self._drops else None
 
     def batches(self) -> Iterator[Frames]:
@@ -102,7 +106,7 @@ class CaptureFile:
         self.problem = self.problem or what
 
     def _read(self, stream: BufferedIOBase) -> bytes:
-        """Piece by piece, so that an error loses nothing that came before it."""
+        """Read a batch piece by piece, so that an error loses nothing that came before it."""
         data = bytearray()
         try:
             while len(data) < _BATCH_BYTES and (piece := stream.read1(_BATCH_BYTES - len(data))):

@@ -19,7 +19,7 @@ _LEAST_MTU = 200
 
 
 class Flow:
-    """Positions in its stream count from the first byte that was seen."""
+    """One direction of a connection. Positions in its stream count from the first byte that was seen."""
 
     def __init__(self, source: str, target: str, source_port: int, target_port: int) -> None:
         self.source, self.target, self.source_port, self.target_port = source, target, source_port, target_port
@@ -30,7 +30,7 @@ class Flow:
         self.origin = self.highest = 0
         self.holes: list[tuple[int, int]] = []
         self.forgotten_bytes = 0
-        """In holes that were given up."""
+        """The bytes in holes that are no longer tracked."""
 
     @property
     def missing_bytes(self) -> int:
@@ -68,19 +68,21 @@ class Flows:
         self.all: list[Flow] = []
         self.collectives = Collectives()
         self.gloo_headers = self.gloo_unread_bytes = 0
-        """Of the connections that have ended."""
+        """The totals of the connections that have ended."""
         self._host_of = host_of
         self._numbers: dict[bytes, int] = {}
 
     def numbers(self, segments: Segments) -> Ints:
-        """Of each segment's flow. A connection's two have neighbouring numbers, the first even."""
+        """Return the number of each segment's flow. A connection's two have neighbouring numbers,
+        the first even.
+        """
         for key in dict.fromkeys(segments.keys):
             if key not in self._numbers and len(self.all) < MOST_FLOWS:
                 self._connect(key)
         return np.fromiter(map(self._numbers.get, segments.keys, repeat(UNTRACKED)), np.int64, len(segments.keys))
 
     def follow(self, segments: Segments, numbers: Ints) -> tuple[Ints, Ints]:
-        """For each segment, its bytes that were seen before, and those that came after later ones."""
+        """Return, for each segment, its bytes that were seen before, and those that came after later ones."""
         again, late = np.zeros_like(numbers), np.zeros_like(numbers)
         signals = segments.flags & (SYN | FIN | RST)
         (rows,) = np.nonzero((numbers != UNTRACKED) & ((segments.payload > 0) | (signals > 0)))

@@ -1,4 +1,10 @@
-"""Find gloo's headers in one direction of a TCP connection, of which a capture may hold only parts."""
+"""Finds gloo's collectives in TCP connections, of which a capture may hold only parts.
+
+A `Stream` finds the headers in one direction, a `Connection` adds up those of its two streams, and `Collectives`
+joins the connections' shares into whole collectives. Each piece of data has two witnesses: its own header, and the
+receiver's message that it is ready for so many bytes. The second travels alone in a small packet, so even a capture
+of headers mostly holds it.
+"""
 
 import heapq
 import re
@@ -14,7 +20,7 @@ HEADER_BYTES = 48
 DATA, SEND_READY, RECEIVE_READY = 1, 2, 3
 OPCODES = {DATA: "data", SEND_READY: "send-ready", RECEIVE_READY: "receive-ready"}
 KINDS = ("send", "gather", "all-gather", "reduce", "all-reduce", "scatter", "broadcast", "barrier", "all-to-all")
-"""By the top byte of the slot. A point-to-point message has its tag as its slot."""
+"""The kinds of collective, by the top byte of the slot. A point-to-point message has its tag as its slot."""
 
 _HEADER = struct.Struct("<6Q")
 _AFTER_TOTAL = re.compile(rb"[\1-\3]\0{7}.{7}[\0-\x08]\0{8}.{5}\0{11}", re.DOTALL)
@@ -26,12 +32,12 @@ _MOST_HELD, _MOST_HELD_BYTES = 4096, 2**22
 
 class Header(NamedTuple):
     total_bytes: int
-    """With the data that follows it."""
+    """The size of the header with the data that follows it."""
     opcode: int
     slot: int
     offset: int
     length: int
-    """Of the data, also in the two messages that announce it."""
+    """The length of the data, also in the two messages that announce it."""
     remote_offset: int
 
     @property
@@ -40,13 +46,13 @@ class Header(NamedTuple):
 
     @property
     def number(self) -> int:
-        """A group counts its collectives."""
+        """The collective's number, as its group counts them."""
         return self.slot >> 24 & 0xFFFFFFFF
 
 
 @lru_cache(maxsize=128)  # all steps of a collective have the same few headers
 def parse(data: bytes) -> Header | None:
-    """None unless gloo could have sent these bytes as a header."""
+    """Read a header, or return None if gloo cannot have sent these bytes as one."""
     total, opcode, slot, offset, length, remote = fields = _HEADER.unpack(data)
     if opcode not in OPCODES or offset or remote or slot >> 56 >= len(KINDS) or length >> 40:
         return None
@@ -54,7 +60,7 @@ def parse(data: bytes) -> Header | None:
 
 
 def may_hold_header(data: bytes, at: NDArray[np.int64], kept: NDArray[np.int64]) -> NDArray[np.bool_]:
-    """For many segments at once: False where a stream that has lost its place need not look."""
+    """Mark, for many segments at once, those in which a stream that has lost its place should look for a header."""
     words = np.ndarray(max(0, len(data) - 7), "<u8", data, strides=(1,))
     (opcodes,) = np.nonzero(
         np.frombuffer(data, np.uint8)[: max(0, len(words) - 16)] - np.uint8(DATA) < len(OPCODES)
@@ -66,10 +72,10 @@ def may_hold_header(data: bytes, at: NDArray[np.int64], kept: NDArray[np.int64])
 
 
 class Stream:
-    """Takes segments in any order, and tells each header once and in the order in which they were sent.
+    """One direction of a connection. It takes segments in any order, and tells each header once, in sending order.
 
-    Data need not have been captured. Where a header was not, it has lost its place until it sees another near the
-    start of a segment.
+    Data need not have been captured. Where a header was not, the stream has lost its place until it sees another
+    near the start of a segment.
     """
 
     def __init__(
@@ -78,7 +84,7 @@ class Stream:
         """`opened` says that position 0 is the connection's first byte."""
         self.headers = 0
         self.unread_bytes = 0
-        """Passed while it had lost its place."""
+        """The bytes that passed while the stream had lost its place."""
         self.placed = opened
         self.wanted = 0
         """No byte before this position is of use any more."""
@@ -90,7 +96,7 @@ class Stream:
         self._held_bytes = 0
 
     def add(self, start: int, end: int, time_ns: int, data: bytes) -> None:
-        """`data` is as much of the start of the segment as was captured."""
+        """Take a segment. `data` is as much of its start as was captured."""
         if self.placed and start == self.wanted and end - start == len(data) == HEADER_BYTES and not self._partial:
             # Most headers have a packet to themselves.
             if header := parse(data):
@@ -109,12 +115,12 @@ class Stream:
             self._release()
 
     def skip(self, end: int) -> None:
-        """It has lost its place, and a segment that ends here holds no header."""
+        """Pass over a segment that ends here and holds no header, while the stream has lost its place."""
         self.unread_bytes += end - self.wanted
         self.wanted = end
 
     def finish(self) -> None:
-        """The segments that are still awaited were never captured."""
+        """Give up the segments that are still awaited, as they were never captured."""
         while self._held:
             self._lose()
             self._release()

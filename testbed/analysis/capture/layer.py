@@ -24,7 +24,7 @@ class Gloo(Packet):
 
     @property
     def header(self) -> gloo.Header | None:
-        """With the collective's `kind` and `number`. None if gloo cannot have sent this."""
+        """The parsed header, with the collective's `kind` and `number`. None if gloo cannot have sent this."""
         return gloo.parse(bytes(self)[: gloo.HEADER_BYTES])
 
     def self_build(self) -> bytes:

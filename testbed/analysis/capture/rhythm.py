@@ -1,9 +1,8 @@
-"""The period of traffic, its share of busy time, and how well one iteration predicts the next. Times are in bins.
+"""Finds the period of traffic, its share of busy time, and how well one iteration predicts the next.
 
-All flows count alike, however few bytes they carry: the all-reduce that ends an iteration may be a hundredth of the
-traffic of its layers, and alone tell the iteration from a layer.
-
-Bytes over time in a fixed number of bins, which widen as the capture goes on.
+A `Series` holds bytes over time in a fixed number of bins, which widen as the capture goes on, and all times here
+are in bins. All flows count alike, however few bytes they carry: the all-reduce that ends an iteration may be a
+hundredth of the traffic of its layers, and alone tell the iteration from a layer.
 """
 
 from collections.abc import Iterator, Sequence
@@ -24,7 +23,7 @@ _FIRST_WIDTH_NS = 1000
 
 
 class Series:
-    """Each flow that carries data has a channel. Beyond so many, flows share them."""
+    """Bytes over time, with a channel for each flow that carries data. Beyond `_CHANNELS`, flows share them."""
 
     def __init__(self, width_ns: int = _FIRST_WIDTH_NS) -> None:
         self.width_ns = width_ns
@@ -43,7 +42,7 @@ class Series:
         return self._channels[: len(self._channel_of), : self.used]
 
     def extend(self, length_ns: int) -> None:
-        """It was silent until then."""
+        """Lengthen the series with silence."""
         self.used = max(self.used, min(BINS, length_ns // self.width_ns + 1))
 
     def add(self, since_ns: Ints, flows: Ints, payload: Ints, new_bytes: Ints) -> None:
@@ -65,7 +64,7 @@ class Series:
 
 
 def summed(bins: NDArray[np.floating], width: int) -> Floats:
-    """Along the last axis, in groups of this many. What is left over makes a last one."""
+    """Sum bins along the last axis, in groups of this many. What is left over makes a last group."""
     sums: Floats = np.add.reduceat(bins, np.arange(0, bins.shape[-1], width), axis=-1, dtype=np.float64)
     return sums
 
@@ -89,7 +88,7 @@ class Period(NamedTuple):
 
 
 def find_period(channels: NDArray[np.floating], packets: int) -> Period | None:
-    """The shortest time after which all flows repeat. The series must hold it nearly twice."""
+    """Find the shortest time after which all flows repeat. The series must hold it nearly twice."""
     if not packets:
         return None
     flows = _chosen(channels)
@@ -106,7 +105,7 @@ def find_period(channels: NDArray[np.floating], packets: int) -> Period | None:
 
 
 def iteration_cuts(channels: NDArray[np.floating], period: float) -> list[float]:
-    """Where iterations begin: first at the quietest moment, and then wherever the last one repeats best."""
+    """Find where iterations begin: first at the quietest moment, and then wherever the last one repeats best."""
     step = max(1, int(period / _LAGS / 2))
     flows, span = _smoothed(summed(_chosen(channels), step)), round(period / step)
     total, slip = flows.sum(axis=0), max(1, round(_SLIP * span))
@@ -125,7 +124,7 @@ def iteration_cuts(channels: NDArray[np.floating], period: float) -> list[float]
 
 
 def predictability(channels: NDArray[np.floating], cuts: Sequence[float]) -> float | None:
-    """1 less the share of bytes by which each flow's last iteration misses its next. None with under two."""
+    """Return 1 less the share of bytes by which a flow's iteration misses its next, or None with under two."""
     if len(cuts) < 3 or not len(channels):
         return None
     edges = np.arange(channels.shape[1] + 1)
@@ -146,7 +145,7 @@ def on_share(payload: Floats, period: float | None) -> float | None:
 
 
 def _chosen(channels: NDArray[np.floating]) -> Floats:
-    """Large and small flows alike, each with a mean of 1."""
+    """Choose large and small flows alike, and scale each to a mean of 1."""
     totals = channels.sum(axis=1, dtype=np.float64)
     order = [row for row in np.argsort(-totals) if totals[row] >= _LEAST_SHARE * totals.max()]
     rows = [order[round(at)] for at in np.linspace(0, len(order) - 1, min(len(order), _MOST_CHANNELS))]
@@ -185,7 +184,7 @@ def _first_peak(flows: Floats, shortest: float, least: float) -> Period | None:
 
 
 def _peaks(flows: Floats, shortest: float, longest: float) -> Iterator[Period]:
-    """In order of lag."""
+    """Yield the peaks of the flows' autocorrelation, in order of lag."""
     width = 1
     while (first := _LAGS - 2 if width > 1 else 1) * width <= longest:
         if (2 * _LAGS + 2) * width >= shortest:

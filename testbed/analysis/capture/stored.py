@@ -1,7 +1,4 @@
-"""The captures of a stored result, in the scenario's own names, time and bytes.
-
-Which flow held a host's link when.
-"""
+"""Analyses the captures of a stored result, in the scenario's own names, time and bytes."""
 
 import os
 import statistics
@@ -27,15 +24,15 @@ from testbed.schema.topology import Topology
 
 
 class CapturedTraffic(NamedTuple):
-    """Of the timed iterations of one run."""
+    """The traffic that was captured in the timed iterations of one run."""
 
     iterations: int
     payload_bytes: dict[tuple[str, str], float]
-    """By source and target host, over all these iterations, and without retransmissions."""
+    """The bytes from each host to each other, over all these iterations and without retransmissions."""
     period_ms: float | None
-    """From the packets alone."""
+    """The traffic's period, found from the packets alone."""
     iteration_ms: float
-    """The mean that the ranks measured."""
+    """The mean iteration time that the ranks measured."""
     predictability: float | None
     complete: bool
     trusted: bool
@@ -59,12 +56,14 @@ def captured_traffic(folder: str | os.PathLike[str], policy: str, repeat: int = 
 def analyze_result(
     path: Path, policies: Sequence[str] = (), repeat: int = 1, asked: Reading | None = None
 ) -> list[Analysis]:
-    """One for each of these policies, or else for each that ran. A capture that cannot be read is an InputError."""
+    """Analyse the capture of each of these policies, or else of each that ran. Raise InputError if one is
+    unreadable.
+    """
     return [analyze() for analyze in analyses(path, policies, repeat, asked or Reading())]
 
 
 def analyses(path: Path, policies: Sequence[str], repeat: int, asked: Reading) -> list[Callable[[], Analysis]]:
-    """Each does the work when it is called."""
+    """Return a function for each capture asked for, which analyses it when it is called."""
     if os.path.isdir(path) and not os.path.lexists(path / RESULT):  # noqa: PTH112
         raise InputError(f"{path} is a folder without a result: name the capture files themselves")
     stored = load(path)
@@ -87,7 +86,7 @@ def analyses(path: Path, policies: Sequence[str], repeat: int, asked: Reading) -
 
 
 def analyze_any_file(path: Path, asked: Reading) -> Analysis:
-    """All of it, in real time and bytes. A result beside it tells the hosts' names, the drops and the trust."""
+    """Analyse a whole file, in real time and bytes. A result beside it tells the hosts' names, drops and trust."""
     if not (found := _in_result(path)):
         return analyze_file(path, asked)
     capture, topology, doubts, scaled = found
@@ -97,7 +96,7 @@ def analyze_any_file(path: Path, asked: Reading) -> Analysis:
 
 
 def _in_result(path: Path) -> tuple[Capture, Topology, Sequence[str], bool] | None:
-    """Also the doubts about its run, and whether that was scaled."""
+    """Find a file's capture in the result beside it, with the topology, the run's doubts, and if it was scaled."""
     with suppress(InputError, OSError):
         stored = load(folder := path.absolute().parent.parent)
         known: list[tuple[Capture | None, Topology, Sequence[str]]] = []
@@ -120,7 +119,7 @@ def capture_path(folder: str, capture: Capture) -> Path:
 
 
 def host_names(topology: Topology) -> Callable[[str], str]:
-    """From any of a host's addresses, which are 10.rail.host.job."""
+    """Return a function that names a host from any of its addresses, which are 10.rail.host.job."""
 
     def host_of(address: str) -> str:
         parts = address.split(".")
@@ -131,7 +130,7 @@ def host_names(topology: Topology) -> Callable[[str], str]:
 
 
 def timestamp_ns(capture: Capture, run: Run, at_s: float) -> int:
-    """Of a time of the run's timelines."""
+    """Convert a time of the run's timelines to a timestamp of its capture."""
     return capture.origin_ns + round(at_s * run.scaling.slow * 1e9)
 
 
@@ -181,7 +180,7 @@ STEPS = 300
 def link_shares(
     path: Path, leaves: Callable[[str], bool], start_ns: int, end_ns: int, *, rate_bps: float, mtu: int
 ) -> list[Floats]:
-    """Each flow's share of the link in equal steps of time, the largest flow first.
+    """Return each flow's share of a link in equal steps of time, the largest flow first.
 
     `leaves` tells by its source address whether a packet uses the link. A packet is stamped when its queue lets it
     go, and holds the link for as long as its segments take at the link's rate.

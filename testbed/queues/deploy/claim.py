@@ -1,6 +1,7 @@
-"""Take over an interface's root qdisc, and give it back, also from another process and after a crash.
+"""Takes over an interface's root qdisc, keeps a queue at work there, and gives the interface back.
 
-Keep a queue at work for longer than any one job: flows come and go, and a port has room for only so many.
+Giving back also works from another process and after a crash. A queue may outlive any one job, and a port has room
+for only so many flows, so `watch` forgets those that have fallen silent.
 """
 
 import fcntl
@@ -29,9 +30,9 @@ from testbed.schema.queue_tree import Flow, Shaper, TreeState
 from testbed.schema.scaling import MAX_PACKET_BYTES, Scaling
 
 RECORDS = Path("/run/allreduce-testbed")
-"""Like the qdiscs, it lasts until the machine is restarted."""
+"""The folder for what is needed to undo a claim. Like the qdiscs, it lasts until the machine is restarted."""
 BUFFER_BYTES = 2**27
-"""Of each class. TCP holds a host's own senders back long before."""
+"""The buffer of each class. TCP holds a host's own senders back long before it is full."""
 
 _CAP_NET_ADMIN = 12
 _STOP_S = 10.0
@@ -48,7 +49,7 @@ class Claim:
     """The right to change one interface, which one process has at a time. Entering changes nothing yet."""
 
     def __init__(self, interface: Interface, *, force: bool, evict: bool = False) -> None:
-        """With `evict`, a watcher that has it is asked to end."""
+        """With `evict`, a watcher that holds the interface is asked to end."""
         self.interface = interface
         self._force = force
         self._evict = evict
@@ -87,7 +88,7 @@ class Claim:
         return self._stop.exists()
 
     def check(self) -> None:
-        """Raises InputError if the interface must be left alone."""
+        """Raise InputError if the interface must be left alone."""
         name, now = self.interface.name, snapshot.take(self.interface.name)
         if self.interface.carries_default_route() and not self._force:
             raise InputError(
@@ -132,7 +133,7 @@ class Claim:
         return attachment
 
     def give_back(self, *, force: bool = False) -> tuple[str, ...]:
-        """Returns the kinds of qdisc that are then there."""
+        """Put back what the interface had before, and return the kinds of qdisc that are then there."""
         name, now = self.interface.name, snapshot.take(self.interface.name)
         try:
             before = _Saved.model_validate_json(self._record.read_bytes()).before
@@ -192,7 +193,7 @@ def needs_watcher(queue: Queue) -> bool:
 
 
 def watch(attachment: Attachment, queue: Queue, *, jobs: int, forget_s: float, stop: Callable[[], bool]) -> None:
-    """Returns once `stop()`. Raises RunError if the queue no longer works."""
+    """Tend a queue until `stop()` is true. Raise RunError if the queue no longer works."""
     if queue.period_s:  # by the wall clock, so that all hosts rotate together
         attachment.begin(time.monotonic() - time.time() % (queue.period_s * jobs))
     silences, looked_at = _Silences(), time.monotonic()
@@ -216,7 +217,7 @@ class _Silences:
         self._last: dict[Flow, tuple[int, float]] = {}
 
     def update(self, tree: TreeState, now: float) -> dict[Flow, float]:
-        """For how long each flow's class has sent nothing."""
+        """Return the seconds for which each flow's class has sent nothing."""
         before, self._last = self._last, {}
         for leaf in tree.leaves:
             if leaf.flow:

@@ -1,4 +1,4 @@
-"""What a network interface is, and what depends on it. Nothing here changes one or needs a privilege."""
+"""Looks up a network interface and what depends on it. Nothing here changes one or needs a privilege."""
 
 import socket
 import struct
@@ -32,19 +32,19 @@ class Interface(NamedTuple):
     send_queues: int
 
     def address(self) -> str | None:
-        """Its first IPv4 address."""
+        """The interface's first IPv4 address."""
         for reply in _dump(_GET_ADDRESS, _ADDRESS):
             if reply[0] == socket.AF_INET and _ADDRESS.unpack_from(reply)[0] == self.number:
                 return socket.inet_ntoa(attributes(reply[_ADDRESS.size :])[_LOCAL])
         return None
 
     def is_ethernet(self) -> bool:
-        """Tunnels and IP over InfiniBand frame their packets otherwise."""
+        """Whether its frames are Ethernet's. Tunnels and IP over InfiniBand frame their packets otherwise."""
         links = map(_LINK_TYPE.unpack_from, _dump(_GET_LINK, LINK))
         return any(number == self.number and kind in _ETHERNET_TYPES for kind, number in links)
 
     def carries_default_route(self) -> bool:
-        """Of any table and family, also as a port of a bond or a bridge, or beneath a VLAN."""
+        """Tell whether a default route of any table or family uses it, also through a bond, a bridge or a VLAN."""
         links, carrying = _links(), set(_default_outputs())
         while True:
             beneath = {number for number, link in links.items() if _number(link, _MASTER) in carrying}
@@ -63,7 +63,7 @@ def find(name: str) -> Interface:
 
 
 def namespace_id() -> str:
-    """Tells this network namespace from the others of this boot."""
+    """Return an id that tells this network namespace from the others of this boot."""
     try:
         with socket.socket(socket.AF_UNIX) as asking:
             return str(int.from_bytes(asking.getsockopt(socket.SOL_SOCKET, _SO_NETNS_COOKIE, 8), sys.byteorder))
@@ -87,7 +87,7 @@ def _default_outputs() -> Iterator[int]:
 
 
 def _lower(link: dict[int, bytes]) -> int:
-    """A veth names its peer in the same attribute."""
+    """Return the number of the interface beneath a link. A veth names its peer in the same attribute."""
     is_veth = attributes(link.get(LINK_INFO, b"")).get(1) == b"veth\0"
     return 0 if is_veth or _OTHER_NAMESPACE in link else _number(link, _LOWER)
 

@@ -24,7 +24,10 @@ _WORDS = {
 
 
 def commands(queue: Queue, shaper: Shaper, interface: str, jobs: int) -> list[str]:
-    """For a queue that needs no watcher and no nftables. The first fails if the interface has a foreign qdisc."""
+    """Write the commands for a queue that needs no watcher and no nftables.
+
+    The first command fails if the interface has somebody else's qdisc.
+    """
     transcript = _Transcript(interface)
     tree = Htb(transcript)
     tree.create(shaper, queue.qdisc(shaper, Scaling()))
@@ -33,7 +36,7 @@ def commands(queue: Queue, shaper: Shaper, interface: str, jobs: int) -> list[st
 
 
 class _Transcript(Tc):
-    """Opens no socket, so the interface may be another machine's."""
+    """Notes each request as a command. It opens no socket, so the interface may be another machine's."""
 
     def __init__(self, interface: str) -> None:
         self._device = shlex.quote(interface)

@@ -18,7 +18,7 @@ from testbed.queues.tc import netlink, options
 from testbed.queues.tc.netlink import ROOT, Entry, Message, Netlink, Tc, attribute, attributes
 
 Snapshot = Sequence[Entry]
-"""Each entry follows those that it needs. Qdiscs that the kernel put there itself have no handle."""
+"""An interface's tree, each entry after those that it needs. The kernel's own qdiscs have no handle."""
 
 _MAJOR = 0xFFFF_0000
 _NEW_LINK = 16
@@ -32,7 +32,7 @@ _SPARE = "spare"
 
 
 def take(interface: str) -> Snapshot:
-    """Ingress and clsact qdiscs hang beside the root, and are no part of it."""
+    """Copy an interface's tree. Ingress and clsact qdiscs hang beside the root, and are no part of it."""
     with closing(Tc(interface)) as tc:
         qdiscs = sorted(tc.entries("qdisc"))
         return [entry for root in qdiscs if root.parent == ROOT for entry in _below(tc, root, qdiscs)]
@@ -43,17 +43,17 @@ def is_default(snapshot: Snapshot) -> bool:
 
 
 def kinds(snapshot: Snapshot) -> tuple[str, ...]:
-    """Of its qdiscs, the root's first. An interface that has never been up has none."""
+    """Return the kinds of a snapshot's qdiscs, the root's first. An interface that has never been up has none."""
     return tuple(dict.fromkeys(entry.kind for entry in snapshot if entry.thing == "qdisc")) or ("noop",)
 
 
 def same(first: Snapshot, second: Snapshot) -> bool:
-    """The kernel's own qdiscs are left out, as it chooses those anew."""
+    """Compare two snapshots without the kernel's own qdiscs, as it chooses those anew."""
     return [entry for entry in first if entry.handle] == [entry for entry in second if entry.handle]
 
 
 def clear(interface: str) -> None:
-    """The kernel then puts its default there."""
+    """Remove an interface's root qdisc. The kernel then puts its default there."""
     with closing(Tc(interface)) as tc:
         for root in [entry for entry in tc.entries("qdisc") if entry.parent == ROOT and entry.handle]:
             tc.delete_root(root.handle)
@@ -107,12 +107,12 @@ def _below(tc: Tc, qdisc: Entry, qdiscs: Sequence[Entry]) -> Iterator[Entry]:
 
 
 def _is_own_table(entry: Entry) -> bool:
-    """u32 makes one for each priority, and numbers them as it goes."""
+    """Tell a hash table that u32 made itself. It makes one for each priority, and numbers them as it goes."""
     return entry.kind == "u32" and entry.handle >= _U32_OWN_TABLES and not entry.handle & _U32_NODE
 
 
 def _settable(entry: Entry) -> Entry:
-    """As the kernel must be asked for it, which is not quite as it dumps it."""
+    """Return an entry as the kernel must be asked for it, which is not quite as the kernel dumps it."""
     found, handle = attributes(entry.options), entry.handle
     if entry.kind == "htb":
         _, divisor, default_minor = struct.unpack_from("III", found[_HTB_INIT])

@@ -1,7 +1,4 @@
-"""A queue at work on one interface, in any namespace, from start to stop.
-
-Try the kernel features that only some queues need.
-"""
+"""Keeps a queue at work on one interface, in any namespace, and probes the kernel for what some queues need."""
 
 import os
 import select
@@ -29,7 +26,10 @@ _AT_ONCE = 16
 
 
 class Attachment:
-    """Starting installs the tree and begins to watch; stopping undoes both. In between, any thread may call."""
+    """One queue on one interface.
+
+    Starting installs the tree and begins to watch, and stopping undoes both. In between, any thread may call.
+    """
 
     _htb: Htb
 
@@ -53,7 +53,7 @@ class Attachment:
         self._cleanup = ExitStack()
         self._rotation = ExitStack()
         self.failure: str | None = None
-        """Why the watcher or the rotation stopped early, if it did. The port then still carries traffic."""
+        """The reason why the watcher or the rotation stopped early, if it did. The port still carries traffic."""
 
     def start(self) -> None:
         with ExitStack() as cleanup:
@@ -102,7 +102,7 @@ class Attachment:
 
     @property
     def settled(self) -> bool:
-        """True if no flow is waiting for its class."""
+        """Whether every flow that was found has its class."""
         if self._sniffer is None or self.failure:
             return True
         with self._lock:
@@ -125,7 +125,7 @@ class Attachment:
         return state.model_copy(update={"unranked_bytes": unranked_bytes, "thresholds_bytes": thresholds_bytes})
 
     def matches(self, state: TreeState) -> bool:
-        """True if the tree that was read back is the one that was asked for."""
+        """Tell whether the tree that was read back is the one that was asked for."""
         with self._lock:
             buffer_bytes = min(self._shaper.buffer_bytes, options.MAX_U32) if self._htb.has_fifos else 0
             # The jobs may have moved on since the tree was read.
@@ -142,7 +142,7 @@ class Attachment:
 
     @property
     def _ranks_all(self) -> bool:
-        """Whether data does not belong in the default class."""
+        """Whether all data gets a class of its own, so that none belongs in the default class."""
         return self._queue.watches or self._leaves[-1].job is not None
 
     def _remove(self, installed: Htb | Demotion) -> None:
@@ -211,7 +211,7 @@ def _outline(leaves: Sequence[Leaf]) -> list[tuple[object, ...]]:
 
 @contextmanager
 def attached(attachments: Collection[Attachment]) -> Iterator[None]:
-    """Start and stop them side by side: the kernel waits some 20 ms to open or close each watcher's socket."""
+    """Start and stop attachments side by side, as the kernel takes some 20 ms for each watcher's socket."""
     try:
         with ThreadPoolExecutor(_AT_ONCE) as pool:
             list(pool.map(Attachment.start, attachments))
@@ -231,4 +231,7 @@ def _attach(queue: type[Queue]) -> None:
 PROBES: dict[str, Callable[[], None]] = {
     queue.needs: partial(_attach, queue) for queue in QUEUES.values() if queue.needs
 }
-"""Each raises if its feature is missing. It uses "lo", so the calling thread must be in a fresh namespace."""
+"""A probe for each optional kernel feature, which raises if the feature is missing.
+
+A probe uses "lo", so the calling thread must be in a fresh namespace.
+"""

@@ -36,7 +36,7 @@ _CHAIN = "demote"
 
 
 class Demotion:
-    """Opens its socket in the calling thread's network namespace."""
+    """The nftables table of one interface, in the network namespace of the thread that made this."""
 
     def __init__(self, interface: str) -> None:
         self._index = socket.if_nametoindex(interface)
@@ -47,7 +47,7 @@ class Demotion:
         self._netlink.close()
 
     def create(self, thresholds_bytes: Sequence[int], idle_s: float) -> None:
-        """A flow beyond the nth threshold goes to the nth leaf after the default one."""
+        """Add the table, which sends a flow beyond the nth threshold to the nth leaf after the default one."""
         hook = _nest(4, _u32(1, _POSTROUTING), _u32(2, 0))
         messages = [
             self._message(_NEW_TABLE, netlink.CREATE | netlink.EXCLUSIVE),
@@ -69,7 +69,7 @@ class Demotion:
         self._commit([self._message(_DELETE_TABLE, 0)])
 
     def read(self) -> tuple[int, ...]:
-        """The thresholds in the kernel's rules."""
+        """Read the thresholds back from the kernel's rules."""
         thresholds = []
         for rule in self._netlink.ask(self._message(_GET_RULE, netlink.DUMP)):
             for _, data in each_attribute(attributes(rule[4:])[4]):
@@ -109,7 +109,7 @@ class Demotion:
         )
 
     def _commit(self, messages: Sequence[Message]) -> None:
-        """Errors arrive ahead of the one acknowledgement that is asked for."""
+        """Send messages as one batch. Errors arrive ahead of the one acknowledgement that is asked for."""
         *others, last = messages
         subsystem = struct.pack("!2xH", _NFTABLES)
         try:

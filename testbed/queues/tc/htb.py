@@ -1,11 +1,8 @@
-"""Set and read back the tree of a port.
+"""Sets and reads back the kernel's tree for one port.
 
-An HTB class shapes the port. The leaves are its children, or the classes of a prio or drr qdisc under it,
-and each has a byte-limited FIFO. Any other qdisc under it is the only leaf.
-
-The u32 filters that send a flow, a mark or a job to its leaf, and the same in reverse.
-
-Look for a queue on an interface, without changing anything or needing a privilege.
+An HTB class shapes the port. The leaves are its children, or the classes of a prio or drr qdisc under it, and each
+has a byte-limited FIFO. Any other qdisc under it is the only leaf. u32 filters send a flow, a mark or a job to its
+leaf. Reading a tree needs no privilege.
 """
 
 import fcntl
@@ -41,7 +38,7 @@ class Key(NamedTuple):
 
 
 Selector = tuple[Key, ...]
-"""A packet must match every key."""
+"""The keys of one u32 filter. A packet must match every key."""
 
 EVERYTHING: Selector = (Key(0, 0, 0),)
 
@@ -59,7 +56,7 @@ def selectors(leaf: Leaf) -> list[Selector]:
 
 
 def selected(found: Collection[Selector]) -> Leaf:
-    """The leaf that has exactly these selectors, or else one that takes nothing. Its level is left at 0."""
+    """Return the leaf that has exactly these selectors, or else one that takes nothing. Its level is left at 0."""
     nothing = Leaf(flow=None, level=0)
     candidates = [Leaf(flow=None, level=0, mark=mark) for mark in range(LEVELS)]
     for keys in found:
@@ -78,7 +75,7 @@ def encode(selector: Selector, target: int) -> bytes:
 
 
 def decode(data: bytes) -> tuple[Selector, int] | None:
-    """None for the entries that describe hash tables."""
+    """Return a filter's selector and target class, or None for the entries that describe hash tables."""
     found = attributes(data)
     if not found.keys() >= {_CLASS, _SELECTOR}:
         return None
@@ -116,7 +113,7 @@ class Htb:
     def __init__(self, interface: str | Tc) -> None:
         self._tc = Tc(interface) if isinstance(interface, str) else interface
         self.qdisc: Qdisc | None = None
-        """What was put under the shaper."""
+        """The qdisc that was put under the shaper, if any."""
         self._filters: dict[Selector, tuple[int, int]] = {}
 
     def close(self) -> None:
@@ -176,7 +173,9 @@ class Htb:
         return self._tc.qdisc(_QDISC).backlog_bytes
 
     def count(self) -> Counters:
-        """Much quicker than `read`. All bytes of the default class count as unranked."""
+        """Read only the counters, which is much quicker than `read`. The default class's bytes
+        count as unranked.
+        """
         default = self._tc.qdisc(self._holder(0))
         return Counters(sent_bytes=self._tc.qdisc(_QDISC).sent_bytes, unranked_bytes=default.sent_bytes)
 
@@ -285,7 +284,7 @@ def open_htb(interface: str) -> Iterator[Htb]:
 
 
 def is_ours(entries: Iterable[Entry]) -> bool:
-    """Whether these make a tree of this module's."""
+    """Tell whether these entries make a tree that this module built."""
     return any(
         (entry.thing, entry.kind, entry.handle) == ("class", "htb", leaf_class(0))
         and HtbClass.decode(entry.options).bytes_per_s == _LEAF_BYTES_PER_S
@@ -311,7 +310,7 @@ _SIOCGIFADDR = 0x8915
 
 
 def interface_with(addresses: Container[str]) -> str:
-    """The one whose first IPv4 address is among these, or else an empty name."""
+    """Name the interface whose first IPv4 address is among these, or else return an empty name."""
     with socket.socket() as asking:
         for _, name in socket.if_nameindex():
             with suppress(OSError):
@@ -323,7 +322,9 @@ def interface_with(addresses: Container[str]) -> str:
 
 
 def is_on(queue: Queue, interface: str, *, learnt: bool) -> bool:
-    """With `learnt`, a queue that watches flows must also have ranked some, in its own way."""
+    """Tell whether the interface runs this queue. With `learnt`, one that watches must also have
+    ranked some flows.
+    """
     wanted = queue.qdisc(Shaper(rate_bps=1e9, buffer_bytes=2**20), Scaling())
     try:
         with open_htb(interface) as htb:

@@ -1,8 +1,7 @@
-"""Netlink messages and attributes.
+"""Talks netlink to the kernel, to set and list the qdiscs, classes and filters of an interface.
 
-pyroute2 cannot encode fq or bfifo, misreads u32 keys, and is too slow to sample every port ten times a second.
-
-Set and list the qdiscs, classes and filters of one interface. Their options stay encoded.
+Their options stay encoded here. pyroute2 is not used: it cannot encode fq or bfifo, misreads u32 keys, and is too
+slow to sample every port ten times a second.
 """
 
 import errno
@@ -31,7 +30,7 @@ class Message(NamedTuple):
 
 
 class Netlink:
-    """Stays in the network namespace of the thread that made it. For one thread at a time."""
+    """A netlink socket for one thread at a time. It stays in the network namespace of the thread that made it."""
 
     def __init__(self, protocol: int) -> None:
         self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
@@ -42,7 +41,7 @@ class Netlink:
         self._socket.close()
 
     def ask(self, *messages: Message) -> list[bytes]:
-        """The bodies of the replies, up to the first acknowledgement or the end of a dump."""
+        """Send messages, and return the replies' bodies up to the first acknowledgement or the end of a dump."""
         self._sequence += 1
         self._socket.send(
             b"".join(
@@ -120,11 +119,11 @@ class Entry(NamedTuple):
     info: int = 0
     """A filter's priority and protocol."""
     settings: bytes = b""
-    """Its further attributes."""
+    """The entry's further attributes, encoded."""
 
 
 class Tc:
-    """Opens its socket in the calling thread's network namespace."""
+    """The traffic control of one interface, in the network namespace of the thread that made this."""
 
     def __init__(self, interface: str) -> None:
         self._index = socket.if_nametoindex(interface)
@@ -142,7 +141,7 @@ class Tc:
         self._ask(f"{'add' if new else 'change'} a {kind} {thing}", Message(_NEW[thing], flags | ACK, body))
 
     def make(self, entry: Entry) -> None:
-        """A qdisc takes the place of the one that the kernel has put there."""
+        """Add an entry. A qdisc takes the place of the one that the kernel has put there."""
         flags = CREATE | (REPLACE if entry.thing == "qdisc" else EXCLUSIVE) | ACK
         body = _TCMSG.pack(self._index, entry.handle, entry.parent, entry.info) + attribute(_KIND, entry.kind)
         body += (attribute(_OPTIONS, entry.options) if entry.options else b"") + entry.settings

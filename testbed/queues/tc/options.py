@@ -1,4 +1,4 @@
-"""The options of qdiscs and classes, to and from the layouts of linux/pkt_sched.h."""
+"""Encodes and decodes the options of qdiscs and classes, in the layouts of linux/pkt_sched.h."""
 
 import struct
 import sys
@@ -67,7 +67,7 @@ def decode(kind: str, data: bytes) -> Qdisc:
 
 
 def same(asked: Qdisc | None, found: Qdisc | None) -> bool:
-    """But for the kernel's rounding of times."""
+    """Tell whether two qdiscs are the same, but for the kernel's rounding of times."""
     if asked is None or found is None:
         return asked is found
     return (asked.kind, asked.options.keys()) == (found.kind, found.options.keys()) and all(

@@ -1,19 +1,17 @@
-"""Find the flows that carry bulk data out of an interface, from packets alone.
+"""Finds the flows that carry bulk data out of an interface, from packets alone.
 
-A classic BPF filter, which needs no privilege beyond the namespace, passes only the first packets
-of a flow that is not yet known. Once all are known, nothing reaches user space.
+A classic BPF program, which needs no privilege beyond the namespace, passes the headers of outgoing bulk TCP
+packets unless their flow is known. Once all flows are known, nothing reaches user space.
 
-The classic BPF program that passes the headers of outgoing bulk TCP packets, unless their flow is known.
-
-It must be short. The kernel converts it to eBPF, and charges 8 bytes for each instruction to the socket's
+The program must be short. The kernel converts it to eBPF, and charges 8 bytes for each instruction to the socket's
 `net.core.optmem_max`, while the program that it replaces is still charged. Before Linux 6.8 that limit is 20,480
 bytes, which leaves under five instructions for each of 256 flows. Comparing a flow's three words in turn takes
 eight or more, and a load from the packet takes about ten.
 
-So each packet's flow is first mixed into a 32-bit key, from which the ports follow if the addresses are given.
-A known flow then takes four instructions: one compares the key, two load the flow's addresses into the registers,
-and one jumps to shared code that compares those with the packet's. All 96 bits are thus compared, and no new flow
-can pass for a known one.
+So each packet's flow is first mixed into a 32-bit key, from which the ports follow if the addresses are given. A
+known flow then takes four instructions: one compares the key, two load the flow's addresses into the registers, and
+one jumps to shared code that compares those with the packet's. All 96 bits are thus compared, and no new flow can
+pass for a known one.
 """
 
 import ctypes
@@ -40,7 +38,7 @@ _SET_A, _SET_X, _STORE, _RECALL, _RECALL_X, _A_TO_X = 0x00, 0x01, 0x02, 0x60, 0x
 _ADD_X, _MULTIPLY, _SHIFT_RIGHT = 0x0C, 0x24, 0x74
 _JUMP, _IF_EQUAL, _IF_EQUALS_X, _IF_GREATER, _IF_ANY_BIT, _RETURN = 0x05, 0x15, 0x1D, 0x25, 0x45, 0x06
 _SOURCE, _TARGET, _SPARE = range(3)
-"""Cells of the program's memory."""
+"""The cells of the program's memory."""
 _MIXERS = (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35, 0x27D4EB2E)
 
 
@@ -89,7 +87,7 @@ def _drop_all_but_bulk() -> list[Instruction]:
 
 
 def _store_flow(mixer: int) -> list[Instruction]:
-    """Stores the packet's addresses, and leaves its key in A, as `_Words.key` computes it."""
+    """Return code that stores the packet's addresses, and leaves its key in A, as `_Words.key` computes it."""
     mix = [Instruction(_MULTIPLY, mixer), Instruction(_A_TO_X)]
     return [
         *(Instruction(_LOAD_WORD, SOURCE_AT), Instruction(_STORE, _SOURCE), *mix),
@@ -99,7 +97,7 @@ def _store_flow(mixer: int) -> list[Instruction]:
 
 
 def _look_up(flows: Sequence[_Words], mixer: int) -> list[Instruction]:
-    """Passes the packet, or else ends with the addresses of the known flow that has its key in X and A.
+    """Return code that passes the packet, or ends with the addresses of the flow that has its key in X and A.
 
     A comparison with a constant whose top bit is set takes a second instruction. So even and odd keys have a list
     each, which compares the other 31 bits.
@@ -148,11 +146,11 @@ _FRAMES, _FRAME_BYTES = 4096, 128
 
 
 class Sniffer:
-    """Opens its socket in the calling thread's network namespace."""
+    """Watches one interface for new flows, in the network namespace of the thread that made this."""
 
     def __init__(self, interface: str) -> None:
         self.flows: list[Flow] = []
-        """In the order in which they first carried bulk data."""
+        """The known flows, in the order in which they first carried bulk data."""
         self._next_frame = 0
         self._socket = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0)
         try:
@@ -196,7 +194,7 @@ class Sniffer:
                 self._attach_filter()
 
     def forget(self, flows: Container[Flow]) -> None:
-        """Each counts as new when it next carries data."""
+        """Forget these flows, so that each counts as new when it next carries data."""
         self.flows = [flow for flow in self.flows if flow not in flows]
         self._attach_filter()
 
