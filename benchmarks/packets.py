@@ -14,7 +14,7 @@ from harness import Document, Harness, policies, scaling, table
 from scapy.layers.inet import IP, TCP
 from scapy.utils import PcapReader, RawPcapReader
 
-from testbed.analysis.capture.files import CaptureFile
+from testbed.analysis.capture.packets import CaptureFile
 
 RUNS = {"equal-layers": ("overlap", "net-fair", "net-newest"), "default": ("overlap", "net-newest")}
 FLAGS = ("--repeats", 1, "--iterations", 4)

@@ -6,21 +6,13 @@ installs a queue in the kernel, and deploy/ does so on a machine's real interfac
 """
 
 from testbed.queues.base import Queue
-from testbed.queues.cake import Cake
-from testbed.queues.drr import Drr
-from testbed.queues.fair import Fair
+from testbed.queues.fair import Drr, Fair
 from testbed.queues.fifo import Fifo
-from testbed.queues.fq import Fq
-from testbed.queues.fq_codel import FqCodel
-from testbed.queues.job_priority import JobPriority
-from testbed.queues.job_rotate import JobRotate
-from testbed.queues.jobs import Jobs
+from testbed.queues.hashed import Cake, Fq, FqCodel, Sfq
+from testbed.queues.jobs import JobPriority, JobRotate, Jobs
 from testbed.queues.least_sent import LeastSent
-from testbed.queues.marked import Marked
+from testbed.queues.marked import Marked, Prio, Smallest
 from testbed.queues.newest import Newest
-from testbed.queues.prio import Prio
-from testbed.queues.sfq import Sfq
-from testbed.queues.smallest import Smallest
 from testbed.schema.scenario import Choice
 
 QUEUES: dict[str, type[Queue]] = {

@@ -43,6 +43,8 @@ class FlowInfo(NamedTuple):
 
 
 class Placement(NamedTuple):
+    """The class that a queue gives a connection."""
+
     level: int
     group: int | None = None
     """Connections with the same level and group share one class, as a FIFO. None is a class of its own."""
@@ -55,6 +57,8 @@ UNRANKED = Placement(level=0, group=0)
 
 
 class Queue(Record):
+    """A queue discipline. Its fields are its settings in a policy file."""
+
     at: Literal["both", "hosts", "switches"] = "both"
     """The ports that run the queue. The other ports are FIFOs."""
 
@@ -89,6 +93,7 @@ class Queue(Record):
         return None
 
     def place(self, flow: FlowInfo) -> Placement:
+        """Give a connection its class. Both the simulator and the kernel's tree follow from this."""
         raise NotImplementedError
 
     def leaves(self, flows: Sequence[Flow], port: FlowInfo) -> list[Leaf]:

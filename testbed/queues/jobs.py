@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from testbed.queues.base import FlowInfo, Placement, Queue
+from testbed.queues.base import LEVELS, Duration, FlowInfo, Placement, Queue
 from testbed.schema.queue_tree import Flow, Leaf
 
 
@@ -26,9 +26,34 @@ class ByJob(Queue):
 
 
 class Jobs(ByJob):
+    """Jobs take turns, with bytes in proportion to their weights."""
+
     weights: tuple[Annotated[float, Field(ge=0.1, le=100, strict=True)], ...] = ()
     """The weight of each job. A job beyond the list has weight 1."""
 
     def place(self, flow: FlowInfo) -> Placement:
         weight = self.weights[flow.job] if flow.job < len(self.weights) else 1.0
         return Placement(level=1, group=flow.job, weight=weight)
+
+
+class JobPriority(ByJob):
+    """Strict priority between jobs, earlier ones first. The eighth and later jobs share the last level."""
+
+    def place(self, flow: FlowInfo) -> Placement:
+        return Placement(level=min(flow.job, LEVELS - 1), group=flow.job)
+
+
+class JobRotate(ByJob):
+    """Strict priority between jobs, as TensorLights: after each period, the first job goes last."""
+
+    period: Duration = 1.0
+
+    idealised: ClassVar[str] = "all ports rotate at the same instant, and no packet is overtaken"
+
+    @property
+    def period_s(self) -> float:
+        return self.period
+
+    def place(self, flow: FlowInfo) -> Placement:
+        turn = int(max(flow.now_s, 0) / self.period + 1e-9)  # a multiple of the period may round down
+        return Placement(level=min((flow.job - turn) % flow.jobs, LEVELS - 1), group=flow.job)

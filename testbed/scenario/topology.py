@@ -18,10 +18,54 @@ from testbed.topology.graph import Edge, Graph, fault, make_changes, make_link, 
 from testbed.topology.mininet_file import names_class, read_class, short_name
 
 _FLAGS = Source({})
+_OWN_KEYS = {kind: ("hosts", *keys) for kind, (_, keys) in GENERATORS.items()} | {
+    "links": ("hosts", "switches"),
+    "mininet": ("class_", "arguments"),
+}
+
+
+def load_topology(
+    table: TopologyTable,
+    source: Source,
+    *,
+    hosts: int,
+    flag: str | None,
+    rate_bps: float | None,
+    delay_s: float | None,
+) -> Topology:
+    """Build the topology for jobs that need so many `hosts`. `flag` is --topology, which replaces
+    the whole table.
+    """
+    description = _describe(table, source, flag, rate_bps, delay_s)
+    _check_keys(description)
+    if description.file.kind == "links":
+        graph, shape = _listed(description), "links"
+    elif description.file.kind == "mininet":
+        graph, shape = _custom(description), "class"
+    else:
+        graph, shape = _generated(description, hosts), "kind"
+    if len(graph.hosts) < hosts:
+        message = f"{hosts} hosts are needed, but it has {len(graph.hosts)}. Add hosts, or use fewer workers."
+        raise description.error(message, "class" if shape == "class" else "hosts")
+    with description.blame(shape):
+        graph.check_nodes()
+        hops = graph.longest_path()
+    if shape != "links":
+        _override_links(description, graph)
+    links = _links(description, graph, hops, shape)
+    return Topology(
+        name=description.name,
+        hosts=tuple(graph.hosts),
+        switches=tuple(graph.switches),
+        links=links,
+        schedule=_schedule(description, graph, hops, list(links)),
+    )
 
 
 @dataclass
 class Description:
+    """A topology's keys, and the place at which each was written."""
+
     name: str
     file: TopologyFile
     home: tuple[Source, Place]
@@ -31,7 +75,7 @@ class Description:
 
     def override(self, key: str, value: object, source: Source, *place: str) -> None:
         self.file = self.file.model_copy(update={key: value})
-        self.overrides[written(key)] = (source, place)
+        self.overrides[_written(key)] = (source, place)
 
     def folder(self, key: str) -> Path:
         return self.overrides.get(key, self.home)[0].folder
@@ -51,11 +95,11 @@ class Description:
         return source, (*place, key, *within)
 
 
-def written(key: str) -> str:
+def _written(key: str) -> str:
     return TopologyFile.model_fields[key].alias or key
 
 
-def describe(
+def _describe(
     table: TopologyTable, source: Source, flag: str | None, rate_bps: float | None, delay_s: float | None
 ) -> Description:
     if flag is not None:
@@ -88,58 +132,12 @@ def _named(name: str, source: Source) -> Description:
     return Description(path.stem, file, (own, ()))
 
 
-__all__ = ["TopologyTable", "load_topology"]
-
-_OWN_KEYS = {kind: ("hosts", *keys) for kind, (_, keys) in GENERATORS.items()} | {
-    "links": ("hosts", "switches"),
-    "mininet": ("class_", "arguments"),
-}
-
-
-def load_topology(
-    table: TopologyTable,
-    source: Source,
-    *,
-    hosts: int,
-    flag: str | None,
-    rate_bps: float | None,
-    delay_s: float | None,
-) -> Topology:
-    """Build the topology for jobs that need so many `hosts`. `flag` is --topology, which replaces
-    the whole table.
-    """
-    description = describe(table, source, flag, rate_bps, delay_s)
-    _check_keys(description)
-    if description.file.kind == "links":
-        graph, shape = _listed(description), "links"
-    elif description.file.kind == "mininet":
-        graph, shape = _custom(description), "class"
-    else:
-        graph, shape = _generated(description, hosts), "kind"
-    if len(graph.hosts) < hosts:
-        message = f"{hosts} hosts are needed, but it has {len(graph.hosts)}. Add hosts, or use fewer workers."
-        raise description.error(message, "class" if shape == "class" else "hosts")
-    with description.blame(shape):
-        graph.check_nodes()
-        hops = graph.longest_path()
-    if shape != "links":
-        _override_links(description, graph)
-    links = _links(description, graph, hops, shape)
-    return Topology(
-        name=description.name,
-        hosts=tuple(graph.hosts),
-        switches=tuple(graph.switches),
-        links=links,
-        schedule=_schedule(description, graph, hops, list(links)),
-    )
-
-
 def _check_keys(description: Description) -> None:
     file = description.file
     for key, value in file:
         kinds = [kind for kind, keys in _OWN_KEYS.items() if key in keys]
         if value is not None and kinds and file.kind not in kinds:
-            raise description.error(f"it belongs to kind {' or '.join(kinds)}, not {file.kind}", written(key))
+            raise description.error(f"it belongs to kind {' or '.join(kinds)}, not {file.kind}", _written(key))
 
 
 def _listed(description: Description) -> Graph:

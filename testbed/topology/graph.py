@@ -23,10 +23,14 @@ from testbed.topology.file import ChangeTable, LinkSettings
 from testbed.topology.generators import Topo
 
 MAX_RAILS = 4
+_UNDERSTOOD = ("bw", "delay", "jitter", "loss", "max_queue_size", "mtu", "rate_share")
+_IGNORED = ("use_htb",)  # the testbed chooses the shaper itself
 
 
 @dataclass
 class Edge:
+    """A link before the topology's defaults are filled in."""
+
     a: str
     b: str
     values: dict[str, Any] = field(default_factory=dict)
@@ -105,11 +109,8 @@ class Graph:
         return longest
 
 
-_UNDERSTOOD = ("bw", "delay", "jitter", "loss", "max_queue_size", "mtu", "rate_share")
-_IGNORED = ("use_htb",)  # the testbed chooses the shaper itself
-
-
 def read_topo(topo_class: type[Topo], arguments: Mapping[str, Any]) -> Graph:
+    """Build a generator's Topo, and note its nodes and links."""
     graph = Graph()
 
     # A finished Topo has lost the order of its links.
@@ -127,6 +128,7 @@ def read_topo(topo_class: type[Topo], arguments: Mapping[str, Any]) -> Graph:
 
 
 def read_edge(a: str, b: str, options: Mapping[str, Any]) -> Edge:
+    """Read a link's options, as Mininet's addLink takes them."""
     try:
         return _edge(a, b, options)
     except InputError as error:

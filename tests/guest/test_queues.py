@@ -8,9 +8,7 @@ import pytest
 from testbed.core.errors import RunError
 from testbed.queues.fair import Fair
 from testbed.queues.fifo import Fifo
-from testbed.queues.job_priority import JobPriority
-from testbed.queues.job_rotate import JobRotate
-from testbed.queues.jobs import Jobs
+from testbed.queues.jobs import JobPriority, JobRotate, Jobs
 from testbed.queues.least_sent import LeastSent
 from testbed.queues.marked import Marked
 from testbed.queues.newest import Newest

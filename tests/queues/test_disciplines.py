@@ -6,8 +6,7 @@ from pydantic import ValidationError
 
 from testbed.queues import QUEUES
 from testbed.queues.base import LEVELS, FlowInfo, tos_of
-from testbed.queues.job_rotate import JobRotate
-from testbed.queues.jobs import Jobs
+from testbed.queues.jobs import JobRotate, Jobs
 from testbed.queues.least_sent import LeastSent
 from testbed.queues.newest import Newest
 from testbed.queues.tc import htb, options

@@ -158,6 +158,9 @@ TABLES = {
     "tabs": table("{size}\t{ms:.3f}", "bytes\tms"),
     "aligned": table("{size:12} {ms:10.4f}", "       bytes         ms"),
     "markdown": table("| {size} | {ms:.4f} |", "| bytes | ms |\n|---|---:|"),
+    "tabulate": table("{size:10}  {ms:8.4f}", "     bytes        ms\n----------  --------"),
+    "a row commented out": table() + "# 4096,900\n",
+    "numpy with spaces": table("{size:.18e} {ms:.18e}", "# bytes ms"),
     "numpy": table("{size:.18e},{ms:.18e}", "# bytes,ms"),
 }
 

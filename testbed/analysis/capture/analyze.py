@@ -8,9 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from testbed.analysis.capture import rhythm
-from testbed.analysis.capture.decode import Carrier, Segments, decode
-from testbed.analysis.capture.files import CaptureFile, Ints
 from testbed.analysis.capture.flows import MOST_FLOWS, Flows
+from testbed.analysis.capture.packets import CaptureFile, Carrier, Ints, Segments, decode
 from testbed.analysis.capture.rhythm import BINS, Series, summed
 from testbed.core.errors import InputError
 from testbed.core.units import format_duration, format_size

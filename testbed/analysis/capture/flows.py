@@ -6,10 +6,8 @@ from itertools import repeat
 
 import numpy as np
 
-from testbed.analysis.capture.collectives import Collectives, Connection
-from testbed.analysis.capture.decode import FIN, RST, SYN, Segments, endpoints, reversed_key
-from testbed.analysis.capture.files import Ints
-from testbed.analysis.capture.gloo import Stream, may_hold_header
+from testbed.analysis.capture.gloo import Collectives, Connection, Stream, may_hold_header
+from testbed.analysis.capture.packets import FIN, RST, SYN, Ints, Segments, endpoints, reversed_key
 
 MOST_FLOWS = 50_000
 UNTRACKED = -1

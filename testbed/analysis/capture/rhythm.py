@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from testbed.analysis.capture.files import Ints
+from testbed.analysis.capture.packets import Ints
 
 Floats = NDArray[np.float64]
 
@@ -20,6 +20,16 @@ BULK_BYTES = 200
 """A longer payload is data. Up to four of gloo's control messages are not."""
 _CHANNELS = 256
 _FIRST_WIDTH_NS = 1000
+_MOST_CHANNELS = 48
+_LEAST_SHARE = 1e-3
+_LEAST_LAG, _LEAST_PACKETS = 12, 16
+_LAGS = 96
+"""A lag is judged in bins that it spans once to twice this many of, so that all lags forgive the same jitter."""
+_LONGEST = 0.6
+_FOUND, _FOUND_AGAIN, _NEAR_BEST, _PART = 0.5, 0.7, 0.7, 0.5
+_MOVING = 0.15
+_ON = 0.1
+_SLIP = 0.1
 
 
 class Series:
@@ -67,18 +77,6 @@ def summed(bins: NDArray[np.floating], width: int) -> Floats:
     """Sum bins along the last axis, in groups of this many. What is left over makes a last group."""
     sums: Floats = np.add.reduceat(bins, np.arange(0, bins.shape[-1], width), axis=-1, dtype=np.float64)
     return sums
-
-
-_MOST_CHANNELS = 48
-_LEAST_SHARE = 1e-3
-_LEAST_LAG, _LEAST_PACKETS = 12, 16
-_LAGS = 96
-"""A lag is judged in bins that it spans once to twice this many of, so that all lags forgive the same jitter."""
-_LONGEST = 0.6
-_FOUND, _FOUND_AGAIN, _NEAR_BEST, _PART = 0.5, 0.7, 0.7, 0.5
-_MOVING = 0.15
-_ON = 0.1
-_SLIP = 0.1
 
 
 class Period(NamedTuple):

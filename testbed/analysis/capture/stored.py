@@ -12,8 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from testbed.analysis.capture.analyze import Reading, analyze_file
-from testbed.analysis.capture.decode import decode, endpoints
-from testbed.analysis.capture.files import CaptureFile
+from testbed.analysis.capture.packets import CaptureFile, decode, endpoints
 from testbed.analysis.capture.rhythm import Floats
 from testbed.analysis.store import RESULT, load
 from testbed.core.errors import InputError, suggest
@@ -21,6 +20,9 @@ from testbed.schema.capture import Analysis, Capture
 from testbed.schema.exec import ExecResult
 from testbed.schema.result import Result, Run
 from testbed.schema.topology import Topology
+from testbed.workloads import workload_of
+
+STEPS = 300
 
 
 class CapturedTraffic(NamedTuple):
@@ -39,6 +41,7 @@ class CapturedTraffic(NamedTuple):
 
 
 def captured_traffic(folder: str | os.PathLike[str], policy: str, repeat: int = 1) -> CapturedTraffic:
+    """Sum up the capture of one policy's run in a result's folder."""
     (seen,) = analyze_result(Path(folder), [policy], repeat)
     return CapturedTraffic(
         iterations=seen.iterations or 0,
@@ -151,8 +154,7 @@ def _of_run(result: Result, run: Run, asked: Reading) -> Callable[[], Analysis]:
         if not (capture := run.capture) or len(capture.marks_s) < 2 or capture.marks_s[0] >= capture.marks_s[-1]:
             raise InputError(f"{result.folder} holds no capture of {run.policy}, repeat {run.repeat}")
         # At every other mark a pipeline's early stages are ahead by some micro-batches, which the last one lacks.
-        split = result.scenario.jobs[0].parallel
-        cut_short = split and split.size("pp") > 1 and len(capture.marks_s) > 2
+        cut_short = workload_of(result.scenario.jobs[0]).stages > 1 and len(capture.marks_s) > 2
         marks_s = capture.marks_s[:-1] if cut_short else capture.marks_s
         reading = replace(
             _reading(asked, result.scenario.topology, capture),
@@ -172,9 +174,6 @@ def _with(seen: Analysis, capture: Capture, doubts: Sequence[str], **fields: obj
         notes.insert(0, f"The file holds {seen.file_packets:,} packets, where the run wrote {capture.packets:,}.")
     complete = seen.complete and not changed
     return seen.model_copy(update={**fields, "trusted": not doubts, "notes": tuple(notes), "complete": complete})
-
-
-STEPS = 300
 
 
 def link_shares(

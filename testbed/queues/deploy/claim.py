@@ -36,6 +36,8 @@ BUFFER_BYTES = 2**27
 
 _CAP_NET_ADMIN = 12
 _STOP_S = 10.0
+_STEP_S = 0.1
+_LOOK_S = 1.0
 
 
 class _Saved(Record):
@@ -97,12 +99,12 @@ class Claim:
             )
         if snapshot.is_default(now) or (self.is_shaped and htb.is_ours(now)):
             return
-        foreign = f"{name} has a qdisc that somebody else set up ({', '.join(snapshot.kinds(now))})"
+        theirs = f"{name} has a qdisc that somebody else set up ({', '.join(snapshot.kinds(now))})"
         if not self._force:
-            raise InputError(f"{foreign}. Nothing was changed. --force replaces it, and keeps a copy to put back")
+            raise InputError(f"{theirs}. Nothing was changed. --force replaces it, and keeps a copy to put back")
         if reason := snapshot.why_not_restorable(self.interface, now):
             raise InputError(
-                f"{foreign}, and a trial showed that it could not be put back: {reason}. Nothing was changed. "
+                f"{theirs}, and a trial showed that it could not be put back: {reason}. Nothing was changed. "
                 f"If it may go, remove it with `tc qdisc del dev {shlex.quote(name)} root`"
             )
 
@@ -182,10 +184,6 @@ class Claim:
         except BlockingIOError:
             return False
         return True
-
-
-_STEP_S = 0.1
-_LOOK_S = 1.0
 
 
 def needs_watcher(queue: Queue) -> bool:

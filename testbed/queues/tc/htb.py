@@ -23,12 +23,26 @@ from testbed.schema.queue_tree import QUANTUM_BYTES, Counters, Flow, Leaf, LeafS
 from testbed.schema.scaling import Scaling
 from testbed.topology.addresses import job_byte
 
+_QDISC, _INNER = 0x1_0000, 0x2_0000
+_ROOT_CLASS = _QDISC | 1
+_FIRST_LEAF = 0x10
+_CLASSFUL = ("prio", "drr")
+_FIRST_TABLE, _LAST_FILTER = 0x800 << 20, 0xFFF
+_ETH_P_ALL, _ETH_P_IP = 0x0003, 0x0800
+# Leaves borrow all that they send, so that their levels decide. They own next to no rate.
+_LEAF_BYTES_PER_S = 100
+# A "ready" message waits behind a whole GSO packet at each port, where a real link would make it wait for one
+# segment. That leaves gaps in a ring, and tokens for two packets let the link make up for them.
+_BURST_PACKETS = 2
 # Offsets into an IPv4 header without options.
 _TOS_WORD, _SOURCE, _TARGET, _PORTS = 0, 12, 16, 20
 _WORD, _LAST_BYTE, _CLASS_SELECTOR = 0xFFFF_FFFF, 0xFF, 0xE0 << 16
 _CLASS, _SELECTOR = 1, 5
 _TERMINAL = 1
 _HEAD_BYTES = _KEY_BYTES = 16
+_SIOCGIFADDR = 0x8915
+
+DEFAULT_LEAF = Leaf(flow=None, level=0)
 
 
 class Key(NamedTuple):
@@ -41,65 +55,6 @@ Selector = tuple[Key, ...]
 """The keys of one u32 filter. A packet must match every key."""
 
 EVERYTHING: Selector = (Key(0, 0, 0),)
-
-
-def selectors(leaf: Leaf) -> list[Selector]:
-    if flow := leaf.flow:
-        source, target = (int.from_bytes(socket.inet_aton(end)) for end in (flow.source, flow.target))
-        ports = flow.source_port << 16 | flow.target_port
-        return [(Key(_SOURCE, _WORD, source), Key(_TARGET, _WORD, target), Key(_PORTS, _WORD, ports))]
-    if leaf.mark is not None:
-        return [(Key(_TOS_WORD, _CLASS_SELECTOR, tos_of(leaf.mark) << 16),)]
-    if leaf.job is not None:
-        return [(Key(end, _LAST_BYTE, job_byte(leaf.job)),) for end in (_SOURCE, _TARGET)]
-    return []
-
-
-def selected(found: Collection[Selector]) -> Leaf:
-    """Return the leaf that has exactly these selectors, or else one that takes nothing. Its level is left at 0."""
-    nothing = Leaf(flow=None, level=0)
-    candidates = [Leaf(flow=None, level=0, mark=mark) for mark in range(LEVELS)]
-    for keys in found:
-        if len(keys) == 3:
-            headers = struct.pack("!III", *(key.value for key in keys))
-            candidates.append(Leaf(flow=Flow.unpacked(*struct.unpack("!4s4sHH", headers)), level=0))
-        elif keys and keys[0].mask == _LAST_BYTE:
-            candidates.append(Leaf(flow=None, level=0, job=keys[0].value - job_byte(0)))
-    return next((leaf for leaf in reversed(candidates) if set(selectors(leaf)) == set(found)), nothing)
-
-
-def encode(selector: Selector, target: int) -> bytes:
-    keys = b"".join(struct.pack("!II", key.mask, key.value) + struct.pack("i4x", key.offset) for key in selector)
-    head = struct.pack("BxB13x", _TERMINAL, len(selector))
-    return attribute(_CLASS, struct.pack("I", target)) + attribute(_SELECTOR, head + keys)
-
-
-def decode(data: bytes) -> tuple[Selector, int] | None:
-    """Return a filter's selector and target class, or None for the entries that describe hash tables."""
-    found = attributes(data)
-    if not found.keys() >= {_CLASS, _SELECTOR}:
-        return None
-    keys = found[_SELECTOR]
-    selector = tuple(
-        Key(struct.unpack_from("i", keys, at + 8)[0], *struct.unpack_from("!II", keys, at))
-        for at in range(_HEAD_BYTES, len(keys), _KEY_BYTES)
-    )
-    return selector, struct.unpack("I", found[_CLASS])[0]
-
-
-_QDISC, _INNER = 0x1_0000, 0x2_0000
-_ROOT_CLASS = _QDISC | 1
-_FIRST_LEAF = 0x10
-_CLASSFUL = ("prio", "drr")
-_FIRST_TABLE, _LAST_FILTER = 0x800 << 20, 0xFFF
-_ETH_P_ALL, _ETH_P_IP = 0x0003, 0x0800
-# Leaves borrow all that they send, so that their levels decide. They own next to no rate.
-_LEAF_BYTES_PER_S = 100
-# A "ready" message waits behind a whole GSO packet at each port, where a real link would make it wait for one
-# segment. That leaves gaps in a ring, and tokens for two packets let the link make up for them.
-_BURST_PACKETS = 2
-
-DEFAULT_LEAF = Leaf(flow=None, level=0)
 
 
 def leaf_class(position: int) -> int:
@@ -306,7 +261,49 @@ def _rate_and_burst(shaper: Shaper) -> tuple[int, int]:
     return bytes_per_s, round(max(bytes_per_s * shaper.burst_s, _BURST_PACKETS * shaper.packet_bytes))
 
 
-_SIOCGIFADDR = 0x8915
+def selectors(leaf: Leaf) -> list[Selector]:
+    """Return the filters that send a leaf its flow, its mark or its job."""
+    if flow := leaf.flow:
+        source, target = (int.from_bytes(socket.inet_aton(end)) for end in (flow.source, flow.target))
+        ports = flow.source_port << 16 | flow.target_port
+        return [(Key(_SOURCE, _WORD, source), Key(_TARGET, _WORD, target), Key(_PORTS, _WORD, ports))]
+    if leaf.mark is not None:
+        return [(Key(_TOS_WORD, _CLASS_SELECTOR, tos_of(leaf.mark) << 16),)]
+    if leaf.job is not None:
+        return [(Key(end, _LAST_BYTE, job_byte(leaf.job)),) for end in (_SOURCE, _TARGET)]
+    return []
+
+
+def selected(found: Collection[Selector]) -> Leaf:
+    """Return the leaf that has exactly these selectors, or else one that takes nothing. Its level is left at 0."""
+    nothing = Leaf(flow=None, level=0)
+    candidates = [Leaf(flow=None, level=0, mark=mark) for mark in range(LEVELS)]
+    for keys in found:
+        if len(keys) == 3:
+            headers = struct.pack("!III", *(key.value for key in keys))
+            candidates.append(Leaf(flow=Flow.unpacked(*struct.unpack("!4s4sHH", headers)), level=0))
+        elif keys and keys[0].mask == _LAST_BYTE:
+            candidates.append(Leaf(flow=None, level=0, job=keys[0].value - job_byte(0)))
+    return next((leaf for leaf in reversed(candidates) if set(selectors(leaf)) == set(found)), nothing)
+
+
+def encode(selector: Selector, target: int) -> bytes:
+    keys = b"".join(struct.pack("!II", key.mask, key.value) + struct.pack("i4x", key.offset) for key in selector)
+    head = struct.pack("BxB13x", _TERMINAL, len(selector))
+    return attribute(_CLASS, struct.pack("I", target)) + attribute(_SELECTOR, head + keys)
+
+
+def decode(data: bytes) -> tuple[Selector, int] | None:
+    """Return a filter's selector and target class, or None for the entries that describe hash tables."""
+    found = attributes(data)
+    if not found.keys() >= {_CLASS, _SELECTOR}:
+        return None
+    keys = found[_SELECTOR]
+    selector = tuple(
+        Key(struct.unpack_from("i", keys, at + 8)[0], *struct.unpack_from("!II", keys, at))
+        for at in range(_HEAD_BYTES, len(keys), _KEY_BYTES)
+    )
+    return selector, struct.unpack("I", found[_CLASS])[0]
 
 
 def interface_with(addresses: Container[str]) -> str:

@@ -28,9 +28,13 @@ from testbed.schema.queue_tree import Flow
 
 BULK_BYTES = 270
 """Longer frames are data. ACKs, and up to four of gloo's 48-byte control messages, are not."""
-SOURCE_AT = 26
+MAX_FLOWS = 256
 
-_TARGET_AT, _PORTS_AT, _HEADERS_END = 30, 34, 38
+_ETH_P_ALL = 0x0003
+_SO_ATTACH_FILTER = 26
+_SOL_PACKET, _PACKET_RX_RING, _PACKET_VERSION, _TPACKET_V2, _STATUS_USER = 263, 5, 10, 1, 1
+_FRAMES, _FRAME_BYTES = 4096, 128
+_SOURCE_AT, _TARGET_AT, _PORTS_AT, _HEADERS_END = 26, 30, 34, 38
 _PACKET_TYPE = 0xFFFFF000 + 4
 _PACKET_OUTGOING = 4
 _LOAD_WORD, _LOAD_HALF, _LOAD_BYTE, _LOAD_LENGTH = 0x20, 0x28, 0x30, 0x80
@@ -40,6 +44,66 @@ _JUMP, _IF_EQUAL, _IF_EQUALS_X, _IF_GREATER, _IF_ANY_BIT, _RETURN = 0x05, 0x15, 
 _SOURCE, _TARGET, _SPARE = range(3)
 """The cells of the program's memory."""
 _MIXERS = (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35, 0x27D4EB2E)
+
+
+class Sniffer:
+    """Watches one interface for new flows, in the network namespace of the thread that made this."""
+
+    def __init__(self, interface: str) -> None:
+        self.flows: list[Flow] = []
+        """The known flows, in the order in which they first carried bulk data."""
+        self._next_frame = 0
+        self._socket = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0)
+        try:
+            self._attach_filter()
+            # A ring holds headers alone. A socket's own buffer counts whole packets, so a few of one new
+            # flow would fill it and hide the next.
+            self._socket.setsockopt(_SOL_PACKET, _PACKET_VERSION, _TPACKET_V2)
+            size = _FRAMES * _FRAME_BYTES
+            layout = struct.pack("IIII", mmap.PAGESIZE, size // mmap.PAGESIZE, _FRAME_BYTES, _FRAMES)
+            linux.set_socket_option(self._socket.fileno(), _SOL_PACKET, _PACKET_RX_RING, layout)
+            self._socket.bind((interface, _ETH_P_ALL))
+            self._ring = mmap.mmap(self._socket.fileno(), size)
+        except OSError:
+            self._socket.close()
+            raise
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def close(self) -> None:
+        self._ring.close()
+        self._socket.close()
+
+    def read(self) -> None:
+        """Add the flows of all waiting packets to `flows`."""
+        if code := self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            raise OSError(code, os.strerror(code))
+        while True:
+            frame = self._next_frame * _FRAME_BYTES
+            status, _, _, packet = struct.unpack_from("IIIH", self._ring, frame)
+            if not status & _STATUS_USER:
+                return
+            addresses = struct.unpack_from("!4s4sHH", self._ring, frame + packet + _SOURCE_AT)
+            struct.pack_into("I", self._ring, frame, 0)
+            self._next_frame = (self._next_frame + 1) % _FRAMES
+            flow = Flow.unpacked(*addresses)
+            if flow not in self.flows:
+                if len(self.flows) == MAX_FLOWS:
+                    raise RunError(f"more than {MAX_FLOWS} flows carried data")
+                self.flows.append(flow)
+                self._attach_filter()
+
+    def forget(self, flows: Container[Flow]) -> None:
+        """Forget these flows, so that each counts as new when it next carries data."""
+        self.flows = [flow for flow in self.flows if flow not in flows]
+        self._attach_filter()
+
+    def _attach_filter(self) -> None:
+        steps = program(self.flows)
+        code = ctypes.create_string_buffer(b"".join(step.packed() for step in steps))
+        header = struct.pack("HP", len(steps), ctypes.addressof(code))
+        self._socket.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, header)
 
 
 class Instruction(NamedTuple):
@@ -65,6 +129,7 @@ _DROP, _PASS = Instruction(_RETURN, 0), Instruction(_RETURN, _HEADERS_END)
 
 
 def program(known: Sequence[Flow]) -> list[Instruction]:
+    """Return the BPF program that passes bulk packets of all but the known flows."""
     flows = [
         _Words(_word(each.source), _word(each.target), each.source_port << 16 | each.target_port) for each in known
     ]
@@ -90,7 +155,7 @@ def _store_flow(mixer: int) -> list[Instruction]:
     """Return code that stores the packet's addresses, and leaves its key in A, as `_Words.key` computes it."""
     mix = [Instruction(_MULTIPLY, mixer), Instruction(_A_TO_X)]
     return [
-        *(Instruction(_LOAD_WORD, SOURCE_AT), Instruction(_STORE, _SOURCE), *mix),
+        *(Instruction(_LOAD_WORD, _SOURCE_AT), Instruction(_STORE, _SOURCE), *mix),
         *(Instruction(_LOAD_WORD, _TARGET_AT), Instruction(_STORE, _TARGET), Instruction(_ADD_X), *mix),
         *(Instruction(_LOAD_WORD, _PORTS_AT), Instruction(_ADD_X)),
     ]
@@ -135,71 +200,3 @@ def _compare_addresses() -> list[Instruction]:
 
 def _word(address: str) -> int:
     return int.from_bytes(socket.inet_aton(address))
-
-
-MAX_FLOWS = 256
-
-_ETH_P_ALL = 0x0003
-_SO_ATTACH_FILTER = 26
-_SOL_PACKET, _PACKET_RX_RING, _PACKET_VERSION, _TPACKET_V2, _STATUS_USER = 263, 5, 10, 1, 1
-_FRAMES, _FRAME_BYTES = 4096, 128
-
-
-class Sniffer:
-    """Watches one interface for new flows, in the network namespace of the thread that made this."""
-
-    def __init__(self, interface: str) -> None:
-        self.flows: list[Flow] = []
-        """The known flows, in the order in which they first carried bulk data."""
-        self._next_frame = 0
-        self._socket = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0)
-        try:
-            self._attach_filter()
-            # A ring holds headers alone. A socket's own buffer counts whole packets, so a few of one new
-            # flow would fill it and hide the next.
-            self._socket.setsockopt(_SOL_PACKET, _PACKET_VERSION, _TPACKET_V2)
-            size = _FRAMES * _FRAME_BYTES
-            layout = struct.pack("IIII", mmap.PAGESIZE, size // mmap.PAGESIZE, _FRAME_BYTES, _FRAMES)
-            linux.set_socket_option(self._socket.fileno(), _SOL_PACKET, _PACKET_RX_RING, layout)
-            self._socket.bind((interface, _ETH_P_ALL))
-            self._ring = mmap.mmap(self._socket.fileno(), size)
-        except OSError:
-            self._socket.close()
-            raise
-
-    def fileno(self) -> int:
-        return self._socket.fileno()
-
-    def close(self) -> None:
-        self._ring.close()
-        self._socket.close()
-
-    def read(self) -> None:
-        """Add the flows of all waiting packets to `flows`."""
-        if code := self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
-            raise OSError(code, os.strerror(code))
-        while True:
-            frame = self._next_frame * _FRAME_BYTES
-            status, _, _, packet = struct.unpack_from("IIIH", self._ring, frame)
-            if not status & _STATUS_USER:
-                return
-            addresses = struct.unpack_from("!4s4sHH", self._ring, frame + packet + SOURCE_AT)
-            struct.pack_into("I", self._ring, frame, 0)
-            self._next_frame = (self._next_frame + 1) % _FRAMES
-            flow = Flow.unpacked(*addresses)
-            if flow not in self.flows:
-                if len(self.flows) == MAX_FLOWS:
-                    raise RunError(f"more than {MAX_FLOWS} flows carried data")
-                self.flows.append(flow)
-                self._attach_filter()
-
-    def forget(self, flows: Container[Flow]) -> None:
-        """Forget these flows, so that each counts as new when it next carries data."""
-        self.flows = [flow for flow in self.flows if flow not in flows]
-        self._attach_filter()
-
-    def _attach_filter(self) -> None:
-        steps = program(self.flows)
-        code = ctypes.create_string_buffer(b"".join(step.packed() for step in steps))
-        header = struct.pack("HP", len(steps), ctypes.addressof(code))
-        self._socket.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, header)

@@ -63,6 +63,7 @@ def read(text):
         ",Backward (ms),,LAYER,Forward ms,Bytes,note,\n0,1.234,,conv,0.5,7168,hi,\n1,1200.25,,fc,2,411058176",
         COMMAS + ROWS + "Total,411065344,2.5,1201.5",
         COMMAS + ROWS + ",411065344,,",
+        COMMAS.strip() + ',note\nconv,7168,0.5,1.234,"two\nlines"\nfc,411058176,2,1200.25',
         *PRINTED,
     ],
 )
@@ -150,6 +151,7 @@ def test_a_layer_may_equal_the_sum_of_those_before():
         (COMMAS + "a,1,234,0.5,2", "line 2: .*more cells"),
         (COMMAS.strip() + ",note\na,1,234,0.5,2,", "line 2: .*more cells"),
         (COMMAS + "\na,4,1", "line 3: .*no backward_ms"),
+        (COMMAS + '"two\nlines",4,1,1\na,4,1', "line 4: .*no backward_ms"),
         (COMMAS + "a,4,-1,2", "negative"),
         *((COMMAS + f"a,4,{cell},2", "not a number") for cell in ("nan", "inf", "1 ms", "#REF!", "1.2.2024")),
         (COMMAS + ROWS + "Total,5,1,1", "line 4: 'Total' looks like a summary"),

@@ -11,7 +11,8 @@ from scapy.layers.inet6 import IPv6, IPv6ExtHdrDestOpt, IPv6ExtHdrHopByHop
 from scapy.layers.l2 import CookedLinux, CookedLinuxV2, Dot1AD, Dot1Q, Ether
 from scapy.utils import PcapNgWriter
 
-from testbed.analysis.capture import collectives, files, flows
+from testbed.analysis.capture import analyze, flows, gloo
+from testbed.analysis.capture.packets import CaptureFile
 from testbed.core.errors import InputError
 from tests.analysis.capture.support import frame, pcap, pcapng, ring_all_reduces, totals, tshark_totals
 
@@ -55,7 +56,7 @@ def test_link_layers_whole_and_truncated(analyzed, link, kept):
 @pytest.mark.parametrize("order", "<>")
 @pytest.mark.parametrize("write", [pcap, lambda *a, **k: pcap(*a, **k, nanoseconds=True), pcapng])
 def test_containers_across_batches(analyzed, monkeypatch, write, order, pack):
-    monkeypatch.setattr(files, "_BATCH_BYTES", 333)
+    monkeypatch.setattr("testbed.analysis.capture.packets._BATCH_BYTES", 333)
     seen = analyzed(pack(write(mixed(), order=order)))
     assert totals(seen) == EXPECTED
     assert seen.duration_s == pytest.approx(0.5)
@@ -171,14 +172,12 @@ def test_flows_beyond_the_limit_count_in_the_totals(analyzed, monkeypatch):
 
 
 def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch):
-    from testbed.analysis.capture import analyze
-
-    monkeypatch.setattr(files, "_BATCH_BYTES", 2**15)
-    monkeypatch.setattr(collectives, "_MOST_OPEN", 64)
+    monkeypatch.setattr("testbed.analysis.capture.packets._BATCH_BYTES", 2**15)
+    monkeypatch.setattr(gloo, "_MOST_OPEN", 64)
     peaks = []
     for count in (30, 300):
         (tmp_path / "capture").write_bytes(pcap(ring_all_reduces(3, [900] * count, kept=96)))
-        reading = analyze._Pass(files.CaptureFile(tmp_path / "capture"), analyze.Reading())
+        reading = analyze._Pass(CaptureFile(tmp_path / "capture"), analyze.Reading())
         tracemalloc.start()
         reading.read()
         peaks.append(tracemalloc.get_traced_memory()[1])
