@@ -7,6 +7,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from testbed.collectives import algorithm_of
 from testbed.core.actions import NUMBERS, Update
 from testbed.runtime.buffers import Buffers
 from testbed.schedulers.driver import Driver
@@ -42,12 +43,11 @@ class Cluster:
         if len(arrived) < len(transfer.members):
             return
         arrays = [arrived[member][0] for member in transfer.members]
-        if "gather" in transfer.kind:
-            result = np.concatenate([np.split(own, len(arrays))[at] for at, own in enumerate(arrays)])
-        else:
-            result = arrays[0].copy() if "broadcast" in transfer.kind else sum(arrays)
-        for own in arrays[:1] if transfer.kind == "tree-reduce" else arrays:
-            own[:] = result
+        algorithm, count = algorithm_of(transfer.kind), len(arrays)
+        before = [np.split(own.copy(), algorithm.parts(count)) for own in arrays]
+        for position, own in enumerate(arrays):
+            for part, terms in algorithm.result(position, count).items():
+                np.split(own, algorithm.parts(count))[part][:] = sum(before[member][at] for member, at in terms)
         for member, (_, finish) in self._arrived.pop(transfer.name).items():
             self.later(self.ranks[member], finish)
 
@@ -73,7 +73,7 @@ class Rank:
         if transfer.buffer != NUMBERS:
             self.send(transfer, lambda numbers=(): self.driver.transfer_done(transfer._replace(numbers=numbers)))
             return
-        numbers = np.float32(transfer.numbers * (len(transfer.members) if "gather" in transfer.kind else 1))
+        numbers = np.float32(transfer.numbers * algorithm_of(transfer.kind).parts(len(transfer.members)))
         self.cluster.arrive(
             self.rank,
             transfer,

@@ -4,7 +4,7 @@ import pytest
 
 import testbed
 from testbed.analysis.sweep.gains import races
-from testbed.collectives.routes import connections
+from testbed.collectives import algorithm_of
 from testbed.core.timeline import Tradeoff, TransferSpan
 from testbed.schedulers.topk import adaptive
 from testbed.schedulers.topk.exchanges import EXCHANGES, Network, gloo_s, kept, paper_s
@@ -42,7 +42,7 @@ def test_its_stated_payload_is_what_its_transfers_carry_and_compression_counts(e
     )
     (forecast,) = simulator.forecast(policy_of("topk", exchange=exchange, ratio=0.1, compression_time="7ms"))
     spans = [span for span in forecast.timeline.transfers if span.name.startswith("1/")]
-    sent = sum(span.bytes * share for span in spans for *_, share in connections(span.kind, span.members))
+    sent = sum(span.bytes * share for span in spans for *_, share in algorithm_of(span.kind).edges(span.members))
     assert sent == pytest.approx(forecast.plan.chosen["payload_bytes"])
     network = Network(0.001, 8e-9 * 1514 / 1448)
     assert forecast.iteration_s == pytest.approx(0.037 + gloo_s(exchange, workers, 100_000, network))
