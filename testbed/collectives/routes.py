@@ -71,10 +71,6 @@ class Route:
         return self.timing(2.0**50).most_bytes_per_s * self.seconds_per_byte < 1
 
 
-def connections(kind: str, members: Sequence[int]) -> list[tuple[int, int, float]]:
-    return [*algorithm_of(kind).edges(members)]
-
-
 def payload_share(path: Sequence[Port]) -> float:
     """The share of the bytes on a path that is payload. Packets fit the smallest MTU on it."""
     return min(port.link.payload_share for port in path)
