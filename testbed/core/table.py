@@ -19,21 +19,39 @@ Columns = Mapping[str, Literal["names", "bytes", "milliseconds"]]
 """The heading of each column that a table must have, and what the column holds."""
 
 _PRINTED = "  "
-"""Stands for the delimiter of a printed table, whose header has a rule under it."""
+"""The stand-in for the delimiter of a printed table, whose header has a rule under it."""
 _DELIMITERS = (_PRINTED, ",", ";", "\t", "|", "│", " ")
-_MAX_TITLE_LINES = 1000
+_MAX_TITLE_LINES = 200
 _MAX_HEADER_CHARACTERS = 20_000
 _RULE = re.compile(r"[-=+|:~`\s\u2500-\u257f]*")
 _NUMERIC = re.compile(r"[0-9][0-9.,\s]*")
 
+_Readings = dict[str, Decimal]
+"""A number's value under each decimal mark that it can be read with. Only a form such as 1.234 has two values."""
+
+_THOUSANDS = {".": ",", ",": "."}
+_MAX_NUMBER_CHARACTERS = 64
+_NUMBERS = {
+    mark: re.compile(
+        rf"(?:[0-9]+[{mark}]?[0-9]*|[{mark}][0-9]+)(?:[eE][+-]?[0-9]{{1,3}})?"
+        rf"|[1-9][0-9]{{0,2}}(?:[{thousands} ][0-9]{{3}})+(?:[{mark}][0-9]*)?"
+        rf"|[1-9][0-9]?(?:[{thousands}][0-9]{{2}})+[{thousands}][0-9]{{3}}(?:[{mark}][0-9]*)?"  # as in India
+    )
+    for mark, thousands in _THOUSANDS.items()
+}
+
 
 class Header(NamedTuple):
+    """The line that names a table's columns, counted from 1, and how it splits into headings."""
+
     line: int
     delimiter: str
     headings: list[str]
 
 
 class TableRow(NamedTuple):
+    """One row under the header, still as text."""
+
     place: str
     """The file and the line, to start a message with."""
     cells: dict[str, str]
@@ -49,6 +67,8 @@ def find_header(text: str, columns: Columns) -> Header | None:
     lines = [line[:_MAX_HEADER_CHARACTERS] for line in text.split("\n", _MAX_TITLE_LINES)]
     best, most = None, 0
     for at, line in enumerate(lines[:_MAX_TITLE_LINES]):
+        if not re.search("|".join(wanted), _key(line)):
+            continue
         for delimiter in (*declared, *_DELIMITERS):
             cells = next(_split(lines[at : at + 2] if delimiter == _PRINTED else [line], delimiter), [])
             headings = [wanted.get(_key(cell), cell.strip()) for cell in cells]
@@ -153,21 +173,6 @@ def _check_header(header: Header, lines: list[str], columns: Columns, source: st
                 f"{source}, line {line}: {quote(title)} looks like a row of the table, but stands above the header "
                 f"on line {header.line}. Move the header to the top, and keep the rows in their order under it."
             )
-
-
-_Readings = dict[str, Decimal]
-"""A number's value under each decimal mark that it can be read with. Only a form such as 1.234 has two values."""
-
-_THOUSANDS = {".": ",", ",": "."}
-_MAX_NUMBER_CHARACTERS = 64
-_NUMBERS = {
-    mark: re.compile(
-        rf"(?:[0-9]+[{mark}]?[0-9]*|[{mark}][0-9]+)(?:[eE][+-]?[0-9]{{1,3}})?"
-        rf"|[1-9][0-9]{{0,2}}(?:[{thousands} ][0-9]{{3}})+(?:[{mark}][0-9]*)?"
-        rf"|[1-9][0-9]?(?:[{thousands}][0-9]{{2}})+[{thousands}][0-9]{{3}}(?:[{mark}][0-9]*)?"  # as in India
-    )
-    for mark, thousands in _THOUSANDS.items()
-}
 
 
 def read_numbers(rows: Sequence[TableRow], columns: Columns, *, prefer_point: bool) -> list[dict[str, Decimal]]:

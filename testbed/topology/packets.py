@@ -30,7 +30,7 @@ def largest_packet_bytes(topology: Topology, scaling: Scaling, iteration_s: floa
     brief beside the fastest iteration, a buffer must hold several, and loss needs single segments. `most` is a
     further limit, in the scenario's bytes.
     """
-    links = all_states(topology)
+    links = topology.link_states
     segment = min(link.mtu for link in links) + _HEADROOM_BYTES
     if any(link.loss for link in links):
         return segment
