@@ -90,7 +90,7 @@ class DeftPlan(Plan):
 
 
 class Deft(Scheduler):
-    """Follows the plan's cycle."""
+    """Sends what the plan's cycle says in each pass, and applies each set of gradients once all of it is sent."""
 
     knows = ("layer sizes", "layer times")
     lossless = False

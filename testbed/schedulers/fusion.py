@@ -31,7 +31,7 @@ class Group(NamedTuple):
 
 
 class FusionPlan(Plan):
-    """Each of its buckets is a group."""
+    """A plan in which each bucket is one group."""
 
     together: tuple[bool, ...]
     """Whether each group, in the order of readiness, may start while the one before it is in flight."""

@@ -47,7 +47,7 @@ class Agreement(Record):
 
 @dataclass
 class JointPlanner:
-    """Every rank has one, and must make the same calls."""
+    """Measures and plans together with the other ranks. Every rank has one, and must make the same calls on it."""
 
     policy: Policy
     buckets: str

@@ -84,7 +84,7 @@ class TopkPlan(Plan):
 
     @property
     def iterations_alike(self) -> bool:
-        """They are not, since the leader changes from one to the next."""
+        """Its iterations differ, since the leader changes from one to the next."""
         return False
 
     @property

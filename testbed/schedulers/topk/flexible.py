@@ -42,7 +42,7 @@ class SwitchingSettings(TopkSettings):
 
 
 class SwitchingPlan(TopkPlan):
-    """Nothing in it depends on the network."""
+    """The plan of a scheduler that senses the network as it runs. Nothing in the plan depends on the network."""
 
     @classmethod
     def sensing(
@@ -62,7 +62,7 @@ class SwitchingPlan(TopkPlan):
 
     @property
     def data_lanes(self) -> int:
-        """Its other lanes only sense and decide."""
+        """Only one lane carries data. The others sense and decide."""
         return 1
 
 

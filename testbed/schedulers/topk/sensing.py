@@ -173,7 +173,7 @@ _BANDWIDTH_EVERY = 4
 _QUIET_SHARE = 0.02
 """The most of the time that quiet steps may add."""
 _QUIET_LATENCIES = 7
-"""The order takes up to three to arrive, and two round trips follow it."""
+"""A quiet step waits this many latencies: up to three for the order to arrive, and then two round trips."""
 
 
 def timed_name(order: int) -> str:

@@ -58,7 +58,7 @@ def test_three_ranks_match_within_rounding(three, case):
 def test_updates_outlast_the_step(two, case):
     found = two[0][case]["net-fair"]
     assert found["deferred"] >= STEPS - 2
-    assert [text for text in found["warnings"] if "needs the queue" not in text] == []
+    assert all("needs the queue" in text for text in found["warnings"]), found["warnings"]
 
 
 @pytest.mark.parametrize(
