@@ -3,7 +3,6 @@
 wrapped.py MODEL ROUNDS POLICY[+clipping]...
 """
 
-import importlib
 import json
 import random
 import sys
@@ -14,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 import testbed
+from testbed.runtime.training import models
 
 STEPS = 4
 
@@ -39,7 +39,7 @@ def main() -> None:
     name, rounds, *variants = sys.argv[1:]
     warnings.simplefilter("ignore", RuntimeWarning)
     dist.init_process_group("gloo")
-    setup = getattr(importlib.import_module("testbed.runtime.training.models"), name)
+    setup = getattr(models, name)
     runs = {}
     for variant in variants:
         model, *task = setup(dist.get_rank(), dist.get_world_size())[:4]

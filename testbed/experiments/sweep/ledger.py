@@ -135,7 +135,7 @@ class Ledger:
         counts = Counter(point.status for point in points)
         whole = f"{len(points):,} point{'s' * (len(points) != 1)} in {len(self.series):,} series"
         if self._basis == "predicted":
-            yield f"Nothing here was measured. The simulator predicted {counts['predicted']:,} of {whole}."
+            yield f"Nothing here was measured. The model predicted {counts['predicted']:,} of {whole}."
         else:
             trusted = sum(bool(point.trusted) for point in points)
             yield f"Of {whole}, {counts['measured']} were measured, and {trusted} of those are wholly trusted."

@@ -344,13 +344,6 @@ def _ask(*command: str) -> str:
     return done.stdout
 
 
-class _SandboxWithoutSudo(Sandbox):
-    def _launch(self, prefix: list[str]) -> str | None:
-        if refusal := super()._launch(prefix):
-            raise MachineError(f"it refuses user namespaces ({refusal}), and a job never uses sudo")
-        return None
-
-
 def measure_point(scenario: str, attempt: str) -> None:
     """On the node: measure one point exactly as a sweep on that machine would, and leave a note of how it went."""
     # submitit ignores SIGTERM, which would keep a cancelled job on its node until Slurm kills it.
@@ -359,7 +352,7 @@ def measure_point(scenario: str, attempt: str) -> None:
     try:
         point = Scenario.model_validate_json(scenario)
         if point.run.clock != "virtual":
-            with _SandboxWithoutSudo():
+            with Sandbox(sudo=False):
                 pass
         # Not every cluster confines a job to the cores that it was given.
         cores = min(len(os.sched_getaffinity(0)), int(os.environ["SLURM_CPUS_ON_NODE"]))
