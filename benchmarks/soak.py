@@ -27,7 +27,7 @@ import testbed
 from testbed.backends.kernel import cache
 from testbed.backends.machine import machine_lock
 from testbed.backends.network import namespaces as sandbox
-from testbed.backends.network.netem import has_netem
+from testbed.backends.network.wire import has_netem
 
 OUT = DISK / "out"
 RUNS_PER_TURN = 10

@@ -1,11 +1,15 @@
-"""The interface that every backend offers."""
+"""The interface that every backend offers.
+
+The caller's side of the emulation server. The caller's own process never imports torch or Mininet.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from testbed.backends.channel import Message
+from testbed.queues import QUEUES
 from testbed.runtime.trial import Trial, TrialReport
-from testbed.schema.scenario import Clock
+from testbed.schema.scenario import Clock, Scenario
 
 OnPackets = Callable[[Message], None]
 """A function that receives the pieces of a capture."""
@@ -23,3 +27,43 @@ class Backend(ABC):
     @abstractmethod
     def run(self, trial: Trial, on_packets: OnPackets = lambda _: None) -> TrialReport:
         """Run the trial on new ranks, connections and queues. Raises RunError if that fails."""
+
+
+class Client(ABC):
+    def probe(self) -> dict[str, str | None]:
+        """Try each feature of the server's kernel, and return what went wrong with it, or None."""
+        self.send("probe")
+        return dict(self.receive()["failures"])
+
+    def build(self, scenario: Scenario) -> None:
+        """Build the scenario's network. It is refused if a policy needs what the server's kernel lacks."""
+        self.send("build", **network_of(scenario))
+        self.receive()
+
+    def run(self, trial: Trial, on_packets: OnPackets = lambda _: None) -> TrialReport:
+        self.send("run", trial=trial.model_dump(mode="json"))
+        while (answer := self.receive())["kind"] != "report":
+            if answer["kind"] == "packets":
+                on_packets(answer)
+        return TrialReport.model_validate(answer["report"])
+
+    @abstractmethod
+    def send(self, kind: str, **fields: object) -> None: ...
+
+    @abstractmethod
+    def receive(self) -> Message:
+        """Return the server's next message. Raises an error if the message is one, or if the server has gone."""
+
+
+def network_of(scenario: Scenario) -> Message:
+    """Return all that the server needs to build a scenario's network."""
+    return {
+        "topology": scenario.topology.model_dump(mode="json"),
+        "jobs": len(scenario.jobs) + len(scenario.background),
+        # The optional kernel features that its policies need, each with what to say if it is missing.
+        "needs": {
+            queue.needs: f"{policy.name} needs it. The nearest policy that runs here is {queue.nearest}."
+            for policy in scenario.policies
+            if (queue := QUEUES[policy.queue.name]).needs
+        },
+    }

@@ -11,7 +11,7 @@ from typing import Any
 import torch.distributed as dist
 
 from testbed.backends.member import Member, give_way
-from testbed.backends.store import connect
+from testbed.backends.rendezvous import connect
 from testbed.core import linux
 from testbed.core.program import Step
 from testbed.queues.base import tos_of

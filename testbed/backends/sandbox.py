@@ -10,9 +10,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Self
 
-from testbed.backends.base import Backend
+from testbed.backends.base import Backend, Client
 from testbed.backends.channel import Channel, Message, error_in, python_calling
-from testbed.backends.emulation.client import Client
 from testbed.backends.machine import FEATURES, SANDBOX
 from testbed.core.errors import MachineError, RunError
 from testbed.core.progress import Notice, Say

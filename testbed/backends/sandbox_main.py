@@ -15,7 +15,7 @@ def main() -> None:
     with entered() as channel:
         request, fork_server = channel.receive(), ForkServer(close=channel.descriptors)
         # Imported after the fork: the ranks never see Mininet, and torch loads on another core meanwhile.
-        from testbed.backends.emulation.server import serve
+        from testbed.backends.emulation import serve
 
         serve(channel, request, fork_server)
 

@@ -12,7 +12,7 @@ import torch
 
 from testbed.backends import rank as ranks
 from testbed.backends.member import Member, give_way, reserve_heap
-from testbed.backends.store import get, put
+from testbed.backends.rendezvous import get, put
 from testbed.core import linux
 from testbed.core.errors import InputError
 from testbed.core.timeline import ComputeSpan, Timeline

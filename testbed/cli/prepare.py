@@ -29,7 +29,7 @@ from testbed.workloads.builtin import BUILTINS
 from testbed.workloads.split.sizing import TRANSFORMERS, describe_transformer, size_transformer
 
 if TYPE_CHECKING:
-    from testbed.backends.kernel.workshop import Progress, Step
+    from testbed.backends.kernel.build import Progress, Step
 
 AsJson = Annotated[bool, Option("--json", help="Print one JSON document.")]
 

@@ -12,8 +12,7 @@ from testbed.experiments.capturing import describe_limit
 from testbed.experiments.lifecycle import Header, Lifecycle, report_beside
 from testbed.experiments.platforms import Platform, calibrate, running_clock
 from testbed.experiments.trials import TrialRunner
-from testbed.schema.machine import RealHosts
-from testbed.schema.result import Prediction, Result
+from testbed.schema.result import Prediction, RealHosts, Result
 from testbed.schema.scenario import Scenario
 from testbed.validity.scaling import IDEAL_MACHINE
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from testbed.backends.base import Backend
 from testbed.backends.fork_server import ForkServer
-from testbed.backends.hosts.survey import check_together, survey
+from testbed.backends.survey import check_together, survey
 from testbed.core import linux
 from testbed.core.errors import InputError
 from testbed.core.progress import Say
@@ -27,8 +27,7 @@ from testbed.queues.deploy.interface import find
 from testbed.queues.fifo import Fifo
 from testbed.runtime.trial import Trial, TrialReport
 from testbed.scenario.resolve import resolve
-from testbed.schema.machine import HostsEvidence, Machine, RealHosts
-from testbed.schema.result import Calibration, Result
+from testbed.schema.result import Calibration, HostsEvidence, Machine, RealHosts, Result
 from testbed.schema.scaling import Scaling
 from testbed.schema.scenario import Policy, Scenario, Tcp
 from testbed.simulator.predict import jobs_to_probe
@@ -56,8 +55,8 @@ def take_part(
     linux.allow_many_files()
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
     # These load torch, which must find those limits.
-    from testbed.backends.hosts.backend import Cluster, HostAgent, Order
-    from testbed.backends.hosts.rendezvous import Rendezvous
+    from testbed.backends.hosts import Cluster, HostAgent, Order
+    from testbed.backends.rendezvous import Rendezvous
 
     with _deaf():  # torchrun signals the whole group, and it is for this process to end the rank
         fork_server = ForkServer(close=())

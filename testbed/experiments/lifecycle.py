@@ -17,8 +17,7 @@ from testbed.analysis.store import ResultFolder, Stored
 from testbed.backends.base import Backend
 from testbed.core.errors import RunError, TestbedError
 from testbed.core.progress import Say
-from testbed.schema.machine import Machine
-from testbed.schema.result import Calibration, Status
+from testbed.schema.result import Calibration, Machine, Status
 
 Header = dict[str, Any]
 """The fields that the lifecycle gives a result, which are those of `schema.result.Measurement`."""

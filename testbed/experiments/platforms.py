@@ -26,8 +26,7 @@ from testbed.runtime.trial import Trial, TrialJob, TrialReport
 from testbed.scenario import combinations
 from testbed.schedulers.base import PlanContext
 from testbed.schedulers.baselines import Serial
-from testbed.schema.machine import HostsEvidence, Machine, RealHosts
-from testbed.schema.result import Calibration, Evidence
+from testbed.schema.result import Calibration, Evidence, HostsEvidence, Machine, RealHosts
 from testbed.schema.scaling import Scaling
 from testbed.schema.scenario import Choice, Clock, Job, Policy, Scenario
 from testbed.schema.workload import Layer

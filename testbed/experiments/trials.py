@@ -33,8 +33,7 @@ from testbed.schedulers.driver import match_ends
 from testbed.schedulers.measuring import PASSES, Probe, fit_curves
 from testbed.schema.capture import Capture
 from testbed.schema.costs import CostCurve, probe_sizes
-from testbed.schema.machine import HostsEvidence
-from testbed.schema.result import Calibration, Evidence, FlowRun, JobRun, PortLoad, Run
+from testbed.schema.result import Calibration, Evidence, FlowRun, HostsEvidence, JobRun, PortLoad, Run
 from testbed.schema.scaling import Scaling
 from testbed.schema.scenario import Choice, Policy
 from testbed.simulator.predict import Simulator, iteration_times_s, jobs_to_probe

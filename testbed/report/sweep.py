@@ -9,9 +9,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from testbed.analysis.sentences import NO_CLAIMS
-from testbed.analysis.sweep.findings import ON_SERVERS, subject_of
+from testbed.analysis.sweep.claims import ON_SERVERS, subject_of
 from testbed.analysis.sweep.gains import only_lossy, rival_speedup
+from testbed.analysis.verdict import NO_CLAIMS
 from testbed.core.errors import InputError
 from testbed.core.units import format_duration, format_rate
 from testbed.report import words

@@ -2,9 +2,11 @@
 
 Times and bytes are the scenario's own, except in the records of the kernel and the machine, which say so.
 A stored result must open in every later release: add only fields with defaults, or add a migration.
+
+The machines that a figure was measured on, and what a comparison on real hosts stores about them.
 """
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
@@ -12,13 +14,59 @@ from testbed.core.record import Record
 from testbed.core.timeline import Front, StepChoice
 from testbed.schema.capture import Capture
 from testbed.schema.costs import CostCurve, Costs
-from testbed.schema.machine import HostsEvidence, RealHosts
-from testbed.schema.machine import Machine as Machine
 from testbed.schema.parallel import ParallelSummary
 from testbed.schema.queue_tree import TreeState
 from testbed.schema.scaling import Scaling
 from testbed.schema.scenario import Clock, PolicyRole, Scenario
 from testbed.schema.topology import WireReport
+
+
+class Machine(Record):
+    kernel: str
+    processor: str
+    cores: int
+    memory_bytes: int
+    versions: dict[str, str]
+
+    def is_like(self, other: Self) -> bool:
+        """Compare two machines, allowing for memory that differs a little from boot to boot."""
+        same_memory = abs(self.memory_bytes - other.memory_bytes) <= 0.02 * self.memory_bytes
+        return same_memory and self.model_copy(update={"memory_bytes": other.memory_bytes}) == other
+
+
+class HostsEvidence(Record):
+    """What the trust checks saw on the worst host. A figure that is None was not checked."""
+
+    cpu_busy: float
+    cpu_saturated: float
+    cpu_steal: float
+    timers_late: float
+    updates_checked: int
+    bytes_low: float | None
+    bytes_high: float | None
+    unranked: float | None
+    drops: int | None
+    """The packets dropped in the hosts' own queues. The switches' drops are unknown."""
+
+
+class Host(Record):
+    name: str
+    interface: str
+    address: str
+    qdiscs: tuple[str, ...]
+    """The kinds of qdisc that the interface had before the run, and without shaping also during it."""
+    machine: Machine
+
+
+class RealHosts(Record):
+    shaped: bool
+    """Whether each policy's queue was put on the hosts' interfaces. No switch ever has it."""
+    ranks: tuple[Host, ...]
+    carried_bps: float
+    """The rate that each host's link carried during one large all-reduce, with no shaping of the testbed's."""
+    limits: tuple[str, ...]
+    """What was not shaped or not checked, in words."""
+
 
 FORMAT = 1
 

@@ -11,8 +11,7 @@ from testbed.core.record import Record
 from testbed.core.units import format_rate
 from testbed.queues.fifo import Fifo
 from testbed.schedulers import links_to_probe
-from testbed.schema.machine import Host, HostsEvidence
-from testbed.schema.result import Calibration
+from testbed.schema.result import Calibration, Host, HostsEvidence
 from testbed.schema.scenario import Policy, Scenario
 from testbed.validity.check import Check, FaultCheck, Remedy
 from testbed.validity.evidence import TrialRun

@@ -4,9 +4,9 @@ import pytest
 
 import testbed
 from testbed.analysis.prediction import predict
-from testbed.analysis.sentences import narrate_jobs
 from testbed.analysis.statistics import Estimate
 from testbed.analysis.summary import summarise
+from testbed.analysis.verdict import narrate_jobs
 from tests.support import ROOT
 
 

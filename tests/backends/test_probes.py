@@ -1,7 +1,7 @@
 import pytest
 
-from testbed.backends.emulation import probes
 from testbed.backends.machine import FEATURES, SANDBOX
+from testbed.backends.network import probes
 from testbed.core.errors import MachineError
 
 

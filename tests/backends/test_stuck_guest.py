@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from testbed.backends.virtual import watch
+from testbed.backends.virtual import guest
 from testbed.core.errors import RunError
 from tests.namespaces import wait_until
 
@@ -14,12 +14,12 @@ PARENT = "import os, sys\nif os.fork(): print(flush=True)\nsys.stdin.read()"
 
 
 def test_it_is_named_only_if_one_of_its_processes_is_dead(tmp_path, monkeypatch):
-    monkeypatch.setattr(watch, "_PERIOD_S", 0)
+    monkeypatch.setattr(guest, "_PERIOD_S", 0)
     with subprocess.Popen([sys.executable, "-c", PARENT], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
         parent.stdout.readline()
         kernel = psutil.Process(parent.pid)
         (child,) = kernel.children()
-        watcher = watch.Watch(kernel, tmp_path / "console", 2**30, tmp_path)
+        watcher = guest.Watch(kernel, tmp_path / "console", 2**30, tmp_path)
 
         def look():
             for _ in range(10):

@@ -3,7 +3,7 @@
 import pytest
 
 import testbed
-from testbed.backends.hosts.survey import check_together
+from testbed.backends.survey import check_together
 from testbed.experiments.hosts import for_hosts
 from tests.validity.test_hosts import surveys
 

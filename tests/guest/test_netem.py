@@ -1,5 +1,4 @@
-from testbed.backends.network.netem import has_netem
-from testbed.backends.network.wire import open_wire
+from testbed.backends.network.wire import has_netem, open_wire
 from tests.wire_contract import Contract
 from tests.wire_support import Bench, sandboxed
 

@@ -10,8 +10,7 @@ from pathlib import Path
 import pytest
 
 import testbed
-from testbed.backends.network.netem import has_netem
-from testbed.backends.network.wire import open_wire
+from testbed.backends.network.wire import has_netem, open_wire
 from testbed.schema.topology import Impairment
 from tests.processes import descendants
 from tests.support import write_scenario

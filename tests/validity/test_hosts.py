@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from testbed.schema.machine import Host, Machine
+from testbed.schema.result import Host, Machine
 from testbed.validity.hosts import Hosts, HostsRun, Survey
 from testbed.validity.judge import judge
 from tests.validity.support import (

@@ -1,16 +1,275 @@
 """Judge the study's four claims from a sweep's points, and how well the simulator predicted those points.
 
 docs/sweeps.md gives the rules.
+
+Claims (a) to (c) for one series, and claim (d) for one policy. docs/sweeps.md gives the rules.
 """
 
+import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from testbed.analysis.sweep import findings
-from testbed.analysis.sweep.findings import some_names
+from pydantic import JsonValue
+
+from testbed.analysis.sweep.gains import (
+    Gain,
+    Stretch,
+    clearly_above,
+    convex_ratios,
+    falls_on_both_sides,
+    in_order,
+    rival_speedup,
+    speedup,
+    stretches,
+    top,
+    valleys,
+)
+from testbed.schema.result import Outcome
 from testbed.schema.sweep import Accuracy, Basis, Claim, ClaimOutcome, Finding, Miss, Point, Series, Study
+
+BOUND = 3.0
+LITTLE = 1.10
+FEWEST_RATIOS = 5
+NEAR_THE_PEAK = 1.15
+ON_SERVERS = " on parameter servers"
+
+
+def bound(series: Series, points: Sequence[Point], basis: Basis) -> Finding:
+    """Judge claim (a). A bound must hold for every policy, so here the fastest of them does count."""
+    by_point = [
+        in_order(
+            speedup(point, policy.name, point.serial, basis)
+            for policy in point.policies
+            if policy.lossless and policy.name != point.serial
+        )
+        for point in points
+    ]
+    if not (gains := sorted(top(found) for found in by_point if found)):
+        return _no_data(series, "serial and another policy", basis)
+    peak, everything = top(gains), [gain for found in by_point for gain in found]
+    text = f"The largest speed-up over serial is {_speedup(peak)}, by {peak.policy} at a ratio of {peak.ratio:.3g}."
+    first = next(point for point in points if point.policies)
+    higher = _passed_over(series, points, [each.name for each in first.policies if each.lossless], first.serial)
+    text += _between(higher)
+    outcome: ClaimOutcome = "inconclusive"
+    if any(gain.low > BOUND for gain in everything):
+        outcome = "refuted"
+    elif any(gain.high > BOUND for gain in everything):
+        text += f" An interval reaches beyond {BOUND:g}×."
+    elif higher and higher.value > BOUND:
+        text += f" That is beyond {BOUND:g}×, and needs a point of its own."
+    elif not falls_on_both_sides(gains):
+        text += " It does not clearly fall on both sides, so the peak may lie elsewhere."
+    elif (missed := _missed(points, basis)) and clearly_above(missed, peak):
+        text += (
+            f" The model predicts {missed.value:.2f}× for {missed.policy} at a ratio of {missed.ratio:.3g}, "
+            "which has no trusted time."
+        )
+    else:
+        outcome = "supported"
+    return _finding(series.name, outcome, text, **_numbers(peak, gains), policy=peak.policy)
+
+
+def one_peak(series: Series, points: Sequence[Point], basis: Basis) -> Finding:
+    if not (gains := in_order(rival_speedup(point, point.serial, basis) for point in points)):
+        return _no_data(series, "serial and a rival", basis)
+    peak, dips, convex = top(gains), valleys(gains), convex_ratios(gains)
+    text = f"The rival's speed-up over serial is highest at a ratio of {peak.ratio:.3g}, with {_speedup(peak)}"
+    outcome: ClaimOutcome = "inconclusive"
+    if dips:
+        outcome, text = "refuted", f"{text}, and there is a second peak: it dips at {_some(dips)}."
+    elif len(gains) < FEWEST_RATIOS:
+        text += f". A shape needs {FEWEST_RATIOS} ratios, and this has {len(gains)}."
+    elif not falls_on_both_sides(gains):
+        text += ", but does not clearly fall on both sides."
+    else:
+        outcome, text = "supported", f"{text}, and that is its one peak."
+    first = next(point for point in points if point.policies)
+    text += _between(_passed_over(series, points, _rivals(first), first.serial))
+    if convex:
+        text += f" It is not concave: it sags below a chord at {_some(convex)}."
+    elif outcome == "supported":
+        text += " No point sags below a chord by more than the noise, so it may be concave over these ratios."
+    concave = False if convex else True if outcome == "supported" else None
+    numbers = _numbers(peak, gains)
+    return _finding(series.name, outcome, text, **numbers, valleys=[*dips], concave=concave, convex_at=[*convex])
+
+
+def little_left(series: Series, points: Sequence[Point], basis: Basis) -> Finding:
+    if not (gains := in_order(rival_speedup(point, point.baseline, basis) for point in points)):
+        return _no_data(series, "overlap and a rival", basis)
+    peak, above = top(gains), stretches(gains, LITTLE)
+    text = f"The rival's speed-up over overlap is highest at a ratio of {peak.ratio:.3g}, with {_speedup(peak)}."
+    first = next(point for point in points if point.policies)
+    on_curve = _on_curve(series, _rivals(first), first.baseline)
+    foreseen = stretches(on_curve, LITTLE) if on_curve else None
+    if basis == "predicted" and foreseen is not None:  # which is the same, and closer than an interpolation
+        text += f" It exceeds {LITTLE - 1:.0%} {_stretches(foreseen)}."
+    else:
+        text += f" It exceeds {LITTLE - 1:.0%} {_stretches(above)}{', by interpolation' * bool(above)}."
+        text += "" if foreseen is None else f" The model predicts that it does {_stretches(foreseen)}."
+    text += _between(_passed_over(series, points, _rivals(first), first.baseline))
+    outcome: ClaimOutcome = "inconclusive"
+    if any(gain.low > LITTLE for gain in gains):
+        outcome = "refuted"
+    elif any(gain.high > LITTLE for gain in gains):
+        text += f" An interval spans {LITTLE - 1:.0%}."
+    elif not any(1 / NEAR_THE_PEAK <= gain.ratio / series.peak_ratio <= NEAR_THE_PEAK for gain in gains):
+        text += f" No point is near {series.peak_ratio:g}, where the model puts the peak."
+    elif any(not any(each.low <= gain.ratio <= each.high for gain in gains) for each in foreseen or ()):
+        text += " No point lies there."
+    else:
+        outcome = "supported"
+    return _finding(
+        series.name,
+        outcome,
+        text,
+        **_numbers(peak, gains),
+        above_10_percent=[each._asdict() for each in above],
+        predicted_above_10_percent=None if foreseen is None else [each._asdict() for each in foreseen],
+    )
+
+
+def most_of_it(policy: str, buckets: str, served: bool, points: Sequence[Point], basis: Basis) -> Finding:
+    """Judge claim (d). A point without a trusted outcome counts for neither side, and so against
+    either majority.
+    """
+    outcomes: defaultdict[str, Counter[Outcome]] = defaultdict(Counter)
+    shares = []
+    for point in points:
+        own = next(each for each in point.policies if each.name == policy)
+        outcome, part = (
+            (own.outcome, own.share) if basis == "measured" else (own.predicted_outcome, own.predicted_share)
+        )
+        outcomes[point.series][outcome or "inconclusive"] += 1
+        shares += [] if part is None else [(part, point.name)]
+    counts = sum(outcomes.values(), Counter[Outcome]())
+    with_gain = counts.total() - counts["nothing-to-gain"]
+    failing = [name for name, own_counts in outcomes.items() if _majority(own_counts) == "refuted"]
+    median = statistics.median(part for part, _ in shares) if shares else None
+    least, where = min(shares) if shares else (None, None)
+    if with_gain:
+        text = f"It gets most of the rival's gain at {counts['supported']} and less at {counts['refuted']} of "
+        text += f"the {with_gain} point{'s' * (with_gain != 1)} that have or may have one."
+    else:
+        text = "There is nothing to gain at any point."
+    if shares:
+        text += f" Its median share is {median:z.0%}, and its least {least:z.0%} ({where})."
+    if failing and len(outcomes) > 1:
+        text += f" It fails on {some_names(failing)}."
+    return _finding(
+        subject_of(policy, buckets, served),
+        _majority(counts),
+        text,
+        policy=policy,
+        buckets=buckets,
+        supported=counts["supported"],
+        refuted=counts["refuted"],
+        inconclusive=counts["inconclusive"],
+        nothing_to_gain=counts["nothing-to-gain"],
+        median_share=median,
+        least_share=least,
+        least_at=where,
+        fails_on=[*failing],
+    )
+
+
+def subject_of(policy: str, buckets: str, served: bool) -> str:
+    """Name a finding of claim (d). The name is its key in a stored sweep."""
+    return f"{policy} with {buckets} buckets{ON_SERVERS * served}"
+
+
+def some_names(names: Sequence[str], most: int = 8) -> str:
+    return "; ".join(names[:most]) + (f"; and {len(names) - most} more" if len(names) > most else "")
+
+
+def _majority(counts: Counter[Outcome]) -> ClaimOutcome:
+    half = (counts.total() - counts["nothing-to-gain"]) / 2
+    if counts["supported"] > half:
+        return "supported"
+    return "refuted" if counts["refuted"] >= half > 0 else "inconclusive"
+
+
+def _missed(points: Sequence[Point], basis: Basis) -> Gain | None:
+    """Return the highest predicted speed-up over serial among the times that are untrusted or missing."""
+    gains = in_order(
+        speedup(point, policy.name, point.serial, "predicted")
+        for point in points
+        for policy in point.policies
+        if policy.lossless and not speedup(point, policy.name, point.serial, basis)
+    )
+    return top(gains) if gains else None
+
+
+def _rivals(point: Point) -> list[str]:
+    return [each.name for each in point.policies if each.role == "application" and each.lossless]
+
+
+def _on_curve(series: Series, policies: Sequence[str], over: str | None) -> list[Gain]:
+    """Return the predicted speed-up of the fastest of these policies, at each ratio of the curve."""
+    if not ((curve := series.curve) and over):
+        return []
+    gains = []
+    for index, ratio in enumerate(curve.ratios):
+        gain = curve.predicted_ms[over][index] / min(curve.predicted_ms[name][index] for name in policies)
+        gains.append(Gain(ratio, gain, gain, gain))
+    return gains
+
+
+def _passed_over(series: Series, points: Sequence[Point], policies: Sequence[str], over: str | None) -> Gain | None:
+    """Return the top of the curve between the points, if it is clearly above the prediction at each of them."""
+    own = in_order(speedup(point, name, over, "predicted") for point in points for name in policies)
+    inside = [gain for gain in _on_curve(series, policies, over) if own[0].ratio < gain.ratio < own[-1].ratio]
+    return top(inside) if inside and clearly_above(top(inside), top(own)) else None
+
+
+def _between(gain: Gain | None) -> str:
+    if gain is None:
+        return ""
+    return f" Between the points, the model predicts a higher {gain.value:.2f}× at a ratio of {gain.ratio:.3g}."
+
+
+def _finding(subject: str, outcome: ClaimOutcome, text: str, /, **numbers: JsonValue) -> Finding:
+    return Finding(subject=subject, outcome=outcome, sentence=f"{subject}: {outcome}. {text}", numbers=numbers)
+
+
+def _no_data(series: Series, needed: str, basis: Basis) -> Finding:
+    kind = "trusted" if basis == "measured" else "predicted"
+    return _finding(series.name, "inconclusive", f"No point has {kind} times for {needed}.", ratios=0)
+
+
+def _numbers(peak: Gain, gains: Sequence[Gain]) -> dict[str, JsonValue]:
+    high = peak.high if math.isfinite(peak.high) else None
+    return {"ratios": len(gains), "peak": peak.value, "low": peak.low, "high": high, "peak_ratio": peak.ratio}
+
+
+def _speedup(gain: Gain) -> str:
+    if gain.low == gain.high:
+        return f"{gain.value:.2f}×"
+    return (
+        f"{gain.value:.2f}× ({f'{gain.low:.2f} to {gain.high:.2f}' if math.isfinite(gain.high) else 'unbounded'})"
+    )
+
+
+def _some(ratios: Sequence[float]) -> str:
+    if len(ratios) > 4:
+        return f"{len(ratios)} ratios from {ratios[0]:.3g} to {ratios[-1]:.3g}"
+    return f"{'a ratio' if len(ratios) == 1 else 'ratios'} of {', '.join(f'{ratio:.3g}' for ratio in ratios)}"
+
+
+def _stretches(found: Sequence[Stretch]) -> str:
+    def end(ratio: float, beyond: str | None) -> str:
+        return f"{ratio:.3g} or {beyond}" if beyond else f"about {ratio:.2g}"
+
+    parts = [
+        f"from {end(each.low, 'less' if each.open_below else None)} "
+        f"to {end(each.high, 'more' if each.open_above else None)}"
+        for each in found
+    ]
+    return f"at ratios {' and '.join(parts)}" if parts else "at none of these ratios"
+
 
 CLOSE = 0.05
 LEAST_NOISE = 0.005
@@ -85,9 +344,9 @@ def _named(misses: Sequence[Miss]) -> str:
 Key = Literal["a", "b", "c", "d"]
 
 STATEMENTS: dict[Key, str] = {
-    "a": f"Scheduling gains at most {findings.BOUND:g}× over no overlap",
+    "a": f"Scheduling gains at most {BOUND:g}× over no overlap",
     "b": "The gain has one peak in the ratio of compute to communication, for every model",
-    "c": f"Once overlap exists, little is left to gain: at most {findings.LITTLE - 1:.0%}",
+    "c": f"Once overlap exists, little is left to gain: at most {LITTLE - 1:.0%}",
     "d": "Network-layer methods that know nothing of the model get most of the gain",
 }
 
@@ -117,10 +376,10 @@ def claims(series: Sequence[Series], points: Sequence[Point], basis: Basis) -> t
             for policy in point.policies:
                 if policy.role == "network" and policy.lossless and not policy.knows:
                     blind[policy.name, each.buckets, each.servers > 0].append(point)
-    bounds = [findings.bound(*pair, basis) for pair in present]
-    peaks = [findings.one_peak(*pair, basis) for pair in present]
-    left = [findings.little_left(*pair, basis) for pair in present]
-    shares = [findings.most_of_it(*key, its, basis) for key, its in sorted(blind.items())]
+    bounds = [bound(*pair, basis) for pair in present]
+    peaks = [one_peak(*pair, basis) for pair in present]
+    left = [little_left(*pair, basis) for pair in present]
+    shares = [most_of_it(*key, its, basis) for key, its in sorted(blind.items())]
     return (
         _claim("a", basis, bounds, [_tally(bounds), *_highest(bounds, "serial"), *_untested(present)]),
         _claim("b", basis, peaks, [_tally(peaks), *_concavity(peaks)]),
@@ -178,6 +437,6 @@ def _each_policy(parts: Sequence[Finding]) -> Iterator[str]:
         yield "No model-blind network policy, such as net-fair, is among the policies."
     for outcome, verb in (("supported", "holds"), ("refuted", "fails"), ("inconclusive", "is open")):
         if subjects := [part.subject for part in parts if part.outcome == outcome]:
-            yield f"It {verb} for {findings.some_names(subjects)}."
+            yield f"It {verb} for {some_names(subjects)}."
     if parts:
         yield "Each policy, bucket rule and architecture is judged apart, and the best of them is never taken."

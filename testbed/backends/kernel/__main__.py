@@ -14,7 +14,7 @@ def _state() -> str:
 
 if __name__ == "__main__":
     if cache.work().is_symlink() or cache.work().exists():
-        from testbed.backends.kernel.workshop import tidy
+        from testbed.backends.kernel.build import tidy
 
         tidy()
     print(_state())

@@ -1,16 +1,264 @@
-"""Build the kernel from Linux's source, boot it once, and put it into the cache."""
+"""Build the kernel from Linux's source, boot it once, and put it into the cache.
 
+The workshop is the folder in which a build fetches the kernel's source and runs its programs.
+
+One build at a time has the workshop. No program outlives the build, however that ends, and the files of a build
+that was killed go when the workshop is next opened or tidied.
+
+The source is the distribution's signed `linux-source` package, fetched by an apt that keeps its state in the
+workshop. That uses the machine's own mirrors, and trusts only the distribution's own keys.
+"""
+
+import fcntl
 import os
+import platform
 import re
+import shlex
 import shutil
-from contextlib import suppress
+import signal
+import subprocess
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple, TextIO
 
 from testbed.backends.kernel import cache
-from testbed.backends.kernel import workshop as packages
 from testbed.backends.kernel.cache import Kernel
-from testbed.backends.kernel.workshop import Progress, Step, Workshop, complaint, locked, opened
 from testbed.core.errors import InputError, MachineError
+
+# The watcher shares the program's process group, and kills that once its standard input closes, which it does
+# even when the build is killed with SIGKILL.
+_WATCHED = 'ulimit -c 0; exec 3<&0; ( (read -r _ <&3; kill -KILL 0) >/dev/null 2>&1 & ); exec "$@" </dev/null 3<&-'
+_FOR_OTHER_BUILDS = re.compile(r"KBUILD_|KCONFIG_|MAKE|GNUMAKE|MFLAGS|CROSS_COMPILE|LLVM|SUBARCH|TAR_OPTIONS")
+_COMPLAINT = re.compile(r"\berror\b|^E: |\*\*\* \w|^tar: ", re.IGNORECASE)
+_ELSEWHERE = "testbed-kernel-"
+
+
+class Step(NamedTuple):
+    """What the build is doing, and how much of that is done, from 0 to 1, where that is known."""
+
+    name: str
+    done: float | None = None
+
+
+Progress = Callable[[Step], None]
+
+
+@dataclass(frozen=True)
+class Workshop:
+    folder: Path
+    log: TextIO
+    progress: Progress
+
+    def run(
+        self,
+        command: Sequence[str | Path],
+        *,
+        each_line: Callable[[str], None] | None = None,
+        check: bool = True,
+        timeout_s: float | None = None,
+    ) -> list[str]:
+        """Run a program in the folder, log its output, and return the lines of that."""
+        words = [str(word) for word in command]
+        print(f"$ {shlex.join(words)}", file=self.log)
+        environment = {name: value for name, value in os.environ.items() if not _FOR_OTHER_BUILDS.match(name)}
+        lines = []
+        with subprocess.Popen(
+            ["/bin/sh", "-c", _WATCHED, "sh", *words],
+            cwd=self.folder,
+            env=environment | {"LC_ALL": "C", "TMPDIR": str(self.folder), "XZ_OPT": "-T0"},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            start_new_session=True,
+        ) as process:
+            assert process.stdout
+            alarm = threading.Timer(timeout_s or threading.TIMEOUT_MAX, _end, [process.pid])
+            alarm.daemon = True
+            try:
+                alarm.start()
+                for line in process.stdout:
+                    self.log.write(line)
+                    lines.append(line.strip())
+                    if each_line:
+                        each_line(lines[-1])
+                process.wait()
+            finally:
+                alarm.cancel()
+                _end(process.pid)
+        if check and process.returncode != 0:
+            raise MachineError(f"{words[0]} failed: {complaint(lines) or f'status {process.returncode}'}")
+        return lines
+
+
+def complaint(lines: Sequence[str]) -> str:
+    """Return the line of a program's output that most likely tells a reader what went wrong."""
+    likeliest = next(filter(_COMPLAINT.search, lines), None) or next(filter(None, reversed(lines)), "")
+    return likeliest[:200].rstrip(".")
+
+
+@contextmanager
+def locked(progress: Progress) -> Iterator[None]:
+    """Wait for any other build, and remove what a killed one left."""
+    try:
+        cache.folder().mkdir(parents=True, exist_ok=True)
+        lock = (cache.folder() / "lock").open("a")
+    except OSError as error:
+        raise MachineError(
+            f"cannot keep the kernel in {cache.folder()}: {error.strerror}. Name another folder in TESTBED_CACHE"
+        ) from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            progress(Step("Waiting for another build of the kernel"))
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        _remove_work()
+        yield
+
+
+@contextmanager
+def opened(progress: Progress) -> Iterator[Workshop]:
+    """Open the workshop, for a caller that holds its lock."""
+    place = cache.work()
+    try:
+        if re.fullmatch(r"[\w/.@+-]+", str(place.resolve())):
+            place.mkdir(exist_ok=True)
+        else:  # Linux's makefiles cannot work under a name with a space, a colon or the like
+            place.symlink_to(tempfile.mkdtemp(prefix=_ELSEWHERE, dir="/var/tmp"))
+        with cache.build_log().open("w", encoding="utf-8", errors="replace", buffering=1) as log:
+            yield Workshop(Path(tempfile.mkdtemp(dir=place.resolve())), log, progress)
+    finally:
+        _remove_work()
+
+
+def tidy() -> None:
+    """Remove what a killed build left, without waiting for one that is under way."""
+    with suppress(OSError), (cache.folder() / "lock").open("r+") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        _remove_work()
+
+
+def _remove_work() -> None:
+    place = cache.work()
+    if not place.is_symlink():
+        shutil.rmtree(place, ignore_errors=True)
+        return
+    if place.readlink().name.startswith(_ELSEWHERE):
+        shutil.rmtree(place.readlink(), ignore_errors=True)
+    place.unlink()
+
+
+def _end(group: int) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(group, signal.SIGKILL)
+
+
+KEYRINGS = Path("/usr/share/keyrings")
+_ALIASES = {"oldstable", "stable", "testing", "unstable", "sid"}
+_SETTINGS = """
+#clear APT::Update;
+Acquire::AllowInsecureRepositories "false";
+Acquire::AllowDowngradeToInsecureRepositories "false";
+Acquire::AllowWeakRepositories "false";
+APT::Get::AllowUnauthenticated "false";
+APT::Default-Release "";
+Acquire::Retries "2";
+APT::Sandbox::User "root";
+Debug::NoLocking "true";
+Dir::State::status "/dev/null";
+Dir::Etc::SourceParts "/dev/null";
+Dir::Etc::SourceList "{folder}/sources.list";
+Dir::State::Lists "{folder}/lists";
+Dir::Cache "{folder}";
+Dir::Cache::pkgcache "pkgcache.bin";
+Dir::Cache::srcpkgcache "";
+"""
+
+
+@dataclass(frozen=True)
+class Package:
+    name: str
+    version: str
+    backport: bool
+
+
+def candidates(workshop: Workshop) -> list[Package]:
+    """Find the newest source package, and then the distribution's own newest, if that is another."""
+    workshop.progress(Step("Looking for Linux's source"))
+    folder = workshop.folder / "apt"
+    (folder / "lists" / "partial").mkdir(parents=True)
+    (folder / "sources.list").write_text(_sources(workshop))
+    (folder / "apt.conf").write_text(_SETTINGS.format(folder=folder))
+    # A source that is missing or unsigned is left out, and need not be the one that has the package.
+    update = workshop.run([*_apt("apt-get", workshop), "update"], check=False)
+    known = workshop.run([*_apt("apt-cache", workshop), "pkgnames", "linux-source-"])
+    names = [name for name in known if re.fullmatch(r"linux-source-[\d.]+", name)]
+    if not names:
+        raise MachineError(f"apt found no signed linux-source package: {complaint(update)}")
+    rows = [line.split(" | ") for line in workshop.run([*_apt("apt-cache", workshop), "madison", *names])]
+    packages = [Package(row[0].strip(), row[1].strip(), "-backports/" in row[2]) for row in rows if len(row) == 3]
+    packages.sort(key=lambda package: [int(part) for part in re.findall(r"\d+", package.version)], reverse=True)
+    own = [package for package in packages if not package.backport]
+    return list(dict.fromkeys(packages[:1] + own[:1]))
+
+
+def download(package: Package, workshop: Workshop) -> Path:
+    """Download a package and return its tarball. apt checks the download against the signed index."""
+    step = f"Downloading {package.name} {package.version}"
+
+    def show(line: str) -> None:
+        if status := re.match(r"dlstatus:\d+:([\d.]+):", line):
+            workshop.progress(Step(step, float(status[1]) / 100))
+
+    workshop.progress(Step(step, 0))
+    command = [
+        *_apt("apt-get", workshop),
+        "-o",
+        "APT::Status-Fd=1",
+        "download",
+        f"{package.name}={package.version}",
+    ]
+    workshop.run(command, each_line=show)
+    files = workshop.folder / "package"
+    for archive in workshop.folder.glob("*.deb"):
+        workshop.run(["dpkg-deb", "--extract", archive, files])
+        archive.unlink()
+    for tarball in files.glob("usr/src/**/linux-source-*.tar*"):
+        if not tarball.is_symlink():
+            return tarball
+    raise MachineError(f"{package.name} holds no tarball")
+
+
+def _apt(program: str, workshop: Workshop) -> list[str]:
+    return [program, "-q", "-c", str(workshop.folder / "apt" / "apt.conf")]
+
+
+def _sources(workshop: Workshop) -> str:
+    """List the machine's own mirrors and suites, with their backports."""
+    system = platform.freedesktop_os_release()
+    family = f"{system.get('ID')} {system.get('ID_LIKE')}".split()
+    distribution = "ubuntu" if "ubuntu" in family else "debian"
+    keyring = KEYRINGS / f"{distribution}-archive-keyring.gpg"
+    if not (shutil.which("apt-get") and keyring.exists()):
+        raise MachineError("only Debian and Ubuntu supply Linux's source: name a tarball of it with --source")
+    releases = _ALIASES | {value for name, value in system.items() if name.endswith("_CODENAME")}
+    listing = ["apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI) $(RELEASE) $(COMPONENT)"]
+    suites = []
+    for line in workshop.run([*listing, "Created-By: Packages"]):
+        match line.split():
+            case [mirror, suite, "main"] if suite.partition("-")[0] in releases:
+                suites.append((mirror, suite))
+                if suite in releases and distribution == "debian":
+                    # Source code needs nothing from its own release, so stable's serves older ones too.
+                    suites += [(mirror, f"{suite}-backports"), (mirror, "stable-backports")]
+    options = f"[signed-by={keyring} arch=amd64 target=Packages]"
+    return "".join(f"deb {options} {mirror} {suite} main\n" for mirror, suite in dict.fromkeys(suites))
+
 
 TOOLS = ("gcc", "make", "flex", "bison", "bc", "strip", "tar", "xz")
 _NEEDED_BYTES = 2 * 10**9
@@ -69,15 +317,15 @@ def _check_needs(workshop: Workshop) -> None:
 
 
 def _from_package(workshop: Workshop) -> Kernel:
-    *preferred, last = packages.candidates(workshop)
+    *preferred, last = candidates(workshop)
     for package in preferred:
         try:
-            return _from_source(packages.download(package, workshop), workshop)
+            return _from_source(download(package, workshop), workshop)
         except MachineError as error:
             workshop.progress(Step(f"{package.name} did not work ({error}), so {last.name} is next"))
             for name in ("package", "source", "objects"):
                 shutil.rmtree(workshop.folder / name, ignore_errors=True)
-    return _from_source(packages.download(last, workshop), workshop)
+    return _from_source(download(last, workshop), workshop)
 
 
 def _from_source(source: Path, workshop: Workshop) -> Kernel:

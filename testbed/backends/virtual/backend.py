@@ -14,9 +14,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from testbed.backends.base import Backend, OnPackets
+from testbed.backends.base import Backend, OnPackets, network_of
 from testbed.backends.channel import Message
-from testbed.backends.emulation.client import network_of
 from testbed.backends.kernel.cache import Kernel
 from testbed.backends.machine import free_memory_bytes, take_name
 from testbed.backends.virtual.guest import Guest

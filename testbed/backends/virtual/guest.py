@@ -1,7 +1,15 @@
-"""One guest kernel as a process of this machine: starting it, talking to its server, and ending it."""
+"""One guest kernel as a process of this machine: starting it, talking to its server, and ending it.
+
+Notice from outside when a guest goes wrong, and name the cause.
+
+A process that spins stops the guest's clock, and with it the watchdog inside. So the limits here count the
+processor time that the guest has used, which neither a busy machine nor a pause can run down. Each of the guest's
+processes is a child of its kernel on this machine.
+"""
 
 import json
 import os
+import re
 import secrets
 import shlex
 import shutil
@@ -10,23 +18,215 @@ import subprocess
 import tempfile
 import time
 from collections import deque
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 import psutil
 
 from testbed.backends import member
-from testbed.backends.base import OnPackets
+from testbed.backends.base import Client, OnPackets, network_of
 from testbed.backends.channel import Channel, Message, error_in, python_calling
-from testbed.backends.emulation.client import Client, network_of
 from testbed.backends.kernel.cache import Kernel
-from testbed.backends.virtual.mailbox import BOOTED, REST_CONSOLE, SETTING, STARTED, answer_file, request_file
-from testbed.backends.virtual.watch import Watch
+from testbed.backends.member import Stage
+from testbed.backends.virtual import BOOTED, REST_CONSOLE, SETTING, STARTED, answer_file, request_file
 from testbed.core.concurrency import check_interrupted
-from testbed.core.errors import MachineError, RunError
-from testbed.runtime.trial import Trial, TrialReport
+from testbed.core.errors import MachineError, RunError, TestbedError
+from testbed.core.units import format_size
+from testbed.runtime.trial import Trial, TrialJob, TrialReport
 from testbed.schema.scenario import Scenario
+
+SPIN_S = 5.0
+"""A member that has the guest to itself for this long, beyond what its work explains, spins."""
+_ALONE = 0.9
+_FILLED_BYTES_PER_S = 30e6
+_STEPS_AT_ONCE = 10
+_USERS_CODE_S: dict[Stage, float] = {"ready": 120.0, "paused": 30.0, "done": 0.0, "reported": 120.0}
+"""The time allowed for what a profile leaves out: loading the model, its first step, and judging its accuracy."""
+_WORK_MARGIN = 10
+_SERVER_S = 600.0
+_NAMING_S = 3.0
+_PERIOD_S = 0.5
+_STUCK_LOOKS = 4
+_KILLED = "a process of the guest was killed from outside, as happens when this machine runs out of memory"
+_NO_MAPPINGS = (
+    "a process in the guest {} out of memory mappings on this machine. Use more --thin, a smaller model or "
+    "--clock real, or raise vm.max_map_count"
+)
+# What the kernel prints is the only sign of these. The first that is found is the cause.
+_CAUSES = {
+    r"UML ran out of memory on the host side": _NO_MAPPINGS.format("ran"),
+    r"mount likely just ran out of space": "there is no room for the guest's memory. Free /dev/shm or $TMPDIR",
+    r"Out of memory: Killed process|System is deadlocked on memory": (
+        "the guest ran out of its {memory} of memory. Use more --thin, a smaller model, or --clock real"
+    ),
+    r"failed to wait for stub, pid = -1": _KILLED,
+}
+
+
+class Watch:
+    """The watch over one guest, from the machine's side."""
+
+    def __init__(self, kernel: psutil.Process, console: Path, memory_bytes: int, memory_folder: Path) -> None:
+        self._kernel = kernel
+        self._console = console
+        self._memory_bytes = memory_bytes
+        self._folders = console.parent.parent, memory_folder
+        self._trial: Trial | None = None
+        self._standing: set[psutil.Process] = set()
+        self._awaited: Stage = "ready"
+        self._looked_at, self._stuck_looks = 0.0, 0
+        self._used_s: dict[psutil.Process, float] = {}
+        self._idle_s = 0.0
+        # The processor time used since the clock last jumped ahead: by members, by the leader alone, by the server.
+        self._members_s = self._alone_s = self._server_s = 0.0
+        self._leader: psutil.Process | None = None
+        self._spun_s: float | None = None
+        self._mappings, self._most_mappings = 0, int(Path("/proc/sys/vm/max_map_count").read_text())
+
+    @property
+    def alive(self) -> bool:
+        try:
+            return self._kernel.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    @contextmanager
+    def during(self, trial: Trial) -> Iterator[None]:
+        """Watch a trial. The processes that appear during it are its members."""
+        self._used_s, self._mappings = self._times(), 0
+        self._trial, self._standing, self._awaited = trial, set(self._used_s), "ready"
+        try:
+            yield
+        finally:
+            self._trial = None
+
+    def hear(self, message: Message) -> None:
+        """Note a message to or from the server. A pulse proves little, as reading the clock moves it a little."""
+        awaited, idle_s = message.get("awaited", self._awaited), message.get("idle_s", self._idle_s)
+        if message.get("kind") != "pulse" or awaited != self._awaited or idle_s > self._idle_s:
+            self._members_s = self._alone_s = self._server_s = 0.0
+        self._awaited, self._idle_s = awaited, idle_s
+
+    def check(self) -> None:
+        """End a member that spins, so that the watchdog inside names it. Raises RunError if that does not help."""
+        if time.monotonic() - self._looked_at < _PERIOD_S:
+            return
+        before, self._used_s, self._looked_at = self._used_s, self._times(), time.monotonic()
+        spent = {process: used_s - before.get(process, 0.0) for process, used_s in self._used_s.items()}
+        total_s = sum(spent.values())
+        self._stuck_looks = self._stuck_looks + 1 if not total_s and self._waits_for_the_dead() else 0
+        if self._stuck_looks >= _STUCK_LOOKS:
+            raise RunError(_KILLED)
+        spent.pop(self._kernel, None)
+        leader = max(spent, key=spent.__getitem__, default=None)
+        self._mappings = max(self._mappings, _mappings_of(leader) if leader else 0)
+        if self._mappings >= self._most_mappings:  # in seccomp mode the kernel overlooks it, and tries for ever
+            raise RunError(_NO_MAPPINGS.format("ran"))
+        if not (self._trial and leader and spent[leader]) or leader in self._standing:
+            self._server_s += total_s
+            if self._server_s > _SERVER_S:
+                raise RunError(_spinning("the guest's server", self._server_s))
+            return
+        alone = leader == self._leader and spent[leader] >= _ALONE * sum(spent.values())
+        self._leader, self._alone_s = leader, self._alone_s + total_s if alone else 0.0
+        self._members_s += total_s
+        if self._spun_s is not None:
+            if self._members_s > _NAMING_S:
+                raise RunError(_spinning("more than one rank", self._spun_s))
+        elif self._spins(self._trial):
+            self._spun_s, self._members_s = self._members_s, 0.0
+            with suppress(psutil.NoSuchProcess):
+                leader.send_signal(signal.SIGILL)  # the kernel passes this one on to its process
+
+    def explain(self, error: TestbedError, member: str | None, *, see_log: bool) -> TestbedError:
+        """Add what only the outside knows to an error of the server's."""
+        if cause := self._cause() or (see_log and self._last_words()):
+            return type(error)(f"{error}: {cause}")
+        if self._spun_s is not None:
+            return RunError(_spinning(member or "a process in the guest", self._spun_s))
+        return error
+
+    def death(self) -> RunError:
+        if cause := self._cause():
+            return RunError(cause)
+        console = self._read_console()
+        if panic := re.search(r"Kernel panic - not syncing: (.*)", console):
+            before = _last_lines(console[: panic.start()])
+            return RunError(f"the guest kernel panicked: {panic[1].strip()}\n{before}".strip())
+        return RunError(f"the guest kernel ended unexpectedly: {self._last_words() or 'it was killed'}")
+
+    def _waits_for_the_dead(self) -> bool:
+        """In seccomp mode, the kernel can miss the death of the process that it is running, and sleep for ever."""
+        try:
+            return {process.status() for process in self._used_s} == {psutil.STATUS_SLEEPING, psutil.STATUS_ZOMBIE}
+        except psutil.NoSuchProcess:
+            return False
+
+    def _spins(self, trial: Trial) -> bool:
+        """Tell whether the members spin. If they spin in turns none is ever alone, but the clock still stands."""
+        work_s = [self._work_s(job, trial) for job in trial.jobs for _ in job.hosts]
+        together_s = sum(work_s) + _WORK_MARGIN * trial.work_s
+        return self._alone_s > SPIN_S + max(work_s, default=0) or self._members_s > SPIN_S + together_s
+
+    def _work_s(self, job: TrialJob, trial: Trial) -> float:
+        """Return how long one of the job's ranks may rightly work without waiting, in the present stage."""
+        size_bytes = len(job.plan.buffers) * sum(bucket.bytes for bucket in job.plan.buckets)
+        share_bytes = trial.memory_bytes / sum(len(each.hosts) for each in trial.jobs)
+        work_s = max(size_bytes / trial.scaling.thin, share_bytes) / _FILLED_BYTES_PER_S
+        if job.training:
+            work_s += _STEPS_AT_ONCE * sum(bucket.forward_s + bucket.backward_s for bucket in job.plan.buckets)
+            work_s += _USERS_CODE_S[self._awaited]
+        return work_s
+
+    def _times(self) -> dict[psutil.Process, float]:
+        times = {}
+        with suppress(psutil.NoSuchProcess):
+            for process in (self._kernel, *self._kernel.children()):
+                with suppress(psutil.NoSuchProcess):
+                    times[process] = sum(process.cpu_times()[:2])
+        return times
+
+    def _cause(self) -> str | None:
+        for folder in self._folders:
+            with suppress(OSError):
+                if not shutil.disk_usage(folder).free:  # then the console may be cut off too
+                    return f"the guest cannot write to {folder}: No space left on device"
+        console = self._read_console()
+        for pattern, cause in _CAUSES.items():
+            if re.search(pattern, console):
+                return cause.format(memory=format_size(self._memory_bytes))
+        if self._mappings > self._most_mappings / 2 and "segfault at" in console:  # between two looks
+            return _NO_MAPPINGS.format("may have run")
+        return None
+
+    def _last_words(self) -> str:
+        return _last_lines(self._read_console())
+
+    def _read_console(self) -> str:
+        return self._console.read_text(errors="replace") if self._console.exists() else ""
+
+
+def _mappings_of(process: psutil.Process) -> int:
+    """Count a process's mappings. Each run of adjacent pages in a guest's process is one mapping on the machine."""
+    try:
+        return Path(f"/proc/{process.pid}/maps").read_bytes().count(b"\n")
+    except OSError:
+        return 0
+
+
+def _spinning(who: str, seconds: float) -> str:
+    return (
+        f"{who} spins: it computed for {seconds:.0f} s without waiting, which stops the virtual clock. "
+        "If it has to, use --clock real"
+    )
+
+
+def _last_lines(text: str) -> str:
+    """Return the console's last lines, without what the kernel says as it boots."""
+    return "\n".join(text.rpartition(BOOTED)[2].strip().splitlines()[-8:])
+
 
 _POLL_S = 0.01
 _START_S = 60

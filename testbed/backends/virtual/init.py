@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from testbed.backends.channel import Channel, Message, reported_on
-from testbed.backends.virtual.mailbox import REST_CONSOLE, SETTING, STARTED, answer_file, request_file
+from testbed.backends.virtual import REST_CONSOLE, SETTING, STARTED, answer_file, request_file
 from testbed.core import linux
 
 _SCRATCH = Path("/dev/scratch")
@@ -37,7 +37,7 @@ def main(scratch: str) -> None:
         os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
         fork_server = ForkServer(close=channel.descriptors)
         os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(2))
-        from testbed.backends.emulation.server import serve  # after the fork, so that ranks never see Mininet
+        from testbed.backends.emulation import serve  # after the fork, so that ranks never see Mininet
 
         serve(channel, channel.receive(), fork_server)
 

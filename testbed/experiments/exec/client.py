@@ -16,8 +16,7 @@ from dataclasses import asdict
 from typing import Any, BinaryIO
 
 from testbed.analysis.store import ResultFolder
-from testbed.backends.base import Backend
-from testbed.backends.emulation.client import network_of
+from testbed.backends.base import Backend, network_of
 from testbed.backends.machine import describe_machine, machine_lock
 from testbed.backends.network.names import host_names, job_address
 from testbed.backends.sandbox import Sandbox

@@ -12,13 +12,12 @@ from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from testbed.backends.channel import Channel, Message
-from testbed.backends.emulation.links import Links
-from testbed.backends.emulation.probes import require_features
-from testbed.backends.emulation.server import tapped
-from testbed.backends.meters import CpuMeter
+from testbed.backends.emulation import Links, tapped
 from testbed.backends.network import namespaces
 from testbed.backends.network.build import NamespaceNode, build
 from testbed.backends.network.names import host_names, install_resolver
+from testbed.backends.network.probes import require_features
+from testbed.backends.protocol import CpuMeter
 from testbed.backends.sandbox_main import entered
 from testbed.core import linux
 from testbed.core.errors import InputError, MachineError

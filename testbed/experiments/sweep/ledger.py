@@ -6,8 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from testbed.analysis.sweep.claims import studies
-from testbed.analysis.sweep.findings import some_names
+from testbed.analysis.sweep.claims import some_names, studies
 from testbed.analysis.sweep.store import job_note
 from testbed.experiments.lifecycle import Header
 from testbed.experiments.sweep.forecast import predicted_policies

@@ -5,13 +5,21 @@ from collections.abc import Iterator
 
 from pydantic import JsonValue
 
-from testbed.analysis.sentences import describe_tcp
 from testbed.analysis.statistics import first_repeats
+from testbed.analysis.verdict import describe_tcp
 from testbed.core.units import format_duration, format_rate, format_size
 from testbed.report import words
 from testbed.report.page import Block, Blocks, Brief, Code, Fact, Facts, Full, InForms, Paragraph, Table, full_if
-from testbed.schema.machine import Machine, RealHosts
-from testbed.schema.result import BenchResult, Measurement, PolicyPrediction, PolicyResult, Prediction, Result
+from testbed.schema.result import (
+    BenchResult,
+    Machine,
+    Measurement,
+    PolicyPrediction,
+    PolicyResult,
+    Prediction,
+    RealHosts,
+    Result,
+)
 from testbed.schema.scenario import Choice, Scenario
 from testbed.schema.topology import Topology
 from testbed.workloads import workload_of

@@ -4,7 +4,8 @@ import shutil
 
 import pytest
 
-from testbed.backends.kernel import cache, workshop
+from testbed.backends.kernel import build as building
+from testbed.backends.kernel import cache
 from testbed.backends.kernel.build import build
 from testbed.core.errors import MachineError
 from tests.backends.kernel.stand_ins import script
@@ -34,7 +35,7 @@ DPKG_DEB = 'mkdir -p "$3/usr/src" && cp {folder}/sources/$(cat "$2").tar.gz "$3/
 @pytest.fixture
 def debian(machine, monkeypatch):
     monkeypatch.setattr(platform, "freedesktop_os_release", lambda: {"ID": "debian", "VERSION_CODENAME": "old"})
-    monkeypatch.setattr(workshop, "KEYRINGS", machine.folder)
+    monkeypatch.setattr(building, "KEYRINGS", machine.folder)
     (machine.folder / "debian-archive-keyring.gpg").touch()
     return machine
 

@@ -7,7 +7,7 @@ import pytest
 
 import testbed
 from testbed import sweep
-from testbed.analysis.sentences import NO_CLAIMS
+from testbed.analysis.verdict import NO_CLAIMS
 from testbed.core.concurrency import spread
 from testbed.core.errors import RunError
 from testbed.report.sections.gain import sweep_gain, trends_of

@@ -13,10 +13,9 @@ from pathlib import Path
 from testbed.backends.base import Backend, OnPackets
 from testbed.backends.channel import StallError
 from testbed.backends.fork_server import ForkServer
-from testbed.backends.hosts.rendezvous import Rendezvous
 from testbed.backends.member import STORE_FILE, Stage
-from testbed.backends.meters import Ports
-from testbed.backends.protocol import Site, Watchdog, conduct
+from testbed.backends.protocol import Ports, Site, Watchdog, conduct
+from testbed.backends.rendezvous import Rendezvous
 from testbed.core.errors import RunError
 from testbed.core.record import Record
 from testbed.queues import make_queue

@@ -1,21 +1,57 @@
 """The hosts' processes keep in step, and all hear when one fails or falls silent.
 
 While iterations are timed, every message is too short for a queue's watcher to take it for a flow.
+
+torchrun's key-value store, which is all that real hosts share.
 """
 
 import itertools
 import json
+import os
 import threading
 import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from typing import Any
 
-from testbed.backends import store
+import torch.distributed as dist
+
 from testbed.backends.channel import MemberError, public_type
+from testbed.backends.member import StoreAddress
 from testbed.core import errors
 from testbed.core.errors import RunError, TestbedError
+
+StoreError = dist.DistError
+
+_PATIENCE_S = 600.0
+_PIECE_BYTES = 2**22  # it refuses a value of over 8 MiB
+
+
+def join() -> tuple[Any, StoreAddress]:
+    """Join the store as torch.distributed does. The store that is returned may be the server, so keep it."""
+    store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=_PATIENCE_S)))
+    prefix = f"testbed{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}"
+    return store, StoreAddress(host=os.environ["MASTER_ADDR"], port=int(os.environ["MASTER_PORT"]), prefix=prefix)
+
+
+def connect(address: StoreAddress, patience_s: float = _PATIENCE_S) -> dist.Store:
+    client = dist.TCPStore(address.host, address.port, timeout=timedelta(seconds=patience_s))
+    return dist.PrefixStore(address.prefix, client)
+
+
+def put(store: Any, key: str, value: bytes) -> None:
+    starts = range(0, len(value), _PIECE_BYTES)
+    for number, start in enumerate(starts):
+        store.set(f"{key}/{number}", value[start : start + _PIECE_BYTES])
+    store.set(key, str(len(starts)))
+
+
+def get(store: Any, key: str) -> bytes:
+    """Wait for a key, and return its value."""
+    return b"".join(store.get(f"{key}/{number}") for number in range(int(store.get(key))))
+
 
 SILENCE_S = 60.0
 _BEAT_S = 0.5
@@ -34,9 +70,9 @@ class Rendezvous:
         self.rank, self.size = rank, size
         self.label = f"rank {rank} ({name})"
         try:
-            self._server, self.address = store.join()
-            self._store: Any = store.connect(self.address, SILENCE_S)
-        except store.StoreError as error:
+            self._server, self.address = join()
+            self._store: Any = connect(self.address, SILENCE_S)
+        except StoreError as error:
             raise RunError(f"cannot reach torchrun's store: {str(error).splitlines()[0]}") from None
         self._steps = itertools.count()
         self._trouble: Exception | None = None
@@ -68,7 +104,7 @@ class Rendezvous:
         """Share errors among the hosts now, for a caller that needs the whole story before the rendezvous ends."""
         try:
             yield
-        except (TestbedError, _ElsewhereError, store.StoreError) as error:
+        except (TestbedError, _ElsewhereError, StoreError) as error:
             raise self._explain(error) from None
 
     def _explain(self, error: Exception) -> TestbedError:
@@ -78,7 +114,7 @@ class Rendezvous:
         if isinstance(error, TestbedError):
             self._confess(error)
         told: list[tuple[bool, str, str, str]] = []
-        with suppress(store.StoreError):
+        with suppress(StoreError):
             self._store.add("heard", 1)
             deadline = time.monotonic() + _LAST_WORDS_S
             while self._store.add("heard", 0) < self.size and time.monotonic() < deadline:
@@ -125,17 +161,17 @@ class Rendezvous:
         return [self._get(f"{key}-{rank}") for rank in range(self.size if self.rank == 0 else 0)]
 
     def _put(self, key: str, value: Any) -> None:
-        store.put(self._store, key, zlib.compress(json.dumps(value).encode()))
+        put(self._store, key, zlib.compress(json.dumps(value).encode()))
 
     def _get(self, key: str) -> Any:
         while not self._store.check([key]):
             self.check()
             time.sleep(_POLL_S)
-        return json.loads(zlib.decompress(store.get(self._store, key)))
+        return json.loads(zlib.decompress(get(self._store, key)))
 
     def _confess(self, error: TestbedError) -> None:
         may_be_echo = isinstance(error, MemberError) and error.may_be_echo
-        with suppress(store.StoreError):
+        with suppress(StoreError):
             self._store.append(
                 "failed", json.dumps([may_be_echo, public_type(error), self.label, str(error)]) + "\n"
             )
@@ -144,7 +180,7 @@ class Rendezvous:
         """Send heartbeats, and listen for those of the next host."""
         neighbour, beats, heard_at = (self.rank + 1) % self.size, 0, time.monotonic()
         try:
-            own = store.connect(self.address, SILENCE_S)
+            own = connect(self.address, SILENCE_S)
             while not own.check(["failed"]):
                 own.add(f"beat{self.rank}", 1)
                 # One that has yet to come may still be loading torch.
@@ -156,5 +192,5 @@ class Rendezvous:
                 if self._over.wait(_BEAT_S):
                     return
             self._trouble = self._trouble or _ElsewhereError()
-        except store.StoreError as error:
+        except StoreError as error:
             self._trouble = self._trouble or error

@@ -10,7 +10,7 @@ from contextlib import closing
 from pyroute2 import IPRoute
 
 from testbed.backends.machine import FEATURES
-from testbed.backends.network.netem import has_netem
+from testbed.backends.network.wire import has_netem
 from testbed.core import linux
 from testbed.core.errors import MachineError
 from testbed.queues.tc import attachment

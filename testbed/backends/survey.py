@@ -9,7 +9,7 @@ from testbed.backends.machine import describe_machine, free_memory_bytes
 from testbed.core.errors import InputError
 from testbed.queues.deploy import snapshot
 from testbed.queues.deploy.interface import Interface, namespace_id
-from testbed.schema.machine import Host
+from testbed.schema.result import Host
 from testbed.validity.hosts import Survey, share_a_host
 
 _SYSCTLS = (
