@@ -14,8 +14,7 @@ from testbed.schedulers.buckets import DDP_BUCKETS
 from testbed.schema.costs import Costs
 from testbed.schema.result import JobPrediction, PolicyPrediction, Prediction
 from testbed.schema.scenario import Choice, Policy, Scenario
-from testbed.simulator.crowding import waits_at_switch
-from testbed.simulator.predict import Forecast, Simulator
+from testbed.simulator.predict import Forecast, Simulator, waits_at_switch
 
 _OVERLAP = Policy(name="overlap", role="baseline", scheduler=Choice(name="overlap"), queue=Choice(name="fifo"))
 

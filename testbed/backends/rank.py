@@ -98,7 +98,8 @@ def program_of(member: Member, job: int, rank: int, timed_s: Callable[[], float]
 def report(member: Member, *, tensor_bytes: int = 0, **fields: Any) -> None:
     """Send the rank's report. Its private memory is counted without the `tensor_bytes`."""
     private_bytes = _private_bytes() - tensor_bytes
-    used = sorted({_congestion_control(connection) for _, connection in connections()})
+    names = {each.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16) for _, each in connections()}
+    used = sorted({name.split(b"\0")[0].decode() for name in names})
     member.report(RankReport(private_bytes=private_bytes, congestion_controls=used, **fields))
 
 
@@ -120,7 +121,3 @@ def _private_bytes() -> int:
         lines = Path("/proc/self/smaps_rollup").read_text().splitlines()
         return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith("Private_"))
     return 0
-
-
-def _congestion_control(connection: socket.socket) -> str:
-    return connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).split(b"\0")[0].decode()

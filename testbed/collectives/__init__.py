@@ -5,12 +5,9 @@ that kind but what its `Algorithm` tells them, so a new one is a file here and a
 an algorithm's edges on a topology, and `fit` sums up measured times. Nothing here imports torch.
 """
 
-from testbed.collectives.all_gather import DirectAllGather, RingAllGather
-from testbed.collectives.all_reduce import RingAllReduce
-from testbed.collectives.all_to_all import AllToAll
 from testbed.collectives.base import Algorithm
-from testbed.collectives.point_to_point import Pull, Push
-from testbed.collectives.reduce_scatter import ReduceScatter
+from testbed.collectives.direct import AllToAll, DirectAllGather, Pull, Push
+from testbed.collectives.rings import ReduceScatter, RingAllGather, RingAllReduce
 from testbed.collectives.tree import Broadcast, TreeBroadcast, TreeReduce
 from testbed.core.errors import InputError, suggest
 

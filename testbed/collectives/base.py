@@ -99,9 +99,9 @@ class Algorithm(ABC):
     def result(self, position: int, members: int) -> Outcome:
         """What this member's tensor must hold in the end. Replay checks its values against this."""
 
-    @abstractmethod
     def bus_factor(self, members: int) -> float:
         """The factor from algorithm bandwidth to bus bandwidth, as nccl-tests defines it."""
+        return 1.0
 
     def parts(self, members: int) -> int:
         """The number of parts that each member's tensor has."""
@@ -174,9 +174,21 @@ class AllReduce(Algorithm):
         return 2 * (members - 1) / members
 
 
-def ring(members: Sequence[int], payload: float) -> list[Edge]:
-    """The edges from each member to the next."""
-    return [Edge(members[index - 1], members[index], payload) for index in range(len(members))]
+class InParts(Algorithm):
+    """The tensor has a part for each member, and only a member's own part stays off the network."""
+
+    def parts(self, members: int) -> int:
+        return members
+
+    def bus_factor(self, members: int) -> float:
+        return (members - 1) / members
+
+
+class AllGather(InParts):
+    """Every member ends with each one's own part."""
+
+    def result(self, position: int, members: int) -> Outcome:
+        return {member: [(member, member)] for member in range(members)}
 
 
 def wait_for_all(waits: Sequence[Wait]) -> Wait:

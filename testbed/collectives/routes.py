@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 from testbed.collectives import algorithm_of
 from testbed.collectives.base import Timing
@@ -22,11 +23,16 @@ class Route:
     port_s_per_byte: dict[str, float]
     """For each port, how long it is busy for each byte of the transfer."""
     seconds_per_byte: float
-    """How long the busiest port is busy for each byte of the transfer."""
+    """The largest of those times."""
     round_trip_s: float
     """The round trip of the longest connection."""
     costs: Costs | None = None
     """Measured times, which stand in for the links' rates and round trips."""
+
+    def costing(self, costs: Costs) -> Self:
+        best_s = costs.best_s_per_byte
+        ports = {port: seconds * (best_s / self.seconds_per_byte) for port, seconds in self.port_s_per_byte.items()}
+        return replace(self, port_s_per_byte=ports, seconds_per_byte=best_s, round_trip_s=0.0, costs=costs)
 
     def load_bytes(self, size: float) -> float:
         """The bytes that would keep the ports busy, at their full speed, for as long as this transfer does.
@@ -49,20 +55,15 @@ class Route:
         link_s_per_byte = self.seconds_per_byte / algorithm.busiest_port(self.members)
         return algorithm.timing(self.members, size, self.round_trip_s, link_s_per_byte)
 
-    def alone_s(self, size: float) -> float:
-        """The time of a transfer on an otherwise idle network."""
+    def alone_s(self, size: float, at_once: int = 1) -> float:
+        """The time of a transfer on an otherwise idle network, or of several at once on separate lanes."""
         startup_s, most_bytes_per_s = self.timing(size)
-        return startup_s + max(self.busy_s(size), size / most_bytes_per_s)
-
-    def pair_s(self, size: float) -> float:
-        """The time of two transfers at once, on separate lanes."""
-        startup_s, most_bytes_per_s = self.timing(size)
-        return startup_s + max(2 * self.busy_s(size), size / most_bytes_per_s)
+        return startup_s + max(at_once * self.busy_s(size), size / most_bytes_per_s)
 
     def curve(self, rail: int) -> CostCurve:
         measured = (size for size, _ in self.costs.curve) if self.costs else ()
         sizes = tuple(sorted({*FITTED_BYTES, *(2**power for power in range(22, 32)), *measured}))
-        alone_s, pair_s = tuple(map(self.alone_s, sizes)), tuple(map(self.pair_s, sizes))
+        alone_s, pair_s = (tuple(self.alone_s(size, at_once) for size in sizes) for at_once in (1, 2))
         return CostCurve(rail=rail, bytes=sizes, alone_s=alone_s, pair_s=pair_s)
 
     @property
@@ -118,7 +119,7 @@ class Routes:
         if (kind, members) not in self._known:
             route = self.carry(kind, len(members), algorithm_of(kind).edges(members))
             if self._costs and (kind, len(members)) == (self._costs.collective, self._costs.workers):
-                route = _with_costs(route, self._costs)
+                route = route.costing(self._costs)
             self._known[kind, members] = route
         return self._known[kind, members]
 
@@ -132,14 +133,3 @@ class Routes:
             for port in path:
                 load[port.name] += payload / payload_share(path) * 8 / port.link.rate_bps
         return Route(kind, members, edges[0][2], dict(load), max(load.values()), round_trip_s)
-
-
-def _with_costs(route: Route, costs: Costs) -> Route:
-    factor = costs.best_s_per_byte / route.seconds_per_byte
-    return replace(
-        route,
-        port_s_per_byte={port: seconds * factor for port, seconds in route.port_s_per_byte.items()},
-        seconds_per_byte=costs.best_s_per_byte,
-        round_trip_s=0.0,
-        costs=costs,
-    )

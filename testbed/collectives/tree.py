@@ -10,15 +10,12 @@ from testbed.collectives.base import Algorithm, Edge, Outcome, Tensor, Timing, T
 
 
 class Broadcast(Algorithm):
-    """gloo's own, after which every member has the values of the first."""
+    """After gloo's own broadcast, every member has the values of the first."""
 
     runs_ahead = True
 
     def result(self, position: int, members: int) -> Outcome:
         return {0: [(0, 0)]}
-
-    def bus_factor(self, members: int) -> float:
-        return 1.0
 
     def run(self, transport: Transport, tensor: Tensor) -> Wait:
         return transport.broadcast(tensor)
@@ -44,9 +41,6 @@ class TreeReduce(Algorithm):
 
     def result(self, position: int, members: int) -> Outcome:
         return {} if position else {0: [(member, 0) for member in range(members)]}
-
-    def bus_factor(self, members: int) -> float:
-        return 1.0
 
     def run(self, transport: Transport, tensor: Tensor) -> Wait:
         own = transport.position

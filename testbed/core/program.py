@@ -1,11 +1,14 @@
-"""The steps of a program, which is one rank's sequence of compute, communication and waits.
+"""A program is one rank's sequence of compute, communication and waits. Here are its steps, and their pace.
 
 A plan makes the program, and a driver takes its steps in turn, in simulation, replay and real training alike.
 """
 
+import math
+import random
 from typing import Literal, NamedTuple
 
-from testbed.core.actions import Dependent, Transfer
+from testbed.core.actions import Dependent
+from testbed.core.record import Record
 
 Phase = Literal["forward", "backward"]
 
@@ -24,14 +27,8 @@ class Compute(NamedTuple):
     seconds: float
 
 
-class Communicate(NamedTuple):
-    """Start a transfer of the program's own, such as an activation, and wait for it."""
-
-    transfer: Transfer
-
-
 class Issue(NamedTuple):
-    """Start actions of the program's own, and go on without waiting for them."""
+    """Start actions of the program's own, such as sending an activation, and go on without waiting for them."""
 
     actions: tuple[Dependent, ...]
 
@@ -58,4 +55,26 @@ class Pause(NamedTuple):
     """Wait for the executor, which uses the time to let queues finish learning."""
 
 
-Step = Compute | Communicate | Issue | Await | Announce | Mark | Pause
+Step = Compute | Issue | Await | Announce | Mark | Pause
+
+
+class Pace(Record):
+    """A job's random jitter and its straggler. The draws depend on the seed alone."""
+
+    jitter: float = 0.0
+    """The standard deviation of each pass's time, as a share of its mean."""
+    straggler: float = 1.0
+    """The last worker computes this many times as long as the others."""
+    seed: str = ""
+
+    def factor(self, worker: int, workers: int, iteration: int, phase: str) -> float:
+        """The factor on a whole pass's time, so the same whatever buckets a policy cuts. The jitter's mean is 1."""
+        steady = self.straggler if worker == workers - 1 else 1.0
+        if not self.jitter:
+            return steady
+        variance = math.log1p(self.jitter**2)
+        dice = random.Random(f"{self.seed}/{worker}/{iteration}/{phase}")
+        return steady * dice.lognormvariate(-variance / 2, math.sqrt(variance))
+
+
+EVEN = Pace()

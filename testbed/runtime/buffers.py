@@ -23,8 +23,6 @@ from testbed.schema.scaling import VALUE_BYTES, thinned_values
 Values = NDArray[np.float32]
 Staged = tuple[Values, Callable[[], None]]
 """The values to hand to gloo, and what to do when it has finished with them."""
-Note = Callable[[str, bool], None]
-"""It is told what was checked, and whether that was correct."""
 
 _PROBES = 1024
 """The number of evenly spread values that are written and checked, in a bucket or a message."""
@@ -38,7 +36,7 @@ class Buffers:
     def __init__(self, plan: Plan, rank: int, thin: float) -> None:
         whole = plan.whole_gradients(rank)
         self._gradients = _Gradients(*whole, thin, self._note) if whole else None
-        self._messages = _Messages(rank, thin, self._note)
+        self._rank, self._thin, self._pool = rank, thin, Pool()
         self.checked = 0
         """The number of buckets and messages that were checked."""
         self.wrong: list[str] = []
@@ -47,7 +45,7 @@ class Buffers:
     @property
     def bytes(self) -> int:
         buffers = self._gradients.buffers.values() if self._gradients else ()
-        return sum(buffer.nbytes for buffer in buffers) + self._messages.pool.bytes
+        return sum(buffer.nbytes for buffer in buffers) + self._pool.bytes
 
     def add_gradient(self, iteration: int, bucket: int) -> None:
         if self._gradients and bucket != NO_BUCKET:
@@ -60,7 +58,32 @@ class Buffers:
     def stage(self, transfer: Transfer) -> Staged:
         if self._gradients and transfer.buffer in self._gradients.buffers:
             return self._gradients.stage(transfer)
-        return self._messages.stage(transfer)
+        return self._stage_message(transfer)
+
+    def _stage_message(self, transfer: Transfer) -> Staged:
+        """Only a message's probes mean anything. Their value depends on the transfer, the member and the part."""
+        algorithm, position = algorithm_of(transfer.kind), transfer.members.index(self._rank)
+        edges = [0, *itertools.accumulate(part_values(transfer, position, self._thin))]
+        # Uneven sizes seldom repeat, so they share arrays of a few sizes.
+        room = self._pool.take(1 << (edges[-1] - 1).bit_length() if algorithm.uneven else edges[-1])
+        count = max(_LEAST_PART_PROBES, _PROBES // (len(edges) - 1))
+        # Probes are counted from the end, so that a message that was cut short shows.
+        probes = [_probes_of(room[start:stop][::-1], count) for start, stop in itertools.pairwise(edges)]
+        salt = 1 + zlib.crc32(transfer.name.encode()) % _PATTERN
+
+        def value(member: int, part: int) -> int:
+            return salt + member * len(probes) + part
+
+        for part, own in enumerate(probes):
+            own.fill(value(position, part))
+
+        def check() -> None:
+            if result := algorithm.result(position, len(transfer.members)):
+                sums = ((probes[part], sum(itertools.starmap(value, terms))) for part, terms in result.items())
+                self._note(f"the {transfer.kind} {transfer.name}", all((own == total).all() for own, total in sums))
+            self._pool.give_back(room)
+
+        return room[: edges[-1]], check
 
     def _note(self, what: str, correct: bool) -> None:
         self.checked += 1
@@ -76,7 +99,7 @@ class _Gradients:
     on its rank, iteration and position, and is a small whole number, so that sums are exact in any order.
     """
 
-    def __init__(self, plan: Plan, rank: int, thin: float, note: Note) -> None:
+    def __init__(self, plan: Plan, rank: int, thin: float, note: Callable[[str, bool], None]) -> None:
         self._note = note
         self._rank = rank
         self._workers = plan.workers
@@ -146,38 +169,6 @@ class _Gradients:
 
     def _bucket(self, buffer: str, bucket: int) -> Values:
         return self.buffers[buffer][self._edges[bucket] : self._edges[bucket + 1]]
-
-
-class _Messages:
-    """Only a message's probes mean anything. Their value depends on the transfer, the member and the part."""
-
-    def __init__(self, rank: int, thin: float, note: Note) -> None:
-        self._rank, self._thin, self._note = rank, thin, note
-        self.pool = Pool()
-
-    def stage(self, transfer: Transfer) -> Staged:
-        algorithm, position = algorithm_of(transfer.kind), transfer.members.index(self._rank)
-        edges = [0, *itertools.accumulate(part_values(transfer, position, self._thin))]
-        # Uneven sizes seldom repeat, so they share arrays of a few sizes.
-        room = self.pool.take(1 << (edges[-1] - 1).bit_length() if algorithm.uneven else edges[-1])
-        count = max(_LEAST_PART_PROBES, _PROBES // (len(edges) - 1))
-        # They are counted from the end, so that a message that was cut short shows.
-        probes = [_probes_of(room[start:stop][::-1], count) for start, stop in itertools.pairwise(edges)]
-        salt = 1 + zlib.crc32(transfer.name.encode()) % _PATTERN
-
-        def value(member: int, part: int) -> int:
-            return salt + member * len(probes) + part
-
-        for part, own in enumerate(probes):
-            own.fill(value(position, part))
-
-        def check() -> None:
-            if result := algorithm.result(position, len(transfer.members)):
-                sums = ((probes[part], sum(itertools.starmap(value, terms))) for part, terms in result.items())
-                self._note(f"the {transfer.kind} {transfer.name}", all((own == total).all() for own, total in sums))
-            self.pool.give_back(room)
-
-        return room[: edges[-1]], check
 
 
 class Pool:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 import torch.distributed as dist
@@ -32,7 +32,7 @@ _TIMEOUT = timedelta(days=1)
 
 Gloo: Any = dist.ProcessGroupGloo
 Done = Callable[[BaseException | None], None]
-"""It is told that a transfer has ended, and the error if there was one."""
+"""The callback for a transfer's end, which gets the error if there was one."""
 
 
 class Heard(Protocol):
@@ -64,7 +64,7 @@ class Lanes:
         self.rank = rank
         self.thin = thin
         self.pool = Pool()
-        """It lends algorithms room for what arrives."""
+        """The pool lends algorithms room for what arrives."""
         options = gloo_options(address, timeout)
         elsewhere = {rail: gloo_options(address, timeout, rail) for rail in set((rails or {}).values())}
         # Shuffled, so that neither the ports nor the order of the handshakes tells a queue which layer a
@@ -129,12 +129,10 @@ class _Transport:
         self._borrowed: list[Values] = []
 
     def send(self, tensor: Tensor, target: int, step: int = 0) -> Wait:
-        wait: Wait = self._group.send([tensor], self._peer(target), self._tag(step)).wait
-        return wait
+        return cast(Wait, self._group.send([tensor], self._peer(target), self._tag(step)).wait)
 
     def receive(self, tensor: Tensor, source: int, step: int = 0) -> Wait:
-        wait: Wait = self._group.recv([tensor], self._peer(source), self._tag(step)).wait
-        return wait
+        return cast(Wait, self._group.recv([tensor], self._peer(source), self._tag(step)).wait)
 
     def spare(self, like: Any) -> Tensor:
         self._borrowed.append(room := self._lanes.pool.take(math.ceil(like.nbytes / VALUE_BYTES)))

@@ -6,7 +6,7 @@ A backend is sent a `Trial`, and answers with a `TrialReport`, from which the ch
 import os
 from typing import Self
 
-from testbed.core.pace import EVEN, Pace
+from testbed.core.program import EVEN, Pace
 from testbed.core.record import Record
 from testbed.core.timeline import Timeline
 from testbed.queues import make_queue

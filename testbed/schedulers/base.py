@@ -14,8 +14,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, JsonValue, ValidatorFunctionWrapHandler, model_serializer, model_validator
 
 from testbed.core.actions import GRADIENT, Action, Compress, Compressed, Slice, Transfer, Update
-from testbed.core.pace import EVEN, Pace
-from testbed.core.program import Announce, Compute, Mark, Pause, Phase, Step
+from testbed.core.program import EVEN, Announce, Compute, Mark, Pace, Pause, Phase, Step
 from testbed.core.record import Record
 from testbed.core.timeline import TransferSpan
 from testbed.schedulers.buckets import Bucket, cut

@@ -5,23 +5,13 @@ releases the scheduler's actions to the executor as their dependencies finish.
 """
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 from testbed.collectives import algorithm_of
-from testbed.core.actions import (
-    Action,
-    Checkpoint,
-    Compress,
-    Compressed,
-    Dependent,
-    Hold,
-    Move,
-    Transfer,
-    Update,
-)
+from testbed.core.actions import Action, Checkpoint, Compress, Compressed, Dependent, Hold, Move, Transfer, Update
 from testbed.core.errors import RunError
-from testbed.core.program import Announce, Await, Communicate, Compute, Issue, Mark, Step
+from testbed.core.program import Announce, Await, Compute, Issue, Mark, Step
 from testbed.core.timeline import ComputeSpan, Front, StepChoice, Timeline, TransferSpan
 from testbed.schedulers.base import Scheduler
 
@@ -29,18 +19,8 @@ REMEMBERED_ITERATIONS = 64
 """An action may wait for one of this many iterations ago. Endless training forgets older ones."""
 
 
-class Performer(Protocol):
-    """The part of an executor that carries out actions."""
-
-    def start_transfer(self, transfer: Transfer) -> None:
-        """Begin the transfer, and report its end later, never from within this call."""
-
-    def apply(self, action: Move | Update) -> None:
-        """Carry out the action now."""
-
-
-class Executor(Performer, Protocol):
-    """It owns the clock, the buffers and the network, and calls the driver back when what it began has ended."""
+class Executor(Protocol):
+    """An executor owns the clock, the buffers and the network. It tells the driver when what it began has ended."""
 
     @property
     def now_s(self) -> float: ...
@@ -49,6 +29,12 @@ class Executor(Performer, Protocol):
 
     def start_pause(self) -> None: ...
 
+    def start_transfer(self, transfer: Transfer) -> None:
+        """Begin the transfer, and report its end later, never from within this call."""
+
+    def apply(self, action: Move | Update) -> None:
+        """Carry out the action now."""
+
 
 class Driver:
     def __init__(self, program: Iterable[Step], scheduler: Scheduler, executor: Executor) -> None:
@@ -56,13 +42,13 @@ class Driver:
         self._steps = iter(program)
         self._scheduler = scheduler
         self._executor = executor
-        self._dispatcher = Dispatcher(self)
+        self._dispatcher = Dispatcher(self._start_transfer, self._apply)
         self.checkpoints: list[Checkpoint] = []
         """The checkpoints that were asked for. An executor with a model takes them between steps."""
         self._step: Step | Compress | None = None
         self._busy_since_s: float | None = None
         self.ended = False
-        self._started_s: dict[str, float] = {}
+        self._began_s: dict[str, float] = {}
 
     @property
     def finished(self) -> bool:
@@ -91,36 +77,32 @@ class Driver:
         """The compute step, the compression or the pause has ended."""
         step, since_s = self._step, self._busy_since_s
         self._step = self._busy_since_s = None
-        if isinstance(step, Compute) and since_s is not None:
-            span = ComputeSpan(since_s, self._executor.now_s, step.iteration, step.phase, step.bucket)
+        if isinstance(step, Compute | Compress) and since_s is not None:
+            phase = step.phase if isinstance(step, Compute) else "compress"
+            span = ComputeSpan(since_s, self._executor.now_s, step.iteration, phase, step.bucket)
             self.timeline.computes.append(span)
-            if step.phase == "backward":
+            if isinstance(step, Compress):
+                self._submit(self._scheduler.on_compressed(step, found or Compressed(step.seconds)))
+            elif phase == "backward":
                 self._submit(self._scheduler.on_gradient(step.iteration, step.bucket))
-        elif isinstance(step, Compress) and since_s is not None:
-            now_s = self._executor.now_s
-            self.timeline.computes.append(ComputeSpan(since_s, now_s, step.iteration, "compress", step.bucket))
-            self._submit(self._scheduler.on_compressed(step, found or Compressed(step.seconds)))
         self._advance()
 
     def transfer_done(self, transfer: Transfer) -> None:
         name, kind, members, lane = transfer[:4]
         span = TransferSpan(
-            self._started_s.pop(name), self._executor.now_s, name, kind, members, lane, transfer.bytes
+            self._began_s.pop(name), self._executor.now_s, name, kind, members, lane, transfer.bytes
         )
         self.timeline.transfers.append(span)
         self._scheduler.hear(span, transfer.numbers)
         self._dispatcher.transfer_done(transfer)
-        if isinstance(self._step, Communicate) and self._step.transfer.name == name:
-            self._step = self._busy_since_s = None
-        else:
-            self._submit(self._scheduler.on_transfer_done(transfer))
+        self._submit(self._scheduler.on_transfer_done(transfer))
         self._advance()
 
-    def start_transfer(self, transfer: Transfer) -> None:
-        self._started_s[transfer.name] = self._executor.now_s
+    def _start_transfer(self, transfer: Transfer) -> None:
+        self._began_s[transfer.name] = self._executor.now_s
         self._executor.start_transfer(transfer)
 
-    def apply(self, action: Move | Update) -> None:
+    def _apply(self, action: Move | Update) -> None:
         if isinstance(action, Update) and 0 in action.buckets and not action.trial:
             self.timeline.updates_s.append(self._executor.now_s)
         self._executor.apply(action)
@@ -152,9 +134,6 @@ class Driver:
             elif isinstance(step, Mark):
                 self._step = None
                 self.timeline.marks_s.append(self._executor.now_s)
-            elif isinstance(step, Communicate):
-                self._busy_since_s = self._executor.now_s
-                self._dispatcher.submit([step.transfer])
             elif isinstance(step, Issue):
                 self._step = None
                 self._dispatcher.submit(step.actions)
@@ -180,38 +159,33 @@ class Driver:
 
 
 class Dispatcher:
-    """It holds each action until its dependencies are done, and keeps the order of each lane's collectives."""
+    """A dispatcher holds each action until its dependencies are done, and keeps a lane's collectives in order."""
 
-    def __init__(self, performer: Performer) -> None:
-        self._performer = performer
-        self._open: dict[str, Dependent] = {}
+    def __init__(self, start: Callable[[Transfer], None], apply: Callable[[Move | Update], None]) -> None:
+        self._start, self._apply = start, apply
+        self.unfinished: dict[str, int] = {}
+        """The name of each action that is not done, with the number of others that it still waits for."""
         self._done: set[str] = set()
         self._done_earlier: set[str] = set()
-        self._unmet: dict[str, int] = {}
         self._dependents: defaultdict[str, list[Dependent]] = defaultdict(list)
         self._lanes: defaultdict[int, deque[Transfer]] = defaultdict(deque)
         self._holds: Counter[int] = Counter()
         self._ready: deque[Dependent] = deque()
-
-    @property
-    def unfinished(self) -> Iterable[str]:
-        return self._open.keys()
 
     def is_held(self, bucket: int) -> bool:
         return self._holds[bucket] > 0
 
     def submit(self, actions: Iterable[Dependent]) -> None:
         for action in actions:
-            if action.name in self._open or action.name in self._done:
+            if action.name in self.unfinished or action.name in self._done:
                 raise RunError(f"the scheduler used the name {action.name!r} twice")
-            self._open[action.name] = action
             if not isinstance(action, Transfer):
                 for bucket in action.buckets:
                     self._holds[bucket] += 1
             elif not algorithm_of(action.kind).point_to_point:
                 self._lanes[action.lane].append(action)
             unmet = set(action.after) - self._done - self._done_earlier
-            self._unmet[action.name] = len(unmet)
+            self.unfinished[action.name] = len(unmet)
             for name in unmet:
                 self._dependents[name].append(action)
             if not unmet:
@@ -231,24 +205,24 @@ class Dispatcher:
             action = self._ready.popleft()
             if not isinstance(action, Transfer):
                 if not isinstance(action, Hold):
-                    self._performer.apply(action)
+                    self._apply(action)
                 for bucket in action.buckets:
                     self._holds[bucket] -= 1
                 self._finish(action)
             elif algorithm_of(action.kind).point_to_point:
-                self._performer.start_transfer(action)
+                self._start(action)
             else:
                 # In the order of emission, whatever order their dependencies finish in on this rank.
                 lane = self._lanes[action.lane]
-                while lane and not self._unmet[lane[0].name]:
-                    self._performer.start_transfer(lane.popleft())
+                while lane and not self.unfinished[lane[0].name]:
+                    self._start(lane.popleft())
 
     def _finish(self, action: Dependent) -> None:
-        del self._open[action.name], self._unmet[action.name]
+        del self.unfinished[action.name]
         self._done.add(action.name)
         for dependent in self._dependents.pop(action.name, ()):
-            self._unmet[dependent.name] -= 1
-            if not self._unmet[dependent.name]:
+            self.unfinished[dependent.name] -= 1
+            if not self.unfinished[dependent.name]:
                 self._ready.append(dependent)
 
 

@@ -5,7 +5,6 @@ and two at once, which give the cost curves that other schedulers plan from.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Annotated
 
@@ -88,7 +87,7 @@ class Bench(Scheduler):
 
 
 class ProbePlan(Plan):
-    """After a tiny bucket, it has three for each rail and size: one to send alone, and two to send at once."""
+    """After a tiny bucket come three for each rail and size: one to send alone, and two to send at once."""
 
     sizes: tuple[int, ...]
     probed_rails: tuple[int, ...]
@@ -127,15 +126,15 @@ class Probe(Scheduler):
 def fit_curves(plan: ProbePlan, timeline: Timeline) -> tuple[CostCurve, ...]:
     """The curves that a probe measured. Each time is the best of its passes, as a busy machine only adds to it."""
     spans = {span.name: span for span in timeline.transfers}
-    times_s: defaultdict[int, list[float]] = defaultdict(list)
-    for iteration in {name.partition("/")[0] for name in spans}:
-        for first in range(1, len(plan.buckets), 3):
-            alone, *pair = (spans[f"{iteration}/{first + at}"] for at in range(3))
-            times_s[first].append(alone.end_s - alone.start_s)
-            times_s[first + 1].append(max(span.end_s for span in pair) - min(span.start_s for span in pair))
-    sizes, curves = plan.sizes, []
+    passes = {name.partition("/")[0] for name in spans}
+
+    def best_s(*buckets: int) -> float:
+        tries = ([spans[f"{iteration}/{bucket}"] for bucket in buckets] for iteration in passes)
+        return min(max(span.end_s for span in sent) - min(span.start_s for span in sent) for sent in tries)
+
+    curves, each_rail = [], 3 * len(plan.sizes)
     for number, rail in enumerate(plan.probed_rails):
-        firsts = [1 + 3 * (number * len(sizes) + at) for at in range(len(sizes))]
-        alone_s, pair_s = (tuple(min(times_s[first + at]) for first in firsts) for at in (0, 1))
-        curves.append(CostCurve(rail=rail, bytes=sizes, alone_s=alone_s, pair_s=pair_s))
+        firsts = range(1 + number * each_rail, 1 + (number + 1) * each_rail, 3)
+        alone_s, pair_s = tuple(map(best_s, firsts)), tuple(best_s(first + 1, first + 2) for first in firsts)
+        curves.append(CostCurve(rail=rail, bytes=plan.sizes, alone_s=alone_s, pair_s=pair_s))
     return tuple(curves)

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import ConfigDict, Field, JsonValue
 
-from testbed.core.pace import Pace
+from testbed.core.program import Pace
 from testbed.core.record import Record
 from testbed.schema.costs import Costs
 from testbed.schema.parallel import Parallel

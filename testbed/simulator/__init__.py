@@ -1,6 +1,6 @@
 """Predict iteration times without a network, by running the real programs and schedulers over fluid links.
 
 `predict.Simulator` is the way in. It chooses each job's plan, and runs a `simulation` of the ranks over a `fabric`
-of ports and queues. `crowding` tells where packets would wait. Emulated runs use the plans that are chosen here,
-but their trust never rests on agreement with a prediction.
+of ports and queues. Emulated runs use the plans that are chosen here, but their trust never rests on agreement with
+a prediction.
 """

@@ -7,6 +7,7 @@ of all jobs then run together in one simulation, which gives a forecast for each
 import itertools
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
@@ -20,13 +21,14 @@ from testbed.queues import make_queue
 from testbed.queues.base import LEVELS, Queue
 from testbed.queues.fifo import Fifo
 from testbed.schedulers import links_to_probe
-from testbed.schedulers.base import CLEARLY_FASTER, Plan, PlanContext
+from testbed.schedulers.base import CLEARLY_FASTER, Plan
 from testbed.schema.costs import CostCurve
 from testbed.schema.result import ClosedForms
 from testbed.schema.scenario import Choice, Policy, Scenario
-from testbed.simulator.crowding import waits_at_switch
-from testbed.simulator.simulation import SimulatedJob, Simulation
+from testbed.schema.topology import Topology
+from testbed.simulator.simulation import SimulatedJob, Simulation, route_of
 from testbed.workloads import workload_of
+from testbed.workloads.base import JobWorkload, Sender
 
 _MOST_ITERATIONS = 5 * MAX_ITERATIONS
 _TOO_MANY_ITERATIONS = (
@@ -41,7 +43,6 @@ class Forecast:
 
     plan: Plan
     marks: tuple[int, ...]
-    """The level that each lane's packets are marked with, if the queue takes hints."""
     timeline: Timeline
     """The timeline of the first worker."""
     iteration_s: float
@@ -98,11 +99,9 @@ class Simulator:
     def lengths(self, plans: Sequence[Plan]) -> tuple[int, int]:
         """The numbers of iterations that a run with these plans warms up for, and that it times."""
         run, period = self.scenario.run, math.lcm(*(plan.period for plan in plans))
-        warmup = max(
-            run.warmup, *(each.least_warmup(plan) for each, plan in zip(self.workloads, plans, strict=True))
-        )
+        warmups = (workload.least_warmup(plan) for workload, plan in zip(self.workloads, plans, strict=True))
         iterations = max(run.iterations, *(plan.least_iterations for plan in plans))
-        return warmup, period * math.ceil(iterations / period)
+        return max(run.warmup, *warmups), period * math.ceil(iterations / period)
 
     @cached_property
     def span_s(self) -> float:
@@ -129,7 +128,10 @@ class Simulator:
         """Try the candidates alone and over FIFO. A later one must be clearly faster to win."""
         context, overhead_s = self.contexts[job], 0.0
         if job in self._probed and links_to_probe(scheduler):
-            context, overhead_s = _as_probed(context, self._probed[job])
+            own = self._probed[job][0]
+            overhead_s = max(0.0, own.alone_s[0] - context.alone_s(own.bytes[0]))  # beyond the simulator's start-up
+            context = replace(context, alone_s=own.alone, seconds_per_byte=own.seconds_per_byte, busy_s=None)
+            context = replace(context, curves=self._probed[job])
         alone = cache(partial(self.alone, job))
 
         def trial_s(plan: Plan) -> float:
@@ -156,15 +158,11 @@ class Simulator:
                 pace=scenario.pace(number, repeat),
                 keep_going=partial(ending.keep_going, number),
             )
-            programs = {rank: program(rank) for rank in workload.distinct_ranks(plan)}
+            programs = {rank: program(rank) for rank in _distinct_ranks(workload, plan)}
             jobs.append(SimulatedJob(plan, routes, programs, plan.marks(queue.hint, LEVELS)))
+        queues = self._deciding(queue)
         simulation: Simulation = Simulation(
-            scenario.topology,
-            self._deciding(queue),
-            jobs,
-            scenario.background,
-            overhead_s=overhead_s,
-            foreseen=length.foreseen,
+            scenario.topology, queues, jobs, scenario.background, overhead_s=overhead_s, foreseen=length.foreseen
         )
         workers = [
             [timelines[rank] for rank in job.plan.workers if rank in timelines]
@@ -184,7 +182,7 @@ class Simulator:
         if workload.drifts(queue):
             return _Length(*self.lengths(plans), typical=statistics.median)
         # One iteration will do, after another only if the queue has to learn.
-        foreseen = len(plan.lanes) if len(workload.distinct_ranks(plan)) == 1 else 0
+        foreseen = len(plan.lanes) if len(_distinct_ranks(workload, plan)) == 1 else 0
         learns = (queue.watches and not foreseen) or bool(queue.thresholds_bytes)
         return _Length(int(learns), 1 + plan.lead_in, foreseen)
 
@@ -213,7 +211,7 @@ class _Length:
 
 
 class _Ending:
-    """Keeps every job going until all have been timed for long enough, and gives a job's ranks the same answer."""
+    """Every job keeps going until all have been timed for long enough. A job's ranks all get the same answer."""
 
     def __init__(self, jobs: int, long_enough: Callable[[], bool]) -> None:
         self._untimed = set(range(jobs))
@@ -227,12 +225,10 @@ class _Ending:
         return self._answers.setdefault((job, iteration), bool(self._untimed) or not self._long_enough())
 
 
-def _as_probed(context: PlanContext, curves: tuple[CostCurve, ...]) -> tuple[PlanContext, float]:
-    """The context with measured costs, and the start-up time that they have beyond the simulator's."""
-    own = curves[0]
-    overhead_s = max(0.0, own.alone_s[0] - context.alone_s(own.bytes[0]))
-    probed = replace(context, curves=curves, alone_s=own.alone, seconds_per_byte=own.seconds_per_byte, busy_s=None)
-    return probed, overhead_s
+def _distinct_ranks(workload: JobWorkload, plan: Plan) -> Sequence[int]:
+    """The ranks to simulate. Ranks that are alike stay in step if they meet only in collectives of them all."""
+    in_step = workload.ranks_alike and all(lane == plan.workers for lane in plan.lanes)
+    return plan.workers[:1] if in_step else range(len(plan.roles))
 
 
 def jobs_to_probe(scenario: Scenario) -> list[int]:
@@ -245,3 +241,33 @@ def iteration_times_s(workers: Sequence[Timeline]) -> list[float]:
     """The length of each timed iteration, which ends when its slowest worker's does."""
     marks_s = [max(marks) for marks in zip(*(worker.marks_s for worker in workers), strict=True)]
     return [end - start for start, end in itertools.pairwise(marks_s)]
+
+
+def senders(scenario: Scenario, topology: Topology) -> list[Sender]:
+    """The load of each job, and then of each background flow, on these links."""
+    found = [workload_of(job).sender(topology) for job in scenario.jobs]
+    for flow in scenario.background:
+        most_bytes_per_s = 0.0 if flow.kind == "ping" else (flow.rate_bps or math.inf) / 8
+        found.append(Sender(route_of(flow, topology), 1, most_bytes_per_s))
+    return found
+
+
+def waits_at_switch(scenario: Scenario) -> list[bool]:
+    """For each sender, whether a switch's port is ever more crowded than any host's port on its own route.
+
+    Every sender is taken to go as fast as its own link, or its own limit, allows.
+    """
+    waits = [workload_of(job).has_incast for job in scenario.jobs] + [False] * len(scenario.background)
+    for _, topology in scenario.topology.phases:
+        at_hosts = {port.name for port in topology.ports if port.node in topology.hosts}
+        found = senders(scenario, topology)
+        crowding: defaultdict[str, float] = defaultdict(float)
+        for route, _, most_bytes_per_s in found:
+            own_s = max(seconds for port, seconds in route.port_s_per_byte.items() if port in at_hosts)
+            for port, seconds in route.port_s_per_byte.items():
+                crowding[port] += seconds * min(1 / own_s, most_bytes_per_s)
+        for number, (route, _, _) in enumerate(found):
+            ports = route.port_s_per_byte.keys()
+            at_own_hosts = max(1.0, *(crowding[port] for port in ports & at_hosts))
+            waits[number] |= max(crowding[port] for port in ports) > 1.001 * at_own_hosts
+    return waits

@@ -31,7 +31,6 @@ class SimulatedJob:
     programs: Mapping[int, Iterable[Step]]
     """The program of each rank that is simulated. The other ranks are taken to act as these do."""
     marks: tuple[int, ...] = ()
-    """The level that each lane's packets are marked with, if the queue takes hints."""
 
 
 class Simulation:
@@ -51,14 +50,13 @@ class Simulation:
         self._topology = topology
         self._jobs = [_Job(self, number, job) for number, job in enumerate(jobs)]
         self._background = background
-        self._background_routes = [Routes(topology, (flow.source, flow.target), flow.rail) for flow in background]
         self._paused: list[Driver] = []
 
     def run(self) -> list[dict[int, Timeline]]:
         """Give, for each job, the timeline of each rank that has a program."""
         for number, flow in enumerate(self._background):
             if flow.kind == "bulk":
-                connection = Connection(len(self._jobs) + number, partial(self._background_route, number))
+                connection = Connection(len(self._jobs) + number, partial(self._background_route, flow))
                 self.fabric.send_endlessly(connection, flow.rate_bps / 8 if flow.rate_bps else math.inf)
         for job in self._jobs:
             for driver in job.drivers.values():
@@ -90,15 +88,19 @@ class Simulation:
     def _change(self, topology: Topology) -> None:
         for job in self._jobs:
             job.routes = job.routes.on(topology)
-        self._background_routes = [routes.on(topology) for routes in self._background_routes]
+        self._topology = topology
         self.fabric.reroute()
 
-    def _background_route(self, number: int) -> Route:
-        return self._background_routes[number].of("push", (0, 1))
+    def _background_route(self, flow: Background) -> Route:
+        return route_of(flow, self._topology)
+
+
+def route_of(flow: Background, topology: Topology) -> Route:
+    return Routes(topology, (flow.source, flow.target), flow.rail).of("push", (0, 1))
 
 
 class _Job:
-    """It matches the transfers of one job's ranks, and queues them on its lanes as gloo does."""
+    """A job matches the transfers of its ranks, and queues them on its lanes as gloo does."""
 
     def __init__(self, simulation: Simulation, number: int, job: SimulatedJob) -> None:
         self.simulation = simulation
@@ -107,10 +109,7 @@ class _Job:
             rank: Driver(_evenly(program, rank), job.plan.start(rank), _Rank(self, rank))
             for rank, program in job.programs.items()
         }
-        self._number = number
-        self._marks = job.marks
-        self._rails = job.plan.rails
-        self._gradient_buffers = job.plan.buffers
+        self._number, self._plan, self._marks = number, job.plan, job.marks
         self._numbers: defaultdict[str, dict[int, tuple[float, ...]]] = defaultdict(dict)
         self._connections: dict[Hashable, Connection] = {}
         self._arrived: defaultdict[str, int] = defaultdict(int)
@@ -124,7 +123,10 @@ class _Job:
     def arrive(self, rank: int, transfer: Transfer) -> None:
         """A rank has started a transfer, which queues on its lane once all of its members have."""
         collective = _is_collective(transfer)
-        if not collective and rank == transfer.members[1] and (behind := self._ahead_of_ready(transfer)):
+        # A receiver's "ready" waits behind the message that it is sending on the same connection. gloo's all-to-all
+        # sends before it receives, so the two directions of a pair often go in turn.
+        receives = not collective and rank == transfer.members[1]
+        if receives and (behind := self._written.get((transfer.lane, transfer.members[::-1]))):
             self._held[behind].append(partial(self.arrive, rank, transfer))
             return
         if transfer.numbers:
@@ -137,18 +139,11 @@ class _Job:
                 return
             del self._arrived[transfer.name]
             # Receives of gradients are posted ahead, so only messages can hold up a "ready".
-            if not collective and transfer.buffer not in self._gradient_buffers and rank == transfer.members[0]:
+            if not collective and transfer.buffer not in self._plan.buffers and rank == transfer.members[0]:
                 self._written[_turn(transfer)] = transfer.name
         turn = _turn(transfer)
         self._lane_queue[turn].append(transfer)
         self._fill_lane(turn, collective)
-
-    def _ahead_of_ready(self, receive: Transfer) -> str | None:
-        """The message that the receiver is sending on the same connection, and that its "ready" must wait behind.
-
-        gloo's all-to-all sends before it receives, so the two directions of a pair often go in turn.
-        """
-        return self._written.get((receive.lane, receive.members[::-1]))
 
     def _check_order(self, rank: int, transfer: Transfer) -> None:
         order, position = self._lane_order[transfer.lane], self._issued[rank, transfer.lane]
@@ -181,7 +176,8 @@ class _Job:
         self.simulation.fabric.send(connection, transfer.bytes, done, overhead_s)
 
     def _route(self, lane: int, kind: str, members: tuple[int, ...]) -> Route:
-        return (self.routes.on_rail(self._rails[lane]) if lane in self._rails else self.routes).of(kind, members)
+        rails = self._plan.rails
+        return (self.routes.on_rail(rails[lane]) if lane in rails else self.routes).of(kind, members)
 
     def _finish(self, transfer: Transfer) -> None:
         collective, turn = _is_collective(transfer), _turn(transfer)

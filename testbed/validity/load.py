@@ -19,7 +19,7 @@ from testbed.schema.result import Calibration
 from testbed.schema.scaling import Scaling
 from testbed.schema.scenario import Scenario
 from testbed.schema.topology import Topology
-from testbed.simulator.crowding import senders, waits_at_switch
+from testbed.simulator.predict import senders, waits_at_switch
 from testbed.workloads import workload_of
 from testbed.workloads.base import JobWorkload
 

@@ -10,7 +10,7 @@ data parallelism does, its plans are a subclass of `Plan` too, since the plan is
 
 from testbed.schema.scenario import Job
 from testbed.workloads.base import JobWorkload
-from testbed.workloads.servers.workload import ServedWorkload
+from testbed.workloads.servers import ServedWorkload
 from testbed.workloads.split.workload import SplitWorkload
 from testbed.workloads.trained import TrainedWorkload
 

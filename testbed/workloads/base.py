@@ -5,7 +5,7 @@ The other kinds of job subclass `JobWorkload`, and override what differs.
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import ClassVar, NamedTuple
 
 from testbed.collectives import algorithm_of
@@ -80,8 +80,9 @@ class JobWorkload:
 
     replicated: bool = True
     """Whether every worker holds the whole model."""
+    has_incast: bool = False
+    """Whether more hosts send than receive, so that packets wait at a switch on any network."""
     stages: int = 1
-    """The number of stages in its pipeline."""
     micro_batches: int = 1
     """The number of forward and backward passes in one iteration."""
     exchanges: Mapping[Traffic, Exchange] = {}
@@ -93,8 +94,7 @@ class JobWorkload:
     # Plans
 
     def context(self, routes: Routes) -> PlanContext:
-        """The facts that a scheduler may plan from."""
-        job, route = self.job, self.route(routes)
+        job, route = self.job, self._route(routes)
         return PlanContext(
             layers=job.workload.layers,
             bucket_rule=job.buckets,
@@ -103,7 +103,7 @@ class JobWorkload:
             alone_s=route.alone_s,
             busy_s=route.busy_s if route.costs else None,
             slowest=job.straggler,
-            curves=tuple(self.route(routes.on_rail(rail)).curve(rail) for rail in routes.rails),
+            curves=tuple(self._route(routes.on_rail(rail)).curve(rail) for rail in routes.rails),
         )
 
     def plans(self, scheduler: Choice, context: PlanContext, routes: Routes) -> list[Plan]:
@@ -120,11 +120,6 @@ class JobWorkload:
     def ranks_alike(self) -> bool:
         """Whether all ranks compute the same at the same time, so that one may be simulated for all."""
         return self.job.straggler == 1 and not self.job.compute_jitter
-
-    def distinct_ranks(self, plan: Plan) -> Sequence[int]:
-        """The ranks to simulate. Ranks that are alike stay in step if they meet only in collectives of them all."""
-        in_step = self.ranks_alike and all(lane == plan.workers for lane in plan.lanes)
-        return plan.workers[:1] if in_step else range(len(plan.roles))
 
     def drifts(self, queue: Queue) -> bool:
         """Whether the workers take an iteration to drift apart, so that the first one is not typical."""
@@ -143,18 +138,9 @@ class JobWorkload:
 
     # Traffic
 
-    def route(self, routes: Routes) -> Route:
-        """The route on which the workload's bytes stand for all traffic of an iteration."""
-        return routes.ring()
-
     def sender(self, topology: Topology) -> Sender:
         """The job's load on these links when it sends as fast as it can."""
-        return Sender(self.route(Routes(topology, self.job.hosts, self.job.rail)), self.job.workers)
-
-    @property
-    def has_incast(self) -> bool:
-        """Whether more hosts send than receive, so that packets wait at a switch on any network."""
-        return False
+        return Sender(self._route(Routes(topology, self.job.hosts, self.job.rail)), self.job.workers)
 
     def link_rate_bps(self, topology: Topology) -> float:
         """The rate of the link that stands for the job's network in a sweep."""
@@ -162,7 +148,7 @@ class JobWorkload:
 
     def closed_forms(self, routes: Routes) -> ClosedForms:
         """The iteration times of ideal schedules, for this job alone."""
-        route = self.route(routes)
+        route = self._route(routes)
         buckets, layers = self._loads(route, self.job.buckets), self._loads(route, "layer")
         return ClosedForms(
             serial_ms=1000 * closed_form.serial_s(buckets, self._serial_s_per_byte(routes)),
@@ -174,9 +160,7 @@ class JobWorkload:
     @property
     def demands(self) -> Demands:
         job = self.job
-        return Demands(
-            buffer_bytes=len(job.ranks) * job.rank_bytes, sent_bytes=2 * (job.workers - 1) * job.workload.bytes
-        )
+        return Demands(len(job.ranks) * job.rank_bytes, sent_bytes=2 * (job.workers - 1) * job.workload.bytes)
 
     # Descriptions
 
@@ -195,7 +179,6 @@ class JobWorkload:
         return statistics.median(layer.bytes for layer in self.job.workload.layers) <= parse_size(DDP_BUCKETS)
 
     def summary(self, routes: Routes) -> WorkloadSummary:
-        """The figures about the job that are stored with a prediction or a result."""
         workload, rule = self.job.workload, self.job.buckets
         return WorkloadSummary(
             name=workload.name,
@@ -205,7 +188,7 @@ class JobWorkload:
             bytes=workload.bytes,
             forward_ms=workload.forward_ms,
             backward_ms=workload.backward_ms,
-            transfer_ms=1000 * workload.bytes * self._seconds_per_byte(self.route(routes)),
+            transfer_ms=1000 * workload.bytes * self._seconds_per_byte(self._route(routes)),
             buckets=describe(rule, len(cut(workload.layers, rule)), len(workload.layers)),
         )
 
@@ -213,9 +196,13 @@ class JobWorkload:
         """A prediction's closed forms in two sentences, or nothing if they tell little about this kind of job."""
         return closed_form.describe(prediction)
 
+    def _route(self, routes: Routes) -> Route:
+        """The route on which the workload's bytes stand for all traffic of an iteration."""
+        return routes.ring()
+
     def _serial_s_per_byte(self, routes: Routes) -> float:
         """The time that a byte of gradient takes if nothing overlaps."""
-        return self.route(routes).seconds_per_byte
+        return self._route(routes).seconds_per_byte
 
     def _seconds_per_byte(self, route: Route) -> float:
         """The time for which a byte of gradient keeps the busiest port busy, in the job's own buckets."""

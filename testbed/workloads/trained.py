@@ -1,7 +1,6 @@
-"""A job whose model is really trained, as planning and scaling see it. `runtime.training` trains it."""
+"""A job whose layers are the profile of a real model, as planning sees it. `runtime.training` trains it."""
 
 from dataclasses import replace
-from typing import ClassVar
 
 from testbed.collectives.routes import Routes
 from testbed.schedulers.base import Plan, PlanContext
@@ -11,9 +10,7 @@ from testbed.workloads.base import Demands, JobWorkload
 
 
 class TrainedWorkload(JobWorkload):
-    """A data-parallel job whose layers are the profile of a real model."""
-
-    trains: ClassVar[bool] = True
+    trains = True
 
     def __init__(self, job: Job, training: Training) -> None:
         super().__init__(job)

@@ -3,7 +3,7 @@ import statistics
 import pytest
 
 import testbed
-from testbed.core.pace import Pace
+from testbed.core.program import Pace
 from tests.support import layers_of, scenario_of
 
 

@@ -5,11 +5,8 @@ from testbed.core.errors import RunError
 from testbed.schedulers.driver import Dispatcher
 
 
-class Log(list):
-    def start_transfer(self, action):
-        self.append(action.name)
-
-    apply = start_transfer
+def dispatcher_with(log):
+    return Dispatcher(*[lambda action: log.append(action.name)] * 2)
 
 
 def transfer(name, lane=0, after=()):
@@ -17,7 +14,7 @@ def transfer(name, lane=0, after=()):
 
 
 def test_a_lane_keeps_the_order_of_emission_while_other_lanes_go_ahead():
-    dispatcher = Dispatcher(log := Log())
+    dispatcher = dispatcher_with(log := [])
     gate = transfer("gate", lane=1)
     dispatcher.submit([transfer("first", after=("gate",)), transfer("second"), gate])
     assert log == ["gate"]
@@ -26,7 +23,7 @@ def test_a_lane_keeps_the_order_of_emission_while_other_lanes_go_ahead():
 
 
 def test_an_update_holds_its_buckets_until_it_is_applied():
-    dispatcher = Dispatcher(log := Log())
+    dispatcher = dispatcher_with(log := [])
     dispatcher.submit([Update("update", (3,), (0,), ("sum",)), total := transfer("sum")])
     assert dispatcher.is_held(3)
     assert not dispatcher.is_held(2)
@@ -38,4 +35,4 @@ def test_an_update_holds_its_buckets_until_it_is_applied():
 
 def test_a_name_cannot_be_used_twice():
     with pytest.raises(RunError, match="twice"):
-        Dispatcher(Log()).submit([transfer("same"), transfer("same")])
+        dispatcher_with([]).submit([transfer("same"), transfer("same")])

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import testbed
 from testbed.core.actions import Slice, Transfer
-from testbed.core.program import Communicate, Compute, Mark
+from testbed.core.program import Await, Compute, Issue, Mark
 from testbed.queues.fifo import Fifo
 from testbed.simulator.predict import Simulator
 from testbed.simulator.simulation import SimulatedJob, Simulation
@@ -150,8 +150,8 @@ def on_two_ranks(toy, program):
 
 
 def test_a_program_can_wait_for_a_message_of_its_own():
-    message = Communicate(Transfer("activation", "pull", (0, 1), 0, (Slice(0, 0, 1_000_000),)))
-    programs = {0: [Compute(0, "forward", 0, 0.1), message], 1: [message, Compute(0, "forward", 0, 0.1), Mark()]}
+    message = Issue((Transfer("activation", "pull", (0, 1), 0, (Slice(0, 0, 1_000_000),)),)), Await(("activation",))
+    programs = {0: [Compute(0, "forward", 0, 0.1), *message], 1: [*message, Compute(0, "forward", 0, 0.1), Mark()]}
     receiver = on_two_ranks("serial", lambda _, rank: programs[rank])[1]
     assert receiver.marks_s == pytest.approx([0.2 + 1e6 / GOODPUT_BYTES_PER_MS / 1000])
 

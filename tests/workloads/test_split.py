@@ -19,7 +19,7 @@ from testbed.simulator.simulation import SimulatedJob, Simulation
 from testbed.validity.overhead import Bursts, CollectiveCost
 from testbed.validity.scaling import IDEAL_MACHINE, Scaler
 from testbed.workloads.split.layout import token_shares
-from testbed.workloads.split.program import one_forward_one_backward
+from testbed.workloads.split.plan import one_forward_one_backward
 from tests.support import named, write_workload
 
 GOODPUT = 10e9 / 8 * 1448 / 1514

@@ -1,16 +1,41 @@
-"""The plan of a split model: lanes for its own traffic, and an ordinary scheduler for each stage's gradients."""
+"""The plan of a split model, and what each rank does under it.
 
+A rank's program runs micro-batches in 1F1B order, with the transfers that each pass waits for. An ordinary
+scheduler is in charge of each stage's gradients.
+"""
+
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, Self
 
 from testbed.collectives import algorithm_of
-from testbed.core.actions import GRADIENT, Action, Dependent, Transfer
-from testbed.core.pace import EVEN, Pace
-from testbed.core.program import NO_BUCKET, Phase, Step
+from testbed.core.actions import GRADIENT, Action, Dependent, Transfer, Update
+from testbed.core.program import (
+    EVEN,
+    NO_BUCKET,
+    OWN,
+    Announce,
+    Await,
+    Compute,
+    Issue,
+    Mark,
+    Pace,
+    Pause,
+    Phase,
+    Step,
+)
 from testbed.core.timeline import TransferSpan
 from testbed.schedulers.base import Plan, Scheduler, reference_to
-from testbed.workloads.split.layout import Layout, RankLayout
-from testbed.workloads.split.program import Stage, TimedTraffic
+from testbed.workloads.split.layout import (
+    ATTENTION_SHARE,
+    RETURN,
+    Layout,
+    RankLayout,
+    exchanges,
+    expert_bytes,
+    stage_of,
+    token_shares,
+)
 
 
 class SplitPlan(Plan):
@@ -49,10 +74,8 @@ class SplitPlan(Plan):
         pace: Pace = EVEN,
         keep_going: Callable[[int], bool] = lambda _: False,
     ) -> Iterator[Step]:
-        kind = TimedTraffic if self.layout.bench else Stage
-        return kind(RankLayout(self.layout, rank), pace).steps(
-            warmup, warmup + self.lead_in, iterations, keep_going
-        )
+        stage = (TimedTraffic if self.layout.bench else Stage)(RankLayout(self.layout, rank), pace)
+        return stage.steps(warmup, warmup + self.lead_in, iterations, keep_going)
 
     def marks(self, hint: Literal["layer", "size"] | None, levels: int) -> tuple[int, ...]:
         """Gradients are marked as their stage's plan says. The lanes that compute waits for are the most urgent."""
@@ -80,7 +103,7 @@ class SplitPlan(Plan):
 
 
 class Staged(Scheduler):
-    """Runs a stage's scheduler among the rank's replicas, and gives its transfers the job's ranks and lanes."""
+    """This runs a stage's scheduler among a rank's replicas, and gives its transfers the job's ranks and lanes."""
 
     def __init__(self, plan: SplitPlan, rank: int) -> None:
         super().__init__(plan, rank)
@@ -119,3 +142,206 @@ class Staged(Scheduler):
                 yield action._replace(name=name, after=after, lane=lane, members=self._own.replicas)
             else:
                 yield action._replace(name=name, after=after)
+
+
+class Stage:
+    """The program of a rank that holds one stage of a pipeline. Without a pipeline, that is all blocks."""
+
+    def __init__(self, own: RankLayout, pace: Pace) -> None:
+        self._own = own
+        self._pace = pace
+        self._parallel = parallel = own.layout.parallel
+        self._exchanges = exchanges(parallel, own.layout.layers)
+        self._blocks = parallel.stage_layers(own.stage, len(own.layout.layers))
+        self._layers = dict(zip(self._blocks, stage_of(parallel, own.layout.layers, own.stage), strict=True))
+        edges = [0, *itertools.accumulate(bucket.layers for bucket in own.stage_plan.buckets)]
+        self._buckets = [self._blocks[start:stop] for start, stop in itertools.pairwise(edges)]
+        self._order = one_forward_one_backward(own.stage, parallel.size("pp"), parallel.micro_batches)
+        self._shards = _Shards(own) if parallel.sharded else None
+        self._outbox: tuple[Transfer, ...] = ()
+        """The last pass's result, which is sent when the next pass begins."""
+
+    def steps(
+        self, warmup: int, first_timed: int, iterations: int, keep_going: Callable[[int], bool]
+    ) -> Iterator[Step]:
+        """The whole program. An iteration is timed from the end of its first forward pass."""
+        for iteration in itertools.count():
+            if iteration == warmup:  # here, as the stages are not in step at any later point
+                yield from self._drain(iteration)
+                yield Pause()
+            yield from self._first_pass(iteration)
+            if iteration >= first_timed:
+                yield Mark()
+            if iteration >= first_timed + iterations and not keep_going(iteration):
+                yield from self._exchange(())
+                return
+            yield from self._other_passes(iteration)
+            yield from self._update(iteration)
+
+    def _drain(self, iteration: int) -> Iterator[Step]:
+        """Wait for the last iteration's gradients."""
+        yield Await(tuple(self._shards.scattered.values()) if self._shards else ())
+        for bucket in range(len(self._buckets)):
+            yield Compute(iteration, "forward", bucket, 0.0)
+
+    def _first_pass(self, iteration: int) -> Iterator[Step]:
+        if self._shards:
+            self._shards.begin_iteration()
+        yield Announce("iteration", iteration)
+        yield from self._pass(iteration, *self._order[0])
+
+    def _other_passes(self, iteration: int) -> Iterator[Step]:
+        for phase, micro in self._order[1:]:
+            yield from self._pass(iteration, phase, micro)
+        yield from self._exchange(())
+
+    def _update(self, iteration: int) -> Iterator[Step]:
+        """Sum the experts' gradients, and update the parameters unless the stage's scheduler does."""
+        layout = self._own.layout
+        for lane in self._own.lanes.get("experts", ()):
+            size = expert_bytes(self._parallel, [layout.layers[block] for block in self._blocks])
+            yield from _together(self._own.transfer(lane, f"{iteration}/experts", "all-reduce", size))
+        if not layout.scheduled:
+            after = (self._shards.scattered[0],) if self._shards and self._shards.scattered else ()
+            yield Issue((Update(f"{iteration}/update", (0,), (iteration,), after, OWN),))
+
+    def _pass(self, iteration: int, phase: Phase, micro: int) -> Iterator[Step]:
+        """One micro-batch's pass. As in Megatron-LM, a stage receives its input while it sends the last result."""
+        forward, name = phase == "forward", f"{iteration}/{micro}/{phase}"
+        yield from self._exchange(self._messages(name, forward, receiving=True))
+        # The scheduler sees one pass each way: the first needs its updates, and the last completes its gradients.
+        seen = micro == (0 if forward else self._parallel.micro_batches - 1)
+        if seen:
+            yield Announce("phase-start", iteration, phase)
+        stretch = self._pace.factor(self._own.rank, self._parallel.ranks, iteration, phase)
+        buckets = range(len(self._buckets))[:: 1 if forward else -1]
+        for position, bucket in enumerate(buckets):
+            if self._shards:
+                yield from self._shards.gather(name, buckets[position:])
+            for block in self._buckets[bucket][:: 1 if forward else -1]:
+                yield from self._block(iteration, phase, micro, block, bucket if forward else NO_BUCKET, stretch)
+            if not forward and (seen or self._shards):
+                yield Compute(iteration, phase, bucket, 0.0)
+                yield from self._shards.scatter(name, bucket) if self._shards else ()
+        if seen:
+            yield Announce("phase-end", iteration, phase)
+        self._outbox = self._messages(name, forward, receiving=False)
+
+    def _block(
+        self, iteration: int, phase: Phase, micro: int, block: int, bucket: int, stretch: float
+    ) -> Iterator[Step]:
+        """One block's compute. Tensor and expert parallelism interrupt it in each of its halves."""
+        layer, parallel = self._layers[block], self._parallel
+        forward_s, backward_s = layer.forward_ms * stretch / 1000, layer.backward_ms * stretch / 1000
+        if not self._own.lanes.keys() & {"tp", "ep"}:
+            yield Compute(iteration, phase, bucket, forward_s if phase == "forward" else backward_s)
+            return
+        assert parallel.transformer
+        sweeps = [("forward", forward_s)]
+        if phase == "backward":
+            again = [("again", forward_s)] * parallel.transformer.recompute
+            sweeps = [*again, ("backward", backward_s - forward_s * len(again))]
+        expert = parallel.position(self._own.rank, "ep")
+        load = parallel.size("ep") * token_shares(parallel, iteration, block)[expert]
+        for sweep, seconds in sweeps:
+            for half in ("mlp", "attention") if sweep == "backward" else ("attention", "mlp"):
+                name = f"{iteration}/{block}/{micro}/{sweep}/{half}"
+                share = ATTENTION_SHARE if half == "attention" else (1 - ATTENTION_SHARE) * load
+                routed = half == "mlp" and "ep" in self._own.lanes
+                yield from _together(self._own.all_to_all(f"{name}/dispatch")) if routed else ()
+                yield Compute(iteration, phase, bucket, seconds * share)
+                yield from _together(self._own.all_to_all(f"{name}/{RETURN}")) if routed else ()
+                for lane in self._own.lanes.get("tp", ()):
+                    yield from _together(self._own.transfer(lane, name, "all-reduce", self._exchanges["tp"].bytes))
+
+    def _messages(self, name: str, forward: bool, *, receiving: bool) -> tuple[Transfer, ...]:
+        """A pass's message from or to the neighbouring stage, if there is such a stage."""
+        found = []
+        for lane in self._own.lanes.get("pp", ()):
+            message = self._own.transfer(lane, name, "pull", self._exchanges["pp"].bytes)
+            found.append(message if forward else message._replace(members=message.members[::-1]))
+        return tuple(message for message in found if message.members[receiving] == self._own.rank)
+
+    def _exchange(self, incoming: tuple[Transfer, ...]) -> Iterator[Step]:
+        """Send what the last pass made while these messages arrive, and wait for all."""
+        outgoing, self._outbox = self._outbox, ()
+        yield from _together(*incoming, *outgoing)
+
+
+class TimedTraffic(Stage):
+    """The program for `testbed bench`: an iteration is one typical message of one kind of traffic."""
+
+    def _first_pass(self, iteration: int) -> Iterator[Step]:
+        yield Compute(iteration, "forward", NO_BUCKET, 0.0)
+
+    def _other_passes(self, iteration: int) -> Iterator[Step]:
+        own, traffic = self._own, self._own.layout.bench
+        assert traffic
+        if traffic == "ep":
+            return _together(own.all_to_all(f"{iteration}/0/dispatch"))
+        kind, _, size = self._exchanges[traffic]
+        return _together(*(own.transfer(lane, str(iteration), kind, size) for lane in own.lanes[traffic]))
+
+
+class _Shards:
+    """FSDP: gather each bucket's parameters before both of its passes, and reduce-scatter its gradients.
+
+    The stage's scheduler says how. "blocking" waits for every transfer. "in-order" prefetches, one transfer at a
+    time. "concurrent" prefetches as far, with all that it has issued in flight, and lets the network order it.
+    """
+
+    def __init__(self, own: RankLayout) -> None:
+        scheduler = own.stage_plan.start(0)
+        self._own = own
+        self._sharding = scheduler.sharding
+        self._lane_of = scheduler.lane_of
+        self._ahead = 0 if self._sharding == "blocking" else own.layout.parallel.prefetch
+        self._previous: tuple[str, ...] = ()
+        self._gathers: dict[int, str] = {}
+        self._updated_by: dict[int, str] = {}
+        self.scattered: dict[int, str] = {}
+        """The name of the latest reduce-scatter of each bucket."""
+
+    def begin_iteration(self) -> None:
+        self._updated_by = dict(self.scattered)
+
+    def gather(self, name: str, coming: Sequence[int]) -> Iterator[Step]:
+        """Wait for the first of these buckets, and ask for the next few."""
+        for bucket in coming[: 1 + self._ahead]:
+            if bucket not in self._gathers:
+                update = (self._updated_by.pop(bucket),) if bucket in self._updated_by else ()
+                yield self._issue(f"{name}/{bucket}/gather", "all-gather", bucket, update)
+                (self._gathers[bucket],) = self._previous
+        yield Await((self._gathers.pop(coming[0]),))
+
+    def scatter(self, name: str, bucket: int) -> Iterator[Step]:
+        earlier = (self.scattered[bucket],) if bucket in self.scattered else ()
+        yield self._issue(f"{name}/{bucket}/scatter", "reduce-scatter", bucket, earlier)
+        (self.scattered[bucket],) = self._previous
+        if self._sharding == "blocking":
+            yield Await(self._previous)
+
+    def _issue(self, name: str, kind: str, bucket: int, needs: tuple[str, ...]) -> Issue:
+        own = self._own
+        lane, size = own.lanes["dp"][self._lane_of(bucket)], own.stage_plan.buckets[bucket].bytes
+        transfer = own.transfer(lane, name, kind, size, needs if self._sharding == "concurrent" else self._previous)
+        self._previous = (transfer.name,)
+        return Issue((transfer,))
+
+
+def one_forward_one_backward(stage: int, stages: int, micro_batches: int) -> list[tuple[Phase, int]]:
+    """The order of a stage's passes, each with its micro-batch."""
+    ahead = min(stages - 1 - stage, micro_batches)
+    order: list[tuple[Phase, int]] = [("forward", micro) for micro in range(ahead)]
+    for micro in range(micro_batches):
+        if micro + ahead < micro_batches:
+            order.append(("forward", micro + ahead))
+        order.append(("backward", micro))
+    return order
+
+
+def _together(*transfers: Transfer) -> Iterator[Step]:
+    """Start these transfers, and wait for them all."""
+    if transfers:
+        yield Issue(transfers)
+        yield Await(tuple(transfer.name for transfer in transfers))

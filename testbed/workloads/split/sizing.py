@@ -6,9 +6,10 @@
 import math
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, cast, get_args
 
-from testbed.core.errors import InputError, OptionError, suggest
+from testbed.core.errors import OptionError, suggest
 from testbed.core.limits import MAX_LAYER_MS, MAX_PARALLEL_STEPS, MAX_WORKERS, MAX_WORKLOAD_BYTES
 from testbed.core.units import format_flops, format_size
 from testbed.schema.parallel import HALF_BYTES, Dimension, Parallel, Transformer
@@ -43,10 +44,7 @@ NEEDS: Mapping[str, Dimension] = {"prefetch": "fsdp", "skew": "ep", "drift": "ep
 
 def size_split(keys: Mapping[str, Any], seed: int) -> Parallel | None:
     """The way the job is split, or None for plain data parallelism over a workload's layers."""
-    try:
-        sizes = sized(keys.get("parallel", (("dp", None),)), keys["workers"])
-    except InputError as error:
-        raise OptionError("parallel", str(error)) from None
+    sizes = _sized(keys.get("parallel", (("dp", None),)), keys["workers"])
     parallel = Parallel(sizes=sizes, seed=seed, **{key: keys[key] for key in NEEDS if key in keys})
     for key, dimension in NEEDS.items():
         if key in keys and parallel.size(dimension) == 1:
@@ -68,13 +66,24 @@ def size_split(keys: Mapping[str, Any], seed: int) -> Parallel | None:
 
 
 def transformer_workload(keys: Mapping[str, Any], parallel: Parallel) -> Workload:
-    """The layers of a split Transformer, with one rank's share of their times."""
-    assert parallel.transformer
-    sharing, speed = parallel.size("tp") * parallel.size("pp"), keys.get("device_speed")
-    try:
-        return build_transformer(_name(keys), parallel.transformer, sharing=sharing, flops_per_s=speed)
-    except InputError as error:
-        raise OptionError(_first_size(keys) or "workload", str(error)) from None
+    """A layer for each block, with all of its bytes. Its times are one rank's share of an iteration."""
+    model, at_fault = parallel.transformer, _first_size(keys) or "workload"
+    assert model
+    if (size := HALF_BYTES * model.parameters) > MAX_WORKLOAD_BYTES:
+        reason = f"this model has {format_size(size)}, and the limit is {format_size(MAX_WORKLOAD_BYTES)}"
+        raise OptionError(at_fault, reason)
+    flops_per_s = keys.get("device_speed") or DEFAULT_FLOPS_PER_S
+    tokens, sharing = model.micro_batches * model.batch * model.sequence, parallel.size("tp") * parallel.size("pp")
+    forward_ms = 2 * model.parameters / model.blocks * tokens / sharing / flops_per_s * 1000
+    if (backward_ms := model.passes * forward_ms) > MAX_LAYER_MS:
+        reason = "a block's backward passes would take over an hour: use smaller sizes or a faster device"
+        raise OptionError(at_fault, reason)
+    block = partial(Layer, bytes=max(1, size // model.blocks), forward_ms=forward_ms, backward_ms=backward_ms)
+    layers = tuple(block(name=f"block{index}") for index in range(model.blocks))
+    usual = size_transformer(_name(keys), {})
+    same = (model.blocks, model.hidden, model.parameters) == (usual.blocks, usual.hidden, usual.parameters)
+    source = f"times estimated from FLOPs, for {describe_transformer(model)} at {format_flops(flops_per_s)}"
+    return Workload(name=_name(keys) if same else "gpt", source=source, estimated=True, layers=layers)
 
 
 def _check_fit(model: Transformer, parallel: Parallel, keys: Mapping[str, Any]) -> None:
@@ -125,31 +134,6 @@ def describe_transformer(model: Transformer) -> str:
     )
 
 
-def build_transformer(name: str, model: Transformer, *, sharing: int, flops_per_s: float | None) -> Workload:
-    """A layer for each block, with all of its bytes. Its times are one rank's share of an iteration.
-
-    `sharing` ranks split the model's compute among them.
-    """
-    flops_per_s = flops_per_s or DEFAULT_FLOPS_PER_S
-    if (size := HALF_BYTES * model.parameters) > MAX_WORKLOAD_BYTES:
-        raise InputError(f"this model has {format_size(size)}, and the limit is {format_size(MAX_WORKLOAD_BYTES)}")
-    tokens = model.micro_batches * model.batch * model.sequence
-    forward_ms = 2 * model.parameters / model.blocks * tokens / sharing / flops_per_s * 1000
-    backward_ms = model.passes * forward_ms
-    if backward_ms > MAX_LAYER_MS:
-        raise InputError("a block's backward passes would take over an hour: use smaller sizes or a faster device")
-    layers = tuple(
-        Layer(
-            name=f"block{index}", bytes=max(1, size // model.blocks), forward_ms=forward_ms, backward_ms=backward_ms
-        )
-        for index in range(model.blocks)
-    )
-    usual = size_transformer(name, {})
-    same = (model.blocks, model.hidden, model.parameters) == (usual.blocks, usual.hidden, usual.parameters)
-    source = f"times estimated from FLOPs, for {describe_transformer(model)} at {format_flops(flops_per_s)}"
-    return Workload(name=name if same else "gpt", source=source, estimated=True, layers=layers)
-
-
 # Strategies
 
 
@@ -188,12 +172,14 @@ def fits(strategy: Strategy, workers: int) -> bool:
     return workers == _fixed(strategy) if closed else workers % _fixed(strategy) == 0
 
 
-def sized(strategy: Strategy, workers: int) -> tuple[tuple[Dimension, int], ...]:
+def _sized(strategy: Strategy, workers: int) -> tuple[tuple[Dimension, int], ...]:
     """The size of each dimension that is larger than 1. Workers left over become data-parallel replicas."""
     fixed = _fixed(strategy)
     if not fits(strategy, workers):
         multiple = " or a multiple of that" * fits(strategy, 2 * fixed)
-        raise InputError(f"these sizes need {fixed} worker{'s' * (fixed > 1)}{multiple}, not {workers}")
+        raise OptionError(
+            "parallel", f"these sizes need {fixed} worker{'s' * (fixed > 1)}{multiple}, not {workers}"
+        )
     whole: Strategy = strategy if None in dict(strategy).values() else (*strategy, ("dp", None))
     sizes = ((dimension, size or workers // fixed) for dimension, size in whole)
     return tuple(pair for pair in sizes if pair[1] > 1)

@@ -1,22 +1,91 @@
-"""Parameter servers under any scheduler: each of its all-reduces becomes a push to every server, and a pull back.
+"""Parameter servers are ranks that compute nothing, sum the workers' gradients, and send the sums back.
 
-Every server holds an equal shard of every transfer. gloo sends a message only once the receiver has asked for it,
-and that request would wait behind data. So all receives of an iteration are posted ahead, while the links are idle.
-A rehearsal of the scheduler tells which transfers are coming.
+They work under any scheduler: each of its all-reduces becomes a push to every server, and a pull back. Every server
+holds an equal shard of every transfer. docs/servers.md has the user's view.
+
+gloo sends a message only once the receiver has asked for it, and that request would wait behind data. So all
+receives of an iteration are posted ahead, while the links are idle. A rehearsal of the scheduler tells which
+transfers are coming.
 """
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Literal
 
 from testbed.collectives import algorithm_of
-from testbed.collectives.base import AllReduce
+from testbed.collectives.base import AllReduce, Edge
+from testbed.collectives.routes import Route, Routes
 from testbed.core.actions import Action, Hold, Move, Slice, Transfer, Update
 from testbed.core.errors import RunError
 from testbed.core.program import Phase
-from testbed.schedulers.base import Plan, Scheduler
+from testbed.queues.base import Queue
+from testbed.schedulers.base import Plan, PlanContext, Scheduler, workers_of
+from testbed.schema.result import Prediction
+from testbed.schema.scenario import Choice, Job, RunSettings
+from testbed.schema.topology import Topology
+from testbed.workloads import closed_form
+from testbed.workloads.base import Demands, JobWorkload, Sender
 
 _Way = Literal["push", "pull"]
+
+
+class ServedWorkload(JobWorkload):
+    can_be_probed = False
+    ranks_alike = False
+    most_gain_over_serial = 3
+    """Compute, pushes and pulls can all overlap."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.has_incast = job.servers != job.workers
+        self._connections = 2 * job.workers * job.servers
+
+    def plans(self, scheduler: Choice, context: PlanContext, routes: Routes) -> list[Plan]:
+        """The scheduler plans for all-reduces, and the plans that it tries are timed through the servers too."""
+        served = replace(context, trial_s=lambda plan: context.trial_s(_with_servers(plan)))
+        return [_with_servers(plan) for plan in super().plans(scheduler, served, routes)]
+
+    def drifts(self, queue: Queue) -> bool:
+        """A queue that ranks connections by their age serves some workers before others."""
+        return queue.watches or super().drifts(queue)
+
+    def assumptions(self, queue: Queue) -> tuple[str, ...]:
+        if not queue.watches:
+            return ()
+        return ("connections that start together are ranked by their ranks' numbers, where really chance decides",)
+
+    def simulation_work(self, run: RunSettings) -> int:
+        """Every connection is simulated, and no two share a route."""
+        return self._connections
+
+    def sender(self, topology: Topology) -> Sender:
+        return super().sender(topology)._replace(connections=self._connections)
+
+    @property
+    def demands(self) -> Demands:
+        """The servers receive every worker's gradient beside their own sums."""
+        gradient_bytes = self.job.workers * self.job.workload.bytes
+        return super().demands._replace(sent_bytes=2 * gradient_bytes, inbox_bytes=gradient_bytes)
+
+    def describe_closed_forms(self, prediction: Prediction) -> str:
+        """The forms with overlap are only bounds, since they leave out that a pull waits for its pushes."""
+        return closed_form.describe(prediction, exchange=" in each direction", bound="at least ")
+
+    def _route(self, routes: Routes) -> Route:
+        """The route of the pushes and the pulls, when both run at once."""
+        pushes, pulls = self._edges()
+        return routes.carry("push", len(self.job.ranks), pushes + pulls)
+
+    def _serial_s_per_byte(self, routes: Routes) -> float:
+        return sum(routes.carry("push", len(self.job.ranks), edges).seconds_per_byte for edges in self._edges())
+
+    def _edges(self) -> tuple[list[Edge], list[Edge]]:
+        """The pushes of every worker to every server, and the pulls back."""
+        workers = workers_of(self.job.roles)
+        servers = [rank for rank, role in enumerate(self.job.roles) if role == "server"]
+        pushes = [Edge(worker, server, 1 / len(servers)) for worker in workers for server in servers]
+        return pushes, [Edge(server, worker, share) for worker, server, share in pushes]
 
 
 class ServedPlan(Plan):
@@ -29,7 +98,7 @@ class ServedPlan(Plan):
         return _Worker(self, rank) if rank in self.workers else _Server(self, rank)
 
 
-def with_servers(plan: Plan) -> Plan:
+def _with_servers(plan: Plan) -> Plan:
     """The plan with servers in place of its all-reduces, unless its scheduler has its own use for them."""
     if any(lane != plan.workers for lane in plan.lanes):
         return plan
@@ -79,13 +148,12 @@ class _Sharded(Scheduler):
             for bucket, start, stop in whole.slices
         )
         members = (worker, server) if kind == "push" else (server, worker)
-        return Transfer(
-            _name(kind, whole.name, worker, server), kind, members, whole.lane, slices, after, whole.buffer
-        )
+        name = _name(kind, whole.name, worker, server)
+        return Transfer(name, kind, members, whole.lane, slices, after, whole.buffer)
 
 
 class _Worker(_Sharded):
-    """Runs the real scheduler, which hears that a transfer is done once pushed. Updates wait for the pulls."""
+    """A worker runs the real scheduler, for which a transfer is done once pushed. Updates wait for the pulls."""
 
     def __init__(self, plan: ServedPlan, rank: int) -> None:
         super().__init__(plan, rank)
@@ -142,7 +210,7 @@ class _Worker(_Sharded):
 
 
 class _Server(_Sharded):
-    """Sums its shard of each transfer, and sends the sum to every worker."""
+    """A server sums its shard of each transfer, and sends the sum to every worker."""
 
     def on_phase_start(self, iteration: int, phase: Phase) -> Iterator[Action]:
         if phase == "forward":
