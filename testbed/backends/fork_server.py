@@ -18,6 +18,7 @@ from testbed.backends.channel import Channel, ForkServerError
 from testbed.backends.member import Member, importing, run_flow
 from testbed.core import linux
 from testbed.core.errors import InputError
+from testbed.core.record import Record
 
 _TORCH_BYTES, _TRAINING_BYTES = 200 * 2**20, 200 * 2**20
 """The heap that importing torch and the training code takes, as measured with a CUDA build of torch 2.14."""
@@ -71,9 +72,14 @@ def _serve(requests: socket.socket) -> NoReturn:
             from testbed.backends import rank
             from testbed.core.timeline import Timeline
             from testbed.runtime import trial
+            from testbed.schedulers.base import Plan
 
-        for record in (trial.Trial, trial.RankReport, Timeline):
+            importlib.import_module("testbed.workloads")  # it has the plans for servers and split models
+
+        records: list[type[Record]] = [trial.Trial, trial.RankReport, Timeline, Plan]
+        for record in records:
             record.model_rebuild(force=True)  # here once, and not in every rank
+            records += record.__subclasses__()
         gc.freeze()  # or each rank's collector would write to, and so copy, the shared pages
         while True:
             data, descriptors, _, _ = socket.recv_fds(requests, 2**16, 1)
