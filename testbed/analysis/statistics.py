@@ -11,8 +11,13 @@ from testbed.schema.scenario import Clock, Scenario
 from testbed.workloads import workload_of
 
 TIE = 0.02
+"""Times that differ by less than this share are a tie."""
 _ENOUGH_FOR_A_SHAPE = 8
 """Fewer samples say too little about their distribution, which is then taken to be normal."""
+RESOLUTION: dict[Clock, float] = {"real": 0.0, "virtual": 0.002}
+"""No interval is narrower than this share to either side. Stopping when runs agree would make it too narrow."""
+_AT_LEAST = 2
+_ITERATIONS_AGREE, _MEDIANS_AGREE = 0.002, 0.0005
 
 
 class Estimate(NamedTuple):
@@ -39,14 +44,13 @@ def is_tie(first: float, second: float) -> bool:
     return abs(first - second) < TIE * max(first, second)
 
 
-def jain(values: Sequence[float]) -> float:
-    """Return Jain's fairness index, which is 1 if all values are equal, and 1/n if one has everything."""
-    return sum(values) ** 2 / (len(values) * sum(value**2 for value in values))
-
-
 def fairness(slowdowns: Sequence[float]) -> float | None:
-    """Return Jain's index of the jobs' speeds, each as a share of its speed alone, or None for a single job."""
-    return jain([1 / slowdown for slowdown in slowdowns]) if len(slowdowns) > 1 else None
+    """Return Jain's index of the jobs' speeds, each as a share of its speed alone, or None for a single job.
+
+    It is 1 if all speeds are equal, and 1/n if one job has everything.
+    """
+    speeds = [1 / slowdown for slowdown in slowdowns]
+    return sum(speeds) ** 2 / (len(speeds) * sum(speed**2 for speed in speeds)) if len(speeds) > 1 else None
 
 
 def estimate(repeats: Sequence[Sequence[float]], resolution: float = 0.0) -> Estimate:
@@ -54,7 +58,7 @@ def estimate(repeats: Sequence[Sequence[float]], resolution: float = 0.0) -> Est
 
     A repeat counts by its median iteration. The interval reaches at least the share `resolution` to either side.
     """
-    samples = _samples(repeats)
+    samples = [statistics.median(repeat) for repeat in repeats] if len(repeats) > 1 else repeats[0]
     median, freedom = statistics.median(samples), len(samples) - 1
     least = (resolution * median / _t(freedom)) ** 2 if resolution and freedom else 0.0
     return Estimate(median, max(least, _variance_of_median(samples)), freedom)
@@ -117,10 +121,6 @@ def ties(first: Estimate, second: Estimate) -> bool | None:
     return (saving(first, second).negligible and saving(second, first).negligible) or None
 
 
-def _samples(repeats: Sequence[Sequence[float]]) -> Sequence[float]:
-    return [statistics.median(repeat) for repeat in repeats] if len(repeats) > 1 else repeats[0]
-
-
 def _variance_of_median(samples: Sequence[float]) -> float:
     count = len(samples)
     if count < 2:
@@ -151,9 +151,7 @@ def _t_of_sum(terms: Sequence[tuple[float, int]]) -> float:
 
 
 def import_scipy() -> None:
-    """Import scipy before measuring. Runs are saved after Ctrl-C, and an import that it cut short
-    fails for good.
-    """
+    """Import scipy before measuring. Runs are saved after Ctrl-C, and an import cut short fails for good."""
     import scipy.special  # noqa: F401
 
 
@@ -161,12 +159,6 @@ def _t(freedom: float) -> float:
     from scipy.special import stdtrit  # slow to import, and predictions never need it
 
     return float(stdtrit(freedom, 0.975))
-
-
-_AT_LEAST = 2
-_ITERATIONS_AGREE, _MEDIANS_AGREE = 0.002, 0.0005
-RESOLUTION: dict[Clock, float] = {"real": 0.0, "virtual": 0.002}
-"""No interval is narrower than this share to either side. Stopping when runs agree would make it too narrow."""
 
 
 def first_repeats(scenario: Scenario, clock: Clock) -> int:

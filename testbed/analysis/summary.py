@@ -117,6 +117,7 @@ def _port(repeats: Sequence[PortLoad]) -> PortLoad:
 
 
 def repeat_times(scenario: Scenario, runs: Sequence[Run], job: int = 0) -> list[tuple[float, ...]]:
+    """Return the times of each repeat: all its iterations, or only their mean where they differ by design."""
     return [
         run.jobs[job].iterations_ms if scenario.steady_under(run.policy) else (summary_ms(run.jobs[job], False),)
         for run in runs

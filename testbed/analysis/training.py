@@ -9,6 +9,9 @@ from testbed.schedulers import scheduler_named
 from testbed.schema.result import Convergence, JobRun, Numerics, Run
 from testbed.schema.scenario import Scenario
 
+SMOOTHED_STEPS = 5
+ACCURACY_MARGIN = 0.015
+
 
 def reference_policy(scenario: Scenario) -> str:
     """Name the policy that the others are compared with: stock DDP, or else the first that is lossless."""
@@ -17,9 +20,7 @@ def reference_policy(scenario: Scenario) -> str:
 
 
 def numerics(scenario: Scenario, runs: Mapping[str, Sequence[Run]], policy: str) -> Numerics | None:
-    """Compare the first job's losses with the reference's, trusted or not. A repeat has one seed
-    for all policies.
-    """
+    """Compare the first job's losses with the reference's, trusted or not. All policies share a repeat's seed."""
     own = {run.repeat: run.jobs[0] for run in runs[policy] if run.jobs[0].losses}
     if not own:
         return None
@@ -46,10 +47,6 @@ def _difference(first: float | None, second: float | None) -> float:
     return abs(first - second) / max(abs(first), abs(second)) if first != second else 0.0
 
 
-SMOOTHED_STEPS = 5
-ACCURACY_MARGIN = 0.015
-
-
 class Point(NamedTuple):
     step: int
     """The number of steps before this point that were not undone."""
@@ -73,9 +70,7 @@ def typical_s(times_s: Sequence[float | None]) -> float | None:
 
 
 def convergence(scenario: Scenario, runs: Mapping[str, Sequence[Run]], policy: str) -> Convergence | None:
-    """Time the first job to its targets. A target that the user has not set is one that the reference always
-    reaches.
-    """
+    """Time the first job to its targets. Where the user has set none, it is one that the reference reaches."""
     own = [run.jobs[0] for run in runs[policy] if run.jobs[0].losses]
     if not own:
         return None
@@ -85,9 +80,8 @@ def convergence(scenario: Scenario, runs: Mapping[str, Sequence[Run]], policy: s
         halfway = (curve[len(curve) // 2].value for curve in map(_smoothed, reference))
         loss = max(filter(math.isfinite, halfway), default=None)
     if accuracy is None:
-        accuracy = min(
-            (run.accuracies[-1][1] - ACCURACY_MARGIN for run in reference if run.accuracies), default=None
-        )
+        finals = (run.accuracies[-1][1] - ACCURACY_MARGIN for run in reference if run.accuracies)
+        accuracy = min(finals, default=None)
     common = min(losses(run.jobs[0])[-1].step for each in runs.values() for run in each)
     judged = [run for run in own if run.accuracies]
     return Convergence(

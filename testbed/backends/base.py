@@ -1,6 +1,6 @@
-"""The interface that every backend offers.
+"""The interface of every backend, and the client through which the emulating ones talk to their server.
 
-The caller's side of the emulation server. The caller's own process never imports torch or Mininet.
+The client lives in the caller's own process, which never imports torch or Mininet.
 """
 
 from abc import ABC, abstractmethod
@@ -30,6 +30,8 @@ class Backend(ABC):
 
 
 class Client(ABC):
+    """The requests to an emulation server. A subclass carries the messages there and back."""
+
     def probe(self) -> dict[str, str | None]:
         """Try each feature of the server's kernel, and return what went wrong with it, or None."""
         self.send("probe")

@@ -27,18 +27,13 @@ class Channel:
     """One end of a conversation over two file descriptors. Several threads may send at once."""
 
     def __init__(self, reading: int, writing: int) -> None:
-        self._reading = reading
-        self._writing = writing
+        self.descriptors = self._reading, self._writing = reading, writing
         self._partial = bytearray()
         self._waiting: deque[Message] = deque()
         self._lock = threading.Lock()
 
     def fileno(self) -> int:
         return self._reading
-
-    @property
-    def descriptors(self) -> tuple[int, int]:
-        return self._reading, self._writing
 
     def send(self, kind: str, **fields: object) -> None:
         """Send one message. Raises OSError if the other end has gone."""
@@ -71,6 +66,12 @@ class Channel:
         return self._waiting.popleft()
 
 
+def python_calling(function: str, *arguments: str, options: tuple[str, ...] = ()) -> list[str]:
+    """Return the command for a fresh interpreter that has this one's modules and calls `module:function`."""
+    path = json.dumps([os.path.abspath(entry) for entry in sys.path])  # noqa: PTH100
+    return [sys.executable, "-P", *options, "-c", _BOOT, path, function, *arguments]
+
+
 class MemberError(RunError):
     """A rank or a background flow has died or failed."""
 
@@ -78,7 +79,7 @@ class MemberError(RunError):
         super().__init__(f"{label} {what}")
         self.label = label
         self.may_be_echo = may_be_echo
-        """True if this is how gloo reports a lost peer, so that the cause may lie with another member."""
+        """False if the member died. An error that it reported may only mean that it lost a peer on another host."""
 
 
 class StallError(RunError):
@@ -108,12 +109,6 @@ def reported_on(channel: Channel) -> Iterator[None]:
 def public_type(error: TestbedError) -> str:
     """Return the name of the error's nearest public class, from which another process can make it again."""
     return next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
-
-
-def python_calling(function: str, *arguments: str, options: tuple[str, ...] = ()) -> list[str]:
-    """Return the command for a fresh interpreter that has this one's modules and calls `module:function`."""
-    path = json.dumps([os.path.abspath(entry) for entry in sys.path])  # noqa: PTH100
-    return [sys.executable, "-P", *options, "-c", _BOOT, path, function, *arguments]
 
 
 def error_in(answer: Message, cause: str = "") -> TestbedError:

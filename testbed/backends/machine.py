@@ -15,6 +15,29 @@ from testbed.core.progress import Notice, Say
 from testbed.schema.result import Machine
 
 PACKAGES = ("allreduce-testbed", "torch", "mininet", "pyroute2", "numpy", "scipy", "pydantic")
+_LOCK_NAME = "\0allreduce-testbed"
+"""An abstract socket's name is open to every user, and goes with its holder however that ends."""
+
+SANDBOX = "namespaces"
+WITHOUT_LINUX = (
+    "`vagrant up` in the checkout's vagrant/ makes a Linux machine. predict, report and analyze work anywhere."
+)
+
+FEATURES = {
+    SANDBOX: (
+        "Run it with sudo, or allow user namespaces: `sudo sysctl user.max_user_namespaces=15000`, and on "
+        "Ubuntu `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`. A container needs --privileged. "
+        "Where none of that is allowed, `vagrant up` in the checkout's vagrant/ makes a machine."
+    ),
+    "veth links": "Load the module: `sudo modprobe veth`.",
+    "HTB queues": "Load the module: `sudo modprobe sch_htb`. Fedora and RHEL have it in kernel-modules-extra.",
+    "u32 filters": "Load the module: `sudo modprobe cls_u32`.",
+    "packet sockets": "Load the module: `sudo modprobe af_packet`.",
+    "TCP settings per host": "Use Linux 5.3 or newer, with /proc/sys writable in new namespaces.",
+    "batch scheduling": "Start it under the normal CPU policy, not with `chrt --idle`.",
+    "shells for Mininet's nodes": "Install bash, coreutils and grep, and mount /dev/pts.",
+}
+"""What the emulation needs of a machine, and the remedy where each is missing."""
 
 
 def describe_machine() -> Machine:
@@ -63,17 +86,13 @@ def _meminfo(key: str) -> int:
     return 1024 * int(fields[key].split()[0])
 
 
-# An abstract socket's name is open to every user, and goes with its holder however that ends.
-_NAME = "\0allreduce-testbed"
-
-
 @contextmanager
 def machine_lock(say: Say) -> Iterator[None]:
     """Allow one emulation on the real clock at a time, since two would spoil each other's timing."""
     with socket.socket(socket.AF_UNIX) as holder:
-        if not take_name(holder, _NAME):
+        if not take_name(holder, _LOCK_NAME):
             say(Notice("Another emulation is running on this machine. Waiting for it to end."))
-            while not take_name(holder, _NAME):
+            while not take_name(holder, _LOCK_NAME):
                 time.sleep(0.2)
         yield
 
@@ -87,25 +106,3 @@ def take_name(holder: socket.socket, name: str) -> bool:
             raise
         return False
     return True
-
-
-SANDBOX = "namespaces"
-WITHOUT_LINUX = (
-    "`vagrant up` in the checkout's vagrant/ makes a Linux machine. predict, report and analyze work anywhere."
-)
-
-FEATURES = {
-    SANDBOX: (
-        "Run it with sudo, or allow user namespaces: `sudo sysctl user.max_user_namespaces=15000`, and on "
-        "Ubuntu `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`. A container needs --privileged. "
-        "Where none of that is allowed, `vagrant up` in the checkout's vagrant/ makes a machine."
-    ),
-    "veth links": "Load the module: `sudo modprobe veth`.",
-    "HTB queues": "Load the module: `sudo modprobe sch_htb`. Fedora and RHEL have it in kernel-modules-extra.",
-    "u32 filters": "Load the module: `sudo modprobe cls_u32`.",
-    "packet sockets": "Load the module: `sudo modprobe af_packet`.",
-    "TCP settings per host": "Use Linux 5.3 or newer, with /proc/sys writable in new namespaces.",
-    "batch scheduling": "Start it under the normal CPU policy, not with `chrt --idle`.",
-    "shells for Mininet's nodes": "Install bash, coreutils and grep, and mount /dev/pts.",
-}
-"""What the emulation needs of a machine, and the remedy where each is missing."""

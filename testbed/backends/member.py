@@ -52,10 +52,6 @@ class Member:
     def trial(self) -> Trial:
         return Trial.model_validate_json((self.folder / TRIAL_FILE).read_bytes())
 
-    @property
-    def meeting_place(self) -> StoreAddress | None:
-        return self.store_address
-
     @cached_property
     def store_address(self) -> StoreAddress | None:
         """The store at which the ranks meet, or None if they all share this folder."""

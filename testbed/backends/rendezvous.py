@@ -1,8 +1,7 @@
-"""The hosts' processes keep in step, and all hear when one fails or falls silent.
+"""The rendezvous of real hosts, at torchrun's key-value store, which is all that they share.
 
-While iterations are timed, every message is too short for a queue's watcher to take it for a flow.
-
-torchrun's key-value store, which is all that real hosts share.
+Through it the hosts' processes keep in step, and all hear when one fails or falls silent. While iterations are
+timed, every message is too short for a queue's watcher to take it for a flow. Ranks use the store too, to connect.
 """
 
 import itertools
@@ -23,40 +22,12 @@ from testbed.backends.member import StoreAddress
 from testbed.core import errors
 from testbed.core.errors import RunError, TestbedError
 
-StoreError = dist.DistError
-
-_PATIENCE_S = 600.0
-_PIECE_BYTES = 2**22  # it refuses a value of over 8 MiB
-
-
-def join() -> tuple[Any, StoreAddress]:
-    """Join the store as torch.distributed does. The store that is returned may be the server, so keep it."""
-    store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=_PATIENCE_S)))
-    prefix = f"testbed{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}"
-    return store, StoreAddress(host=os.environ["MASTER_ADDR"], port=int(os.environ["MASTER_PORT"]), prefix=prefix)
-
-
-def connect(address: StoreAddress, patience_s: float = _PATIENCE_S) -> dist.Store:
-    client = dist.TCPStore(address.host, address.port, timeout=timedelta(seconds=patience_s))
-    return dist.PrefixStore(address.prefix, client)
-
-
-def put(store: Any, key: str, value: bytes) -> None:
-    starts = range(0, len(value), _PIECE_BYTES)
-    for number, start in enumerate(starts):
-        store.set(f"{key}/{number}", value[start : start + _PIECE_BYTES])
-    store.set(key, str(len(starts)))
-
-
-def get(store: Any, key: str) -> bytes:
-    """Wait for a key, and return its value."""
-    return b"".join(store.get(f"{key}/{number}") for number in range(int(store.get(key))))
-
-
 SILENCE_S = 60.0
 _BEAT_S = 0.5
 _POLL_S, _CLOSE_POLL_S = 0.02, 0.001
 _LAST_WORDS_S = 3.0
+_PATIENCE_S = 600.0
+_PIECE_BYTES = 2**22  # the store refuses a value of over 8 MiB
 
 
 class _ElsewhereError(Exception):
@@ -69,10 +40,15 @@ class Rendezvous:
     def __init__(self, rank: int, size: int, name: str) -> None:
         self.rank, self.size = rank, size
         self.label = f"rank {rank} ({name})"
+        prefix = f"testbed{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}"
+        self.address = StoreAddress(
+            host=os.environ["MASTER_ADDR"], port=int(os.environ["MASTER_PORT"]), prefix=prefix
+        )
         try:
-            self._server, self.address = join()
+            # Join as torch.distributed does. The store that this returns may be the server, so it is kept.
+            self._server, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=_PATIENCE_S)))
             self._store: Any = connect(self.address, SILENCE_S)
-        except StoreError as error:
+        except dist.DistError as error:
             raise RunError(f"cannot reach torchrun's store: {str(error).splitlines()[0]}") from None
         self._steps = itertools.count()
         self._trouble: Exception | None = None
@@ -104,7 +80,7 @@ class Rendezvous:
         """Share errors among the hosts now, for a caller that needs the whole story before the rendezvous ends."""
         try:
             yield
-        except (TestbedError, _ElsewhereError, StoreError) as error:
+        except (TestbedError, _ElsewhereError, dist.DistError) as error:
             raise self._explain(error) from None
 
     def _explain(self, error: Exception) -> TestbedError:
@@ -114,7 +90,7 @@ class Rendezvous:
         if isinstance(error, TestbedError):
             self._confess(error)
         told: list[tuple[bool, str, str, str]] = []
-        with suppress(StoreError):
+        with suppress(dist.DistError):
             self._store.add("heard", 1)
             deadline = time.monotonic() + _LAST_WORDS_S
             while self._store.add("heard", 0) < self.size and time.monotonic() < deadline:
@@ -122,8 +98,9 @@ class Rendezvous:
             if self._store.check(["failed"]):
                 told = [json.loads(line) for line in self._store.get("failed").splitlines()]
         if told:
+            told.sort(key=lambda each: each[0])  # possible echoes go last, and else the first to be told leads
             by_text: dict[str, list[str]] = {}
-            for _, _, label, text in sorted(told, key=lambda each: each[0]):
+            for _, _, label, text in told:
                 by_text.setdefault(text, []).append(label)
             lines = [
                 text if len(labels) == self.size else f"on {', '.join(labels)}: {text}"
@@ -171,10 +148,9 @@ class Rendezvous:
 
     def _confess(self, error: TestbedError) -> None:
         may_be_echo = isinstance(error, MemberError) and error.may_be_echo
-        with suppress(StoreError):
-            self._store.append(
-                "failed", json.dumps([may_be_echo, public_type(error), self.label, str(error)]) + "\n"
-            )
+        line = json.dumps([may_be_echo, public_type(error), self.label, str(error)])
+        with suppress(dist.DistError):
+            self._store.append("failed", f"{line}\n")
 
     def _beat(self) -> None:
         """Send heartbeats, and listen for those of the next host."""
@@ -192,5 +168,22 @@ class Rendezvous:
                 if self._over.wait(_BEAT_S):
                     return
             self._trouble = self._trouble or _ElsewhereError()
-        except StoreError as error:
+        except dist.DistError as error:
             self._trouble = self._trouble or error
+
+
+def connect(address: StoreAddress, patience_s: float = _PATIENCE_S) -> dist.Store:
+    client = dist.TCPStore(address.host, address.port, timeout=timedelta(seconds=patience_s))
+    return dist.PrefixStore(address.prefix, client)
+
+
+def put(store: Any, key: str, value: bytes) -> None:
+    starts = range(0, len(value), _PIECE_BYTES)
+    for number, start in enumerate(starts):
+        store.set(f"{key}/{number}", value[start : start + _PIECE_BYTES])
+    store.set(key, str(len(starts)))
+
+
+def get(store: Any, key: str) -> bytes:
+    """Wait for a key, and return its value."""
+    return b"".join(store.get(f"{key}/{number}") for number in range(int(store.get(key))))

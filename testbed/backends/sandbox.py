@@ -39,7 +39,8 @@ class Sandbox(Client, Backend):
                 self._cleanup.close()
                 refusal = self._launch(["sudo"] if sys.stdin and sys.stdin.isatty() else ["sudo", "-n"])
             if refusal:
-                raise MachineError(f"this machine refuses new namespaces ({refusal}). {FEATURES[SANDBOX]}")
+                remedy = FEATURES[SANDBOX] if self._sudo else "A job never uses sudo."
+                raise MachineError(f"this machine refuses new namespaces ({refusal}). {remedy}")
         except BaseException:
             self._cleanup.close()
             raise

@@ -14,13 +14,16 @@ from typing import Any, TypeVar
 
 from testbed.core.errors import RunError
 
-Task = TypeVar("Task")
-Done = TypeVar("Done")
+Item = TypeVar("Item")
+Answer = TypeVar("Answer")
 
 _STOPS: contextvars.ContextVar[tuple[threading.Event, ...]] = contextvars.ContextVar("stops", default=())
+_WORTH_A_PROCESS = 16
+"""A process is forked only for at least this many items."""
+_work: Callable[[int], Any]
 
 
-def side_by_side(work: Callable[[Task], Done], tasks: deque[Task], width: int) -> Generator[Done, None, None]:
+def side_by_side(work: Callable[[Item], Answer], tasks: deque[Item], width: int) -> Generator[Answer, None, None]:
     """Yield each task's outcome as it ends. The caller may change `tasks` meanwhile.
 
     An error, or closing the generator, interrupts the tasks that are under way.
@@ -29,9 +32,9 @@ def side_by_side(work: Callable[[Task], Done], tasks: deque[Task], width: int) -
         while tasks:
             yield work(tasks.popleft())
         return
-    stop, running = threading.Event(), set[Future[Done]]()
+    stop, running = threading.Event(), set[Future[Answer]]()
 
-    def stoppable(task: Task) -> Done:
+    def stoppable(task: Item) -> Answer:
         _STOPS.set((*_STOPS.get(), stop))
         return work(task)
 
@@ -52,13 +55,6 @@ def check_interrupted() -> None:
     """Ctrl-C reaches only the main thread. Whatever waits on another one calls this, and is interrupted alike."""
     if any(stop.is_set() for stop in _STOPS.get()):
         raise KeyboardInterrupt
-
-
-Item = TypeVar("Item")
-Answer = TypeVar("Answer")
-
-_WORTH_A_PROCESS = 16
-_work: Callable[[int], Any]
 
 
 def spread(

@@ -14,8 +14,7 @@ class Capture(Record):
     packets: int
     """The number of packets in the file. A GSO packet counts once."""
     dropped: int
-    """The packets that the kernel did not capture, because the capture fell behind. They crossed the links anyway.
-    """
+    """The packets that crossed the links but were not captured, because the capture fell behind."""
     left_out: int
     """The packets that came after the file had reached its limit."""
     limit_bytes: int
@@ -30,10 +29,9 @@ class Capture(Record):
     def gaps(self) -> list[str]:
         """What the file lacks, in words."""
         dropped = f"the capture dropped {self.dropped:,} packets"
-        full = (
-            f"the capture reached its limit of {self.limit_bytes / 1e6:g} MB, and lacks the last {self.left_out:,}"
-        )
-        return [dropped] * bool(self.dropped) + [f"{full} packets"] * bool(self.left_out)
+        limit = f"{self.limit_bytes / 1e6:g} MB"
+        full = f"the capture reached its limit of {limit}, and lacks the last {self.left_out:,} packets"
+        return [dropped] * bool(self.dropped) + [full] * bool(self.left_out)
 
 
 class Volume(Record):

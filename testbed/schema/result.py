@@ -2,8 +2,6 @@
 
 Times and bytes are the scenario's own, except in the records of the kernel and the machine, which say so.
 A stored result must open in every later release: add only fields with defaults, or add a migration.
-
-The machines that a figure was measured on, and what a comparison on real hosts stores about them.
 """
 
 from typing import Any, Literal, Self
@@ -19,54 +17,6 @@ from testbed.schema.queue_tree import TreeState
 from testbed.schema.scaling import Scaling
 from testbed.schema.scenario import Clock, PolicyRole, Scenario
 from testbed.schema.topology import WireReport
-
-
-class Machine(Record):
-    kernel: str
-    processor: str
-    cores: int
-    memory_bytes: int
-    versions: dict[str, str]
-
-    def is_like(self, other: Self) -> bool:
-        """Compare two machines, allowing for memory that differs a little from boot to boot."""
-        same_memory = abs(self.memory_bytes - other.memory_bytes) <= 0.02 * self.memory_bytes
-        return same_memory and self.model_copy(update={"memory_bytes": other.memory_bytes}) == other
-
-
-class HostsEvidence(Record):
-    """What the trust checks saw on the worst host. A figure that is None was not checked."""
-
-    cpu_busy: float
-    cpu_saturated: float
-    cpu_steal: float
-    timers_late: float
-    updates_checked: int
-    bytes_low: float | None
-    bytes_high: float | None
-    unranked: float | None
-    drops: int | None
-    """The packets dropped in the hosts' own queues. The switches' drops are unknown."""
-
-
-class Host(Record):
-    name: str
-    interface: str
-    address: str
-    qdiscs: tuple[str, ...]
-    """The kinds of qdisc that the interface had before the run, and without shaping also during it."""
-    machine: Machine
-
-
-class RealHosts(Record):
-    shaped: bool
-    """Whether each policy's queue was put on the hosts' interfaces. No switch ever has it."""
-    ranks: tuple[Host, ...]
-    carried_bps: float
-    """The rate that each host's link carried during one large all-reduce, with no shaping of the testbed's."""
-    limits: tuple[str, ...]
-    """What was not shaped or not checked, in words."""
-
 
 FORMAT = 1
 
@@ -192,6 +142,21 @@ class Evidence(Record):
     rank_private_bytes: int
 
 
+class HostsEvidence(Record):
+    """What the trust checks saw on the worst host. A figure that is None was not checked."""
+
+    cpu_busy: float
+    cpu_saturated: float
+    cpu_steal: float
+    timers_late: float
+    updates_checked: int
+    bytes_low: float | None
+    bytes_high: float | None
+    unranked: float | None
+    drops: int | None
+    """The packets dropped in the hosts' own queues. The switches' drops are unknown."""
+
+
 class CheckResult(Record):
     """What one trust check found in one run."""
 
@@ -212,8 +177,7 @@ class JobRun(Record):
     timelines: tuple[str, ...] = ()
     """The path of each rank's timeline, relative to the result's folder."""
     losses: tuple[float | None, ...] = ()
-    """In real training, the ranks' mean loss before the first step and after each, or None where it is not finite.
-    """
+    """In real training, the ranks' mean loss before the first step and after each, or None if not finite."""
     losses_at_s: tuple[float, ...] = ()
     """The time at which each loss was known, since training began."""
     digest: str | None = None
@@ -242,8 +206,7 @@ class PortLoad(Record):
     drops: int
     """The packets dropped, warm-up included."""
     peak_backlog_bytes: int
-    """The largest backlog of samples taken ten times a second, or on the virtual clock at least ten an iteration.
-    """
+    """The largest of samples taken ten times a second, or on the virtual clock at least ten an iteration."""
     mean_backlog_bytes: int
 
 
@@ -331,6 +294,42 @@ class Calibration(Record):
     capacity_bytes_per_s: float
     round_trip_s: float = 0.0
     """The time of one step of that collective, which is more than the machine adds to a ping."""
+
+
+class Machine(Record):
+    """The machine that a figure was measured on."""
+
+    kernel: str
+    processor: str
+    cores: int
+    memory_bytes: int
+    versions: dict[str, str]
+
+    def is_like(self, other: Self) -> bool:
+        """Compare two machines, allowing for memory that differs a little from boot to boot."""
+        same_memory = abs(self.memory_bytes - other.memory_bytes) <= 0.02 * self.memory_bytes
+        return same_memory and self.model_copy(update={"memory_bytes": other.memory_bytes}) == other
+
+
+class Host(Record):
+    name: str
+    interface: str
+    address: str
+    qdiscs: tuple[str, ...]
+    """The kinds of qdisc that the interface had before the run, and without shaping also during it."""
+    machine: Machine
+
+
+class RealHosts(Record):
+    """What a comparison on real hosts stores about them."""
+
+    shaped: bool
+    """Whether each policy's queue was put on the hosts' interfaces. No switch ever has it."""
+    ranks: tuple[Host, ...]
+    carried_bps: float
+    """The rate that each host's link carried during one large all-reduce, with no shaping of the testbed's."""
+    limits: tuple[str, ...]
+    """What was not shaped or not checked, in words."""
 
 
 class Measurement(Record):

@@ -120,8 +120,7 @@ class Series(Record):
     fingerprint: str
     """A hash of the resolved scenario, so that a sweep is never resumed with files that have changed."""
     peak_ratio: float = 1.0
-    """The ratio at which the closed forms put the largest gain over the baseline, or over serial if that is a tie.
-    """
+    """The ratio at which the closed forms gain most over the baseline, or over serial if that is a tie."""
     bounded: bool = True
     """False if the points' bounds do not bind a measurement, as when the links change."""
     curve: Curve | None = None

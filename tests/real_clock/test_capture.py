@@ -24,7 +24,7 @@ def record(count, limit_bytes):
         for name in ("near", "far"):
             netlink.link("set", index=socket.if_nametoindex(name), state="up")
         raw.bind(("near", 0))
-        with recorder.Recorder([host.path], limit_bytes) as recording:
+        with recorder.recording([host.path], limit_bytes) as recording:
             for number in range(count):
                 raw.send(frame(1, 2, 1000 * number, bytes(1000))[0])
             return recording.finish(0, pieces.append), b"".join(pieces)

@@ -1,5 +1,5 @@
 """What a sweep's points say together.
 
-`gains` finds the shape of each series' speed-up, `findings` judges each claim on one series or policy, and `claims`
-sums those up. `store` keeps a sweep's folder and its table.
+`gains` finds the shape of each series' speed-up, and `claims` judges the study's claims from those. `store` keeps a
+sweep's folder and its table.
 """

@@ -1,8 +1,7 @@
 """Judge the study's four claims from a sweep's points, and how well the simulator predicted those points.
 
+A claim is made of findings: one for each series under (a) to (c), and one for each policy under (d).
 docs/sweeps.md gives the rules.
-
-Claims (a) to (c) for one series, and claim (d) for one policy. docs/sweeps.md gives the rules.
 """
 
 import math
@@ -21,19 +20,130 @@ from testbed.analysis.sweep.gains import (
     falls_on_both_sides,
     in_order,
     rival_speedup,
+    rivals_at,
     speedup,
     stretches,
     top,
     valleys,
 )
 from testbed.schema.result import Outcome
-from testbed.schema.sweep import Accuracy, Basis, Claim, ClaimOutcome, Finding, Miss, Point, Series, Study
+from testbed.schema.sweep import (
+    Accuracy,
+    Basis,
+    Claim,
+    ClaimOutcome,
+    Finding,
+    Miss,
+    Point,
+    PointPolicy,
+    Series,
+    Study,
+)
 
 BOUND = 3.0
 LITTLE = 1.10
 FEWEST_RATIOS = 5
 NEAR_THE_PEAK = 1.15
 ON_SERVERS = " on parameter servers"
+CLOSE = 0.05
+LEAST_NOISE = 0.005
+"""The least noise that a time is allowed. An idle port may send 1 ms at once, 0.4% of the shortest iteration."""
+
+Key = Literal["a", "b", "c", "d"]
+
+STATEMENTS: dict[Key, str] = {
+    "a": f"Scheduling gains at most {BOUND:g}× over no overlap",
+    "b": "The gain has one peak in the ratio of compute to communication, for every model",
+    "c": f"Once overlap exists, little is left to gain: at most {LITTLE - 1:.0%}",
+    "d": "Network-layer methods that know nothing of the model get most of the gain",
+}
+_NEEDS_SERVERS = "All-reduce alone cannot exceed 2×, so only a sweep with --servers puts this bound to the test."
+
+
+def studies(series: Sequence[Series], points: Sequence[Point], basis: Basis) -> tuple[Study, ...]:
+    if basis == "predicted":
+        return (Study(basis=basis, claims=claims(series, points, basis)),)
+    found = []
+    for machine in sorted({point.machine for point in points if point.machine is not None}):
+        own = [point for point in points if point.machine in (machine, None)]
+        judged, checked = claims(series, own, basis), accuracy(series, own)
+        found.append(Study(basis=basis, machine=machine, claims=judged, accuracy=checked))
+    return tuple(found)
+
+
+def claims(series: Sequence[Series], points: Sequence[Point], basis: Basis) -> tuple[Claim, ...]:
+    own: defaultdict[str, list[Point]] = defaultdict(list)
+    for point in points:
+        own[point.series].append(point)
+    present = [(each, own[each.name]) for each in series if each.name in own and not each.split]
+    if not present and any(each.split for each in series):
+        return ()
+    blind: defaultdict[tuple[str, str, bool], list[Point]] = defaultdict(list)
+    for each, its in present:
+        for point in its:
+            for policy in point.policies:
+                if policy.role == "network" and policy.lossless and not policy.knows:
+                    blind[policy.name, each.buckets, each.servers > 0].append(point)
+    bounds = [bound(*pair, basis) for pair in present]
+    peaks = [one_peak(*pair, basis) for pair in present]
+    left = [little_left(*pair, basis) for pair in present]
+    shares = [most_of_it(*key, its, basis) for key, its in sorted(blind.items())]
+    untested = [] if any(each.servers for each, _ in present) else [_NEEDS_SERVERS]
+    return (
+        _claim("a", basis, bounds, [_tally(bounds), *_highest(bounds, "serial"), *untested]),
+        _claim("b", basis, peaks, [_tally(peaks), *_concavity(peaks)]),
+        _claim("c", basis, left, [_tally(left), *_highest(left, "overlap")]),
+        _claim("d", basis, shares, list(_each_policy(shares))),
+    )
+
+
+def _claim(key: Key, basis: Basis, parts: Sequence[Finding], sentences: Sequence[str]) -> Claim:
+    """Each claim is general, so one counterexample refutes it, and only agreement supports it."""
+    seen = {part.outcome for part in parts}
+    outcome: ClaimOutcome = (
+        "refuted" if "refuted" in seen else "supported" if seen == {"supported"} else "inconclusive"
+    )
+    lead = f"{'Predicted, not measured' if basis == 'predicted' else 'Measured'}: {outcome}."
+    return Claim(
+        key=key,
+        statement=STATEMENTS[key],
+        outcome=outcome,
+        sentences=(f"{lead} {sentences[0]}", *sentences[1:]),
+        findings=tuple(parts),
+    )
+
+
+def _tally(parts: Sequence[Finding]) -> str:
+    counts = Counter(part.outcome for part in parts)
+    return (
+        f"Of {len(parts)} series, it holds for {counts['supported']}, fails for {counts['refuted']} "
+        f"and is open for {counts['inconclusive']}."
+    )
+
+
+def _highest(parts: Sequence[Finding], over: str) -> Iterator[str]:
+    peaks = sorted((peak, part.subject) for part in parts if isinstance(peak := part.numbers.get("peak"), float))
+    if peaks:
+        text = f"At these points the largest speed-up over {over} is {peaks[-1][0]:.2f}× ({peaks[-1][1]})"
+        yield text + (f", and the lowest peak is {peaks[0][0]:.2f}× ({peaks[0][1]})." if len(peaks) > 1 else ".")
+
+
+def _concavity(parts: Sequence[Finding]) -> Iterator[str]:
+    if known := [concave for part in parts if (concave := part.numbers.get("concave")) is not None]:
+        yield (
+            "The claim as published says concave, which is stronger. Beyond the noise, the curve is not concave "
+            f"in {known.count(False)} of the {len(known)} series where that can be told."
+        )
+
+
+def _each_policy(parts: Sequence[Finding]) -> Iterator[str]:
+    if not parts:
+        yield "No model-blind network policy, such as net-fair, is among the policies."
+    for outcome, verb in (("supported", "holds"), ("refuted", "fails"), ("inconclusive", "is open")):
+        if subjects := [part.subject for part in parts if part.outcome == outcome]:
+            yield f"It {verb} for {some_names(subjects)}."
+    if parts:
+        yield "Each policy, bucket rule and architecture is judged apart, and the best of them is never taken."
 
 
 def bound(series: Series, points: Sequence[Point], basis: Basis) -> Finding:
@@ -51,7 +161,7 @@ def bound(series: Series, points: Sequence[Point], basis: Basis) -> Finding:
     peak, everything = top(gains), [gain for found in by_point for gain in found]
     text = f"The largest speed-up over serial is {_speedup(peak)}, by {peak.policy} at a ratio of {peak.ratio:.3g}."
     first = next(point for point in points if point.policies)
-    higher = _passed_over(series, points, [each.name for each in first.policies if each.lossless], first.serial)
+    higher = _passed_over(series, points, [each for each in first.policies if each.lossless], first.serial)
     text += _between(higher)
     outcome: ClaimOutcome = "inconclusive"
     if any(gain.low > BOUND for gain in everything):
@@ -73,6 +183,7 @@ def bound(series: Series, points: Sequence[Point], basis: Basis) -> Finding:
 
 
 def one_peak(series: Series, points: Sequence[Point], basis: Basis) -> Finding:
+    """Judge claim (b), on the rival's speed-up over serial."""
     if not (gains := in_order(rival_speedup(point, point.serial, basis) for point in points)):
         return _no_data(series, "serial and a rival", basis)
     peak, dips, convex = top(gains), valleys(gains), convex_ratios(gains)
@@ -87,7 +198,7 @@ def one_peak(series: Series, points: Sequence[Point], basis: Basis) -> Finding:
     else:
         outcome, text = "supported", f"{text}, and that is its one peak."
     first = next(point for point in points if point.policies)
-    text += _between(_passed_over(series, points, _rivals(first), first.serial))
+    text += _between(_passed_over(series, points, rivals_at(first), first.serial))
     if convex:
         text += f" It is not concave: it sags below a chord at {_some(convex)}."
     elif outcome == "supported":
@@ -98,19 +209,20 @@ def one_peak(series: Series, points: Sequence[Point], basis: Basis) -> Finding:
 
 
 def little_left(series: Series, points: Sequence[Point], basis: Basis) -> Finding:
+    """Judge claim (c), on the rival's speed-up over the baseline."""
     if not (gains := in_order(rival_speedup(point, point.baseline, basis) for point in points)):
         return _no_data(series, "overlap and a rival", basis)
     peak, above = top(gains), stretches(gains, LITTLE)
     text = f"The rival's speed-up over overlap is highest at a ratio of {peak.ratio:.3g}, with {_speedup(peak)}."
     first = next(point for point in points if point.policies)
-    on_curve = _on_curve(series, _rivals(first), first.baseline)
+    on_curve = _on_curve(series, rivals_at(first), first.baseline)
     foreseen = stretches(on_curve, LITTLE) if on_curve else None
     if basis == "predicted" and foreseen is not None:  # which is the same, and closer than an interpolation
         text += f" It exceeds {LITTLE - 1:.0%} {_stretches(foreseen)}."
     else:
         text += f" It exceeds {LITTLE - 1:.0%} {_stretches(above)}{', by interpolation' * bool(above)}."
         text += "" if foreseen is None else f" The model predicts that it does {_stretches(foreseen)}."
-    text += _between(_passed_over(series, points, _rivals(first), first.baseline))
+    text += _between(_passed_over(series, points, rivals_at(first), first.baseline))
     outcome: ClaimOutcome = "inconclusive"
     if any(gain.low > LITTLE for gain in gains):
         outcome = "refuted"
@@ -133,9 +245,7 @@ def little_left(series: Series, points: Sequence[Point], basis: Basis) -> Findin
 
 
 def most_of_it(policy: str, buckets: str, served: bool, points: Sequence[Point], basis: Basis) -> Finding:
-    """Judge claim (d). A point without a trusted outcome counts for neither side, and so against
-    either majority.
-    """
+    """Judge claim (d). A point without a trusted outcome counts for neither side, so against either majority."""
     outcomes: defaultdict[str, Counter[Outcome]] = defaultdict(Counter)
     shares = []
     for point in points:
@@ -203,24 +313,22 @@ def _missed(points: Sequence[Point], basis: Basis) -> Gain | None:
     return top(gains) if gains else None
 
 
-def _rivals(point: Point) -> list[str]:
-    return [each.name for each in point.policies if each.role == "application" and each.lossless]
-
-
-def _on_curve(series: Series, policies: Sequence[str], over: str | None) -> list[Gain]:
+def _on_curve(series: Series, policies: Sequence[PointPolicy], over: str | None) -> list[Gain]:
     """Return the predicted speed-up of the fastest of these policies, at each ratio of the curve."""
     if not ((curve := series.curve) and over):
         return []
     gains = []
     for index, ratio in enumerate(curve.ratios):
-        gain = curve.predicted_ms[over][index] / min(curve.predicted_ms[name][index] for name in policies)
+        gain = curve.predicted_ms[over][index] / min(curve.predicted_ms[each.name][index] for each in policies)
         gains.append(Gain(ratio, gain, gain, gain))
     return gains
 
 
-def _passed_over(series: Series, points: Sequence[Point], policies: Sequence[str], over: str | None) -> Gain | None:
+def _passed_over(
+    series: Series, points: Sequence[Point], policies: Sequence[PointPolicy], over: str | None
+) -> Gain | None:
     """Return the top of the curve between the points, if it is clearly above the prediction at each of them."""
-    own = in_order(speedup(point, name, over, "predicted") for point in points for name in policies)
+    own = in_order(speedup(point, each.name, over, "predicted") for point in points for each in policies)
     inside = [gain for gain in _on_curve(series, policies, over) if own[0].ratio < gain.ratio < own[-1].ratio]
     return top(inside) if inside and clearly_above(top(inside), top(own)) else None
 
@@ -248,9 +356,8 @@ def _numbers(peak: Gain, gains: Sequence[Gain]) -> dict[str, JsonValue]:
 def _speedup(gain: Gain) -> str:
     if gain.low == gain.high:
         return f"{gain.value:.2f}×"
-    return (
-        f"{gain.value:.2f}× ({f'{gain.low:.2f} to {gain.high:.2f}' if math.isfinite(gain.high) else 'unbounded'})"
-    )
+    ends = f"{gain.low:.2f} to {gain.high:.2f}" if math.isfinite(gain.high) else "unbounded"
+    return f"{gain.value:.2f}× ({ends})"
 
 
 def _some(ratios: Sequence[float]) -> str:
@@ -260,20 +367,12 @@ def _some(ratios: Sequence[float]) -> str:
 
 
 def _stretches(found: Sequence[Stretch]) -> str:
-    def end(ratio: float, beyond: str | None) -> str:
-        return f"{ratio:.3g} or {beyond}" if beyond else f"about {ratio:.2g}"
-
-    parts = [
-        f"from {end(each.low, 'less' if each.open_below else None)} "
-        f"to {end(each.high, 'more' if each.open_above else None)}"
-        for each in found
-    ]
+    parts = []
+    for each in found:
+        low = f"{each.low:.3g} or less" if each.open_below else f"about {each.low:.2g}"
+        high = f"{each.high:.3g} or more" if each.open_above else f"about {each.high:.2g}"
+        parts.append(f"from {low} to {high}")
     return f"at ratios {' and '.join(parts)}" if parts else "at none of these ratios"
-
-
-CLOSE = 0.05
-LEAST_NOISE = 0.005
-"""The least noise that a time is allowed. An idle port may send 1 ms at once, 0.4% of the shortest iteration."""
 
 
 def accuracy(series: Sequence[Series], points: Sequence[Point]) -> Accuracy | None:
@@ -339,104 +438,3 @@ def _sentences(found: Accuracy, unbounded: Sequence[str], *, checked: bool) -> I
 
 def _named(misses: Sequence[Miss]) -> str:
     return some_names([f"{miss.policy} at {miss.name} ({miss.error:+.1%})" for miss in misses], 20)
-
-
-Key = Literal["a", "b", "c", "d"]
-
-STATEMENTS: dict[Key, str] = {
-    "a": f"Scheduling gains at most {BOUND:g}× over no overlap",
-    "b": "The gain has one peak in the ratio of compute to communication, for every model",
-    "c": f"Once overlap exists, little is left to gain: at most {LITTLE - 1:.0%}",
-    "d": "Network-layer methods that know nothing of the model get most of the gain",
-}
-
-
-def studies(series: Sequence[Series], points: Sequence[Point], basis: Basis) -> tuple[Study, ...]:
-    if basis == "predicted":
-        return (Study(basis=basis, claims=claims(series, points, basis)),)
-    found = []
-    for machine in sorted({point.machine for point in points if point.machine is not None}):
-        own = [point for point in points if point.machine in (machine, None)]
-        found.append(
-            Study(basis=basis, machine=machine, claims=claims(series, own, basis), accuracy=accuracy(series, own))
-        )
-    return tuple(found)
-
-
-def claims(series: Sequence[Series], points: Sequence[Point], basis: Basis) -> tuple[Claim, ...]:
-    own: defaultdict[str, list[Point]] = defaultdict(list)
-    for point in points:
-        own[point.series].append(point)
-    present = [(each, own[each.name]) for each in series if each.name in own and not each.split]
-    if not present and any(each.split for each in series):
-        return ()
-    blind: defaultdict[tuple[str, str, bool], list[Point]] = defaultdict(list)
-    for each, its in present:
-        for point in its:
-            for policy in point.policies:
-                if policy.role == "network" and policy.lossless and not policy.knows:
-                    blind[policy.name, each.buckets, each.servers > 0].append(point)
-    bounds = [bound(*pair, basis) for pair in present]
-    peaks = [one_peak(*pair, basis) for pair in present]
-    left = [little_left(*pair, basis) for pair in present]
-    shares = [most_of_it(*key, its, basis) for key, its in sorted(blind.items())]
-    return (
-        _claim("a", basis, bounds, [_tally(bounds), *_highest(bounds, "serial"), *_untested(present)]),
-        _claim("b", basis, peaks, [_tally(peaks), *_concavity(peaks)]),
-        _claim("c", basis, left, [_tally(left), *_highest(left, "overlap")]),
-        _claim("d", basis, shares, list(_each_policy(shares))),
-    )
-
-
-def _claim(key: Key, basis: Basis, parts: Sequence[Finding], sentences: Sequence[str]) -> Claim:
-    """Each claim is general, so one counterexample refutes it, and only agreement supports it."""
-    seen = {part.outcome for part in parts}
-    outcome: ClaimOutcome = (
-        "refuted" if "refuted" in seen else "supported" if seen == {"supported"} else "inconclusive"
-    )
-    lead = f"{'Predicted, not measured' if basis == 'predicted' else 'Measured'}: {outcome}."
-    return Claim(
-        key=key,
-        statement=STATEMENTS[key],
-        outcome=outcome,
-        sentences=(f"{lead} {sentences[0]}", *sentences[1:]),
-        findings=tuple(parts),
-    )
-
-
-def _tally(parts: Sequence[Finding]) -> str:
-    counts = Counter(part.outcome for part in parts)
-    return (
-        f"Of {len(parts)} series, it holds for {counts['supported']}, fails for {counts['refuted']} "
-        f"and is open for {counts['inconclusive']}."
-    )
-
-
-def _highest(parts: Sequence[Finding], over: str) -> Iterator[str]:
-    peaks = sorted((peak, part.subject) for part in parts if isinstance(peak := part.numbers.get("peak"), float))
-    if peaks:
-        text = f"At these points the largest speed-up over {over} is {peaks[-1][0]:.2f}× ({peaks[-1][1]})"
-        yield text + (f", and the lowest peak is {peaks[0][0]:.2f}× ({peaks[0][1]})." if len(peaks) > 1 else ".")
-
-
-def _untested(present: Sequence[tuple[Series, Sequence[Point]]]) -> Iterator[str]:
-    if not any(series.servers for series, _ in present):
-        yield "All-reduce alone cannot exceed 2×, so only a sweep with --servers puts this bound to the test."
-
-
-def _concavity(parts: Sequence[Finding]) -> Iterator[str]:
-    if known := [concave for part in parts if (concave := part.numbers.get("concave")) is not None]:
-        yield (
-            "The claim as published says concave, which is stronger. Beyond the noise, the curve is not concave "
-            f"in {known.count(False)} of the {len(known)} series where that can be told."
-        )
-
-
-def _each_policy(parts: Sequence[Finding]) -> Iterator[str]:
-    if not parts:
-        yield "No model-blind network policy, such as net-fair, is among the policies."
-    for outcome, verb in (("supported", "holds"), ("refuted", "fails"), ("inconclusive", "is open")):
-        if subjects := [part.subject for part in parts if part.outcome == outcome]:
-            yield f"It {verb} for {some_names(subjects)}."
-    if parts:
-        yield "Each policy, bucket rule and architecture is judged apart, and the best of them is never taken."

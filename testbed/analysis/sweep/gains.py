@@ -13,8 +13,16 @@ from testbed.analysis.statistics import TIE
 from testbed.schedulers import scheduler_named
 from testbed.schema.sweep import Basis, Point, PointPolicy, SweepResult
 
+WIDEST_GAP = 2.1
+"""Between ratios that are further apart than this factor, a whole peak can hide."""
+_NARROWEST_GAP = 1.04
+_STRAIGHT = 0.01
+"""A line is straight enough if it misses a speed-up by less than this part of it."""
+
 
 class Gain(NamedTuple):
+    """A speed-up at one ratio, with its interval."""
+
     ratio: float
     value: float
     low: float
@@ -40,10 +48,17 @@ def speedup(point: Point, policy: str | None, over: str | None, basis: Basis) ->
     return Gain(point.ratio, base[0] / own[0], base[1] / own[2], base[2] / own[1] if own[1] else math.inf, policy)
 
 
+def rivals_at(point: Point) -> list[PointPolicy]:
+    return [policy for policy in point.policies if policy.role == "application" and policy.lossless]
+
+
 def rival_speedup(point: Point, over: str | None, basis: Basis) -> Gain | None:
     """Return the rival's speed-up, or None unless every rival has a time, as the fastest is then not known."""
-    rivals = [policy for policy in point.policies if policy.role == "application" and policy.lossless]
-    return speedup(point, point.rival, over, basis) if all(_times_ms(each, basis) for each in rivals) else None
+    return (
+        speedup(point, point.rival, over, basis)
+        if all(_times_ms(each, basis) for each in rivals_at(point))
+        else None
+    )
 
 
 def in_order(gains: Iterable[Gain | None]) -> list[Gain]:
@@ -125,13 +140,6 @@ def _times_ms(policy: PointPolicy, basis: Basis) -> tuple[float, float, float] |
     return times.median, times.low or 0.0, times.high or math.inf
 
 
-WIDEST_GAP = 2.1
-"""Between ratios that are further apart than this factor, a whole peak can hide."""
-_NARROWEST_GAP = 1.04
-_STRAIGHT = 0.01
-"""A line is straight enough if it misses a speed-up by less than this part of it."""
-
-
 def is_coarse(ratios: Sequence[float]) -> bool:
     return any(high > WIDEST_GAP * low for low, high in itertools.pairwise(ratios))
 
@@ -159,6 +167,8 @@ def gaps_to_fill(
 
 
 class Race(NamedTuple):
+    """How the top-k policies compare at one point."""
+
     point: Point
     winner: str
     """The fastest of the policies that do not switch their exchange."""
@@ -169,9 +179,7 @@ class Race(NamedTuple):
 
 
 def only_lossy(sweep: SweepResult) -> bool:
-    """Tell whether the sweep has only top-k policies. The claims are about lossless ones, so it
-    cannot test them.
-    """
+    """Tell whether the sweep has only top-k policies, and so cannot test the claims about lossless ones."""
     policies = [policy for point in sweep.points for policy in point.policies]
     return len({policy.name for policy in policies}) > 1 and all(map(_compresses, policies))
 
@@ -185,9 +193,8 @@ def races(points: Sequence[Point], basis: Basis) -> Iterator[Race]:
         if len(times) > 1:
             winner = min(lossy, key=lambda each: (scheduler_named(each.scheduler).switches, times[each.name])).name
             behind = {name: time_ms / times[winner] - 1 for name, time_ms in times.items() if name != winner}
-            yield Race(
-                point, winner, times[winner], behind, basis == "predicted" or all(each.trusted for each in lossy)
-            )
+            trusted = basis == "predicted" or all(each.trusted for each in lossy)
+            yield Race(point, winner, times[winner], behind, trusted)
 
 
 def _compresses(policy: PointPolicy) -> bool:

@@ -1,4 +1,4 @@
 """The kernel of the virtual clock, which is built once on the user's machine.
 
-`build` compiles Linux's source in a `workshop`, and puts the kernel into the user's `cache`, where runs find it.
+`build` fetches and compiles Linux's source, and puts the kernel into the user's `cache`, where runs find it.
 """

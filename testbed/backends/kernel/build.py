@@ -1,12 +1,10 @@
 """Build the kernel from Linux's source, boot it once, and put it into the cache.
 
-The workshop is the folder in which a build fetches the kernel's source and runs its programs.
+The source is the user's own, or the distribution's signed `linux-source` package. That is fetched by an apt with a
+state of its own, which uses the machine's mirrors and trusts only the distribution's keys.
 
-One build at a time has the workshop. No program outlives the build, however that ends, and the files of a build
-that was killed go when the workshop is next opened or tidied.
-
-The source is the distribution's signed `linux-source` package, fetched by an apt that keeps its state in the
-workshop. That uses the machine's own mirrors, and trusts only the distribution's own keys.
+All of it happens in the workshop, a folder that one build at a time has. No program outlives the build, however
+that ends, and the files of a build that was killed go when the workshop is next opened or tidied.
 """
 
 import fcntl
@@ -29,6 +27,29 @@ from testbed.backends.kernel import cache
 from testbed.backends.kernel.cache import Kernel
 from testbed.core.errors import InputError, MachineError
 
+TOOLS = ("gcc", "make", "flex", "bison", "bc", "strip", "tar", "xz")
+_NEEDED_BYTES = 2 * 10**9
+_MOST_JOBS = 16  # a container may see far more cores than it has the memory for
+
+# Most of the source, none of which is compiled. Their Kconfig files are read all the same.
+_UNUSED_FOLDERS = """
+    drivers/gpu drivers/net/ethernet drivers/net/wireless drivers/media drivers/scsi drivers/clk drivers/pinctrl
+    drivers/usb drivers/accel drivers/infiniband drivers/iio drivers/staging sound/soc sound/pci
+    arch/arm arch/arm64 arch/mips arch/powerpc
+"""
+_UNUSED = (
+    *(f"*/{folder}/*.[chS]" for folder in _UNUSED_FOLDERS.split()),
+    *("*.dts", "*.dtsi", "*.rst", "*/Documentation/devicetree", "*/tools/perf", "*/tools/testing"),
+)
+
+_SLEEP_S = 3600
+_BOOT_TIMEOUT_S = 60
+_FIRST_PROGRAM = f"""
+start=$(date +%s)
+sleep {_SLEEP_S}
+echo "Linux $(uname -r) slept for $(($(date +%s) - start)) s"
+"""
+
 # The watcher shares the program's process group, and kills that once its standard input closes, which it does
 # even when the build is killed with SIGKILL.
 _WATCHED = 'ulimit -c 0; exec 3<&0; ( (read -r _ <&3; kill -KILL 0) >/dev/null 2>&1 & ); exec "$@" </dev/null 3<&-'
@@ -49,6 +70,8 @@ Progress = Callable[[Step], None]
 
 @dataclass(frozen=True)
 class Workshop:
+    """The folder in which a build runs its programs, with their log."""
+
     folder: Path
     log: TextIO
     progress: Progress
@@ -91,197 +114,8 @@ class Workshop:
                 alarm.cancel()
                 _end(process.pid)
         if check and process.returncode != 0:
-            raise MachineError(f"{words[0]} failed: {complaint(lines) or f'status {process.returncode}'}")
+            raise MachineError(f"{words[0]} failed: {_complaint(lines) or f'status {process.returncode}'}")
         return lines
-
-
-def complaint(lines: Sequence[str]) -> str:
-    """Return the line of a program's output that most likely tells a reader what went wrong."""
-    likeliest = next(filter(_COMPLAINT.search, lines), None) or next(filter(None, reversed(lines)), "")
-    return likeliest[:200].rstrip(".")
-
-
-@contextmanager
-def locked(progress: Progress) -> Iterator[None]:
-    """Wait for any other build, and remove what a killed one left."""
-    try:
-        cache.folder().mkdir(parents=True, exist_ok=True)
-        lock = (cache.folder() / "lock").open("a")
-    except OSError as error:
-        raise MachineError(
-            f"cannot keep the kernel in {cache.folder()}: {error.strerror}. Name another folder in TESTBED_CACHE"
-        ) from error
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            progress(Step("Waiting for another build of the kernel"))
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        _remove_work()
-        yield
-
-
-@contextmanager
-def opened(progress: Progress) -> Iterator[Workshop]:
-    """Open the workshop, for a caller that holds its lock."""
-    place = cache.work()
-    try:
-        if re.fullmatch(r"[\w/.@+-]+", str(place.resolve())):
-            place.mkdir(exist_ok=True)
-        else:  # Linux's makefiles cannot work under a name with a space, a colon or the like
-            place.symlink_to(tempfile.mkdtemp(prefix=_ELSEWHERE, dir="/var/tmp"))
-        with cache.build_log().open("w", encoding="utf-8", errors="replace", buffering=1) as log:
-            yield Workshop(Path(tempfile.mkdtemp(dir=place.resolve())), log, progress)
-    finally:
-        _remove_work()
-
-
-def tidy() -> None:
-    """Remove what a killed build left, without waiting for one that is under way."""
-    with suppress(OSError), (cache.folder() / "lock").open("r+") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        _remove_work()
-
-
-def _remove_work() -> None:
-    place = cache.work()
-    if not place.is_symlink():
-        shutil.rmtree(place, ignore_errors=True)
-        return
-    if place.readlink().name.startswith(_ELSEWHERE):
-        shutil.rmtree(place.readlink(), ignore_errors=True)
-    place.unlink()
-
-
-def _end(group: int) -> None:
-    with suppress(ProcessLookupError):
-        os.killpg(group, signal.SIGKILL)
-
-
-KEYRINGS = Path("/usr/share/keyrings")
-_ALIASES = {"oldstable", "stable", "testing", "unstable", "sid"}
-_SETTINGS = """
-#clear APT::Update;
-Acquire::AllowInsecureRepositories "false";
-Acquire::AllowDowngradeToInsecureRepositories "false";
-Acquire::AllowWeakRepositories "false";
-APT::Get::AllowUnauthenticated "false";
-APT::Default-Release "";
-Acquire::Retries "2";
-APT::Sandbox::User "root";
-Debug::NoLocking "true";
-Dir::State::status "/dev/null";
-Dir::Etc::SourceParts "/dev/null";
-Dir::Etc::SourceList "{folder}/sources.list";
-Dir::State::Lists "{folder}/lists";
-Dir::Cache "{folder}";
-Dir::Cache::pkgcache "pkgcache.bin";
-Dir::Cache::srcpkgcache "";
-"""
-
-
-@dataclass(frozen=True)
-class Package:
-    name: str
-    version: str
-    backport: bool
-
-
-def candidates(workshop: Workshop) -> list[Package]:
-    """Find the newest source package, and then the distribution's own newest, if that is another."""
-    workshop.progress(Step("Looking for Linux's source"))
-    folder = workshop.folder / "apt"
-    (folder / "lists" / "partial").mkdir(parents=True)
-    (folder / "sources.list").write_text(_sources(workshop))
-    (folder / "apt.conf").write_text(_SETTINGS.format(folder=folder))
-    # A source that is missing or unsigned is left out, and need not be the one that has the package.
-    update = workshop.run([*_apt("apt-get", workshop), "update"], check=False)
-    known = workshop.run([*_apt("apt-cache", workshop), "pkgnames", "linux-source-"])
-    names = [name for name in known if re.fullmatch(r"linux-source-[\d.]+", name)]
-    if not names:
-        raise MachineError(f"apt found no signed linux-source package: {complaint(update)}")
-    rows = [line.split(" | ") for line in workshop.run([*_apt("apt-cache", workshop), "madison", *names])]
-    packages = [Package(row[0].strip(), row[1].strip(), "-backports/" in row[2]) for row in rows if len(row) == 3]
-    packages.sort(key=lambda package: [int(part) for part in re.findall(r"\d+", package.version)], reverse=True)
-    own = [package for package in packages if not package.backport]
-    return list(dict.fromkeys(packages[:1] + own[:1]))
-
-
-def download(package: Package, workshop: Workshop) -> Path:
-    """Download a package and return its tarball. apt checks the download against the signed index."""
-    step = f"Downloading {package.name} {package.version}"
-
-    def show(line: str) -> None:
-        if status := re.match(r"dlstatus:\d+:([\d.]+):", line):
-            workshop.progress(Step(step, float(status[1]) / 100))
-
-    workshop.progress(Step(step, 0))
-    command = [
-        *_apt("apt-get", workshop),
-        "-o",
-        "APT::Status-Fd=1",
-        "download",
-        f"{package.name}={package.version}",
-    ]
-    workshop.run(command, each_line=show)
-    files = workshop.folder / "package"
-    for archive in workshop.folder.glob("*.deb"):
-        workshop.run(["dpkg-deb", "--extract", archive, files])
-        archive.unlink()
-    for tarball in files.glob("usr/src/**/linux-source-*.tar*"):
-        if not tarball.is_symlink():
-            return tarball
-    raise MachineError(f"{package.name} holds no tarball")
-
-
-def _apt(program: str, workshop: Workshop) -> list[str]:
-    return [program, "-q", "-c", str(workshop.folder / "apt" / "apt.conf")]
-
-
-def _sources(workshop: Workshop) -> str:
-    """List the machine's own mirrors and suites, with their backports."""
-    system = platform.freedesktop_os_release()
-    family = f"{system.get('ID')} {system.get('ID_LIKE')}".split()
-    distribution = "ubuntu" if "ubuntu" in family else "debian"
-    keyring = KEYRINGS / f"{distribution}-archive-keyring.gpg"
-    if not (shutil.which("apt-get") and keyring.exists()):
-        raise MachineError("only Debian and Ubuntu supply Linux's source: name a tarball of it with --source")
-    releases = _ALIASES | {value for name, value in system.items() if name.endswith("_CODENAME")}
-    listing = ["apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI) $(RELEASE) $(COMPONENT)"]
-    suites = []
-    for line in workshop.run([*listing, "Created-By: Packages"]):
-        match line.split():
-            case [mirror, suite, "main"] if suite.partition("-")[0] in releases:
-                suites.append((mirror, suite))
-                if suite in releases and distribution == "debian":
-                    # Source code needs nothing from its own release, so stable's serves older ones too.
-                    suites += [(mirror, f"{suite}-backports"), (mirror, "stable-backports")]
-    options = f"[signed-by={keyring} arch=amd64 target=Packages]"
-    return "".join(f"deb {options} {mirror} {suite} main\n" for mirror, suite in dict.fromkeys(suites))
-
-
-TOOLS = ("gcc", "make", "flex", "bison", "bc", "strip", "tar", "xz")
-_NEEDED_BYTES = 2 * 10**9
-_MOST_JOBS = 16  # a container may see far more cores than it has the memory for
-
-# Most of the source, none of which is compiled. Their Kconfig files are read all the same.
-_UNUSED_FOLDERS = """
-    drivers/gpu drivers/net/ethernet drivers/net/wireless drivers/media drivers/scsi drivers/clk drivers/pinctrl
-    drivers/usb drivers/accel drivers/infiniband drivers/iio drivers/staging sound/soc sound/pci
-    arch/arm arch/arm64 arch/mips arch/powerpc
-"""
-_UNUSED = (
-    *(f"*/{folder}/*.[chS]" for folder in _UNUSED_FOLDERS.split()),
-    *("*.dts", "*.dtsi", "*.rst", "*/Documentation/devicetree", "*/tools/perf", "*/tools/testing"),
-)
-
-_SLEEP_S = 3600
-_BOOT_TIMEOUT_S = 60
-_FIRST_PROGRAM = f"""
-start=$(date +%s)
-sleep {_SLEEP_S}
-echo "Linux $(uname -r) slept for $(($(date +%s) - start)) s"
-"""
 
 
 def build(source: Path | None, *, force: bool, progress: Progress) -> Kernel:
@@ -289,16 +123,15 @@ def build(source: Path | None, *, force: bool, progress: Progress) -> Kernel:
     cache.check_machine()
     if source and not source.exists():
         raise InputError(f"{source} does not exist. --source takes Linux's source, as a tarball or a folder")
-    with locked(progress):
+    with _locked(progress):
         if not (source or force):
             with suppress(MachineError):
                 return cache.find()
         try:
-            with opened(progress) as workshop:
+            with _opened(progress) as workshop:
                 _check_needs(workshop)
-                return cache.install(
-                    _from_source(source.resolve(), workshop) if source else _from_package(workshop)
-                )
+                built = _from_source(source.resolve(), workshop) if source else _from_package(workshop)
+                return cache.install(built)
         except (MachineError, OSError) as error:
             if not source:  # a user's own source says nothing about the distribution's
                 with suppress(OSError):
@@ -317,15 +150,15 @@ def _check_needs(workshop: Workshop) -> None:
 
 
 def _from_package(workshop: Workshop) -> Kernel:
-    *preferred, last = candidates(workshop)
+    *preferred, last = _candidates(workshop)
     for package in preferred:
         try:
-            return _from_source(download(package, workshop), workshop)
+            return _from_source(_download(package, workshop), workshop)
         except MachineError as error:
             workshop.progress(Step(f"{package.name} did not work ({error}), so {last.name} is next"))
             for name in ("package", "source", "objects"):
                 shutil.rmtree(workshop.folder / name, ignore_errors=True)
-    return _from_source(download(last, workshop), workshop)
+    return _from_source(_download(last, workshop), workshop)
 
 
 def _from_source(source: Path, workshop: Workshop) -> Kernel:
@@ -383,5 +216,164 @@ def _boot(executable: Path, workshop: Workshop) -> str:
     for line in lines:
         if (report := re.fullmatch(r"Linux ([^\s/]+) slept for (\d+) s", line)) and int(report[2]) >= _SLEEP_S:
             return report[1]
-    reason = next((line for line in lines if "Kernel panic" in line), None) or complaint(lines) or "nothing"
+    reason = next((line for line in lines if "Kernel panic" in line), None) or _complaint(lines) or "nothing"
     raise MachineError(f"it compiled, but did not boot on a virtual clock, and said: {reason}")
+
+
+KEYRINGS = Path("/usr/share/keyrings")
+_ALIASES = {"oldstable", "stable", "testing", "unstable", "sid"}
+_SETTINGS = """
+#clear APT::Update;
+Acquire::AllowInsecureRepositories "false";
+Acquire::AllowDowngradeToInsecureRepositories "false";
+Acquire::AllowWeakRepositories "false";
+APT::Get::AllowUnauthenticated "false";
+APT::Default-Release "";
+Acquire::Retries "2";
+APT::Sandbox::User "root";
+Debug::NoLocking "true";
+Dir::State::status "/dev/null";
+Dir::Etc::SourceParts "/dev/null";
+Dir::Etc::SourceList "{folder}/sources.list";
+Dir::State::Lists "{folder}/lists";
+Dir::Cache "{folder}";
+Dir::Cache::pkgcache "pkgcache.bin";
+Dir::Cache::srcpkgcache "";
+"""
+
+
+@dataclass(frozen=True)
+class Package:
+    name: str
+    version: str
+    backport: bool
+
+
+def _candidates(workshop: Workshop) -> list[Package]:
+    """Find the newest source package, and then the distribution's own newest, if that is another."""
+    workshop.progress(Step("Looking for Linux's source"))
+    folder = workshop.folder / "apt"
+    (folder / "lists" / "partial").mkdir(parents=True)
+    (folder / "sources.list").write_text(_sources(workshop))
+    (folder / "apt.conf").write_text(_SETTINGS.format(folder=folder))
+    # A source that is missing or unsigned is left out, and need not be the one that has the package.
+    update = workshop.run([*_apt("apt-get", workshop), "update"], check=False)
+    known = workshop.run([*_apt("apt-cache", workshop), "pkgnames", "linux-source-"])
+    names = [name for name in known if re.fullmatch(r"linux-source-[\d.]+", name)]
+    if not names:
+        raise MachineError(f"apt found no signed linux-source package: {_complaint(update)}")
+    rows = [line.split(" | ") for line in workshop.run([*_apt("apt-cache", workshop), "madison", *names])]
+    packages = [Package(row[0].strip(), row[1].strip(), "-backports/" in row[2]) for row in rows if len(row) == 3]
+    packages.sort(key=lambda package: [int(part) for part in re.findall(r"\d+", package.version)], reverse=True)
+    own = [package for package in packages if not package.backport]
+    return list(dict.fromkeys(packages[:1] + own[:1]))
+
+
+def _download(package: Package, workshop: Workshop) -> Path:
+    """Download a package and return its tarball. apt checks the download against the signed index."""
+    step = f"Downloading {package.name} {package.version}"
+
+    def show(line: str) -> None:
+        if status := re.match(r"dlstatus:\d+:([\d.]+):", line):
+            workshop.progress(Step(step, float(status[1]) / 100))
+
+    workshop.progress(Step(step, 0))
+    request = ["-o", "APT::Status-Fd=1", "download", f"{package.name}={package.version}"]
+    workshop.run([*_apt("apt-get", workshop), *request], each_line=show)
+    files = workshop.folder / "package"
+    for archive in workshop.folder.glob("*.deb"):
+        workshop.run(["dpkg-deb", "--extract", archive, files])
+        archive.unlink()
+    for tarball in files.glob("usr/src/**/linux-source-*.tar*"):
+        if not tarball.is_symlink():
+            return tarball
+    raise MachineError(f"{package.name} holds no tarball")
+
+
+def _apt(program: str, workshop: Workshop) -> list[str]:
+    return [program, "-q", "-c", str(workshop.folder / "apt" / "apt.conf")]
+
+
+def _sources(workshop: Workshop) -> str:
+    """List the machine's own mirrors and suites, with their backports."""
+    system = platform.freedesktop_os_release()
+    family = f"{system.get('ID')} {system.get('ID_LIKE')}".split()
+    distribution = "ubuntu" if "ubuntu" in family else "debian"
+    keyring = KEYRINGS / f"{distribution}-archive-keyring.gpg"
+    if not (shutil.which("apt-get") and keyring.exists()):
+        raise MachineError("only Debian and Ubuntu supply Linux's source: name a tarball of it with --source")
+    releases = _ALIASES | {value for name, value in system.items() if name.endswith("_CODENAME")}
+    listing = ["apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI) $(RELEASE) $(COMPONENT)"]
+    suites = []
+    for line in workshop.run([*listing, "Created-By: Packages"]):
+        match line.split():
+            case [mirror, suite, "main"] if suite.partition("-")[0] in releases:
+                suites.append((mirror, suite))
+                if suite in releases and distribution == "debian":
+                    # Source code needs nothing from its own release, so stable's serves older ones too.
+                    suites += [(mirror, f"{suite}-backports"), (mirror, "stable-backports")]
+    options = f"[signed-by={keyring} arch=amd64 target=Packages]"
+    return "".join(f"deb {options} {mirror} {suite} main\n" for mirror, suite in dict.fromkeys(suites))
+
+
+def _complaint(lines: Sequence[str]) -> str:
+    """Return the line of a program's output that most likely tells a reader what went wrong."""
+    likeliest = next(filter(_COMPLAINT.search, lines), None) or next(filter(None, reversed(lines)), "")
+    return likeliest[:200].rstrip(".")
+
+
+@contextmanager
+def _locked(progress: Progress) -> Iterator[None]:
+    """Wait for any other build, and remove what a killed one left."""
+    try:
+        cache.folder().mkdir(parents=True, exist_ok=True)
+        lock = (cache.folder() / "lock").open("a")
+    except OSError as error:
+        raise MachineError(
+            f"cannot keep the kernel in {cache.folder()}: {error.strerror}. Name another folder in TESTBED_CACHE"
+        ) from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            progress(Step("Waiting for another build of the kernel"))
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        _remove_work()
+        yield
+
+
+@contextmanager
+def _opened(progress: Progress) -> Iterator[Workshop]:
+    """Open the workshop, for a caller that holds its lock."""
+    place = cache.work()
+    try:
+        if re.fullmatch(r"[\w/.@+-]+", str(place.resolve())):
+            place.mkdir(exist_ok=True)
+        else:  # Linux's makefiles cannot work under a name with a space, a colon or the like
+            place.symlink_to(tempfile.mkdtemp(prefix=_ELSEWHERE, dir="/var/tmp"))
+        with cache.build_log().open("w", encoding="utf-8", errors="replace", buffering=1) as log:
+            yield Workshop(Path(tempfile.mkdtemp(dir=place.resolve())), log, progress)
+    finally:
+        _remove_work()
+
+
+def tidy() -> None:
+    """Remove what a killed build left, without waiting for one that is under way."""
+    with suppress(OSError), (cache.folder() / "lock").open("r+") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        _remove_work()
+
+
+def _remove_work() -> None:
+    place = cache.work()
+    if not place.is_symlink():
+        shutil.rmtree(place, ignore_errors=True)
+        return
+    if place.readlink().name.startswith(_ELSEWHERE):
+        shutil.rmtree(place.readlink(), ignore_errors=True)
+    place.unlink()
+
+
+def _end(group: int) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(group, signal.SIGKILL)

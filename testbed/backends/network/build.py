@@ -1,16 +1,15 @@
-"""Build a topology with Mininet. Call this only inside a sandbox or a guest, whose end also takes it down.
+"""Build a topology with Mininet, and give every host the same TCP.
 
-Stock Mininet runs mnexec, ip and ifconfig through shells, and only logs their errors. The node and link classes
-here use netlink, need none of those programs, and raise an error when the kernel refuses.
-
-Give every host the same TCP, whatever the machine's defaults are, and read it back.
+Call this only inside a sandbox or a guest, whose end also takes the network down. Stock Mininet runs mnexec, ip and
+ifconfig through shells, and only logs their errors. The node and link classes here use netlink, need none of those
+programs, and raise an error when the kernel refuses.
 """
 
 import os
 import socket
 import subprocess
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,13 +26,22 @@ from testbed.schema.scaling import Scaling
 from testbed.schema.scenario import Tcp
 from testbed.schema.topology import Topology
 from testbed.topology.addresses import HOST_ITSELF, address, job_byte
-from testbed.topology.packets import all_states, impaired_links, may_drop
+from testbed.topology.packets import impaired_links
 
 _LARGEST_MTU = 9000
 _GATEWAY = "169.254.0.1"
 """On every interface, this stands for the other end of its link."""
 _NUD_PERMANENT = 0x80
 _ONLINK = 4
+
+_MAIN_TABLE = 254
+_LOCK_RTO_MIN = 1 << 13
+_RTO_MIN_MS = 200
+_MAX_RTO_MS = 60_000
+_OPEN_WINDOW_SEGMENTS = 100_000
+_USUAL_WINDOW_SEGMENTS = 10
+_SOCKET_BYTES = 2**22
+_IP_AND_TCP_BYTES = 40
 
 
 @dataclass(frozen=True)
@@ -89,7 +97,7 @@ def build(topology: Topology, jobs: int, host_names: Mapping[str, str] | None = 
     return Network(mininet, nodes, mininet["wire"] if hops else None, hops)
 
 
-def via(interface: str) -> dict[str, Any]:
+def _via(interface: str) -> dict[str, Any]:
     """Return the part of a route that sends packets out of this interface of the current namespace."""
     return {"oif": socket.if_nametoindex(interface), "gateway": _GATEWAY, "flags": _ONLINK}
 
@@ -117,7 +125,7 @@ def _address(topology: Topology, nodes: dict[str, "NamespaceNode"], jobs: int) -
                     for rail in range(len(topology.ports_of(host))):
                         if topology.reaches(name, host, rail):
                             interface = topology.next_port(name, host, rail).interface
-                            netlink.route("add", dst=f"{address(rail, number, 0)}/24", **via(interface))
+                            netlink.route("add", dst=f"{address(rail, number, 0)}/24", **_via(interface))
 
 
 class NamespaceNode(Node):  # type: ignore[misc]
@@ -126,7 +134,8 @@ class NamespaceNode(Node):  # type: ignore[misc]
     def __init__(self, name: str, **params: Any) -> None:
         super().__init__(name, **{**params, "inNamespace": True})
         # Neighbour discovery would be the only traffic that the ranks did not send.
-        self.set_sysctl("ipv6/conf/default/disable_ipv6", 1, optional=True)
+        with suppress(FileNotFoundError):
+            self.set_sysctl("ipv6/conf/default/disable_ipv6", 1)
         # A new namespace inherits these from the machine, and replies may take another path than requests.
         for scope in ("all", "default"):
             self.set_sysctl(f"ipv4/conf/{scope}/rp_filter", 0)
@@ -145,12 +154,10 @@ class NamespaceNode(Node):  # type: ignore[misc]
         with linux.in_network(self.namespace), IPRoute(groups=0) as netlink:
             yield netlink
 
-    def set_sysctl(self, name: str, value: object, *, optional: bool = False) -> None:
+    def set_sysctl(self, name: str, value: object) -> None:
         """Set a value under /proc/sys/net, which shows the settings of this namespace alone."""
-        path = Path("/proc/sys/net", name)
         with linux.in_network(self.namespace):
-            if path.exists() or not optional:
-                path.write_text(str(value))
+            Path("/proc/sys/net", name).write_text(str(value))
 
     def sysctl(self, name: str) -> str:
         with linux.in_network(self.namespace):
@@ -160,10 +167,6 @@ class NamespaceNode(Node):  # type: ignore[misc]
         with self.netlink() as netlink:
             for interface in ("lo", *self.intfNames()):
                 netlink.link("set", index=socket.if_nametoindex(interface), state="up")
-
-    def start(self, controllers: object) -> None:
-        """Configure a switch, which Mininet only starts."""
-        self.config()
 
     def _popen(self, cmd: list[str], **params: Any) -> subprocess.Popen[bytes]:
         """Do what `mnexec -cdn` does for a shell, and what `mnexec -da PID` does for a program."""
@@ -186,7 +189,7 @@ class Router(NamespaceNode):
 
     def start(self, controllers: object) -> None:
         self.set_sysctl("ipv4/ip_forward", 1)
-        super().start(controllers)
+        self.config()  # Mininet does this only for hosts
 
 
 class Interface(Intf):  # type: ignore[misc]
@@ -215,26 +218,16 @@ class Veth(Link):  # type: ignore[misc]
             os.close(far)
 
 
-_MAIN_TABLE = 254
-_LOCK_RTO_MIN = 1 << 13
-_RTO_MIN_MS = 200
-_MAX_RTO_MS = 60_000
-_OPEN_WINDOW_SEGMENTS = 100_000
-_USUAL_WINDOW_SEGMENTS = 10
-_SOCKET_BYTES = 2**22
-_IP_AND_TCP_BYTES = 40
-
-
 class HostTcp:
-    """The TCP settings of all hosts in one trial."""
+    """The TCP settings of all hosts in one trial, which are the same whatever the machine's defaults are."""
 
     def __init__(
         self, network: Network, topology: Topology, tcp: Tcp, scaling: Scaling, largest_packet_bytes: int
     ) -> None:
-        self._network = network
+        self._nodes = network.nodes
         self._topology = topology
         self._algorithm = tcp.congestion_control
-        links = all_states(topology)
+        links = topology.link_states
         self._mtus = {link.mtu for link in links}
         packets, self.packet_bytes = scaling.backlog(tcp.backlog_bytes, largest_packet_bytes)
         # Enough for a round trip over the longest conceivable path, which Linux's 4 MiB may not be.
@@ -259,7 +252,7 @@ class HostTcp:
         self._metrics = {
             # A namespace may refuse an algorithm as its default, and still accept it on a route.
             "cc_algo": tcp.congestion_control,
-            "initcwnd": _USUAL_WINDOW_SEGMENTS if may_drop(topology) else _OPEN_WINDOW_SEGMENTS,
+            "initcwnd": _USUAL_WINDOW_SEGMENTS if topology.may_drop else _OPEN_WINDOW_SEGMENTS,
             # A flow that a priority queue starves must not time out sooner than it would at full speed.
             "rto_min": min(round(_RTO_MIN_MS * max(1, scaling.slow)), _MAX_RTO_MS),
             "lock": _LOCK_RTO_MIN,
@@ -273,11 +266,11 @@ class HostTcp:
     def change_mtus(self, phase: Topology) -> None:
         if len(self._mtus) > 1:
             for host in phase.hosts:
-                with self._network.nodes[host].netlink() as netlink:
+                with self._nodes[host].netlink() as netlink:
                     self._route(netlink, host, phase)
 
     def _configure(self, host: str) -> dict[str, str]:
-        node = self._network.nodes[host]
+        node = self._nodes[host]
         for name, value in self._sysctls.items():
             node.set_sysctl(f"ipv4/{name}", value)
         with node.netlink() as netlink:
@@ -301,14 +294,13 @@ class HostTcp:
             mtus = {f"{address(rail, 0, 0)}/16": min(self._mtus)}
             for number, peer in enumerate(phase.hosts if len(self._mtus) > 1 else ()):
                 if peer != host and phase.reaches(host, peer, rail):
-                    mtus[f"{address(rail, number, 0)}/24"] = min(
-                        hop.link.mtu for hop in phase.path(host, peer, rail)
-                    )
+                    path = phase.path(host, peer, rail)
+                    mtus[f"{address(rail, number, 0)}/24"] = min(hop.link.mtu for hop in path)
             source = address(rail, phase.hosts.index(host))
             for target, mtu in mtus.items():
                 metrics = {**self._metrics, "mtu": mtu}
                 try:
-                    netlink.route("replace", dst=target, prefsrc=source, metrics=metrics, **via(port.interface))
+                    netlink.route("replace", dst=target, prefsrc=source, metrics=metrics, **_via(port.interface))
                 except NetlinkError as error:
                     raise MachineError(
                         f"the kernel refused a route with the congestion control {self._algorithm!r} "

@@ -1,11 +1,10 @@
-"""Try each kernel feature that the emulation needs. This is inside the sandbox."""
+"""Try each kernel feature that the emulation needs. Call this only inside a sandbox or a guest."""
 
 import os
 import shutil
 import socket
-import threading
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
 
 from pyroute2 import IPRoute
 
@@ -23,35 +22,25 @@ _SHAPER = Shaper(rate_bps=1e9, buffer_bytes=2**20)
 
 def probe_all() -> dict[str, str | None]:
     """Try each feature, and return what went wrong with it, or None. Features that FEATURES lacks are optional."""
-    return _probe({**_PROBES, **attachment.PROBES, "netem": _netem})
-
-
-def _probe(probes: Mapping[str, Callable[[], None]]) -> dict[str, str | None]:
-    failures: dict[str, str | None] = {}
-
-    def attempt(feature: str, probe: Callable[[], None]) -> None:
-        try:
-            linux.unshare(linux.CLONE_NEWNET)  # of this thread alone, and gone with it
-            probe()
-        except Exception as error:  # noqa: BLE001 - any failure is the finding
-            failures[feature] = str(error) or repr(error)
-        else:
-            failures[feature] = None
-
-    for item in probes.items():
-        thread = threading.Thread(target=attempt, args=item)
-        thread.start()
-        thread.join()
-    return failures
+    probes = {**_PROBES, **attachment.PROBES, "netem": _netem}
+    return {feature: _failure(probe) for feature, probe in probes.items()}
 
 
 def require_features(needs: Mapping[str, str]) -> None:
     """Refuse a machine that lacks a feature. `needs` has the optional ones that are needed, with their remedies."""
-    for feature, failure in _probe(
-        {**_PROBES, **{feature: attachment.PROBES[feature] for feature in needs}}
-    ).items():
-        if failure:
+    for feature, probe in {**_PROBES, **{feature: attachment.PROBES[feature] for feature in needs}}.items():
+        if failure := _failure(probe):
             raise MachineError(f"this machine lacks {feature} ({failure}). {({**FEATURES, **needs})[feature]}")
+
+
+def _failure(probe: Callable[[], None]) -> str | None:
+    def attempt() -> None:
+        linux.unshare(linux.CLONE_NEWNET)  # of this thread alone, and gone with it
+        probe()
+
+    with ThreadPoolExecutor(1) as thread:
+        error = thread.submit(attempt).exception()
+    return None if error is None else str(error) or repr(error)
 
 
 def _netem() -> None:
@@ -59,9 +48,9 @@ def _netem() -> None:
         raise OSError("not in this kernel")
 
 
-def _link(**options: object) -> None:
+def _veth() -> None:
     with IPRoute(groups=0) as netlink:
-        netlink.link("add", ifname="probe", **options)
+        netlink.link("add", ifname="probe", kind="veth", peer="peer")
 
 
 def _htb() -> None:
@@ -74,11 +63,6 @@ def _u32() -> None:
     with open_htb("lo") as htb:
         htb.create(_SHAPER)
         htb.update(_SHAPER, [default], [default, Leaf(flow=Flow("127.0.0.1", 1, "127.0.0.1", 2), level=1)])
-
-
-def _packet_socket() -> None:
-    with closing(Sniffer("lo")):
-        pass
 
 
 def _reno() -> None:
@@ -100,10 +84,10 @@ def _shell() -> None:
 
 
 _PROBES: dict[str, Callable[[], None]] = {
-    "veth links": lambda: _link(kind="veth", peer="peer"),
+    "veth links": _veth,
     "HTB queues": _htb,
     "u32 filters": _u32,
-    "packet sockets": _packet_socket,
+    "packet sockets": lambda: Sniffer("lo").close(),
     "TCP settings per host": _reno,
     "batch scheduling": _batch,
     "shells for Mininet's nodes": _shell,

@@ -12,8 +12,7 @@ import struct
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing
-from typing import Self
+from contextlib import ExitStack, closing, contextmanager
 
 from testbed.core import linux
 from testbed.core.errors import MachineError
@@ -49,40 +48,40 @@ _FRAME_EXCESS_BYTES = 74
 _BLOCK_HEADER_BYTES = 48
 
 
-class Recorder:
-    """The recorder of all hosts' packets, which runs while its block lasts."""
+@contextmanager
+def recording(namespaces: Iterable[str], limit_bytes: int) -> Iterator["Recorder"]:
+    """Record what the hosts with these network namespaces send, while the block lasts."""
+    with ExitStack() as cleanup:
+        rings = []
+        try:
+            for namespace in namespaces:
+                with linux.in_network(namespace):
+                    rings.append(cleanup.enter_context(closing(Ring())))
+        except OSError as error:
+            raise MachineError(f"this machine refuses a packet socket ({error}): leave out --capture") from None
+        yield cleanup.enter_context(closing(Recorder(rings, limit_bytes)))
 
-    def __init__(self, namespaces: Iterable[str], limit_bytes: int) -> None:
-        self._namespaces = namespaces
+
+class Recorder:
+    """The recorder drains the rings on a thread of its own, until it is closed."""
+
+    def __init__(self, rings: Iterable["Ring"], limit_bytes: int) -> None:
         self._limit_bytes = limit_bytes
-        self._blocks: dict[Ring, list[bytes]] = {}
+        self._blocks: dict[Ring, list[bytes]] = {ring: [] for ring in rings}
         self._taken = self._kept_bytes = 0
         self._keep_until = 0.0
-        self._clock_offset_ns = 0
+        self._clock_offset_ns = time.time_ns() - time.monotonic_ns()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._keep_draining, daemon=True)
-        self._cleanup = ExitStack()
+        self._thread.start()
 
-    def __enter__(self) -> Self:
-        with ExitStack() as cleanup:
-            try:
-                for namespace in self._namespaces:
-                    with linux.in_network(namespace):
-                        self._blocks[cleanup.enter_context(closing(Ring()))] = []
-            except OSError as error:
-                raise MachineError(f"this machine refuses a packet socket ({error}): leave out --capture") from None
-            self._clock_offset_ns = time.time_ns() - time.monotonic_ns()
-            self._thread.start()
-            cleanup.callback(self._stop_draining)
-            self._cleanup = cleanup.pop_all()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._cleanup.close()
+    def close(self) -> None:
+        self._stopping.set()
+        self._thread.join()
 
     def finish(self, origin: float, write: Callable[[bytes], None]) -> Capture:
         """Stop, and write the file piece by piece. `origin` is a time of the monotonic clock."""
-        self._stop_draining()
+        self.close()
         seen, dropped = map(sum, zip(*(ring.stop() for ring in self._blocks), strict=True))
         deadline = time.monotonic() + 10 * BLOCK_TIMEOUT_S
         while self._taken < seen - dropped and time.monotonic() < deadline:
@@ -113,10 +112,6 @@ class Recorder:
     def _keep_draining(self) -> None:
         while not self._stopping.wait(_DRAIN_S):
             self._drain()
-
-    def _stop_draining(self) -> None:
-        self._stopping.set()
-        self._thread.join()
 
     def _drain(self) -> None:
         # Blocks are kept a little beyond the limit, so that the file ends at the same moment for all hosts.

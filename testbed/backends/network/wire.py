@@ -1,9 +1,4 @@
-"""A wire gives links their delay, jitter and loss: with netem where the kernel has it, and else with the relay.
-
-A wire made of a bridge for each hop, with netem on both of its ports.
-
-Start, steer and stop the relay, without ever depending on it to answer.
-"""
+"""A wire gives links their delay, jitter and loss: with netem where the kernel has it, and else with the relay."""
 
 import functools
 import os
@@ -13,10 +8,11 @@ import subprocess
 import sys
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from pyroute2 import IPRoute, NetlinkError
 from pyroute2.netlink import NLM_F_ACK, NLM_F_CREATE, NLM_F_REQUEST
@@ -28,6 +24,51 @@ from testbed.core import linux
 from testbed.core.errors import RunError
 from testbed.schema.scaling import MAX_PACKET_BYTES
 from testbed.schema.topology import Impairment, Method, WireReport
+
+
+class Wire(ABC):
+    """A wire carries frames between the two interfaces of each hop. Any thread may call it."""
+
+    @abstractmethod
+    def start(self) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """Take the wire away, also if it has not started."""
+
+    @abstractmethod
+    def set(self, hop: int, impairment: Impairment) -> None:
+        """Impair the packets that arrive at this hop from now on. Each hop starts unimpaired."""
+
+    @abstractmethod
+    def report(self) -> WireReport:
+        """Report what the wire has carried, within a few seconds whatever has happened to it."""
+
+    def begin(self) -> None:  # noqa: B027
+        """Forget the lateness so far, if the wire measures any."""
+
+    def check(self) -> None:  # noqa: B027
+        """Raise RunError if no packet will ever cross again. The check is cheap, and disturbs nothing."""
+
+
+@contextmanager
+def open_wire(
+    namespace: str,
+    hops: Sequence[tuple[str, str]],
+    *,
+    seed: int,
+    largest_bytes: int = MAX_PACKET_BYTES,
+    method: Method | None = None,
+) -> Iterator[Wire]:
+    """Join the two interfaces of each hop, in the network namespace at this path, until the block ends.
+
+    The interfaces must be up. Only the relay takes the seed and the largest packet's size. `method` is for tests.
+    """
+    netem = method == "netem" if method else has_netem()
+    with closing(Netem(namespace, hops) if netem else Relay(namespace, hops, seed, largest_bytes)) as wire:
+        wire.start()
+        yield wire
+
 
 _HANDLE = 0x1_0000
 _LOOPBACK = 1
@@ -41,7 +82,9 @@ _LIMIT_PACKETS = 2**24
 _NO_LIMIT = {"rate": _MAX_U32, "cell_size": 2**20, "cell_overhead": 1 - 2**20}
 
 
-class Netem:
+class Netem(Wire):
+    """A bridge for each hop, with netem on both of its ports. It cannot die, nor tell how late it is."""
+
     def __init__(self, namespace: str, hops: Sequence[tuple[str, str]]) -> None:
         self._namespace = namespace
         with self._netlink() as netlink:
@@ -50,7 +93,7 @@ class Netem:
             self._sent_before, self._dropped_before = self._count(netlink)
         self._lossy: set[int] = set()
 
-    def create(self) -> None:
+    def start(self) -> None:
         with self._netlink() as netlink:
             # Where bridge netfilter is loaded, it would filter bridged packets.
             with suppress(FileNotFoundError):
@@ -64,10 +107,10 @@ class Netem:
                     _apply(netlink, port, Impairment())
                     netlink.link("set", index=port, master=socket.if_nametoindex(name))
 
-    def delete(self) -> None:
+    def close(self) -> None:
         with self._netlink() as netlink:
             # One request for the whole group waits for the kernel once, and not once for each bridge.
-            with suppress(NetlinkError):  # `create` may have failed before the first
+            with suppress(NetlinkError):  # `start` may have failed before the first
                 netlink.link("del", index=0, group=_BRIDGE_GROUP)
             for port in self._qdiscs(netlink):
                 netlink.tc("del", index=port, handle=_HANDLE, parent=TC_H_ROOT)
@@ -82,12 +125,6 @@ class Netem:
             qdiscs = self._qdiscs(netlink)
         if not all(port in qdiscs and _holds(qdiscs[port], impairment) for port in ports):
             raise RunError(f"netem on hop {hop} does not read back as it was set: {impairment}")
-
-    def begin(self) -> None:
-        """netem does not tell how late it is."""
-
-    def check(self) -> None:
-        """The kernel carries the packets, so nothing can die."""
 
     def report(self) -> WireReport:
         with self._netlink() as netlink:
@@ -116,24 +153,12 @@ class Netem:
 
     @contextmanager
     def _netlink(self) -> Iterator[Any]:
-        """Open netlink anew for each call, as pyroute2 opens a socket for each thread in its namespace of the
-        moment.
-        """
+        """Open netlink anew, as pyroute2 opens a socket for each thread, in that thread's present namespace."""
         try:
             with linux.in_network(self._namespace), IPRoute(groups=0) as netlink:
                 yield netlink
         except (NetlinkError, OSError) as error:
             raise RunError(f"cannot set up netem: {error.args[-1]}") from error
-
-
-@contextmanager
-def open_netem(namespace: str, hops: Sequence[tuple[str, str]]) -> Iterator[Netem]:
-    netem = Netem(namespace, hops)
-    try:
-        netem.create()
-        yield netem
-    finally:
-        netem.delete()
 
 
 @functools.cache
@@ -186,15 +211,22 @@ _REPORT_S = 2.0
 _STOP_S = 0.5
 
 
-class Relay:
-    """A handle on the relay's process, which answers its start and each line that it is sent with one line."""
+class Relay(Wire):
+    """A handle on the relay's process, which answers its start and each line that it is sent with one line.
 
-    def __init__(self, process: subprocess.Popen[bytes], hops: int) -> None:
+    The handle never depends on the relay to answer.
+    """
+
+    def __init__(self, namespace: str, hops: Sequence[tuple[str, str]], seed: int, largest_bytes: int) -> None:
+        interfaces = (name for hop in hops for name in hop)
+        command = [sys.executable, "-S", "-I", str(_PROGRAM), str(seed), str(largest_bytes), *interfaces]
+        with linux.in_network(namespace):
+            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
         assert process.stdin
         assert process.stdout
         self.pid = process.pid
         self._process = process
-        self._hops = range(hops)
+        self._hops = range(len(hops))
         self._commands, self._answers = process.stdin, process.stdout
         os.set_blocking(self._commands.fileno(), False)
         self._poll = select.poll()
@@ -205,7 +237,7 @@ class Relay:
         self._failure: str | None = None
         self._last = WireReport(method="relay")
 
-    def wait_until_ready(self) -> None:
+    def start(self) -> None:
         if not self._wait(_START_S):
             raise RunError(self._failure or f"the relay did not start within {_START_S:g} s")
 
@@ -225,7 +257,7 @@ class Relay:
             stalled = None if self._wait(_REPORT_S) else f"the relay stalled: no answer within {_REPORT_S:g} s"
             return self._last.model_copy(update={"failure": self._failure or stalled})
 
-    def stop(self) -> None:
+    def close(self) -> None:
         with self._lock:
             # It ends sooner by itself than when it is killed, since it closes its sockets side by side.
             self._commands.close()
@@ -275,56 +307,3 @@ class Relay:
             figures = dict(item.split("=") for item in rest.split())
             self._last = WireReport.model_validate({"method": "relay", **figures})
         self._unanswered -= 1
-
-
-@contextmanager
-def open_relay(namespace: str, hops: Sequence[tuple[str, str]], seed: int, largest_bytes: int) -> Iterator[Relay]:
-    interfaces = (name for hop in hops for name in hop)
-    command = [sys.executable, "-S", "-I", str(_PROGRAM), str(seed), str(largest_bytes), *interfaces]
-    with linux.in_network(namespace):
-        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
-    relay = Relay(process, len(hops))
-    try:
-        relay.wait_until_ready()
-        yield relay
-    finally:
-        relay.stop()
-
-
-class Wire(Protocol):
-    """A wire carries frames between the two interfaces of each hop. Any thread may call it."""
-
-    def set(self, hop: int, impairment: Impairment) -> None:
-        """Impair the packets that arrive at this hop from now on. Each hop starts unimpaired."""
-
-    def begin(self) -> None:
-        """Forget the lateness so far."""
-
-    def check(self) -> None:
-        """Raise RunError if no packet will ever cross again. The check is cheap, and disturbs nothing."""
-
-    def report(self) -> WireReport:
-        """Report what the wire has carried. This returns within a few seconds, whatever has
-        happened to the relay.
-        """
-
-
-__all__ = ["Wire", "has_netem", "open_wire"]
-
-
-@contextmanager
-def open_wire(
-    namespace: str,
-    hops: Sequence[tuple[str, str]],
-    *,
-    seed: int,
-    largest_bytes: int = MAX_PACKET_BYTES,
-    method: Method | None = None,
-) -> Iterator[Wire]:
-    """Join the two interfaces of each hop, in the network namespace at this path, until the block ends.
-
-    The interfaces must be up. Only the relay takes the seed and the largest packet's size. `method` is for tests.
-    """
-    netem = method == "netem" if method else has_netem()
-    with open_netem(namespace, hops) if netem else open_relay(namespace, hops, seed, largest_bytes) as wire:
-        yield wire

@@ -29,8 +29,7 @@ _OWN_BYTES = 2**30
 """The memory that a guest needs for its kernel, torch, the server and the sockets."""
 _MARGIN = 1.25
 _BURST_S = 20e-6
-"""The shapers' burst. A guest's timers are never late, and on its fast links the usual burst would be a megabyte.
-"""
+"""The shapers' burst. A guest's timers are never late, and on its fast links the usual one would be a megabyte."""
 _STEP_BYTES = 2**29
 """Memory sizes are rounded up to a multiple of this, so that one guest serves many scenarios."""
 
@@ -162,9 +161,7 @@ POOL = Pool()
 
 @contextmanager
 def least_used_core() -> Iterator[int]:
-    """Claim the core with the fewest guests of any process. A claim is an abstract socket's name,
-    and never waits.
-    """
+    """Claim the core that has the fewest guests of any process, without waiting. A claim is a socket's name."""
     with socket.socket(socket.AF_UNIX) as claim:
         for layer in itertools.count():
             for core in sorted(os.sched_getaffinity(0)):
