@@ -26,20 +26,20 @@ class Edge(NamedTuple):
     source: int
     target: int
     payload: float
-    """The bytes that it carries for each byte of the transfer."""
+    """The bytes that the edge carries for each byte of the transfer."""
 
 
 class Timing(NamedTuple):
     startup_s: float
     """The time that a transfer takes beyond that of its busiest port."""
     most_bytes_per_s: float = math.inf
-    """The speed that its window allows."""
+    """The speed that the algorithm's window allows."""
 
 
 Outcome = dict[int, list[tuple[int, int]]]
 """For each part of a member's tensor that ends with a meaning, the (member, part) pairs that it is the sum of."""
 Wait = Callable[[], object]
-"""It blocks until some work is complete."""
+"""A function that blocks until some work is complete."""
 
 
 class Tensor(Protocol):
@@ -83,11 +83,11 @@ class Algorithm(ABC):
     """One way to run a collective. It has no state."""
 
     point_to_point: ClassVar[bool] = False
-    """It is a message between two of its lane's members, and queues only behind others between the same two."""
+    """The transfer is one message between two members of a lane, and queues only behind others between them."""
     adds_to_receiver: ClassVar[bool] = False
     """The second member adds what arrives to its buffer."""
     uneven: ClassVar[bool] = False
-    """Its parts differ in size from one transfer to the next, so `edges` gives only their average."""
+    """The parts differ in size from one transfer to the next, so `edges` gives only their average."""
     copies_result: ClassVar[bool] = False
     """Every member copies the whole result once more, while the links idle."""
     runs_ahead: ClassVar[bool] = False
@@ -104,11 +104,10 @@ class Algorithm(ABC):
         return 1.0
 
     def parts(self, members: int) -> int:
-        """The number of parts that each member's tensor has."""
+        """The number of parts in each member's tensor."""
         return 1
 
     def part_bytes(self, transfer: Transfer, position: int) -> list[int]:
-        """The size of each part of this member's tensor."""
         parts = self.parts(len(transfer.members))
         return [transfer.bytes // parts] * parts
 
@@ -140,7 +139,7 @@ class Algorithm(ABC):
         return _busiest_port(self, members)
 
     def alone_s(self, members: int, size: float, round_trip_s: float, link_s_per_byte: float) -> float:
-        """The time of a transfer on such a network, when it is otherwise idle."""
+        """The time of a transfer among hosts on one switch that is otherwise idle."""
         startup_s, most_bytes_per_s = self.timing(members, size, round_trip_s, link_s_per_byte)
         return startup_s + size * max(self.busiest_port(members) * link_s_per_byte, 1 / most_bytes_per_s)
 

@@ -73,7 +73,7 @@ class DirectAllGather(_EveryPair, AllGather):
         return 1
 
     def cost_in_all_reduces(self, members: int, ranks: int) -> float:
-        """It has one round trip, but a message between every two members."""
+        """This all-gather has one round trip, but a message between every two members."""
         by_messages = (members - 1) * members / (4 * ranks * (ranks - 1))
         return max(super().cost_in_all_reduces(members, ranks), by_messages)
 

@@ -23,7 +23,7 @@ class Route:
     port_s_per_byte: dict[str, float]
     """For each port, how long it is busy for each byte of the transfer."""
     seconds_per_byte: float
-    """The largest of those times."""
+    """The busiest port's time for each byte of the transfer."""
     round_trip_s: float
     """The round trip of the longest connection."""
     costs: Costs | None = None

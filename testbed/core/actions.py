@@ -13,11 +13,11 @@ GRADIENT = "gradient"
 
 # A transfer of a buffer that the plan does not list is a message: its slices give only its size.
 INDICES, VALUES, PAIRS = "indices", "values", "pairs"
-"""These carry a bucket's top k: its positions, the values at the positions last received, and both."""
+"""These buffers carry a bucket's top k: its positions, the values at the positions last received, and both."""
 NUMBERS = "numbers"
-"""This carries the scheduler's own numbers, as float32."""
+"""This buffer carries the scheduler's own numbers, as float32."""
 PADDING = "padding"
-"""This means nothing, and is sent only to be timed."""
+"""This buffer means nothing, and is sent only to be timed."""
 
 
 class Slice(NamedTuple):
@@ -82,7 +82,7 @@ class Update(NamedTuple):
     of: tuple[int, ...] | None = ()
     """None says that the buckets hold only what a collective has left over, and are merely cleared."""
     trial: bool = False
-    """A later `Checkpoint` will undo it."""
+    """A later `Checkpoint` will undo this update."""
 
 
 class Hold(NamedTuple):
@@ -103,7 +103,7 @@ class Compress(NamedTuple):
     bucket: int
     keep: int
     seconds: float
-    """The time that it takes where it is not really done."""
+    """The time that stands for the compression in simulation and replay."""
 
 
 class Compressed(NamedTuple):

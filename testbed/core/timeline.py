@@ -65,7 +65,7 @@ class Timeline(Record):
     computes: list[ComputeSpan] = Field(default_factory=list)
     transfers: list[TransferSpan] = Field(default_factory=list)
     marks_s: list[float] = Field(default_factory=list)
-    """The timed iterations lie between these."""
+    """The times between which the timed iterations lie."""
     updates_s: list[float] = Field(default_factory=list)
     """The times at which the first bucket got an update that was not undone."""
     choices: list[StepChoice] = Field(default_factory=list)

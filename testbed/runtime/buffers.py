@@ -31,16 +31,14 @@ _PATTERN = 251
 
 
 class Buffers:
-    """All of one rank's tensors."""
+    """One rank's tensors. They count the buckets and messages that were `checked`, and name the `wrong` ones."""
 
     def __init__(self, plan: Plan, rank: int, thin: float) -> None:
         whole = plan.whole_gradients(rank)
         self._gradients = _Gradients(*whole, thin, self._note) if whole else None
         self._rank, self._thin, self._pool = rank, thin, Pool()
         self.checked = 0
-        """The number of buckets and messages that were checked."""
         self.wrong: list[str] = []
-        """The names of those that were wrong."""
 
     @property
     def bytes(self) -> int:

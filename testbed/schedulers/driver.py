@@ -138,7 +138,7 @@ class Driver:
                 self._step = None
                 self._dispatcher.submit(step.actions)
             elif isinstance(step, Await):
-                if any(name in self._dispatcher.unfinished for name in step.names):
+                if not self._dispatcher.unfinished.keys().isdisjoint(step.names):
                     return
                 self._step = None
             elif step is None:

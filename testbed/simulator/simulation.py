@@ -1,4 +1,4 @@
-"""An event simulator: the real schedulers, driven over a fluid model of the links and their queues."""
+"""A simulation drives the real schedulers from event to event, over fluid links and their queues."""
 
 import itertools
 import math
@@ -234,7 +234,7 @@ def _evenly(program: Iterable[Step], rank: int) -> Iterator[Step]:
                 else:
                     actions.append(action)
             yield Issue(tuple(actions))
-        elif isinstance(step, Await):
+        elif replaced and isinstance(step, Await):
             yield Await(tuple(part for name in step.names for part in replaced.pop(name, (name,))))
         else:
             yield step

@@ -134,6 +134,37 @@ def test_replay_finds_a_message_wrong_unless_it_has_arrived(kind, ends, arrives)
     assert wrong == (set() if arrives else {f"the {kind} {kind}"})
 
 
+def cut_short(parts, part):
+    parts[part][-1] = 0
+
+
+def added_twice(parts, part):
+    parts[part] *= 2
+
+
+def swapped(parts, part):
+    """The part gets its neighbour's value. If it is the only part, it gets a value that is off by one."""
+    parts[part][:] = parts[part - 1][-1] + (len(parts) == 1)
+
+
+@every_algorithm
+@pytest.mark.parametrize("damage", [cut_short, added_twice, swapped])
+def test_every_member_finds_a_fault_in_any_part_of_its_result(kind, ends, damage):
+    simulator, policy = bench_of("all-reduce", len(ends))
+    (plan,), transfer = simulator.plans_of(policy), transfer_of(kind, len(ends))
+    members = len(transfer.members)
+    results = [list(ALGORITHMS[kind].result(position, members)) for position in range(members)]
+    for turn in range(max(map(len, results))):
+        ranks = [Buffers(plan, rank, 1) for rank in transfer.members]
+        staged = [rank.stage(transfer) for rank in ranks]
+        carry(ends, transfer, [torch.from_numpy(values) for values, _ in staged])
+        for position, ((values, check), result) in enumerate(zip(staged, results, strict=True)):
+            if result:
+                damage(list(torch.from_numpy(values).split(part_values(transfer, position, 1))), result[turn])
+            check()
+        assert [bool(rank.wrong) for rank in ranks] == [bool(result) for result in results]
+
+
 @pytest.mark.parametrize("kind", BENCH_COLLECTIVES)
 def test_bench_is_predicted_and_replayed(kind, ends):
     simulator, policy = bench_of(kind, len(ends))
