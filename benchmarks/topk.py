@@ -9,7 +9,7 @@ from pathlib import Path
 from harness import Document, Harness, by_name, measured, median_ms, policies, scaling, table
 
 import testbed
-from testbed.schedulers.topk.exchanges import Network, kept, paper_s
+from testbed.schedulers.topk.base import Network, kept, paper_s
 
 FIXED = {
     "allgather": "topk-allgather",

@@ -2,8 +2,7 @@
 
 from testbed.core.actions import GRADIENT, Hold, Move, Slice, Transfer, Update
 from testbed.schedulers.base import Plan, Scheduler
-from testbed.schedulers.baselines import Overlap
-from testbed.schedulers.lanes import Lanes
+from testbed.schedulers.baselines import Lanes, Overlap
 
 
 class Delayed(Scheduler):

@@ -1,4 +1,8 @@
-"""One rank's process in real training, from its serialised plan to its report."""
+"""One rank's process in real training, from its serialised plan to its report.
+
+The gradients are exchanged by the plan's own scheduler or by stock DDP. Either way an executor follows the model,
+so both are paced and timed alike.
+"""
 
 import hashlib
 import math
@@ -6,22 +10,31 @@ import os
 import time
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from testbed.backends import rank as ranks
 from testbed.backends.member import Member, give_way, reserve_heap
 from testbed.backends.rendezvous import get, put
 from testbed.core import linux
+from testbed.core.actions import Transfer
 from testbed.core.errors import InputError
+from testbed.core.program import Step
 from testbed.core.timeline import ComputeSpan, Timeline
-from testbed.runtime.training.distributed import DdpObserver, Distributed, RankTask, Scheduled
-from testbed.runtime.training.executor import Pacing
-from testbed.runtime.training.parameters import pack, trainable, unpack
+from testbed.runtime.lanes import Gloo, Heard, Lanes, gloo_options
+from testbed.runtime.training.executor import Carrier, Pacing, TrainingExecutor
+from testbed.runtime.training.parameters import in_buckets, pack, trainable, unpack
+from testbed.runtime.training.profiler import DeviceClock, Stamp
+from testbed.runtime.training.replica import BackwardHooks, GradientExchange, ModuleBuffers, Replica
 from testbed.runtime.training.task import Evaluation, Task, device_for, users_code
-from testbed.runtime.training.tracer import DeviceClock, Stamp
 from testbed.runtime.trial import Owner, TrainingReport
+
+_BACKEND = "addressed_gloo"
 
 
 def run(member: Member, *, job: int, rank: int, namespace: str, address: str, yielding: bool) -> None:
@@ -39,7 +52,8 @@ def run(member: Member, *, job: int, rank: int, namespace: str, address: str, yi
     assert training is not None
     reserve_heap(training.memory_bytes - psutil.Process().memory_info().rss)
     with users_code(training.model):
-        trainer = _Trainer(member, job, rank, address, yielding)
+        kind = _DdpObserver if member.trial.jobs[job].plan.scheduler_class.stock_ddp else _Scheduled
+        trainer = kind(member, job, rank, address, yielding)
         member.channel.send("ready")
         trainer.train(member.channel.receive()["at"])
     member.channel.send("done")
@@ -50,13 +64,19 @@ def run(member: Member, *, job: int, rank: int, namespace: str, address: str, yi
 
 
 class _Trainer:
+    """The training loop and its report. A subclass joins the other ranks, and exchanges the gradients."""
+
+    _model: nn.Module
+    _executor: TrainingExecutor
+    _lane_order: list[int]
+    _initial_broadcast_bytes = 0
+
     def __init__(self, member: Member, job: int, rank: int, address: str, yielding: bool) -> None:
-        self._member = member
-        self._yielding = yielding
+        self._member, self._job, self._rank, self._yielding = member, job, rank, yielding
         trial = member.trial
         plan, training = trial.jobs[job].plan, trial.jobs[job].training
         assert training is not None
-        self._slow = trial.scaling.slow
+        self._plan, self._training, self._slow = plan, training, trial.scaling.slow
         self._device = device_for(training.model.device, sum(len(each.hosts) for each in trial.jobs[:job]) + rank)
         self._clock, self._stamps = DeviceClock(self._device), list[Stamp]()
         self._losses: list[torch.Tensor] = []
@@ -65,26 +85,19 @@ class _Trainer:
         )
         self._evaluation = Evaluation(task.model, task.accuracy) if task.accuracy and rank == 0 else None
         self._accuracies: list[tuple[int, float]] = []
-        named = trainable(task.model)
-        if set(named) != {name for layer in training.parameters for name in layer}:
+        if set(trainable(task.model)) != {name for layer in training.parameters for name in layer}:
             raise InputError("its model has other parameters than the one that was profiled")
-        own = RankTask(
-            task=task,
-            layers=[[named[name] for name in layer] for layer in training.parameters],
-            plan=plan,
-            rank=rank,
-            program=ranks.program_of(member, job, rank, self._timed_s),
-            pacing=Pacing(self._slow, self._pause, self._after_compute),
-            store=ranks.store_of(member, job),
-            address=address,
-        )
-        self._distributed: Distributed
-        if plan.scheduler_class.stock_ddp:
-            self._distributed = DdpObserver(own, has_unused=training.has_unused)
-        else:
-            _start_alike(own, member.folder / f"model{job}", one_machine=member.store_address is None)
-            self._distributed = Scheduled(own, ranks.lanes_of(member, job, rank, own.store, address))
-        self._executor = self._distributed.executor
+        store, program = ranks.store_of(member, job), ranks.program_of(member, job, rank, self._timed_s)
+        self._join(store, address, program, Pacing(self._slow, self._pause, self._after_compute))
+
+    def _join(self, store: dist.Store, address: str, program: Iterable[Step], pacing: Pacing) -> None:
+        raise NotImplementedError
+
+    def _forward(self) -> torch.Tensor:
+        return self._task.loss(self._model)
+
+    def _update(self) -> None:
+        self._task.update()
 
     def train(self, origin: float) -> None:
         """Begin at this time of the monotonic clock, and take steps until the program ends."""
@@ -92,23 +105,19 @@ class _Trainer:
             # gloo's threads, made before this, then get a core at once, as a host's do beside a GPU. Waiting out
             # compute's time slices would slow a scheduler with many small transfers by a fifth.
             give_way(os.SCHED_IDLE)
-        distributed, executor = self._distributed, self._executor
+        executor = self._executor
         self._member.progress = lambda: executor.progress
         executor.start(origin)
         self._began, self._began_s = self._clock.stamp(), executor.now_s
         while True:
-            distributed.before_forward()
-            loss = self._task.loss(distributed.model)
-            distributed.after_forward()
+            loss = self._forward()
             if self._evaluation:
                 self._evaluation.keep(len(self._losses))
             self._losses.append(loss.detach())
             if not executor.reach("backward", len(executor.buckets) - 1):
                 break
             loss.backward()  # type: ignore[no-untyped-call]
-            distributed.after_backward()
-            self._task.update()
-        distributed.finish()
+            self._update()
 
     def evaluate(self) -> None:
         if self._evaluation:
@@ -126,7 +135,7 @@ class _Trainer:
             digest=hashlib.sha256(pack(list(trainable(model).values())).numpy().data).hexdigest(),
             device=str(self._device),
             yielded=self._yielding,
-            broadcasts=(steps + 3, steps * buffer_bytes + self._distributed.initial_broadcast_bytes),
+            broadcasts=(steps + 3, steps * buffer_bytes + self._initial_broadcast_bytes),
             accuracies=self._accuracies,
         )
         ranks.report(
@@ -134,7 +143,7 @@ class _Trainer:
             timeline=timeline,
             late_s=self._executor.late_s,
             updates_checked=len(timeline.updates_s),
-            lane_order=self._distributed.lane_order,
+            lane_order=self._lane_order,
             training=training,
         )
 
@@ -164,22 +173,81 @@ class _Trainer:
         return timeline.model_copy(update={"computes": computes, "marks_s": marks_s})
 
 
+class _Scheduled(_Trainer):
+    """The plan's own scheduler exchanges the gradients, as under `wrap`."""
+
+    def _join(self, store: dist.Store, address: str, program: Iterable[Step], pacing: Pacing) -> None:
+        task, rank = self._task, self._rank
+        self._start_alike(store)
+        lanes = ranks.lanes_of(self._member, self._job, rank, store, address)
+        self._exchange = exchange = GradientExchange(task.model, task.optimizer, rank, task.schedule)
+        exchange.follow(self._plan, self._training.parameters, lanes, program, pacing)
+        exchange.defer_steps()
+        if list(task.model.buffers()):
+            side = Lanes([self._plan.workers], rank, store=dist.PrefixStore("side", store), address=address, seed=0)
+            exchange.buffers = ModuleBuffers(task.model, side.group(0))
+        self._model, self._executor = Replica(task.model, exchange), exchange.executor
+        self._lane_order = lanes.order
+
+    def _start_alike(self, store: dist.Store) -> None:
+        """Give all ranks the first one's model through a file. A connection would take a class in the queues."""
+        model, file = self._task.model, self._member.folder / f"model{self._job}"
+        tensors = [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.numel()]
+        one_machine = self._member.store_address is None
+        if self._rank == 0:
+            torch.save(pack(tensors), file)
+            put(store, "model", b"saved" if one_machine else file.read_bytes())
+        else:
+            saved = get(store, "model")
+            if not one_machine:
+                file.write_bytes(saved)
+            unpack(torch.load(file), tensors)
+
+    def train(self, origin: float) -> None:
+        super().train(origin)
+        self._exchange.flush()
+
+    def _forward(self) -> torch.Tensor:
+        self._exchange.between_steps()  # before the batch is drawn
+        loss = super()._forward()
+        self._exchange.pending.settle_all()  # the buckets that this pass did not use
+        return loss
+
+
+class _DdpObserver(_Trainer, Carrier):
+    """DistributedDataParallel exchanges the gradients, and the executor only paces it and notes its timeline.
+
+    DDP does not tell when its transfers end, so each is taken to last from its bucket's gradient to the barrier.
+    """
+
+    def _join(self, store: dist.Store, address: str, program: Iterable[Step], pacing: Pacing) -> None:
+        model, plan = self._task.model, self._plan
+        self._in_flight: list[Heard] = []
+        self._executor, self._lane_order = TrainingExecutor(program, plan.start(self._rank), self, pacing), [0]
+        self._initial_broadcast_bytes = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+        # These hooks run just before DDP's own.
+        buckets = in_buckets(plan, self._training.parameters, trainable(model))
+        BackwardHooks(buckets, lambda bucket, _: self._executor.hand_over(bucket))
+
+        def connect(own_store: Any, rank: int, size: int, _: object) -> Any:
+            return Gloo(own_store, rank, size, gloo_options(address))
+
+        # The process group is gloo's own. It has another name only because it must listen on the job's address.
+        dist.Backend.register_backend(_BACKEND, connect, devices=["cpu", "cuda"])
+        dist.init_process_group(_BACKEND, store=store, rank=self._rank, world_size=len(plan.workers))
+        self._model = DistributedDataParallel(model, find_unused_parameters=self._training.has_unused)
+
+    def send(self, transfer: Transfer, done: Heard) -> None:
+        self._in_flight.append(done)
+
+    def _update(self) -> None:
+        while self._in_flight:
+            self._in_flight.pop(0)(None)
+        super()._update()
+
+
 def _forward_ends_s(computes: Iterable[ComputeSpan]) -> list[float]:
     return list({step.iteration: step.end_s for step in computes if step.phase == "forward"}.values())
-
-
-def _start_alike(own: RankTask, file: Path, *, one_machine: bool) -> None:
-    """Give all ranks the first one's model through a file, as a connection would take a class in the queues."""
-    model, store = own.task.model, own.store
-    tensors = [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.numel()]
-    if own.rank == 0:
-        torch.save(pack(tensors), file)
-        put(store, "model", b"saved" if one_machine else file.read_bytes())
-    else:
-        saved = get(store, "model")
-        if not one_machine:
-            file.write_bytes(saved)
-        unpack(torch.load(file), tensors)
 
 
 def _run_as(owner: Owner, folder: Path) -> None:

@@ -9,13 +9,11 @@ from typing import Self
 from testbed.core.program import EVEN, Pace
 from testbed.core.record import Record
 from testbed.core.timeline import Timeline
-from testbed.queues import make_queue
-from testbed.queues.base import LEVELS
 from testbed.schedulers.base import Plan
 from testbed.schema.capture import Capture
 from testbed.schema.queue_tree import BURST_S, Counters, TreeState
 from testbed.schema.scaling import MAX_PACKET_BYTES, Scaling
-from testbed.schema.scenario import Background, Choice, Job, Tcp
+from testbed.schema.scenario import Background, Choice, Tcp
 from testbed.schema.topology import WireReport
 from testbed.schema.workload import Training
 
@@ -39,17 +37,6 @@ class TrialJob(Record):
     pace: Pace = EVEN
     training: Training | None = None
     """The model that is really trained, or None in replay."""
-
-    @classmethod
-    def of(cls, job: Job, plan: Plan, queue: Choice, pace: Pace = EVEN) -> Self:
-        return cls(
-            plan=plan,
-            hosts=job.hosts,
-            rail=job.rail,
-            marks=plan.marks(make_queue(queue).hint, LEVELS),
-            pace=pace,
-            training=job.training,
-        )
 
 
 class Owner(Record):

@@ -6,15 +6,13 @@ type of plan, or what families share. To add one, write its file and give it a l
 """
 
 from testbed.schedulers.base import Plan, PlanContext, Scheduler
-from testbed.schedulers.baselines import Ddp, Overlap, Serial
+from testbed.schedulers.baselines import Ddp, FusedLanes, Lanes, Overlap, Serial
 from testbed.schedulers.deft import Deft
 from testbed.schedulers.fusion import AscWfbp, FusionOptimal, MgWfbp, Wfbp
-from testbed.schedulers.lanes import FusedLanes, Lanes
 from testbed.schedulers.measuring import BENCH, Bench
 from testbed.schedulers.priority import Priority, UsByte
-from testbed.schedulers.topk.adaptive import Adaptive
 from testbed.schedulers.topk.base import Topk, TopkBuckets
-from testbed.schedulers.topk.flexible import Flexible
+from testbed.schedulers.topk.switching import Adaptive, Flexible
 from testbed.schema.scenario import Choice
 
 SCHEDULERS: dict[str, type[Scheduler]] = {

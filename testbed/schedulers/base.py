@@ -1,7 +1,7 @@
 """The scheduler interface: plan once, then answer each rank's events with actions.
 
 A `Scheduler` class turns a `PlanContext` into a `Plan`, which every rank gets as JSON. Each rank starts its own
-instance from the plan. A family that needs more than buckets and lanes declares a subclass of `Plan`.
+instance from the plan, and has it as `planned`. A family that needs more than buckets and lanes subclasses `Plan`.
 """
 
 import itertools
@@ -92,9 +92,8 @@ class Scheduler:
         return [cls.plan(context, settings)]
 
     def __init__(self, plan: "Plan", rank: int) -> None:
-        self.rank = rank
-        self.buckets = plan.buckets
-        self.lanes = plan.lanes
+        self.planned, self.rank = plan, rank
+        self.buckets, self.lanes = plan.buckets, plan.lanes
 
     def on_iteration(self, iteration: int) -> Iterable[Action]:
         """An iteration begins. The last one of a run ends after its forward pass."""
@@ -169,6 +168,11 @@ class PlanContext:
     def workers(self) -> tuple[int, ...]:
         return workers_of(self.roles)
 
+    @property
+    def bytes(self) -> int:
+        """The size of all gradients."""
+        return sum(layer.bytes for layer in self.layers)
+
 
 class Plan(Record):
     """All that a rank needs in order to follow a scheduler. Every rank gets the same.
@@ -199,6 +203,8 @@ class Plan(Record):
     least_iterations: int = 0
     assumes: tuple[str, ...] = ()
     """What its prediction rests on, in words."""
+    cautions: tuple[str, ...] = ()
+    """What someone who trains with this plan should be warned of."""
 
     @classmethod
     def of(cls, scheduler: type[Scheduler], context: PlanContext, /, **fields: Any) -> Self:
@@ -210,10 +216,8 @@ class Plan(Record):
 
     @model_serializer
     def _with_class(self) -> dict[str, Any]:
-        return {
-            "class": reference_to(type(self)),
-            **{name: getattr(self, name) for name in type(self).model_fields},
-        }
+        fields = {name: getattr(self, name) for name in type(self).model_fields}
+        return {"class": reference_to(type(self)), **fields}
 
     @model_validator(mode="wrap")
     @classmethod
@@ -255,11 +259,6 @@ class Plan(Record):
     def small_collectives(self) -> bool:
         """Whether its collectives cost the machine fewer round trips than an all-reduce among all ranks does."""
         return False
-
-    @property
-    def cautions(self) -> tuple[str, ...]:
-        """What someone who trains with this plan should be warned of."""
-        return ()
 
     def start(self, rank: int) -> Scheduler:
         return self.scheduler_class(self, rank)

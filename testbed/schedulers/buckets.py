@@ -34,11 +34,12 @@ def check_rule(rule: str) -> str:
 
 
 def describe(rule: str, count: int, layers: int) -> str:
+    buckets = f"{count} bucket{'s' * (count != 1)}"
     if count == layers:
-        return f"{count} bucket{'s' * (count != 1)}, one per layer"
+        return f"{buckets}, one per layer"
     if rule == "default" or rule.isdecimal():
-        return f"{count} bucket{'s' * (count != 1)} of equally many layers"
-    return f"{count} bucket{'s' * (count != 1)} filled to {format_size(parse_size(rule))}"
+        return f"{buckets} of equally many layers"
+    return f"{buckets} filled to {format_size(parse_size(rule))}"
 
 
 def cut(layers: Sequence[Layer], rule: str) -> tuple[Bucket, ...]:

@@ -21,6 +21,7 @@ from testbed.core.fields import Size
 from testbed.core.program import Phase
 from testbed.schedulers.base import Plan, PlanContext, Scheduler
 from testbed.schedulers.buckets import Bucket, filled, merge
+from testbed.schema.costs import CostCurve
 from testbed.schema.workload import GradientStatistics
 
 SETS = ("set0", "set1")
@@ -79,15 +80,6 @@ class DeftPlan(Plan):
     """The parts of the buckets, each of which is one all-reduce."""
     cycle: Cycle
 
-    @property
-    def cautions(self) -> tuple[str, ...]:
-        if self.chosen["guard"] != "failed":
-            return ()
-        return (
-            f"deft's convergence guard failed: with {len(self.cycle.merges)} updates in {self.period} steps, "
-            "expect the loss to fall more slowly than under DDP.",
-        )
-
 
 class Deft(Scheduler):
     """Sends what the plan's cycle says in each pass, and applies each set of gradients once all of it is sent."""
@@ -119,7 +111,7 @@ class Deft(Scheduler):
                 "use --topology dual-rail, or links = 1"
             )
         curves, workers = context.curves[: settings.links], context.workers
-        buckets, items = _cut(context, settings)
+        buckets, items = _cut(context, curves, settings.bucket)
         times_s = [[curve.alone(stop - start) for _, start, stop in items] for curve in curves]
         # With no compute at all there would be no capacity to enlarge.
         backward_s = [max(context.slowest * bucket.backward_s, 1e-6 * sum(times_s[0])) for bucket in buckets]
@@ -129,6 +121,10 @@ class Deft(Scheduler):
         cycle, chosen = _solve(problem, statistics, len(workers))
         if statistics is None:
             chosen["guard"] = "no statistics" if settings.guard else "off"
+        caution = (
+            f"deft's convergence guard failed: with {len(cycle.merges)} updates in {cycle.period} steps, "
+            "expect the loss to fall more slowly than under DDP."
+        )
         return DeftPlan.of(
             cls,
             context,
@@ -141,6 +137,7 @@ class Deft(Scheduler):
             cycle=cycle,
             lead_in=cycle.settled,
             period=cycle.period,
+            cautions=[caution] if chosen["guard"] == "failed" else [],
         )
 
     def __init__(self, plan: DeftPlan, rank: int) -> None:
@@ -224,20 +221,22 @@ class _Set:
         self.last: dict[int, str] = {}
 
 
-def _cut(context: PlanContext, settings: Deft.Settings) -> tuple[tuple[Bucket, ...], list[Slice]]:
+def _cut(
+    context: PlanContext, curves: Sequence[CostCurve], bucket_bytes: int
+) -> tuple[tuple[Bucket, ...], list[Slice]]:
     """The buckets, and their equal parts that fit the smallest knapsack."""
-    layers, total = context.layers, sum(layer.bytes for layer in context.layers)
+    layers, total = context.layers, context.bytes
     passes_ms = (sum(layer.forward_ms for layer in layers), sum(layer.backward_ms for layer in layers))
     smallest_s = context.slowest * min(filter(None, passes_ms), default=0.0) / 1000
-    size = max(settings.bucket, total / _MOST_BUCKETS)
+    size = max(bucket_bytes, total / _MOST_BUCKETS)
     # Below this, a part would be mostly start-up, and splitting would only add to the time.
-    least = max(total / _MOST_ITEMS, context.curves[0].startup_s / context.curves[0].seconds_per_byte)
-    while size > least and any(curve.alone(size) > smallest_s for curve in context.curves[: settings.links]):
+    least = max(total / _MOST_ITEMS, curves[0].startup_s / curves[0].seconds_per_byte)
+    while size > least and any(curve.alone(size) > smallest_s for curve in curves):
         size *= 0.9
     buckets = merge(layers, filled(layers, math.ceil(max(size, total / _MOST_BUCKETS))))
     items = []
     for index, bucket in enumerate(buckets):
-        fits = all(curve.alone(bucket.bytes) <= smallest_s for curve in context.curves[: settings.links])
+        fits = all(curve.alone(bucket.bytes) <= smallest_s for curve in curves)
         parts = 1 if fits and bucket.bytes < 2 * size else math.ceil(bucket.bytes / max(size, 4))
         items += [Slice(index, bucket.bytes * at // parts, bucket.bytes * (at + 1) // parts) for at in range(parts)]
     return buckets, items

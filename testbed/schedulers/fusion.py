@@ -60,16 +60,10 @@ class Wfbp(Scheduler):
     @classmethod
     def _plan(cls, context: PlanContext, groups: Sequence[Group]) -> Plan:
         count, together = len(context.layers), [group.together for group in groups]
-        return FusionPlan.of(
-            cls,
-            context,
-            buckets=merge(context.layers, [*(count - group.stop for group in reversed(groups)), count]),
-            lanes=(context.workers,) * (1 + any(together)),
-            chosen={"startup_ms": 1000 * context.curves[0].startup_s, "simultaneous": sum(together)}
-            if cls.knows
-            else {},
-            together=together,
-        )
+        buckets = merge(context.layers, [*(count - group.stop for group in reversed(groups)), count])
+        lanes, startup_ms = (context.workers,) * (1 + any(together)), 1000 * context.curves[0].startup_s
+        chosen = {"startup_ms": startup_ms, "simultaneous": sum(together)} if cls.knows else {}
+        return FusionPlan.of(cls, context, buckets=buckets, lanes=lanes, chosen=chosen, together=together)
 
     def __init__(self, plan: FusionPlan, rank: int) -> None:
         super().__init__(plan, rank)

@@ -13,7 +13,7 @@ from testbed.report.sections.split import split_model
 from testbed.report.sections.training import training
 from testbed.report.sheet import render
 from testbed.report.sweep import sweep_page
-from testbed.schedulers.topk.exchanges import EXCHANGES
+from testbed.schedulers.topk.base import EXCHANGES
 from testbed.schema.result import CheckResult, Convergence, Host, HostsEvidence, Numerics, RealHosts
 from tests.report.support import FIXTURES, Report, shown, stored_result, stored_sweep
 

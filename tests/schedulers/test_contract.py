@@ -55,7 +55,7 @@ def test_it_combines_with_every_queue(scheduler):
     simulator = Simulator(
         scenario_of(layers_of([3_000_000, 100_000, 9_000_000]), workers=2, rate="2gbit", iterations=1)
     )
-    own = {"explore_steps": 1} if scheduler == "topk-adaptive" else {}
+    own = {"explore_steps": 1} if "explore_steps" in SCHEDULERS[scheduler].Settings.model_fields else {}
     for queue in QUEUES:
         policy = policy_of(scheduler, **own).model_copy(update={"queue": Choice(name=queue)})
         assert 0.09 <= round(simulator.forecast(policy)[0].iteration_s, 6) < 0.15

@@ -57,7 +57,8 @@ def test_the_guard_trades_time_for_updates():
     assert passed.plan.chosen["capacity"] == 1
     assert held.plan.chosen["updates"] == held.plan.period
     assert held.iteration_s == pytest.approx(2 * passed.iteration_s, rel=0.01)
-    assert forecast(4, statistics={**slow_descent, "mean": 1}).plan.chosen["guard"] == "failed"
+    failed = forecast(4, statistics={**slow_descent, "mean": 1}).plan
+    assert (failed.chosen["guard"], len(failed.cautions), held.plan.cautions) == ("failed", 1, ())
     assert forecast(2).plan.chosen["guard"] == "no statistics"
 
 

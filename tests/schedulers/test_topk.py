@@ -6,9 +6,9 @@ import testbed
 from testbed.analysis.sweep.gains import races
 from testbed.collectives import algorithm_of
 from testbed.core.timeline import Tradeoff, TransferSpan
-from testbed.schedulers.topk import adaptive
-from testbed.schedulers.topk.exchanges import EXCHANGES, Network, gloo_s, kept, paper_s
+from testbed.schedulers.topk.base import EXCHANGES, Network, gloo_s, kept, paper_s
 from testbed.schedulers.topk.sensing import PINGS, Pinger, Sensor, timed_name
+from testbed.schedulers.topk.switching import with_front
 from testbed.simulator.predict import Simulator
 from tests.report.support import Report
 from tests.schedulers.cluster import Cluster
@@ -146,7 +146,7 @@ def test_a_point_that_is_worse_in_every_way_is_off_the_front():
         Tradeoff(0.05, 2.0, 9.5, 0.6, False),
         Tradeoff(0.01, 1.0, 2.0, 0.3, False),
     ]
-    assert [point.on_front for point in adaptive.with_front(points)] == [True, False, True]
+    assert [point.on_front for point in with_front(points)] == [True, False, True]
 
 
 def test_the_map_is_a_sweep_in_which_gathering_and_reducing_both_win(tmp_path):

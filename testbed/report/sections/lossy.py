@@ -19,7 +19,7 @@ from testbed.report import words
 from testbed.report.page import Blocks, Brief, Cell, Chart, Full, Paragraph, Table, marked
 from testbed.report.sections.setup import stored_plan
 from testbed.report.sheet import ALARM, FAINT, INK, MUTED, Entry, Sheet, Style, key, swatch
-from testbed.schedulers.topk.exchanges import EXCHANGES
+from testbed.schedulers.topk.base import EXCHANGES
 from testbed.schema.result import JobRun, PolicyPrediction, PolicyResult, Prediction, Result
 from testbed.schema.scenario import Scenario
 from testbed.schema.sweep import Point, SweepResult

@@ -10,9 +10,9 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from testbed.core.actions import Checkpoint, Compress, Compressed, Move, Transfer, Update
+from testbed.core.actions import GRADIENT, Checkpoint, Compress, Compressed, Move, Transfer, Update
 from testbed.core.errors import RunError
 from testbed.core.program import Compute, Phase, Step
 from testbed.core.timeline import Timeline
@@ -21,14 +21,18 @@ from testbed.schedulers.base import Scheduler
 from testbed.schedulers.driver import Driver
 
 
-class Carrier(Protocol):
+class Carrier:
     """Whatever holds the gradients, and carries out a scheduler's actions on them."""
 
-    def send(self, transfer: Transfer, done: Heard) -> None: ...
+    def send(self, transfer: Transfer, done: Heard) -> None:
+        raise NotImplementedError
 
-    def apply(self, action: Move | Update) -> None: ...
+    def apply(self, action: Move | Update) -> None:
+        if isinstance(action, Move) or action.buffer != GRADIENT or len(action.iterations) > 1:
+            raise RunError("this scheduler delays or merges updates, and its plan names no buffer for that")
 
-    def compress(self, asked: Compress) -> Compressed: ...
+    def compress(self, asked: Compress) -> Compressed:
+        raise RunError("this scheduler compresses, and its plan is not a TopkPlan")
 
 
 class Pacing(NamedTuple):

@@ -7,21 +7,23 @@ with further buffers, in which gradients wait, add up over iterations, and are a
 import itertools
 from collections import deque
 from collections.abc import Sequence
+from functools import singledispatch
 from typing import Any
 
 import torch
 
 from testbed.collectives import algorithm_of
 from testbed.collectives.base import AllReduce
-from testbed.core.actions import GRADIENT, Compress, Compressed, Move, Transfer, Update
+from testbed.core.actions import GRADIENT, Move, Transfer, Update
 from testbed.core.errors import InputError, RunError
 from testbed.runtime.buffers import join, locate
 from testbed.runtime.lanes import Heard, Lanes
+from testbed.runtime.training.executor import Carrier
 from testbed.runtime.training.parameters import exchanged_type
 from testbed.schedulers.base import Plan
 
 
-class Gradients:
+class Gradients(Carrier):
     """After its gradients, a bucket has a flag for each parameter, whose sum tells whether any rank used it."""
 
     def __init__(self, plan: Plan, buckets: Sequence[Sequence[torch.Tensor]], lanes: Lanes) -> None:
@@ -61,13 +63,6 @@ class Gradients:
         else:
             self._flags[GRADIENT][bucket].copy_(torch.tensor(used))
         self._mark_filled(bucket)
-
-    def apply(self, action: Move | Update) -> None:
-        if isinstance(action, Move) or action.buffer != GRADIENT or len(action.iterations) > 1:
-            raise RunError("this scheduler delays or merges updates, and its plan names no buffer for that")
-
-    def compress(self, asked: Compress) -> Compressed:
-        raise RunError("this scheduler compresses, and its plan is not a TopkPlan")
 
     def before_backward(self) -> None:
         """A backward pass begins, and all that was deferred has been done."""
@@ -177,6 +172,12 @@ class DelayedGradients(Gradients):
                 "this policy delays updates, so the gradients must be zeroed after each backward pass that is "
                 "exchanged. To accumulate, put all but the last pass within model.no_sync()."
             )
+
+
+@singledispatch
+def gradients_for(plan: Plan, buckets: Sequence[Sequence[torch.Tensor]], lanes: Lanes, rank: int) -> Gradients:
+    """The tensor code for a plan. A type of plan that does more than all-reduce its buffers registers its own."""
+    return (DelayedGradients if len(plan.buffers) > 1 else Gradients)(plan, buckets, lanes)
 
 
 def _shaped(part: torch.Tensor, like: torch.Tensor) -> torch.Tensor:

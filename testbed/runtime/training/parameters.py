@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import nn
@@ -11,6 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 from testbed.core.errors import InputError
 from testbed.runtime.training.guard import Guarded
 from testbed.schedulers.base import Plan
+
+Layers = Sequence[Sequence[str]]
+"""The names of the parameters in each of a plan's layers."""
 
 
 def check_model(model: object) -> None:
@@ -53,9 +56,9 @@ def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
-def in_buckets(plan: Plan, layers: Sequence[Sequence[torch.Tensor]]) -> list[list[torch.Tensor]]:
-    """The parameters of each of the plan's buckets, given those of each layer."""
-    remaining = iter(layers)
+def in_buckets(plan: Plan, layers: Layers, parameters: Mapping[str, torch.Tensor]) -> list[list[torch.Tensor]]:
+    """The parameters of each of the plan's buckets."""
+    remaining = ([parameters[name] for name in layer] for layer in layers)
     return [list(itertools.chain(*itertools.islice(remaining, bucket.layers))) for bucket in plan.buckets]
 
 

@@ -48,12 +48,18 @@ class PendingBuckets:
     def __bool__(self) -> bool:
         return bool(self._deferred)
 
-    @property
-    def outdated(self) -> set[int]:
-        """The buckets whose values still lack a step."""
-        return {bucket for bucket, deferred in self._deferred.items() if any(op.changes_values for op in deferred)}
+    def before_backward(self) -> set[int]:
+        """Settle all, as autograd adds to `.grad` past the guards. Return the buckets that still lacked a step."""
+        outdated = {at for at, deferred in self._deferred.items() if any(op.changes_values for op in deferred)}
+        self.settle_all()
+        self._gradients.before_backward()
+        return outdated
 
-    def begin(self) -> None:
+    def hand_over(self, bucket: int, used: list[bool]) -> None:
+        self._gradients.fill(bucket, used)
+        self._executor.hand_over(bucket)
+
+    def after_backward(self) -> None:
         """Make all buckets pending, once a backward pass has handed them over."""
         kept = guard.kept_gradients([parameter for bucket in self._gradients.buckets for parameter in bucket])
         for bucket, parameters in enumerate(self._gradients.buckets):
@@ -128,9 +134,7 @@ def can_defer(optimizer: Optimizer) -> bool:
     )
 
 
-def defer_steps(
-    optimizer: Optimizer, pending: Callable[[], PendingBuckets], on_step: Callable[[], None] = lambda: None
-) -> None:
+def defer_steps(optimizer: Optimizer, pending: Callable[[], PendingBuckets], on_step: Callable[[], None]) -> None:
     """Change the optimizer in place, so that schedules and other holders of it go on working."""
     stock: Any = type(optimizer)
     bare_step = stock.step.__wrapped__ if getattr(stock.step, "hooked", False) else stock.step

@@ -1,7 +1,7 @@
 """`testbed.wrap`: a policy's scheduler in an ordinary torchrun script.
 
-The first steps have a barrier, while the model is traced. All ranks then agree on a plan, and follow it.
-`wrap` installs no queue, but it warns if the policy's is not on the interface that its lanes use.
+The first steps have a barrier, while the model is traced. All ranks then measure what all-reduces cost, agree on a
+plan, and follow it. `wrap` installs no queue, but it warns if the policy's is not on the interface of its lanes.
 """
 
 import atexit
@@ -9,12 +9,14 @@ import hashlib
 import itertools
 import os
 import socket
+import statistics
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -23,25 +25,31 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from testbed.collectives.fit import fit
 from testbed.core.errors import InputError
+from testbed.core.record import Record
 from testbed.queues import make_queue
 from testbed.queues.base import LEVELS, tos_of
 from testbed.queues.fifo import Fifo
+from testbed.runtime.buffers import Buffers
 from testbed.runtime.lanes import Lanes, connections, interfaces
-from testbed.runtime.training.exchange import Checkpoints, GradientExchange
-from testbed.runtime.training.parameters import check_model, pack, trainable, unpack
-from testbed.runtime.training.planning import JointPlanner
-from testbed.runtime.training.replica import ModuleBuffers, Replica
-from testbed.runtime.training.tracer import Tracer
-from testbed.runtime.training.updates import can_defer, defer_steps
+from testbed.runtime.replay import Replay
+from testbed.runtime.training.parameters import Layers, check_model, exchanged_type, pack, unpack
+from testbed.runtime.training.profiler import TracedLayers, Tracer, gradient_statistics, sample_gradient
+from testbed.runtime.training.replica import GradientExchange, ModuleBuffers, Replica
 from testbed.scenario.policies import load_policy
 from testbed.scenario.presets import locate
-from testbed.schedulers import links_to_probe, scheduler_of
+from testbed.schedulers import links_to_probe, scheduler_of, settings_of
 from testbed.schedulers.base import Plan, reference_to
 from testbed.schedulers.baselines import Serial
 from testbed.schedulers.buckets import Bucket, check_rule
 from testbed.schedulers.driver import REMEMBERED_ITERATIONS
-from testbed.schema.scenario import Policy
+from testbed.schedulers.measuring import PASSES, Probe, ProbePlan, fit_curves
+from testbed.schema.costs import CostCurve, Costs, probe_sizes
+from testbed.schema.scenario import Job, Policy, Rank, RunSettings, Scenario, Tcp
+from testbed.schema.topology import Link, Topology
+from testbed.schema.workload import CompressionTime, GradientStatistics, ModelChoice, Training, Workload
+from testbed.simulator.predict import Simulator
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 
@@ -50,6 +58,8 @@ TRACED_STEPS = 2
 _TIMEOUT = timedelta(minutes=30)
 _PATIENCE_AT_EXIT_S = 60
 _LAST_CALLBACK_S = 0.1
+_SMALL_BYTES, _LARGE_BYTES = 1024, 2**23
+_PROBES = 3
 # A queue that watches flows looks like a FIFO until it has seen them.
 _LEARNING_S = 0.5
 _CHANCES = 3
@@ -91,7 +101,7 @@ def wrap(
         return DistributedDataParallel(model, **options), optimizer
     if dist.get_world_size() == 1:
         return Replica(model, None), optimizer
-    return _Rank(model, optimizer, chosen, rule, broadcast_buffers).wrap(), optimizer
+    return Replica(model, _SelfPlanning(model, optimizer, chosen, rule, broadcast_buffers)), optimizer
 
 
 def _join() -> None:
@@ -105,20 +115,21 @@ def _join() -> None:
     dist.init_process_group("gloo")
 
 
-class _Rank:
+class _SelfPlanning(GradientExchange):
     """Trains with a barrier while it traces the model, and from then on by the plan that the first rank makes."""
 
     def __init__(
         self, model: nn.Module, optimizer: Optimizer, policy: Policy, rule: str, broadcast_buffers: bool
     ) -> None:
-        self._model, self._optimizer, self._policy, self._rule = model, optimizer, policy, rule
-        self._rank, self._workers = dist.get_rank(), dist.get_world_size()
-        self._parameters = trainable(model)
-        self._broadcast_buffers = broadcast_buffers
+        super().__init__(model, optimizer, dist.get_rank())
+        self._policy, self._rule, self._workers = policy, rule, dist.get_world_size()
+        self._warned: set[str] = set()
+        self._sockets: set[int] = set()
+        self._process = os.getpid()
         shared = dict(model.named_parameters()) | (dict(model.named_buffers()) if broadcast_buffers else {})
         self._store = dist.PrefixStore(f"testbed{next(_wrapped)}", dist.distributed_c10d._get_default_store())
-        self._check_alike(shared)
-        _taken.update(self._parameters.values())
+        self._check_alike(shared, broadcast_buffers)
+        _taken.update(self.parameters.values())
         older, plan = _open_sockets(), _tracing_plan(self._workers)
         lanes = self._connect("first", plan)
         self._queue_check = QueueCheck(policy, older)
@@ -127,112 +138,138 @@ class _Rank:
             if tensor.numel():
                 self._group.broadcast(values := pack([tensor]).clone(), 0).wait()
                 unpack(values, [tensor])
-        self._planner = JointPlanner(
-            policy, rule, self._parameters, optimizer, self._group, self._store, self._connect, self._caution
-        )
-        self._warned: set[str] = set()
-        self._sockets: set[int] = set()
-        self._process = os.getpid()
         self._tracer: Tracer | None = Tracer(model)
-        self._start(plan, [tuple(self._parameters)], lanes, self._trace)
+        self._start(plan, [tuple(self.parameters)], lanes)
         atexit.register(self._drain)
-
-    def wrap(self) -> Replica:
-        if can_defer(optimizer := self._optimizer):
-            defer_steps(optimizer, lambda: self._exchange.pending, self._before_step)
-        else:
+        if not self.defer_steps():
             self._warn(f"{type(optimizer).__name__} is not known to treat each parameter on its own")
-        buffers = ModuleBuffers(self._model, self._group) if self._broadcast_buffers else None
-        if buffers:
-            buffers.after_forward()  # they may change before the first pass too
-        return Replica(
-            self._model,
-            lambda: self._exchange,
-            buffers,
-            before_forward=self._before_forward,
-            step=self._step,
-            on_loss=self._planner.note_loss,
-        )
+        if broadcast_buffers:
+            self.buffers = ModuleBuffers(model, self._group)
+            self.buffers.after_forward()  # they may change before the first pass too
 
-    def _step(self) -> None:
-        self._optimizer.step()
-        self._model.zero_grad()
-
-    def _check_alike(self, shared: Mapping[str, torch.Tensor]) -> None:
-        state = [(name, each.shape, each.dtype) for name, each in shared.items()]
-        own = repr((state, list(self._parameters), self._policy.scheduler, self._rule, self._broadcast_buffers))
-        self._store.set(f"model{self._rank}", digest := hashlib.sha256(own.encode()).hexdigest())
-        for rank in range(self._workers):
-            if self._store.get(f"model{rank}").decode() != digest:
-                raise InputError(f"ranks {rank} and {self._rank} have different models, policies or buckets")
-
-    def _connect(self, name: str, plan: Plan, marks: Sequence[int] = ()) -> Lanes:
-        store, tos = dist.PrefixStore(name, self._store), [tos_of(level) for level in marks]
-        with _batch_threads():
-            return Lanes(
-                plan.lanes,
-                self._rank,
-                store=store,
-                address=None,
-                seed=0,
-                tos=tos,
-                rails=plan.rails,
-                timeout=_TIMEOUT,
-            )
-
-    def _start(self, plan: Plan, names: Sequence[Sequence[str]], lanes: Lanes, after: Callable[[], None]) -> None:
-        layers = [[self._parameters[name] for name in layer] for layer in names]
-        program = plan.program(self._rank, warmup=sys.maxsize, iterations=1)
-        self._exchange = GradientExchange(
-            plan,
-            self._rank,
-            layers,
-            lanes,
-            program,
-            checkpoints=Checkpoints(self._model, self._optimizer),
-            after_backward=after,
-        )
-        self._exchange.executor.start(time.monotonic())
-
-    def _before_forward(self) -> None:
+    def before_forward(self) -> None:
         if self._tracer:
             self._tracer.begin_forward()
 
-    def _trace(self) -> None:
+    def after_backward(self) -> None:
+        super().after_backward()
+        if self._tracer:
+            self._trace(self._tracer)
+            return
+        self._queue_check.after_step()
+        if self.executor.iteration % REMEMBERED_ITERATIONS == 0:
+            self.executor.forget()
+
+    def before_step(self) -> None:
+        """Warn if the script has made this step wait, though the plan has no barrier."""
+        if self._tracer or self.executor.iteration < 2 or self.executor.has_barrier:
+            return
+        if self.pending.aliased:
+            self._warn("a view, a state_dict or a reference shares a parameter's or a gradient's memory")
+        elif not self.pending:
+            self._warn("all gradients were read before the step, as global clipping does")
+
+    def _check_alike(self, shared: Mapping[str, torch.Tensor], broadcast_buffers: bool) -> None:
+        state = [(name, each.shape, each.dtype) for name, each in shared.items()]
+        own = repr((state, list(self.parameters), self._policy.scheduler, self._rule, broadcast_buffers))
+        self._store.set(f"model{self.rank}", digest := hashlib.sha256(own.encode()).hexdigest())
+        for rank in range(self._workers):
+            if self._store.get(f"model{rank}").decode() != digest:
+                raise InputError(f"ranks {rank} and {self.rank} have different models, policies or buckets")
+
+    def _connect(self, name: str, plan: Plan, marks: Sequence[int] = ()) -> Lanes:
+        connect = partial(Lanes, store=dist.PrefixStore(name, self._store), tos=[*map(tos_of, marks)])
+        with _batch_threads():
+            return connect(plan.lanes, self.rank, address=None, seed=0, rails=plan.rails, timeout=_TIMEOUT)
+
+    def _start(self, plan: Plan, layers: Layers, lanes: Lanes) -> None:
+        self.follow(plan, layers, lanes, plan.program(self.rank, warmup=sys.maxsize, iterations=1))
+        self.executor.start(time.monotonic())
+
+    def _trace(self, tracer: Tracer) -> None:
         """End a traced backward pass. After the last one, agree on the plan and change over to it."""
-        assert self._tracer is not None
-        seen = self._tracer.end_backward()
-        last = self._exchange.executor.iteration >= TRACED_STEPS
-        if last:
-            self._planner.sample()
-        self._exchange.pending.settle_all()
+        seen, last = tracer.end_backward(), self.executor.iteration >= TRACED_STEPS
+        choice, sample = self._policy.scheduler, None
+        if last and scheduler_of(choice).needs_statistics(settings_of(choice)):
+            with torch._C.DisableTorchFunctionSubclass():  # past the guards, `.grad` is still this rank's own
+                sample = sample_gradient([*self.parameters.values()], float(self.loss))
+        self.pending.settle_all()
         if not last:
             return
-        tracer, self._tracer = self._tracer, None
+        self._tracer = None
         tracer.close()
-        self._exchange.backward.close()
-        plan, names = self._planner.agree(tracer.layers([seen]) if self._rank == 0 else None)
+        self.backward.close()
+        plan, layers = self._agree(tracer.layers([seen]) if self.rank == 0 else None, sample)
         marks = plan.marks(make_queue(self._policy.queue).hint, LEVELS) if sys.platform == "linux" else ()
-        origin = self._exchange.backward.origin
         older = _open_sockets()
-        self._start(plan, names, self._connect("planned", plan, marks), self._tidy)
+        self._start(plan, layers, self._connect("planned", plan, marks))
         self._sockets = _open_sockets() - older
-        self._exchange.backward.origin = origin
 
-    def _tidy(self) -> None:
-        self._queue_check.after_step()
-        if self._exchange.executor.iteration % REMEMBERED_ITERATIONS == 0:
-            self._exchange.executor.forget()
+    def _agree(self, traced: TracedLayers | None, sample: torch.Tensor | None) -> tuple[Plan, Layers]:
+        """All ranks measure what the scheduler needs to know. The first, which passes what it traced, plans."""
+        costs, curves = self._measure_network()
+        noise = None if sample is None else self._measure_noise(sample)
+        if traced:
+            try:
+                simulator = Simulator(self._scenario(traced, costs, noise), {0: curves} if curves else None)
+                agreed = _Agreement(plan=simulator.plans_of(self._policy)[0], layers=traced.parameters)
+            except InputError as error:
+                agreed = _Agreement(refusal=str(error))
+            self._store.set("plan", agreed.model_dump_json())
+        agreed = _Agreement.model_validate_json(self._store.get("plan"))
+        if agreed.plan is None:
+            raise InputError(agreed.refusal)
+        for text in agreed.plan.cautions:
+            self._caution(text)
+        return agreed.plan, agreed.layers
 
-    def _before_step(self) -> None:
-        """Warn if the script has made this step wait, though the plan has no barrier."""
-        executor, pending = self._exchange.executor, self._exchange.pending
-        if self._tracer or executor.iteration < 2 or executor.has_barrier:
-            return
-        if pending.aliased:
-            self._warn("a view, a state_dict or a reference shares a parameter's or a gradient's memory")
-        elif not pending:
-            self._warn("all gradients were read before the step, as global clipping does")
+    def _measure_network(self) -> tuple[Costs | None, tuple[CostCurve, ...]]:
+        """What all-reduces cost, measured as closely as the scheduler needs."""
+        size = sum(parameter.nbytes for parameter in self.parameters.values())
+        if not (links := links_to_probe(self._policy.scheduler)):
+            return _measure_costs(self._group, size) if scheduler_of(self._policy.scheduler).knows else None, ()
+        probe = Probe.of(self._workers, probe_sizes(size), range(links))
+        self._probing = self._connect("probe", probe)  # kept, since a peer may still be using them
+        curves = _measure_curves(probe, self.rank, self._probing)
+        points = list(zip(curves[0].bytes, curves[0].alone_s, strict=True))
+        return fit("all-reduce", self._workers, points, "probes"), curves
+
+    def _measure_noise(self, sample: torch.Tensor) -> GradientStatistics | None:
+        samples = [torch.empty_like(sample) for _ in range(self._workers)]
+        self._group.allgather([samples], [sample]).wait()
+        if (found := gradient_statistics(samples, self.optimizer)) is None:
+            self._caution(
+                f"{self._policy.scheduler.name} plans without its convergence guard, which needs a positive loss "
+                "and finite gradients: call model.report_loss(loss) before loss.backward()."
+            )
+        return found
+
+    def _scenario(self, traced: TracedLayers, costs: Costs | None, noise: GradientStatistics | None) -> Scenario:
+        """This job as the simulator needs it. The links only give it a ring, and `costs` replace their speed."""
+        hosts = tuple(f"h{number}" for number in range(self._workers))
+        links = tuple(Link(a=host, b="s0", rate_bps=1e10) for host in hosts)
+        # What `compare` learns by profiling. Compression takes the time that it takes.
+        training = Training(
+            model=ModelChoice(reference="model"),
+            parameters=traced.parameters,
+            has_unused=False,
+            gpus=0,
+            memory_bytes=0,
+            value_bytes=exchanged_type(self.parameters.values()).itemsize,
+            statistics=noise,
+            compression=CompressionTime(fixed_s=0),
+        )
+        workload = Workload(name="model", source="traced", layers=traced.layers)
+        ranks = tuple(Rank(host=host) for host in hosts)
+        return Scenario(
+            name="wrap",
+            jobs=(Job(name="job", workload=workload, ranks=ranks, buckets=self._rule, training=training),),
+            topology=Topology(name="ring", hosts=hosts, switches=("s0",), links=links),
+            tcp=Tcp(congestion_control="reno", backlog_bytes=2**20),
+            policies=(self._policy,),
+            run=RunSettings(iterations=1, warmup=1, repeats=1, seed=0),
+            costs=costs,
+        )
 
     def _warn(self, reason: str) -> None:
         self._caution(
@@ -241,7 +278,7 @@ class _Rank:
         )
 
     def _caution(self, text: str) -> None:
-        if text not in self._warned and self._rank == 0:
+        if text not in self._warned and self.rank == 0:
             self._warned.add(text)
             warnings.warn(text, RuntimeWarning, stacklevel=3)
 
@@ -249,21 +286,50 @@ class _Rank:
         """Finish the last exchange at exit. The other ranks need it, and gloo must not call back afterwards."""
         if os.getpid() != self._process:
             return
-        executor = self._exchange.executor
-        if not executor.drain(1 if hasattr(sys, "last_value") else _PATIENCE_AT_EXIT_S) and self._sockets:
+        if not self.executor.drain(1 if hasattr(sys, "last_value") else _PATIENCE_AT_EXIT_S) and self._sockets:
             for descriptor, connection in connections():
                 if descriptor in self._sockets:
                     with suppress(OSError):
                         connection.shutdown(socket.SHUT_RDWR)  # so the rest fail now
-            executor.drain(1, despite_failure=True)
+            self.executor.drain(1, despite_failure=True)
         # A thread that has reported still needs the interpreter to let go of its callback, or the process aborts.
         time.sleep(_LAST_CALLBACK_S)
+
+
+class _Agreement(Record):
+    """What the first rank tells the others: the plan, or why there is none."""
+
+    plan: Plan | None = None
+    layers: tuple[tuple[str, ...], ...] = ()
+    refusal: str = ""
 
 
 def _tracing_plan(workers: int) -> Plan:
     """The plan for the traced steps, which sends the whole model as one bucket after the backward pass."""
     whole, everyone = Bucket(layers=1, bytes=1, forward_s=0, backward_s=0), tuple(range(workers))
     return Plan(scheduler=reference_to(Serial), roles=("worker",) * workers, buckets=(whole,), lanes=(everyone,))
+
+
+def _measure_costs(group: Any, model_bytes: int) -> Costs | None:
+    """Fit a line to the times of a small and a large all-reduce."""
+    points = []
+    for size in (_SMALL_BYTES, min(max(model_bytes, 256 * _SMALL_BYTES), _LARGE_BYTES)):
+        probe, times_s = torch.zeros(size // 4, dtype=torch.float32, device="cpu"), []
+        for _ in range(_PROBES):
+            began = time.perf_counter()
+            group.allreduce([probe]).wait()
+            times_s.append(time.perf_counter() - began)
+        points.append((size, statistics.median(times_s)))
+    return fit("all-reduce", group.size(), points, "probes")
+
+
+def _measure_curves(probe: ProbePlan, rank: int, lanes: Lanes) -> tuple[CostCurve, ...]:
+    """Replay the probe on the real network."""
+    program = probe.program(rank, warmup=PASSES, iterations=0)
+    replay: Replay = Replay(
+        program, probe.start(rank), lanes, Buffers(probe, rank, 1), slow=1, on_pause=lambda: replay.resume(0)
+    )
+    return fit_curves(probe, replay.run(time.monotonic()))
 
 
 @contextmanager

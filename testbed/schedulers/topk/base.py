@@ -1,31 +1,32 @@
-"""What every top-k scheduler does with a bucket, and the two that keep to one exchange and one ratio."""
+"""What every top-k scheduler does with a bucket, the two that keep to one exchange and ratio, and their costs.
 
+There are four exchanges. In `direct` and `allgather`, each worker sends its own positions and values to all others.
+`ring` and `tree` are AR-Topk: a leader broadcasts its positions, and all sum their values at those.
+"""
+
+import math
 import random
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, StrictBool
 
-from testbed.core.actions import (
-    NUMBERS,
-    PAIRS,
-    VALUES,
-    Action,
-    Compress,
-    Compressed,
-    Slice,
-    Transfer,
-    Update,
-)
+from testbed.collectives import algorithm_of
+from testbed.core.actions import INDICES, NUMBERS, PAIRS, VALUES, Action, Compress, Compressed, Slice, Transfer
 from testbed.core.errors import InputError
 from testbed.core.fields import Ratio
 from testbed.core.units import format_duration, parse_time
 from testbed.schedulers.base import Plan, PlanContext, Scheduler
-from testbed.schedulers.buckets import cut
-from testbed.schedulers.lanes import Lanes
-from testbed.schedulers.topk.exchanges import GATHERING, WORD_BYTES, Exchange, kept, messages, payload_bytes
+from testbed.schedulers.baselines import Lanes
+from testbed.schedulers.buckets import Bucket, cut
 from testbed.schema.workload import CompressionTime
 
+Exchange = Literal["direct", "allgather", "ring", "tree"]
+EXCHANGES: tuple[Exchange, ...] = ("direct", "allgather", "ring", "tree")
+GATHERING: dict[Exchange, str] = {"direct": "direct-all-gather", "allgather": "all-gather"}
+"""The exchanges in which each worker sends its own top k, with their collectives."""
+WORD_BYTES = 4
+"""The size of a float32 value, and of an int32 index."""
 ASSUMED_S_PER_VALUE = 0.25e-9
 _MOST_VALUES = 2**31
 
@@ -56,31 +57,8 @@ class TopkPlan(Plan):
     """The exchanges that it may use. It begins with the first."""
     leader: Leader
     compression: CompressionTime
-
-    @classmethod
-    def keeping(
-        cls,
-        ratios: Sequence[float],
-        scheduler: type[Scheduler],
-        context: PlanContext,
-        settings: TopkSettings,
-        **fields: Any,
-    ) -> Self:
-        """As `Plan.of`, but the whole model is one bucket unless `fields` differ."""
-        buckets = fields.setdefault("buckets", cut(context.layers, "1"))
-        values = [max(1, bucket.bytes // context.value_bytes) for bucket in buckets]
-        if max(values) > _MOST_VALUES:
-            raise InputError(
-                f"top-k's 32-bit indices reach {_MOST_VALUES:,} values: use topk-lanes, with more buckets"
-            )
-        time, source = _compression_time(context, settings, sum(values))
-        step_s = time.at(ratios[0])
-        fields["chosen"] = {**fields.get("chosen", {}), "compression_ms": 1000 * step_s, "compression": source}
-        assumed = f"compression takes {format_duration(step_s)} in each step, which is {source}"
-        fields["assumes"] = (assumed, *fields.get("assumes", ()))
-        return cls.of(
-            scheduler, context, values=values, ratios=ratios, leader=settings.leader, compression=time, **fields
-        )
+    barrier: bool = False
+    """Whether the buckets go one at a time, and the next forward pass waits for all."""
 
     @property
     def iterations_alike(self) -> bool:
@@ -114,33 +92,48 @@ class Compressing(Scheduler):
     lossless = False
     sparsifies = True
     with_servers = False
+    planned: TopkPlan
+
+    @classmethod
+    def plan_of(cls, kind: type[TopkPlan], context: PlanContext, settings: TopkSettings, **fields: Any) -> Plan:
+        """As `kind.of`, with the values and the time to compress them. By default the model is one bucket."""
+        buckets = fields.setdefault("buckets", cut(context.layers, "1"))
+        values = _values(context, buckets)
+        if max(values) > _MOST_VALUES:
+            raise InputError(
+                f"top-k's 32-bit indices reach {_MOST_VALUES:,} values: use topk-lanes, with more buckets"
+            )
+        time, source = _compression_time(context, settings, sum(values))
+        step_s = time.at(fields["ratios"][0])
+        fields["chosen"] = {**fields.get("chosen", {}), "compression_ms": 1000 * step_s, "compression": source}
+        assumed = f"compression takes {format_duration(step_s)} in each step, which is {source}"
+        fields["assumes"] = (assumed, *fields.get("assumes", ()))
+        return kind.of(cls, context, values=values, leader=settings.leader, compression=time, **fields)
 
     def __init__(self, plan: TopkPlan, rank: int) -> None:
         super().__init__(plan, rank)
-        self.workers, self.values, self.time = plan.workers, plan.values, plan.compression
-        self._by_norm = plan.leader == "var"
+        self.workers, self.values = plan.workers, plan.values
         self._electing: dict[str, Compress] = {}
 
     def order(self, iteration: int) -> Order:
-        raise NotImplementedError
+        return Order(self.planned.exchanges[0], self.planned.ratios[0])
+
+    def lane_of(self, bucket: int) -> int:
+        return bucket * len(self.lanes) // len(self.buckets)
 
     def waits_for(self, iteration: int, bucket: int) -> tuple[str, ...]:
         """The actions that must be done before this bucket is sent."""
-        return ()
-
-    def updates(self, iteration: int, bucket: int) -> Iterator[Update]:
-        order = self.order(iteration)
-        buffer = PAIRS if order.exchange in GATHERING else VALUES
-        update = self.update(iteration, (bucket,), (f"{iteration}/{bucket}",))
-        yield update._replace(buffer=buffer, trial=order.trial)
+        return (f"{iteration}/{bucket + 1}",) if self.planned.barrier and bucket + 1 < len(self.buckets) else ()
 
     def on_gradient(self, iteration: int, bucket: int) -> Iterator[Action]:
-        ratio, share = self.order(iteration).ratio, self.values[bucket] / sum(self.values)
-        yield Compress(iteration, bucket, kept(self.values[bucket], ratio), share * self.time.at(ratio))
+        ratio, values = self.order(iteration).ratio, self.values[bucket]
+        seconds = values / sum(self.values) * self.planned.compression.at(ratio)
+        yield Compress(iteration, bucket, kept(values, ratio), seconds)
 
     def on_compressed(self, asked: Compress, found: Compressed) -> Iterator[Action]:
         iteration, bucket = asked[:2]
-        if self._by_norm and self.order(iteration).exchange not in GATHERING:
+        exchange, _, trial = self.order(iteration)
+        if self.planned.leader == "var" and exchange not in GATHERING:
             norm = found.squared_norm
             if norm is None:  # replay has no gradients, so chance decides
                 norm = random.Random(f"{iteration}/{self.rank}").random()
@@ -149,7 +142,10 @@ class Compressing(Scheduler):
             yield Transfer(name, "all-gather", self.workers, self.lane_of(bucket), size, (), NUMBERS, (norm,))
         else:
             yield from self._exchange(asked, iteration % len(self.workers))
-        yield from self.updates(iteration, bucket)
+        if bucket == 0 or not self.planned.barrier:
+            buckets = range(len(self.buckets)) if self.planned.barrier else (bucket,)
+            update = self.update(iteration, buckets, (f"{iteration}/{bucket}",))
+            yield update._replace(buffer=PAIRS if exchange in GATHERING else VALUES, trial=trial)
 
     def on_transfer_done(self, transfer: Transfer) -> Iterator[Action]:
         if asked := self._electing.pop(transfer.name, None):
@@ -175,22 +171,16 @@ class Topk(Compressing):
         exchange: Exchange = "allgather"
 
     @classmethod
-    def plan(cls, context: PlanContext, settings: Settings) -> Plan:
-        return _with_payload(
-            TopkPlan.keeping([settings.ratio], cls, context, settings, exchanges=[settings.exchange])
-        )
+    def plan(cls, context: PlanContext, settings: Any) -> Plan:
+        return cls._plan(context, settings, cut(context.layers, "1"))
 
-    def __init__(self, plan: TopkPlan, rank: int) -> None:
-        super().__init__(plan, rank)
-        self._order = Order(plan.exchanges[0], plan.ratios[0])
-
-    def order(self, iteration: int) -> Order:
-        return self._order
-
-
-class TopkBucketsPlan(TopkPlan):
-    barrier: bool
-    """Whether the buckets go one at a time, and the next forward pass waits for all."""
+    @classmethod
+    def _plan(cls, context: PlanContext, settings: Settings, buckets: Sequence[Bucket], **fields: Any) -> Plan:
+        exchange, ratio, workers = settings.exchange, settings.ratio, len(context.workers)
+        keep = sum(kept(values, ratio) for values in _values(context, buckets))
+        chosen = {"exchange": exchange, "ratio": ratio, "payload_bytes": payload_bytes(exchange, workers, keep)}
+        fields.update(buckets=buckets, exchanges=[exchange], ratios=[ratio], chosen=chosen)
+        return cls.plan_of(TopkPlan, context, settings, **fields)
 
 
 class TopkBuckets(Topk):
@@ -201,35 +191,14 @@ class TopkBuckets(Topk):
         barrier: StrictBool = False
 
     @classmethod
-    def plan(cls, context: PlanContext, settings: Settings) -> Plan:  # type: ignore[override]
+    def plan(cls, context: PlanContext, settings: Settings) -> Plan:
         buckets = cut(context.layers, context.bucket_rule)
         lanes = (context.workers,) * (1 if settings.barrier else min(len(buckets), settings.max_lanes))
-        own = {"buckets": buckets, "lanes": lanes, "exchanges": [settings.exchange], "barrier": settings.barrier}
-        return _with_payload(TopkBucketsPlan.keeping([settings.ratio], cls, context, settings, **own))
-
-    def __init__(self, plan: TopkBucketsPlan, rank: int) -> None:
-        super().__init__(plan, rank)
-        self._barrier = plan.barrier
-
-    def lane_of(self, bucket: int) -> int:
-        return bucket * len(self.lanes) // len(self.buckets)
-
-    def waits_for(self, iteration: int, bucket: int) -> tuple[str, ...]:
-        return (f"{iteration}/{bucket + 1}",) if self._barrier and bucket + 1 < len(self.buckets) else ()
-
-    def updates(self, iteration: int, bucket: int) -> Iterator[Update]:
-        if not self._barrier:
-            yield from super().updates(iteration, bucket)
-        elif bucket == 0:
-            yield self.update(iteration, range(len(self.buckets)), (f"{iteration}/0",))._replace(buffer=PAIRS)
+        return cls._plan(context, settings, buckets, lanes=lanes, barrier=settings.barrier)
 
 
-def _with_payload(plan: TopkPlan) -> Plan:
-    """Note a fixed exchange and ratio for the stored result, with the bytes that they make."""
-    (exchange,), (ratio,) = plan.exchanges, plan.ratios
-    size = sum(payload_bytes(exchange, len(plan.workers), kept(values, ratio)) for values in plan.values)
-    chosen = {"exchange": exchange, "ratio": ratio, "payload_bytes": size, **plan.chosen}
-    return plan.model_copy(update={"chosen": chosen})
+def _values(context: PlanContext, buckets: Sequence[Bucket]) -> list[int]:
+    return [max(1, bucket.bytes // context.value_bytes) for bucket in buckets]
 
 
 def _compression_time(context: PlanContext, settings: TopkSettings, values: int) -> tuple[CompressionTime, str]:
@@ -243,3 +212,45 @@ def _compression_time(context: PlanContext, settings: TopkSettings, values: int)
     from testbed.schedulers.topk.selection import measure_s  # numpy is slow to import
 
     return CompressionTime.through(lambda ratio: measure_s(values, ratio)), "measured on this machine's CPU"
+
+
+class Network(NamedTuple):
+    latency_s: float
+    """The one-way latency between two workers."""
+    seconds_per_byte: float
+
+
+def kept(values: int, ratio: float) -> int:
+    """The k of a top k among this many values."""
+    return max(1, round(values * ratio))
+
+
+def messages(exchange: Exchange, workers: int, keep: int) -> list[tuple[str, str, int]]:
+    """The kind, buffer and bytes of each collective of one exchange. They run one after the other."""
+    size = WORD_BYTES * keep
+    if exchange in GATHERING:
+        return [(GATHERING[exchange], PAIRS, 2 * size * workers)]
+    summing = ("all-reduce",) if exchange == "ring" else ("tree-reduce", "tree-broadcast")
+    return [("tree-broadcast", INDICES, size), *((kind, VALUES, size) for kind in summing)]
+
+
+def payload_bytes(exchange: Exchange, workers: int, keep: int) -> int:
+    """What all workers together send in one step."""
+    return WORD_BYTES * keep * (workers - 1) * (2 * workers if exchange in GATHERING else 3)
+
+
+def gloo_s(exchange: Exchange, workers: int, keep: int, network: Network) -> float:
+    """The time of one exchange, as gloo runs its collectives."""
+    round_trip_s, seconds_per_byte = 2 * network.latency_s, network.seconds_per_byte
+    sent = messages(exchange, workers, keep)
+    return sum(algorithm_of(kind).alone_s(workers, size, round_trip_s, seconds_per_byte) for kind, _, size in sent)
+
+
+def paper_s(exchange: Exchange, workers: int, keep: int, network: Network) -> float:
+    """The time of one exchange by the AR-Topk paper's formulas, which assume an ideal collective library."""
+    alpha, bytes_s, rounds = network.latency_s, WORD_BYTES * keep * network.seconds_per_byte, math.log2(workers)
+    if exchange in GATHERING:
+        return alpha * rounds + 2 * bytes_s * (workers - 1)
+    if exchange == "ring":
+        return alpha * (2 * (workers - 1) + rounds) + bytes_s * (2 * (workers - 1) / workers + rounds)
+    return 3 * rounds * (alpha + bytes_s)

@@ -8,11 +8,10 @@ workers keep their gradients back until it is over. Only such a ping can raise t
 import statistics
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from testbed.core.actions import PADDING, Slice, Transfer
 from testbed.core.timeline import TransferSpan
-from testbed.schedulers.topk.exchanges import EXCHANGES, WORD_BYTES, Exchange, Network, gloo_s
+from testbed.schedulers.topk.base import EXCHANGES, WORD_BYTES, Exchange, Network, gloo_s
 
 WORTH_SWITCHING = 0.96
 _OPTIMISM = 0.85
@@ -29,6 +28,15 @@ _TELLING = 0.25
 _REMEMBERED_STEPS = 8
 _FASTEST_S_PER_BYTE = 1e-13
 """This stands for a link whose bytes took no time that could be measured."""
+
+PINGS = 2
+"""The lane of the pings."""
+_PING_BYTES = 2 * WORD_BYTES
+_BANDWIDTH_EVERY = 4
+_QUIET_SHARE = 0.02
+"""The most of the time that quiet steps may add."""
+_QUIET_LATENCIES = 7
+"""A quiet step waits this many latencies: up to three for the order to arrive, and then two round trips."""
 
 
 class Sensor:
@@ -166,16 +174,6 @@ def _moved(samples: Sequence[float], usual: float | None) -> bool:
     return min(samples) > _CHANGED * usual or max(samples) < usual / _CHANGED
 
 
-PINGS = 2
-"""The lane of the pings."""
-_PING_BYTES = 2 * WORD_BYTES
-_BANDWIDTH_EVERY = 4
-_QUIET_SHARE = 0.02
-"""The most of the time that quiet steps may add."""
-_QUIET_LATENCIES = 7
-"""A quiet step waits this many latencies: up to three for the order to arrive, and then two round trips."""
-
-
 def timed_name(order: int) -> str:
     return f"{order}/order/small"
 
@@ -191,11 +189,6 @@ def pings(order: int, pair: tuple[int, ...], words: int) -> Iterator[Transfer]:
         after = (name,)
 
 
-class _Asked(NamedTuple):
-    words: int
-    quiet: bool
-
-
 class Pinger:
     """The first worker's part: it says when to ping, and times the answers."""
 
@@ -203,7 +196,7 @@ class Pinger:
         self._sensor = sensor
         self._backward_s = backward_s
         self._most_words = min(most_words, 2**24)
-        self._asked: dict[int, _Asked] = {}
+        self._asked: dict[int, tuple[int, bool]] = {}
         self._latency_s = self._quiet_at_s = self.now_s = 0.0
 
     def affords_quiet(self) -> bool:
@@ -218,16 +211,14 @@ class Pinger:
         """The words in this order's pings. A quiet step always has some, as its gradients wait for them."""
         if self._asked and not quiet:
             return 0
-        self._asked[order] = _Asked(self._words(order), quiet)
-        return self._asked[order].words
+        self._asked[order] = (words := self._words(order), quiet)
+        return words
 
     def hear(self, order: int, span: TransferSpan) -> None:
-        asked, seconds = self._asked[order], span.end_s - span.start_s
+        (words, quiet), seconds = self._asked[order], span.end_s - span.start_s
         if span.name == timed_name(order):
-            self._latency_s = (
-                seconds / 2 if asked.quiet or not self._latency_s else min(self._latency_s, seconds / 2)
-            )
-            if asked.words > 1:
+            self._latency_s = seconds / 2 if quiet or not self._latency_s else min(self._latency_s, seconds / 2)
+            if words > 1:
                 return
             self._sensor.pinged(2 * self._latency_s, None)
         elif span.name.endswith("/large"):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from testbed.core.actions import Compress
 from testbed.runtime.training.compression import CompressedGradients, top_k, top_k_on_device
 from testbed.schedulers.topk import selection
-from testbed.schedulers.topk.exchanges import EXCHANGES
+from testbed.schedulers.topk.base import EXCHANGES
 from testbed.simulator.predict import Simulator
 from tests.schedulers.cluster import Cluster, Rank
 from tests.support import layers_of, policy_of, scenario_of

@@ -49,7 +49,8 @@ def test_under_torchrun_without_mininet(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert "FutureWarning" not in done.stderr
-    assert done.stdout.splitlines() == done.stdout.splitlines()[:1] * 3
+    under_ddp, *others = done.stdout.splitlines()
+    assert others == [under_ddp] * 2
     assert "net-newest needs the queue 'newest', and it is absent from the interface lo" in done.stderr
 
 
