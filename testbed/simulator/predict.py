@@ -42,7 +42,6 @@ class Forecast:
     """The prediction for one job under one policy."""
 
     plan: Plan
-    marks: tuple[int, ...]
     timeline: Timeline
     """The timeline of the first worker."""
     iteration_s: float
@@ -170,7 +169,7 @@ class Simulator:
         ]
         trim_marks(workers, length.iterations, span_s)
         return [
-            Forecast(job.plan, job.marks, timelines[0], length.typical(iteration_times_s(timelines)))
+            Forecast(job.plan, timelines[0], length.typical(iteration_times_s(timelines)))
             for job, timelines in zip(jobs, workers, strict=True)
         ]
 

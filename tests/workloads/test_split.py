@@ -157,7 +157,8 @@ def test_in_the_simulator_newest_first_is_slower_for_shards_than_their_order_of_
 
 def test_hints_put_blocking_traffic_first():
     scenario = small("tp2-dp2", ["net-marked"])
-    assert Simulator(scenario).forecast(scenario.policies[0])[0].marks == (0, 0, 0, 2, 4, 6, 0, 2, 4, 6)
+    (plan,) = Simulator(scenario).plans_of(scenario.policies[0])
+    assert plan.marks("layer", levels=8) == (0, 0, 0, 2, 4, 6, 0, 2, 4, 6)
 
 
 def test_any_workload_can_be_sharded_and_the_defaults_drop_what_cannot_apply(tmp_path):
