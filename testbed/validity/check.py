@@ -1,16 +1,15 @@
 """What a trust check is. It rests on the machine, the kernel and the tensors, and never on the prediction."""
 
-import inspect
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 from types import ModuleType
-from typing import Any, ClassVar, Generic, Literal, TypeVar, get_args
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from testbed.schema.result import CheckResult
-from testbed.validity.evidence import AnyRun
 
-RunT = TypeVar("RunT", bound=AnyRun)
+RunT = TypeVar("RunT")
+Unit = Literal["share", "s", "count"]
 
 
 class Remedy(Enum):
@@ -28,76 +27,73 @@ class Remedy(Enum):
     """Neither a retry nor scaling helps."""
 
 
-class Check(ABC, Generic[RunT]):
-    """One figure of a run, held to a limit. A subclass names the evidence that it needs: `Check[TrialRun]`."""
+class Finding(NamedTuple):
+    """What a check measured in one run."""
 
-    id: ClassVar[str]
+    value: float
+    doubt: str | Sequence[str]
+    """What the user is told if the check fails: one doubt, or several."""
+    applies: bool = True
+    """Whether the figure bears on this run's trust. It is kept under `evidence` either way."""
+    limit: float | None = None
+    """The limit for this run, if that is not the check's own. The same goes for `remedy`."""
+    remedy: Remedy | None = None
+
+
+@dataclass(frozen=True)
+class Check(Generic[RunT]):
+    """One figure of a run, held to a limit. `check` and `fault_check` make one from a function."""
+
+    id: str
     """The name that results store, so it never changes. A field of `evidence` by this name gets the figure."""
-    title: ClassVar[str]
-    """What the report calls the figure."""
-    unit: ClassVar[Literal["share", "s", "count"]] = "share"
-    limit: ClassVar[float]
-    at_least: ClassVar[bool] = False
+    title: str
+    needs: type[RunT]
+    """The class of the evidence that it reads. It judges every run that leaves such evidence."""
+    measure: Callable[[RunT], Finding | None]
+    """It returns None for a run that lacks the figure."""
+    limit: float
+    remedy: Remedy
+    unit: Unit = "share"
+    at_least: bool = False
     """Whether the limit is a floor. Otherwise it bounds the figure's size, whatever its sign."""
-    remedy: ClassVar[Remedy]
-    doubt: ClassVar[str]
-    """What the user is told if it fails. It may use `{value}`, `{ms}` for the same in milliseconds, and `{run}`."""
-    needs: ClassVar[type[AnyRun]]
 
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        for base in vars(cls).get("__orig_bases__", ()):
-            (cls.needs,) = get_args(base)
-
-    @abstractmethod
-    def measure(self, run: RunT) -> float | None:
-        """The figure, or None if this run left no evidence of it."""
-
-    def applies(self, run: RunT) -> bool:
-        """Whether the figure bears on this run's trust. It is kept under `evidence` either way."""
-        return True
-
-    def limit_for(self, run: RunT) -> float:
-        return self.limit
-
-    def remedy_for(self, run: RunT) -> Remedy:
-        return self.remedy
-
-    def doubts(self, run: RunT, value: float) -> Iterable[str]:
-        """What the user is told of a run that failed."""
-        return [self.doubt.format(value=value, ms=1000 * value, run=run)]
-
-    def result(self, run: RunT, value: float) -> CheckResult:
-        size, limit = abs(value), self.limit_for(run)
-        passed = size >= limit if self.at_least else size <= limit
+    def result(self, found: Finding) -> CheckResult:
+        size, limit = abs(found.value), self.limit if found.limit is None else found.limit
         return CheckResult(
             id=self.id,
             title=self.title,
             value=size,
             limit=limit,
-            passed=passed,
+            passed=size >= limit if self.at_least else size <= limit,
             unit=self.unit,
             at_least=self.at_least,
         )
 
 
-class FaultCheck(Check[RunT]):
-    """A check for something that must never happen. Its figure is the number of faults that it can name."""
+def check(
+    title: str, limit: float, remedy: Remedy, unit: Unit = "share", *, at_least: bool = False
+) -> Callable[[Callable[[RunT], Finding | None]], Check[RunT]]:
+    """Make a check of a function. Its name is the id, and the type of its parameter `run` is the evidence."""
+    return lambda find: Check(
+        find.__name__, title, find.__annotations__["run"], find, limit, remedy, unit, at_least
+    )
 
-    unit, limit, remedy = "count", 0, Remedy.NONE
 
-    @abstractmethod
-    def faults(self, run: RunT) -> Iterator[str]:
-        """Each fault, as the user is told of it."""
+def fault_check(
+    title: str, remedy: Remedy = Remedy.NONE, *, where: Callable[[Any], object] = lambda run: True
+) -> Callable[[Callable[[RunT], Iterable[str]]], Check[RunT]]:
+    """Make a check of a function that names each fault. None is allowed, in the runs `where` one can happen."""
 
-    def measure(self, run: RunT) -> float:
-        return len(list(self.faults(run)))
+    def make(name_faults: Callable[[RunT], Iterable[str]]) -> Check[RunT]:
+        def count(run: RunT) -> Finding:
+            faults = list(name_faults(run))
+            return Finding(len(faults), faults, applies=bool(where(run)))
 
-    def doubts(self, run: RunT, value: float) -> Iterable[str]:
-        return self.faults(run)
+        return Check(name_faults.__name__, title, name_faults.__annotations__["run"], count, 0, remedy, "count")
+
+    return make
 
 
 def checks_in(module: ModuleType) -> list[Check[Any]]:
-    """One of each check that a module defines, in the order of its source."""
-    own = (each for each in vars(module).values() if inspect.isclass(each) and each.__module__ == module.__name__)
-    return [each() for each in own if issubclass(each, Check) and not inspect.isabstract(each)]
+    """The checks that a module holds, in the order of its source."""
+    return [each for each in vars(module).values() if isinstance(each, Check)]

@@ -1,12 +1,12 @@
 """The evidence and the checks of a user's command under `exec`.
 
 Nothing is scaled, and what the command should have sent is unknown. So these checks ask only whether the machine
-carried the traffic that there was. The checks of `network` on ports and links apply as well.
+carried the traffic that there was. The common checks of ports and links apply as well.
 """
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,11 +16,9 @@ from testbed.runtime.trial import SATURATED
 from testbed.schema.exec import ExecEvidence
 from testbed.schema.result import Calibration
 from testbed.schema.scenario import Scenario
-from testbed.validity.check import Check, FaultCheck, Remedy
-from testbed.validity.evidence import AnyRun
-from testbed.validity.machine import Saturated
-from testbed.validity.network import Unranked
-from testbed.validity.overhead import CapacityUsed
+from testbed.validity import common, emulation
+from testbed.validity.check import Finding, Remedy, check, fault_check
+from testbed.validity.common import AnyRun
 
 _OUTER_BYTES = 0.01
 """The share of the bytes at each end that does not count as traffic, since ranks send a little as they start."""
@@ -56,119 +54,79 @@ class CommandRun(AnyRun):
         return ExecEvidence.model_validate({key: figures[key] for key in ExecEvidence.model_fields})
 
 
-class Unfinished(FaultCheck[CommandRun]):
-    id, title = "unfinished", "Command not finished"
-
-    def faults(self, run: CommandRun) -> Iterator[str]:
-        if not run.finished:
-            yield "the command did not finish"
+@fault_check("Command not finished")
+def unfinished(run: CommandRun) -> Iterator[str]:
+    if not run.finished:
+        yield "the command did not finish"
 
 
-class CommandCapacityUsed(Check[CommandRun]):
-    """What a ring at the links' rate asks of the machine, or what the hosts really sent if that was more."""
-
-    id, title = CapacityUsed.id, CapacityUsed.title
-    limit, remedy = CapacityUsed.limit, Remedy.NONE
-    doubt = "the hosts sent at up to {value:.0%} of this machine's capacity"
-
-    def measure(self, run: CommandRun) -> float:
-        peak = run.peak_bps / 8 / run.calibration.capacity_bytes_per_s
-        return max(_ring_share(run.scenario, run.calibration), peak)
-
-    def doubts(self, run: CommandRun, value: float) -> Iterable[str]:
-        doubt = capacity_doubt(run.scenario, run.calibration)
-        return [doubt] if doubt else super().doubts(run, value)
+@check(emulation.capacity_used.title, emulation.capacity_used.limit, Remedy.NONE)
+def capacity_used(run: CommandRun) -> Finding:
+    """The figure is what a ring at the links' rate asks for, or what the hosts really sent if that was more."""
+    peak = run.peak_bps / 8 / run.calibration.capacity_bytes_per_s
+    doubt = f"the hosts sent at up to {peak:.0%} of this machine's capacity"
+    share = max(_ring_share(run.scenario, run.calibration), peak)
+    return Finding(share, capacity_doubt(run.scenario, run.calibration) or doubt)
 
 
-class BriefTraffic(Check[CommandRun]):
-    id, title, unit = "traffic_s", "Length of the traffic", "s"
-    limit, at_least, remedy = 0.5, True, Remedy.NONE
-
-    def measure(self, run: CommandRun) -> float:
-        return run.traffic_s
-
-    def doubts(self, run: CommandRun, value: float) -> Iterable[str]:
-        if not any(sent for _, sent in run.windows):
-            return ["no traffic crossed the links"]
-        return [f"traffic crossed the links for under {format_duration(self.limit)}, too briefly to judge"]
+@check("Length of the traffic", 0.5, Remedy.NONE, "s", at_least=True)
+def traffic_s(run: CommandRun) -> Finding:
+    brief = f"traffic crossed the links for under {format_duration(traffic_s.limit)}, too briefly to judge"
+    return Finding(run.traffic_s, brief if any(sent for _, sent in run.windows) else "no traffic crossed the links")
 
 
-class SaturatedWhileSending(Check[CommandRun]):
+@check(common.cpu_saturated.title, common.cpu_saturated.limit, Remedy.EASE)
+def cpu_saturated(run: CommandRun) -> Finding:
     """Only the time of the traffic counts, since a command may fill the cores while it imports."""
-
-    id, title = Saturated.id, Saturated.title
-    limit, remedy = Saturated.limit, Saturated.remedy
-
-    def measure(self, run: CommandRun) -> float:
-        # By time, ranks that wait for a core to compute on show. By bytes, so do bursts between long pauses.
-        by_time = sum(seconds / run.traffic_s for seconds, _, saturated in run.traffic if saturated)
-        return max(by_time, sum(share for _, share, saturated in run.traffic if saturated))
-
-    def applies(self, run: CommandRun) -> bool:
-        return run.traffic_s >= BriefTraffic.limit
-
-    def doubts(self, run: CommandRun, value: float) -> Iterable[str]:
-        ranks, cores = len(run.scenario.jobs[0].hosts), run.report.cpu.cores
-        return [
-            f"the CPU was saturated during {value:.0%} of the traffic, "
-            f"with {ranks} ranks and their links on {cores} core{'s' * (cores != 1)}"
-        ]
+    # By time, ranks that wait for a core to compute on show. By bytes, so do bursts between long pauses.
+    by_time = sum(seconds / run.traffic_s for seconds, _, saturated in run.traffic if saturated)
+    share = max(by_time, sum(of_bytes for _, of_bytes, saturated in run.traffic if saturated))
+    ranks, cores = len(run.scenario.jobs[0].hosts), run.report.cpu.cores
+    doubt = (
+        f"the CPU was saturated during {share:.0%} of the traffic, "
+        f"with {ranks} ranks and their links on {cores} core{'s' * (cores != 1)}"
+    )
+    return Finding(share, doubt, applies=run.traffic_s >= traffic_s.limit)
 
 
-class UnrankedOverall(Check[CommandRun]):
-    """It is taken over all the queue's ports together, since a single one may rightly carry nothing but ACKs."""
-
-    id, title = Unranked.id, Unranked.title
-    limit, remedy = Unranked.limit, Remedy.NONE
-    doubt = "{value:.0%} of the bytes bypassed the queue's classes, in small packets or on new flows"
-
-    def measure(self, run: CommandRun) -> float:
-        trees = [run.report.ports[name].final for name in run.queued_ports]
-        return sum(tree.unranked_bytes for tree in trees) / max(1, sum(tree.sent_bytes for tree in trees))
+@check(common.unranked.title, common.unranked.limit, Remedy.NONE)
+def unranked(run: CommandRun) -> Finding:
+    """The share is of all the queue's ports together, since a single one may rightly carry nothing but ACKs."""
+    trees = [run.ports[name].final for name in run.queued_ports]
+    share = sum(tree.unranked_bytes for tree in trees) / max(1, sum(tree.sent_bytes for tree in trees))
+    return Finding(
+        share, f"{share:.0%} of the bytes bypassed the queue's classes, in small packets or on new flows"
+    )
 
 
-class Unmarked(Check[CommandRun]):
+@check("Levels that packets were marked with", 2, Remedy.NONE, "count", at_least=True)
+def marked_levels(run: CommandRun) -> Finding:
     """In a trial the testbed marks the packets itself. A command has to, and may not."""
-
-    id, title, unit = "marked_levels", "Levels that packets were marked with", "count"
-    limit, at_least, remedy = 2, True, Remedy.NONE
+    levels = {leaf.level for port in run.ports.values() for leaf in port.final.leaves[1:] if leaf.sent_bytes}
     doubt = "no packets were marked apart, so the queue acted as a FIFO"
-
-    def measure(self, run: CommandRun) -> float | None:
-        leaves = (leaf for port in run.report.ports.values() for leaf in port.final.leaves[1:])
-        return len({leaf.level for leaf in leaves if leaf.sent_bytes}) if run.queue.hint else None
+    return Finding(len(levels), doubt, applies=bool(run.queue.hint))
 
 
-class MissedChange(FaultCheck[CommandRun]):
+@fault_check("Command ended before a change", where=lambda run: run.scenario.topology.schedule)
+def missed_change(run: CommandRun) -> Iterator[str]:
     """A trial runs on until the schedule has ended. A command ends when it will."""
-
-    id, title = "missed_change", "Command ended before a change"
-
-    def faults(self, run: CommandRun) -> Iterator[str]:
-        if missed := [change for change in run.scenario.topology.schedule if change.at_s > run.run_s]:
-            yield f"the command ended before the links' change at {format_duration(missed[0].at_s)}"
-
-    def applies(self, run: CommandRun) -> bool:
-        return bool(run.scenario.topology.schedule)
+    if missed := [change for change in run.scenario.topology.schedule if change.at_s > run.run_s]:
+        yield f"the command ended before the links' change at {format_duration(missed[0].at_s)}"
 
 
-class RelayAddsDelay(Check[CommandRun]):
+@check("Relay late, against the delay", 0.1, Remedy.NONE)
+def relay_added(run: CommandRun) -> Finding | None:
     """No `slow` stretches a short delay here, so the relay's lateness is also held to the delay's own length."""
-
-    id, title = "relay_added", "Relay late, against the delay"
-    limit, remedy = 0.1, Remedy.NONE
-
-    def measure(self, run: CommandRun) -> float | None:
-        return run.relay.late_mean_s / run.real_delay_s if run.relay and run.real_delay_s else None
-
-    def doubts(self, run: CommandRun, value: float) -> Iterable[str]:
-        late, delay = format_duration(value * run.real_delay_s), format_duration(run.real_delay_s)
-        return [f"the relay added {late} on average to a link's delay of {delay}"]
+    if not run.relay or not run.real_delay_s:
+        return None
+    late, delay = format_duration(run.relay.late_mean_s), format_duration(run.real_delay_s)
+    doubt = f"the relay added {late} on average to a link's delay of {delay}"
+    return Finding(run.relay.late_mean_s / run.real_delay_s, doubt)
 
 
 def capacity_doubt(scenario: Scenario, calibration: Calibration) -> str | None:
     """Why these links are too fast for this machine, which is known before the command starts."""
-    if (used := _ring_share(scenario, calibration)) <= CapacityUsed.limit:
+    if (used := _ring_share(scenario, calibration)) <= capacity_used.limit:
         return None
     easy = f"--rate {carried_rates_bps(scenario, calibration)[1] / 1e6:g}mbit"
     return f"this machine cannot carry the rate, as the links ask for {used:.0%} of its capacity. Try {easy}"
@@ -179,7 +137,7 @@ def carried_rates_bps(scenario: Scenario, calibration: Calibration) -> tuple[flo
     job = scenario.jobs[0]
     rate_bps = max(scenario.topology.ports_of(host)[job.rail].link.rate_bps for host in job.hosts)
     full_bps = rate_bps / _ring_share(scenario, calibration)
-    return _round_down(full_bps * CapacityUsed.limit), _round_down(full_bps * CapacityUsed.aims["real"])
+    return _round_down(full_bps * capacity_used.limit), _round_down(full_bps * emulation.capacity_used.aims["real"])
 
 
 def _ring_share(scenario: Scenario, calibration: Calibration) -> float:

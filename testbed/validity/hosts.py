@@ -6,15 +6,17 @@ the network is what the user said it is.
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from testbed.core.record import Record
 from testbed.core.units import format_rate
 from testbed.queues.fifo import Fifo
+from testbed.runtime.trial import PortReport
 from testbed.schedulers import links_to_probe
 from testbed.schema.result import Calibration, Host, HostsEvidence
 from testbed.schema.scenario import Policy, Scenario
-from testbed.validity.check import Check, FaultCheck, Remedy
-from testbed.validity.evidence import TrialRun
+from testbed.validity.check import Finding, Remedy, check, fault_check
+from testbed.validity.common import TrialRun
 
 _RATE_ERROR = 0.2
 """A scheduler that misjudges the link by 10% loses about 5%, and one all-reduce measures it only roughly."""
@@ -93,60 +95,49 @@ class HostsRun(TrialRun):
         """The scenario's loss and buffers are not imposed here, so they excuse nothing."""
         return self.queue.drops_by_design
 
-    def shaped(self, port: str) -> bool:
-        return port in self.report.ports
+    @cached_property
+    def ports(self) -> dict[str, PortReport]:
+        return self.report.ports
 
     def record(self, figures: Mapping[str, float]) -> HostsEvidence:
         known = {**figures, **self.unjudged_figures}
         return HostsEvidence.model_validate({key: known.get(key) for key in HostsEvidence.model_fields})
 
 
-class SharedHost(FaultCheck[HostsRun]):
-    id, title = "shared_host", "Ranks that share a host"
-
-    def faults(self, run: HostsRun) -> Iterator[str]:
-        if share_a_host(run.hosts.surveys):
-            yield "some ranks share a host, so their traffic crossed no link"
+@fault_check("Ranks that share a host")
+def shared_host(run: HostsRun) -> Iterator[str]:
+    if share_a_host(run.hosts.surveys):
+        yield "some ranks share a host, so their traffic crossed no link"
 
 
-class HostQdisc(FaultCheck[HostsRun]):
-    id, title = "host_qdisc", "Lanes that met a host's own qdisc"
-
-    def faults(self, run: HostsRun) -> Iterator[str]:
-        if sorting := [each.host for each in run.hosts.surveys if not each.is_fifo]:
-            kinds = ", ".join(sorting[0].qdiscs)
-            yield f"its lanes met {kinds} on {sorting[0].name}, where the policy means a FIFO: use --shape"
-
-    def applies(self, run: HostsRun) -> bool:
-        return not run.hosts.shaped and len(run.jobs[0].plan.lanes) > 1
+@fault_check(
+    "Lanes that met a host's own qdisc", where=lambda run: not run.hosts.shaped and len(run.jobs[0].plan.lanes) > 1
+)
+def host_qdisc(run: HostsRun) -> Iterator[str]:
+    if sorting := [each.host for each in run.hosts.surveys if not each.is_fifo]:
+        kinds = ", ".join(sorting[0].qdiscs)
+        yield f"its lanes met {kinds} on {sorting[0].name}, where the policy means a FIFO: use --shape"
 
 
-class NotTheBottleneck(Check[HostsRun]):
+@check("Rate carried, of the queue's", 1 - _RATE_ERROR, Remedy.NONE, at_least=True)
+def rate_carried(run: HostsRun) -> Finding:
     """Where the links carry less than the queue allows, packets wait beyond it in plain order."""
-
-    id, title = "rate_carried", "Rate carried, of the queue's"
-    limit, at_least, remedy = 1 - _RATE_ERROR, True, Remedy.NONE
-    doubt = "its queue is not the bottleneck: it allows {run.hosts.rates}. Lower --rate"
-
-    def measure(self, run: HostsRun) -> float:
-        return run.hosts.carried_bps / run.hosts.stated_bps
-
-    def applies(self, run: HostsRun) -> bool:
-        return run.hosts.shaped and not isinstance(run.queue, Fifo)
+    hosts = run.hosts
+    doubt = f"its queue is not the bottleneck: it allows {hosts.rates}. Lower --rate"
+    return Finding(
+        hosts.carried_bps / hosts.stated_bps, doubt, applies=hosts.shaped and not isinstance(run.queue, Fifo)
+    )
 
 
-class MisjudgedRate(Check[HostsRun]):
-    id, title = "rate_error", "Error of the rate that was planned for"
-    limit, remedy = _RATE_ERROR, Remedy.NONE
-    doubt = "it was planned for {run.hosts.rates}: correct --rate"
-
-    def measure(self, run: HostsRun) -> float:
-        error = run.hosts.carried_bps / run.hosts.stated_bps - 1
-        return min(error, 0.0) if run.hosts.shaped else error  # the shaper holds faster links to the stated rate
-
-    def applies(self, run: HostsRun) -> bool:
-        from_measured_costs = run.scenario.costs or (run.probed and links_to_probe(run.policy.scheduler))
-        return run.policy.role == "application" and not from_measured_costs
+@check("Error of the rate that was planned for", _RATE_ERROR, Remedy.NONE)
+def rate_error(run: HostsRun) -> Finding:
+    error = run.hosts.carried_bps / run.hosts.stated_bps - 1
+    from_measured_costs = run.scenario.costs or (run.probed and links_to_probe(run.policy.scheduler))
+    return Finding(
+        min(error, 0.0) if run.hosts.shaped else error,  # the shaper holds faster links to the stated rate
+        f"it was planned for {run.hosts.rates}: correct --rate",
+        applies=run.policy.role == "application" and not from_measured_costs,
+    )
 
 
 def _rough(rate_bps: float) -> str:

@@ -1,13 +1,17 @@
 """Choose `--slow` and `--thin`, and tell what a choice will cost in time and memory.
 
-The constants here were set on the real clock, on the machines with two cores that docs/benchmarks.md describes.
+Each clock has a scaler. Both meet the aims of the emulation's overheads. docs/benchmarks.md measures how accurate
+the scalings that they choose are.
 """
 
+import itertools
 import math
+import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar, Self
 
+from testbed.collectives.routes import Routes
 from testbed.core import limits
 from testbed.core.errors import InputError
 from testbed.core.units import format_duration, format_rate, format_size
@@ -16,17 +20,16 @@ from testbed.schema.result import Calibration
 from testbed.schema.scaling import Scaling
 from testbed.schema.scenario import Clock, Policy, RunSettings, Scenario
 from testbed.simulator.predict import Forecast, Simulator
-from testbed.topology.packets import iteration_at_slowest_s, largest_packet_bytes
-from testbed.validity import overhead
+from testbed.topology.packets import impaired_links, iteration_at_slowest_s, largest_packet_bytes
+from testbed.validity import emulation
 from testbed.validity.check import Remedy, checks_in
-from testbed.validity.load import JobTraffic, Load
-from testbed.validity.overhead import Bursts, CapacityUsed, CollectiveCost, Overhead, PlannedEmulation
+from testbed.validity.emulation import BURST_PACKETS, JobTraffic, Load, Overhead, PlannedEmulation
 
 IDEAL_MACHINE = Calibration(collective_s=0.0, capacity_bytes_per_s=1e30)
 """A machine without overhead. What exceeds a limit even here is refused before the real one is calibrated."""
-PACING_MARGIN = 2.0
-"""Paced training is slowed at least this much, so that its compute needs at most half of the cores."""
 
+_PACING_MARGIN = 2.0
+"""Paced training is slowed at least this much, so that its compute needs at most half of the cores."""
 _SHORTEST_ITERATION_S, _LONGEST_ITERATION_S = 0.25, 2.0
 """The range of real times to which an iteration is stretched for the timers' sake, or shortened for the user's."""
 _SHORTEST_UNPACED_S = 0.1
@@ -38,11 +41,23 @@ _SMALL_PACKET_BYTES = 20_000
 _SMALL_SPARSE_PACKET_BYTES = 4400
 """Three segments are enough for compressed gradients, which leave their links idle for much of the time."""
 _COPYING = 0.03
-"""The share of the time that copying results may take. It was tuned on top-k's all-gathers."""
+"""The share of the time that copying results may take. Top-k's all-gathers made it necessary."""
 _RANK_BYTES = 30e6
 """An allowance for the private memory of a rank without tensors."""
 _LONG_RUN_ITERATIONS, _SHORT_RUN_ITERATIONS = 30, 2
 _STEPS = (1, 1.25, 1.6, 2, 2.5, 3.2, 4, 5, 6.4, 8)
+
+# These are for the virtual clock.
+_HIDDEN_DELAY = 0.01
+"""The share of an iteration that bursts may hide in the links' delay. Unbounded, they made a time 7% too short."""
+_SMALL_VIRTUAL_PACKET_BYTES = 30_000
+"""At this size ACKs take 0.2% of a link, and smaller packets would not be fewer."""
+_WINDOWS_PER_ITERATION = 10
+# The machine's time, fitted on a 2.6 GHz Xeon with Linux 7.3 in seccomp mode. Only estimates of duration use these.
+_RANK_S, _TRAINER_S, _CONNECTION_S = 0.15, 1.0, 0.001
+_SEGMENT_S, _PACKET_S, _BYTE_S = 4e-4, 7e-5, 6e-10
+_IDLE_S = 0.003
+"""The machine's time for each rank and virtual second, since gloo's poll thread wakes every 10 ms."""
 
 
 class Scaler:
@@ -69,12 +84,16 @@ class Scaler:
         self._all = [job for jobs in self._traffic.values() for job in jobs]
 
         # The cost per collective comes last, since predicting it takes a simulation.
-        checks = sorted(checks_in(overhead), key=lambda check: isinstance(check, CollectiveCost))
-        self._overheads = [check for check in checks if isinstance(check, Overhead)]
-        self._aims = {
-            check.id: min(check.aim(scenario, self.load, self.clock), (aims or {}).get(check.id, math.inf))
-            for check in self._overheads
-        }
+        checks = sorted(checks_in(emulation), key=lambda check: check is emulation.collective_cost)
+        self._overheads = [check for check in checks if isinstance(check, Overhead) and self.clock in check.aims]
+        self._aims = {check.id: check.aims[self.clock] for check in self._overheads}
+        if any(each.gathers_parameters for each in self.load.demands):
+            # torch copies each result while the links idle, for about the share that they use.
+            self._aims[emulation.capacity_used.id] = 0.02
+        elif self.clock == "real" and (scenario.topology.may_drop or impaired_links(scenario.topology)):
+            # With a relay or small packets, the calibration has paid for most timers and wake-ups.
+            self._aims[emulation.capacity_used.id] = 0.25
+        self._aims |= {key: min(aim, self._aims[key]) for key, aim in (aims or {}).items()}
         self._memory_limit = limits.MAX_MEMORY_SHARE * free_memory_bytes
         self._longest_s = _SHORTEST_ITERATION_S if quickest else _LONGEST_ITERATION_S
         self._slowest_bps = min(link.rate_bps for link in scenario.topology.link_states)
@@ -82,7 +101,7 @@ class Scaler:
         self._at_slowest_s = min(
             iteration_at_slowest_s(scenario.topology, job.timeline.marks_s, job.iteration_s) for job in self._all
         )
-        self._packet_limit = min(Bursts.largest_packet_bytes(job, self.clock) for job in self._all)
+        self._packet_limit = min(map(self._largest_burst_packet_bytes, self._all))
 
     @classmethod
     def checked(cls, scenario: Scenario, free_memory_bytes: int, **options: Any) -> Self:
@@ -110,7 +129,7 @@ class Scaler:
             shortened = self._least_slow_for_training(calibration)
             if shortened == 1:
                 return Scaling()
-        for slow in ladder(max(stretched, shortened, limits.MIN_SLOW)):
+        for slow in _ladder(max(stretched, shortened, limits.MIN_SLOW)):
             scaling = self._thinned(slow, calibration)
             if self._slowest_bps / slow <= _SLOWEST_BPS or self._carries(scaling, calibration):
                 break
@@ -139,6 +158,7 @@ class Scaler:
                 scenario=self.scenario,
                 load=self.load,
                 calibration=calibration,
+                clock=self.clock,
                 scaling=scaling,
                 packet_bytes=packet_bytes,
                 jobs=self._traffic[policy.name],
@@ -147,26 +167,31 @@ class Scaler:
             for policy in self.scenario.policies
         ]
 
+    def _largest_burst_packet_bytes(self, job: JobTraffic) -> float:
+        """The largest packet whose bursts stay just within the aim, in the scenario's bytes."""
+        s_per_byte = BURST_PACKETS * sum(own for _, own in job.idle_gaps)
+        return 0.99 * self._aims[emulation.bursts.id] * job.timed_s / s_per_byte if s_per_byte else math.inf
+
     def _least_slow_for_training(self, calibration: Calibration) -> float:
         """A `slow` of 1 lets training run freely, and any more paces it."""
         free_running = self.load.crowding <= 1 and self._fastest_s >= _SHORTEST_UNPACED_S
         if free_running and self._carries(Scaling(), calibration):
             return 1.0
-        return PACING_MARGIN * max(1.0, self.load.crowding)
+        return _PACING_MARGIN * max(1.0, self.load.crowding)
 
     def _thinned(self, slow: float, calibration: Calibration) -> Scaling:
         """This `slow`, with the `thin` that goes with it."""
         thin = self.scenario.run.thin
         if thin is None and not self.load.why_not_thin:
             for_memory = 2 * self._tensor_bytes() / self._memory_limit
-            thin = next(ladder(max(1.0, for_memory, self._wanted_thin(slow, calibration))))
+            thin = next(_ladder(max(1.0, for_memory, self._wanted_thin(slow, calibration))))
         return Scaling(slow=slow, thin=thin or 1)
 
     def _wanted_thin(self, slow: float, calibration: Calibration) -> float:
         """The least `thin` at which the machine keeps up with the bytes that are sent and copied."""
-        used = CapacityUsed().predict(self.planned(Scaling(slow=slow), calibration)[0])
+        used = emulation.capacity_used.predict(self.planned(Scaling(slow=slow), calibration)[0])
         copying = max(job.copied_bytes / job.timed_s for job in self._all) / calibration.capacity_bytes_per_s / slow
-        return max(used / self._aims[CapacityUsed.id], copying / _COPYING)
+        return max(used / self._aims[emulation.capacity_used.id], copying / _COPYING)
 
     def _carries(self, scaling: Scaling, calibration: Calibration) -> bool:
         """Whether more `slow` is needless, since every aim that it could help to meet is met."""
@@ -182,7 +207,7 @@ class Scaler:
 
     def _meets_aims(self, planned: Collection[PlannedEmulation], *remedies: Remedy) -> bool:
         """Whether every policy is predicted to stay within the aims of the overheads that have these remedies."""
-        checks = (each for each in self._overheads if each.remedy in remedies and self._aims[each.id] < math.inf)
+        checks = (each for each in self._overheads if each.remedy in remedies)
         return all(check.predict(policy) <= self._aims[check.id] for check in checks for policy in planned)
 
     def _simulate(self, policy: Policy, overhead_s: float) -> list[JobTraffic]:
@@ -263,7 +288,104 @@ class Scaler:
         return sum(buffers * each.buffer_bytes + each.inbox_bytes for each in self.load.demands)
 
 
-def ladder(least: float) -> Iterator[float]:
+class VirtualScaler(Scaler):
+    """The scaler of the virtual clock, where emulated seconds are nearly free and packets are not.
+
+    So `thin` is as large as accuracy allows, and `slow` as large as makes the virtual processor's own cost vanish.
+    """
+
+    clock = "virtual"
+
+    def choose(self, calibration: Calibration) -> Scaling:
+        if self.scenario.run.slow is None and self.scenario.cannot_be_slowed and not self.load.trains:
+            return self._thinned(1.0, calibration)  # any other would be untrusted
+        return super().choose(calibration)
+
+    def more(self, scaling: Scaling, remedies: Collection[Remedy]) -> Scaling | None:
+        if self.scenario.cannot_be_slowed and scaling.slow == 1:
+            return None
+        return super().more(scaling, remedies)
+
+    def largest_packet_bytes(self, scaling: Scaling) -> int:
+        usual = super().largest_packet_bytes(scaling)
+        return min(usual, max(_SMALL_VIRTUAL_PACKET_BYTES, self._fine_packet_bytes(scaling)))
+
+    def at_once(self) -> int:
+        return len(os.sched_getaffinity(0))
+
+    def run_s(self, policy: str, scaling: Scaling, calibration: Calibration, more_iterations: int = 0) -> float:
+        jobs, ranks = self._traffic[policy], self._ranks()
+        pairs = sum(len(lane) ** 2 for job in jobs for lane in job.plan.lanes)
+        start_s = ranks * (_TRAINER_S if self.load.trains else _RANK_S) + pairs * _CONNECTION_S
+        slowest_s = max(job.iteration_s for job in jobs)
+        timed_s = max((self._iterations(policy) + more_iterations) * slowest_s, self.span_s)
+        bytes_per_s = sum(job.sent_bytes for job in jobs) / slowest_s
+        if self.scenario.background:
+            bytes_per_s = max(bytes_per_s, self.load.bytes_per_s)
+        busy = bytes_per_s * (_PACKET_S / self._bytes_per_packet(scaling.thin) + _BYTE_S / scaling.thin)
+        busy += ranks * scaling.slow * _IDLE_S
+        for job, traffic, demands in zip(self.scenario.jobs, jobs, self.load.demands, strict=True):
+            busy += len(job.ranks) * traffic.segments(scaling.thin) * _SEGMENT_S / traffic.iteration_s
+            compute_s = (job.workload.forward_ms + job.workload.backward_ms) / 1000
+            busy += demands.computing_ranks * compute_s / traffic.iteration_s
+        return start_s + busy * timed_s
+
+    def window_s(self, scaling: Scaling) -> float:
+        return max(WINDOW_S, self._fastest_s * scaling.slow / _WINDOWS_PER_ITERATION)
+
+    def _least_slow_for_training(self, calibration: Calibration) -> float:
+        return _PACING_MARGIN
+
+    def _wanted_thin(self, slow: float, calibration: Calibration) -> float:
+        """The harmless `thin` with the fewest packets. They are cut to fit TCP's backlog, so more may not help."""
+        harmless = itertools.takewhile(
+            lambda thin: self._is_harmless(Scaling(slow=slow, thin=thin), calibration), _ladder(1.0)
+        )
+        return max(harmless, key=lambda thin: (self._bytes_per_packet(thin), thin), default=1.0)
+
+    def _is_harmless(self, scaling: Scaling, calibration: Calibration) -> bool:
+        planned = self.planned(scaling, calibration)
+        if min(planned[0].packet_bytes, self._fine_packet_bytes(scaling)) < _SMALL_VIRTUAL_PACKET_BYTES:
+            return False
+        if scaling.rate_bps(self._slowest_bps) < limits.MIN_SCALED_RATE_BPS:
+            return False
+        more_burst_bytes = BURST_PACKETS * (self._bytes_per_packet(scaling.thin) - self._bytes_per_packet(1))
+        if more_burst_bytes > 0 and any(flow.kind == "ping" for flow in self.scenario.background):
+            return False  # a ping waits behind whole packets
+        # A port saves up tokens while a ring waits, and then makes up for the wait with a burst.
+        if any(planned[0].share_of_link(job, more_burst_bytes) > _HIDDEN_DELAY for job in self._delayed):
+            return False
+        return self._meets_aims(planned, Remedy.LESS_THIN)
+
+    def _fine_packet_bytes(self, scaling: Scaling) -> int:
+        """Half the usual packet, so that the two which an idle port sends at once are 0.25% of an iteration."""
+        return largest_packet_bytes(self.scenario.topology, scaling, self._at_slowest_s / 2)
+
+    def _bytes_per_packet(self, thin: float) -> float:
+        """The number of the scenario's bytes that one packet stands for."""
+        scaling = Scaling(thin=thin)
+        return thin * scaling.backlog(self.scenario.tcp.backlog_bytes, self.largest_packet_bytes(scaling))[1]
+
+    @cached_property
+    def _delayed(self) -> list[JobTraffic]:
+        """The jobs, under any policy, to which the links' delay adds enough for bursts to hide."""
+        phases = [phase for _, phase in self.scenario.topology.phases if any(link.delay_s for link in phase.links)]
+        routes = [[Routes(phase, job.hosts, job.rail) for phase in phases] for job in self.scenario.jobs]
+        return [
+            job
+            for jobs in self._traffic.values()
+            for job, own in zip(jobs, routes, strict=True)
+            if any(_delay_s(job, phase) > _HIDDEN_DELAY * job.iteration_s for phase in own)
+        ]
+
+
+def _delay_s(job: JobTraffic, routes: Routes) -> float:
+    """The time that delay adds in an iteration to the transfers that no other one covers."""
+    routed = ((routes.of(span.kind, span.members), span.bytes) for span, _ in job.after_silence)
+    return sum(route.alone_s(size) - route.busy_s(size) for route, size in routed) / job.iterations
+
+
+def _ladder(least: float) -> Iterator[float]:
     """Round factors from `least` up to the limit, which always ends them."""
     for decade in range(math.floor(math.log10(least)), round(math.log10(limits.MAX_SCALE))):
         for step in _STEPS:

@@ -103,15 +103,12 @@ def emulated(policy="net-fair", slow=1.0, thin=1.0, **options):
     return EmulatedRun(scenario=scenario, trial=trial, report=report, calibration=MACHINE, load=load)
 
 
-def trained(run, crowding=1.0):
+def trained(run):
     """The same run, as if its ranks had really trained."""
-    load = Load(run.scenario, [run.trial.jobs[0].plan])
-    load.trains, load.crowding = True, crowding
     training = TrainingReport(
         losses=[], losses_at_s=[], digest="same", device="cpu", yielded=True, broadcasts=(0, 0), accuracies=[]
     )
-    run = changed(changed(run, "report.jobs.0.0.training", training), "report.jobs.0.1.training", training)
-    return replace(run, load=load)
+    return changed(changed(run, "report.jobs.0.0.training", training), "report.jobs.0.1.training", training)
 
 
 def sending(run, factor, port="report.ports.s0/eth1"):

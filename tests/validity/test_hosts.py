@@ -41,7 +41,6 @@ def on_hosts(policy="net-fair", *, shaping=True, carried=1.0, probed=False, **la
         trial=run.trial,
         report=run.report.model_copy(update={"ports": ports, "on_real_hosts": True}),
         calibration=calibration,
-        load=run.load,
         policy=run.scenario.policies[0],
         hosts=Hosts(run.scenario, surveys(2, shaping=shaping, **last), calibration),
         probed=probed,

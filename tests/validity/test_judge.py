@@ -1,12 +1,14 @@
-from types import ModuleType
+import re
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from testbed import validity
 from testbed.schema.result import CheckResult, Evidence
-from testbed.validity import judge as judging
-from testbed.validity.check import Check, Remedy, checks_in
+from testbed.validity.check import Finding, Remedy, check, checks_in
 from testbed.validity.evidence import TrialRun
-from testbed.validity.judge import CHECKS, Judgement, judge
+from testbed.validity import CHECKS, Judgement, judge
 from tests.validity.support import emulated, passed, trained
 from tests.validity.test_command import command
 from tests.validity.test_hosts import on_hosts
@@ -14,7 +16,7 @@ from tests.validity.test_hosts import on_hosts
 
 @pytest.mark.parametrize("make", [emulated, on_hosts, command])
 def test_no_run_has_two_checks_with_one_id(make):
-    ids = [check.id for check in CHECKS if isinstance(make(), check.needs)]
+    ids = [each.id for each in CHECKS if isinstance(make(), each.needs)]
     assert len(ids) == len(set(ids))
 
 
@@ -22,22 +24,24 @@ def test_the_evidence_has_the_figures_that_were_judged():
     found = judge(trained(emulated(slow=2)))
     assert set(Evidence.model_fields) - passed(found) == {"cpu_busy", "updates_checked", "rank_private_bytes"}
     figures = found.evidence.model_dump()
-    assert all(check.value == abs(figures[check.id]) for check in found.checks if check.id in figures)
+    assert all(each.value == abs(figures[each.id]) for each in found.checks if each.id in figures)
     assert (figures["cpu_busy"], figures["updates_checked"], type(figures["drops"])) == (0.3, 8, int)
 
 
-def test_a_new_check_is_a_class_and_runs_wherever_its_evidence_is(monkeypatch):
-    class FewUpdates(Check[TrialRun]):
-        id, title, unit = "few_updates", "Updates checked", "count"
-        limit, at_least, remedy = 100, True, Remedy.NONE
-        doubt = "only {value} updates were checked"
+def test_no_documented_id_is_lost_by_renaming_its_function():
+    trust = (Path(__file__).parents[2] / "docs/fidelity.md").read_text().partition("## Trust")[2]
+    ids = re.findall(r"`([a-z_]+)`", " ".join(re.findall(r"(?m)^\| (`[^|]+) \|", trust)))
+    assert len(ids) > 30
+    assert set(ids) <= {each.id for each in CHECKS}
 
-        def measure(self, run):
-            return sum(rank.updates_checked for rank in run.ranks)
 
-    topic = ModuleType(__name__)
-    topic.FewUpdates, topic.Check = FewUpdates, Check
-    monkeypatch.setattr(judging, "CHECKS", CHECKS + checks_in(topic))
+def test_a_new_check_is_a_function_and_runs_wherever_its_evidence_is(monkeypatch):
+    @check("Updates checked", 100, Remedy.NONE, "count", at_least=True)
+    def few_updates(run: TrialRun):
+        count = sum(rank.updates_checked for rank in run.ranks)
+        return Finding(count, f"only {count} updates were checked")
+
+    monkeypatch.setattr(validity, "CHECKS", CHECKS + checks_in(SimpleNamespace(new=few_updates, other=check)))
     for run in (emulated(), on_hosts()):
         assert judge(run).doubts == ("only 8 updates were checked",)
         assert judge(run).checks[-1] == CheckResult(

@@ -5,10 +5,11 @@ from testbed.schema.result import Calibration
 from testbed.schema.scaling import Scaling
 from testbed.topology.packets import iteration_at_slowest_s
 from testbed.validity.check import Remedy
-from testbed.validity.overhead import CapacityUsed
-from testbed.validity.scaling import Scaler
+from testbed.validity.emulation import capacity_used
+from testbed.validity.scaling import Scaler, VirtualScaler
 
 TWO_CORES = Calibration(collective_s=0.0019, capacity_bytes_per_s=3.3e9)
+GUEST = Calibration(collective_s=2e-4, capacity_bytes_per_s=1e11, round_trip_s=3.5e-5)
 
 
 def scaler(memory=20e9, **options):
@@ -21,7 +22,7 @@ def scaler(memory=20e9, **options):
 def test_every_rate_gets_a_scaling_that_is_carried_and_brief(rate, workload):
     _, chooser = scaler(rate=rate, workload=workload)
     scaling = chooser.choose(TWO_CORES)
-    assert CapacityUsed().predict(chooser.planned(scaling, TWO_CORES)[0]) < CapacityUsed.limit / 2
+    assert capacity_used.predict(chooser.planned(scaling, TWO_CORES)[0]) < capacity_used.limit / 2
     assert chooser.duration_s(scaling, TWO_CORES) < 300
 
 
@@ -114,3 +115,19 @@ def test_under_a_schedule_packets_are_brief_beside_the_iterations_at_each_rate()
     assert iteration_at_slowest_s(topology, [0, 0.1, 0.2, 0.6, 1.6, 2.6], 0.5) == pytest.approx(1)
     assert iteration_at_slowest_s(topology, [0, 0.01, 0.02, 2.02], 0.5) == pytest.approx(25 * 0.01)
     assert iteration_at_slowest_s(topology, [0, 0.1], 0.1) == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize(
+    ("background", "thinned"), [("", True), ('[[background]]\nkind = "ping"\nsource = "h0"\ntarget = "h1"', False)]
+)
+def test_a_ping_does_not_wait_behind_thinned_packets(tmp_path, background, thinned):
+    (file := tmp_path / "scenario.toml").write_text(f'policies = ["overlap"]\n{background}')
+    scaling = VirtualScaler(testbed.load_scenario(file), 20e9).choose(GUEST)
+    assert (scaling.thin > 2) == thinned
+
+
+def test_small_packets_are_slowed_well_within_what_is_trusted(tmp_path):
+    (file := tmp_path / "scenario.toml").write_text('policies = ["serial"]\n[topology]\nbuffer = "2MB"')
+    scaler = VirtualScaler(testbed.load_scenario(file, buckets=1), 20e9)
+    guest = GUEST.model_copy(update={"capacity_bytes_per_s": 1.4e10})
+    assert capacity_used.predict(scaler.planned(scaler.choose(guest), guest)[0]) <= 0.05

@@ -1,3 +1,6 @@
+"""The checks that all kinds of run share, tried on an emulated one."""
+
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -5,9 +8,46 @@ import pytest
 from testbed.schema.topology import WireReport
 from testbed.validity.check import Remedy
 from testbed.validity.judge import judge
-from tests.validity.support import assert_only_it_fails, changed, emulated, failed, passed, sending
+from tests.validity.support import assert_only_it_fails, changed, emulated, failed, passed, sending, trained
 
 PORT = "report.ports.s0/eth1"
+BUSY = [0.3] * 8 + [0.99] * 2
+RANK = "report.jobs.0.1"
+
+
+@pytest.mark.parametrize(
+    ("check_id", "path", "value", "words"),
+    [
+        ("cpu_saturated", "report.cpu.busy", BUSY, "the CPU was saturated for 20%"),
+        ("cpu_steal", "report.cpu.steal", 0.04, "stole 4% of the CPU"),
+        ("paused_s", "report.paused_s", 10, "paused for 10 s"),
+        ("timers_late", f"{RANK}.late_s", {0: 0.005, 1: 0.005}, "timers were late by 3."),
+        ("wrong_sums", f"{RANK}.wrong_sums", ("bucket 2",), "rank 1 had a wrong sum for bucket 2"),
+        ("wrong_sums", f"{RANK}.updates_checked", 0, "rank 1 applied no update"),
+    ],
+)
+def test_each_trouble_of_a_replay_fails_its_check(check_id, path, value, words):
+    assert_only_it_fails(check_id, words, emulated(), changed(emulated(), path, value))
+
+
+def test_load_steal_and_short_iterations_are_stored_on_the_virtual_clock_and_not_judged():
+    run = changed(changed(emulated(slow=0.3, thin=2), "report.cpu.busy", BUSY), "report.cpu.steal", 0.1)
+    assert failed(judge(run)) == {"cpu_saturated", "cpu_steal", "real_iteration_s"}
+    found = judge(replace(run, clock="virtual"))
+    assert found.doubts == ()
+    assert not passed(found) & failed(judge(run))
+    assert (found.evidence.cpu_saturated, found.evidence.cpu_steal) == (0.2, 0.1)
+
+
+def test_trained_replicas_must_agree():
+    sound = trained(emulated())
+    spoilt = changed(sound, f"{RANK}.training.digest", "other")
+    assert_only_it_fails("different_parameters", "different parameters", sound, spoilt)
+
+
+@pytest.mark.parametrize(("slow", "failures"), [(1, set()), (2, {"cpu_saturated"})])
+def test_only_unpaced_training_may_fill_the_cores(slow, failures):
+    assert failed(judge(changed(trained(emulated(slow=slow)), "report.cpu.busy", BUSY))) == failures
 
 
 def test_a_port_must_count_the_expected_bytes():
@@ -68,11 +108,17 @@ def test_capturing_must_not_change_the_time_either_way():
     assert judge(changed(faster, "scenario.jobs.0.compute_jitter", 0.1)).remedies == {Remedy.NONE}
 
 
-@pytest.mark.parametrize(
-    ("options", "scaling", "words"),
-    [({}, {"thin": 2}, "use --thin 1"), ({"congestion_control": "cubic"}, {"slow": 2}, "use reno")],
-)
-def test_a_scaling_must_not_change_what_drops_do(tmp_path, options, scaling, words):
-    (links := tmp_path / "links.toml").write_text('kind = "star"\nbuffer = "2MB"')
-    unscaled, scaled = emulated(topology=links, **options), emulated(topology=links, **options, **scaling)
-    assert_only_it_fails("wrong_scaling", words, unscaled, scaled)
+def test_ports_with_one_fault_share_one_doubt():
+    run = emulated()
+    for port, failure in [("h0/eth0", "gone"), ("h1/eth0", "stuck"), ("s0/eth1", "gone")]:
+        run = changed(run, f"report.ports.{port}.watcher_failure", failure)
+    assert judge(run).doubts == (
+        "the flow watcher failed (gone) at h0/eth0, s0/eth1",
+        "the flow watcher failed (stuck) at h1/eth0",
+    )
+
+
+def test_an_emulated_port_that_was_not_reported_is_not_passed_over():
+    ports = {name: port for name, port in emulated().report.ports.items() if name != "s0/eth1"}
+    with pytest.raises(KeyError):
+        judge(changed(emulated(), "report.ports", ports))
