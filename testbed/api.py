@@ -17,7 +17,7 @@ from testbed.core.fields import Size, whole
 from testbed.core.progress import reporting
 from testbed.core.record import Record
 from testbed.scenario import combinations
-from testbed.scenario.options import OPTIONS, Command
+from testbed.scenario.options import OPTIONS, Command, check_stored
 from testbed.scenario.resolve import resolve
 from testbed.scenario.source import Source
 from testbed.schedulers.measuring import BenchCollective
@@ -208,7 +208,9 @@ def resolve_for(
         return resolve(scenario, options, command=command, profiler=partial(_profiled, progress))
     if any(value is not None for value in options.values()):
         raise TypeError("a resolved Scenario takes no options: pass them to load_scenario")
-    combinations.check(scenario, command)
+    check_stored(scenario)
+    if reason := combinations.why_not(scenario, command):
+        raise InputError(reason)
     return scenario
 
 

@@ -8,7 +8,7 @@ import typer.main
 
 import testbed
 from testbed.cli.app import app
-from testbed.scenario.presets import presets
+from testbed.scenario.source import presets
 from tests.support import ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -23,8 +23,7 @@ from testbed.queues.jobs import ByJob
 from testbed.report.exec import exec_page
 from testbed.report.sections.setup import introduction
 from testbed.scenario.policies import load_policy
-from testbed.scenario.presets import locate
-from testbed.scenario.source import Source
+from testbed.scenario.source import Source, locate
 from testbed.schedulers import scheduler_of
 from testbed.schema.scaling import MAX_PACKET_BYTES
 from testbed.schema.scenario import Policy

@@ -22,8 +22,7 @@ from testbed.core.units import format_size
 from testbed.report import words
 from testbed.report.page import Page, Paragraph, Table, full_if
 from testbed.scenario.policies import load_policy
-from testbed.scenario.presets import Kind, presets
-from testbed.scenario.source import Source
+from testbed.scenario.source import Kind, Source, presets
 from testbed.schema.workload import BUILTIN_MODELS
 from testbed.workloads.builtin import BUILTINS
 from testbed.workloads.split.sizing import TRANSFORMERS, describe_transformer, size_transformer

@@ -31,8 +31,8 @@ from testbed.schema.result import Calibration, HostsEvidence, Machine, RealHosts
 from testbed.schema.scaling import Scaling
 from testbed.schema.scenario import Policy, Scenario, Tcp
 from testbed.simulator.predict import jobs_to_probe
+from testbed.validity import Judgement, judge
 from testbed.validity.hosts import Hosts, HostsRun, Survey
-from testbed.validity.judge import Judgement, judge
 from testbed.validity.scaling import IDEAL_MACHINE, Scaler
 
 _LARGEST_MTU = 65535

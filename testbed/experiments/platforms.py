@@ -31,11 +31,9 @@ from testbed.schema.scaling import Scaling
 from testbed.schema.scenario import Choice, Clock, Job, Policy, Scenario
 from testbed.schema.workload import Layer
 from testbed.topology.packets import largest_packet_bytes
-from testbed.validity.evidence import EmulatedRun
-from testbed.validity.judge import Judgement, judge
-from testbed.validity.load import timed_transfers
-from testbed.validity.scaling import Scaler
-from testbed.validity.virtual_scaling import VirtualScaler
+from testbed.validity import Judgement, judge
+from testbed.validity.emulation import EmulatedRun, timed_transfers
+from testbed.validity.scaling import Scaler, VirtualScaler
 
 
 class Platform(ABC):

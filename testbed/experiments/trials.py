@@ -37,7 +37,7 @@ from testbed.schema.result import Calibration, Evidence, FlowRun, HostsEvidence,
 from testbed.schema.scaling import Scaling
 from testbed.schema.scenario import Choice, Policy
 from testbed.simulator.predict import Simulator, iteration_times_s, jobs_to_probe
-from testbed.validity.judge import Judgement
+from testbed.validity import Judgement
 from testbed.validity.scaling import Scaler
 
 MAX_RESCALINGS = 2

@@ -12,12 +12,10 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Literal, NamedTuple
 
-from testbed.core.errors import InputError
 from testbed.queues import make_queue
 from testbed.queues.jobs import ByJob
-from testbed.scenario.jobs import Draft
 from testbed.scenario.options import DEFAULT_POLICIES, Command, JobTable, ScenarioFile
-from testbed.scenario.request import Request
+from testbed.scenario.request import Draft, Request
 from testbed.schedulers import SCHEDULERS, links_to_probe, scheduler_of
 from testbed.schedulers.base import Scheduler
 from testbed.schema.scenario import Policy, Scenario
@@ -218,12 +216,6 @@ def why_not(scenario: Scenario, use: Use) -> str | None:
     pairs = product(range(len(drafts)), scenario.policies)
     cases = [Case(use, scenario, (), scenario.topology, drafts, *pair) for pair in pairs]
     return next((reason for reason, _, _ in _conflicts(cases)), None)
-
-
-def check(scenario: Scenario, use: Use) -> None:
-    """Refuse a resolved scenario that cannot be put to this use."""
-    if reason := why_not(scenario, use):
-        raise InputError(reason)
 
 
 def _conflicts(cases: Sequence[Case]) -> Iterator[tuple[str, Feature, Case]]:

@@ -4,7 +4,7 @@ An option is a field of one of the tables below. The class is its table in the f
 annotation gives its type and limits. Two marks in the annotation give the rest:
 
 - `Flag` also makes it a flag (`micro_batches` is `--micro-batches`), a Python keyword and an axis of sweeps.
-- `STORED` passes its value on to the resolved scenario, under the same name.
+- `STORED` passes the value of a key of [[jobs]], [tcp] or [run] on to the resolved scenario, under the same name.
 
 So a new option is one field here, and the code that uses it. That code finds a stored option with `read_back`.
 """
@@ -17,10 +17,11 @@ from typing import Annotated, Any, Literal, TypeVar, Union, cast, get_args, get_
 from pydantic import BeforeValidator, Field, Strict, create_model, field_validator
 
 from testbed.core import limits
+from testbed.core.errors import InputError
 from testbed.core.fields import Delay, Flops, FromText, Rate, Ratio, Size, Spread, short_for, whole
 from testbed.core.record import Record
 from testbed.schedulers.buckets import check_rule
-from testbed.schema.scenario import ClockChoice
+from testbed.schema.scenario import ClockChoice, Job, RunSettings, Scenario, Tcp
 from testbed.schema.workload import Device
 from testbed.topology.file import TopologyTable
 from testbed.workloads.split.sizing import Strategy, parse_strategy
@@ -149,6 +150,15 @@ class JobTable(Record):
         ),
     ] = "packed"
     rail: Annotated[int, whole(0), STORED] = 0
+
+    @property
+    def ranks(self) -> int:
+        return (self.workers or 0) + self.servers
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The keys that have a value."""
+        return {key: value for key, value in self if value is not None}
 
 
 class TopologyFlags(Record):
@@ -332,23 +342,35 @@ Flags = create_model("Flags", __base__=Record, __doc__="Any of OPTIONS, to be pa
 Table = TypeVar("Table", bound=Record)
 
 
-def to_store(table: Record, record: type[Record]) -> dict[str, Any]:
-    """The values of a table's STORED options, for the record that keeps them.
+def to_store(table: Record, record: type[Job | Tcp | RunSettings]) -> dict[str, Any]:
+    """The values of a table's STORED options, as arguments for the record that keeps them.
 
-    One for which the record has no field is left out while it has its default. So a new option changes no
-    result and no sweep that does not use it.
+    One for which the record has no field goes into its `options`, unless it has its default. So a new option
+    changes no result and no sweep that does not use it.
     """
-    return {
-        key: getattr(table, key)
-        for key, default in _stored_defaults(type(table)).items()
-        if key in record.model_fields or getattr(table, key) != default
-    }
+    stored: dict[str, Any] = {"options": {}}
+    for key, default in _stored_defaults(type(table)).items():
+        if key in record.model_fields:
+            stored[key] = getattr(table, key)
+        elif getattr(table, key) != default:
+            stored["options"][key] = getattr(table, key)
+    return stored
 
 
-def read_back(table: type[Table], record: Record) -> Table:
+def read_back(table: type[Table], record: Job | Tcp | RunSettings) -> Table:
     """A table's STORED options as a record holds them, typed: `read_back(RunTable, scenario.run).warmup`."""
-    values = {key: getattr(record, key, default) for key, default in _stored_defaults(table).items()}
-    return cast(Table, SimpleNamespace(**values))
+    held = {**record.options, **dict(record)}
+    return cast(
+        Table, SimpleNamespace(**{key: held.get(key, usual) for key, usual in _stored_defaults(table).items()})
+    )
+
+
+def check_stored(scenario: Scenario) -> None:
+    """Refuse to run a resolved scenario without an option that it has, as one from a later release may."""
+    kept = [(TcpTable, scenario.tcp), (RunTable, scenario.run), *((JobTable, job) for job in scenario.jobs)]
+    for table, record in kept:
+        if unknown := record.options.keys() - (_stored_defaults(table).keys() - dict(record).keys()):
+            raise InputError(f"the scenario has the unknown option {min(unknown)!r}: remove it, or upgrade")
 
 
 def _stored_defaults(table: type[Record]) -> dict[str, Any]:

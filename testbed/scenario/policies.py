@@ -1,23 +1,19 @@
-"""Read policy files, and check them against the schedulers and queues that exist."""
+"""Read a policy file, and check it against the schedulers and queues that exist."""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import Annotated, TypeVar
 
 from pydantic import ConfigDict
 
-from testbed.core.errors import InputError, suggest
+from testbed.core.errors import suggest
 from testbed.core.fields import short_for
 from testbed.core.record import Record
 from testbed.queues import QUEUES
 from testbed.queues.fifo import Fifo
-from testbed.scenario.presets import locate
 from testbed.scenario.source import Source
 from testbed.schedulers import SCHEDULERS
 from testbed.schema.scenario import Choice, Policy, PolicyRole
-
-if TYPE_CHECKING:  # `wrap` reads policies in a training script, which needs nothing of scenarios
-    from testbed.scenario.request import Request
 
 Registered = TypeVar("Registered")
 
@@ -34,21 +30,6 @@ class PolicyFile(Record):
     role: PolicyRole | None = None
     scheduler: Annotated[ChoiceTable, short_for("name")]
     queue: Annotated[ChoiceTable, short_for("name")]
-
-
-def load_policies(request: "Request") -> list[Policy]:
-    """The policies that a request names, with its top-k ratio in those that have one."""
-    policies: dict[str, Policy] = {}
-    with request.blame("policies"):
-        for name in request.file.policies:
-            policy = load_policy(locate("policy", name, request.folder("policies")))
-            if policy.name in policies:
-                raise InputError(f"two policies are called {policy.name!r}: drop or rename one")
-            policies[policy.name] = policy
-    if "topk_ratio" in request.flags and not any(map(_has_ratio, policies.values())):
-        reason = "no policy here keeps a fixed share of the values: add one, such as --policy topk-star"
-        raise request.error(reason, "topk_ratio")
-    return [_with_ratio(policy, request.file.topk_ratio) for policy in policies.values()]
 
 
 def load_policy(path: Path) -> Policy:
@@ -76,17 +57,6 @@ def load_policy(path: Path) -> Policy:
         knows=tuple(dict.fromkeys(scheduler.knows + queue.knows)),
         lossless=scheduler.lossless,
     )
-
-
-def _has_ratio(policy: Policy) -> bool:
-    return "ratio" in SCHEDULERS[policy.scheduler.name].Settings.model_fields
-
-
-def _with_ratio(policy: Policy, ratio: float | None) -> Policy:
-    if ratio is None or not _has_ratio(policy):
-        return policy
-    scheduler = Choice(name=policy.scheduler.name, settings={**policy.scheduler.settings, "ratio": ratio})
-    return policy.model_copy(update={"scheduler": scheduler})
 
 
 def _registered(registry: Mapping[str, Registered], table: ChoiceTable, source: Source, key: str) -> Registered:

@@ -1,4 +1,8 @@
-"""What a user asked for: a scenario file with the flags laid over it, and where each key was written."""
+"""What a user asked for: a scenario file with the flags laid over it, and where each key was written.
+
+Its jobs are drafts, with all that is quick to settle. Their workloads come only once the drafts are known to
+combine with the rest, because a model that is really trained takes seconds to profile.
+"""
 
 import os
 import random
@@ -9,14 +13,35 @@ from pathlib import Path
 from typing import Any
 
 from testbed.core.errors import InputError, OptionError
-from testbed.scenario.options import OPTIONS, Flags, JobTable, RunTable, ScenarioFile, Table
-from testbed.scenario.presets import locate
-from testbed.scenario.source import Place, Source
+from testbed.scenario.options import OPTIONS, Flags, JobTable, RunTable, ScenarioFile, Table, read_back
+from testbed.scenario.source import Place, Source, locate
+from testbed.schema.parallel import Parallel
+from testbed.schema.scenario import Job
+from testbed.schema.topology import Topology
 from testbed.schema.workload import Workload
+from testbed.topology.placement import place
 from testbed.workloads.load import GivenWorkload, by_name
-from testbed.workloads.split.sizing import NEEDS, SIZES, TRANSFORMERS, fits, usual_workers
+from testbed.workloads.split.sizing import NEEDS, SIZES, TRANSFORMERS, fits, size_split, usual_workers
 
 DEFAULT_WORKERS = 4
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A job without its workload."""
+
+    name: str
+    table: JobTable
+    hosts: tuple[str, ...]
+    split: Parallel | None
+
+    @classmethod
+    def of(cls, job: Job) -> "Draft":
+        """The draft of a finished job, as far as the job still tells."""
+        keys = {**vars(read_back(JobTable, job)), "workers": job.workers, "servers": job.servers}
+        if job.training:
+            keys |= {"train": job.training.model.reference, "device": job.training.model.device}
+        return cls(job.name, JobTable.model_construct(**keys), job.hosts, job.parallel)
 
 
 @dataclass(frozen=True)
@@ -40,6 +65,19 @@ class Request:
             "run": run.model_copy(update={"seed": random.randrange(2**31)}) if run.seed is None else run,
         }
         return cls(source, flags, _overlay(file, flags).model_copy(update=tables))
+
+    def draft_jobs(self, topology: Topology) -> list[Draft]:
+        tables, seed = self.file.jobs, self.file.run.seed or 0
+        with self.blame("placement"):
+            placed = place(topology, [(table.ranks, table.placement, table.rail) for table in tables])
+        drafts: dict[str, Draft] = {}
+        for index, (table, hosts) in enumerate(zip(tables, placed, strict=True)):
+            name = table.name or ("job" if len(tables) == 1 else f"job{index + 1}")
+            if name in drafts:
+                raise self.error(f"two jobs are called {name!r}", "name", job=index)
+            with self.blame("parallel", job=index):
+                drafts[name] = Draft(name, table, hosts, size_split(table.given, seed + index))
+        return list(drafts.values())
 
     def folder(self, key: str) -> Path:
         """The folder at which a relative path in this key starts."""
@@ -93,7 +131,7 @@ def read_source(scenario: str | os.PathLike[str] | None, usual: str = "default")
 
 
 def keep_description(flags: Iterable[str]) -> bool:
-    """True if these flags say only how to measure. Any other may make a scenario's description false."""
+    """Whether these flags say only how to measure. Any other may make a scenario's description false."""
     return all(key in OPTIONS and OPTIONS[key].table is RunTable for key in flags)
 
 
@@ -113,10 +151,8 @@ def _job_table(written: JobTable, flags: Mapping[str, Any]) -> JobTable:
 def _outdated(table: JobTable, flags: Mapping[str, Any]) -> set[str]:
     """The keys of a file's job that belong to a model, a placement or a strategy which the flags replace."""
     keys: set[str] = set()
-    if (
-        flags.get("workload") in TRANSFORMERS and table.workload in TRANSFORMERS
-    ):  # another size, run in the same way
-        keys |= {"blocks", "hidden", "parameters"}
+    if flags.get("workload") in TRANSFORMERS and table.workload in TRANSFORMERS:
+        keys |= {"blocks", "hidden", "parameters"}  # it is another size, run in the same way
     elif "workload" in flags or "train" in flags:
         keys |= {"workload", "train", "device_speed", "batch", *SIZES}
         if "train" not in flags:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -13,15 +13,22 @@ from testbed.core.errors import InputError
 from testbed.core.limits import MAX_RATE_BPS, MIN_RATE_BPS
 from testbed.scenario.combinations import admit
 from testbed.scenario.costs import load_bandwidths, load_costs
-from testbed.scenario.jobs import Profiler, draft_jobs, finish_job, rank_count
 from testbed.scenario.options import Command, TcpTable, to_store
-from testbed.scenario.policies import load_policies
-from testbed.scenario.request import Request, keep_description
+from testbed.scenario.policies import load_policy
+from testbed.scenario.request import Draft, Request, keep_description
+from testbed.scenario.source import locate
 from testbed.scenario.topology import load_topology
+from testbed.schedulers import SCHEDULERS
 from testbed.schema.costs import Costs
-from testbed.schema.scenario import Background, Job, RunSettings, Scenario, Tcp
+from testbed.schema.scenario import Background, Choice, Job, Policy, Rank, RunSettings, Scenario, Tcp
 from testbed.schema.topology import Topology
+from testbed.schema.workload import ModelChoice, Profiled, Training, Workload
 from testbed.topology.placement import place
+from testbed.workloads.load import choose_model, load_workload
+from testbed.workloads.split.sizing import transformer_workload
+
+Profiler = Callable[[ModelChoice, int], Profiled]
+"""Profiles a model that is really trained, given the number of its workers."""
 
 
 def resolve(
@@ -40,9 +47,9 @@ def resolve(
     if file.sweep is not None and command != "sweep":
         raise request.error("this is a sweep: run it with `testbed sweep`", "sweep")
     topology = _topology(request, request.flags.get("rate"))
-    drafts = draft_jobs(request, topology)
-    policies = admit(request, command, topology, drafts, load_policies(request))
-    jobs = tuple(finish_job(request, index, draft, profiler) for index, draft in enumerate(drafts))
+    drafts = request.draft_jobs(topology)
+    policies = admit(request, command, topology, drafts, _policies(request))
+    jobs = tuple(_job(request, index, draft, profiler) for index, draft in enumerate(drafts))
     topology, description = _settle_rate(request, jobs[0], topology)
     jobs, costs = _measured(request, jobs, topology)
     return Scenario(
@@ -70,13 +77,70 @@ def _topology(request: Request, rate_bps: float | None) -> Topology:
         delay_s=flags.get("delay"),
     )
     named = {host for job in file.jobs if not isinstance(job.placement, str) for host in job.placement}
-    topology = load(hosts=len(named) + sum(rank_count(job) for job in file.jobs if isinstance(job.placement, str)))
+    topology = load(hosts=len(named) + sum(job.ranks for job in file.jobs if isinstance(job.placement, str)))
     named |= {host for flow in file.background for host in (flow.source, flow.target)}
     if numbers := [int(host[1:]) for host in named - set(topology.hosts) if re.fullmatch(r"h[0-9]{1,3}", host)]:
         # A generated topology grows to hold them. Any other keeps its size, and placement names the host.
         with suppress(InputError):
             return load(hosts=max(len(topology.hosts), max(numbers) + 1))
     return topology
+
+
+def _policies(request: Request) -> list[Policy]:
+    """The policies that a request names, with its top-k ratio in those that have one."""
+    policies: dict[str, Policy] = {}
+    with request.blame("policies"):
+        for name in request.file.policies:
+            policy = load_policy(locate("policy", name, request.folder("policies")))
+            if policy.name in policies:
+                raise InputError(f"two policies are called {policy.name!r}: drop or rename one")
+            policies[policy.name] = policy
+    if "topk_ratio" in request.flags and not any(map(_has_ratio, policies.values())):
+        reason = "no policy here keeps a fixed share of the values: add one, such as --policy topk-star"
+        raise request.error(reason, "topk_ratio")
+    return [_with_ratio(policy, request.file.topk_ratio) for policy in policies.values()]
+
+
+def _has_ratio(policy: Policy) -> bool:
+    return "ratio" in SCHEDULERS[policy.scheduler.name].Settings.model_fields
+
+
+def _with_ratio(policy: Policy, ratio: float | None) -> Policy:
+    if ratio is None or not _has_ratio(policy):
+        return policy
+    scheduler = Choice(name=policy.scheduler.name, settings={**policy.scheduler.settings, "ratio": ratio})
+    return policy.model_copy(update={"scheduler": scheduler})
+
+
+def _job(request: Request, index: int, draft: Draft, profiler: Profiler | None) -> Job:
+    table = draft.table
+    with request.blame("workload", "train", "device", "device_speed", "batch", job=index):
+        workload, training = _work(request, draft, profiler)
+    roles = ["worker"] * (len(draft.hosts) - table.servers) + ["server"] * table.servers
+    return Job(
+        name=draft.name,
+        workload=workload,
+        ranks=tuple(Rank(host=host, role=role) for host, role in zip(draft.hosts, roles, strict=True)),
+        training=training,
+        parallel=draft.split,
+        **to_store(table, Job),
+    )
+
+
+def _work(request: Request, draft: Draft, profiler: Profiler | None) -> tuple[Workload, Training | None]:
+    table = draft.table
+    if draft.split and draft.split.transformer:
+        return transformer_workload(table.given, draft.split), None
+    if table.train is None:
+        base = request.folder("workload")
+        return load_workload(table.workload, base=base, flops_per_s=table.device_speed, batch=table.batch), None
+    if profiler is None:
+        raise InputError("real training is not possible here: write a workload with `testbed profile`")
+    choice = choose_model(
+        table.train, base=request.folder("train"), device=table.device or "cpu", batch=table.batch
+    )
+    profiled = profiler(choice, len(draft.hosts))
+    return profiled.workload, profiled.training
 
 
 def _settle_rate(request: Request, job: Job, topology: Topology) -> tuple[Topology, str]:
@@ -103,11 +167,10 @@ def _measured(request: Request, jobs: tuple[Job, ...], topology: Topology) -> tu
     first, *others = jobs
     with request.blame("costs"):
         if first.parallel:
-            bandwidths = {"measured_bytes_per_s": load_bandwidths(text, first, topology)}
-            return (
-                first.model_copy(update={"parallel": first.parallel.model_copy(update=bandwidths)}),
-                *others,
-            ), None
+            split = first.parallel.model_copy(
+                update={"measured_bytes_per_s": load_bandwidths(text, first, topology)}
+            )
+            return (first.model_copy(update={"parallel": split}), *others), None
         costs = load_costs(Path(text), first.workers)
         if costs.workers != first.workers:
             raise InputError(f"{text} was measured on {costs.workers} workers: give --workers {costs.workers}")

@@ -1,4 +1,7 @@
-"""Where settings came from, so that an error can point at the file, the line and the key."""
+"""Where settings come from: a shipped preset, a user's file or the flags.
+
+A `Source` keeps that, so that an error can point at the flag, or at the file, the line and the key.
+"""
 
 import os
 import re
@@ -8,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -19,6 +22,30 @@ from testbed.core.text import read_text
 Model = TypeVar("Model", bound=BaseModel)
 Place = tuple[str | int, ...]
 """The keys and list indices that lead to a value."""
+Kind = Literal["policy", "topology", "scenario"]
+
+_FOLDERS: dict[Kind, str] = {"policy": "policies", "topology": "topologies", "scenario": "scenarios"}
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel has them inside the package, and a checkout beside it.
+_ROOT = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent
+
+
+def presets(kind: Kind) -> dict[str, Path]:
+    return {path.stem: path for path in sorted((_ROOT / _FOLDERS[kind]).glob("*.toml"))}
+
+
+def locate(kind: Kind, name_or_path: str, base: Path = Path()) -> Path:
+    """The file that a name stands for. A preset wins over a file, and relative paths start at `base`."""
+    known = presets(kind)
+    if name_or_path in known:
+        return known[name_or_path]
+    try:
+        path = base / Path(name_or_path).expanduser()
+        if path.is_file() or path.suffix or len(Path(name_or_path).parts) > 1:
+            return path
+    except (OSError, RuntimeError, ValueError):
+        pass
+    raise InputError(f"{name_or_path!r} is neither a {kind} preset nor a file. {suggest(name_or_path, known)}")
 
 
 @dataclass(frozen=True)
@@ -90,22 +117,18 @@ class Source:
 
     def _line(self, place: Place) -> int | None:
         """tomllib keeps no positions, so look for each key after the one that holds it."""
-        text, at, found = re.sub(r"(?m)^[ \t]*#.*", "", self.text), 0, None
-        pattern = None
+        text, at, pattern = re.sub(r"(?m)^[ \t]*#.*", "", self.text), None, None
         for key in place:
             if isinstance(key, int):  # the tables of an array repeat their header
                 for _ in range(key):
-                    if (
-                        pattern
-                        and (match := pattern.search(text, at + 1))
-                        and text[: match.start(1)].endswith("[[")
-                    ):
-                        at = found = match.start(1)
+                    match = pattern.search(text, (at or 0) + 1) if pattern else None
+                    if match and text[: match.start(1)].endswith("[["):
+                        at = match.start(1)
                 continue
             pattern = re.compile(rf"(?m)(?:^|[\[{{,.])[ \t]*[\"']?({re.escape(key)})[\"']?[ \t]*[=\].]")
-            if match := pattern.search(text, at):
-                at = found = match.start(1)
-        return None if found is None else text.count("\n", 0, found) + 1
+            if match := pattern.search(text, at or 0):
+                at = match.start(1)
+        return None if at is None else text.count("\n", 0, at) + 1
 
 
 def plain(value: Any) -> Any:
@@ -130,13 +153,11 @@ def _explain(model: type[BaseModel], problem: ErrorDetails) -> str:
     if kind == "value_error":
         return str(problem["ctx"]["error"])
     if kind == "literal_error":
-        return f"unknown name {value!r}. {suggest(str(value), re.findall(_QUOTED, problem['ctx']['expected']))}"
+        known = re.findall(r"'([^']*)'", problem["ctx"]["expected"])
+        return f"unknown name {value!r}. {suggest(str(value), known)}"
     if kind in ("model_type", "dict_type"):
         return f"should be a table, not {value!r:.60}"
     return f"{re.sub(r'^(Input|List|String) ', '', problem['msg'])}, not {value!r:.60}"
-
-
-_QUOTED = re.compile(r"'([^']*)'")
 
 
 def _keys(model: type[BaseModel], place: Place) -> list[str]:

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from testbed.core.errors import InputError
-from testbed.scenario.presets import locate
-from testbed.scenario.source import Place, Source
+from testbed.scenario.source import Place, Source, locate
 from testbed.schema.topology import Link, LinkChange, Topology
 from testbed.topology.file import TopologyFile, TopologyTable
 from testbed.topology.generators import GENERATORS

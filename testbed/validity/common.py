@@ -17,7 +17,6 @@ from testbed.queues import make_queue
 from testbed.queues.base import Queue
 from testbed.runtime.trial import SATURATED, PortReport, RankReport, TrainingReport, Trial, TrialReport
 from testbed.schedulers.base import Plan
-from testbed.schema.queue_tree import TreeState
 from testbed.schema.result import Calibration
 from testbed.schema.scenario import Clock, Scenario
 from testbed.schema.topology import WireReport

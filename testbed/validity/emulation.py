@@ -23,7 +23,7 @@ from testbed.schema.result import Calibration, Evidence
 from testbed.schema.scaling import Scaling
 from testbed.schema.scenario import Clock, Scenario
 from testbed.schema.topology import Topology
-from testbed.simulator.crowding import senders, waits_at_switch
+from testbed.simulator.predict import senders, waits_at_switch
 from testbed.validity.check import Check, Finding, Remedy, check, fault_check
 from testbed.validity.common import TrialRun
 from testbed.workloads import workload_of

@@ -5,7 +5,7 @@ import pytest
 import testbed
 from testbed.queues import make_queue
 from testbed.queues.base import Queue
-from testbed.scenario.presets import presets
+from testbed.scenario.source import presets
 from testbed.schedulers import scheduler_of
 from tests.integration.support import assert_as_predicted, measure
 from tests.support import write_scenario, write_workload

@@ -7,9 +7,8 @@ from testbed.backends.kernel import cache
 from testbed.backends.virtual.backend import VirtualBackend
 from testbed.schema.result import Calibration
 from testbed.schema.scaling import Scaling
-from testbed.validity.evidence import EmulatedRun
-from testbed.validity.judge import judge
-from testbed.validity.load import Load
+from testbed.validity import judge
+from testbed.validity.emulation import EmulatedRun, Load
 from tests.support import layers_of, run, scenario_of, trial_of, write_workload
 from tests.validity.support import changed, failed, passed
 

@@ -2,11 +2,15 @@
 
 from typing import Annotated
 
+import pytest
 import typer.main
+from pydantic import ValidationError
 
 import testbed
 from testbed.cli.app import app
-from testbed.scenario.options import OPTIONS, STORED, RunTable, read_back, to_store
+from testbed.core.record import Record
+from testbed.scenario import options
+from testbed.scenario.options import OPTIONS, STORED, JobTable, RunTable, TcpTable, read_back, to_store
 from testbed.schema.scenario import RunSettings
 
 
@@ -21,13 +25,33 @@ def stored(**keys):
 
 def test_an_option_without_a_field_is_stored_under_its_name():
     run = stored(pause=5, warmup=4)
-    assert run.model_dump()["pause"] == 5
+    assert run.model_dump()["options"] == {"pause": 5}
     assert (read_back(WithPause, run).pause, read_back(WithPause, run).warmup) == (5, 4)
 
 
 def test_a_new_option_changes_no_result_that_leaves_it_alone():
     assert stored() == RunSettings(iterations=3, warmup=1, repeats=3, seed=1)
+    assert "options" not in stored().model_dump()
     assert read_back(WithPause, stored()).pause == 2
+
+
+def test_only_the_tables_that_are_stored_mark_options_so():
+    tables = [each for each in vars(options).values() if isinstance(each, type) and issubclass(each, Record)]
+    marked = {table for table in tables for field in table.model_fields.values() if STORED in field.metadata}
+    assert marked == {JobTable, TcpTable, RunTable}
+
+
+@pytest.mark.parametrize("record", ["jobs", "tcp", "run"])
+def test_a_stored_scenario_with_an_unknown_key_or_option_is_refused(record):
+    def having(**keys):
+        document = testbed.load_scenario(policies=["serial"]).model_dump()
+        (document["jobs"][0] if record == "jobs" else document[record]).update(keys)
+        return testbed.Scenario.model_validate(document)
+
+    with pytest.raises(ValidationError, match="stragler"):
+        having(stragler=2)
+    with pytest.raises(testbed.InputError, match="unknown option 'pause'"):
+        testbed.predict(having(options={"pause": 5}))
 
 
 def test_every_option_is_a_keyword_a_flag_and_an_axis():

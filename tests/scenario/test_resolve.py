@@ -3,8 +3,8 @@ import pytest
 
 import testbed
 from testbed.experiments.sweep.grid import read_grid
-from testbed.scenario.presets import presets
 from testbed.scenario.resolve import resolve
+from testbed.scenario.source import presets
 from tests.support import layers_of, write_workload
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import testbed
 from testbed.queues import QUEUES
 from testbed.scenario.policies import load_policy
-from testbed.scenario.presets import presets
+from testbed.scenario.source import presets
 from testbed.schedulers import SCHEDULERS, candidate_plans
 from testbed.schedulers.base import Plan
 from testbed.schema.scenario import Choice

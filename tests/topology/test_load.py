@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from testbed.core.errors import InputError
-from testbed.scenario.presets import presets
+from testbed.scenario.source import presets
 from tests.support import ROOT
 from tests.topology.support import load
 

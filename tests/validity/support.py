@@ -8,9 +8,8 @@ from testbed.schema.queue_tree import Counters, LeafState, TreeState
 from testbed.schema.result import Calibration
 from testbed.schema.scaling import Scaling
 from testbed.simulator.predict import Simulator
-from testbed.validity.evidence import EmulatedRun
-from testbed.validity.judge import judge
-from testbed.validity.load import Load
+from testbed.validity import judge
+from testbed.validity.emulation import EmulatedRun, Load
 from tests.support import layers_of, scenario_of
 
 MACHINE = Calibration(collective_s=1e-4, capacity_bytes_per_s=3e9, round_trip_s=5e-5)

@@ -9,8 +9,8 @@ import testbed
 from testbed.runtime.trial import CpuUse, Trial
 from testbed.schema.scaling import Scaling
 from testbed.schema.topology import WireReport
+from testbed.validity import judge
 from testbed.validity.command import CommandRun, capacity_doubt, carried_rates_bps
-from testbed.validity.judge import judge
 from tests.validity.support import MACHINE, assert_only_it_fails, changed, failed, links_report
 
 CALM = [(10**6, 0.3)] * 10

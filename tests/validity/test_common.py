@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from testbed.schema.topology import WireReport
+from testbed.validity import judge
 from testbed.validity.check import Remedy
-from testbed.validity.judge import judge
 from tests.validity.support import assert_only_it_fails, changed, emulated, failed, passed, sending, trained
 
 PORT = "report.ports.s0/eth1"

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from testbed.validity.judge import judge
-from testbed.validity.load import Load
+from testbed.validity import judge
+from testbed.validity.emulation import Load
 from tests.validity.support import assert_only_it_fails, changed, emulated, failed, sending, trained
 
 

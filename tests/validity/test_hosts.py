@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from testbed.schema.result import Host, Machine
+from testbed.validity import judge
 from testbed.validity.hosts import Hosts, HostsRun, Survey
-from testbed.validity.judge import judge
 from tests.validity.support import (
     MACHINE,
     assert_only_it_fails,

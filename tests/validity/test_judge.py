@@ -6,9 +6,9 @@ import pytest
 
 from testbed import validity
 from testbed.schema.result import CheckResult, Evidence
-from testbed.validity.check import Finding, Remedy, check, checks_in
-from testbed.validity.evidence import TrialRun
 from testbed.validity import CHECKS, Judgement, judge
+from testbed.validity.check import Finding, Remedy, check, checks_in
+from testbed.validity.common import TrialRun
 from tests.validity.support import emulated, passed, trained
 from tests.validity.test_command import command
 from tests.validity.test_hosts import on_hosts

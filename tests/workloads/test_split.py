@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from testbed.validity.overhead import Bursts, CollectiveCost
 
 import testbed
 from testbed.collectives import algorithm_of
@@ -16,7 +17,6 @@ from testbed.schema.parallel import Parallel
 from testbed.schema.scaling import Scaling
 from testbed.simulator.predict import Simulator
 from testbed.simulator.simulation import SimulatedJob, Simulation
-from testbed.validity.overhead import Bursts, CollectiveCost
 from testbed.validity.scaling import IDEAL_MACHINE, Scaler
 from testbed.workloads.split.layout import token_shares
 from testbed.workloads.split.plan import one_forward_one_backward

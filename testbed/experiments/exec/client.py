@@ -34,8 +34,8 @@ from testbed.schema.result import Calibration
 from testbed.schema.scaling import Scaling
 from testbed.schema.scenario import Choice, Scenario
 from testbed.topology.packets import largest_packet_bytes
+from testbed.validity import judge
 from testbed.validity.command import CommandRun, capacity_doubt, carried_rates_bps
-from testbed.validity.judge import judge
 
 TIMED_OUT, INTERRUPTED = 124, 130
 _SERVER = "testbed.experiments.exec.server:main"

@@ -17,9 +17,9 @@ from testbed.backends.network.names import job_address
 from testbed.core.errors import InputError
 from testbed.queues import make_queue
 from testbed.scenario.options import ScenarioFile
-from testbed.scenario.presets import locate, presets
 from testbed.scenario.request import read_source
 from testbed.scenario.resolve import resolve
+from testbed.scenario.source import locate, presets
 from testbed.schedulers import scheduler_of
 from testbed.schema.scenario import Policy, Scenario
 

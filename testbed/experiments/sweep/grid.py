@@ -23,10 +23,9 @@ from testbed.core.errors import InputError, OptionError, flag_of, suggest
 from testbed.core.units import parse_rate
 from testbed.experiments.sweep import ratios
 from testbed.scenario.options import OPTIONS, ScenarioFile
-from testbed.scenario.presets import presets
 from testbed.scenario.request import keep_description, parse_flags, read_source
 from testbed.scenario.resolve import resolve
-from testbed.scenario.source import Place, Source, plain
+from testbed.scenario.source import Place, Source, plain, presets
 from testbed.schema.scenario import Scenario
 from testbed.topology.mininet_file import Answers, remembering
 from testbed.workloads.builtin import BUILTINS

@@ -28,8 +28,7 @@ from testbed.schema.result import Calibration, Result
 from testbed.schema.scenario import Clock, Scenario
 from testbed.schema.sweep import SweepResult
 from testbed.topology.packets import impaired_links
-from testbed.validity.scaling import IDEAL_MACHINE, Scaler
-from testbed.validity.virtual_scaling import VirtualScaler
+from testbed.validity.scaling import IDEAL_MACHINE, Scaler, VirtualScaler
 
 _SETUP_S = 3.0
 _USUAL_MEMORY_BYTES = 8 * 2**30

@@ -6,7 +6,7 @@ import pytest
 import testbed
 from testbed import sweep
 from testbed.experiments.sweep.plan import make_plan
-from testbed.scenario.presets import presets
+from testbed.scenario.source import presets
 from tests.support import ROOT, run, run_json, write_scenario, write_workload
 
 FEW = ["overlap", "net-fair", "app-priority"]
