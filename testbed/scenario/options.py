@@ -367,9 +367,10 @@ def read_back(table: type[Table], record: Job | Tcp | RunSettings) -> Table:
 
 def check_stored(scenario: Scenario) -> None:
     """Refuse to run a resolved scenario without an option that it has, as one from a later release may."""
-    kept = [(TcpTable, scenario.tcp), (RunTable, scenario.run), *((JobTable, job) for job in scenario.jobs)]
-    for table, record in kept:
-        if unknown := record.options.keys() - (_stored_defaults(table).keys() - dict(record).keys()):
+    table_of: dict[type[Record], type[Record]] = {Job: JobTable, Tcp: TcpTable, RunSettings: RunTable}
+    for record in (scenario.tcp, scenario.run, *scenario.jobs):
+        known = _stored_defaults(table_of[type(record)]).keys() - type(record).model_fields
+        if unknown := record.options.keys() - known:
             raise InputError(f"the scenario has the unknown option {min(unknown)!r}: remove it, or upgrade")
 
 

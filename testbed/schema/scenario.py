@@ -1,8 +1,8 @@
 """A resolved scenario: everything that a run needs, with no reference left to a file or a preset."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import ConfigDict, Field, JsonValue
+from pydantic import Field, JsonValue, SerializerFunctionWrapHandler, model_serializer
 
 from testbed.core.program import Pace
 from testbed.core.record import Record
@@ -17,9 +17,12 @@ ClockChoice = Literal["auto", "virtual", "real"]
 
 
 class _KeepsOptions(Record):
-    """A record that also keeps, under their own names, the stored options for which it has no field."""
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+    """The stored options for which this record has no field. While there are none, the key is not written."""
 
-    model_config = ConfigDict(extra="allow")
+    @model_serializer(mode="wrap")
+    def _without_empty_options(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in serialize(self).items() if key != "options" or value}
 
 
 class Choice(Record):

@@ -83,6 +83,7 @@ class Hosts:
 
 @dataclass(frozen=True, kw_only=True)
 class HostsRun(TrialRun):
+    load: object = None
     policy: Policy
     hosts: Hosts
     probed: bool

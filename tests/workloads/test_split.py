@@ -4,11 +4,11 @@ import json
 import statistics
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from testbed.validity.overhead import Bursts, CollectiveCost
 
 import testbed
 from testbed.collectives import algorithm_of
@@ -17,6 +17,7 @@ from testbed.schema.parallel import Parallel
 from testbed.schema.scaling import Scaling
 from testbed.simulator.predict import Simulator
 from testbed.simulator.simulation import SimulatedJob, Simulation
+from testbed.validity.emulation import bursts, collective_cost
 from testbed.validity.scaling import IDEAL_MACHINE, Scaler
 from testbed.workloads.split.layout import token_shares
 from testbed.workloads.split.plan import one_forward_one_backward
@@ -168,10 +169,11 @@ def test_any_workload_can_be_sharded_and_the_defaults_drop_what_cannot_apply(tmp
 
 
 def test_scaling_keeps_the_shapers_bursts_small():
-    scaler, bursts = Scaler(small("tp4", blocks=2), 2**33), Bursts()
+    scaler = Scaler(small("tp4", blocks=2), 2**33)
     (scaled,) = scaler.planned(scaler.choose(IDEAL_MACHINE), IDEAL_MACHINE)
     unscaled = replace(scaled, scaling=Scaling(), packet_bytes=2**16)
-    assert 0 < bursts.share(scaled) <= bursts.aims["real"] < bursts.share(unscaled)
+    with_scaling, without = (bursts.measure(SimpleNamespace(emulation=each)).value for each in (scaled, unscaled))
+    assert 0 < with_scaling <= bursts.aims["real"] < without
 
 
 def test_measured_all_reduce_costs_replace_a_bandwidth(tmp_path):
@@ -193,4 +195,4 @@ def test_every_ranks_copy_of_an_all_gather_counts_as_the_emulators_cost():
     (job,) = planned.jobs
     gathered_bytes = sum(span.bytes for span in job.transfers if span.kind == "all-gather")
     assert gathered_bytes > 0
-    assert CollectiveCost().share(planned) == pytest.approx(8 * gathered_bytes / 1e12 / job.timed_s)
+    assert collective_cost.predict(planned) == pytest.approx(8 * gathered_bytes / 1e12 / job.timed_s)

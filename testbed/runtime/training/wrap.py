@@ -38,7 +38,7 @@ from testbed.runtime.training.parameters import Layers, check_model, exchanged_t
 from testbed.runtime.training.profiler import TracedLayers, Tracer, gradient_statistics, sample_gradient
 from testbed.runtime.training.replica import GradientExchange, ModuleBuffers, Replica
 from testbed.scenario.policies import load_policy
-from testbed.scenario.presets import locate
+from testbed.scenario.source import locate
 from testbed.schedulers import links_to_probe, scheduler_of, settings_of
 from testbed.schedulers.base import Plan, reference_to
 from testbed.schedulers.baselines import Serial
