@@ -10,18 +10,18 @@ from typing import Annotated
 from pydantic import Field
 from typer import Argument, Exit, Option
 
-from testbed.cli.console import say, show, show_stored
-from testbed.cli.options import UNTRUSTED, ScenarioArguments, flag, with_options
+from testbed.cli.options import ScenarioArguments, exit_if_untrusted, flag, seconds, with_options
 from testbed.core.errors import InputError, MachineError
 from testbed.core.fields import Rate, Size
 from testbed.core.limits import MAX_JOBS
 from testbed.core.record import Record
-from testbed.core.units import format_rate, parse_time
+from testbed.core.units import format_rate
 from testbed.queues import make_queue
 from testbed.queues.base import Duration
 from testbed.queues.jobs import ByJob
-from testbed.report.exec import exec_page
-from testbed.report.sections.setup import introduction
+from testbed.report.method import introduction
+from testbed.report.terminal import say, show
+from testbed.report.traffic import exec_page
 from testbed.scenario.policies import load_policy
 from testbed.scenario.source import Source, locate
 from testbed.schedulers import scheduler_of
@@ -53,7 +53,8 @@ def execute(arguments: ExecArguments) -> None:
 
     name, command = _split(arguments)
     _check_mode(arguments, command)
-    timeout_s = None if arguments.timeout is None else _timeout_s(arguments.timeout)
+    if (timeout_s := seconds("--timeout", arguments.timeout)) is not None and timeout_s <= 0:
+        raise InputError("--timeout: give a time above zero, or leave it out")
     setting = load_setting(name, arguments.options)
     scenario = setting.scenario
     subject = f"{len(scenario.jobs[0].ranks)} workers, with the queue {scenario.policies[0].queue.name}"
@@ -63,10 +64,12 @@ def execute(arguments: ExecArguments) -> None:
 
     stdout = 2 if arguments.json else 1
     result = run_command(setting, command, timeout_s=timeout_s, out=arguments.out, stdout=stdout, say=say)
-    show_stored(result, exec_page(result), as_json=arguments.json, folder=result.folder)
+    arguments.show(result, exec_page(result), result.folder)
     if result.error:
         say(f"error: {result.error}")
-    raise Exit(result.exit_status or (UNTRUSTED if arguments.strict and not result.trusted else 0))
+    if result.exit_status:
+        raise Exit(result.exit_status)
+    exit_if_untrusted(arguments.strict, result.trusted)
 
 
 def _split(arguments: ExecArguments) -> tuple[str | None, list[str]]:
@@ -82,22 +85,11 @@ def _split(arguments: ExecArguments) -> tuple[str | None, list[str]]:
 
 def _check_mode(arguments: ExecArguments, command: list[str]) -> None:
     if bool(command) + arguments.shell + arguments.cli != 1:
-        raise InputError(
-            "give one of a command after --, --shell and --cli, as in: testbed exec -- python train.py"
-        )
+        example = "testbed exec -- python train.py"
+        raise InputError(f"give one of a command after --, --shell and --cli, as in: {example}")
     for name in () if command else ("json", "strict", "out", "timeout", "capture"):
         if getattr(arguments, name, arguments.options.get(name)) not in (None, False):
             raise InputError(f"--{name} is for a command: --shell and --cli measure and store nothing")
-
-
-def _timeout_s(text: str) -> float:
-    try:
-        seconds = parse_time(text)
-    except ValueError as error:
-        raise InputError(f"--timeout: {error}") from None
-    if seconds <= 0:
-        raise InputError("--timeout: give a time above zero, or leave it out")
-    return seconds
 
 
 class _ShapeSettings(Record):
@@ -188,18 +180,15 @@ def _apply(name: str, policy: Policy, settings: _ShapeSettings, force: bool) -> 
                 if not attachment.matches(attachment.read()):
                     raise MachineError(f"the queue that was read back from {name} is not the one that was set")
                 _remind(policy)
-                news = (
-                    f"{name} has the queue {policy.queue.name!r} of {policy.name}, at {format_rate(settings.rate)}."
-                )
+                rate = format_rate(settings.rate)
+                news = f"{name} has the queue {policy.queue.name!r} of {policy.name}, at {rate}."
                 if not claim.needs_watcher(queue):
                     show(f"{news} It stays until `{held.undo_command}`.")
                     return
                 show(f"{news} Watching until Ctrl-C or `{held.undo_command}`.")
                 with suppress(KeyboardInterrupt):
-                    claim.watch(
-                        attachment, queue, jobs=settings.jobs, forget_s=settings.forget,
-                        stop=lambda: held.asked_to_stop,
-                    )  # fmt: skip
+                    jobs, forget_s = settings.jobs, settings.forget
+                    claim.watch(attachment, queue, jobs=jobs, forget_s=forget_s, stop=lambda: held.asked_to_stop)
             finally:
                 attachment.leave()
         except BaseException:

@@ -6,7 +6,6 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Sequence
 from contextlib import suppress
 
 from testbed.core.errors import TestbedError
@@ -38,12 +37,12 @@ def _run() -> None:
     gc.set_threshold(100_000)  # simulations make many objects and few cycles
 
     if sys.platform == "linux" and "SUDO_UID" in os.environ:
-        _write_for_caller(sys.argv[1:])
+        _write_for_caller()
 
     from testbed.cli.app import app
-    from testbed.cli.console import say
     from testbed.core.progress import reporting
     from testbed.experiments.lifecycle import remember
+    from testbed.report.terminal import say
 
     warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
     remember(sys.argv[1:])
@@ -58,7 +57,7 @@ def _run() -> None:
         os._exit(1)  # a normal exit would try again to write what the failed output still holds
 
 
-def _write_for_caller(arguments: Sequence[str]) -> None:
+def _write_for_caller() -> None:
     """Under sudo, let each file belong to the caller from its first byte, so also if the run is killed."""
     import pwd
     from pathlib import Path
@@ -71,7 +70,7 @@ def _write_for_caller(arguments: Sequence[str]) -> None:
     # Root's bytecode must not land in the caller's installation, nor the caller's in root's.
     sys.dont_write_bytecode = True
     os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
-    if _FOR_THE_MACHINE.intersection(arguments[:1]):
+    if _FOR_THE_MACHINE.intersection(sys.argv[1:2]):
         return
     with suppress(KeyError):  # the cache of fonts would be the caller's, in root's home
         if (home := Path(pwd.getpwuid(int(user)).pw_dir)).is_dir():

@@ -5,27 +5,22 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
-
-from typer import Exit
+from typing import Annotated, Any
 
 from testbed import api
-from testbed.cli.console import say, show_page, show_stored
-from testbed.cli.options import UNTRUSTED, ScenarioArguments, SweepArguments, flag, with_axes, with_options
+from testbed.cli.options import ScenarioArguments, SweepArguments, exit_if_untrusted, flag, with_axes, with_options
 from testbed.core.errors import InputError, MachineError, RunError
 from testbed.core.units import format_duration
 from testbed.report.bench import bench_page
 from testbed.report.comparison import comparison_page
+from testbed.report.method import introduction
 from testbed.report.page import Bullets, Page, Paragraph, Table
-from testbed.report.sections.setup import introduction
 from testbed.report.sweep import POINT_HEADERS, point_cells, sweep_page
+from testbed.report.terminal import say, show_page
 from testbed.schedulers.measuring import BENCH_COLLECTIVES
 from testbed.schema.result import Result
-from testbed.schema.scenario import Clock, Scenario
+from testbed.schema.scenario import Clock
 from testbed.workloads import workload_of
-
-if TYPE_CHECKING:
-    from testbed.experiments.sweep.plan import Plan
 
 _ESTIMATES: dict[Clock, str] = {
     "virtual": "A point on the virtual clock is listed with its time on one core of a 2.6 GHz Xeon. "
@@ -40,7 +35,7 @@ _ESTIMATES: dict[Clock, str] = {
 def compare(arguments: ScenarioArguments) -> None:
     """Measure the policies over emulated links, and give a verdict."""
     scenario = arguments.resolve()
-    _introduce(scenario)
+    say(introduction(scenario))
     _conclude(lambda: api.compare(scenario, out=arguments.out, progress=say), arguments)
 
 
@@ -48,7 +43,7 @@ def compare(arguments: ScenarioArguments) -> None:
 def predict(arguments: ScenarioArguments) -> None:
     """Answer from the simulator alone: at once, and on any system."""
     prediction = api.predict(arguments.resolve(), out=arguments.out)
-    show_stored(prediction, comparison_page(prediction), as_json=arguments.json)
+    arguments.show(prediction, comparison_page(prediction))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,13 +77,9 @@ def hosts(arguments: HostsArguments) -> None:
         force=arguments.force,
         out=arguments.out,
         say=say,
-        introduce=_introduce,
+        introduce=lambda scenario: say(introduction(scenario)),
     )
     _conclude(measure, arguments)
-
-
-def _introduce(scenario: Scenario) -> None:
-    say(introduction(scenario))
 
 
 def _conclude(measure: Callable[[], Result | None], arguments: ScenarioArguments) -> None:
@@ -101,9 +92,8 @@ def _conclude(measure: Callable[[], Result | None], arguments: ScenarioArguments
         raise
     finally:
         if result:
-            show_stored(result, comparison_page(result), as_json=arguments.json, folder=result.folder)
-    if result and arguments.strict and not all(policy.trusted for policy in result.policies):
-        raise Exit(UNTRUSTED)
+            arguments.show(result, comparison_page(result), result.folder)
+    exit_if_untrusted(arguments.strict, not result or all(policy.trusted for policy in result.policies))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,9 +117,8 @@ def bench(arguments: BenchArguments) -> None:
         subject = f"{arguments.collective or 'all-reduce'} on {len(workload.job.ranks)} workers"
     say(introduction(scenario, subject))
     result = api.bench(scenario, collective=arguments.collective, sizes=sizes, out=arguments.out, progress=say)
-    show_stored(result, bench_page(result), as_json=arguments.json, folder=result.folder)
-    if arguments.strict and not all(row.trusted for row in result.rows):
-        raise Exit(UNTRUSTED)
+    arguments.show(result, bench_page(result), result.folder)
+    exit_if_untrusted(arguments.strict, all(row.trusted for row in result.rows))
 
 
 @with_axes
@@ -138,42 +127,40 @@ def sweep(arguments: SweepArguments) -> None:
 
     Repeat a flag, or separate its values by commas, to make it an axis. All policies meet at every point.
     """
-    from testbed.experiments.sweep.plan import make_plan
-    from testbed.experiments.sweep.slurm import read_settings
-
     how: Any = {"predict": arguments.predict, "out": arguments.out, "retry": arguments.retry}
     cluster: Any = {"slurm": arguments.slurm, "sbatch": arguments.sbatch or (), "slurm_jobs": arguments.slurm_jobs}
     if arguments.dry_run:
-        settings = read_settings(predict=arguments.predict, **cluster)
-        plan = make_plan(arguments.scenario, arguments.options, **how)
-        plan.take_up()
-        if not arguments.predict:
-            plan.choose_clocks(say, try_here=False)
-        if settings:
-            settings.check(plan.clocks)
-        _show_plan(plan, as_json=arguments.json)
+        _dry_run(arguments, how, cluster)
         return
     result = api.sweep(arguments.scenario, progress=say, **how, **cluster, **arguments.options)
-    show_stored(result, sweep_page(result), as_json=arguments.json, folder=result.folder)
+    arguments.show(result, sweep_page(result), result.folder)
     if failed := sum(point.status == "failed" for point in result.points):
         again = "" if arguments.predict else f". To try them again, give the same command and --out {result.folder}"
         raise RunError(f"{failed} of {len(result.points)} points failed{again}")
-    if arguments.strict and any(point.trusted is False for point in result.points):
-        raise Exit(UNTRUSTED)
+    exit_if_untrusted(arguments.strict, all(point.trusted is not False for point in result.points))
 
 
-def _show_plan(plan: "Plan", *, as_json: bool) -> None:
-    """Print what a dry run finds: each point's expected duration, or the problem that it would meet."""
+def _dry_run(arguments: SweepArguments, how: dict[str, Any], cluster: dict[str, Any]) -> None:
+    """Print each point's expected duration, or the problem that it would meet."""
     from testbed.experiments.sweep.ledger import name_clocks
+    from testbed.experiments.sweep.plan import make_plan
     from testbed.experiments.sweep.run import Local
+    from testbed.experiments.sweep.slurm import read_settings
 
+    settings = read_settings(predict=arguments.predict, **cluster)
+    plan = make_plan(arguments.scenario, arguments.options, **how)
+    plan.take_up()
+    if not arguments.predict:
+        plan.choose_clocks(say, try_here=False)
+    if settings:
+        settings.check(plan.clocks)
     expected = plan.expected if plan.scenarios else {}
     total_s = Local(plan, say).left_s() if expected else 0.0
     points = [
         (point, own.seconds, own.problem) if (own := expected.get(point.id)) else (point, 0.0, point.error)
         for point in plan.ledger.points.values()
     ]
-    if as_json:
+    if arguments.json:
         keys = {"id", "series", "name", "settings", "ratio", "rate_bps", "status"}
         listed = [
             {**point.model_dump(mode="json", include=keys), "expected_s": seconds, "problem": problem}
@@ -184,11 +171,8 @@ def _show_plan(plan: "Plan", *, as_json: bool) -> None:
         print(json.dumps(document, indent=1))
         return
     rows = [
-        [
-            *point_cells(point),
-            format_duration(round(seconds)) if seconds else "refused" if problem else point.status,
-        ]
-        for point, seconds, problem in points
+        [*point_cells(point), format_duration(round(seconds)) if seconds else "refused" if why else point.status]
+        for point, seconds, why in points
     ]
     problems = [*plan.ledger.unreadable, *(f"{point.name} will fail: {why}" for point, _, why in points if why)]
     sentences = [f"{len(points):,} points to predict. Nothing was stored."]

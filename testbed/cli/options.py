@@ -1,4 +1,4 @@
-"""The flags of the commands that take a scenario, built from the options' declaration.
+"""The flags of the commands that take a scenario, and the helpers that all commands' flags share.
 
 A command takes one dataclass, whose fields are its own flags. Its decorator shows typer those fields, and the
 options that scenario/options.py gives to that command.
@@ -14,20 +14,35 @@ from dataclasses import dataclass, fields
 from functools import partial
 from typing import Annotated, Any, TypeVar
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
+from testbed.analysis.store import Stored, to_json
 from testbed.api import resolve_for
-from testbed.cli.console import say
-from testbed.core.errors import flag_of
+from testbed.core.errors import InputError, flag_of
+from testbed.core.units import parse_time
+from testbed.report.page import Page
+from testbed.report.terminal import render, say, show
 from testbed.scenario.options import HIDDEN, OPTIONS, Command, Flag
 from testbed.schema.scenario import Scenario
 
-UNTRUSTED = 3
-"""The exit status of an untrusted result, under --strict."""
+AsJson = Annotated[bool, Option("--json", help="Print one JSON document in place of the text.")]
 
 
 def flag(name: str, metavar: str | None, help: str) -> Any:
     return Option(name, metavar=metavar, help=help, show_default=False, hidden=help == HIDDEN)
+
+
+def seconds(name: str, text: str | None) -> float | None:
+    """The value of the flag `name`, which takes a time."""
+    try:
+        return None if text is None else parse_time(text)
+    except ValueError as error:
+        raise InputError(f"{name}: {error}") from None
+
+
+def exit_if_untrusted(strict: bool, trusted: bool) -> None:
+    if strict and not trusted:
+        raise Exit(3)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +51,7 @@ class ScenarioArguments:
         str | None, Argument(metavar="[SCENARIO]", help="A preset or a TOML file. Flags override it.")
     ] = None
     out: Annotated[str | None, flag("--out", "DIR", "The folder for the result; never over an earlier one.")] = None
-    json: Annotated[bool, Option("--json", help="Print one JSON document in place of the tables.")] = False
+    json: AsJson = False
     strict: Annotated[bool, Option("--strict", help="Exit with 3 if a figure is untrusted.")] = False
     options: dict[str, Any]
     """The scenario's flags that were given, by their keys. In a sweep, each has a list of values."""
@@ -44,6 +59,16 @@ class ScenarioArguments:
 
     def resolve(self) -> Scenario:
         return resolve_for(self.command_name, self.scenario, self.options, say)
+
+    def show(self, record: Stored, page: Page, folder: str = "") -> None:
+        """Print a result as JSON or as its page, and say in which folder it is, if in any."""
+        # A blank line sets a measurement's page apart from the lines of progress.
+        print(to_json(record) if self.json else "\n" * bool(folder) + render(page), flush=True)
+        if folder and self.json:
+            say(f"Stored in {folder}")
+        elif folder:
+            show()
+            show(f"Stored in {folder}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,9 +85,7 @@ class SweepArguments(ScenarioArguments):
     sbatch: Annotated[
         list[str] | None, flag("--sbatch", "KEY=VALUE", "An option for sbatch, such as partition=cpu. Repeat it.")
     ] = None
-    slurm_jobs: Annotated[int | None, flag("--slurm-jobs", "N", "The most jobs in Slurm's queue at once (16).")] = (
-        None
-    )
+    slurm_jobs: Annotated[int | None, flag("--slurm-jobs", "N", "The most jobs queued in Slurm (16).")] = None
 
 
 Own = TypeVar("Own", bound=ScenarioArguments)

@@ -15,12 +15,12 @@ from typer import Argument, Option
 
 from testbed import api
 from testbed.backends.kernel.cache import check_machine, folder
-from testbed.cli.console import say, show, show_page
-from testbed.cli.options import flag
+from testbed.cli.options import AsJson, flag
 from testbed.core.errors import MachineError
 from testbed.core.units import format_size
 from testbed.report import words
 from testbed.report.page import Page, Paragraph, Table, full_if
+from testbed.report.terminal import say, show, show_page
 from testbed.scenario.policies import load_policy
 from testbed.scenario.source import Kind, Source, presets
 from testbed.schema.workload import BUILTIN_MODELS
@@ -29,8 +29,6 @@ from testbed.workloads.split.sizing import TRANSFORMERS, describe_transformer, s
 
 if TYPE_CHECKING:
     from testbed.backends.kernel.build import Progress, Step
-
-AsJson = Annotated[bool, Option("--json", help="Print one JSON document.")]
 
 _MOST_LAYERS = 40
 
@@ -45,13 +43,8 @@ def list_presets(as_json: AsJson = False) -> None:
         ],
         "models": [{"name": name, "description": text} for name, text in BUILTIN_MODELS.items()],
         "policies": [
-            {
-                "name": policy.name,
-                "role": policy.role,
-                "knows": words.knows(policy.knows),
-                "description": policy.description,
-            }
-            for policy in policies
+            {"name": own.name, "role": own.role, "knows": words.knows(own.knows), "description": own.description}
+            for own in policies
         ],
         "topologies": _described("topology"),
         "scenarios": _described("scenario"),

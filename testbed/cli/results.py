@@ -2,17 +2,17 @@
 
 import json
 import os
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Exit, Option
 
-from testbed.cli.console import say, show, show_page
-from testbed.cli.options import UNTRUSTED, flag
+from testbed.cli.options import AsJson, exit_if_untrusted, flag, seconds
 from testbed.core.errors import InputError
-from testbed.core.units import parse_time
 from testbed.report import words
+from testbed.report.terminal import say, show, show_page
 from testbed.report.traffic import traffic_page
 from testbed.schema.capture import Analyses
 
@@ -20,9 +20,7 @@ _MTUS = range(200, 2**16 + 1)
 
 
 def report(
-    folders: Annotated[
-        list[str], typer.Argument(metavar="DIR...", help="Results of compare, predict, bench or sweep.")
-    ],
+    folders: Annotated[list[str], Argument(metavar="DIR...", help="Results of compare, predict, bench or sweep.")],
     out: Annotated[
         str | None, flag("--out", "FILE", "One report of all the results (report.html in each folder).")
     ] = None,
@@ -30,7 +28,7 @@ def report(
     formats: Annotated[
         list[str] | None, flag("--format", "svg|pdf|png", "Of those figures. Give it once for each (svg).")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the files' names as one JSON document.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print the files' names as one JSON document.")] = False,
 ) -> None:
     """Write stored results as one HTML file that needs no network, and export its figures."""
     if formats and figures is None:
@@ -51,7 +49,7 @@ def report(
 def analyze(
     paths: Annotated[
         list[str],
-        typer.Argument(metavar="FILE|DIR...", help="pcap or pcapng files, also gzipped, or results with captures."),
+        Argument(metavar="FILE|DIR...", help="pcap or pcapng files, also gzipped, or results with captures."),
     ],
     policies: Annotated[
         list[str] | None, flag("--policy", "NAME", "Of a result. Give it once for each (all).")
@@ -66,9 +64,9 @@ def analyze(
     formats: Annotated[
         list[str] | None, flag("--format", "png|svg|pdf", "Of those pictures. Give it once for each (png).")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document in place of the text.")] = False,
+    as_json: AsJson = False,
     strict: Annotated[
-        bool, typer.Option("--strict", help="Exit with 3 if a capture is incomplete, or its run untrusted.")
+        bool, Option("--strict", help="Exit with 3 if a capture is incomplete, or its run untrusted.")
     ] = False,
 ) -> None:
     """Find the traffic matrix, flows, period and gloo's collectives in captured packets."""
@@ -82,37 +80,34 @@ def analyze(
         raise InputError("--format is that of the pictures: name a folder for them with --out")
     if mtu is not None and mtu not in _MTUS:
         raise InputError(f"--mtu: give {_MTUS[0]} to {_MTUS[-1]} bytes, such as 1500 or 9000")
-    reading = Reading(start_s=_seconds("--start", start) or 0.0, end_s=_seconds("--end", end), mtu=mtu)
+    reading = Reading(start_s=seconds("--start", start) or 0.0, end_s=seconds("--end", end), mtu=mtu)
     if reading.end_s is not None and reading.end_s <= reading.start_s:
         raise InputError("--end must be later than --start")
-    sources = {path: _is_result(path) for path in (Path(path).expanduser() for path in paths)}
-    if (policies or repeat is not None) and not any(sources.values()):
+    files = [Path(path).expanduser() for path in paths]
+    # Path.is_dir raises where it may not look.
+    results = {path for path in files if os.path.isdir(path) or path.suffix == ".json"}  # noqa: PTH112
+    if (policies or repeat is not None) and not results:
         raise InputError("--policy and --repeat choose among a result's captures: give its folder")
     if out:
         check_analysis_folder(Path(out).expanduser(), formats or ())
 
-    captures, problems = [], []
-    for path, is_result in sources.items():
-        try:
-            chosen = policies or (), 1 if repeat is None else repeat
-            tasks = analyses(path, *chosen, reading) if is_result else [partial(analyze_any_file, path, reading)]
-        except InputError as error:
-            problems.append(str(error))
-            continue
-        for task in tasks:
-            try:
-                captures.append(task())
-            except InputError as error:
-                problems.append(str(error))
-    found = Analyses(captures=tuple(captures), problems=tuple(map(_storable, problems)))
+    captures, problems = [], list[str]()
+    chosen = policies or (), 1 if repeat is None else repeat
+    for path in dict.fromkeys(files):
+        with _noting(problems):
+            if path not in results:
+                captures.append(analyze_any_file(path, reading))
+            for task in analyses(path, *chosen, reading) if path in results else ():
+                with _noting(problems):
+                    captures.append(task())
+    storable = tuple(text.encode(errors="backslashreplace").decode() for text in problems)
+    found = Analyses(captures=tuple(captures), problems=storable)
     wrote = ""
     # The files come first, as printing ends the command if its reader has gone.
     if out and captures:
-        try:
+        with _noting(problems):
             pictures = write_analysis(Path(out).expanduser(), found, formats or ["png"])
             wrote = f"Wrote {ANALYSIS} and {len(pictures)} pictures into {out}"
-        except InputError as error:
-            problems.append(str(error))
     if as_json and captures:
         print(found.model_dump_json(indent=1))
     for seen in captures:
@@ -124,23 +119,15 @@ def analyze(
     if wrote:
         (say if as_json else show)(wrote)
     _fail_if(problems)
-    if strict and not all(seen.complete and seen.trusted is not False for seen in captures):
-        raise typer.Exit(UNTRUSTED)
+    exit_if_untrusted(strict, all(seen.complete and seen.trusted is not False for seen in captures))
 
 
-def _is_result(path: Path) -> bool:
-    return os.path.isdir(path) or path.suffix == ".json"  # noqa: PTH112 (Path.is_dir raises where it may not look)
-
-
-def _seconds(name: str, text: str | None) -> float | None:
+@contextmanager
+def _noting(problems: list[str]) -> Iterator[None]:
     try:
-        return None if text is None else parse_time(text)
-    except ValueError as error:
-        raise InputError(f"{name}: {error}") from None
-
-
-def _storable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
+        yield
+    except InputError as error:
+        problems.append(str(error))
 
 
 def _fail_if(problems: list[str]) -> None:
@@ -148,4 +135,4 @@ def _fail_if(problems: list[str]) -> None:
     for problem in problems:
         say(f"error: {problem}")
     if problems:
-        raise typer.Exit(InputError.exit_status)
+        raise Exit(InputError.exit_status)

@@ -1,8 +1,7 @@
-"""What a stored result says, for the terminal and for HTML.
+"""What a stored result says, for the terminal and for HTML. Nothing here runs an emulation.
 
-`comparison`, `sweep`, `bench`, `exec` and `traffic` each make a `Page` from one kind of result, out of their own
-sections and those in `sections/`. Two renderers show a page: `terminal` in brief, and `html` in full, with its
-figures. `write` turns results' folders into files.
-
-Nothing here runs an emulation, and matplotlib is imported only when a figure is drawn.
+`comparison`, `sweep`, `bench` and `traffic` each make a `Page` from one kind of result. A page is a list of
+sections, and a section is a generator of blocks, which yields nothing where it does not apply. Each larger topic
+has a file for its sections and their figures: `gain`, `shares`, `timelines`, `training`, `lossy`, `split` and
+`method`. `terminal` prints a page in brief, and `write` stores it in full, as HTML.
 """

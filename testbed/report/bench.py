@@ -2,43 +2,45 @@
 
 from collections import Counter
 from functools import partial
+from itertools import chain
 
 from testbed.core.units import format_duration, format_size
 from testbed.report import words
-from testbed.report.page import Blocks, Brief, Cell, Chart, Full, InForms, Page, Paragraph, Section, Table, marked
-from testbed.report.sections.setup import network, reproduce, setup
-from testbed.report.sections.trust import caveats, row_name, trust
-from testbed.report.sheet import CROSS, INK, MUTED, Look, Sheet, Style, key
+from testbed.report.method import caveats, place_of, setup, trust
+from testbed.report.page import Blocks, Brief, Cell, Chart, Full, Page, Paragraph, Section, Table, marked
+from testbed.report.sheet import CROSS, INK, MUTED, PREDICTED, Look, Sheet, Style
 from testbed.schema.result import BenchResult, BenchRow
 from testbed.workloads import workload_of
 
 _PORTS_SHOWN = 3
-_MEASURED = Look("#00508f", "o").point(scale=1.25)
-_PREDICTED: Style = {"color": MUTED, "linewidth": 0.9, "linestyle": "--", "marker": "v", "mfc": "white"}
-_FIT: Style = {"color": INK, "linewidth": 0.8}
+_MEASURED = {**Look("#00508f", "o").point(scale=1.25), "label": "measured"}
+_PREDICTED: Style = {**PREDICTED, "color": MUTED, "mec": MUTED, "linewidth": 0.9, "ls": "--"}
 _MOST_TICKS = 6
 
 
 def bench_page(result: BenchResult, where: str = ".") -> Page:
     """All that is said of a bench. `where` is the path from the report to the result."""
-    job = result.scenario.jobs[0]
+    job, place = result.scenario.jobs[0], place_of(result)
     by_traffic = bool(workload_of(job).exchanges)
+    kind, subtitle = place.heading("collective")
+    checked = [(_name(row), row) for row in result.rows]
+    discarded = [run for row in result.rows for run in row.discarded]
+    arguments = f", collective={result.collective!r}, sizes={[f'{row.bytes}B' for row in result.rows]}"
     return Page(
-        kind=f"Measured collective, on the {result.clock} clock",
+        kind=kind,
         title=f"{f'Traffic of {job.workload.name}' if by_traffic else result.collective} on {job.cast}",
-        subtitle=f"{network(result.scenario.topology)}.",
+        subtitle=subtitle,
         sections=[
-            Section("Costs", _costs(result, by_traffic)),
+            Section("Costs", chain(caveats(place, checked), _costs(result, by_traffic))),
             Section("Times", _times(result, by_traffic)),
-            Section("Trust", trust(result)),
-            Full(Section("Reproduce", reproduce(result, where))),
+            Section("Trust", trust(place, "Size", checked, discarded)),
+            Full(Section("Reproduce", place.reproduce(where, "" if by_traffic else arguments))),
             Section("Setup", setup(result)),
         ],
     )
 
 
 def _costs(result: BenchResult, by_traffic: bool) -> Blocks:
-    yield from caveats(result)
     if fit := result.fit:
         costs = f"{format_duration(fit.latency_s)} + {1e9 * fit.seconds_per_byte:.4g} ns per byte"
         yield Paragraph(f"One {result.collective} takes {costs}.", "answer")
@@ -59,32 +61,33 @@ def _times(result: BenchResult, by_traffic: bool) -> Blocks:
     caption = "Medians with 95% intervals, in the scenario's own time. Bus bandwidth is as nccl-tests defines it."
     if not by_traffic:
         yield Chart("bench", caption, partial(_draw_bench, result=result))
-    headers: list[InForms[str]] = ["Size", "Time (ms)", "95% interval", "algbw (Gbit/s)", "busbw (Gbit/s)"]
-    headers += ["Predicted (ms)", Full("Scaling"), Brief("Trusted")]
-    yield Table(headers, [_row(row) for row in result.rows], numeric=range(1, 6))
+    headers = ["Size", "Time (ms)", "95% interval", "algbw (Gbit/s)", "busbw (Gbit/s)", "Predicted (ms)"]
+    yield Table([*headers, Full("Scaling"), Brief("Trusted")], [*map(_row, result.rows)], numeric=range(1, 6))
     if any(row.interval_ms.over == "iterations" for row in result.rows):
         yield Paragraph("With one repeat, intervals are over iterations, and too narrow to publish.", "notice")
     for row in result.rows:
         by_run = (Counter({name: port.drops for name, port in run.ports.items()}) for run in row.runs)
         if drops := sum(by_run, Counter[str]()):
             ports = ", ".join(f"{count} at {name}" for name, count in drops.most_common(_PORTS_SHOWN))
-            yield Paragraph(f"Packets dropped at {row_name(row)}: {ports}.")
+            yield Paragraph(f"Packets dropped at {_name(row)}: {ports}.")
+
+
+def _name(row: BenchRow) -> str:
+    return f"{row.traffic}, {format_size(row.bytes)}" if row.traffic else format_size(row.bytes)
 
 
 def _row(row: BenchRow) -> list[Cell]:
     figures = words.ms(row.ms), words.interval(row.interval_ms), f"{row.algbw_gbit:.4g}", f"{row.busbw_gbit:.4g}"
     cells = [marked(text, row.trusted) for text in figures]
-    return [row_name(row), *cells, words.ms(row.predicted_ms), str(row.scaling), "yes" if row.trusted else "NO"]
+    return [_name(row), *cells, words.ms(row.predicted_ms), str(row.scaling), "yes" if row.trusted else "NO"]
 
 
 def _draw_bench(sheet: Sheet, result: BenchResult) -> None:
     """The collective's time and its bus bandwidth, against its size."""
-    times, bandwidths = sheet.panels(2.5, 1, 2, sharex=True)
+    times, bandwidths = sheet.panels(2.5, 2, grid="y", sharex=True)
     rows, sizes = result.rows, [row.bytes for row in result.rows]
-    times.plot(sizes, [row.predicted_ms for row in rows], markersize=4.5, **_PREDICTED)
-    bandwidths.plot(
-        sizes, [row.busbw_gbit * row.ms / row.predicted_ms for row in rows], markersize=4.5, **_PREDICTED
-    )
+    times.plot(sizes, [row.predicted_ms for row in rows], **_PREDICTED)
+    bandwidths.plot(sizes, [row.busbw_gbit * row.ms / row.predicted_ms for row in rows], **_PREDICTED)
     for row in rows:
         low, high = row.interval_ms.low, row.interval_ms.high
         if row.trusted and low and high:
@@ -92,24 +95,18 @@ def _draw_bench(sheet: Sheet, result: BenchResult) -> None:
             volume = row.busbw_gbit * row.ms
             bandwidths.vlines(row.bytes, volume / high, volume / low, color=INK, linewidth=1.0)
         for axes, value in ((times, row.ms), (bandwidths, row.busbw_gbit)):
-            axes.plot(row.bytes, value, **(_MEASURED if row.trusted else {**CROSS, "zorder": 4}))
-    entries = [(key(_MEASURED), "measured")] * any(row.trusted for row in rows)
-    entries += [(key(CROSS), "untrusted")] * (not all(row.trusted for row in rows))
-    entries.append((key({**_PREDICTED, "markersize": 4.5}), "predicted"))
+            axes.plot(row.bytes, value, **(_MEASURED if row.trusted else CROSS))
     if fit := result.fit:
         between = [min(sizes) * (max(sizes) / min(sizes)) ** (step / 40) for step in range(41)]
-        times.plot(between, [1000 * (fit.latency_s + fit.seconds_per_byte * size) for size in between], **_FIT)
-        entries.append((key(_FIT), "fit"))
-    times.set(xscale="log", yscale="log", ylabel="Time (ms)")
+        fitted_ms = [1000 * (fit.latency_s + fit.seconds_per_byte * size) for size in between]
+        times.plot(between, fitted_ms, color=INK, linewidth=0.8, label="fit")
+    times.set(xscale="log", yscale="log", xlabel="Size", ylabel="Time (ms)")
     low_ms, high_ms = times.get_ylim()
     times.set_ylim(low_ms / 1.6, high_ms * 1.6)
     times.locator_params(axis="y", subs=(1, 2, 5) if high_ms < 100 * low_ms else (1,))
-    times.yaxis.set_major_formatter(lambda value, _: f"{value:g}")
+    times.yaxis.set_major_formatter("{x:g}")
     ticks = sizes[:: 1 + (len(sizes) - 1) // _MOST_TICKS]
     times.set_xticks(ticks, [format_size(size) for size in ticks])
     times.minorticks_off()
-    bandwidths.set(ylabel="Bus bandwidth (Gbit/s)", ylim=(0, 1.08 * bandwidths.get_ylim()[1]))
-    for axes in (times, bandwidths):
-        axes.set_xlabel("Size")
-        axes.grid(axis="y")
-    sheet.legend(entries)
+    bandwidths.set(xlabel="Size", ylabel="Bus bandwidth (Gbit/s)", ylim=(0, 1.08 * bandwidths.get_ylim()[1]))
+    sheet.legend()

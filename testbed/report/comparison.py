@@ -1,65 +1,50 @@
-"""The page of a comparison, measured or predicted: its list of sections, its verdict and its times."""
+"""The page of a comparison, measured or predicted: its sections, its verdict, and the times of its jobs."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
 
 from testbed.analysis.statistics import TIE
 from testbed.analysis.verdict import PolicyRoles
+from testbed.core.units import format_size
 from testbed.report import words
-from testbed.report.page import (
-    Blocks,
-    Brief,
-    Bullets,
-    Cell,
-    Chart,
-    Full,
-    InForms,
-    Page,
-    Paragraph,
-    Section,
-    Table,
-    marked,
-)
-from testbed.report.sections.gain import gain, is_bounded
-from testbed.report.sections.lossy import lossy
-from testbed.report.sections.setup import network, real_hosts, reproduce, setup
-from testbed.report.sections.shares import shares
-from testbed.report.sections.sharing import sharing
-from testbed.report.sections.split import split_model
-from testbed.report.sections.timelines import packets, timelines
-from testbed.report.sections.training import training
-from testbed.report.sections.trust import NOT_MEASURED, caveats, trust
-from testbed.report.sheet import ALARM, INK, MUTED, PREDICTED, Entry, Sheet, Style, key, swatch
-from testbed.schema.result import Interval, PolicyPrediction, PolicyResult, Prediction, Result, Verdict
+from testbed.report.gain import gain, is_bounded
+from testbed.report.lossy import lossy
+from testbed.report.method import NOT_MEASURED, caveats, network, place_of, repeat_in_python, setup, trust
+from testbed.report.page import Blocks, Brief, Bullets, Cell, Chart, Full, Page, Paragraph, Section, Table, marked
+from testbed.report.shares import shares
+from testbed.report.sheet import ALARM, INK, MUTED, PREDICTED, Sheet, Style, beside, name_rows
+from testbed.report.split import split_model
+from testbed.report.timelines import packets, timelines
+from testbed.report.training import training
+from testbed.schema.result import FlowRun, PolicyPrediction, PolicyResult, Prediction, Result, Verdict
 from testbed.workloads import workload_of
 
+_PORTS_SHOWN = 3
 _INTERVALS = (
     "Intervals are over independent repeats. They cover noise from run to run, and not a bias of the set-up."
 )
 _LOWER_BOUND = " The lower bound is a closed form: no policy that computes the same update can be faster."
-_MEASURED: Style = {"facecolor": "#a9c4de", "edgecolor": "none"}
-_UNTRUSTED: Style = {"facecolor": "white", "edgecolor": ALARM, "hatch": "xxxx", "linewidth": 0.6}
-_SIMULATED: Style = {"facecolor": "white", "edgecolor": MUTED, "linestyle": "--", "linewidth": 0.7}
+_MEASURED: Style = {"label": "measured", "facecolor": "#a9c4de", "edgecolor": "none"}
+_UNTRUSTED: Style = {"label": "untrusted", "facecolor": "white", "edgecolor": ALARM, "hatch": "xxxx", "lw": 0.6}
+_SIMULATED: Style = {"label": "predicted", "facecolor": "white", "edgecolor": MUTED, "ls": "--", "lw": 0.7}
 _INTERVAL: Style = {"color": INK, "linewidth": 1.0, "marker": "|", "markersize": 5, "zorder": 4}
-_BOUND: Style = {"color": INK, "linewidth": 0.8, "linestyle": ":", "zorder": 3}
+_BOUND: Style = {"label": "lower bound", "color": INK, "linewidth": 0.8, "linestyle": ":", "zorder": 3}
 
 
 def comparison_page(stored: Result | Prediction, where: str = ".") -> Page:
     """All that is said of a comparison. `where` is the path from the report to the result."""
     jobs = stored.scenario.jobs
     kind, subtitle = "Prediction", f"{network(stored.scenario.topology)}."
+    repeat = repeat_in_python(stored, where)
     if isinstance(stored, Result):
-        kind = f"Measured comparison, on the {stored.clock} clock"
-        if stored.hosts:
-            kind = f"Measured on real hosts, {'shaped' if stored.hosts.shaped else 'not shaped'}"
-            subtitle = f"The network as stated: {subtitle}"
+        place = place_of(stored)
+        (kind, subtitle), repeat = place.heading("comparison"), place.reproduce(where)
     names = [job.name for job in jobs]
     return Page(
         kind=kind,
         title=f"{len(jobs)} jobs: {words.listed(names)}" if jobs[1:] else workload_of(jobs[0]).description,
         subtitle=subtitle + " Compute times are estimates." * any(job.workload.estimated for job in jobs),
         sections=[
-            Full(Section("Real hosts", real_hosts(stored))),
             Section("Verdict" if isinstance(stored, Result) else "Predicted verdict", verdict(stored)),
             Section("Times", times(stored)),
             Section("Lossy policies", lossy(stored)),
@@ -70,8 +55,8 @@ def comparison_page(stored: Result | Prediction, where: str = ".") -> Page:
             Section("Training", training(stored)),
             Full(Section("Gain against ratio", gain(stored))),
             Full(Section("Share against knowledge", shares(stored))),
-            Section("Trust", trust(stored)),
-            Full(Section("Reproduce", reproduce(stored, where))),
+            Section("Trust", _trust(stored)),
+            Full(Section("Reproduce", repeat)),
             Section("Setup", setup(stored)),
         ],
     )
@@ -79,13 +64,17 @@ def comparison_page(stored: Result | Prediction, where: str = ".") -> Page:
 
 def verdict(stored: Result | Prediction) -> Blocks:
     """The answer in words, after anything that limits it."""
-    yield from caveats(stored) if isinstance(stored, Result) else [NOT_MEASURED]
-    sentences = stored.verdict.sentences
+    sentences = list(stored.verdict.sentences)
+    if isinstance(stored, Result):
+        place = place_of(stored)
+        yield from caveats(place, [(policy.name, policy) for policy in stored.policies])
+        sentences = [sentence for sentence in sentences if sentence not in place.limits]
+    else:
+        yield NOT_MEASURED
     if text := answer(_by_outcome(stored.verdict), measured=isinstance(stored, Result)):
         yield Paragraph(text, "answer")
-    elif len(stored.scenario.jobs) == 1 or len(sentences) == 1:
-        yield from (Paragraph(sentence, "answer") for sentence in sentences[:1])
-        sentences = sentences[1:]
+    elif sentences and 1 in (len(stored.scenario.jobs), len(sentences)):
+        yield Paragraph(sentences.pop(0), "answer")
     if sentences:
         yield Bullets(sentences)
 
@@ -119,6 +108,23 @@ def _by_outcome(verdict: Verdict) -> dict[str, list[str]]:
     return named
 
 
+def _trust(stored: Result | Prediction) -> Blocks:
+    """What the checks saw, and what the predictions assume."""
+    assumed: dict[str, list[str]] = {}
+    for policy in stored.policies:
+        for assumption in policy.idealised:
+            assumed.setdefault(assumption, []).append(policy.name)
+    every = len(stored.policies)
+    items = [f"{'All' if len(names) == every else ', '.join(names)}: {text}." for text, names in assumed.items()]
+    idealised: list[Paragraph | Bullets] = [Paragraph("The predictions are idealised:"), Bullets(items)]
+    if isinstance(stored, Result):
+        checked = [(policy.name, policy) for policy in stored.policies]
+        yield from trust(place_of(stored), "Policy", checked, stored.discarded)
+        yield from map(Full, idealised)
+    else:
+        yield from idealised
+
+
 def times(stored: Result | Prediction) -> Blocks:
     """Each policy's iteration time, measured beside predicted."""
     if len(stored.scenario.jobs) > 1:
@@ -126,25 +132,22 @@ def times(stored: Result | Prediction) -> Blocks:
     yield times_chart(stored)
     yield from _measured(stored) if isinstance(stored, Result) else _predicted(stored)
     if names := [policy.name for policy in stored.policies if not policy.lossless]:
-        yield Full(
-            Paragraph(f"Lossy, and so apart from the verdict and its bounds: {words.listed(names)}.", "aside")
-        )
+        text = f"Lossy, and so apart from the verdict and its bounds: {words.listed(names)}."
+        yield Full(Paragraph(text, "aside"))
 
 
 def _measured(result: Result) -> Blocks:
     base = next(policy for policy in result.policies if policy.name == result.speedup_over)
-    headers: list[InForms[str]] = ["Policy", "Time (ms)", "95% interval", f"Speed-up over {base.name}"]
-    headers += ["Predicted (ms)", Full("Difference"), Brief("Knows"), Brief("Trusted")]
+    headers = ["Policy", "Time (ms)", "95% interval", f"Speed-up over {base.name}", "Predicted (ms)"]
     rows = [
         [policy.name, *_figures(policy, base), _knows(policy), "yes" if policy.trusted else "NO"]
         for policy in result.policies
     ]
-    yield Table(headers, rows, numeric=range(1, 6))
+    yield Table([*headers, Full("Difference"), Brief("Knows"), Brief("Trusted")], rows, numeric=range(1, 6))
     narrow = [each.name for each in result.policies if each.iteration_ms and each.iteration_ms.over == "iterations"]
     if narrow:
-        yield Paragraph(
-            f"With one repeat of {words.listed(narrow)}, any interval is too narrow to publish.", "notice"
-        )
+        text = f"With one repeat of {words.listed(narrow)}, any interval is too narrow to publish."
+        yield Paragraph(text, "notice")
     else:
         yield Full(Paragraph(_INTERVALS, "aside"))
     yield Brief(Paragraph("The predictions are idealised."))
@@ -189,43 +192,112 @@ def times_chart(stored: Result | Prediction) -> Chart:
 
 def _draw_times(sheet: Sheet, stored: Result | Prediction, bound_ms: float | None) -> None:
     """A bar for each policy, with its interval and its prediction."""
-    policies, jobs, measured = stored.policies, stored.scenario.jobs, isinstance(stored, Result)
-    (axes,) = sheet.panels(0.55 + 0.27 * len(policies))
-    ran: list[tuple[Interval, bool]] = []
+    policies, jobs = stored.policies, stored.scenario.jobs
+    (axes,) = sheet.panels(0.55 + 0.27 * len(policies), grid="x")
     for row, policy in enumerate(policies):
-        text, colour = "did not run", INK
         if not isinstance(policy, PolicyResult):
             axes.barh(row, policy.predicted_ms, 0.56, **_SIMULATED)
-            text = f"{words.ms(policy.predicted_ms)} predicted"
-        else:
-            axes.plot(policy.predicted_ms, row - 0.34, zorder=5, **PREDICTED)
-            if own := policy.iteration_ms:
-                ran.append((own, policy.trusted))
-                axes.barh(row, own.median, 0.56, **(_MEASURED if policy.trusted else _UNTRUSTED))
-                if own.low is not None and own.high is not None:
-                    axes.plot([own.low, own.high], [row, row], **_INTERVAL)
-                text = words.ms(own.median) + " UNTRUSTED" * (not policy.trusted)
-                colour = INK if policy.trusted else ALARM
-        axes.text(1.01, row, text, transform=axes.get_yaxis_transform(), va="center", color=colour)
+            beside(axes, row, f"{words.ms(policy.predicted_ms)} predicted")
+            continue
+        axes.plot(policy.predicted_ms, row - 0.34, zorder=5, **PREDICTED)
+        if not (own := policy.iteration_ms):
+            beside(axes, row, "did not run")
+            continue
+        axes.barh(row, own.median, 0.56, **(_MEASURED if policy.trusted else _UNTRUSTED))
+        if own.low is not None and own.high is not None:
+            label = "95% interval" + " of one repeat" * (own.over == "iterations")
+            axes.plot([own.low, own.high], [row, row], label=label, **_INTERVAL)
+        text = words.ms(own.median) + " UNTRUSTED" * (not policy.trusted)
+        beside(axes, row, text, INK if policy.trusted else ALARM)
     if bound_ms:
         axes.axvline(bound_ms, **_BOUND)
-    axes.set_yticks(range(len(policies)), [sheet.label(policy.name) for policy in policies])
-    axes.set_ylim(len(policies) - 0.5, -0.65)
-    axes.set_xlim(left=0)
+    name_rows(axes, {row: sheet.label(policy.name) for row, policy in enumerate(policies)})
+    what = "Iteration" if isinstance(stored, Result) else "Predicted iteration"
     of_job = f" of {sheet.label(jobs[0].name)}" if jobs[1:] else ""
-    axes.set_xlabel(f"{'Iteration' if measured else 'Predicted iteration'} time{of_job} (ms)")
-    axes.tick_params(axis="y", length=0)
-    axes.grid(axis="x")
+    axes.set(xlim=(0, None), ylim=(len(policies) - 0.5, -0.65), xlabel=f"{what} time{of_job} (ms)")
+    sheet.legend()
 
-    entries: list[Entry] = []
-    if any(trusted for _, trusted in ran):
-        entries.append((swatch(**_MEASURED), "measured"))
-    if not all(trusted for _, trusted in ran):
-        entries.append((swatch(**_UNTRUSTED), "untrusted"))
-    if overs := {own.over for own, _ in ran if own.high is not None}:
-        text = "95% interval" + " of one repeat" * ("iterations" in overs)
-        entries.append((key({**_INTERVAL, "marker": ""}), text))
-    entries.append((key(PREDICTED) if measured else swatch(**_SIMULATED), "predicted"))
-    if bound_ms:
-        entries.append((key(_BOUND), "lower bound"))
-    sheet.legend(entries, columns=5)
+
+def sharing(stored: Result | Prediction) -> Blocks:
+    """How the jobs fare on links that they share, with the background flows and the crowded ports."""
+    if len(stored.scenario.jobs) > 1:
+        yield _jobs(stored) if isinstance(stored, Result) else _predicted_jobs(stored)
+        text = (
+            "A slowdown is a job's time over its predicted time alone under overlap. "
+            "Fairness is Jain's index, which is 1 if all jobs are slowed alike."
+        )
+        yield Full(Paragraph(text, "aside"))
+    if isinstance(stored, Result):
+        yield from _background(stored)
+        yield from _crowded_ports(stored)
+
+
+def _jobs(result: Result) -> Table:
+    rows: list[list[Cell]] = []
+    for policy in result.policies:
+        for job in policy.jobs:
+            figures = [
+                words.ms(job.iteration_ms.median) if job.iteration_ms else words.NONE,
+                words.interval(job.iteration_ms),
+                words.factor(job.slowdown),
+                f"{policy.fairness:.3f}" if policy.fairness else words.NONE,
+            ]
+            cells = [marked(text, policy.trusted) for text in figures]
+            rows.append([policy.name, job.name, *cells, words.ms(job.predicted_ms)])
+    headers = ["Policy", "Job", "Time (ms)"]
+    return Table([*headers, Full("95% interval"), "Slowdown", "Fairness", "Predicted (ms)"], rows, range(2, 7))
+
+
+def _predicted_jobs(prediction: Prediction) -> Table:
+    rows = [
+        [
+            policy.name,
+            job.name,
+            words.ms(job.predicted_ms),
+            words.ms(job.alone_ms) if job.alone_ms else words.NONE,
+            words.factor(job.alone_ms and job.predicted_ms / job.alone_ms),
+            f"{policy.predicted_fairness:.3f}" if policy.predicted_fairness else words.NONE,
+        ]
+        for policy in prediction.policies
+        for job in policy.jobs
+    ]
+    headers = ["Policy", "Job", "Predicted (ms)", "Alone (ms)", "Predicted slowdown", "Predicted fairness"]
+    return Table(headers, rows, numeric=range(2, 6))
+
+
+def _background(result: Result) -> Blocks:
+    rows = [
+        [policy.name, flow.name, marked(_outcome(flow, spec.kind), policy.trusted)]
+        for policy in result.policies
+        for spec, flow in zip(result.scenario.background, policy.background, strict=False)
+    ]
+    if rows:
+        yield Table(["Policy", "Background flow", "Goodput or round trip"], rows, numeric=(2,))
+
+
+def _outcome(flow: FlowRun, kind: str) -> str:
+    if kind != "ping":
+        return f"{flow.goodput_gbit:.4g} Gbit/s"
+    if flow.round_trip_ms is None:
+        return "no answer"
+    return f"{flow.round_trip_ms:.4g} ms, at most {flow.longest_round_trip_ms or flow.round_trip_ms:.4g} ms"
+
+
+def _crowded_ports(result: Result) -> Blocks:
+    """The ports that dropped packets, and those of switches that held more than a sender's own backlog."""
+    topology = result.scenario.topology
+    peers = {port.name: port.peer for port in topology.ports if port.node in topology.switches}
+    rows: list[list[Cell]] = []
+    for policy in result.policies:
+        crowded = [
+            (port.drops, port.peak_backlog_bytes, port.mean_backlog_bytes, name)
+            for name, port in policy.ports.items()
+            if port.drops or (name in peers and port.mean_backlog_bytes > result.scenario.tcp.backlog_bytes)
+        ]
+        for drops, peak, mean, name in sorted(crowded, reverse=True)[:_PORTS_SHOWN]:
+            figures = [marked(text, policy.trusted) for text in (f"{drops:,}", *map(format_size, (mean, peak)))]
+            rows.append([policy.name, f"{name} to {peers[name]}" if name in peers else name, *figures])
+    if rows:
+        table = Table(["Policy", "Crowded port", "Drops", "Mean backlog", "Peak"], rows, numeric=(2, 3, 4))
+        dropped = any(port.drops for policy in result.policies for port in policy.ports.values())
+        yield table if dropped else Brief(table)

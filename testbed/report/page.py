@@ -77,13 +77,6 @@ def marked(text: str, trusted: bool | None) -> Cell:
     return text if trusted or text == NONE else Untrusted(text)
 
 
-class Column(NamedTuple):
-    at: int
-    """The position of its cell in each row."""
-    header: str
-    numeric: bool
-
-
 @dataclass(frozen=True)
 class Table:
     headers: Sequence[InForms[str]]
@@ -93,12 +86,9 @@ class Table:
     folded: str | None = None
     """The line that opens the table in HTML, if it is too long to show at once."""
 
-    def columns(self, form: Form) -> list[Column]:
-        return [
-            Column(at, text, at in self.numeric)
-            for at, header in enumerate(self.headers)
-            for text in select([header], form)
-        ]
+    def columns(self, form: Form) -> dict[int, str]:
+        """The headers of this form, by the position of their cells in each row."""
+        return {at: text for at, header in enumerate(self.headers) for text in select([header], form)}
 
 
 Fact = tuple[str, str]

@@ -9,42 +9,39 @@ from testbed.schema.exec import ExecResult
 from testbed.schema.result import BenchResult, PolicyResult, Prediction, Result
 from testbed.schema.sweep import SweepResult
 
-Reportable = Result | Prediction | BenchResult | SweepResult
 
-
-def read(path: Path) -> Reportable:
+def read(path: Path) -> Result | Prediction | BenchResult | SweepResult:
     try:
         stored = load(path)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     if isinstance(stored, ExecResult):
         raise InputError(f"{path} is a run of `testbed exec`, which has logs and no report")
-    if fault := next((fault for sound, fault in _checks(stored) if not sound), None):
+    conditions = _sweep(stored) if isinstance(stored, SweepResult) else _single(stored)
+    if fault := next((fault for sound, fault in conditions if not sound), None):
         raise InputError(f"{path / RESULT if path.is_dir() else path} is damaged: {fault}")
     return stored
 
 
-def _checks(stored: Reportable) -> Iterator[tuple[bool, str]]:
+def within(folder: str | Path, name: str) -> Path:
+    """The path of a file that a result names. Raises InputError if it leads out of the result's folder."""
+    if not Path(folder, name).resolve().is_relative_to(Path(folder).resolve()):
+        raise InputError(f"{name} lies outside the result's folder")
+    return Path(folder, name)
+
+
+def _single(stored: Result | Prediction | BenchResult) -> Iterator[tuple[bool, str]]:
     """Whether each condition holds, and the fault if it does not. A condition may rely on those before it."""
-    if isinstance(stored, SweepResult):
-        yield from _sweep(stored)
-        return
     yield bool(stored.scenario.topology.links), "its topology has no links"
     if isinstance(stored, BenchResult):
         yield all(min(row.bytes, row.ms, row.predicted_ms) > 0 for row in stored.rows), "a size has no time"
-    else:
-        yield from _comparison(stored)
-
-
-def _comparison(stored: Result | Prediction) -> Iterator[tuple[bool, str]]:
+        return
     names, jobs = [policy.name for policy in stored.scenario.policies], len(stored.scenario.jobs)
     yield [policy.name for policy in stored.policies] == names, "its policies are not those of its scenario"
     named = {*stored.verdict.policies, stored.verdict.rival, getattr(stored, "speedup_over", None)}
     yield named <= {*names, None}, "it names a policy that it does not hold"
-    yield (
-        min(stored.workload.transfer_ms, stored.closed_forms.optimal_by_layer_ms) > 0,
-        "its workload takes no time",
-    )
+    times_ms = stored.workload.transfer_ms, stored.closed_forms.optimal_by_layer_ms
+    yield min(times_ms) > 0, "its workload takes no time"
     for policy in stored.policies:
         yield policy.predicted_ms > 0, f"{policy.name} is predicted to take no time"
         if isinstance(policy, PolicyResult):

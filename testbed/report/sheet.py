@@ -5,9 +5,11 @@ matplotlib only once a figure is rendered. So a section can keep its figure besi
 """
 
 import io
+import itertools
+import math
 import unicodedata
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -24,22 +26,20 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Style = dict[str, Any]
-"""Keyword arguments for one of matplotlib's artists."""
-Entry = tuple["Artist | tuple[Artist, ...]", str]
-"""A legend's sample and its text."""
+"""Keyword arguments for one of matplotlib's artists. A `label` among them puts the artist into the legend."""
 AnyPolicy = PolicyPrediction | PointPolicy
 
 WIDTH_IN = 7.2
 """The width of every figure, which is that of both columns of a paper."""
 INK, MUTED, FAINT, ALARM = "#1b1f24", "#59636e", "#e4e7eb", "#b3261e"
-CROSS: Style = {"marker": "x", "markersize": 6.5, "markeredgewidth": 1.2, "color": ALARM, "linestyle": ""}
+CROSS: Style = {"label": "untrusted", "marker": "x", "ms": 6.5, "mew": 1.2, "color": ALARM, "ls": "", "zorder": 4}
 """The mark that strikes out an untrusted point."""
-PREDICTED: Style = {"marker": "v", "markersize": 4.5, "mfc": "white", "mec": INK, "linestyle": ""}
+PREDICTED: Style = {"label": "predicted", "marker": "v", "ms": 4.5, "mfc": "white", "mec": INK, "ls": ""}
 """The mark of a prediction beside a measurement."""
 
 _FONT = "DejaVu Sans"
 """The font that ships with matplotlib."""
-_LEGEND_LETTERS = 130
+_LEGEND_COLUMNS, _LEGEND_LETTERS = 5, 130
 _STYLE: Style = {
     "font.family": [_FONT, "sans-serif"],
     "font.size": 8,
@@ -89,26 +89,40 @@ class Sheet:
     label: "Labels"
     """The function that makes a user's name fit to draw. Every such name goes through it."""
 
-    def panels(self, height_in: float, rows: int = 1, columns: int = 1, **shared: Any) -> list["Axes"]:
+    def panels(
+        self, height_in: float, count: int = 1, columns: int = 0, *, grid: Any = None, **shared: Any
+    ) -> list["Axes"]:
+        """Make panels, in rows of `columns` or else in one row. `grid` names the axis that gets grid lines."""
         self.figure.set_size_inches(WIDTH_IN, height_in)
-        return list(self.figure.subplots(rows, columns, squeeze=False, **shared).flat)
+        rows = math.ceil(count / (columns or count))
+        panels = list(self.figure.subplots(rows, columns or count, squeeze=False, **shared).flat)
+        for axes in panels[count:]:
+            axes.remove()
+        for axes in panels[:count] if grid else ():
+            axes.grid(axis=grid)
+        return panels[:count]
 
-    def legend(self, *groups: Sequence[Entry], columns: int = 4) -> None:
-        """Put a legend above the panels, to be read row by row, with each group on new rows."""
-        columns = min(columns, max(map(len, groups)))
-        while columns > 1 and _letters_across(groups, columns) > _LEGEND_LETTERS:
-            columns -= 1
-        blank = (key({"linestyle": ""}), "")
-        entries = [entry for group in groups for entry in (*group, *[blank] * (-len(group) % columns))]
-        ordered = [entry for column in range(columns) for entry in entries[column::columns]]
-        self.figure.set_figheight(self.figure.get_figheight() + 0.1 + 0.17 * len(entries[::columns]))
-        handles, texts = zip(*ordered, strict=True)
-        self.figure.legend(handles, texts, loc="outside upper center", ncols=columns, handlelength=2.5)
+    def legend(self, keys: Mapping[str, Any] | None = None, notes: Sequence[str] = ()) -> None:
+        """Put a legend above the panels, to be read row by row.
 
-
-def _letters_across(groups: Sequence[Sequence[Entry]], columns: int) -> int:
-    texts = ([text for group in groups for _, text in group[column::columns]] for column in range(columns))
-    return sum(8 + max(map(_width, own)) for own in texts)
+        It begins with `keys`, which are samples by their texts. On new rows follow the notes, and all that was
+        drawn with a label.
+        """
+        blank = key({"ls": ""})
+        drawn: dict[str, Any] = dict.fromkeys(notes, blank)
+        for axes in self.figure.axes:
+            for sample, text in zip(*axes.get_legend_handles_labels(), strict=True):
+                drawn.setdefault(text, sample)
+        labelled = sorted(drawn.items(), key=lambda entry: entry[0] != "measured")
+        groups = [list((keys or {}).items()), labelled]
+        for columns in range(min(_LEGEND_COLUMNS, max(map(len, groups))), 0, -1):
+            entries = [each for group in groups for each in group + [("", blank)] * (-len(group) % columns)]
+            by_column = [entries[column::columns] for column in range(columns)]
+            if sum(8 + max(_width(text) for text, _ in own) for own in by_column) <= _LEGEND_LETTERS:
+                break
+        self.figure.set_figheight(self.figure.get_figheight() + 0.1 + 0.17 * len(by_column[0]))
+        texts, samples = zip(*itertools.chain(*by_column), strict=True)
+        self.figure.legend(samples, texts, loc="outside upper center", ncols=len(by_column), handlelength=2.5)
 
 
 def key(*styles: Style) -> "tuple[Artist, ...]":
@@ -118,11 +132,21 @@ def key(*styles: Style) -> "tuple[Artist, ...]":
     return tuple(Line2D([], [], **style) for style in styles)
 
 
-def swatch(**style: Any) -> "Artist":
-    """A legend's sample of a filled area."""
-    from matplotlib import patches
+def explain_points(axes: "Axes", measured: bool) -> None:
+    """Tell the legend that the policies' points are measured, and so filled, or predicted, and so hollow."""
+    label, fill = ("measured", MUTED) if measured else ("predicted", "white")
+    axes.plot([], [], "o", color=MUTED, markerfacecolor=fill, markersize=4.4, label=label)
 
-    return patches.Patch(**style)
+
+def name_rows(axes: "Axes", names: Mapping[float, str]) -> None:
+    """Name the rows of a panel, by their positions."""
+    axes.set_yticks(list(names), list(names.values()))
+    axes.tick_params(axis="y", length=0)
+
+
+def beside(axes: "Axes", row: float, text: str, colour: str = INK, size: float = 8) -> None:
+    """Write a note to the right of a row."""
+    axes.text(1.01, row, text, transform=axes.get_yaxis_transform(), va="center", color=colour, size=size)
 
 
 def render(draw: Callable[[Sheet], None], format: str, salt: str) -> bytes:

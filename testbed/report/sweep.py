@@ -4,10 +4,9 @@ Unlike clocks and machines are never pooled, so each gets its own claims and fig
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
 from testbed.analysis.sweep.claims import ON_SERVERS, subject_of
 from testbed.analysis.sweep.gains import only_lossy, rival_speedup
@@ -16,6 +15,9 @@ from testbed.core.errors import InputError
 from testbed.core.units import format_duration, format_rate
 from testbed.report import words
 from testbed.report.comparison import answer, times_chart
+from testbed.report.gain import sweep_gain
+from testbed.report.lossy import fastest_topk
+from testbed.report.method import FROM_HERE, HOW_CHECKED, NOT_MEASURED, describe_machine, ending
 from testbed.report.page import (
     Badge,
     Blocks,
@@ -36,15 +38,11 @@ from testbed.report.page import (
     full_if,
     marked,
 )
-from testbed.report.read import read
-from testbed.report.sections.gain import sweep_gain
-from testbed.report.sections.lossy import fastest_topk
-from testbed.report.sections.setup import FROM_HERE, describe_machine
-from testbed.report.sections.shares import point_times_ms, sweep_shares
-from testbed.report.sections.speedups import RATIO, ratio_axis
-from testbed.report.sections.timelines import timelines
-from testbed.report.sections.trust import HOW_CHECKED, NOT_MEASURED, ending
-from testbed.report.sheet import FAINT, MUTED, Entry, Look, Sheet, key, looks_of, swatch
+from testbed.report.read import read, within
+from testbed.report.shares import point_times_ms, sweep_shares
+from testbed.report.sheet import FAINT, MUTED, Sheet, looks_of
+from testbed.report.speedups import RATIO, ratio_axis
+from testbed.report.timelines import timelines
 from testbed.schema.result import Result
 from testbed.schema.sweep import Point, PointPolicy, Study, SweepResult
 
@@ -90,13 +88,12 @@ def _of_machine(sweep: SweepResult, machine: int) -> list[InForms[Section]]:
         )
         return Section(f"{title}, on {sweep.place(machine)}", renamed)
 
+    fastest = section("The fastest top-k policy", fastest_topk(sweep, points))
     return [
         Full(section("Gain against ratio", sweep_gain(sweep, points))),
         Full(section("Share against knowledge", sweep_shares(sweep, points))),
         Full(section("Where scheduling gains most", _closer_look(sweep, points))),
-        full_if(
-            len(sweep.points) > _POINTS_IN_BRIEF, section("The fastest top-k policy", fastest_topk(sweep, points))
-        ),
+        full_if(len(sweep.points) > _POINTS_IN_BRIEF, fastest),
         section("Measured against predicted", _accuracy(sweep, points, machine)),
     ]
 
@@ -177,14 +174,10 @@ def _closer_look(sweep: SweepResult, points: Sequence[Point]) -> Blocks:
     if not gains:
         return
     speedup, folder, name = max(gains)
-    yield Paragraph(
-        f"Of the wholly trusted points, the rival's speed-up is largest at {name}, with {speedup:.2f}×."
-    )
-    root = Path(sweep.folder)
+    text = f"Of the wholly trusted points, the rival's speed-up is largest at {name}, with {speedup:.2f}×."
+    yield Paragraph(text)
     try:
-        if not (root / folder).resolve().is_relative_to(root.resolve()):
-            raise InputError(f"{folder} lies outside the sweep's folder")
-        result = read(root / folder)
+        result = read(within(sweep.folder, folder))
     except InputError as error:
         yield Paragraph(f"Its own result cannot be shown: {error}.", "notice")
         return
@@ -207,11 +200,9 @@ def _times(sweep: SweepResult) -> Blocks:
     for point in sweep.points:
         own = {policy.name: policy for policy in point.policies}
         cells.append([_time(own.get(name), measured) for name in names])
-    unit = (
-        "Median iteration times in ms, ± half of the 95% interval."
-        if measured
-        else "Predicted iteration times in ms."
-    )
+    unit = "Predicted iteration times in ms."
+    if measured:
+        unit = "Median iteration times in ms, ± half of the 95% interval."
     yield full_if(many or not split, Paragraph(unit + " points.csv has every figure." * bool(sweep.folder)))
     yield full_if(many or not split, _by_point(sweep, names, cells))
 
@@ -274,27 +265,22 @@ def _accuracy(sweep: SweepResult, points: Sequence[Point], machine: int) -> Bloc
         for policy in point.policies:
             if policy.trusted and policy.iteration_ms and point.ratio > 0:
                 errors[policy.name].append((point.ratio, policy.iteration_ms.median / policy.predicted_ms - 1))
+    looks = looks_of(policy for point in points for policy in point.policies)
+
+    def draw(sheet: Sheet) -> None:
+        (axes,) = sheet.panels(2.4)
+        axes.axhline(0, color=MUTED, linewidth=0.7)
+        for name, own in errors.items():
+            axes.plot(*zip(*own, strict=True), label=sheet.label(name), **looks[name].point(scale=0.9))
+        axes.axhspan(-_CLOSE, _CLOSE, color=FAINT, alpha=0.6, linewidth=0, label=f"within {_CLOSE:.0%}")
+        ratio_axis(axes, [ratio for own in errors.values() for ratio, _ in own], ticks=9)
+        axes.yaxis.set_major_formatter(lambda value, _: words.error(value))
+        axes.set(xlabel=RATIO, ylabel="Measured against predicted time")
+        sheet.legend()
+
     if errors:
-        looks = looks_of(policy for point in points for policy in point.policies)
         caption = "Every trusted time against its prediction. Above zero, the measurement was the slower."
-        yield Chart("accuracy", caption, partial(_draw_accuracy, errors=errors, looks=looks))
-
-
-def _draw_accuracy(
-    sheet: Sheet, errors: Mapping[str, Sequence[tuple[float, float]]], looks: Mapping[str, Look]
-) -> None:
-    """A point for each of a policy's `errors`: a ratio, and its measured over its predicted time there, less 1."""
-    (axes,) = sheet.panels(2.4)
-    axes.axhspan(-_CLOSE, _CLOSE, color=FAINT, alpha=0.6, linewidth=0)
-    axes.axhline(0, color=MUTED, linewidth=0.7)
-    entries: list[Entry] = []
-    for name, points in errors.items():
-        axes.plot(*zip(*points, strict=True), **looks[name].point(scale=0.9))
-        entries.append((key(looks[name].point()), sheet.label(name)))
-    ratio_axis(axes, [ratio for points in errors.values() for ratio, _ in points], ticks=9)
-    axes.yaxis.set_major_formatter(lambda value, _: words.error(value))
-    axes.set(xlabel=RATIO, ylabel="Measured against predicted time")
-    sheet.legend([*entries, (swatch(facecolor=FAINT), f"within {_CLOSE:.0%}")])
+        yield Chart("accuracy", caption, draw)
 
 
 def _trust(sweep: SweepResult) -> Blocks:
@@ -304,9 +290,8 @@ def _trust(sweep: SweepResult) -> Blocks:
     else:
         measured = [point for point in sweep.points if point.status == "measured"]
         trusted = sum(bool(point.trusted) for point in measured)
-        yield Paragraph(
-            f"{HOW_CHECKED} Wholly trusted: {trusted:,} of {words.count(len(measured), 'measured point')}."
-        )
+        of_all = words.count(len(measured), "measured point")
+        yield Paragraph(f"{HOW_CHECKED} Wholly trusted: {trusted:,} of {of_all}.")
     rows: list[list[Cell]] = []
     for point in sweep.points:
         if point.status == "failed":
@@ -330,7 +315,7 @@ def _reproduce(sweep: SweepResult, where: str) -> Blocks:
 
 def _facts(sweep: SweepResult) -> Iterator[InForms[Fact]]:
     for axis, values in sweep.axes.items():
-        texts = [", ".join(map(str, value)) if isinstance(value, list) else str(value) for value in values]
+        texts = [words.setting(value, ", ") for value in values]
         rest = f"; and {len(texts) - _VALUES_SHOWN:,} more" * (len(texts) > _VALUES_SHOWN)
         yield Full((f"Axis {axis}", "; ".join(texts[:_VALUES_SHOWN]) + rest))
     for name, field in (("Workers", "workers"), ("Topology", "topology"), ("Buckets", "buckets")):

@@ -1,10 +1,14 @@
-"""A page in its brief form, as text. Users' names and paths stay text, and never become markup or commands."""
+"""Printing: a page's brief form goes to standard output, and progress and errors go to standard error.
 
+Users' names and paths stay text, and never become markup or a terminal's commands.
+"""
+
+import os
 import shutil
 import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal
+from contextlib import suppress
 
 import rich.box
 import rich.console
@@ -17,7 +21,6 @@ from testbed.report.page import (
     Bullets,
     Cell,
     Code,
-    Column,
     Fact,
     Facts,
     Judgement,
@@ -38,19 +41,36 @@ _UNTRUSTED = "A figure with a question mark is untrusted."
 _IN_ASCII = str.maketrans("×−–", "x--")
 
 
+def say(text: str) -> None:
+    """Print a line of progress, or an error."""
+    if sys.stderr:
+        with suppress(OSError):  # nobody is reading any more, which is no reason to end a run
+            os.write(sys.stderr.fileno(), f"{printable(text)}\n".encode(sys.stderr.encoding, "backslashreplace"))
+
+
+def show(text: str = "", *, bullet: str = "") -> None:
+    """Print one paragraph of a result."""
+    print(_wrap(text, bullet), flush=True)
+
+
+def show_page(page: Page) -> None:
+    print(render(page), flush=True)
+
+
 def render(page: Page) -> str:
-    """The first section, which gives the answer, comes last: a terminal leaves the end in view."""
+    """The page as text. Its first section gives the answer, so it comes last, where it stays in view."""
     contents = page.contents(Brief)
     heading = [": ".join(filter(None, (page.kind, page.title))), page.subtitle]
-    if any(_has_untrusted(block) for _, blocks in contents for block in blocks):
+    tables = [block for _, blocks in contents for block in blocks if isinstance(block, Table)]
+    if any(isinstance(cell, Untrusted) for table in tables for row in table.rows for cell in row):
         heading.append(_UNTRUSTED)
-    parts = ["\n".join(wrap(line) for line in heading if line)]
+    parts = ["\n".join(_wrap(line) for line in heading if line)]
     parts += ["\n".join(_section(title, blocks)) for title, blocks in [*contents[1:], *contents[:1]]]
     text = "\n\n".join(filter(None, parts))
     return text if (sys.stdout.encoding or "utf").lower().startswith("utf") else text.translate(_IN_ASCII)
 
 
-def wrap(text: str, bullet: str = "") -> str:
+def _wrap(text: str, bullet: str = "") -> str:
     """One paragraph, with its later lines indented as far as the bullet."""
     return textwrap.fill(
         printable(text),
@@ -67,7 +87,7 @@ def _section(title: str, blocks: Sequence[Block]) -> Iterator[str]:
     for block in blocks:
         if lines := _lines(block):
             if previous is None and title:
-                yield wrap(title)
+                yield _wrap(title)
             elif previous and _stand_apart(previous, block):
                 yield ""
             yield from lines
@@ -83,32 +103,33 @@ def _stand_apart(first: Block, second: Block) -> bool:
 def _lines(block: Block) -> list[str]:
     match block:
         case Paragraph():
-            return [wrap(block.text)]
+            return [_wrap(block.text)]
         case Bullets():
-            return [wrap(item, "- ") for item in block.items]
+            return [_wrap(item, "- ") for item in block.items]
         case Table():
             return _table(block)
         case Facts():
             facts: list[Fact] = select(block.items, Brief)
             indent = 2 + max((len(name) for name, _ in facts), default=0)
-            return [wrap(text, name.ljust(indent)) for name, text in facts]
+            return [_wrap(text, name.ljust(indent)) for name, text in facts]
         case Judgement():
-            return [wrap(f"{block.statement}."), wrap(" ".join(block.sentences))]
+            return [_wrap(f"{block.statement}."), _wrap(" ".join(block.sentences))]
         case Code():
             return [printable(block.text)]
     return []
 
 
 def _table(table: Table) -> list[str]:
-    columns = table.columns(Brief)
-    rows = [[_text(row[column.at]) for column in columns] for row in table.rows]
+    headers = {at: printable(header) for at, header in table.columns(Brief).items()}
+    rows = [[_text(row[at]) for at in headers] for row in table.rows]
+    numeric = [at in table.numeric for at in headers]
     console = rich.console.Console(
         markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else _PIPED_COLUMNS
     )
     drawn = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
-    for column, width in zip(columns, _widths(columns, rows, console.width), strict=True):
-        justify: Literal["right", "left"] = "right" if column.numeric else "left"
-        drawn.add_column(printable(column.header), justify=justify, overflow="fold", width=width)
+    widths = _widths([[*headers.values()], *rows], numeric, console.width)
+    for header, right, width in zip(headers.values(), numeric, widths, strict=True):
+        drawn.add_column(header, justify="right" if right else "left", overflow="fold", width=width)
     for row in rows:
         drawn.add_row(*row)
     with console.capture() as capture:
@@ -116,14 +137,13 @@ def _table(table: Table) -> list[str]:
     return [line.rstrip() for line in capture.get().splitlines()]
 
 
-def _widths(columns: Sequence[Column], rows: Sequence[Sequence[str]], room: int) -> list[int]:
+def _widths(lines: Sequence[Sequence[str]], numeric: Sequence[bool], room: int) -> list[int]:
     """Each column's width. Headers are wrapped first, then text, then numbers, and only then is a word broken."""
     steps = []
-    for at, column in enumerate(columns):
-        header, cells = printable(column.header), [row[at] for row in rows]
+    for is_number, header, *cells in zip(numeric, *lines, strict=True):
         word = _widest(word for text in (header, *cells) for word in text.split())
         cell = max(word, _widest(cells))
-        steps.append((max(cell, cell_len(header)), cell, cell if column.numeric else word, word, 1))
+        steps.append((max(cell, cell_len(header)), cell, cell if is_number else word, word, 1))
     widths, *floors = map(list, zip(*steps, strict=True))
     for floor in floors:
         while sum(widths) + _GAP * (len(widths) - 1) > room:
@@ -139,7 +159,3 @@ def _widest(texts: Iterable[str]) -> int:
 
 def _text(cell: Cell) -> str:
     return printable(cell if isinstance(cell, str) else cell.text + "?" * isinstance(cell, Untrusted))
-
-
-def _has_untrusted(block: Block) -> bool:
-    return isinstance(block, Table) and any(isinstance(cell, Untrusted) for row in block.rows for cell in row)

@@ -1,17 +1,65 @@
-"""The page of `analyze`: a capture's traffic matrix, flows, period and collectives."""
+"""The pages about traffic that need not be the testbed's own.
+
+That of `exec` says what a user's command sent through each port, and whether its timings can be trusted. That of
+`analyze` has a capture's traffic matrix, flows, period and collectives.
+"""
 
 import re
 from functools import partial
 
 from testbed.core.units import format_duration, format_size
 from testbed.report import words
-from testbed.report.page import Blocks, Chart, Fact, Facts, Page, Paragraph, Table
+from testbed.report.page import Blocks, Bullets, Chart, Fact, Facts, Page, Paragraph, Table
 from testbed.report.sheet import ALARM, INK, MUTED, Sheet
 from testbed.schema.capture import Analysis, CollectiveCount
+from testbed.schema.exec import ExecResult
 
-_PAIRS_LISTED, _FLOWS_LISTED, _COLLECTIVES_LISTED = 16, 8, 12
+_PORTS_SHOWN, _PAIRS_LISTED, _FLOWS_LISTED, _COLLECTIVES_LISTED = 16, 16, 8, 12
 _MOST_HOSTS, _MOST_LABELLED, _MOST_FLOWS, _MOST_PERIODS = 64, 8, 24, 60
 _BLUE = "#3f86c2"
+
+
+def exec_page(result: ExecResult) -> Page:
+    return Page.plain([*_ports(result), *_outcome(result)])
+
+
+def _ports(result: ExecResult) -> Blocks:
+    used = {name: port for name, port in result.ports.items() if port.sent_bytes or port.drops}
+    busiest = sorted(used, key=lambda name: (used[name].drops, used[name].sent_bytes))[-_PORTS_SHOWN:]
+    topology = result.topology
+    in_order = [port.name for node in topology.hosts + topology.switches for port in topology.ports_of(node)]
+    rows = [
+        [name, port.peer, format_size(port.sent_bytes), str(port.drops), words.rate(1e9 * port.peak_gbit)]
+        for name in in_order
+        if name in busiest and (port := used[name])
+    ]
+    if rows:
+        yield Table(["Port", "To", "Sent", "Drops", "Peak rate"], rows, numeric=(2, 3, 4))
+    if len(used) > len(rows):
+        yield Paragraph(f"These are the busiest of {len(used)} ports that sent. The result has all.")
+
+
+def _outcome(result: ExecResult) -> Blocks:
+    if result.status == "complete":
+        took = format_duration(result.run_s or 0)
+        yield Paragraph(f"All {len(result.ranks)} ranks finished in {took}, start-up included.")
+    if result.trusted:
+        yield Paragraph("Trusted: the machine kept up with the links.")
+    else:
+        yield Paragraph("Do not quote this run's timings:", "warning")
+    yield Bullets([f"{doubt}." for doubt in result.doubts])
+    easy, highest = words.rate(1e9 * result.easy_rate_gbit), words.rate(1e9 * result.highest_rate_gbit)
+    yield Paragraph(
+        f"Nothing was scaled. With these ranks, this machine carries links of {easy} with CPU to spare, and none "
+        f"above {highest} is trusted. "
+        f"Even a small all-reduce takes it {format_duration(result.calibration.collective_s)}."
+    )
+    if capture := result.capture:
+        yield Paragraph(
+            f"Captured {capture.packets:,} packets in {capture.file}: "
+            f"{'; '.join(capture.gaps) or 'none is missing'}. "
+            f"Capturing changed the time of an all-reduce on these links by {capture.time_change or 0:+.1%}."
+        )
 
 
 def traffic_page(seen: Analysis) -> Page:
@@ -29,9 +77,8 @@ def _traffic(seen: Analysis) -> Blocks:
         [pair.source, pair.target, format_size(pair.payload_bytes), f"{pair.payload_bytes / total:.1%}"]
         for pair in seen.matrix[:_PAIRS_LISTED]
     ]
-    yield from _largest(
-        Table(["From", "To", "Payload", "Share"], pairs, (2, 3)), len(seen.matrix), "pairs of hosts"
-    )
+    table = Table(["From", "To", "Payload", "Share"], pairs, (2, 3))
+    yield from _largest(table, len(seen.matrix), "pairs of hosts")
     flows = [
         [
             _endpoint(flow.source, flow.source_port),
@@ -50,9 +97,8 @@ def _traffic(seen: Analysis) -> Blocks:
     if collectives and not seen.policy:
         yield Paragraph("These sizes hold if each host has one rank.")
     if collectives and seen.scaling:
-        yield Paragraph(
-            "The collectives are those of the whole run, with its warm-up, and at their real, thinned size."
-        )
+        text = "The collectives are those of the whole run, with its warm-up, and at their real, thinned size."
+        yield Paragraph(text)
 
 
 def _facts(seen: Analysis) -> list[Fact]:
@@ -122,10 +168,8 @@ def _draw_matrix(sheet: Sheet, seen: Analysis) -> None:
     sheet.figure.colorbar(axes.imshow(sizes / 1e6, cmap="Blues", vmin=0), label="TCP payload (MB)")
     if len(hosts) <= _MOST_LABELLED:
         for (row, column), size in np.ndenumerate(sizes):
-            colour = "white" if size > 0.6 * sizes.max() else INK
-            axes.text(
-                column, row, format_size(size) if size else "", ha="center", va="center", color=colour, size=7
-            )
+            text, colour = format_size(size) if size else "", "white" if size > 0.6 * sizes.max() else INK
+            axes.text(column, row, text, ha="center", va="center", color=colour, size=7)
     names, font = list(map(sheet.label, hosts)), 7.5 if len(hosts) <= 32 else 5
     axes.set_xticks(range(len(hosts)), names, rotation=90 if max(map(len, names), default=0) > 4 else 0, size=font)
     axes.set_yticks(range(len(hosts)), names, size=font)
@@ -135,19 +179,18 @@ def _draw_matrix(sheet: Sheet, seen: Analysis) -> None:
 
 def _draw_flows(sheet: Sheet, seen: Analysis) -> None:
     flows = seen.flows[:_MOST_FLOWS]
-    (axes,) = sheet.panels(0.9 + 0.17 * len(flows))
+    (axes,) = sheet.panels(0.9 + 0.17 * len(flows), grid="x")
     axes.barh(range(len(flows)), [flow.payload_bytes / 1e6 for flow in flows], color=_BLUE)
     names = [f"{sheet.label(f.source)}:{f.source_port} → {sheet.label(f.target)}:{f.target_port}" for f in flows]
     axes.set_yticks(range(len(flows)), names)
     axes.set(xlabel="TCP payload (MB)", ylim=(len(flows) - 0.4, -0.6))
-    axes.grid(axis="x")
     _title(sheet, seen, f"The largest {len(flows)} of {len(seen.flows):,} flows")
 
 
 def _draw_throughput(sheet: Sheet, seen: Analysis) -> None:
     import numpy as np
 
-    (axes,) = sheet.panels(2.4)
+    (axes,) = sheet.panels(2.4, grid="y")
     edges = seen.throughput_step_s * np.arange(len(seen.throughput_gbit) + 1)
     axes.stairs(seen.throughput_gbit, edges, fill=True, color=_BLUE, linewidth=0)
     title = "All hosts together"
@@ -157,7 +200,6 @@ def _draw_throughput(sheet: Sheet, seen: Analysis) -> None:
             for at_s in np.arange(0, edges[-1], seen.period_ms / 1000)[1:]:
                 axes.axvline(at_s, color=MUTED, linestyle=":", linewidth=0.8)
     axes.set(xlabel="Time (s)", ylabel="TCP payload (Gbit/s)", xlim=(0, edges[-1]))
-    axes.grid(axis="y")
     _title(sheet, seen, title)
 
 

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 
+from pydantic import JsonValue
+
 from testbed.core.units import format_rate
 from testbed.schema.result import Interval
 
@@ -37,16 +39,17 @@ def interval(times: Interval | None) -> str:
     return f"{ms(times.low)} to {ms(times.high)}"
 
 
-def share_interval(low: float | None, high: float | None) -> str:
-    return NONE if low is None or high is None else f"{percent(low)} to {percent(high)}"
-
-
 def knows(knowledge: Sequence[str]) -> str:
     return ", ".join(knowledge) or "nothing"
 
 
 def listed(names: Sequence[str]) -> str:
     return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
+
+
+def setting(value: JsonValue, separator: str = ",") -> str:
+    """A value on one of a sweep's axes."""
+    return separator.join(map(str, value)) if isinstance(value, list) else str(value)
 
 
 def count(number: int, noun: str) -> str:

@@ -1,22 +1,26 @@
-"""From stored results to report.html and exported figures.
+"""A page's full form: one HTML document that has no script and asks for no other file, and exported figures.
 
 A reader never sees half of a file, and a report is never written over anything but an earlier report.
 """
 
 import os
+import re
 import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
 
 from testbed.analysis.store import RESULT
 from testbed.core.errors import InputError, suggest
 from testbed.report import words
 from testbed.report.bench import bench_page
 from testbed.report.comparison import comparison_page
-from testbed.report.html import SIGNATURE, document
-from testbed.report.page import Chart, Page
+from testbed.report.page import Chart, Full, Page, select
 from testbed.report.read import read
 from testbed.report.sheet import render
 from testbed.report.sweep import sweep_page
@@ -28,6 +32,7 @@ from testbed.schema.sweep import SweepResult
 REPORT = "report.html"
 ANALYSIS = "analysis.json"
 FORMATS = ("svg", "pdf", "png")
+SIGNATURE = '<meta name="generator" content="allreduce-testbed">'
 _HEAD_BYTES = 512
 """How much of a file is searched for a report's signature."""
 
@@ -42,18 +47,9 @@ class Written:
     """A sentence for each result that was left out, with the reason."""
 
 
-def write_report(
-    folder: PathLike,
-    *,
-    out: PathLike | None = None,
-    figures: PathLike | None = None,
-    formats: Sequence[str] = ("svg",),
-) -> Path:
-    """Write the report of a stored result to `out`, or into its folder, and return its path.
-
-    If `figures` names a folder, each figure is also written there in each of the formats. Raises InputError.
-    """
-    written = write_reports([folder], out=out, figures=figures, formats=formats)
+def write_report(folder: PathLike, **options: Any) -> Path:
+    """Write the report of one result, with the options of `write_reports`, and return its path."""
+    written = write_reports([folder], **options)
     if written.problems:
         raise InputError(written.problems[0])
     return written.reports[0]
@@ -66,22 +62,31 @@ def write_reports(
     figures: PathLike | None = None,
     formats: Sequence[str] = ("svg",),
 ) -> Written:
-    """Write one report of all results to `out`, or else one beside each. A bad result does not stop the others."""
+    """Write one report of all results to `out`, or else one beside each. A bad result does not stop the others.
+
+    If `figures` names a folder, each figure is also written there in each of the formats.
+    """
     formats = [formats] if isinstance(formats, str) else list(dict.fromkeys(formats))
-    _check(folders, out, figures, formats)
+    if "" in folders:
+        raise InputError("a result's folder is empty text: name it, or give . for the current one")
+    for flag, path in (("--out", out), ("--figures", figures)):
+        if path == "":
+            raise InputError(f"{flag} is empty: give a path, or leave it out")
+    _check_formats(formats)
     sources = list(dict.fromkeys(Path(folder).expanduser() for folder in folders))
     together = None if out is None else Path(out).expanduser()
     if together:
         _check_replaceable(together)
     written, pages = Written(), {}
     for number, source in enumerate(sources, 1):
-        prefix = f"{number}-{words.slug(_beside(source).absolute().parent.name)}-" if len(sources) > 1 else ""
+        report = _beside(source)
+        prefix = f"{number}-{words.slug(report.absolute().parent.name)}-" if len(sources) > 1 else ""
         try:
-            page = _page(source, together or _beside(source))
+            page = _page(source, together or report)
             if not together:
-                _check_replaceable(_beside(source))
-                _replace(_beside(source), document([page], []).encode(), "--out")
-                written.reports.append(_beside(source))
+                _check_replaceable(report)
+                _replace(report, document([page]).encode(), "--out")
+                written.reports.append(report)
             pages[prefix] = page
         except InputError as error:
             written.problems.append(str(error))
@@ -93,6 +98,26 @@ def write_reports(
             charts = _files(page.charts, Path(figures).expanduser(), prefix, formats)
             written.figures.extend(_export(charts, "--figures"))
     return written
+
+
+def document(pages: Sequence[Page], problems: Sequence[str] = ()) -> str:
+    """The HTML of these pages, under a warning for each result that was left out."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("testbed.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(Full=Full, in_form=select, signature=Markup(SIGNATURE))
+    environment.filters.update(kind=lambda block: type(block).__name__, svg=_inline)
+    return words.printable(environment.get_template("report.html.j2").render(pages=pages, problems=problems))
+
+
+def _inline(chart: Chart, page: int) -> Markup:
+    """A chart as SVG, whose text matplotlib has escaped, and without the groups' ids, which would repeat."""
+    svg = render(chart.draw, "svg", salt=f"{page}/{chart.name}").decode()
+    return Markup(re.sub(r'<g id="[^"]*"', "<g", svg[svg.index("<svg") :]))
 
 
 def check_analysis_folder(folder: Path, formats: Sequence[str]) -> None:
@@ -112,17 +137,6 @@ def write_analysis(folder: Path, found: Analyses, formats: Sequence[str]) -> lis
     _check_free(list(charts))
     _replace(folder / ANALYSIS, f"{found.model_dump_json(indent=1)}\n".encode(), "--out")
     return _export(charts, "--out")
-
-
-def _check(
-    folders: Sequence[PathLike], out: PathLike | None, figures: PathLike | None, formats: Sequence[str]
-) -> None:
-    if "" in folders:
-        raise InputError("a result's folder is empty text: name it, or give . for the current one")
-    for flag, path in (("--out", out), ("--figures", figures)):
-        if path == "":
-            raise InputError(f"{flag} is empty: give a path, or leave it out")
-    _check_formats(formats)
 
 
 def _check_formats(formats: Sequence[str]) -> None:

@@ -7,7 +7,7 @@ import testbed
 from testbed.analysis.statistics import Estimate
 from testbed.analysis.verdict import judge
 from testbed.report.page import Table
-from testbed.report.sections.shares import shares
+from testbed.report.shares import shares
 
 PREDICTION = testbed.predict()
 TIMES = {

@@ -13,7 +13,7 @@ from testbed.analysis.capture.analyze import Reading, analyze_file
 from testbed.analysis.capture.layer import Gloo
 from testbed.analysis.capture.stored import analyze_any_file, captured_traffic
 from testbed.backends.virtual.backend import VirtualBackend
-from testbed.report.sections import timelines
+from testbed.report import timelines
 from tests.analysis.capture.support import totals, tshark_totals
 from tests.integration.support import VIRTUAL, assert_as_predicted, measure
 from tests.support import write_workload

@@ -8,12 +8,11 @@ import pytest
 
 import testbed
 from testbed.report.comparison import comparison_page, verdict
-from testbed.report.html import document
+from testbed.report.gain import curve_around, gain, is_bounded, ratio_of
+from testbed.report.method import place_of
 from testbed.report.page import Paragraph
-from testbed.report.sections.gain import curve_around, gain, is_bounded, ratio_of
-from testbed.report.sections.setup import reproduce
-from testbed.report.sections.timelines import timelines, typical_iteration
-from testbed.report.write import write_report
+from testbed.report.timelines import timelines, typical_iteration
+from testbed.report.write import document, write_report
 from tests.report.support import AWKWARD, FIXTURES, Report, edit, stored_result
 from tests.support import layers_of, named, scenario_of
 
@@ -159,7 +158,7 @@ def test_servers_raise_the_bound_to_three():
     served = scenario_of(
         layers_of([10**7] * 3), roles=["worker", "worker", "server"], policies=["serial", "overlap"]
     )
-    with mock.patch("testbed.report.sections.gain.curve_around", return_value=curve):
+    with mock.patch("testbed.report.gain.curve_around", return_value=curve):
         (chart,) = gain(prediction.model_copy(update={"scenario": served}))
     assert [trend.limit for trend in chart.draw.keywords["trends"]] == [3]
 
@@ -214,7 +213,7 @@ def test_the_loss_is_drawn_where_there_is_one(tmp_path):
 
 def test_the_command_is_quoted_for_a_shell(trusted):
     command = ("compare", "--workload", "it's a $model;.csv")
-    _, code, *_ = reproduce(testbed.load_result(trusted).model_copy(update={"command": command}), ".")
+    _, code, *_ = place_of(testbed.load_result(trusted).model_copy(update={"command": command})).reproduce(".")
     assert shlex.split(code.text) == ["testbed", *command]
 
 

@@ -4,15 +4,13 @@ from dataclasses import replace
 
 import testbed
 from testbed.core.timeline import Front, StepChoice, Tradeoff
-from testbed.report.comparison import comparison_page
-from testbed.report.html import document
-from testbed.report.sections.lossy import lossy
-from testbed.report.sections.setup import real_hosts
-from testbed.report.sections.sharing import sharing
-from testbed.report.sections.split import split_model
-from testbed.report.sections.training import training
+from testbed.report.comparison import comparison_page, sharing
+from testbed.report.lossy import lossy
 from testbed.report.sheet import render
+from testbed.report.split import split_model
 from testbed.report.sweep import sweep_page
+from testbed.report.training import training
+from testbed.report.write import document
 from testbed.schedulers.topk.base import EXCHANGES
 from testbed.schema.result import CheckResult, Convergence, Host, HostsEvidence, Numerics, RealHosts
 from tests.report.support import FIXTURES, Report, shown, stored_result, stored_sweep
@@ -38,9 +36,7 @@ def report_of(result, folder, *titles):
 def test_a_section_that_does_not_apply_yields_nothing():
     for name in ("result", "prediction"):
         stored = testbed.load_result(FIXTURES / f"{name}.json")
-        assert [
-            block for each in (lossy, split_model, sharing, training, real_hosts) for block in each(stored)
-        ] == []
+        assert [block for each in (lossy, split_model, sharing, training) for block in each(stored)] == []
 
 
 def test_a_check_that_the_report_does_not_know_is_shown_at_its_worst(tmp_path):
@@ -68,15 +64,16 @@ def test_real_hosts_are_never_called_an_emulation(tmp_path):
     result = with_runs(testbed.load_result(FIXTURES / "result.json"), lambda _: {"evidence": evidence})
     host = Host(name="node0", interface="eth1", address="192.0.2.1", qdiscs=("fq",), machine=result.machine)
     hosts = RealHosts(shaped=False, ranks=(host, host), carried_bps=1e9, limits=("Nothing was shaped.",))
-    result = result.model_copy(update={"hosts": hosts, "command": ("hosts",)})
-    report = report_of(result, tmp_path, "Real hosts", "Verdict", "Trust", "Reproduce", "Setup")
-    assert list(report.sections)[1:3] == ["Real hosts", "Verdict"]
-    assert "Nothing was shaped." in report.sections["Real hosts"]
+    verdict = result.verdict.model_copy(update={"sentences": result.verdict.sentences + hosts.limits})
+    result = result.model_copy(update={"hosts": hosts, "command": ("hosts",), "verdict": verdict})
+    report = report_of(result, tmp_path, "Verdict", "Trust", "Reproduce", "Setup")
+    assert report.sections["Verdict"].strip().startswith("Nothing was shaped.")
     assert report.row("Interface", "1")["Address"] == "192.0.2.1"
     assert list(report.row("Repeats", "tuned").values())[3:] == ["0.0%", "25.0%", "0.0%", "not checked"]
     assert report.code == ["torchrun --nnodes 2 --node-rank RANK --master-addr 192.0.2.1 -m testbed hosts"]
     for text in (report.text, shown(comparison_page(result))):
         assert "Measured on real hosts, not shaped" in text
+        assert text.count("Nothing was shaped.") == 1
         assert not any(words in text for words in ("Emulator", "--slow", "clock"))
 
 

@@ -7,7 +7,7 @@ import time
 import pytest
 
 import testbed
-from testbed.report.sections.gain import trends_of
+from testbed.report.gain import trends_of
 from testbed.report.sweep import sweep_page
 from testbed.report.write import write_report
 from tests.report.support import FIXTURES, Report, edit, stored_result, stored_sweep

@@ -10,7 +10,7 @@ from testbed import sweep
 from testbed.analysis.verdict import NO_CLAIMS
 from testbed.core.concurrency import spread
 from testbed.core.errors import RunError
-from testbed.report.sections.gain import sweep_gain, trends_of
+from testbed.report.gain import sweep_gain, trends_of
 from testbed.simulator.predict import Simulator
 from tests.support import run
 

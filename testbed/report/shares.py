@@ -11,7 +11,20 @@ from testbed.analysis.statistics import TIE, share
 from testbed.analysis.verdict import PolicyRoles, cuts_like_ddp
 from testbed.report import words
 from testbed.report.page import Badge, Blocks, Cell, Chart, Paragraph, Table
-from testbed.report.sheet import ALARM, FAINT, INK, MUTED, PREDICTED, Look, Sheet, Style, key, looks_of
+from testbed.report.sheet import (
+    ALARM,
+    FAINT,
+    INK,
+    MUTED,
+    PREDICTED,
+    Look,
+    Sheet,
+    Style,
+    beside,
+    explain_points,
+    looks_of,
+    name_rows,
+)
 from testbed.schema.result import PolicyPrediction, PolicyResult, PolicyVerdict, Prediction, Result
 from testbed.schema.sweep import Point, PointPolicy, SweepResult
 
@@ -22,9 +35,8 @@ _RULES_APART = 4
 """The most bucket rules of a sweep that get rows of their own."""
 _LOWEST, _HIGHEST = -0.5, 1.5
 """The ends of the axis. A share of a small gain can be any number, and would squeeze the others."""
-_POINT: Style = {"marker": "o", "markersize": 4.4, "color": MUTED, "linestyle": ""}
-_MEDIAN: Style = {"marker": "|", "markersize": 15, "mew": 1.2, "color": INK, "linestyle": ""}
-_BEYOND: Style = {"markersize": 5, "color": INK, "linestyle": "", "clip_on": False}
+_MEDIAN: Style = {"label": "median", "marker": "|", "ms": 15, "mew": 1.2, "color": INK, "ls": "", "zorder": 5}
+_BEYOND: Style = {"label": "goes beyond the axis", "ms": 5, "color": INK, "ls": "", "clip_on": False}
 _GOLDEN = 0.6180339887
 
 
@@ -41,6 +53,10 @@ class _Row(NamedTuple):
     """The predicted share, where it stands beside a measured one."""
     variant: str = ""
     untrusted: bool = False
+
+    @property
+    def values(self) -> list[float]:
+        return [*self.shares, *(self.interval or ()), self.predicted or 0.0]
 
 
 def shares(stored: Result | Prediction) -> Blocks:
@@ -99,11 +115,12 @@ def _table(stored: Result | Prediction) -> Table:
     for name, each in stored.verdict.policies.items():
         row: list[Cell] = [name, knows[name], Badge(each.outcome) if each.outcome else "control"]
         if measured:
-            row += [words.percent(each.share), words.share_interval(each.share_low, each.share_high)]
-            row += [words.percent(each.share_from_serial), _saving(each.handoff_ms), _saving(each.queue_ms)]
-        rows.append(
-            [*row, words.percent(each.predicted_share), *[words.percent(each.predicted_share_25mib)] * like_ddp]
-        )
+            ends = each.share_low, each.share_high
+            interval = words.NONE if None in ends else " to ".join(map(words.percent, ends))
+            row += [words.percent(each.share), interval, words.percent(each.share_from_serial)]
+            row += [_saving(each.handoff_ms), _saving(each.queue_ms)]
+        predicted = [each.predicted_share, *[each.predicted_share_25mib] * like_ddp]
+        rows.append([*row, *map(words.percent, predicted)])
     return Table(headers, rows, numeric=range(3, len(headers)))
 
 
@@ -137,9 +154,8 @@ def sweep_shares(sweep: SweepResult, points: Sequence[Point]) -> Blocks:
         + f" All {len(order)} bucket rules are pooled." * (len(order) > _RULES_APART)
         + " All-reduce and parameter servers are pooled." * (len({each.servers > 0 for each in sweep.series}) > 1)
     )
-    yield Chart(
-        "shares", caption, partial(_draw_shares, rows=rows, looks=looks_of(policies.values()), measured=measured)
-    )
+    looks = looks_of(policies.values())
+    yield Chart("shares", caption, partial(_draw_shares, rows=rows, looks=looks, measured=measured))
     table = [
         [
             name,
@@ -183,57 +199,44 @@ def _draw_shares(sheet: Sheet, rows: Sequence[_Row], looks: Mapping[str, Look], 
     ordered = sorted(rows, key=lambda row: (len(row.knows), row.knows))
     groups = [(knows, list(own)) for knows, own in itertools.groupby(ordered, key=lambda row: row.knows)]
     (axes,) = sheet.panels(0.7 + 0.25 * (len(rows) + len(groups)))
-    values = [value for row in rows for value in (*row.shares, *(row.interval or ()), row.predicted or 0.0)]
+    values = [value for row in rows for value in row.values]
     limits = max(_LOWEST, min(values)) - 0.05, min(_HIGHEST, max(1.0, *values)) + 0.05
-    where, at, ticks = axes.get_yaxis_transform(), 0, []
+    explain_points(axes, measured)
+    at, names = 0, dict[float, str]()
     for knows, own in groups:
         axes.axhspan(at - 0.4, at + 0.4, color=FAINT, linewidth=0, zorder=2.6)
         heading = f"Knows {sheet.label(words.knows(knows), 70)}{'' if knows else ' of the model'}"
-        axes.text(0.008, at, heading, transform=where, va="center", weight="bold", size=7.5)
+        axes.text(0.008, at, heading, transform=axes.get_yaxis_transform(), va="center", weight="bold", size=7.5)
         for row in own:
             at += 1
-            label = sheet.label(row.policy, 26) + (f", {sheet.label(row.variant, 20)}" if row.variant else "")
-            ticks.append((at, label))
+            names[at] = sheet.label(row.policy, 26) + (f", {sheet.label(row.variant, 20)}" if row.variant else "")
             _draw_row(axes, at, row, looks[row.policy], limits, measured)
-            axes.text(1.015, at, row.note, transform=where, va="center", color=ALARM if row.untrusted else INK)
+            beside(axes, at, row.note, ALARM if row.untrusted else INK)
         at += 1
     for part, name, style in ((0, "no gain", "-"), (0.5, "half", "--"), (1, "the rival", "-")):
         axes.axvline(part, color=MUTED, linewidth=0.7, linestyle=style, zorder=1.8)
         axes.text(part, 1.01, name, transform=axes.get_xaxis_transform(), ha="center", va="bottom", color=MUTED)
-    axes.set_yticks(*zip(*ticks, strict=True))
-    axes.set_ylim(at - 0.4, -0.55)
+    name_rows(axes, names)
     axes.set_xticks([quarters / 4 for quarters in range(round(4 * _LOWEST), round(4 * _HIGHEST) + 1)])
-    axes.set_xlim(*limits)
+    what = "Share" if measured else "Predicted share"
+    axes.set(xlim=limits, ylim=(at - 0.4, -0.55), xlabel=f"{what} of the rival's gain")
     axes.xaxis.set_major_formatter(lambda value, _: words.percent(value))
-    axes.set_xlabel(f"{'Share' if measured else 'Predicted share'} of the rival's gain")
-    axes.tick_params(axis="y", length=0)
     axes.spines["left"].set_visible(False)
-
-    entries = [(key(_POINT), "measured") if measured else (key({**_POINT, "mfc": "white"}), "predicted")]
-    if any(row.interval for row in rows):
-        entries.append((key({"color": INK, "linewidth": 1.0}), "95% interval"))
-    if any(row.predicted is not None for row in rows):
-        entries.append((key(PREDICTED), "predicted"))
-    if any(len(row.shares) > 1 for row in rows):
-        entries.append((key({**_MEDIAN, "markersize": 8}), "median"))
-    if not all(limits[0] <= value <= limits[1] for value in values):
-        entries.append((key({**_BEYOND, "marker": "4"}), "goes beyond the axis"))
-    sheet.legend(entries, columns=5)
+    sheet.legend()
 
 
 def _draw_row(axes: "Axes", at: int, row: _Row, look: Look, limits: tuple[float, float], measured: bool) -> None:
     if row.interval:
-        axes.plot(row.interval, [at, at], color=INK, linewidth=1.0)
+        axes.plot(row.interval, [at, at], color=INK, linewidth=1.0, label="95% interval")
     if row.predicted is not None:
         axes.plot(row.predicted, at - 0.34, **PREDICTED)
     if len(row.shares) > 1:
         spread = [at + 0.6 * (number * _GOLDEN % 1 - 0.5) for number in range(len(row.shares))]
         axes.plot(row.shares, spread, **look.point(filled=measured, scale=0.85 if len(spread) < 100 else 0.5))
-        axes.plot(statistics.median(row.shares), at, zorder=5, **_MEDIAN)
+        axes.plot(statistics.median(row.shares), at, **_MEDIAN)
     else:
         axes.plot(row.shares, [at] * len(row.shares), **look.point(filled=measured, scale=1.25))
-    values = [*row.shares, *(row.interval or ()), row.predicted or 0.0]
-    if min(values) < limits[0]:
+    if min(row.values) < limits[0]:
         axes.plot(limits[0], at, marker="3", **_BEYOND)
-    if max(values) > limits[1]:
+    if max(row.values) > limits[1]:
         axes.plot(limits[1], at, marker="4", **_BEYOND)

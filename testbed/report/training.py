@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from testbed.analysis.training import Point, accuracies, losses, typical_s
 from testbed.report import words
-from testbed.report.page import Blocks, Brief, Cell, Chart, Full, InForms, Paragraph, Table, full_if, marked
-from testbed.report.sheet import CROSS, Entry, Look, Sheet, key, looks_of
+from testbed.report.page import Blocks, Brief, Cell, Chart, Full, Paragraph, Table, full_if, marked
+from testbed.report.sheet import CROSS, Look, Sheet, key, looks_of
 from testbed.schema.result import JobRun, Numerics, Prediction, Result
 
 _MARKERS = 6
@@ -89,14 +89,12 @@ def _numerics(result: Result) -> Blocks:
         row = [policy.name, marked(speedup, policy.trusted and reference.trusted)]
         against = "" if policy is reference else _against(numerics) if policy.lossless else "lossy"
         rows.append([*row, _loss(numerics.first_loss), _loss(numerics.last_loss), against])
-    headers: list[InForms[str]] = ["Policy", f"Speed-up over {reference.name}"]
-    headers += [Brief("First loss"), Brief("Last loss"), f"Result against {reference.name}"]
-    yield Table(headers, rows, numeric=(1, 2, 3))
+    over, against = f"Speed-up over {reference.name}", f"Result against {reference.name}"
+    yield Table(["Policy", over, Brief("First loss"), Brief("Last loss"), against], rows, numeric=(1, 2, 3))
     counts = sorted(numerics.steps for _, numerics in trained)
     steps = " to ".join(map(str, dict.fromkeys((counts[0], counts[-1]))))
-    yield Brief(
-        Paragraph(f"Losses are over the first repeat's {steps} steps, and count even if times are untrusted.")
-    )
+    text = f"Losses are over the first repeat's {steps} steps, and count even if times are untrusted."
+    yield Brief(Paragraph(text))
     if result.scaling.slow > 1:
         yield Paragraph("Compute was real, and paced to its profiled times.", "aside")
 
@@ -140,24 +138,22 @@ def _draw_training(
     sheet: Sheet, trainings: Sequence[_Training], looks: Mapping[str, Look], label: str, scale: str = "linear"
 ) -> None:
     """A curve against steps and against time. The first repeat is drawn in full, and the others faintly."""
-    by_step, by_time = sheet.panels(2.6, 1, 2, sharey=True)
-    entries: list[Entry] = []
+    by_step, by_time = sheet.panels(2.6, 2, grid="y", sharey=True)
+    keys = {}
     for number, (name, repeats, trusted) in enumerate(trainings):
         # Lossless policies have the same loss at each step, so their markers take turns along that one line.
         every = max(1, len(repeats[0]) // _MARKERS)
         turns = slice(number * every // len(trainings), None, every)
         line = {**looks[name].line, "linewidth": 1.1} if len(repeats[0]) > 30 else looks[name].line
-        marks = [looks[name].point()] if trusted else [looks[name].point(filled=False), {**CROSS, "zorder": 4}]
+        marks = [looks[name].point()] if trusted else [looks[name].point(filled=False), CROSS]
         for repeat, points in enumerate(repeats):
             steps, times_s, values = zip(*points, strict=True)
             for axes, xs in ((by_step, steps), (by_time, times_s)):
                 axes.plot(xs, values, **{**line, "linewidth": 0.6, "alpha": 0.35} if repeat else line)
                 for mark in () if repeat else marks:
                     axes.plot(xs[turns], values[turns], **mark)
-        entries.append((key(line, *marks), sheet.label(name) + looks[name].remark + " (UNTRUSTED)" * (not trusted)))
+        keys[sheet.label(name) + looks[name].remark + " (UNTRUSTED)" * (not trusted)] = key(line, *marks)
     by_step.set(xlabel="Step", ylabel=label, yscale=scale)
     by_step.locator_params(axis="x", nbins=6, steps=None, integer=True)
     by_time.set_xlabel("Time in the scenario (s)")
-    for axes in (by_step, by_time):
-        axes.grid(axis="y")
-    sheet.legend(entries)
+    sheet.legend(keys)

@@ -5,7 +5,6 @@ In a sweep with several top-k policies, a second section says which of them is f
 
 import itertools
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -16,9 +15,10 @@ from testbed.collectives.routes import Routes
 from testbed.core.timeline import Front
 from testbed.core.units import format_duration, format_rate, parse_time
 from testbed.report import words
+from testbed.report.gain import variant_of
+from testbed.report.method import stored_plan
 from testbed.report.page import Blocks, Brief, Cell, Chart, Full, Paragraph, Table, marked
-from testbed.report.sections.setup import stored_plan
-from testbed.report.sheet import ALARM, FAINT, INK, MUTED, Entry, Sheet, Style, key, swatch
+from testbed.report.sheet import ALARM, FAINT, INK, MUTED, Sheet, Style
 from testbed.schedulers.topk.base import EXCHANGES
 from testbed.schema.result import JobRun, PolicyPrediction, PolicyResult, Prediction, Result
 from testbed.schema.scenario import Scenario
@@ -28,14 +28,15 @@ from testbed.workloads import workload_of
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_OWN: Style = {"color": "#00508f", "marker": "o", "markersize": 2.4, "linestyle": ""}
-_LINKS: Style = {"color": MUTED, "linewidth": 1.0, "drawstyle": "steps-post"}
-_FRONT: Style = {"color": "#00508f", "marker": "o", "markersize": 3.5, "linewidth": 0.8}
-_BEATEN: Style = {"color": MUTED, "marker": "x", "markersize": 3.5, "linestyle": ""}
-_CHOSEN: Style = {"marker": "o", "markersize": 10, "mfc": "none", "color": "#d55e00", "linestyle": ""}
+_OWN: Style = {"label": "sensed or chosen, in each step", "color": "#00508f", "marker": "o", "ms": 2.4, "ls": ""}
+_LINKS: Style = {"label": "the links", "color": MUTED, "linewidth": 1.0, "drawstyle": "steps-post"}
+_FRONT: Style = {"label": "on the front", "color": "#00508f", "marker": "o", "ms": 3.5, "linewidth": 0.8}
+_BEATEN: Style = {"label": "beaten", "color": MUTED, "marker": "x", "ms": 3.5, "ls": ""}
+_CHOSEN: Style = {"label": "chosen", "marker": "o", "ms": 10, "mfc": "none", "color": "#d55e00", "ls": ""}
+_EXPLORED: Style = {"label": "explored and undone", "color": FAINT, "lw": 0, "zorder": 0, "antialiased": False}
 _FILLS = (("#cfe3f5", ""), ("#ffe0c2", "///"), ("#d4ecd9", "..."), ("#e8dcf2", "xx"), ("#f5f0c4", "||"))
-_COLUMNS = 3
-_MOST_PANELS, _MOST_RATES = 12, 6
+_COLUMNS, _MOST_PANELS, _MOST_RATES = 3, 12, 6
+_REPLAYED = " Replay cannot tell what that costs in convergence: measure it with --train."
 
 
 def lossy(stored: Result | Prediction) -> Blocks:
@@ -44,9 +45,7 @@ def lossy(stored: Result | Prediction) -> Blocks:
     trains = workload_of(stored.scenario.jobs[0]).trains
     yield Paragraph(
         "These change the arithmetic, so they stand apart from the verdict: a shorter iteration need not mean "
-        "quicker training."
-        + " Replay cannot tell what that costs in convergence: measure it with --train."
-        * (not trains)
+        f"quicker training.{'' if trains else _REPLAYED}"
     )
     headers = ["Policy", *["Updates/s"] * isinstance(stored, Result), "Predicted updates/s", "Arithmetic"]
     yield Table(headers, [_row(policy) for policy in stored.policies], numeric=range(1, len(headers) - 1))
@@ -119,16 +118,15 @@ def _links(scenario: Scenario, began_s: float) -> list[_Links]:
     job, found = scenario.jobs[0], []
     for at_s, topology in scenario.topology.phases:
         ring = Routes(topology, job.hosts, job.rail).ring()
-        found.append(
-            _Links(at_s and began_s + at_s, ring.round_trip_s / 2, 8 * ring.payload / ring.seconds_per_byte)
-        )
+        goodput_bps = 8 * ring.payload / ring.seconds_per_byte
+        found.append(_Links(at_s and began_s + at_s, ring.round_trip_s / 2, goodput_bps))
     return found
 
 
 def _draw_choices(sheet: Sheet, scenario: Scenario, run: JobRun, trusted: bool) -> None:
     """What a compressing scheduler sensed and chose in each step, beside what the links really were."""
     choices, links = run.choices, _links(scenario, run.began_s)
-    latency, goodput, exchange, ratio = panels = sheet.panels(4.4, 4, sharex=True)
+    latency, goodput, exchange, ratio = panels = sheet.panels(4.4, 4, columns=1, grid="y", sharex=True)
     times_s = [choice.at_s for choice in choices]
     shown = [each for each in links if each.at_s < times_s[-1]]
     edges_s, shown = [*(each.at_s for each in shown), times_s[-1]], [*shown, shown[-1]]
@@ -145,38 +143,32 @@ def _draw_choices(sheet: Sheet, scenario: Scenario, run: JobRun, trusted: bool) 
     ratio.plot(times_s, [choice.ratio for choice in choices], **_OWN)
     ratio.set(ylabel="Ratio", xlabel="Time in the scenario (s)")
     _logarithmic(ratio)
-    entries: list[Entry] = [(key(_LINKS), "the links"), (key(_OWN), "sensed or chosen, in each step")]
-    explored = [(a.at_s, b.at_s) for a, b in itertools.pairwise(choices) if b.exploring]
-    for axes in panels:
-        axes.grid(axis="y")
-        for start_s, end_s in explored:
-            axes.axvspan(start_s, end_s, color=FAINT, linewidth=0, zorder=0, antialiased=False)
+    for axes, (before, choice) in itertools.product(panels, itertools.pairwise(choices)):
+        if choice.exploring:
+            axes.axvspan(before.at_s, choice.at_s, **_EXPLORED)
     if not trusted:
         latency.set_title("UNTRUSTED", color=ALARM)
-    sheet.legend([*entries, *[(swatch(color=FAINT), "explored and undone")] * bool(explored)])
+    sheet.legend()
 
 
 def _draw_front(sheet: Sheet, front: Front) -> None:
     """The trade-off between gain and time from which a scheduler chose its ratio."""
-    panels = sheet.panels(2.4, 1, 2, sharey=True)
+    panels = sheet.panels(2.4, 2, grid="y", sharey=True)
     chosen = next(point for point in front.points if point.ratio == front.chosen)
-    for axes, field, label in zip(
-        panels, ("exchange_s", "compression_s"), ("Exchange", "Compression"), strict=True
-    ):
+    for axes, field, label in ((panels[0], "exchange_s", "Exchange"), (panels[1], "compression_s", "Compression")):
         for style, points in (
             (_FRONT, [point for point in front.points if point.on_front]),
             (_BEATEN, [point for point in front.points if not point.on_front]),
             (_CHOSEN, [chosen]),
         ):
             axes.plot([1000 * getattr(point, field) for point in points], [point.gain for point in points], **style)
-        axes.set_xlabel(f"{label} time (ms)")
-        axes.set_xlim(0, 1150 * max(getattr(point, field) for point in front.points) or 1)
-        axes.grid(axis="y")
+        longest_ms = 1000 * max(getattr(point, field) for point in front.points)
+        axes.set(xlabel=f"{label} time (ms)", xlim=(0, 1.15 * longest_ms or 1))
     for point in dict.fromkeys((front.points[0], chosen, front.points[-1])):
         at = 1000 * point.exchange_s, point.gain
         panels[0].annotate(f"c = {point.ratio:g}", at, xytext=(7, -7), textcoords="offset points", color=INK)
     panels[0].set(ylabel="Gain", ylim=(-0.05, 1))
-    sheet.legend([(key(_FRONT), "on the front"), (key(_BEATEN), "beaten"), (key(_CHOSEN), "chosen")])
+    sheet.legend()
 
 
 def _logarithmic(axes: "Axes") -> None:
@@ -187,7 +179,7 @@ def _logarithmic(axes: "Axes") -> None:
     if high < 15 * low:  # so that two powers of ten are named
         middle = math.sqrt(low * high)
         axes.set_ylim(middle / 12, middle * 12)
-    axes.yaxis.set_major_formatter(lambda value, _: f"{value:g}")
+    axes.yaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_minor_formatter("")
 
 
@@ -205,13 +197,14 @@ def fastest_topk(sweep: SweepResult, points: Sequence[Point]) -> Blocks:
     """The fastest top-k policy at each point: as a table, and as a map over rate and delay if that is small."""
     panels: defaultdict[str, list[_Winner]] = defaultdict(list)
     rows: list[list[Cell]] = []
+    titles = {each.name: [each.workload, variant_of(sweep, each, without="delay")] for each in sweep.series}
     for point, winner, time_ms, behind, trusted in races(points, sweep.basis):
         others = [f"{name} {words.error(behind[name])}" for name in sorted(behind, key=behind.__getitem__)]
         figures = (marked(text, trusted) for text in (words.ms(time_ms), others[0], ", ".join(others)))
         rows.append([point.series, format_rate(point.rate_bps), winner, *figures])
         delay_s = parse_time(str(point.settings.get("delay", 0)))
         cell = _Winner(point.rate_bps, delay_s, winner, f"{words.ms(time_ms)} ms", trusted)
-        panels[re.sub(r", delay [^,]+", "", point.series)].append(cell)
+        panels[", ".join(filter(None, titles[point.series]))].append(cell)
     if not rows:
         return
     rates = {cell.rate_bps for own in panels.values() for cell in own}
@@ -227,24 +220,19 @@ def _draw_winners(sheet: Sheet, panels: Mapping[str, Sequence[_Winner]]) -> None
     cells = [cell for own in panels.values() for cell in own]
     rates, delays = sorted({cell.rate_bps for cell in cells}), sorted({cell.delay_s for cell in cells})
     names = list(dict.fromkeys(cell.policy for cell in cells))
-    styles: dict[str, Style] = {
-        name: dict(zip(("facecolor", "hatch"), _FILLS[at % len(_FILLS)], strict=True), edgecolor="white")
-        for at, name in enumerate(names)
-    }
     columns = min(_COLUMNS, len(panels))
-    rows = -(-len(panels) // columns)
-    drawn = sheet.panels(rows * (0.8 + 0.45 * len(delays)), rows, columns, sharey=True)
-    for axes, (title, own) in zip(drawn, panels.items(), strict=False):
+    height_in = math.ceil(len(panels) / columns) * (0.8 + 0.45 * len(delays))
+    drawn = sheet.panels(height_in, len(panels), columns, sharey=True)
+    for axes, (title, own) in zip(drawn, panels.items(), strict=True):
         for cell in own:
             x, y = rates.index(cell.rate_bps), delays.index(cell.delay_s)
-            axes.bar(x, 1, 1, y - 0.5, linewidth=2, **styles[cell.policy])
+            colour, hatch = _FILLS[names.index(cell.policy) % len(_FILLS)]
+            axes.bar(x, 1, 1, y - 0.5, fc=colour, ec="white", lw=2, hatch=hatch, label=sheet.label(cell.policy))
             text = cell.text + "\nUNTRUSTED" * (not cell.trusted)
             axes.text(x, y, text, ha="center", va="center", size=7, color=INK if cell.trusted else ALARM)
         axes.set_xticks(range(len(rates)), [*map(format_rate, rates)])
         axes.set_yticks(range(len(delays)), [*map(format_duration, delays)])
         axes.set(xlim=(-0.5, len(rates) - 0.5), ylim=(-0.5, len(delays) - 0.5), title=sheet.label(title))
         axes.tick_params(length=0)
-    for axes in drawn[len(panels) :]:
-        axes.set_visible(False)
     drawn[0].set_ylabel("Delay")
-    sheet.legend([(swatch(**styles[name]), sheet.label(name)) for name in names])
+    sheet.legend()

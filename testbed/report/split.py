@@ -84,7 +84,7 @@ def _draw_matrix(sheet: Sheet, summary: ParallelSummary, hosts: Sequence[str]) -
     import numpy as np
 
     columns = len(summary.traffic)
-    panels = sheet.panels(min(3.4, 0.9 + 6.4 / columns), columns=columns, sharey=True)
+    panels = sheet.panels(min(3.4, 0.9 + 6.4 / columns), columns, sharey=True)
     ticks = range(0, len(hosts), -(-len(hosts) // _MOST_TICKS))
     labels = [sheet.label(hosts[tick]) for tick in ticks]
     position = {host: index for index, host in enumerate(hosts)}

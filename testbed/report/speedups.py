@@ -6,32 +6,35 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from testbed.analysis.sweep.gains import is_coarse
-from testbed.report.sheet import CROSS, FAINT, INK, MUTED, WIDTH_IN, Entry, Look, Sheet, Style, key, swatch
-from testbed.schema.result import Interval
-from testbed.schema.sweep import Curve
+from testbed.report.sheet import (
+    CROSS,
+    FAINT,
+    INK,
+    MUTED,
+    WIDTH_IN,
+    Look,
+    Sheet,
+    Style,
+    beside,
+    explain_points,
+    key,
+    name_rows,
+)
+from testbed.schema.result import PolicyResult
+from testbed.schema.sweep import Curve, PointPolicy
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 RATIO = "Compute time / communication time"
 _BOUND: Style = {"color": MUTED, "linewidth": 0.5, "zorder": 2.2}
+_BEYOND: Style = {"label": "beyond the bound", "color": "#f0f2f4", "linewidth": 0, "zorder": 0.4}
 _DASH: Style = {"marker": "_", "markersize": 9, "linestyle": ""}
-_LONE_BOUND: Style = {**_BOUND, **_DASH, "markersize": 16, "markeredgewidth": 0.5}
-_BEYOND = "#f0f2f4"
+_LONE_BOUND: Style = {"label": "the bound", **_BOUND, **_DASH, "markersize": 16, "markeredgewidth": 0.5}
 _LIMIT: Style = {"color": MUTED, "linewidth": 0.7, "linestyle": (0, (6, 2, 1, 2)), "zorder": 1.8}
-_POINT: Style = {"marker": "o", "markersize": 4, "color": MUTED, "linestyle": ""}
-_NO_KEY: Style = {"linestyle": ""}
 _LIMITS = {2: "2×: all-reduce's bound", 3: "3×: servers' bound"}
-_ROW_PREDICTED: Style = {"marker": "|", "markersize": 7, "color": INK, "linestyle": "", "zorder": 2.9}
-_ROW_BOUND: Style = {"color": MUTED, "linewidth": 1.6}
-
-
-class Sample(NamedTuple):
-    """One measured comparison."""
-
-    ratio: float
-    times: Mapping[str, Interval]
-    trusted: frozenset[str]
+_ROW_PREDICTED: Style = {"label": "predicted", "marker": "|", "ms": 7, "color": INK, "ls": "", "zorder": 2.9}
+_ROW_BOUND: Style = {"label": "this workload's bound", "color": MUTED, "linewidth": 1.6}
 
 
 class Dot(NamedTuple):
@@ -52,7 +55,10 @@ class Trend:
     title: str = ""
     variant: str = ""
     curve: Curve
-    samples: Sequence[Sample]
+    samples: Sequence[tuple[float, Sequence[PolicyResult | PointPolicy]]]
+    """The ratio and the policies of each measured comparison."""
+    looks: Mapping[str, Look]
+    """The policies that the figure may draw, in the order of its legend."""
     over: str
     """The policy that speed-ups are counted from."""
     limit: int | None
@@ -65,7 +71,7 @@ class Trend:
 
     @property
     def policies(self) -> list[str]:
-        return [name for name in self.curve.predicted_ms if name not in (self.over, self.serial)]
+        return [name for name in self.looks if name in self.curve.predicted_ms.keys() - {self.over, self.serial}]
 
     @property
     def joined(self) -> bool:
@@ -83,7 +89,9 @@ class Trend:
     def measured(self, policy: str) -> list[Dot]:
         """The policy's measured speed-ups. Each is trusted only if both of its times are."""
         dots = []
-        for ratio, times, trusted in self.samples:
+        for ratio, policies in self.samples:
+            times = {each.name: each.iteration_ms for each in policies}
+            trusted = {each.name for each in policies if each.trusted}
             if (own := times.get(policy)) and (over := times.get(self.over)):
                 low = high = speedup = over.median / own.median
                 if own.low and own.high and over.low is not None and over.high:
@@ -91,107 +99,90 @@ class Trend:
                 dots.append(Dot(ratio, speedup, low, high, {policy, self.over} <= trusted))
         return dots
 
+    def extent(self) -> tuple[float, float]:
+        """The lowest and the highest speed-up that its panel must show."""
+        values = [1.0, *(value for name in self.policies for value in self.predicted(name))]
+        values += [dot.speedup for name in self.policies for dot in self.measured(name)]
+        # The bound leaves delay out, and with much of that it would flatten the curves.
+        bound = min(max(self.bound, default=1), 1.5 * max(values))
+        return min(values), max(1.1, *values, bound, self.limit or 0)
+
     def _speedups(self, times_ms: Sequence[float]) -> list[float]:
         return [over / own for over, own in zip(self.curve.predicted_ms[self.over], times_ms, strict=True)]
 
 
-def draw_gain(
-    sheet: Sheet, trends: Sequence[Trend], looks: Mapping[str, Look], columns: int, *, alike: bool
-) -> None:
+def draw_gain(sheet: Sheet, trends: Sequence[Trend], columns: int, *, alike: bool) -> None:
     """A panel for each trend. Panels that are `alike` share their vertical axis."""
     rows = math.ceil(len(trends) / columns)
     height_in = min(2.7, max(1.75 if rows < 4 else 1.45, 0.85 * WIDTH_IN / columns))
-    panels = sheet.panels(0.3 + rows * height_in, rows, columns, sharey=alike)
-    tops = [_top(trend, looks) for trend in trends]
-    bottoms = [min(1.0, *_values(trend, looks)) for trend in trends]
-    for number, (axes, trend) in enumerate(zip(panels, trends, strict=False)):
+    panels = sheet.panels(0.3 + rows * height_in, len(trends), columns, grid="y", sharey=alike)
+    bottoms, tops = zip(*(trend.extent() for trend in trends), strict=True)
+    for number, (axes, trend) in enumerate(zip(panels, trends, strict=True)):
         bottom, top = (min(bottoms), max(tops)) if alike else (bottoms[number], tops[number])
         axes.set_ylim(bottom - 0.05 * (top - bottom), top + 0.06 * (top - bottom))
-        _panel(axes, trend, looks, scale=1.0 if columns < 4 else 0.8)
+        _panel(axes, trend, scale=1.0 if columns < 4 else 0.8)
         if not alike:
             axes.set_ylabel(_measure(sheet, [trend]))
-        ratios = [*trend.curve.ratios, *(sample.ratio for sample in trend.samples)]
+        ratios = [*trend.curve.ratios, *(ratio for ratio, _ in trend.samples)]
         ratio_axis(axes, ratios, ticks={1: 9, 2: 9, 3: 7}.get(columns, 4), margin=0.0 if trend.joined else 0.06)
-    for axes in panels[len(trends) :]:
-        axes.remove()
     _titles(sheet, panels, trends, columns)
     sheet.figure.supxlabel(RATIO)
     if alike:
         sheet.figure.supylabel(_measure(sheet, trends))
-    _legend(sheet, trends, looks)
+    _legend(sheet, trends)
 
 
-def draw_pooled(sheet: Sheet, trends: Sequence[Trend], looks: Mapping[str, Look]) -> None:
+def draw_pooled(sheet: Sheet, trends: Sequence[Trend]) -> None:
     """A panel for each policy, with the points of all series."""
-    names = _drawn(trends, looks)
-    columns = min(4, len(names))
-    rows = math.ceil(len(names) / columns)
-    panels = sheet.panels(0.3 + 2.0 * rows, rows, columns, sharex=True, sharey=True)
-    measured, ratios, doubted = any(trend.samples for trend in trends), [], False
-    for number, (axes, name) in enumerate(zip(panels, names, strict=False)):
+    looks, measured = _drawn(trends), any(trend.samples for trend in trends)
+    columns = min(4, len(looks))
+    height_in = 0.3 + 2.0 * math.ceil(len(looks) / columns)
+    panels = sheet.panels(height_in, len(looks), columns, grid="y", sharex=True, sharey=True)
+    explain_points(panels[0], measured)
+    for number, (axes, name) in enumerate(zip(panels, looks, strict=True)):
         own = [trend for trend in trends if name in trend.policies]
-        dots = [dot for trend in own for dot in trend.measured(name)]
-        doubted |= not all(dot.trusted for dot in dots)
-        ratios += (xs := [ratio for trend in own for ratio in trend.curve.ratios])
         if measured:
-            _plot_dots(axes, dots, looks[name], 0.7)
+            _plot_dots(axes, [dot for trend in own for dot in trend.measured(name)], looks[name], 0.7)
         else:
+            xs = [ratio for trend in own for ratio in trend.curve.ratios]
             ys = [speedup for trend in own for speedup in trend.predicted(name)]
             axes.plot(xs, ys, **looks[name].point(filled=False, scale=0.55))
-        for limit in _limits(own):
-            axes.axhline(limit, **_LIMIT)
         axes.set_title(sheet.label(name, 88 // columns), weight="bold")
-        axes.tick_params(labelbottom=number + columns >= len(names))
-        _speedup_axis(axes)
-    for axes in panels[len(names) :]:
-        axes.remove()
-    ratio_axis(panels[0], ratios, ticks=4)
+        axes.tick_params(labelbottom=number + columns >= len(looks))
+        _speedup_axis(axes, own)
+    ratio_axis(panels[0], [ratio for trend in trends for ratio in trend.curve.ratios], ticks=4)
     sheet.figure.supxlabel(RATIO)
     sheet.figure.supylabel(_measure(sheet, trends))
-    entries = [(key(_POINT), "measured") if measured else (key({**_POINT, "mfc": "white"}), "predicted")]
-    entries += [(key(CROSS), "untrusted")] * doubted
-    sheet.legend(entries + [(key(_LIMIT), _LIMITS[limit]) for limit in _limits(trends)])
+    sheet.legend()
 
 
-def draw_listed(sheet: Sheet, trends: Sequence[Trend], looks: Mapping[str, Look]) -> None:
+def draw_listed(sheet: Sheet, trends: Sequence[Trend]) -> None:
     """A row for each series, where each has only one ratio and so no curve."""
-    names, measured = _drawn(trends, looks), any(trend.samples for trend in trends)
-    (axes,) = sheet.panels(0.6 + len(trends) * max(0.32, 0.11 * len(names)))
-    doubted = False
+    looks, measured = _drawn(trends), any(trend.samples for trend in trends)
+    (axes,) = sheet.panels(0.6 + len(trends) * max(0.32, 0.11 * len(looks)))
     for row, trend in enumerate(trends):
         axes.axhline(row + 0.5, color=FAINT, linewidth=0.6)
         for bound in trend.bound:
             axes.plot([bound, bound], [row - 0.42, row + 0.42], **_ROW_BOUND)
-        for name in _drawn([trend], looks):
-            at = row - 0.4 + 0.8 * (names.index(name) + 0.5) / len(names)
-            axes.plot(
-                trend.predicted(name), at, **(_ROW_PREDICTED if measured else looks[name].point(filled=False))
-            )
+        for name in trend.policies:
+            look, at = looks[name], row - 0.4 + 0.8 * (list(looks).index(name) + 0.5) / len(looks)
+            axes.plot(trend.predicted(name), at, **(_ROW_PREDICTED if measured else look.point(filled=False)))
             for dot in trend.measured(name):
-                axes.plot(dot.speedup, at, **looks[name].point(filled=dot.trusted))
+                axes.plot(dot.speedup, at, **look.point(filled=dot.trusted))
                 if dot.trusted:
-                    axes.plot([dot.low, dot.high], [at, at], color=looks[name].colour, linewidth=0.8)
+                    axes.plot([dot.low, dot.high], [at, at], color=look.colour, linewidth=0.8)
                 else:
-                    axes.plot(dot.speedup, at, zorder=4, **CROSS)
-                    doubted = True
-        text = f"ratio {trend.curve.ratios[0]:.3g}"
-        axes.text(1.01, row, text, transform=axes.get_yaxis_transform(), va="center", color=MUTED)
+                    axes.plot(dot.speedup, at, **CROSS)
+        beside(axes, row, f"ratio {trend.curve.ratios[0]:.3g}", MUTED)
     axes.axvline(1, color=MUTED, linewidth=0.6)
     for limit in _limits(trends):
-        axes.axvline(limit, **_LIMIT)
-    labels = [sheet.label(", ".join(filter(None, (trend.title, trend.variant))), 40) for trend in trends]
-    axes.set_yticks(range(len(trends)), labels)
+        axes.axvline(limit, label=_LIMITS[limit], **_LIMIT)
+    names = (", ".join(filter(None, (trend.title, trend.variant))) for trend in trends)
+    name_rows(axes, {row: sheet.label(name, 40) for row, name in enumerate(names)})
     axes.set(ylim=(len(trends) - 0.5, -0.5), xlabel=_measure(sheet, trends))
-    axes.xaxis.set_major_formatter(lambda value, _: f"{value:g}×")
-    axes.tick_params(axis="y", length=0)
-
-    policies = [
-        (key(looks[name].point(filled=measured)), sheet.label(name, 24) + looks[name].remark) for name in names
-    ]
-    entries: list[Entry] = [(key(_ROW_PREDICTED), "predicted")] * measured
-    entries += [(key(_ROW_BOUND), "this workload's bound")] * any(trend.bounded for trend in trends)
-    entries += [(key(_LIMIT), _LIMITS[limit]) for limit in _limits(trends)]
-    sheet.legend(policies, entries + [(key(CROSS), "untrusted")] * doubted)
+    axes.xaxis.set_major_formatter("{x:g}×")
+    keys = {sheet.label(name, 24) + look.remark: key(look.point(filled=measured)) for name, look in looks.items()}
+    sheet.legend(keys)
 
 
 def ratio_axis(axes: "Axes", ratios: Sequence[float], ticks: int, margin: float = 0.04) -> None:
@@ -214,13 +205,13 @@ def _plot_dots(axes: "Axes", dots: Sequence[Dot], look: Look, scale: float) -> N
     if doubted := [dot for dot in dots if not dot.trusted]:
         xs, ys, *_ = zip(*doubted, strict=True)
         axes.plot(xs, ys, **look.point(filled=False, scale=scale))
-        axes.plot(xs, ys, zorder=4, **CROSS)
+        axes.plot(xs, ys, **CROSS)
 
 
-def _panel(axes: "Axes", trend: Trend, looks: Mapping[str, Look], scale: float) -> None:
+def _panel(axes: "Axes", trend: Trend, scale: float) -> None:
     ratios = trend.curve.ratios
     if (bound := trend.bound) and trend.joined:
-        axes.fill_between(ratios, bound, max(*bound, axes.get_ylim()[1]), color=_BEYOND, linewidth=0, zorder=0.4)
+        axes.fill_between(ratios, bound, max(*bound, axes.get_ylim()[1]), **_BEYOND)
         axes.plot(ratios, bound, **_BOUND)
     elif bound:
         axes.plot(ratios, bound, **_LONE_BOUND)
@@ -228,25 +219,19 @@ def _panel(axes: "Axes", trend: Trend, looks: Mapping[str, Look], scale: float) 
         axes.axvline(trend.own_ratio, color=MUTED, linewidth=0.5, zorder=1.6)
         where = axes.get_xaxis_transform()
         axes.text(trend.own_ratio, 1.01, "this scenario", transform=where, ha="center", va="bottom", color=MUTED)
-    for limit in _limits([trend]):
-        axes.axhline(limit, **_LIMIT)
-    for name in _drawn([trend], looks):
-        axes.plot(ratios, trend.predicted(name), **_predicted(trend, looks[name]))
-        _plot_dots(axes, trend.measured(name), looks[name], scale)
-    _speedup_axis(axes)
+    for name, look in _drawn([trend]).items():
+        # Beside measurements, a hollow marker is an untrusted one.
+        lone = {**_DASH, "color": look.colour} if trend.samples else look.point(filled=False)
+        axes.plot(ratios, trend.predicted(name), **(look.line if trend.joined else lone))
+        _plot_dots(axes, trend.measured(name), look, scale)
+    _speedup_axis(axes, [trend])
 
 
-def _predicted(trend: Trend, look: Look) -> Style:
-    if trend.joined:
-        return look.line
-    # Beside measurements, a hollow marker is an untrusted one.
-    return {**_DASH, "color": look.colour} if trend.samples else look.point(filled=False)
-
-
-def _speedup_axis(axes: "Axes") -> None:
+def _speedup_axis(axes: "Axes", trends: Sequence[Trend]) -> None:
+    for limit in _limits(trends):
+        axes.axhline(limit, label=_LIMITS[limit], **_LIMIT)
     axes.locator_params(axis="y", nbins=5, steps=[1, 2, 2.5, 5, 10])
-    axes.yaxis.set_major_formatter(lambda value, _: f"{value:g}×")
-    axes.grid(axis="y")
+    axes.yaxis.set_major_formatter("{x:g}×")
 
 
 def _titles(sheet: Sheet, panels: Sequence["Axes"], trends: Sequence[Trend], columns: int) -> None:
@@ -256,7 +241,7 @@ def _titles(sheet: Sheet, panels: Sequence["Axes"], trends: Sequence[Trend], col
         and len(trend.variant) < 26
         for number, trend in enumerate(trends)
     )
-    for number, (axes, trend) in enumerate(zip(panels, trends, strict=False)):
+    for number, (axes, trend) in enumerate(zip(panels, trends, strict=True)):
         beneath = trend.variant and not gridded
         if trend.title and (number < columns or not gridded):
             axes.set_title(sheet.label(trend.title, 88 // columns), weight="bold", pad=13 if beneath else 4)
@@ -268,48 +253,24 @@ def _titles(sheet: Sheet, panels: Sequence["Axes"], trends: Sequence[Trend], col
             axes.annotate(text, (1, 0.5), (5, 0), "axes fraction", "offset points", rotation=-90, va="center")
 
 
-def _legend(sheet: Sheet, trends: Sequence[Trend], looks: Mapping[str, Look]) -> None:
-    names = _drawn(trends, looks)
-    dots = [dot for trend in trends for name in names for dot in trend.measured(name)]
-    joined, apart = ([trend for trend in trends if trend.joined is wanted] for wanted in (True, False))
-    policies: list[Entry] = []
-    for name in names:
-        marks = [looks[name].point(filled=bool(dots))] if dots or apart else []
-        line = [looks[name].line] if joined else []
-        policies.append((key(*line, *marks), sheet.label(name, 24) + looks[name].remark))
-    entries: list[Entry] = [(key(_NO_KEY), "Lines are predicted")] * bool(joined)
-    entries += [(key(_NO_KEY), f"{'Dashes' if dots else 'Hollow marks'} are predicted")] * bool(apart)
-    if dots:
-        entries.append((key(_NO_KEY), "Points are measured"))
-    if any(trend.bounded for trend in joined):
-        entries.append((swatch(facecolor=_BEYOND, edgecolor=MUTED, linewidth=0.5), "beyond the bound"))
-    if any(trend.bounded for trend in apart):
-        entries.append((key(_LONE_BOUND), "the bound"))
-    entries += [(key(_LIMIT), _LIMITS[limit]) for limit in _limits(trends)]
-    if not all(dot.trusted for dot in dots):
-        entries.append((key(CROSS), "untrusted"))
-    sheet.legend(policies, entries)
+def _legend(sheet: Sheet, trends: Sequence[Trend]) -> None:
+    measured = any(trend.measured(name) for trend in trends for name in trend.policies)
+    joined, apart = any(trend.joined for trend in trends), not all(trend.joined for trend in trends)
+    keys = {}
+    for name, look in _drawn(trends).items():
+        styles = [look.line] * joined + [look.point(filled=measured)] * (measured or apart)
+        keys[sheet.label(name, 24) + look.remark] = key(*styles)
+    notes = ["Lines are predicted"] * joined + [f"{'Dashes' if measured else 'Hollow marks'} are predicted"] * apart
+    sheet.legend(keys, notes + ["Points are measured"] * measured)
 
 
-def _drawn(trends: Sequence[Trend], looks: Mapping[str, Look]) -> list[str]:
+def _drawn(trends: Sequence[Trend]) -> dict[str, Look]:
     found = {name for trend in trends for name in trend.policies}
-    return [name for name in looks if name in found]
+    return {name: look for name, look in trends[0].looks.items() if name in found}
 
 
 def _limits(trends: Sequence[Trend]) -> list[int]:
     return sorted({trend.limit for trend in trends if trend.limit})
-
-
-def _values(trend: Trend, looks: Mapping[str, Look]) -> list[float]:
-    names = _drawn([trend], looks)
-    measured = [dot.speedup for name in names for dot in trend.measured(name)]
-    return [1.0, *measured, *(speedup for name in names for speedup in trend.predicted(name))]
-
-
-def _top(trend: Trend, looks: Mapping[str, Look]) -> float:
-    # The bound leaves delay out, and with much of that it would flatten the curves.
-    highest = max(_values(trend, looks))
-    return max(1.1, highest, min(max(trend.bound, default=1), 1.5 * highest), *_limits([trend]))
 
 
 def _measure(sheet: Sheet, trends: Sequence[Trend]) -> str:

@@ -11,7 +11,8 @@ from testbed.analysis.summary import summary_ms
 from testbed.core.errors import InputError
 from testbed.report import words
 from testbed.report.page import Blocks, Chart, Paragraph, Table
-from testbed.report.sheet import ALARM, FAINT, INK, MUTED, Sheet, Style, swatch
+from testbed.report.read import within
+from testbed.report.sheet import ALARM, FAINT, INK, MUTED, Sheet, Style, beside, name_rows
 from testbed.schema.result import PolicyResult, Prediction, Result
 from testbed.schema.scenario import Scenario
 
@@ -39,6 +40,7 @@ _STYLES: dict[str, Style] = {
     "compress": {"facecolor": "#7b5ea7", "edgecolor": "white", "linewidth": 0.15},
     "stall": {"facecolor": "#fff1e0", "edgecolor": "#c75300", "hatch": "//////", "linewidth": 0},
     "transfer": {"facecolor": "#3f86c2", "edgecolor": "none"},
+    "idle link": {"facecolor": FAINT},
 }
 _COMPUTE_HEIGHT, _TRANSFERS_HEIGHT, _ROW_HEIGHT = 0.26, 0.54, 0.1
 _FLOW_COLOURS = ("#7db7e0", "#e69f00", "#5fbf9f", "#cc79a7", "#f0e442", "#d55e00", "#9d86c9", "#b5cf6b")
@@ -88,10 +90,6 @@ class Strip(NamedTuple):
     """Each captured flow's share of the link, in equal steps of the iteration. The largest flow comes first."""
 
 
-class NoTimelineError(Exception):
-    """A policy has no timeline to show. The text gives the reason, and follows the policy's name."""
-
-
 def timelines(result: Result | Prediction) -> Blocks:
     if not isinstance(result, Result):
         return
@@ -100,9 +98,9 @@ def timelines(result: Result | Prediction) -> Blocks:
         strips, gaps = [], dict[str, list[str]]()
         for policy in result.policies:
             try:
-                iteration = typical_iteration(Path(result.folder), result.scenario, policy, number)
+                iteration = typical_iteration(result.folder, result.scenario, policy, number)
                 strips.append(Strip(policy.name, iteration, policy.trusted))
-            except NoTimelineError as reason:
+            except InputError as reason:
                 gaps.setdefault(str(reason), []).append(policy.name)
         of_job, suffix = (f" of {job.name}", f"-job{number + 1}") if len(jobs) > 1 else ("", "")
         if strips:
@@ -118,8 +116,7 @@ def packets(result: Result | Prediction) -> Blocks:
     """What the queues did, from captured packets."""
     if not isinstance(result, Result):
         return
-    policies = [policy for policy in result.policies if any(run.capture for run in policy.runs)]
-    if not policies:
+    if not (policies := [policy for policy in result.policies if any(run.capture for run in policy.runs)]):
         return
     job = result.scenario.jobs[0]
     host = job.hosts[job.roles.index("worker")]
@@ -127,7 +124,7 @@ def packets(result: Result | Prediction) -> Blocks:
     for policy in policies:
         try:
             strips.append(_captured(result, policy, host))
-        except (InputError, NoTimelineError) as reason:
+        except InputError as reason:
             gaps.append(Paragraph(f"No picture of {policy.name}: {reason}.", "aside"))
     if strips:
         yield Chart("link", _LINK_CAPTION.format(host=host), partial(_draw_link, strips=strips))
@@ -157,7 +154,7 @@ def _captured(result: Result, policy: PolicyResult, host: str) -> Strip:
         raise InputError("its captures lack packets")
     run = min(whole, key=lambda run: abs(summary_ms(run.jobs[0], scenario.steady) - times.median))
     assert run.capture
-    iteration = typical_iteration(Path(result.folder), scenario, policy.model_copy(update={"runs": (run,)}))
+    iteration = typical_iteration(result.folder, scenario, policy.model_copy(update={"runs": (run,)}))
     rail, host_of = scenario.jobs[0].rail, host_names(scenario.topology)
     links = [phase.ports_of(host)[rail].link for _, phase in scenario.topology.phases]
     shares = link_shares(
@@ -171,27 +168,28 @@ def _captured(result: Result, policy: PolicyResult, host: str) -> Strip:
     return Strip(policy.name, iteration, policy.trusted, shares)
 
 
-def typical_iteration(folder: Path, scenario: Scenario, policy: PolicyResult, job: int = 0) -> Iteration:
-    """The iteration of the job's first worker that is nearest to the policy's time, in the nearest repeat."""
+def typical_iteration(folder: str | Path, scenario: Scenario, policy: PolicyResult, job: int = 0) -> Iteration:
+    """The iteration of the job's first worker that is nearest to the policy's time, in the nearest repeat.
+
+    Raises InputError, with a reason that can follow the policy's name.
+    """
     times = policy.jobs[job].iteration_ms
     if times is None or not policy.runs:
-        raise NoTimelineError("it did not run")
+        raise InputError("it did not run")
     runs = [run.jobs[job] for run in policy.runs]
     run = min(runs, key=lambda run: abs(summary_ms(run, scenario.steady_under(policy.name)) - times.median))
     rank = scenario.jobs[job].roles.index("worker")
     if rank >= len(run.timelines):
-        raise NoTimelineError("no timeline was stored")
+        raise InputError("no timeline was stored")
     name = run.timelines[rank]
     try:
-        if not (folder / name).resolve().is_relative_to(folder.resolve()):
-            raise NoTimelineError(f"{name} lies outside the result's folder")
-        return _nearest(json.loads((folder / name).read_bytes())["traceEvents"], times.median)
+        return _nearest(json.loads(within(folder, name).read_bytes())["traceEvents"], times.median)
     except FileNotFoundError:
-        raise NoTimelineError("the file is missing") from None
+        raise InputError("the file is missing") from None
     except OSError as error:
-        raise NoTimelineError(f"{name} cannot be read ({error.strerror})") from None
+        raise InputError(f"{name} cannot be read ({error.strerror})") from None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        raise NoTimelineError(f"{name} is damaged") from None
+        raise InputError(f"{name} is damaged") from None
 
 
 def _nearest(events: list[dict[str, Any]], wanted_ms: float) -> Iteration:
@@ -208,39 +206,37 @@ def _nearest(events: list[dict[str, Any]], wanted_ms: float) -> Iteration:
         if start_us < end_us and track != "iterations":
             row = computes[span["name"].partition(" ")[0]] if track == "compute" else transfers[span["tid"]]
             row.append(Span(start_us / 1000, end_us / 1000))
-    return Iteration(
-        chosen["dur"] / 1000, dict(computes), sorted(map(sorted, transfers.values())), chosen["ts"] / 1000
-    )
+    rows = sorted(map(sorted, transfers.values()))
+    return Iteration(chosen["dur"] / 1000, dict(computes), rows, chosen["ts"] / 1000)
 
 
 def _draw_timelines(sheet: Sheet, strips: Sequence[Strip]) -> None:
     """Each policy's compute above, and its transfers below."""
-    (axes,) = sheet.panels(0.5 + 0.56 * len(strips))
+    (axes,) = sheet.panels(0.5 + 0.56 * len(strips), grid="x")
     longest_ms = max(strip.iteration.length_ms for strip in strips)
     for top, (_, iteration, trusted, _) in enumerate(strips):
-        for phase, spans in iteration.computes.items():
-            style = _STYLES[phase if phase in ("backward", "compress") else "forward"]
-            _bars(axes, _joined(spans, longest_ms / 80), top, _COMPUTE_HEIGHT, style)
-        _bars(axes, iteration.stalls, top, _COMPUTE_HEIGHT, _STYLES["stall"])
+        _compute(axes, iteration, top, _COMPUTE_HEIGHT, longest_ms)
         step = min(_ROW_HEIGHT, _TRANSFERS_HEIGHT / max(1, len(iteration.transfers)))
         for row, spans in enumerate(iteration.transfers):
             # A gap between neighbours, and a least width, keep every transfer visible.
             apart = (Span(a, max(b - longest_ms / 900, a + longest_ms / 700)) for a, b in spans)
-            _bars(axes, apart, top + _COMPUTE_HEIGHT + 0.05 + row * step, 0.8 * step, _STYLES["transfer"])
+            _bars(axes, apart, top + _COMPUTE_HEIGHT + 0.05 + row * step, 0.8 * step, "transfer")
         length = words.ms(iteration.length_ms)
         stalled = f"{iteration.stalled_ms:.{len(length.partition('.')[2])}f} stalled"
         notes = [*[("UNTRUSTED", ALARM)] * (not trusted), (f"{length} ms", INK), (stalled, MUTED)]
         for line, (text, colour) in enumerate(notes):
-            where = axes.get_yaxis_transform()
-            axes.text(1.01, top + 0.13 + 0.24 * line, text, transform=where, va="center", color=colour, size=7.5)
+            beside(axes, top + 0.13 + 0.24 * line, text, colour, size=7.5)
         if not trusted:
             axes.axhspan(top - 0.06, top + 0.88, facecolor="none", edgecolor=ALARM, linestyle="--", linewidth=0.8)
-    _label_strips(sheet, axes, strips, 0.13)
     axes.set_ylim(len(strips) - 0.05, -0.12)
-    axes.grid(axis="x")
-    compresses = any("compress" in strip.iteration.computes for strip in strips)
-    kinds = [kind for kind in _STYLES if compresses or kind != "compress"]
-    sheet.legend([(swatch(**_STYLES[kind]), kind) for kind in kinds], columns=5)
+    _finish(sheet, axes, strips, 0.13)
+
+
+def _compute(axes: "Axes", iteration: Iteration, top: float, height: float, longest_ms: float) -> None:
+    for phase, spans in sorted(iteration.computes.items()):
+        kind = phase if phase in ("backward", "compress") else "forward"
+        _bars(axes, _joined(spans, longest_ms / 80), top, height, kind)
+    _bars(axes, iteration.stalls, top, height, "stall")
 
 
 def _joined(spans: Iterable[Span], shortest_ms: float) -> list[Span]:
@@ -260,19 +256,18 @@ def _draw_link(sheet: Sheet, strips: Sequence[Strip]) -> None:
     import numpy as np
 
     (axes,) = sheet.panels(0.5 + 0.7 * len(strips))
-    named = len(_FLOW_COLOURS)
+    named, longest_ms = len(_FLOW_COLOURS), max(strip.iteration.length_ms for strip in strips)
     for top, (_, iteration, trusted, shares) in enumerate(strips):
-        for phase, spans in [*iteration.computes.items(), ("stall", iteration.stalls)]:
-            style = _STYLES[phase if phase in ("backward", "stall") else "forward"]
-            _bars(axes, spans, top, _ABOVE_LINK_HEIGHT, {**style, "linewidth": 0})
+        _compute(axes, iteration, top, _ABOVE_LINK_HEIGHT, longest_ms)
         bottom = top + _LINK_BOTTOM
-        _bars(axes, [Span(0, iteration.length_ms)], bottom - _LINK_HEIGHT, _LINK_HEIGHT, {"facecolor": FAINT})
+        _bars(axes, [Span(0, iteration.length_ms)], bottom - _LINK_HEIGHT, _LINK_HEIGHT, "idle link")
         layers = [*shares[:named], *([np.sum(rest, axis=0)] if (rest := shares[named:]) else [])]
         below = np.zeros_like(shares[0]) if shares else np.zeros(1)
         edges = np.linspace(0, iteration.length_ms, len(below) + 1)
         for number, (share, colour) in enumerate(zip(layers, (*_FLOW_COLOURS, _SMALLER_FLOWS), strict=False), 1):
             low, high = bottom - _LINK_HEIGHT * below, bottom - _LINK_HEIGHT * (below + share)
-            axes.stairs(high, edges, baseline=low, fill=True, color=colour, linewidth=0)
+            label = f"flow {number}" if number <= named else "smaller flows"
+            axes.stairs(high, edges, baseline=low, fill=True, color=colour, linewidth=0, label=label)
             if number <= named and share.mean() > _LABELLED_SHARE:
                 at = int(np.argmax(np.convolve(share, np.hanning(15), "same")))
                 if share[at] > 0.3:
@@ -280,22 +275,18 @@ def _draw_link(sheet: Sheet, strips: Sequence[Strip]) -> None:
                     axes.text(*where, str(number), ha="center", va="center", size=6.5)
             below = below + share
         if not trusted:
-            axes.text(1.01, top + 0.5, "UNTRUSTED", transform=axes.get_yaxis_transform(), color=ALARM, size=7.5)
-    _label_strips(sheet, axes, strips, 0.45)
+            beside(axes, top + 0.45, "UNTRUSTED", ALARM, size=7.5)
     axes.set_ylim(len(strips) - 0.08, -0.08)
-    most = max(len(strip.shares) for strip in strips)
-    flows = [(swatch(color=colour), f"flow {number}") for number, colour in enumerate(_FLOW_COLOURS[:most], 1)]
-    flows += [(swatch(color=_SMALLER_FLOWS), "smaller flows")] * (most > named)
-    computes = [(swatch(**_STYLES[kind]), kind) for kind in ("backward", "forward", "stall")]
-    sheet.legend(computes, [*flows, (swatch(color=FAINT), "idle link")], columns=5)
+    _finish(sheet, axes, strips, 0.45)
 
 
-def _bars(axes: "Axes", spans: Iterable[Span], top: float, height: float, style: Style) -> None:
-    axes.broken_barh([(start_ms, end_ms - start_ms) for start_ms, end_ms in spans], (top, height), **style)
+def _bars(axes: "Axes", spans: Iterable[Span], top: float, height: float, kind: str) -> None:
+    if widths := [(start_ms, end_ms - start_ms) for start_ms, end_ms in spans]:
+        axes.broken_barh(widths, (top, height), label=kind, **_STYLES[kind])
 
 
-def _label_strips(sheet: Sheet, axes: "Axes", strips: Sequence[Strip], offset: float) -> None:
-    axes.set_yticks([top + offset for top in range(len(strips))], [sheet.label(strip.name) for strip in strips])
-    axes.set_xlim(0, 1.005 * max(strip.iteration.length_ms for strip in strips))
-    axes.set_xlabel("Time since the end of a forward pass (ms)")
-    axes.tick_params(axis="y", length=0)
+def _finish(sheet: Sheet, axes: "Axes", strips: Sequence[Strip], name_at: float) -> None:
+    name_rows(axes, {top + name_at: sheet.label(strip.name) for top, strip in enumerate(strips)})
+    longest_ms = max(strip.iteration.length_ms for strip in strips)
+    axes.set(xlim=(0, 1.005 * longest_ms), xlabel="Time since the end of a forward pass (ms)")
+    sheet.legend()

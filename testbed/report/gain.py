@@ -5,13 +5,10 @@ compute. `speedups` draws both.
 """
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Literal
-
-from pydantic import JsonValue
 
 from testbed.analysis.prediction import predict
 from testbed.analysis.sweep.gains import gaps_to_fill
@@ -19,8 +16,8 @@ from testbed.analysis.verdict import PolicyRoles
 from testbed.core.errors import TestbedError
 from testbed.report import words
 from testbed.report.page import Blocks, Chart, Paragraph
-from testbed.report.sections.speedups import Sample, Trend, draw_gain, draw_listed, draw_pooled
 from testbed.report.sheet import AnyPolicy, Look, looks_of
+from testbed.report.speedups import Trend, draw_gain, draw_listed, draw_pooled
 from testbed.schema.result import Prediction, Result
 from testbed.schema.scenario import Scenario
 from testbed.schema.sweep import Curve, Point, Series, SweepResult
@@ -37,6 +34,8 @@ _NO_BASE = Paragraph("There is no gain to draw, which needs serial or overlap an
 _MEASURED = "Points are measured, with bars from the opposite ends of both times' intervals. Lines are predicted."
 _APART = " Predictions that lie far apart are not joined by lines, since a peak may lie between them."
 _CHARTS: dict[str, Base] = {"gain": "serial", "gain-over-overlap": "baseline"}
+_COUNTED = ("buckets", "workers", "servers")
+"""The axes whose value reads best before their name."""
 _MOST_PANELS, _MOST_COLUMNS = 24, 5
 _SAME = 0.01
 """How far a new prediction may lie from the stored one without a remark."""
@@ -72,14 +71,12 @@ def gain(stored: Result | Prediction) -> Blocks:
     except NoCurveError as reason:
         yield Paragraph(f"There are no predicted curves: {reason}.", "aside")
         return
-    samples = []
-    if isinstance(stored, Result):
-        measured = {policy.name: policy.iteration_ms for policy in stored.policies if policy.iteration_ms}
-        samples = [Sample(ratio, measured, frozenset(policy.name for policy in stored.policies if policy.trusted))]
+    samples = [(ratio, stored.policies)] if isinstance(stored, Result) else []
     trends = [
         Trend(
             curve=curve,
             samples=samples,
+            looks=looks,
             over=base,
             limit=most_gain if base == roles.serial else None,
             serial=roles.serial,
@@ -95,7 +92,7 @@ def gain(stored: Result | Prediction) -> Blocks:
         + f" {_BOUNDS}" * is_bounded(scenario)
         + " Controls are left out." * (len(looks) < len(stored.policies))
     )
-    yield Chart("gain", caption, partial(draw_gain, trends=trends, looks=looks, columns=len(trends), alike=False))
+    yield Chart("gain", caption, partial(draw_gain, trends=trends, columns=len(trends), alike=False))
     at = curve.ratios.index(ratio)
     now_ms = {name: times_ms[at] for name, times_ms in curve.predicted_ms.items()}
     then_ms = {policy.name: policy.predicted_ms for policy in stored.policies}
@@ -169,10 +166,8 @@ def _predict_around(scenario: Scenario, own: float, wanted: set[float]) -> dict[
 def _with_compute(scenario: Scenario, factor: float) -> Scenario:
     (job,) = scenario.jobs
     layers = tuple(
-        layer.model_copy(
-            update={"forward_ms": layer.forward_ms * factor, "backward_ms": layer.backward_ms * factor}
-        )
-        for layer in job.workload.layers
+        each.model_copy(update={"forward_ms": each.forward_ms * factor, "backward_ms": each.backward_ms * factor})
+        for each in job.workload.layers
     )
     job = job.model_copy(update={"workload": job.workload.model_copy(update={"layers": layers})})
     return scenario.model_copy(update={"jobs": (job,)})
@@ -194,13 +189,9 @@ def _curve(points: Sequence[tuple[float, Point | Prediction]]) -> Curve:
 
 def sweep_gain(sweep: SweepResult, points: Sequence[Point]) -> Blocks:
     """A sweep's speed-ups over serial and over the baseline, with a panel or a row for each series."""
-    policies = [policy for point in points for policy in point.policies]
-    looks = _without_controls(policies)
-    controls = " Controls are left out." * any(policy.name not in looks for policy in policies)
-    found = {
-        name: [trend for trend in trends_of(sweep, points, over) if looks.keys() & trend.policies]
-        for name, over in _CHARTS.items()
-    }
+    named = {policy.name: policy for point in points for policy in point.policies}
+    controls = " Controls are left out." * (len(_without_controls(named.values())) < len(named))
+    found = {name: trends_of(sweep, points, over) for name, over in _CHARTS.items()}
     if not any(found.values()) and any(point.policies and point.ratio for point in points):
         yield _NO_BASE
     for name, trends in found.items():
@@ -212,11 +203,11 @@ def sweep_gain(sweep: SweepResult, points: Sequence[Point]) -> Blocks:
             kind = "measured" if measured else "predicted"
             caption = f"The {kind} speed-up over {trends[0].over} at every point of all {len(trends):,} series."
             pooled = trends_of(sweep, points, _CHARTS[name], curves=False)
-            yield Chart(f"{name}-all", caption + controls, partial(draw_pooled, trends=pooled, looks=looks))
+            yield Chart(f"{name}-all", caption + controls, partial(draw_pooled, trends=pooled))
         elif lone:
             kind = "Measured" if measured else "Predicted"
             caption = f"{kind} speed-up over {trends[0].over}, with a row for each series.{controls}"
-            yield Chart(name, caption, partial(draw_listed, trends=trends, looks=looks))
+            yield Chart(name, caption, partial(draw_listed, trends=trends))
         if not lone:
             panels, columns = _arranged(trends[:: math.ceil(len(trends) / _MOST_PANELS)])
             caption = f"Speed-up over {trends[0].over}. {_MEASURED if measured else 'All of it is predicted.'}"
@@ -224,7 +215,7 @@ def sweep_gain(sweep: SweepResult, points: Sequence[Point]) -> Blocks:
             caption += _APART * any(not panel.joined for panel in panels)
             if len(trends) > _MOST_PANELS:
                 caption += f" These are {len(panels)} of the {len(trends):,} series, at even steps."
-            yield Chart(name, caption, partial(draw_gain, trends=panels, looks=looks, columns=columns, alike=True))
+            yield Chart(name, caption, partial(draw_gain, trends=panels, columns=columns, alike=True))
     if idle := sum(not point.ratio for point in points):
         yield Paragraph(f"Points without any compute have no place on this axis: {idle:,}.", "aside")
 
@@ -235,8 +226,31 @@ def trends_of(sweep: SweepResult, points: Sequence[Point], over: Base, *, curves
     for point in sorted(points, key=lambda point: point.ratio):
         if point.policies and point.ratio > 0:
             own[point.series].append(point)
-    trends = [_trend(series, own[series.name], over, curves) for series in sweep.series if own[series.name]]
-    return [trend for trend in trends if trend and trend.policies]
+    looks = _without_controls(policy for point in points for policy in point.policies)
+    trends = []
+    for series in (series for series in sweep.series if own[series.name]):
+        first, curve = own[series.name][0], series.curve if curves else None
+        if base := first.serial if over == "serial" else first.baseline:
+            trend = Trend(
+                title=series.workload,
+                variant=variant_of(sweep, series),
+                curve=curve or _curve([(point.ratio, point) for point in own[series.name]]),
+                samples=[(point.ratio, point.policies) for point in own[series.name] if point.status == "measured"],
+                looks=looks,
+                over=base,
+                limit=(3 if series.servers else 2) if base == first.serial else None,
+                serial=first.serial,
+                bounded=series.bounded,
+            )
+            trends.append(trend)
+    return [trend for trend in trends if trend.policies]
+
+
+def variant_of(sweep: SweepResult, series: Series, without: str = "") -> str:
+    """A series' value on each axis that varies, other than the workload and the axis `without`."""
+    varied = {axis for axis, values in sweep.axes.items() if values[1:]} - {"workload", without}
+    own = {key.replace("_", " "): words.setting(value) for key, value in series.settings.items() if key in varied}
+    return ", ".join(f"{value} {axis}" if axis in _COUNTED else f"{axis} {value}" for axis, value in own.items())
 
 
 def _arranged(trends: Sequence[Trend]) -> tuple[list[Trend], int]:
@@ -249,39 +263,3 @@ def _arranged(trends: Sequence[Trend]) -> tuple[list[Trend], int]:
     if 2 < len(variants) <= _MOST_COLUMNS:
         return list(trends), len(variants)
     return list(trends), {1: 1, 2: 2, 3: 3, 4: 2, 5: 3, 6: 3, 9: 3}.get(len(trends), 4)
-
-
-def _trend(series: Series, points: list[Point], over: Base, curves: bool) -> Trend | None:
-    first = points[0]
-    curve = series.curve if curves and series.curve else _curve([(point.ratio, point) for point in points])
-    base = first.serial if over == "serial" else first.baseline
-    if base is None:
-        return None
-    samples = [
-        Sample(
-            point.ratio,
-            {policy.name: policy.iteration_ms for policy in point.policies if policy.iteration_ms},
-            frozenset(policy.name for policy in point.policies if policy.trusted),
-        )
-        for point in points
-        if point.status == "measured"
-    ]
-    title, variant = _split(series.name, series.settings)
-    return Trend(
-        title=title,
-        variant=variant,
-        curve=curve,
-        samples=samples,
-        over=base,
-        limit=(3 if series.servers else 2) if base == first.serial else None,
-        serial=first.serial,
-        bounded=series.bounded,
-    )
-
-
-def _split(name: str, settings: dict[str, JsonValue]) -> tuple[str, str]:
-    """The two parts of a series' name: its workload, and the axes on which it differs from the others."""
-    starts = [at for key in settings if (at := name.rfind(f", {key.replace('_', ' ')} ")) > 0]
-    if not starts:
-        return name, ""
-    return name[: min(starts)], re.sub(r"\b(buckets|workers|servers) ([^,]+)", r"\2 \1", name[min(starts) + 2 :])

@@ -1,0 +1,386 @@
+"""How a result was obtained: what was run and where, how far it can be trusted, and how to run it again."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import starmap
+
+from pydantic import JsonValue
+
+from testbed.analysis.statistics import first_repeats
+from testbed.analysis.verdict import describe_tcp
+from testbed.core.units import format_duration, format_rate, format_size
+from testbed.report import words
+from testbed.report.page import (
+    Badge,
+    Block,
+    Blocks,
+    Brief,
+    Bullets,
+    Cell,
+    Code,
+    Fact,
+    Facts,
+    Full,
+    InForms,
+    Paragraph,
+    Table,
+    full_if,
+)
+from testbed.schema.result import (
+    BenchResult,
+    BenchRow,
+    CheckResult,
+    Machine,
+    PolicyPrediction,
+    PolicyResult,
+    Prediction,
+    RealHosts,
+    Result,
+    Run,
+    Status,
+)
+from testbed.schema.scenario import Choice, Scenario
+from testbed.schema.topology import Topology
+from testbed.workloads import workload_of
+
+Stored = Result | Prediction | BenchResult
+Checked = Sequence[tuple[str, PolicyResult | BenchRow]]
+"""The things that are each trusted or doubted as a whole, with their names."""
+
+FROM_HERE = "Run it from the folder that holds this report."
+NOT_MEASURED = Paragraph(
+    "Predicted. Nothing here was measured: every figure comes from an idealised model.", "notice"
+)
+HOW_CHECKED = (
+    "Every run is checked on evidence from the machine, the kernel and the tensors, and never against the "
+    "prediction."
+)
+_ENDINGS: dict[Status, str] = {
+    "unfinished": "Unfinished: it is still running, or was killed",
+    "interrupted": "Interrupted before its end",
+    "failed": "The run failed",
+}
+_EVIDENCE = {
+    "cpu_saturated": ("CPU saturated", max),
+    "cpu_steal": ("CPU stolen", max),
+    "capacity_used": ("Capacity used", max),
+    "timers_late": ("Timers late", max),
+    "collective_cost": ("Emulator's cost", max),
+    "bytes_low": ("Bytes counted", min),
+}
+"""For a result that stores no checks: each field of `evidence`, with its header and what finds its worst value."""
+
+
+class Place:
+    """Where a measurement ran, as far as a page must say so. This base is the emulation on the real clock."""
+
+    how_checked = HOW_CHECKED
+    unseen: tuple[str, ...] = ()
+    """The keys of `_EVIDENCE` that mean nothing here."""
+    remedy = "Use the virtual clock or an idle machine, and leave --slow and --thin automatic or raise --slow."
+    seed = "Runs happen in real time, so the seed repeats their order and not their timings."
+    network_name = "Network"
+    limits: Sequence[str] = ()
+    """The sentences of the stored verdict that limit it so much that they come first."""
+
+    def __init__(self, stored: Result | BenchResult) -> None:
+        self.stored = stored
+
+    def heading(self, what: str) -> tuple[str, str]:
+        """The page's kind and subtitle. `what` is a noun for the result, such as comparison."""
+        return f"Measured {what}, on the {self.stored.clock} clock", f"{network(self.stored.scenario.topology)}."
+
+    def facts(self) -> Iterator[InForms[Fact]]:
+        if isinstance(stored := self.stored, Result):
+            text = f"{stored.scaling}. All figures are converted back to the scenario's own time and bytes"
+            yield "Scaling", text
+        yield "Clock", f"Measured on the {stored.clock} clock, in Linux {stored.kernel}"
+        yield Full(("Machine", describe_machine(stored.machine)))
+
+    def hosts(self) -> Blocks:
+        yield from ()
+
+    def describe_run(self, run: Run) -> dict[str, str]:
+        """The cells that tell a run from its retries, by their headers."""
+        return {"Repeat": str(run.repeat), "Scaling": str(run.scaling)}
+
+    def reproduce(self, where: str, arguments: str = "") -> Blocks:
+        """The command and the Python that repeat the measurement, with the parameters of `repeat_in_python`."""
+        if command := self.stored.command:
+            fresh = any(word.partition("=")[0] == "--out" for word in command)
+            yield Paragraph(f"The command that made it{', which needs another --out the second time' * fresh}:")
+            yield Code(shlex.join(["testbed", *command]))
+        yield from repeat_in_python(self.stored, where, arguments)
+        yield Paragraph(self.seed, "aside")
+
+
+class _VirtualClock(Place):
+    unseen = ("cpu_saturated", "cpu_steal")
+    remedy = "Leave --slow and --thin automatic, or raise --slow and lower --thin."
+    seed = "On the virtual clock the seed also repeats the times, except where TCP or chance decides."
+
+
+class _RealHosts(Place):
+    how_checked = (
+        "Every run is checked on what the hosts can see, which is less than in the emulation. What is not listed "
+        "was not checked, and the worst host counts."
+    )
+    unseen = ("capacity_used", "collective_cost")
+    remedy = ""
+    network_name = "Network, as stated"
+
+    def __init__(self, stored: Result, hosts: RealHosts) -> None:
+        self.stored, self._hosts, self.limits = stored, hosts, hosts.limits[:2]
+
+    def heading(self, what: str) -> tuple[str, str]:
+        kind = f"Measured on real hosts, {'shaped' if self._hosts.shaped else 'not shaped'}"
+        return kind, f"The network as stated: {network(self.stored.scenario.topology)}."
+
+    def facts(self) -> Iterator[InForms[Fact]]:
+        yield from ()
+
+    def hosts(self) -> Blocks:
+        rows = [
+            [str(rank), own.name, own.interface, own.address, ", ".join(own.qdiscs), describe_machine(own.machine)]
+            for rank, own in enumerate(self._hosts.ranks)
+        ]
+        yield Full(Table(["Rank", "Host", "Interface", "Address", "Its own qdiscs", "Machine"], rows, numeric=(0,)))
+
+    def describe_run(self, run: Run) -> dict[str, str]:
+        return {"Repeat": str(run.repeat)}
+
+    def reproduce(self, where: str, arguments: str = "") -> Blocks:
+        ranks = self._hosts.ranks
+        yield Paragraph("Run this on every host, with its own RANK. The second time it needs another --out.")
+        launch = ["torchrun", "--nnodes", str(len(ranks)), "--node-rank", "RANK", "--master-addr", ranks[0].address]
+        yield Code(shlex.join([*launch, "-m", "testbed", *self.stored.command]))
+
+
+def place_of(stored: Result | BenchResult) -> Place:
+    if isinstance(stored, Result) and stored.hosts:
+        return _RealHosts(stored, stored.hosts)
+    return {"real": Place, "virtual": _VirtualClock}[stored.clock](stored)
+
+
+def caveats(place: Place, checked: Checked) -> Blocks:
+    """The warnings that stand before a measurement's answer."""
+    if place.limits:
+        yield Paragraph(" ".join(place.limits), "notice")
+    yield from ending(place.stored.status, place.stored.error)
+    if names := [name for name, each in checked if each.runs and not each.trusted]:
+        text = f"Untrusted: {words.listed(names)}. Do not quote those figures. The section on trust says why."
+        yield Paragraph(text, "warning")
+
+
+def ending(status: Status, error: str | None) -> Blocks:
+    if status != "complete":
+        reason = f": {error.rstrip('.')}" if error else ""
+        yield Paragraph(f"{_ENDINGS[status]}{reason}. This shows only what had finished.", "warning")
+
+
+def trust(place: Place, header: str, checked: Checked, discarded: Sequence[Run]) -> Blocks:
+    """What the checks saw. `header` stands over the names in `checked`."""
+    runs = [run for _, each in checked for run in each.runs]
+    has_checks = any(run.checks for run in runs)
+    fields = [field for field in _EVIDENCE if not has_checks and field not in place.unseen]
+    yield Full(Paragraph(f"{place.how_checked} The table gives the worst of the repeats."))
+    headers = [header, "Trust", "Repeats", *(_EVIDENCE[field][0] for field in fields)]
+    yield Full(Table(headers, [[name, *_summary(each, fields)] for name, each in checked], range(2, len(headers))))
+    if has_checks:
+        yield Full(_checks(checked))
+    if doubted := [(name, each) for name, each in checked if each.doubts]:
+        yield Full(Bullets([f"{name}: {doubt}." for name, each in doubted for doubt in each.doubts]))
+        yield Brief(Bullets([f"{name}: {_worst_doubts(each)}." for name, each in doubted]))
+    if place.remedy and any(run.doubts for run in runs):
+        yield Paragraph(place.remedy)
+    if discarded:
+        rows = [
+            [run.policy, *place.describe_run(run).values(), "; ".join(run.doubts) or "all runs began again"]
+            for run in discarded
+        ]
+        folded = f"{words.count(len(discarded), 'run')} that a retry replaced, and that no figure rests on"
+        yield Full(Table([header, *place.describe_run(discarded[0]), "Why"], rows, numeric=(1,), folded=folded))
+
+
+def _summary(checked: PolicyResult | BenchRow, fields: Sequence[str]) -> list[Cell]:
+    if not checked.runs:
+        return ["did not run", "0", *[words.NONE] * len(fields)]
+    cells: list[Cell] = [Badge("trusted" if checked.trusted else "untrusted"), str(len(checked.runs))]
+    for field in fields:
+        _, worst = _EVIDENCE[field]
+        values = [value for run in checked.runs if (value := getattr(run.evidence, field, None)) is not None]
+        cells.append(f"{worst(values):.1%}" if len(values) == len(checked.runs) else "not checked")
+    return cells
+
+
+def _checks(checked: Checked) -> Table:
+    """A row for each check that a run stores, so that a new check needs no change here."""
+    found: defaultdict[str, defaultdict[int, list[CheckResult]]] = defaultdict(lambda: defaultdict(list))
+    for column, (_, each) in enumerate(checked):
+        for check in (check for run in each.runs for check in run.checks):
+            found[check.id][column].append(check)
+    rows, failed = [], 0
+    for by_column in found.values():
+        worst = {column: min(repeats, key=_margin) for column, repeats in by_column.items()}
+        first, *_ = checks = list(worst.values())
+        limits = sorted(check.limit for check in checks)
+        limit = " to ".join(dict.fromkeys(_amount(value, first.unit) for value in (limits[0], limits[-1])))
+        cells = [_outcome(worst.get(column)) for column in range(len(checked))]
+        rows.append([first.title, f"{'≥' if first.at_least else '≤'} {limit}", *cells])
+        failed += not all(check.passed for check in checks)
+    headers = ["Check", "Limit", *(name for name, _ in checked)]
+    folded = None if failed else f"The table of {words.count(len(rows), 'check')}, of which none failed"
+    return Table(headers, rows, numeric=range(1, len(headers)), folded=folded)
+
+
+def _margin(check: CheckResult) -> tuple[bool, float]:
+    """A key by which the worst result of a check is the least."""
+    return check.passed, check.value if check.at_least else -check.value
+
+
+def _outcome(check: CheckResult | None) -> str:
+    return words.NONE if check is None else _amount(check.value, check.unit) + ", FAILED" * (not check.passed)
+
+
+def _amount(value: float, unit: str) -> str:
+    return f"{value:.1%}" if unit == "share" else format_duration(value) if unit == "s" else f"{value:,.0f}"
+
+
+def _worst_doubts(checked: PolicyResult | BenchRow) -> str:
+    """The doubts of the worst repeat, as the other repeats mostly say the same."""
+    doubted = [run for run in checked.runs if run.doubts]
+    if not doubted:
+        return "; ".join(checked.doubts)
+    worst = max(doubted, key=lambda run: len(run.doubts))
+    return f"{'; '.join(worst.doubts)} (doubts in {len(doubted)} of {len(checked.runs)} repeats)"
+
+
+def repeat_in_python(stored: Stored, where: str, arguments: str = "") -> Blocks:
+    """The call that repeats a result, with further `arguments`. `where` leads from the report to the result."""
+    text = "This Python repeats the stored scenario exactly, and needs no file but a trained model's."
+    yield Paragraph(f"{text} {FROM_HERE}")
+    yield Code(f"import testbed\ntestbed.{stored.kind}(testbed.load_result({where!r}).scenario{arguments})")
+
+
+def setup(stored: Stored) -> Blocks:
+    """The scenario and the machine. Before a measurement, the terminal has already shown `introduction`."""
+    scenario, place = stored.scenario, None if isinstance(stored, Prediction) else place_of(stored)
+    facts = [full_if(place, _name(scenario))]
+    if not isinstance(stored, BenchResult):
+        facts += [*(full_if(place, fact) for fact in _jobs(scenario)), Full(("Buckets", stored.workload.buckets))]
+    facts.append(Full(((place or Place).network_name, network(scenario.topology))))
+    for flow in scenario.background:
+        facts.append(Full((f"Flow {flow.name}", f"{flow.kind}, {flow.source} to {flow.target}")))
+    yield Facts([*facts, *(_measurement(place) if place else map(Brief, _delay(scenario.topology)))])
+    yield from place.hosts() if place else ()
+    if not isinstance(stored, BenchResult):
+        yield from map(Full, _policies(stored))
+
+
+def introduction(scenario: Scenario, subject: str | None = None) -> str:
+    """The lines that a command says before it measures. A `subject` stands in for the scenario's jobs."""
+    topology = scenario.topology
+    facts = [*[_name(scenario)] * bool(scenario.description), *_jobs(scenario)] if subject is None else []
+    facts += [("Network", network(topology)), *_delay(topology)]
+    return "\n".join(f"{line}." for line in [subject, *map(": ".join, facts)] if line)
+
+
+def network(topology: Topology) -> str:
+    links = topology.links
+    rates = sorted(link.rate_bps for link in links)
+    parts = [f"{topology.name} at {' to '.join(dict.fromkeys(map(format_rate, (rates[0], rates[-1]))))}"]
+    if delay_s := max(link.delay_s for link in links):
+        parts.append(f"up to {format_duration(delay_s)} of delay on a link")
+    if jitter_s := max(link.jitter_s for link in links):
+        parts.append(f"up to {format_duration(jitter_s)} of jitter")
+    if loss := max(link.loss for link in links):
+        parts.append(f"up to {100 * loss:g}% loss")
+    if buffers := [link.buffer_bytes for link in links if link.buffer_bytes]:
+        parts.append(f"buffers down to {format_size(min(buffers))}")
+    if topology.schedule:
+        parts.append("changing on a schedule")
+    return ", ".join(parts)
+
+
+def describe_machine(machine: Machine) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in machine.versions.items())
+    hardware = f"{machine.processor}, {words.count(machine.cores, 'core')}, {format_size(machine.memory_bytes)}"
+    return f"{hardware}, kernel {machine.kernel}; {versions}"
+
+
+def _name(scenario: Scenario) -> Fact:
+    return "Scenario", ": ".join(filter(None, (scenario.name, scenario.description)))
+
+
+def _jobs(scenario: Scenario) -> Iterator[Fact]:
+    for job in scenario.jobs:
+        layers, workload = job.workload, workload_of(job)
+        origin = "Really trained, and" if workload.trains else "With" if layers.estimated else "From"
+        text = (
+            f"{workload.description}: {words.count(len(layers.layers), 'layer')}, {format_size(layers.bytes)}, "
+            f"forward {words.ms(layers.forward_ms)} ms, backward {words.ms(layers.backward_ms)} ms. "
+            f"{origin} {layers.source}"
+        )
+        yield f"Job {job.name}" if len(scenario.jobs) > 1 else "Workload", text
+
+
+def _delay(topology: Topology) -> Iterator[Fact]:
+    """The delay as --delay gives it, which is that of a whole path."""
+    first, *others = topology.hosts
+    paths = [topology.path(first, host) for host in others if topology.reaches(first, host, 0)]
+    if delay_s := max((sum(port.link.delay_s for port in path) for path in paths), default=0):
+        yield "Delay", f"up to {format_duration(delay_s)} host to host"
+
+
+def _measurement(place: Place) -> Iterator[InForms[Fact]]:
+    stored = place.stored
+    scenario, run = stored.scenario, stored.scenario.run
+    yield Full(("TCP", describe_tcp(scenario.tcp, stored.kernel)))
+    repeats = words.count(run.repeats, "repeat")
+    if (first := first_repeats(scenario, stored.clock)) < run.repeats:
+        repeats = f"{first} repeats, or {run.repeats} where those differed,"
+    timed = f"{repeats} of {words.count(run.iterations, 'timed iteration')}"
+    yield Full(("Runs", f"{timed}, after {run.warmup} of warm-up, with seed {run.seed}"))
+    yield from place.facts()
+    yield Full(("Started", f"{stored.started}, and ran for {format_duration(stored.wall_s)}"))
+
+
+def _choice(choice: Choice) -> str:
+    settings = ", ".join(f"{key} = {value}" for key, value in choice.settings.items())
+    return f"{choice.name} ({settings})" if settings else choice.name
+
+
+def _policies(stored: Result | Prediction) -> Iterator[Block]:
+    """The policies, what their schedulers planned, and the costs that were measured for them before the runs."""
+    rows = [
+        [each.name, _choice(each.scheduler), _choice(each.queue), words.knows(each.knows), each.description]
+        for each in stored.scenario.policies
+    ]
+    yield Table(["Policy", "Scheduler", "Queue", "Knows", "Description"], rows)
+    rows = [[each.name, ", ".join(starmap(_setting, stored_plan(each).items()))] for each in stored.policies]
+    yield Table(["Policy", "Plan"], rows, folded="What each scheduler planned")
+    for job, curves in stored.probed.items() if isinstance(stored, Result) else ():
+        for curve in curves:
+            of_job = f" of {job}" * (len(stored.scenario.jobs) > 1)
+            yield Paragraph(
+                f"All-reduces{of_job} on rail {curve.rail}, measured before the runs. Each is the best of "
+                "three, and has passed no trust check. "
+                f"The fitted start-up time is {words.ms(1000 * curve.startup_s)} ms."
+            )
+            rows = [
+                [format_size(size), *(words.ms(1000 * seconds) for seconds in (alone_s, 2 * alone_s, pair_s))]
+                for size, alone_s, pair_s in zip(curve.bytes, curve.alone_s, curve.pair_s, strict=True)
+            ]
+            yield Table(["Size", "Alone (ms)", "Twice that (ms)", "Two at once (ms)"], rows, numeric=range(4))
+
+
+def stored_plan(policy: PolicyPrediction) -> dict[str, JsonValue]:
+    """The plan that the policy ran with, or else the one that was predicted."""
+    return (policy.runs[0].jobs[0].plan if isinstance(policy, PolicyResult) and policy.runs else {}) or policy.plan
+
+
+def _setting(key: str, value: JsonValue) -> str:
+    if key.endswith("_bytes"):
+        return f"{key.removesuffix('_bytes')} {format_size(value) if isinstance(value, int) else 'off'}"
+    return f"{key.replace('_', ' ')} {f'{value:.3g}' if isinstance(value, float) else value}"
