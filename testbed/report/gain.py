@@ -62,8 +62,8 @@ def gain(stored: Result | Prediction) -> Blocks:
     if (most_gain := workload_of(scenario.jobs[0]).most_gain_over_serial) is None:
         return  # the curves and the bounds are those of data parallelism
     roles, looks = PolicyRoles(scenario.policies), _without_controls(stored.policies)
-    bases = [base for base in (roles.serial, roles.baseline) if base and looks.keys() - {base, roles.serial}]
-    if not bases:
+    drawn = {name: look for name, look in looks.items() if name != roles.serial}
+    if not (bases := [base for base in (roles.serial, roles.baseline) if base and drawn.keys() - {base}]):
         yield _NO_BASE
         return
     try:
@@ -76,10 +76,9 @@ def gain(stored: Result | Prediction) -> Blocks:
         Trend(
             curve=curve,
             samples=samples,
-            looks=looks,
+            looks=drawn,
             over=base,
             limit=most_gain if base == roles.serial else None,
-            serial=roles.serial,
             bounded=is_bounded(scenario),
             own_ratio=ratio,
         )
@@ -236,10 +235,9 @@ def trends_of(sweep: SweepResult, points: Sequence[Point], over: Base, *, curves
                 variant=variant_of(sweep, series),
                 curve=curve or _curve([(point.ratio, point) for point in own[series.name]]),
                 samples=[(point.ratio, point.policies) for point in own[series.name] if point.status == "measured"],
-                looks=looks,
+                looks={name: look for name, look in looks.items() if name != first.serial},
                 over=base,
                 limit=(3 if series.servers else 2) if base == first.serial else None,
-                serial=first.serial,
                 bounded=series.bounded,
             )
             trends.append(trend)

@@ -8,9 +8,9 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from testbed.analysis.sweep.gains import races
+from testbed.analysis.sweep.gains import Race, races
 from testbed.collectives.routes import Routes
 from testbed.core.timeline import Front
 from testbed.core.units import format_duration, format_rate, parse_time
@@ -106,35 +106,25 @@ def _course(run: JobRun) -> Iterator[str]:
         yield f"{explored} steps explored and undone"
 
 
-class _Links(NamedTuple):
-    """The latency and the goodput that the scenario's links give a ring, from this time on."""
-
-    at_s: float
-    latency_s: float
-    goodput_bps: float
-
-
-def _links(scenario: Scenario, began_s: float) -> list[_Links]:
-    job, found = scenario.jobs[0], []
+def _links(scenario: Scenario, run: JobRun) -> Iterator[tuple[float, float, float]]:
+    """When the links changed during the run, and the latency and goodput that they gave a ring from then on."""
+    job = scenario.jobs[0]
     for at_s, topology in scenario.topology.phases:
-        ring = Routes(topology, job.hosts, job.rail).ring()
-        goodput_bps = 8 * ring.payload / ring.seconds_per_byte
-        found.append(_Links(at_s and began_s + at_s, ring.round_trip_s / 2, goodput_bps))
-    return found
+        if (since_s := at_s and run.began_s + at_s) < run.choices[-1].at_s:
+            ring = Routes(topology, job.hosts, job.rail).ring()
+            yield since_s, ring.round_trip_s / 2, 8 * ring.payload / ring.seconds_per_byte
 
 
 def _draw_choices(sheet: Sheet, scenario: Scenario, run: JobRun, trusted: bool) -> None:
     """What a compressing scheduler sensed and chose in each step, beside what the links really were."""
-    choices, links = run.choices, _links(scenario, run.began_s)
+    choices, (changes_s, latencies_s, goodputs_bps) = run.choices, zip(*_links(scenario, run), strict=True)
     latency, goodput, exchange, ratio = panels = sheet.panels(4.4, 4, columns=1, grid="y", sharex=True)
     times_s = [choice.at_s for choice in choices]
-    shown = [each for each in links if each.at_s < times_s[-1]]
-    edges_s, shown = [*(each.at_s for each in shown), times_s[-1]], [*shown, shown[-1]]
-    for axes, field, unit, label in (
-        (latency, "latency_s", 1e-3, "Latency (ms)"),
-        (goodput, "goodput_bps", 1e9, "Goodput (Gbit/s)"),
+    for axes, real, field, unit, label in (
+        (latency, latencies_s, "latency_s", 1e-3, "Latency (ms)"),
+        (goodput, goodputs_bps, "goodput_bps", 1e9, "Goodput (Gbit/s)"),
     ):
-        axes.plot(edges_s, [getattr(each, field) / unit or math.nan for each in shown], **_LINKS)
+        axes.plot([*changes_s, times_s[-1]], [value / unit or math.nan for value in (*real, real[-1])], **_LINKS)
         axes.plot(times_s, [(getattr(choice, field) or math.nan) / unit for choice in choices], **_OWN)
         axes.set_ylabel(label)
         _logarithmic(axes)
@@ -183,31 +173,20 @@ def _logarithmic(axes: "Axes") -> None:
     axes.yaxis.set_minor_formatter("")
 
 
-class _Winner(NamedTuple):
-    """One cell of the map of the fastest policy."""
-
-    rate_bps: float
-    delay_s: float
-    policy: str
-    text: str
-    trusted: bool
-
-
 def fastest_topk(sweep: SweepResult, points: Sequence[Point]) -> Blocks:
     """The fastest top-k policy at each point: as a table, and as a map over rate and delay if that is small."""
-    panels: defaultdict[str, list[_Winner]] = defaultdict(list)
+    panels: defaultdict[str, list[Race]] = defaultdict(list)
     rows: list[list[Cell]] = []
     titles = {each.name: [each.workload, variant_of(sweep, each, without="delay")] for each in sweep.series}
-    for point, winner, time_ms, behind, trusted in races(points, sweep.basis):
+    for race in races(points, sweep.basis):
+        point, winner, time_ms, behind, trusted = race
         others = [f"{name} {words.error(behind[name])}" for name in sorted(behind, key=behind.__getitem__)]
         figures = (marked(text, trusted) for text in (words.ms(time_ms), others[0], ", ".join(others)))
         rows.append([point.series, format_rate(point.rate_bps), winner, *figures])
-        delay_s = parse_time(str(point.settings.get("delay", 0)))
-        cell = _Winner(point.rate_bps, delay_s, winner, f"{words.ms(time_ms)} ms", trusted)
-        panels[", ".join(filter(None, titles[point.series]))].append(cell)
+        panels[", ".join(filter(None, titles[point.series]))].append(race)
     if not rows:
         return
-    rates = {cell.rate_bps for own in panels.values() for cell in own}
+    rates = {race.point.rate_bps for own in panels.values() for race in own}
     if "delay" in sweep.axes and len(panels) <= _MOST_PANELS and len(rates) <= _MOST_RATES:
         caption = f"The fastest top-k policy that does not switch, and its {sweep.basis} iteration time."
         yield Chart("winners", caption, partial(_draw_winners, panels=panels))
@@ -216,20 +195,21 @@ def fastest_topk(sweep: SweepResult, points: Sequence[Point]) -> Blocks:
     yield Paragraph("The fastest is among those that do not switch.", "aside")
 
 
-def _draw_winners(sheet: Sheet, panels: Mapping[str, Sequence[_Winner]]) -> None:
-    cells = [cell for own in panels.values() for cell in own]
-    rates, delays = sorted({cell.rate_bps for cell in cells}), sorted({cell.delay_s for cell in cells})
-    names = list(dict.fromkeys(cell.policy for cell in cells))
+def _draw_winners(sheet: Sheet, panels: Mapping[str, Sequence[Race]]) -> None:
+    every = [race for own in panels.values() for race in own]
+    delay_s = {race.point.id: parse_time(str(race.point.settings["delay"])) for race in every}
+    rates, delays = sorted({race.point.rate_bps for race in every}), sorted(set(delay_s.values()))
+    names = list(dict.fromkeys(race.winner for race in every))
     columns = min(_COLUMNS, len(panels))
     height_in = math.ceil(len(panels) / columns) * (0.8 + 0.45 * len(delays))
     drawn = sheet.panels(height_in, len(panels), columns, sharey=True)
     for axes, (title, own) in zip(drawn, panels.items(), strict=True):
-        for cell in own:
-            x, y = rates.index(cell.rate_bps), delays.index(cell.delay_s)
-            colour, hatch = _FILLS[names.index(cell.policy) % len(_FILLS)]
-            axes.bar(x, 1, 1, y - 0.5, fc=colour, ec="white", lw=2, hatch=hatch, label=sheet.label(cell.policy))
-            text = cell.text + "\nUNTRUSTED" * (not cell.trusted)
-            axes.text(x, y, text, ha="center", va="center", size=7, color=INK if cell.trusted else ALARM)
+        for point, winner, time_ms, _, trusted in own:
+            x, y = rates.index(point.rate_bps), delays.index(delay_s[point.id])
+            colour, hatch = _FILLS[names.index(winner) % len(_FILLS)]
+            axes.bar(x, 1, 1, y - 0.5, fc=colour, ec="white", lw=2, hatch=hatch, label=sheet.label(winner))
+            text = f"{words.ms(time_ms)} ms" + "\nUNTRUSTED" * (not trusted)
+            axes.text(x, y, text, ha="center", va="center", size=7, color=INK if trusted else ALARM)
         axes.set_xticks(range(len(rates)), [*map(format_rate, rates)])
         axes.set_yticks(range(len(delays)), [*map(format_duration, delays)])
         axes.set(xlim=(-0.5, len(rates) - 0.5), ylim=(-0.5, len(delays) - 0.5), title=sheet.label(title))

@@ -35,7 +35,7 @@ _RULES_APART = 4
 """The most bucket rules of a sweep that get rows of their own."""
 _LOWEST, _HIGHEST = -0.5, 1.5
 """The ends of the axis. A share of a small gain can be any number, and would squeeze the others."""
-_MEDIAN: Style = {"label": "median", "marker": "|", "ms": 15, "mew": 1.2, "color": INK, "ls": "", "zorder": 5}
+_MEDIAN: Style = {"label": "median", "marker": "|", "ms": 13, "mew": 1.2, "color": INK, "ls": "", "zorder": 5}
 _BEYOND: Style = {"label": "goes beyond the axis", "ms": 5, "color": INK, "ls": "", "clip_on": False}
 _GOLDEN = 0.6180339887
 
@@ -180,18 +180,13 @@ def _pooled(policy: PointPolicy, rule: str, parts: list[float]) -> _Row:
 def _share(point: Point, policy: PointPolicy, measured: bool) -> float | None:
     if policy.role != "application":
         return policy.share if measured else policy.predicted_share
-    times_ms = point_times_ms(point, measured)
+    times_ms = {each.name: each.predicted_ms for each in point.policies}
+    if measured:
+        times_ms = {own.name: own.iteration_ms.median for own in point.policies if own.trusted and own.iteration_ms}
     rivals = [each.name for each in point.policies if each.role == "application" and each.lossless]
     if not (point.baseline and point.rival and policy.lossless and times_ms.keys() >= {point.baseline, *rivals}):
         return None
     return share(times_ms[point.baseline], times_ms[policy.name], times_ms[point.rival])
-
-
-def point_times_ms(point: Point, measured: bool) -> dict[str, float]:
-    """Each policy's time at a point. Of measured times, only the trusted ones are given."""
-    if not measured:
-        return {policy.name: policy.predicted_ms for policy in point.policies}
-    return {each.name: each.iteration_ms.median for each in point.policies if each.trusted and each.iteration_ms}
 
 
 def _draw_shares(sheet: Sheet, rows: Sequence[_Row], looks: Mapping[str, Look], *, measured: bool) -> None:

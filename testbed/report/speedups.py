@@ -63,7 +63,6 @@ class Trend:
     """The policy that speed-ups are counted from."""
     limit: int | None
     """The most that any workload can gain at any ratio, if the speed-ups are over serial."""
-    serial: str | None
     bounded: bool = True
     """False if the closed forms do not bind a measurement."""
     own_ratio: float | None = None
@@ -71,7 +70,7 @@ class Trend:
 
     @property
     def policies(self) -> list[str]:
-        return [name for name in self.looks if name in self.curve.predicted_ms.keys() - {self.over, self.serial}]
+        return [name for name in self.looks if name in self.curve.predicted_ms and name != self.over]
 
     @property
     def joined(self) -> bool:
@@ -266,7 +265,7 @@ def _legend(sheet: Sheet, trends: Sequence[Trend]) -> None:
 
 def _drawn(trends: Sequence[Trend]) -> dict[str, Look]:
     found = {name for trend in trends for name in trend.policies}
-    return {name: look for name, look in trends[0].looks.items() if name in found}
+    return {name: look for trend in trends for name, look in trend.looks.items() if name in found}
 
 
 def _limits(trends: Sequence[Trend]) -> list[int]:

@@ -39,7 +39,7 @@ from testbed.report.page import (
     marked,
 )
 from testbed.report.read import read, within
-from testbed.report.shares import point_times_ms, sweep_shares
+from testbed.report.shares import sweep_shares
 from testbed.report.sheet import FAINT, MUTED, Sheet, looks_of
 from testbed.report.speedups import RATIO, ratio_axis
 from testbed.report.timelines import timelines
@@ -166,10 +166,9 @@ def _tally(study: Study) -> str:
 def _closer_look(sweep: SweepResult, points: Sequence[Point]) -> Blocks:
     """The times and timelines of the trusted point at which the rival gains most."""
     gains = [
-        (times_ms[point.baseline] / times_ms[point.rival], point.folder, point.name)
+        (gain.value, point.folder, point.name)
         for point in points
-        if point.trusted and point.folder and point.baseline and point.rival
-        if {point.baseline, point.rival} <= (times_ms := point_times_ms(point, measured=True)).keys()
+        if point.trusted and point.folder and (gain := rival_speedup(point, point.baseline, "measured"))
     ]
     if not gains:
         return

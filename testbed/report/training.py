@@ -154,6 +154,9 @@ def _draw_training(
                     axes.plot(xs[turns], values[turns], **mark)
         keys[sheet.label(name) + looks[name].remark + " (UNTRUSTED)" * (not trusted)] = key(line, *marks)
     by_step.set(xlabel="Step", ylabel=label, yscale=scale)
+    if scale == "log":  # matplotlib's own labels are mathematics, which no figure parses
+        by_step.yaxis.set_major_formatter("{x:g}")
+        by_step.yaxis.set_minor_formatter("")
     by_step.locator_params(axis="x", nbins=6, steps=None, integer=True)
     by_time.set_xlabel("Time in the scenario (s)")
     sheet.legend(keys)

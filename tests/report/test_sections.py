@@ -108,6 +108,7 @@ def test_lossy_training_in_both_forms(tmp_path):
     result = trained_with_topk(tmp_path)
     report, text = report_of(result, tmp_path, "Lossy policies", "Training"), shown(comparison_page(result))
     assert list(report.figures) == ["choices2-topk-flexible", "front2-topk-flexible", "loss", "accuracy"]
+    assert {"0.01", "0.1", "1"} <= set(report.figures["loss"])
     row = report.row("Updates/s", "topk-flexible")
     assert (row["Updates/s"], row["Arithmetic"].endswith("1 switch")) == ("1 untrusted", True)
     assert report.row("To a loss of 0.5 (s)", "topk-flexible")["To a loss of 0.5 (s)"] == "2 untrusted"
