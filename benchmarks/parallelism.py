@@ -76,11 +76,12 @@ def against_formulas(harness: Harness) -> None:
 
 
 def _captured(harness: Harness, label: str, scenario: object) -> tuple[Document, object]:
-    from testbed.analysis.capture.stored import captured_traffic  # only this section needs the package itself
+    from testbed.analysis.capture.analyze import Reading  # only this section needs the package itself
+    from testbed.analysis.capture.stored import analyses
 
     arguments = ("compare", scenario, *policies("serial"), "--capture", "--iterations", 4, *_ONCE)
     result = harness.stored(f"captured-{label}", *arguments)
-    return result, captured_traffic(harness.out / f"captured-{label}", "serial", repeat=1)
+    return result, analyses(harness.out / f"captured-{label}", ["serial"], 1, Reading())[0]()
 
 
 def traffic_from_packets(harness: Harness) -> None:
@@ -91,8 +92,9 @@ def traffic_from_packets(harness: Harness) -> None:
         predicted = Counter()
         for pair in result["workload"]["parallel"]["matrix"]:
             predicted[pair["source"], pair["target"]] += pair["bytes"] * seen.iterations
-        worst = max((seen.payload_bytes.get(pair, 0) / size - 1 for pair, size in predicted.items()), key=abs)
-        stray = max((size for pair, size in seen.payload_bytes.items() if pair not in predicted), default=0)
+        sent = {(pair.source, pair.target): pair.payload_bytes - pair.retransmitted_bytes for pair in seen.matrix}
+        worst = max((sent.get(pair, 0) / size - 1 for pair, size in predicted.items()), key=abs)
+        stray = max((size for pair, size in sent.items() if pair not in predicted), default=0)
         stray /= min(predicted.values())
         period = seen.period_ms / seen.iteration_ms - 1 if seen.period_ms else None
         sound = seen.trusted and seen.complete

@@ -9,7 +9,7 @@ from testbed.analysis.verdict import judge
 from testbed.core import progress
 from testbed.core.units import format_duration, format_size
 from testbed.queues import make_queue
-from testbed.queues.fifo import Fifo
+from testbed.queues.base import Fifo
 from testbed.schedulers.buckets import DDP_BUCKETS
 from testbed.schema.costs import Costs
 from testbed.schema.result import JobPrediction, PolicyPrediction, Prediction

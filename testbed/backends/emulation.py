@@ -23,13 +23,13 @@ from testbed.backends.network.wire import Wire, open_wire
 from testbed.backends.protocol import Ports, Site, Watchdog, conduct, has_idle_cores
 from testbed.core.errors import RunError
 from testbed.queues import make_queue
-from testbed.queues.fifo import Fifo
+from testbed.queues.base import Fifo
 from testbed.queues.tc.attachment import Attachment, attached
 from testbed.runtime.trial import FlowReport, RankReport, Trial, TrialReport
 from testbed.schema.capture import Capture
 from testbed.schema.queue_tree import Shaper
 from testbed.schema.topology import Impairment, Port, Topology, WireReport
-from testbed.topology.addresses import address, job_byte
+from testbed.topology.placement import address, job_byte
 
 _START_S_PER_MEMBER = 0.001
 _DEEP_BYTES = 2**29

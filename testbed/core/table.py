@@ -1,7 +1,7 @@
 """Finds a table with known columns in a user's text, and reads its numbers.
 
 The table may be delimited, as a spreadsheet saves it, or printed for people, as Markdown, tabulate and pandas do.
-Its numbers may be in any locale's spelling. Whatever has two readings is refused, and never guessed.
+Its numbers may be in any locale's spelling. One that has two readings is refused unless something settles it.
 """
 
 import csv
@@ -175,11 +175,14 @@ def _check_header(header: Header, lines: list[str], columns: Columns, source: st
             )
 
 
-def read_numbers(rows: Sequence[TableRow], columns: Columns, *, prefer_point: bool) -> list[dict[str, Decimal]]:
+def read_numbers(
+    rows: Sequence[TableRow], columns: Columns, *, prefer_point: bool, prefer_thousands: bool = False
+) -> list[dict[str, Decimal]]:
     """Read each row's bytes and times, by their headings.
 
     A number with one reading proves the decimal mark of its column, or else of the whole table. Where there is no
-    proof at all, `prefer_point` takes a point in a time for a decimal point.
+    proof at all, `prefer_point` takes a point in a time for a decimal point, and `prefer_thousands` takes a size
+    such as 4,096 for a whole number.
     """
     readings = {name: [_readings(row, name) for row in rows] for name, unit in columns.items() if unit != "names"}
     in_table = _proven(cell for column in readings.values() for cell in column)
@@ -189,19 +192,27 @@ def read_numbers(rows: Sequence[TableRow], columns: Columns, *, prefer_point: bo
     numbers: list[dict[str, Decimal]] = [{} for _ in rows]
     for name, column in readings.items():
         marks, texts = _proven(column) or in_table, [row.cells[name] for row in rows]
-        mark = min(marks) if len(marks) == 1 else None
+        mark, is_size = min(marks) if len(marks) == 1 else None, columns[name] == "bytes"
         # Among times such as 0.5, a lone 1,234 is as likely to be a slip as to be over a second.
-        has_thousands = columns[name] == "bytes" or any(
+        has_thousands = is_size or any(
             len(cell) == 1 and _THOUSANDS[min(cell)] in text for cell, text in zip(column, texts, strict=True)
         )
         for row, cell, text, values in zip(rows, column, texts, numbers, strict=True):
-            settled = mark if mark and (has_thousands or mark in text) else None
-            values[name] = _value(cell, settled, text, f"{row.place}, {name}")
-            if columns[name] == "bytes" and values[name] != values[name].to_integral_value():
+            place, small, value = f"{row.place}, {name}", min(cell.values()), max(cell.values())
+            if small != value and mark and (has_thousands or mark in text):
+                value = cell[mark]
+            elif small != value and not (is_size and prefer_thousands):
                 raise InputError(
-                    f"{row.place}, {name}: {quote(text)} reads as {values[name]:f}, which is not a whole number of "
-                    "bytes. Write bytes, not kB or MB, and leave out thousands separators."
+                    f"{place}: {quote(text)} is ambiguous: it could be {value} or {small.normalize():f}, and the "
+                    "other numbers do not settle it. Write thousands without a separator, and decimals with one "
+                    f"kind of mark and a fourth digit, as in {text}0."
                 )
+            if is_size and value != value.to_integral_value():
+                raise InputError(
+                    f"{place}: {quote(text)} reads as {value:f}, which is not a whole number of bytes. "
+                    "Write bytes, not kB or MB, and leave out thousands separators."
+                )
+            values[name] = value
     return numbers
 
 
@@ -222,16 +233,3 @@ def _readings(row: TableRow, column: str) -> _Readings:
 
 def _proven(numbers: Iterable[_Readings]) -> set[str]:
     return {mark for readings in numbers if len(readings) == 1 for mark in readings}
-
-
-def _value(readings: _Readings, mark: str | None, text: str, place: str) -> Decimal:
-    small, large = min(readings.values()), max(readings.values())
-    if small == large:
-        return small
-    if mark:
-        return readings[mark]
-    raise InputError(
-        f"{place}: {quote(text)} is ambiguous: it could be {large} or {small.normalize():f}, and the other numbers "
-        "do not settle it. Write thousands without a separator, and decimals with one kind of mark and a fourth "
-        f"digit, as in {text}0."
-    )

@@ -9,17 +9,8 @@ from testbed.core.errors import InputError
 from testbed.core.limits import MAX_FILE_BYTES
 from testbed.core.units import format_size
 
-_ENCODINGS = (
-    "utf-8",
-    "utf-8-sig",
-    "utf-16",
-    "utf-16-le",
-    "utf-16-be",
-    "utf-32",
-    "utf-32-le",
-    "utf-32-be",
-    "cp1252",
-)
+_WIDE = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+_ENCODINGS = ("utf-8", "utf-8-sig", "cp1252", *_WIDE)
 # A terminal's escapes, and the Ctrl-Z with which DOS tools end a file, would make a short text look binary.
 _AS_SPACES = bytes.maketrans(b"\x1b\x1a", b"  ")
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")

@@ -22,9 +22,9 @@ from testbed.experiments.lifecycle import report_beside
 from testbed.experiments.platforms import Platform
 from testbed.experiments.profiling import profile_model
 from testbed.queues import make_queue
+from testbed.queues.base import Fifo
 from testbed.queues.deploy.claim import Claim
 from testbed.queues.deploy.interface import find
-from testbed.queues.fifo import Fifo
 from testbed.runtime.trial import Trial, TrialReport
 from testbed.scenario.resolve import resolve
 from testbed.schema.result import Calibration, HostsEvidence, Machine, RealHosts, Result

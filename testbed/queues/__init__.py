@@ -5,14 +5,10 @@ A queue sees packets, addresses, ports and time. It never hears from a workload 
 installs a queue in the kernel, and deploy/ does so on a machine's real interfaces.
 """
 
-from testbed.queues.base import Queue
-from testbed.queues.fair import Drr, Fair
-from testbed.queues.fifo import Fifo
-from testbed.queues.hashed import Cake, Fq, FqCodel, Sfq
+from testbed.queues.base import Fifo, Queue
+from testbed.queues.fair import Cake, Drr, Fair, Fq, FqCodel, Sfq
 from testbed.queues.jobs import JobPriority, JobRotate, Jobs
-from testbed.queues.least_sent import LeastSent
-from testbed.queues.marked import Marked, Prio, Smallest
-from testbed.queues.newest import Newest
+from testbed.queues.priority import LeastSent, Marked, Newest, Prio, Smallest
 from testbed.schema.scenario import Choice
 
 QUEUES: dict[str, type[Queue]] = {

@@ -109,6 +109,16 @@ class Queue(Record):
         return None
 
 
+class Fifo(Queue):
+    """One first-in, first-out queue for all traffic."""
+
+    watches = False
+    idealised = "connections share a FIFO equally"
+
+    def place(self, flow: FlowInfo) -> Placement:
+        return UNRANKED
+
+
 def tos_of(level: int) -> int:
     """The IP_TOS byte for a hinted level: DSCP class selector 7 - level."""
     return (LEVELS - 1 - level) << 5

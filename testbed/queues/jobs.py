@@ -1,7 +1,7 @@
 """Queues that share a port between jobs, however many connections each has."""
 
 from collections.abc import Sequence
-from typing import Annotated, ClassVar
+from typing import Annotated
 
 from pydantic import Field
 
@@ -12,7 +12,7 @@ from testbed.schema.queue_tree import Flow, Leaf
 class ByJob(Queue):
     """The base of queues with a class for each job, which they tell by its address."""
 
-    watches: ClassVar[bool] = False
+    watches = False
 
     def leaves(self, flows: Sequence[Flow], port: FlowInfo) -> list[Leaf]:
         places = {job: self.place(port._replace(job=job)) for job in range(port.jobs)}
@@ -48,7 +48,7 @@ class JobRotate(ByJob):
 
     period: Duration = 1.0
 
-    idealised: ClassVar[str] = "all ports rotate at the same instant, and no packet is overtaken"
+    idealised = "all ports rotate at the same instant, and no packet is overtaken"
 
     @property
     def period_s(self) -> float:

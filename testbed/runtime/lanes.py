@@ -25,7 +25,7 @@ from testbed.core.errors import InputError
 from testbed.runtime.buffers import Pool, Values, part_values
 from testbed.schedulers.base import LANE_WIDTH
 from testbed.schema.scaling import VALUE_BYTES
-from testbed.topology.addresses import on_rail
+from testbed.topology.placement import on_rail
 
 # The watchdog ends a stuck run, and unlike gloo it can tell which rank is at fault.
 _TIMEOUT = timedelta(days=1)

@@ -7,6 +7,7 @@ of traffic.
 
 import itertools
 import json
+import os
 import re
 import statistics
 import warnings
@@ -45,11 +46,7 @@ _DISAGREEMENT = 1.5
 
 def load_costs(path: Path, workers: int | None = None) -> Costs:
     """Read all-reduce costs. The job's number of `workers` chooses among the runs of a log, or a table's rows."""
-    try:
-        if path.is_dir():
-            path /= "result.json"
-    except OSError:
-        pass  # read_text names the cause
+    path = _result_in(path)
     text = read_text(path)
     if _JSON.match(text):
         workers, points = _read_bench(text, path)
@@ -79,6 +76,10 @@ def load_costs(path: Path, workers: int | None = None) -> Costs:
             f"latency, so it does not tell the network's bandwidth. {advice}"
         )
     return costs
+
+
+def _result_in(path: Path) -> Path:
+    return path / "result.json" if os.path.isdir(path) else path  # noqa: PTH112 (Path's may raise)
 
 
 def _medians(points: Iterable[Point]) -> dict[int, float]:
@@ -146,7 +147,7 @@ def _read_table(text: str, header: Header, path: Path, workers: int | None) -> l
             f"and no row is of an all-reduce on the job's {workers} workers."
         )
     # Spreadsheets that write a decimal comma also write semicolons.
-    numbers = read_numbers(rows, _COLUMNS, prefer_point=header.delimiter != ";")
+    numbers = read_numbers(rows, _COLUMNS, prefer_point=header.delimiter != ";", prefer_thousands=True)
     for row, values in zip(rows, numbers, strict=True):
         for column, (least, most) in _RANGES.items():
             if not least <= float(values[column]) <= most:
@@ -222,10 +223,8 @@ def load_bandwidths(text: str, job: Job, topology: Topology) -> dict[Traffic, fl
             costs = load_costs(Path(paths[traffic]).expanduser(), len(exchange.groups[0]))
             if warning := costs.unmeasured(exchange.bytes):
                 warnings.warn(warning, stacklevel=1)
-            seconds = costs.alone_s(exchange.bytes)
-            bandwidths[traffic] = (
-                exchange.bytes * algorithm_of(costs.collective).bus_factor(costs.workers) / seconds
-            )
+            bus_bytes = exchange.bytes * algorithm_of(costs.collective).bus_factor(costs.workers)
+            bandwidths[traffic] = bus_bytes / costs.alone_s(exchange.bytes)
             if not bandwidths[traffic]:
                 raise InputError(f"{paths[traffic]} was measured on one worker, so it tells no bandwidth")
     return bandwidths
@@ -235,8 +234,7 @@ def _of_bench(path: Path, job: Job, topology: Topology, wanted: list[Traffic]) -
     assert job.parallel
     advice = f"Give a `testbed bench` of this scenario, or name each file's traffic, as in {wanted[0]}=FILE."
     try:
-        text = read_text(path / "result.json" if path.is_dir() else path)
-        document = json.loads(text)
+        document = json.loads(read_text(_result_in(path)))
         rows = {row["traffic"]: (row["trusted"] is True, float(row["busbw_gbit"])) for row in document["rows"]}
         benched = document["scenario"]["jobs"][0]
         sizes, hosts = tuple(map(tuple, benched["parallel"]["sizes"])), [rank["host"] for rank in benched["ranks"]]

@@ -1,5 +1,6 @@
 """Reads the tables that nccl-tests' all_reduce_perf prints, out of a job's log that may hold much else."""
 
+import math
 import re
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -74,6 +75,8 @@ class _Line:
 
 
 class _Row(NamedTuple):
+    """One size and its out-of-place time."""
+
     where: str
     point: Point
     ratio: tuple[float, float]
@@ -100,7 +103,7 @@ def read_nccl_output(text: str, path: Path) -> list[Measured]:
         except _NoAllReduceError as error:
             others.append(error)
     if others and not found:
-        raise InputError(str(others[0]))
+        raise others[0]
     return found
 
 
@@ -232,7 +235,7 @@ def _rows(line: _Line, columns: list[str], unit_s: float) -> list[_Row]:
         raise InputError(f"{where}: algbw is not size / time in the header's units. {_WHOLE}")
     if any(column == "#wrong" and cell != "N/A" and _bounds(cell, where)[0] > 0 for column, cell in named):
         raise _WrongValuesError(f"{where}: {_WRONG}")
-    ratio = (busbw[0] / algbw[1], busbw[1] / algbw[0] if algbw[0] > 0 else float("inf"))
+    ratio = (busbw[0] / algbw[1], busbw[1] / algbw[0] if algbw[0] > 0 else math.inf)
     return [_Row(where, (size, float(first["time"]) * unit_s), ratio)]
 
 
@@ -266,7 +269,7 @@ def _workers_from_ratio(rows: list[_Row]) -> int:
     low, high = max(row.ratio[0] for row in rows), min(row.ratio[1] for row in rows)
     if low <= high < 2:
         # The ratio is 2 − 2/n.
-        fewest, most = -int(-2 / (2 - low) // 1), int(2 / (2 - high))
+        fewest, most = math.ceil(2 / (2 - low)), int(2 / (2 - high))
         if fewest == most >= 2:
             return most
     raise _NoAllReduceError(

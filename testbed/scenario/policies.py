@@ -10,7 +10,7 @@ from testbed.core.errors import suggest
 from testbed.core.fields import short_for
 from testbed.core.record import Record
 from testbed.queues import QUEUES
-from testbed.queues.fifo import Fifo
+from testbed.queues.base import Fifo
 from testbed.scenario.source import Source
 from testbed.schedulers import SCHEDULERS
 from testbed.schema.scenario import Choice, Policy, PolicyRole

@@ -6,7 +6,6 @@ from, so that a message can name its file and line.
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from testbed.core.errors import InputError
 from testbed.scenario.source import Place, Source, locate
@@ -32,10 +31,11 @@ def load_topology(
     rate_bps: float | None,
     delay_s: float | None,
 ) -> Topology:
-    """Build the topology for jobs that need so many `hosts`. `flag` is --topology, which replaces
-    the whole table.
-    """
-    description = _describe(table, source, flag, rate_bps, delay_s)
+    """Build the topology for jobs that need so many `hosts`. `flag` is --topology, which replaces the table."""
+    description = _describe(table, source, flag)
+    for key, value in (("rate", rate_bps), ("delay", delay_s)):
+        if value is not None:
+            description.override(key, value, _FLAGS)
     _check_keys(description)
     if description.file.kind == "links":
         graph, shape = _listed(description), "links"
@@ -76,9 +76,6 @@ class Description:
         self.file = self.file.model_copy(update={key: value})
         self.overrides[_written(key)] = (source, place)
 
-    def folder(self, key: str) -> Path:
-        return self.overrides.get(key, self.home)[0].folder
-
     def error(self, message: str, key: str, *within: str | int) -> InputError:
         source, place = self._origin(key, *within)
         return source.error(message, *place)
@@ -98,23 +95,17 @@ def _written(key: str) -> str:
     return TopologyFile.model_fields[key].alias or key
 
 
-def _describe(
-    table: TopologyTable, source: Source, flag: str | None, rate_bps: float | None, delay_s: float | None
-) -> Description:
+def _describe(table: TopologyTable, source: Source, flag: str | None) -> Description:
     if flag is not None:
-        description = _named(flag, _FLAGS)
-    elif table.kind is not None:
+        return _named(flag, _FLAGS)
+    if table.kind is not None:
         if table.preset is not None:
             raise source.error("`kind` starts a new topology, so drop it or `preset`", "topology", "kind")
-        description = Description(table.kind, table, (source, ("topology",)))
-    else:
-        description = _named("star" if table.preset is None else table.preset, source)
-        for key in TopologyFile.model_fields:
-            if key in table.model_fields_set and getattr(table, key) is not None:
-                description.override(key, getattr(table, key), source, "topology")
-    for key, value in (("rate", rate_bps), ("delay", delay_s)):
-        if value is not None:
-            description.override(key, value, _FLAGS)
+        return Description(table.kind, table, (source, ("topology",)))
+    description = _named("star" if table.preset is None else table.preset, source)
+    for key in TopologyFile.model_fields:
+        if key in table.model_fields_set and getattr(table, key) is not None:
+            description.override(key, getattr(table, key), source, "topology")
     return description
 
 
@@ -144,9 +135,8 @@ def _listed(description: Description) -> Graph:
     if not isinstance(file.hosts, list):
         raise description.error('kind links needs the names of its hosts, as in hosts = ["a", "b"]', "hosts")
     graph = Graph(list(file.hosts), list(file.switches or []))
-    with description.blame(
-        "hosts" if len(set(graph.hosts)) < len(graph.hosts) or not graph.switches else "switches"
-    ):
+    repeats_a_host = len(set(graph.hosts)) < len(graph.hosts)
+    with description.blame("hosts" if repeats_a_host or not graph.switches else "switches"):
         graph.check_nodes()
     for index, table in enumerate(file.links or []):
         graph.edges.append(Edge(table.a, table.b, table.link_values()))
@@ -159,16 +149,15 @@ def _custom(description: Description) -> Graph:
     file = description.file
     if file.class_ is None:
         raise description.error('kind mininet needs this key, as in class = "file.py:ClassName"', "class")
+    source, _ = description.overrides.get("class", description.home)
     with description.blame("class"):
-        return read_class(file.class_, description.folder("class"), file.arguments or {})
+        return read_class(file.class_, source.folder, file.arguments or {})
 
 
 def _generated(description: Description, hosts: int) -> Graph:
     file = description.file
     if isinstance(file.hosts, list):
-        raise description.error(
-            f"kind {file.kind} takes a number of hosts, and calls them h0, h1 and so on", "hosts"
-        )
+        raise description.error(f"kind {file.kind} takes a number of hosts, called h0, h1 and so on", "hosts")
     generator, keys = GENERATORS[str(file.kind)]
     arguments = {key: value for key, value in file if key in keys and value is not None}
     with description.blame(next(iter(arguments), "kind")):

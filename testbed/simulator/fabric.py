@@ -16,8 +16,7 @@ from functools import partial, reduce
 
 from testbed.collectives.routes import Route
 from testbed.core.errors import InputError
-from testbed.queues.base import FlowInfo, Queue
-from testbed.queues.fifo import Fifo
+from testbed.queues.base import Fifo, FlowInfo, Queue
 
 _NOTHING_LEFT_S = 1e-12
 _NOTHING_LEFT_BYTES = 1e-4

@@ -18,8 +18,7 @@ from testbed.core.errors import InputError
 from testbed.core.limits import MAX_ITERATIONS
 from testbed.core.timeline import Timeline, trim_marks
 from testbed.queues import make_queue
-from testbed.queues.base import LEVELS, Queue
-from testbed.queues.fifo import Fifo
+from testbed.queues.base import LEVELS, Fifo, Queue
 from testbed.schedulers import links_to_probe
 from testbed.schedulers.base import CLEARLY_FASTER, Plan
 from testbed.schema.costs import CostCurve

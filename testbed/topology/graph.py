@@ -47,6 +47,8 @@ class Edge:
 
 @dataclass
 class Graph:
+    """The nodes and links of a topology, in the order in which they were given."""
+
     hosts: list[str] = field(default_factory=list)
     switches: list[str] = field(default_factory=list)
     edges: list[Edge] = field(default_factory=list)
@@ -127,23 +129,20 @@ def read_topo(topo_class: type[Topo], arguments: Mapping[str, Any]) -> Graph:
     return graph
 
 
-def read_edge(a: str, b: str, options: Mapping[str, Any]) -> Edge:
+def read_edge(a: str, b: str, given: Mapping[str, Any]) -> Edge:
     """Read a link's options, as Mininet's addLink takes them."""
-    try:
-        return _edge(a, b, options)
-    except InputError as error:
-        raise InputError(f"the link from {a} to {b}: {error}") from None
 
+    def refusal(reason: str) -> InputError:
+        return InputError(f"the link from {a} to {b}: {reason}")
 
-def _edge(a: str, b: str, info: Mapping[str, Any]) -> Edge:
-    options = {key: value for key, value in info.items() if key not in _IGNORED and value is not None}
+    options = {key: value for key, value in given.items() if key not in _IGNORED and value is not None}
     for key, value in options.items():
         if key not in _UNDERSTOOD and value is not False:
-            raise InputError(f"the option {key!r} is not supported. {suggest(key, _UNDERSTOOD)}")
+            raise refusal(f"the option {key!r} is not supported. {suggest(key, _UNDERSTOOD)}")
     for key in ("bw", "loss", "max_queue_size", "rate_share"):
         value = options.get(key, 0)
         if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
-            raise InputError(f"{key} should be a number, not {value!r:.40}")
+            raise refusal(f"{key} should be a number, not {value!r:.40}")
     written: dict[str, Any] = {key: options[key] for key in ("delay", "jitter", "mtu") if key in options}
     if "bw" in options:
         written["rate"] = f"{options['bw']:.15g}mbit"
@@ -153,7 +152,7 @@ def _edge(a: str, b: str, info: Mapping[str, Any]) -> Edge:
         values = LinkSettings.model_validate(written).link_values()
     except ValidationError as error:
         problem = error.errors()[0]
-        raise InputError(f"{problem['loc'][0]}: {problem['msg'].removeprefix('Value error, ')}") from None
+        raise refusal(f"{problem['loc'][0]}: {problem['msg'].removeprefix('Value error, ')}") from None
     packets = options.get("max_queue_size")
     return Edge(a, b, values, options.get("rate_share", 1.0), None if packets is None else int(packets))
 

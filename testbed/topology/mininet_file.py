@@ -1,4 +1,4 @@
-"""Read a user's own Mininet file, named as file.py, or as file.py:name,3,key=value like `mn --topo`."""
+"""Reads a user's own Mininet file, named as file.py, or as file.py:name,3,key=value like `mn --topo`."""
 
 import json
 import os
@@ -20,7 +20,6 @@ from testbed.topology.graph import Graph, read_edge
 Answers = dict[bytes, dict[str, Any]]
 
 _REFERENCE = re.compile(r"(?P<file>.+?\.py)(?::(?P<name>[^:/\\,]*))?(?P<arguments>(?:,[^,]+)*)")
-_READER = "testbed.topology.mininet_process"
 _PATIENCE_S = 60
 _remembered: ContextVar[Answers] = ContextVar("remembered")
 
@@ -48,9 +47,7 @@ def read_class(reference: str, folder: Path, arguments: Mapping[str, Any]) -> Gr
     match = _REFERENCE.fullmatch(reference)
     if match is None:
         raise InputError(f'{reference!r} does not name a class. Write it as "file.py:ClassName".')
-    path = folder / match["file"]
-    if match["file"].startswith("~/"):
-        path = Path(match["file"]).expanduser()
+    path = Path(match["file"]).expanduser() if match["file"].startswith("~/") else folder / match["file"]
     choice = (match["name"] or "") + match["arguments"]
     request = pickle.dumps({"path": str(path), "text": read_text(path), "choice": choice, "arguments": arguments})
     answers = _remembered.get({})
@@ -60,9 +57,8 @@ def read_class(reference: str, folder: Path, arguments: Mapping[str, Any]) -> Gr
     try:
         if "error" in answer:
             raise InputError(answer["error"])
-        graph = Graph(
-            list(answer["hosts"]), list(answer["switches"]), [read_edge(*link) for link in answer["links"]]
-        )
+        graph = Graph(list(answer["hosts"]), list(answer["switches"]))
+        graph.edges = [read_edge(*link) for link in answer["links"]]
         for edge in graph.edges:
             graph.check_edge(edge)
     except InputError as error:
@@ -76,7 +72,7 @@ def read_class(reference: str, folder: Path, arguments: Mapping[str, Any]) -> Gr
 def _run(path: Path, request: bytes) -> dict[str, Any]:
     try:
         done = subprocess.run(
-            [sys.executable, "-P", "-m", _READER],
+            [sys.executable, "-P", "-m", "testbed.topology.mininet_process"],
             input=request,
             capture_output=True,
             env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},

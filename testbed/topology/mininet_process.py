@@ -51,6 +51,7 @@ class _Constructed(BaseException):
     """A network or a node was about to be made. It passes through the file's `except Exception`."""
 
     def __init__(self, made: object, options: Mapping[str, Any]) -> None:
+        super().__init__(f"it makes a {type(made).__name__}. {_ADVICE}")
         self.made, self.options = made, options
 
 
@@ -84,17 +85,10 @@ def main() -> None:
     sys.addaudithook(_forbid)
     try:
         answer = _read(**request)
-    except _Constructed as stop:
-        answer = {
-            "line": _line(stop, request["path"]),
-            "error": f"it makes a {type(stop.made).__name__}. {_ADVICE}",
-        }
-    except (Exception, SystemExit) as error:  # noqa: BLE001 (a user's code may raise anything)
-        what = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+    except (Exception, SystemExit, _Constructed) as error:  # noqa: BLE001 (a user's code may raise anything)
+        what = str(error) if isinstance(error, InputError | _Constructed) else f"{type(error).__name__}: {error}"
         answer = {"line": _line(error, request["path"]), "error": what}
-    json.dump(
-        answer, answers, default=lambda value: float(value) if isinstance(value, numbers.Real) else repr(value)
-    )
+    json.dump(answer, answers, default=lambda each: float(each) if isinstance(each, numbers.Real) else repr(each))
     for stream in (answers, sys.stdout, sys.stderr):
         stream.flush()
     os._exit(0)  # without the file's exit handlers and threads

@@ -1,4 +1,4 @@
-"""The size of packets that a topology allows, at any time of its schedule."""
+"""What a topology means for its packets, over its whole schedule: their size, and the links that impair them."""
 
 import bisect
 import itertools
@@ -7,20 +7,11 @@ import statistics
 from collections.abc import Sequence
 
 from testbed.schema.scaling import MAX_PACKET_BYTES, Scaling
-from testbed.schema.topology import Link, Topology
+from testbed.schema.topology import Topology
 
 _PACKETS_PER_BUFFER = 8
 _PACKETS_PER_ITERATION = 400
 _HEADROOM_BYTES = 400  # the kernel keeps this much of a GSO packet's size for headers
-
-
-def all_states(topology: Topology) -> list[Link]:
-    """Every link, as it is at the start and after each change."""
-    return [link for _, phase in topology.phases for link in phase.links]
-
-
-def may_drop(topology: Topology) -> bool:
-    return any(link.loss or link.buffer_bytes for link in all_states(topology))
 
 
 def largest_packet_bytes(topology: Topology, scaling: Scaling, iteration_s: float, most: float = math.inf) -> int:

@@ -1,4 +1,8 @@
-"""Chooses the host on which each rank of each job runs."""
+"""Where each rank of each job is: the host that it runs on, and its IPv4 address, 10.rail.host.job.
+
+Each job, and each background flow, listens on an address of its own on every host, as a tenant of a cluster
+would. So one end of each of its connections ends in its number, which is all that a queue needs to tell jobs apart.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,26 +12,27 @@ from testbed.core.errors import InputError, suggest
 from testbed.schema.topology import Topology
 
 RULES = ("packed", "spread")
+HOST_ITSELF = 254
+"""The last byte of the address that a host's outgoing connections come from."""
 
 
 def place(topology: Topology, requests: Sequence[tuple[int, str | Sequence[str], int]]) -> list[tuple[str, ...]]:
     """Return each job's hosts in rank order, from its size, its placement (a rule, or host names) and its rail."""
-    taken = {host for _, placement, _ in requests if not isinstance(placement, str) for host in placement}
+    taken = set[str]()
     for workers, placement, _ in requests:
         if not isinstance(placement, str):
             _check_list(topology, workers, placement)
+            taken.update(placement)
     placed = []
     for workers, placement, rail in requests:
-        if isinstance(placement, str):
-            hosts = _by_rule(topology, [host for host in topology.hosts if host not in taken], placement, rail)
-            if len(hosts) < workers:
-                raise InputError(
-                    f"{workers} ranks need as many hosts, but {topology.name} has {len(hosts)} free of "
-                    f"{len(topology.hosts)}. Add hosts, or list them by name, which lets jobs share them."
-                )
-            chosen = tuple(hosts[:workers])
-        else:
-            chosen = tuple(placement)
+        free = [host for host in topology.hosts if host not in taken]
+        chosen = tuple(_by_rule(topology, free, placement, rail) if isinstance(placement, str) else placement)
+        if len(chosen) < workers:
+            raise InputError(
+                f"{workers} ranks need as many hosts, but {topology.name} has {len(free)} free of "
+                f"{len(topology.hosts)}. Add hosts, or list them by name, which lets jobs share them."
+            )
+        chosen = chosen[:workers]
         _check_rail(topology, chosen, rail)
         taken.update(chosen)
         placed.append(chosen)
@@ -65,3 +70,17 @@ def _check_rail(topology: Topology, hosts: Sequence[str], rail: int) -> None:
     for a, b in combinations(hosts, 2):
         if not topology.reaches(a, b, rail):
             raise InputError(f"{a!r} cannot reach {b!r} on rail {rail}. Choose another rail or other hosts.")
+
+
+def job_byte(job: int) -> int:
+    """Return the last byte of a job's addresses. Jobs count from 0, and background flows follow them."""
+    return job + 1
+
+
+def address(rail: int, host: int, last_byte: int = HOST_ITSELF) -> str:
+    return f"10.{rail}.{host}.{last_byte}"
+
+
+def on_rail(own: str, rail: int) -> str:
+    """Return the same host's and job's address on another of the host's links."""
+    return address(rail, *map(int, own.split(".")[2:]))

@@ -10,7 +10,7 @@ from functools import cached_property
 
 from testbed.core.record import Record
 from testbed.core.units import format_rate
-from testbed.queues.fifo import Fifo
+from testbed.queues.base import Fifo
 from testbed.runtime.trial import PortReport
 from testbed.schedulers import links_to_probe
 from testbed.schema.result import Calibration, Host, HostsEvidence

@@ -5,8 +5,7 @@ Hugging Face Transformers.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from testbed.core.errors import InputError
@@ -15,8 +14,9 @@ from testbed.core.units import format_flops
 from testbed.schema.workload import Workload
 from testbed.workloads.readers.base import Row, fold
 
-BERT_TOKENS = 128
-GPT2_TOKENS = 1024
+DEFAULT_FLOPS_PER_S = 10e12
+_FLOAT32_BYTES = 4
+_BERT_TOKENS, _GPT2_TOKENS = 128, 1024
 _WIDTH = 768
 _BLOCKS = 12
 
@@ -63,7 +63,7 @@ def resnet50() -> Iterator[Step]:
 
 
 def bert() -> Iterator[Step]:
-    tokens = BERT_TOKENS
+    tokens = _BERT_TOKENS
     for table, entries in (("word", 30_522), ("token_type", 2), ("position", 512)):
         yield Step(f"embeddings.{table}_embeddings", entries * _WIDTH, 0)
     yield _norm("embeddings.LayerNorm", _WIDTH, tokens)
@@ -81,7 +81,7 @@ def bert() -> Iterator[Step]:
 
 
 def gpt2() -> Iterator[Step]:
-    tokens, vocabulary = GPT2_TOKENS, 50_257
+    tokens, vocabulary = _GPT2_TOKENS, 50_257
     yield Step("wte", vocabulary * _WIDTH, 0)
     yield Step("wpe", 1024 * _WIDTH, 0)
     for block in range(_BLOCKS):
@@ -115,42 +115,29 @@ def _attention(name: str, tokens: int) -> Step:
     return Step(name, 0, 2 * tokens**2 * _WIDTH)
 
 
-DEFAULT_FLOPS_PER_S = 10e12
-_FLOAT32_BYTES = 4
+class Builtin(NamedTuple):
+    """A built-in model, with its default batch for one worker and what that batch counts."""
 
-
-@dataclass(frozen=True, kw_only=True)
-class Builtin:
-    description: str
-    steps: Callable[[], Iterable[Step]]
+    steps: Callable[[], Iterator[Step]]
     batch: int
     sample: str
+    description: str
 
 
-BUILTINS: Mapping[str, Builtin] = {
-    "vgg16": Builtin(
-        description="VGG-16: 138 million parameters, most of them in the last three layers",
-        steps=vgg16,
-        batch=64,
-        sample="images",
-    ),
-    "resnet50": Builtin(
-        description="ResNet-50: 26 million parameters in many small layers",
-        steps=resnet50,
-        batch=128,
-        sample="images",
-    ),
+BUILTINS = {
+    "vgg16": Builtin(vgg16, 64, "images", "VGG-16: 138 million parameters, most of them in the last three layers"),
+    "resnet50": Builtin(resnet50, 128, "images", "ResNet-50: 26 million parameters in many small layers"),
     "bert": Builtin(
-        description="BERT-base: 109 million parameters in an embedding and 12 equal blocks",
-        steps=bert,
-        batch=32,
-        sample=f"sequences of {BERT_TOKENS} tokens",
+        bert,
+        32,
+        f"sequences of {_BERT_TOKENS} tokens",
+        "BERT-base: 109 million parameters in an embedding and 12 equal blocks",
     ),
     "gpt2": Builtin(
-        description="GPT-2 small: 124 million parameters in a tied embedding and 12 equal blocks",
-        steps=gpt2,
-        batch=4,
-        sample=f"sequences of {GPT2_TOKENS} tokens",
+        gpt2,
+        4,
+        f"sequences of {_GPT2_TOKENS} tokens",
+        "GPT-2 small: 124 million parameters in a tied embedding and 12 equal blocks",
     ),
 }
 

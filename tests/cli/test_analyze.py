@@ -6,7 +6,8 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from testbed.analysis.capture.stored import analyze_result
+from testbed.analysis.capture.analyze import Reading
+from testbed.analysis.capture.stored import analyses
 from testbed.cli.app import app
 from testbed.core.errors import InputError
 from tests.analysis.capture.support import pcap, ring_all_reduces
@@ -73,4 +74,4 @@ def test_bad_flags(capture, flags, words):
 
 def test_a_result_without_captures():
     with pytest.raises(InputError, match="with --capture"):
-        analyze_result(ROOT / "tests" / "fixtures" / "format-1" / "result.json")
+        analyses(ROOT / "tests" / "fixtures" / "format-1" / "result.json", (), 1, Reading())

@@ -28,6 +28,12 @@ def test_one_letter_beyond_ascii_is_enough(tmp_path, encoding, name, rows_before
     assert read_text(tmp_path / "a.csv") == text
 
 
+@pytest.mark.parametrize("text", ["é", "Ã©", "层", "😀", "a+AGEAYg-b", "MZ = 1\n", '# coding: cp1252\nx = "é"\n'])
+def test_utf_8_that_resembles_something_else_is_read_as_it_is(tmp_path, text):
+    (tmp_path / "a.toml").write_bytes(text.encode())
+    assert read_text(tmp_path / "a.toml") == text
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_colours_and_a_last_ctrl_z_go(tmp_path, encoding):
     (tmp_path / "a.log").write_bytes("\x1b[36m├─Conv\x1b[0m\n\x1a".encode(encoding))

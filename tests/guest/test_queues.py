@@ -6,14 +6,12 @@ from contextlib import closing
 import pytest
 
 from testbed.core.errors import RunError
+from testbed.queues.base import Fifo
 from testbed.queues.fair import Fair
-from testbed.queues.fifo import Fifo
 from testbed.queues.jobs import JobPriority, JobRotate, Jobs
-from testbed.queues.least_sent import LeastSent
-from testbed.queues.marked import Marked
-from testbed.queues.newest import Newest
+from testbed.queues.priority import LeastSent, Marked, Newest
 from testbed.queues.tc.demotion import Demotion
-from testbed.queues.tc.netlink import Tc
+from testbed.queues.tc.netlink import ROOT, Tc
 from testbed.schema.queue_tree import Shaper
 from testbed.schema.scaling import Scaling
 from tests.queues.wire import Wire, jain, sandboxed, shares, wait_until
@@ -152,6 +150,6 @@ def test_a_full_buffer_reports_drops():
 def test_a_tree_that_was_removed_is_reported():
     wire = Wire()
     with pytest.raises(RunError), wire.queue(Fifo()) as port, closing(Tc("port")) as tc:  # noqa: PT012
-        tc.delete_root(0x1_0000)
+        tc.delete("qdisc", 0x1_0000, ROOT)
         with pytest.raises(RunError, match="removed the HTB tree"):
             port.count()

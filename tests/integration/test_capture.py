@@ -11,7 +11,7 @@ from scapy.utils import PcapReader
 import testbed
 from testbed.analysis.capture.analyze import Reading, analyze_file
 from testbed.analysis.capture.layer import Gloo
-from testbed.analysis.capture.stored import analyze_any_file, captured_traffic
+from testbed.analysis.capture.stored import analyses, analyze_any_file
 from testbed.backends.virtual.backend import VirtualBackend
 from testbed.report import timelines
 from tests.analysis.capture.support import totals, tshark_totals
@@ -60,12 +60,18 @@ def test_a_run_and_its_file_are_untrusted_if_its_time_differs_from_that_without_
     assert (seen.trusted, seen.complete) == (False, True)
 
 
+def analyzed(folder, policy):
+    (analyze,) = analyses(Path(folder), [policy], 1, Reading())
+    return analyze()
+
+
 def test_the_matrix_is_the_rings(result):
-    seen = captured_traffic(result.folder, "net-fair")
+    seen = analyzed(result.folder, "net-fair")
     assert (seen.iterations, seen.complete) == (ITERATIONS, True)
+    sent = {(pair.source, pair.target): pair.payload_bytes - pair.retransmitted_bytes for pair in seen.matrix}
     for source, target in (("h0", "h2"), ("h1", "h0"), ("h2", "h1")):
-        assert seen.payload_bytes[source, target] == pytest.approx(4 / 3 * sum(SIZES) * ITERATIONS, rel=0.01)
-        assert seen.payload_bytes[target, source] < 0.01 * sum(SIZES) * ITERATIONS
+        assert sent[source, target] == pytest.approx(4 / 3 * sum(SIZES) * ITERATIONS, rel=0.01)
+        assert sent[target, source] < 0.01 * sum(SIZES) * ITERATIONS
     assert seen.predictability > 0.98
 
 
@@ -99,8 +105,8 @@ def test_the_report_shows_each_lane_on_the_link(result):
 def test_a_result_whose_capture_was_cut_or_removed(result, capture, tmp_path):
     folder = shutil.copytree(result.folder, tmp_path / "copy")
     (folder / capture.file).write_bytes((folder / capture.file).read_bytes()[:-5])
-    assert not captured_traffic(folder, "net-fair").complete
+    assert not analyzed(folder, "net-fair").complete
     (folder / capture.file).unlink()
     assert "No picture of net-fair" in next(timelines.packets(testbed.load_result(folder))).text
     with pytest.raises(testbed.InputError, match="Did you mean 'net-fair'"):
-        captured_traffic(folder, "netfair")
+        analyzed(folder, "netfair")

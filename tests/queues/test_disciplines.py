@@ -7,8 +7,7 @@ from pydantic import ValidationError
 from testbed.queues import QUEUES
 from testbed.queues.base import LEVELS, FlowInfo, tos_of
 from testbed.queues.jobs import JobRotate, Jobs
-from testbed.queues.least_sent import LeastSent
-from testbed.queues.newest import Newest
+from testbed.queues.priority import LeastSent, Newest
 from testbed.queues.tc import htb, options
 from testbed.schema.queue_tree import Flow, Leaf, Shaper
 from testbed.schema.scaling import Scaling

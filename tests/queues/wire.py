@@ -20,7 +20,7 @@ from testbed.queues.base import tos_of
 from testbed.queues.tc.attachment import Attachment
 from testbed.schema.queue_tree import Shaper
 from testbed.schema.scaling import Scaling
-from testbed.topology.addresses import HOST_ITSELF, address, job_byte
+from testbed.topology.placement import HOST_ITSELF, address, job_byte
 
 HERE = "/proc/thread-self/ns/net"
 SHAPER = Shaper(rate_bps=200e6, buffer_bytes=2**26)

@@ -7,7 +7,8 @@ import pytest
 from pyroute2 import IPRoute
 
 import testbed
-from testbed.analysis.capture.stored import analyze_result
+from testbed.analysis.capture.analyze import Reading
+from testbed.analysis.capture.stored import analyses
 from testbed.backends.network import recorder
 from testbed.core import linux
 from tests.analysis.capture.support import frame
@@ -48,7 +49,7 @@ def test_exec_without_root_and_every_kind_of_collective(tmp_path):
     done = run("exec", *flags, "--", sys.executable, script, preexec_fn=as_ordinary_user())
     assert done.returncode == 0, done.stderr
     assert testbed.load_result(tmp_path / "out").capture.time_change is not None
-    (seen,) = analyze_result(tmp_path / "out")
+    (seen,) = [analyze() for analyze in analyses(tmp_path / "out", (), 1, Reading())]
     assert seen.complete
     sizes = {"all-reduce": 1_200_004, "all-gather": 240_000, "broadcast": 200_000, "all-to-all": 2400, "barrier": 0}
     assert {row.kind for row in seen.gloo.collectives} == {*sizes, "send"}

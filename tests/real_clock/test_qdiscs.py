@@ -4,7 +4,7 @@ import pytest
 
 from testbed.core.errors import RunError
 from testbed.queues import QUEUES
-from testbed.queues.fifo import Fifo
+from testbed.queues.base import Fifo
 from testbed.queues.tc.attachment import PROBES
 from tests.queues.wire import SHAPER, Wire, sandboxed
 from tests.support import run, run_json, write_scenario

@@ -190,6 +190,11 @@ def test_refuses_a_table(tmp_path, text, message):
         load(tmp_path, text, 4)
 
 
+@pytest.mark.parametrize("rows", ['bytes,ms\n"4,096",1\n8000000,9', "bytes;ms\n4.096;1\n8000000;9"])
+def test_a_lone_size_with_a_separator_is_a_whole_number(tmp_path, rows):
+    assert dict(load(tmp_path, rows, 4).curve) == pytest.approx({4096: 0.001, 8_000_000: 0.009})
+
+
 def test_a_table_of_several_tests_gives_only_the_jobs_own(tmp_path):
     text = "collective,workers,bytes,ms\n" + "".join(
         f"{kind},{workers},{size * 10**6},{size * ms}\n"

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import testbed
-from testbed.queues.fifo import Fifo
+from testbed.queues.base import Fifo
 from testbed.schema.costs import CostCurve
 from testbed.simulator.predict import Simulator
 from tests.support import layer_lists, layers_of, policy_of, scenario_of

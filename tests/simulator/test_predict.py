@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import testbed
 from testbed.core.actions import Slice, Transfer
 from testbed.core.program import Await, Compute, Issue, Mark
-from testbed.queues.fifo import Fifo
+from testbed.queues.base import Fifo
 from testbed.simulator.predict import Simulator
 from testbed.simulator.simulation import SimulatedJob, Simulation
 from tests.support import layer_lists, layers_of, named, policy_of, profile, scenario_of

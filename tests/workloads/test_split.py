@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import testbed
 from testbed.collectives import algorithm_of
-from testbed.queues.fifo import Fifo
+from testbed.queues.base import Fifo
 from testbed.schema.parallel import Parallel
 from testbed.schema.scaling import Scaling
 from testbed.simulator.predict import Simulator

@@ -9,7 +9,7 @@ import numpy as np
 
 from testbed.analysis.capture import rhythm
 from testbed.analysis.capture.flows import MOST_FLOWS, Flows
-from testbed.analysis.capture.packets import CaptureFile, Carrier, Ints, Segments, decode
+from testbed.analysis.capture.packets import CaptureFile, Ints, Others, Segments, decode
 from testbed.analysis.capture.rhythm import BINS, Series, summed
 from testbed.core.errors import InputError
 from testbed.core.units import format_duration, format_size
@@ -63,9 +63,8 @@ class _Pass:
         self._until_ns = marks[-1] if marks else _FOREVER_NS
         self._first_ns: int | None = marks[0] if marks else None
         self._last_ns = marks[-1] if marks else 0
-        self._links: Counter[int] = Counter()
-        self._carried: Counter[Carrier] = Counter()
-        self._too_short = self._not_tcp = self._not_tcp_bytes = self._guessed = self._early = 0
+        self._others = Others()
+        self._guessed = self._early = 0
 
     def read(self) -> None:
         for frames in self._file.batches():
@@ -73,12 +72,7 @@ class _Pass:
                 zero_ns, end_s = int(frames.time_ns.min()), self._reading.end_s
                 self._from_ns = zero_ns + round(1e9 * self._reading.start_s) if self._reading.start_s else 0
                 self._until_ns = _FOREVER_NS if end_s is None else zero_ns + round(1e9 * end_s)
-            segments, others = decode(frames)
-            self._links += others.unknown_links
-            self._carried += others.carried
-            self._too_short += others.too_short
-            self._not_tcp += others.not_tcp
-            self._not_tcp_bytes += others.not_tcp_bytes
+            segments = decode(frames, self._others)
             self._add(segments, (segments.time_ns >= self._from_ns) & (segments.time_ns < self._until_ns))
         self._flows.finish()
         if self._reading.marks_ns and not (self._file.problem or self._reading.gaps):
@@ -110,7 +104,8 @@ class _Pass:
         return np.array([self._flows.all[n].mtu if n >= 0 else 0 for n in present.tolist()], dtype=np.int64)[which]
 
     def findings(self) -> Analysis:
-        file, series, slow, thin = self._file, self._series, self._scaling.slow, self._scaling.thin
+        file, series, others = self._file, self._series, self._others
+        slow, thin = self._scaling.slow, self._scaling.thin
         tcp = Volume(**self._scaled(self._volumes.sum(axis=1)))
         if not tcp.packets:
             raise InputError(self._why_nothing())
@@ -120,7 +115,7 @@ class _Pass:
         gloo, dropped = self._gloo(), file.dropped if self._reading.dropped is None else self._reading.dropped
         missing = sum(flow.missing_bytes for flow in self._flows.all)
         # The kernel's count of drops, which a result has, is better evidence than gaps in the streams.
-        lacks = dropped or self._too_short or file.untimed or (missing and self._reading.dropped is None)
+        lacks = dropped or others.too_short or file.untimed or (missing and self._reading.dropped is None)
         return Analysis(
             file=str(file.path).encode(errors="surrogateescape").decode(errors="backslashreplace"),
             scaling=self._reading.scaling,
@@ -128,7 +123,7 @@ class _Pass:
             notes=(*self._file_notes(), *self._traffic_notes(tcp, missing, gloo)),
             file_packets=file.packets,
             dropped=dropped,
-            other_packets=self._not_tcp + self._too_short + self._links.total(),
+            other_packets=others.not_tcp + others.too_short + others.unknown_links.total(),
             duration_s=(self._last_ns - (self._first_ns or 0)) / 1e9 / slow,
             tcp=tcp,
             missing_bytes=round(missing * thin),
@@ -165,13 +160,12 @@ class _Pass:
         }
 
     def _flow_volumes(self) -> Iterator[FlowVolume]:
-        host_of = self._reading.host_of
         for flow, counts in zip(self._flows.all, self._volumes.T, strict=False):
             if counts[0]:
                 yield FlowVolume(
-                    source=host_of(flow.source),
+                    source=flow.source,
                     source_port=flow.source_port,
-                    target=host_of(flow.target),
+                    target=flow.target,
                     target_port=flow.target_port,
                     **self._scaled(counts),
                 )
@@ -211,11 +205,11 @@ class _Pass:
         if self._flows.all:
             return f"{file.path} holds no TCP packets in the time asked for. {' '.join(self._file_notes())}".strip()
         notes = [*self._file_notes(), *self._carrier_notes()]
-        other = f"Its {self._not_tcp:,} packets are of other protocols, and only TCP is analysed."
+        other = f"Its {self._others.not_tcp:,} packets are of other protocols, and only TCP is analysed."
         return f"{file.path} holds no TCP packets that can be read. {' '.join(notes) or other}"
 
     def _carrier_notes(self) -> Iterator[str]:
-        for carrier, count in self._carried.most_common():
+        for carrier, count in self._others.carried.most_common():
             if carrier.is_tunnel:
                 yield (
                     f"{count:,} packets belong to a tunnel ({carrier.name}), whose inside is not analysed: capture "
@@ -231,17 +225,17 @@ class _Pass:
         yield from (f"{gap[0].upper()}{gap[1:]}, so volumes are too low." for gap in self._reading.gaps)
         if file.dropped:
             yield f"The capture dropped {file.dropped:,} packets, so volumes are too low."
-        for link, count in self._links.items():
+        for link, count in self._others.unknown_links.items():
             what = "raw InfiniBand, which carries RDMA" if link == _INFINIBAND_LINK else f"not {_KNOWN_LINKS}"
             yield f"{count:,} packets have the link type {link}, which is {what}."
         if file.untimed:
             yield f"{file.untimed:,} packets have no timestamp, and are left out."
-        if self._too_short:
-            yield f"{self._too_short:,} packets end within their headers, and are left out: capture with -s 256."
+        if too_short := self._others.too_short:
+            yield f"{too_short:,} packets end within their headers, and are left out: capture with -s 256."
 
     def _traffic_notes(self, tcp: Volume, missing: int, gloo: Gloo) -> Iterator[str]:
-        if self._not_tcp_bytes > tcp.wire_bytes / 10:
-            yield f"{self._not_tcp:,} packets with {format_size(self._not_tcp_bytes)} are not TCP."
+        if self._others.not_tcp_bytes > tcp.wire_bytes / 10:
+            yield f"{self._others.not_tcp:,} packets with {format_size(self._others.not_tcp_bytes)} are not TCP."
             yield from self._carrier_notes()
         if untracked := int(self._volumes[0, -1]):
             yield f"{untracked:,} packets of flows beyond the first {MOST_FLOWS:,} count only in the totals."

@@ -1,4 +1,4 @@
-"""Follow each direction of each TCP connection: its bytes, what it sent again, and gloo's messages in it."""
+"""Follows each direction of each TCP connection: its bytes, what it sent again, and gloo's messages in it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -44,7 +44,7 @@ class Flow:
         return self.stream
 
     def place(self, start: int, end: int) -> int:
-        """Note a segment that does not follow the last one. Returns how many of its bytes were seen before."""
+        """Note a segment that does not follow the last one, and return how many of its bytes were seen before."""
         if start > self.highest:
             self.holes.append((self.highest, start))
         again = max(0, min(end, self.highest) - start)
@@ -62,6 +62,8 @@ class Flow:
 
 
 class Flows:
+    """All flows of a capture. `host_of` names the host of an address."""
+
     def __init__(self, host_of: Callable[[str], str]) -> None:
         self.all: list[Flow] = []
         self.collectives = Collectives()
@@ -71,9 +73,7 @@ class Flows:
         self._numbers: dict[bytes, int] = {}
 
     def numbers(self, segments: Segments) -> Ints:
-        """Return the number of each segment's flow. A connection's two have neighbouring numbers,
-        the first even.
-        """
+        """Return the number of each segment's flow. A connection has an even number and the next one."""
         for key in dict.fromkeys(segments.keys):
             if key not in self._numbers and len(self.all) < MOST_FLOWS:
                 self._connect(key)
@@ -86,16 +86,7 @@ class Flows:
         (rows,) = np.nonzero((numbers != UNTRACKED) & ((segments.payload > 0) | (signals > 0)))
         flows, data, starts, kepts = self.all, segments.data, segments.payload_at, segments.payload_kept
         promising = may_hold_header(data, starts, kepts)
-        columns = (
-            numbers,
-            segments.sequence,
-            segments.payload,
-            signals,
-            segments.time_ns,
-            starts,
-            kepts,
-            promising,
-        )
+        columns = numbers, segments.sequence, segments.payload, signals, segments.time_ns, starts, kepts, promising
         for row, number, sequence, size, flags, time_ns, at, kept, worth_a_look in zip(
             rows.tolist(), *(column[rows].tolist() for column in columns), strict=True
         ):
@@ -129,12 +120,13 @@ class Flows:
     def _connect(self, key: bytes) -> None:
         for own in (key, reversed_key(key)):
             self._numbers[own] = len(self.all)
-            self.all.append(Flow(*endpoints(own)))
+            source, target, source_port, target_port = endpoints(own)
+            self.all.append(Flow(self._host_of(source), self._host_of(target), source_port, target_port))
         self._begin(len(self.all) - 2)
 
     def _begin(self, even: int) -> None:
         pair = self.all[even : even + 2]
-        connection = Connection(self.collectives, (self._host_of(pair[0].source), self._host_of(pair[0].target)))
+        connection = Connection(self.collectives, (pair[0].source, pair[0].target))
         for end, flow in enumerate(pair):
             flow.connection, flow.end, flow.stream = connection, end, None
 

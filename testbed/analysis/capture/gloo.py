@@ -73,9 +73,8 @@ def parse(data: bytes) -> Header | None:
 def may_hold_header(data: bytes, at: NDArray[np.int64], kept: NDArray[np.int64]) -> NDArray[np.bool_]:
     """Mark, for many segments at once, those in which a stream that has lost its place should look for a header."""
     words = np.ndarray(max(0, len(data) - 7), "<u8", data, strides=(1,))
-    (opcodes,) = np.nonzero(
-        np.frombuffer(data, np.uint8)[: max(0, len(words) - 16)] - np.uint8(DATA) < len(OPCODES)
-    )
+    low_bytes = np.frombuffer(data, np.uint8)[: max(0, len(words) - 16)]
+    (opcodes,) = np.nonzero(low_bytes - np.uint8(DATA) < len(OPCODES))
     opcodes = opcodes[words[opcodes] <= RECEIVE_READY]
     starts = np.append(opcodes[words[opcodes + 16] == 0] - 8, len(data))
     nearest: NDArray[np.int64] = starts[np.searchsorted(starts, np.minimum(at, len(data)))]
@@ -336,9 +335,8 @@ def _legs(exchange: _Exchange) -> Iterator[_Leg]:
             sent, awaited = exchange.sent[end], exchange.awaited[end]
             size = max(sent, awaited) if exchange.unread[end] else sent
             source, target = exchange.hosts[end], exchange.hosts[1 - end]
-            yield _Leg(
-                exchange.first_ns, exchange.last_ns, source, target, size, not all(exchange.unread), exchange
-            )
+            whole = not all(exchange.unread)
+            yield _Leg(exchange.first_ns, exchange.last_ns, source, target, size, whole, exchange)
 
 
 def _take_ring(legs: list[_Leg]) -> list[_Leg]:

@@ -1,7 +1,6 @@
 """Turns a pcap or pcapng file, gzipped or not, into TCP segments.
 
-The file is read in batches of a bounded size, and numpy decodes the link, IP and TCP headers of a whole batch at
-once.
+The file is read in batches of a bounded size, and numpy decodes the headers of a whole batch at once.
 """
 
 import gzip
@@ -11,6 +10,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from io import BufferedIOBase
 from pathlib import Path
 from typing import NamedTuple
@@ -97,9 +97,8 @@ class CaptureFile:
         with ExitStack() as cleanup:
             try:
                 raw = cleanup.enter_context(self.path.open("rb"))
-                stream = (
-                    cleanup.enter_context(gzip.GzipFile(fileobj=raw)) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-                )
+                is_gzip = raw.peek(2).startswith(b"\x1f\x8b")
+                stream = cleanup.enter_context(gzip.GzipFile(fileobj=raw)) if is_gzip else raw
             except OSError as error:
                 raise InputError(f"{self.path}: {error.strerror}") from None
             data = self._read(stream)
@@ -200,9 +199,8 @@ class CaptureFile:
             power = options.get(_RESOLUTION, b"\6")[0]
             (offset_s,) = struct.unpack(self._order + "q", options.get(_OFFSET, bytes(8)))
             (link_type,) = struct.unpack_from(self._order + "H", body)
-            self._interfaces.append(
-                _Interface(link_type, 2 ** (power - 128) if power > 127 else 10**power, offset_s)
-            )
+            ticks_per_s = 2 ** (power - 128) if power > 127 else 10**power
+            self._interfaces.append(_Interface(link_type, ticks_per_s, offset_s))
         elif kind == _STATISTICS:
             options = self._options(body[12:])
             if counts := [options[code] for code in (_INTERFACE_DROPS, _SYSTEM_DROPS) if code in options]:
@@ -265,27 +263,26 @@ class Segments(NamedTuple):
     """The MTU that follows from a SYN's maximum segment size, or 0."""
 
     def wire(self, mtus: Ints) -> tuple[Ints, Ints]:
-        """Return the number of segments that each packet is on a wire, without GSO, and their bytes
-        with headers.
-        """
+        """Return the number of segments that each packet is on a wire, without GSO, and their frames' bytes."""
         count = np.maximum(1, -(-self.payload // np.maximum(1, mtus - self.ip_and_tcp_bytes)))
         return count, self.payload + count * (self.ip_and_tcp_bytes + self.ethernet_bytes)
 
 
-class Others(NamedTuple):
-    """The counts of a batch's packets that gave no TCP segment."""
+@dataclass
+class Others:
+    """The counts of the packets that gave no TCP segment."""
 
-    unknown_links: Counter[int]
-    too_short: int
+    unknown_links: Counter[int] = field(default_factory=Counter)
+    too_short: int = 0
     """The number of packets that were cut off before the end of TCP's flags."""
-    not_tcp: int
-    not_tcp_bytes: int
-    carried: Counter[Carrier]
+    not_tcp: int = 0
+    not_tcp_bytes: int = 0
+    carried: Counter[Carrier] = field(default_factory=Counter)
     """The number of packets of each carrier, among those that are not TCP."""
 
 
-def decode(frames: Frames) -> tuple[Segments, Others]:
-    """Decode a batch's TCP packets, and count the rest."""
+def decode(frames: Frames, others: Others) -> Segments:
+    """Decode a batch's TCP packets, and add the rest to `others`."""
     data, end = np.frombuffer(frames.data, np.uint8), frames.at + frames.kept
 
     def byte(at: Ints) -> Ints:
@@ -296,7 +293,6 @@ def decode(frames: Frames) -> tuple[Segments, Others]:
         return byte(at) << 8 | byte(at + 1)
 
     ip, kind, tags = frames.at.copy(), np.zeros_like(end), np.zeros_like(end)
-    unknown_links: Counter[int] = Counter()
     for link in np.unique(frames.link_type).tolist():
         on = frames.link_type == link
         if link in _LINKS:
@@ -306,7 +302,7 @@ def decode(frames: Frames) -> tuple[Segments, Others]:
             ip[on] += _BARE_LINKS[link]
             kind[on] = np.where(byte(ip[on]) >> 4 == 6, _IPV6, _IPV4)
         else:
-            unknown_links[link] = int(on.sum())
+            others.unknown_links[link] += int(on.sum())
     for _ in range(_MOST_NESTED):
         if not (on := np.isin(kind, _VLAN_TAGS)).any():
             break
@@ -336,12 +332,13 @@ def decode(frames: Frames) -> tuple[Segments, Others]:
     body = tcp + (byte(tcp + 12) >> 4) * 4
     good = is_tcp & (tcp + _TCP_NEEDED_BYTES <= end) & (body >= tcp + 20) & (body - ip <= ip_bytes)
     rest = known & ~good & ~too_short
-    carried: Counter[Carrier] = Counter()
+    others.too_short += int(too_short.sum())
     if rest.any():
+        others.not_tcp += int(rest.sum())
+        others.not_tcp_bytes += int(frames.length[rest].sum())
         within = np.where(v4 | v6, protocol, -1)
         port = np.where((within == _UDP) & ~later_fragment & (tcp + 4 <= end), half(tcp + 2), -1)
-        carried = _carried(kind[rest], within[rest], port[rest])
-    others = Others(unknown_links, int(too_short.sum()), int(rest.sum()), int(frames.length[rest].sum()), carried)
+        others.carried += _carried(kind[rest], within[rest], port[rest])
 
     ip, tcp, body, end, v4, v6 = (each[good] for each in (ip, tcp, body, end, v4, v6))
     keys = np.empty((len(ip), _KEY_BYTES), np.uint8)
@@ -353,7 +350,7 @@ def decode(frames: Frames) -> tuple[Segments, Others]:
     flags, payload = byte(tcp + 13), ip_bytes[good] - (body - ip)
     # Every common TCP puts this option first.
     announces = (flags & SYN > 0) & (tcp + 24 <= np.minimum(body, end)) & (half(tcp + 20) == 0x0204)
-    segments = Segments(
+    return Segments(
         data=frames.data,
         keys=keys.view(f"V{_KEY_BYTES}").ravel().tolist(),
         time_ns=frames.time_ns[good],
@@ -366,7 +363,6 @@ def decode(frames: Frames) -> tuple[Segments, Others]:
         ethernet_bytes=_ETHERNET_BYTES + 4 * tags[good],
         announced_mtu=np.where(announces, half(tcp + 22) + np.where(v4, 40, 60), 0),
     )
-    return segments, others
 
 
 def _carried(link_protocol: Ints, ip_protocol: Ints, udp_port: Ints) -> Counter[Carrier]:
@@ -374,7 +370,7 @@ def _carried(link_protocol: Ints, ip_protocol: Ints, udp_port: Ints) -> Counter[
     for carrier in _CARRIERS:
         on = np.isin(link_protocol, carrier.link_protocols) | np.isin(ip_protocol, carrier.ip_protocols)
         counts[carrier] = int((on | np.isin(udp_port, carrier.udp_ports)).sum())
-    return +counts
+    return counts
 
 
 def endpoints(key: bytes) -> tuple[str, str, int, int]:

@@ -19,7 +19,6 @@ BINS = 2**14
 BULK_BYTES = 200
 """A longer payload is data. Up to four of gloo's control messages are not."""
 _CHANNELS = 256
-_FIRST_WIDTH_NS = 1000
 _MOST_CHANNELS = 48
 _LEAST_SHARE = 1e-3
 _LEAST_LAG, _LEAST_PACKETS = 12, 16
@@ -35,7 +34,7 @@ _SLIP = 0.1
 class Series:
     """Bytes over time, with a channel for each flow that carries data. Beyond `_CHANNELS`, flows share them."""
 
-    def __init__(self, width_ns: int = _FIRST_WIDTH_NS) -> None:
+    def __init__(self, width_ns: int = 1000) -> None:
         self.width_ns = width_ns
         self.used = 0
         self.bulk_packets = 0
@@ -132,7 +131,7 @@ def predictability(channels: NDArray[np.floating], cuts: Sequence[float]) -> flo
 
 
 def on_share(payload: Floats, period: float | None) -> float | None:
-    """The share of time in which the rate is above a tenth of that at which the typical byte travels."""
+    """Return the share of time in which the rate is above a tenth of that at which the typical byte travels."""
     if not payload.any():
         return None
     if period:
@@ -198,7 +197,7 @@ def _peaks(flows: Floats, shortest: float, longest: float) -> Iterator[Period]:
 
 
 def _scores(flows: Floats, lags: int) -> Floats:
-    """The mean of McLeod's normalised autocorrelations. A flow counts only once it has differed from itself.
+    """Average McLeod's normalised autocorrelations. A flow counts only once it has differed from itself.
 
     Otherwise a slow flow would agree with every short lag.
     """

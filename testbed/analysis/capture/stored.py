@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from testbed.analysis.capture.analyze import Reading, analyze_file
-from testbed.analysis.capture.packets import CaptureFile, decode, endpoints
+from testbed.analysis.capture.packets import CaptureFile, Others, decode, endpoints
 from testbed.analysis.capture.rhythm import Floats
 from testbed.analysis.store import RESULT, load
 from testbed.core.errors import InputError, suggest
@@ -22,58 +22,18 @@ from testbed.schema.result import Result, Run
 from testbed.schema.topology import Topology
 from testbed.workloads import workload_of
 
-STEPS = 300
-
-
-class CapturedTraffic(NamedTuple):
-    """The traffic that was captured in the timed iterations of one run."""
-
-    iterations: int
-    payload_bytes: dict[tuple[str, str], float]
-    """The bytes from each host to each other, over all these iterations and without retransmissions."""
-    period_ms: float | None
-    """The traffic's period, found from the packets alone."""
-    iteration_ms: float
-    """The mean iteration time that the ranks measured."""
-    predictability: float | None
-    complete: bool
-    trusted: bool
-
-
-def captured_traffic(folder: str | os.PathLike[str], policy: str, repeat: int = 1) -> CapturedTraffic:
-    """Sum up the capture of one policy's run in a result's folder."""
-    (seen,) = analyze_result(Path(folder), [policy], repeat)
-    return CapturedTraffic(
-        iterations=seen.iterations or 0,
-        payload_bytes={
-            (pair.source, pair.target): pair.payload_bytes - pair.retransmitted_bytes for pair in seen.matrix
-        },
-        period_ms=seen.period_ms,
-        iteration_ms=seen.iteration_ms or 0.0,
-        predictability=seen.predictability,
-        complete=seen.complete,
-        trusted=bool(seen.trusted),
-    )
-
-
-def analyze_result(
-    path: Path, policies: Sequence[str] = (), repeat: int = 1, asked: Reading | None = None
-) -> list[Analysis]:
-    """Analyse the capture of each of these policies, or else of each that ran. Raise InputError if one is
-    unreadable.
-    """
-    return [analyze() for analyze in analyses(path, policies, repeat, asked or Reading())]
+_STEPS = 300
 
 
 def analyses(path: Path, policies: Sequence[str], repeat: int, asked: Reading) -> list[Callable[[], Analysis]]:
-    """Return a function for each capture asked for, which analyses it when it is called."""
+    """Return a function that analyses the capture of each of these policies, or else of each that ran."""
     if os.path.isdir(path) and not os.path.lexists(path / RESULT):  # noqa: PTH112
         raise InputError(f"{path} is a folder without a result: name the capture files themselves")
     stored = load(path)
     if isinstance(stored, ExecResult) and stored.capture:
         if policies or repeat != 1:
             raise InputError(f"{path} is a single run of `testbed exec`: leave out --policy and --repeat")
-        return [_of_exec(stored, stored.capture, asked)]
+        return [partial(_of_exec, stored, stored.capture, asked)]
     if not isinstance(stored, Result) or not any(run.capture for each in stored.policies for run in each.runs):
         raise InputError(f"{path} holds no capture: run `testbed compare` or `testbed exec` with --capture")
     if asked.start_s or asked.end_s is not None:
@@ -85,7 +45,7 @@ def analyses(path: Path, policies: Sequence[str], repeat: int, asked: Reading) -
             raise InputError(f"--policy: {path} has no policy {name!r}. {suggest(name, known)}")
     if absent := [name for name in policies if name not in runs] or ([] if runs else ["any policy"]):
         raise InputError(f"--repeat: {path} has no repeat {repeat} of {absent[0]}")
-    return [_of_run(stored, runs[name], asked) for name in dict.fromkeys(policies or runs)]
+    return [partial(_of_run, stored, runs[name], asked) for name in dict.fromkeys(policies or runs)]
 
 
 def analyze_any_file(path: Path, asked: Reading) -> Analysis:
@@ -141,31 +101,25 @@ def _reading(asked: Reading, topology: Topology, capture: Capture) -> Reading:
     return replace(asked, host_of=host_names(topology), dropped=capture.dropped, gaps=tuple(capture.gaps))
 
 
-def _of_exec(result: ExecResult, capture: Capture, asked: Reading) -> Callable[[], Analysis]:
-    def analyze() -> Analysis:
-        seen = analyze_file(capture_path(result.folder, capture), _reading(asked, result.topology, capture))
-        return _with(seen, capture, result.doubts, policy=result.policy.name)
-
-    return analyze
+def _of_exec(result: ExecResult, capture: Capture, asked: Reading) -> Analysis:
+    seen = analyze_file(capture_path(result.folder, capture), _reading(asked, result.topology, capture))
+    return _with(seen, capture, result.doubts, policy=result.policy.name)
 
 
-def _of_run(result: Result, run: Run, asked: Reading) -> Callable[[], Analysis]:
-    def analyze() -> Analysis:
-        if not (capture := run.capture) or len(capture.marks_s) < 2 or capture.marks_s[0] >= capture.marks_s[-1]:
-            raise InputError(f"{result.folder} holds no capture of {run.policy}, repeat {run.repeat}")
-        # At every other mark a pipeline's early stages are ahead by some micro-batches, which the last one lacks.
-        cut_short = workload_of(result.scenario.jobs[0]).stages > 1 and len(capture.marks_s) > 2
-        marks_s = capture.marks_s[:-1] if cut_short else capture.marks_s
-        reading = replace(
-            _reading(asked, result.scenario.topology, capture),
-            marks_ns=tuple(timestamp_ns(capture, run, mark_s) for mark_s in marks_s),
-            scaling=run.scaling,
-        )
-        seen = analyze_file(capture_path(result.folder, capture), reading)
-        measured_ms = statistics.mean(run.jobs[0].iterations_ms[: len(marks_s) - 1])
-        return _with(seen, capture, run.doubts, policy=run.policy, repeat=run.repeat, iteration_ms=measured_ms)
-
-    return analyze
+def _of_run(result: Result, run: Run, asked: Reading) -> Analysis:
+    if not (capture := run.capture) or len(capture.marks_s) < 2 or capture.marks_s[0] >= capture.marks_s[-1]:
+        raise InputError(f"{result.folder} holds no capture of {run.policy}, repeat {run.repeat}")
+    # At every other mark a pipeline's early stages are ahead by some micro-batches, which the last one lacks.
+    cut_short = workload_of(result.scenario.jobs[0]).stages > 1 and len(capture.marks_s) > 2
+    marks_s = capture.marks_s[:-1] if cut_short else capture.marks_s
+    reading = replace(
+        _reading(asked, result.scenario.topology, capture),
+        marks_ns=tuple(timestamp_ns(capture, run, mark_s) for mark_s in marks_s),
+        scaling=run.scaling,
+    )
+    seen = analyze_file(capture_path(result.folder, capture), reading)
+    measured_ms = statistics.mean(run.jobs[0].iterations_ms[: len(marks_s) - 1])
+    return _with(seen, capture, run.doubts, policy=run.policy, repeat=run.repeat, iteration_ms=measured_ms)
 
 
 def _with(seen: Analysis, capture: Capture, doubts: Sequence[str], **fields: object) -> Analysis:
@@ -184,11 +138,11 @@ def link_shares(
     `leaves` tells by its source address whether a packet uses the link. A packet is stamped when its queue lets it
     go, and holds the link for as long as its segments take at the link's rate.
     """
-    file, step_ns = CaptureFile(path), (end_ns - start_ns) / STEPS
-    shares: defaultdict[bytes, Floats] = defaultdict(lambda: np.zeros(STEPS))
+    file, step_ns = CaptureFile(path), (end_ns - start_ns) / _STEPS
+    shares: defaultdict[bytes, Floats] = defaultdict(lambda: np.zeros(_STEPS))
     free_at, latest_ns = 0.0, 0
     for frames in file.batches():
-        segments, _ = decode(frames)
+        segments = decode(frames, Others())
         latest_ns = int(frames.time_ns.max())
         ours = {key for key in set(segments.keys) if leaves(endpoints(key)[0])}
         (rows,) = np.nonzero((segments.time_ns >= start_ns) & (segments.time_ns < end_ns))
@@ -197,7 +151,7 @@ def link_shares(
             if (key := segments.keys[row]) in ours:
                 at = max(free_at, (segments.time_ns[row] - start_ns) / step_ns)
                 free_at = at + on_wire[row] * 8e9 / rate_bps / step_ns
-                for step in range(int(at), min(STEPS, int(free_at) + 1)):
+                for step in range(int(at), min(_STEPS, int(free_at) + 1)):
                     shares[key][step] += min(free_at, step + 1) - max(at, step)
         if latest_ns >= end_ns:
             break

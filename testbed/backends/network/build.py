@@ -25,8 +25,8 @@ from testbed.core.errors import MachineError
 from testbed.schema.scaling import Scaling
 from testbed.schema.scenario import Tcp
 from testbed.schema.topology import Topology
-from testbed.topology.addresses import HOST_ITSELF, address, job_byte
 from testbed.topology.packets import impaired_links
+from testbed.topology.placement import HOST_ITSELF, address, job_byte
 
 _LARGEST_MTU = 9000
 _GATEWAY = "169.254.0.1"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from testbed.backends.network import namespaces
 from testbed.schema.topology import Topology
-from testbed.topology.addresses import HOST_ITSELF, address, job_byte
+from testbed.topology.placement import HOST_ITSELF, address, job_byte
 
 _HOSTS, _SOURCES = Path("/etc/hosts"), Path("/etc/nsswitch.conf")
 _USABLE = re.compile(r"(?!(localhost|wire|node\d+)$)[a-z][a-z0-9_-]{0,49}")

@@ -26,7 +26,7 @@ from testbed.queues.tc.attachment import Attachment
 from testbed.queues.tc.demotion import Demotion
 from testbed.queues.tc.netlink import Entry
 from testbed.queues.tc.sniffer import MAX_FLOWS
-from testbed.schema.queue_tree import Flow, Shaper, TreeState
+from testbed.schema.queue_tree import Flow, Shaper
 from testbed.schema.scaling import MAX_PACKET_BYTES, Scaling
 
 RECORDS = Path("/run/allreduce-testbed")
@@ -194,31 +194,19 @@ def watch(attachment: Attachment, queue: Queue, *, jobs: int, forget_s: float, s
     """Tend a queue until `stop()` is true. Raise RunError if the queue no longer works."""
     if queue.period_s:  # by the wall clock, so that all hosts rotate together
         attachment.begin(time.monotonic() - time.time() % (queue.period_s * jobs))
-    silences, looked_at = _Silences(), time.monotonic()
+    look_s, looked_at = min(_LOOK_S, forget_s), time.monotonic()
+    first_seen: dict[tuple[Flow, int], float] = {}  # when each flow's class reached its present count of bytes
     while not stop():
         time.sleep(_STEP_S)
         if attachment.failure:
             raise RunError(f"the watcher failed: {attachment.failure}")
-        if time.monotonic() - looked_at >= min(_LOOK_S, forget_s):
+        if time.monotonic() - looked_at >= look_s:
             looked_at = time.monotonic()
             try:
-                silent_s = silences.update(attachment.read(), looked_at)
+                counts = [(leaf.flow, leaf.sent_bytes) for leaf in attachment.read().leaves if leaf.flow]
             except (LookupError, ValueError):
                 raise RunError("something changed the queue's tree") from None
-            limit_s = forget_s if len(silent_s) < MAX_FLOWS / 2 else min(_LOOK_S, forget_s)
-            if gone := {flow for flow, seconds in silent_s.items() if seconds >= limit_s}:
+            first_seen = {count: first_seen.get(count, looked_at) for count in counts}
+            limit_s = forget_s if len(counts) < MAX_FLOWS / 2 else look_s
+            if gone := {flow for (flow, _), since in first_seen.items() if looked_at - since >= limit_s}:
                 attachment.forget(gone)
-
-
-class _Silences:
-    def __init__(self) -> None:
-        self._last: dict[Flow, tuple[int, float]] = {}
-
-    def update(self, tree: TreeState, now: float) -> dict[Flow, float]:
-        """Return the seconds for which each flow's class has sent nothing."""
-        before, self._last = self._last, {}
-        for leaf in tree.leaves:
-            if leaf.flow:
-                sent_bytes, since = before.get(leaf.flow, (None, now))
-                self._last[leaf.flow] = leaf.sent_bytes, since if sent_bytes == leaf.sent_bytes else now
-        return {flow: now - since for flow, (_, since) in self._last.items()}

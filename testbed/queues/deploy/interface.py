@@ -2,7 +2,6 @@
 
 import socket
 import struct
-import sys
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
@@ -55,7 +54,7 @@ class Interface(NamedTuple):
 
 
 def find(name: str) -> Interface:
-    known = {link[NAME].rstrip(b"\0").decode(errors="replace"): (at, link) for at, link in _links().items()}
+    known = {netlink.text(link[NAME]): (at, link) for at, link in _links().items()}
     if name not in known:
         raise InputError(f"this host has no interface {name!r}. {suggest(name, known)}")
     number, link = known[name]
@@ -66,7 +65,7 @@ def namespace_id() -> str:
     """Return an id that tells this network namespace from the others of this boot."""
     try:
         with socket.socket(socket.AF_UNIX) as asking:
-            return str(int.from_bytes(asking.getsockopt(socket.SOL_SOCKET, _SO_NETNS_COOKIE, 8), sys.byteorder))
+            return str(netlink.number(asking.getsockopt(socket.SOL_SOCKET, _SO_NETNS_COOKIE, 8)))
     except OSError:  # before Linux 5.14. Unlike the cookie, this may be used again
         return f"inode{Path('/proc/thread-self/ns/net').stat().st_ino}"
 
@@ -102,4 +101,4 @@ def _dump(kind: int, header: struct.Struct) -> list[bytes]:
 
 
 def _number(found: dict[int, bytes], kind: int) -> int:
-    return int.from_bytes(found.get(kind, b""), sys.byteorder)
+    return netlink.number(found.get(kind, b""))

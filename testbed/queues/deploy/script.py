@@ -7,7 +7,7 @@ import struct
 from testbed.queues.base import FlowInfo, Queue
 from testbed.queues.tc import htb, options
 from testbed.queues.tc.htb import DEFAULT_LEAF, Htb
-from testbed.queues.tc.netlink import ROOT, Tc, Thing, attributes
+from testbed.queues.tc.netlink import ROOT, Entry, Tc, Verb, attributes
 from testbed.queues.tc.options import HtbClass
 from testbed.schema.queue_tree import Shaper
 from testbed.schema.scaling import Scaling
@@ -42,17 +42,16 @@ class _Transcript(Tc):
         self._device = shlex.quote(interface)
         self.lines: list[str] = []
 
-    def put(
-        self, thing: Thing, kind: str, handle: int, parent: int, options: bytes, *, new: bool, info: int = 0
-    ) -> None:
+    def put(self, verb: Verb, entry: Entry) -> None:
+        thing, kind, handle, parent, data, info, _ = entry
         under = "root" if parent == ROOT else f"parent {_handle(parent)}"
         if thing == "filter":
-            words = f"handle ::{handle & 0xFFF:x} {_filter(options, info)}"
+            words = f"handle ::{handle & 0xFFF:x} {_filter(data, info)}"
         elif thing == "class":
-            words = f"classid {_handle(handle)} htb {_class(HtbClass.decode(options))}"
+            words = f"classid {_handle(handle)} htb {_class(HtbClass.decode(data))}"
         else:
-            words = f"handle {_handle(handle)} {kind} {_qdisc(kind, options)}"
-        self.lines.append(f"tc {thing} {'add' if new else 'change'} dev {self._device} {under} {words}")
+            words = f"handle {_handle(handle)} {kind} {_qdisc(kind, data)}"
+        self.lines.append(f"tc {thing} {verb} dev {self._device} {under} {words}")
 
 
 def _handle(handle: int) -> str:

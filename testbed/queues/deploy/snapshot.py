@@ -1,4 +1,4 @@
-"""Copy whatever tree of qdiscs, classes and filters an interface has, and put it back.
+"""Copies whatever tree of qdiscs, classes and filters an interface has, and puts it back.
 
 The kernel mostly accepts what it has dumped. Whether it does so for a given tree is tried beforehand, on a spare
 interface in a namespace of its own.
@@ -15,7 +15,7 @@ from testbed.core import linux
 from testbed.core.errors import RunError
 from testbed.queues.deploy.interface import LINK, LINK_INFO, MTU, NAME, SEND_QUEUES, Interface
 from testbed.queues.tc import netlink, options
-from testbed.queues.tc.netlink import ROOT, Entry, Message, Netlink, Tc, attribute, attributes
+from testbed.queues.tc.netlink import ROOT, Entry, Message, Netlink, Tc, attribute, attributes, number
 
 Snapshot = Sequence[Entry]
 """An interface's tree, each entry after those that it needs. The kernel's own qdiscs have no handle."""
@@ -56,7 +56,7 @@ def clear(interface: str) -> None:
     """Remove an interface's root qdisc. The kernel then puts its default there."""
     with closing(Tc(interface)) as tc:
         for root in [entry for entry in tc.entries("qdisc") if entry.parent == ROOT and entry.handle]:
-            tc.delete_root(root.handle)
+            tc.delete("qdisc", root.handle, ROOT)
 
 
 def restore(interface: str, snapshot: Snapshot) -> None:
@@ -64,7 +64,8 @@ def restore(interface: str, snapshot: Snapshot) -> None:
     with closing(Tc(interface)) as tc:
         for entry in snapshot:
             if entry.handle:
-                tc.make(entry)
+                # A qdisc takes the place of the one that the kernel has put there.
+                tc.put("replace" if entry.thing == "qdisc" else "add", entry)
     if not same(take(interface), snapshot):
         raise RunError("the tree that was read back is not the one that was saved")
 
@@ -120,13 +121,13 @@ def _settable(entry: Entry) -> Entry:
     elif entry.kind == "u32":
         found.pop(_U32_COUNTERS, None)
         if _U32_FLAGS in found:
-            found[_U32_FLAGS] = struct.pack("I", struct.unpack("I", found[_U32_FLAGS])[0] & _U32_SKIP_FLAGS)
+            found[_U32_FLAGS] = struct.pack("I", number(found[_U32_FLAGS]) & _U32_SKIP_FLAGS)
         if handle >= _U32_OWN_TABLES:
             found.pop(_U32_HASH, None)
             handle &= _U32_NODE
     elif entry.kind in _CODEL_TIMES:  # rounded down to microseconds on the way out, and to ticks on the way in
         for time in _CODEL_TIMES[entry.kind] & found.keys():
-            found[time] = struct.pack("I", struct.unpack("I", found[time])[0] + 1)
+            found[time] = struct.pack("I", number(found[time]) + 1)
     elif entry.kind == "cake" and not any(found.get(_CAKE_NAT, b"")):
         found.pop(_CAKE_NAT, None)  # a kernel without conntrack refuses even to turn it off
     elif entry.kind == "sfq" and operator.lt(*_SFQ_LIMIT_AND_FLOWS.unpack_from(entry.options)):

@@ -26,10 +26,7 @@ _AT_ONCE = 16
 
 
 class Attachment:
-    """One queue on one interface.
-
-    Starting installs the tree and begins to watch, and stopping undoes both. In between, any thread may call.
-    """
+    """One queue on one interface. Between `start` and `stop`, any thread may call its methods."""
 
     _htb: Htb
 
@@ -231,7 +228,4 @@ def _attach(queue: type[Queue]) -> None:
 PROBES: dict[str, Callable[[], None]] = {
     queue.needs: partial(_attach, queue) for queue in QUEUES.values() if queue.needs
 }
-"""A probe for each optional kernel feature, which raises if the feature is missing.
-
-A probe uses "lo", so the calling thread must be in a fresh namespace.
-"""
+"""A probe for each optional kernel feature. It raises if the feature is missing, and needs a fresh namespace."""

@@ -35,16 +35,13 @@ _ETHERNET_BYTES = 14
 _CHAIN = "demote"
 
 
-class Demotion:
-    """The nftables table of one interface, in the network namespace of the thread that made this."""
+class Demotion(Netlink):
+    """The nftables table of one interface."""
 
     def __init__(self, interface: str) -> None:
         self._index = socket.if_nametoindex(interface)
         self._table = attribute(1, f"testbed{self._index}")
-        self._netlink = Netlink(_NETLINK_NETFILTER)
-
-    def close(self) -> None:
-        self._netlink.close()
+        super().__init__(_NETLINK_NETFILTER)
 
     def create(self, thresholds_bytes: Sequence[int], idle_s: float) -> None:
         """Add the table, which sends a flow beyond the nth threshold to the nth leaf after the default one."""
@@ -71,7 +68,7 @@ class Demotion:
     def read(self) -> tuple[int, ...]:
         """Read the thresholds back from the kernel's rules."""
         thresholds = []
-        for rule in self._netlink.ask(self._message(_GET_RULE, netlink.DUMP)):
+        for rule in self.ask(self._message(_GET_RULE, netlink.DUMP)):
             for _, data in each_attribute(attributes(rule[4:])[4]):
                 step = attributes(data)
                 if step[1] == b"dynset\0":
@@ -104,21 +101,16 @@ class Demotion:
         return self._message(_NEW_RULE, netlink.CREATE | netlink.APPEND, attribute(2, _CHAIN), _nest(4, *steps))
 
     def _message(self, kind: int, flags: int, *parts: bytes) -> Message:
-        return Message(
-            _NFTABLES << 8 | kind, flags, b"".join([struct.pack("B3x", socket.AF_INET), self._table, *parts])
-        )
+        body = b"".join([struct.pack("B3x", socket.AF_INET), self._table, *parts])
+        return Message(_NFTABLES << 8 | kind, flags, body)
 
     def _commit(self, messages: Sequence[Message]) -> None:
         """Send messages as one batch. Errors arrive ahead of the one acknowledgement that is asked for."""
         *others, last = messages
         subsystem = struct.pack("!2xH", _NFTABLES)
+        batch = [Message(_BATCH_BEGIN, 0, subsystem), *others, last._replace(flags=last.flags | netlink.ACK)]
         try:
-            self._netlink.ask(
-                Message(_BATCH_BEGIN, 0, subsystem),
-                *others,
-                last._replace(flags=last.flags | netlink.ACK),
-                Message(_BATCH_END, 0, subsystem),
-            )
+            self.ask(*batch, Message(_BATCH_END, 0, subsystem))
         except OSError as error:
             raise RunError(f"the kernel refused an nftables table: {error.strerror or error}") from error
 

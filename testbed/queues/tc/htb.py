@@ -17,11 +17,11 @@ from typing import NamedTuple
 from testbed.core.errors import RunError
 from testbed.queues.base import LEVELS, FlowInfo, Queue, tos_of
 from testbed.queues.tc import options
-from testbed.queues.tc.netlink import ROOT, Entry, Tc, attribute, attributes
+from testbed.queues.tc.netlink import ROOT, Entry, Tc, Verb, attribute, attributes
 from testbed.queues.tc.options import HtbClass
 from testbed.schema.queue_tree import QUANTUM_BYTES, Counters, Flow, Leaf, LeafState, Qdisc, Shaper, TreeState
 from testbed.schema.scaling import Scaling
-from testbed.topology.addresses import job_byte
+from testbed.topology.placement import job_byte
 
 _QDISC, _INNER = 0x1_0000, 0x2_0000
 _ROOT_CLASS = _QDISC | 1
@@ -54,7 +54,7 @@ class Key(NamedTuple):
 Selector = tuple[Key, ...]
 """The keys of one u32 filter. A packet must match every key."""
 
-EVERYTHING: Selector = (Key(0, 0, 0),)
+_EVERYTHING: Selector = (Key(0, 0, 0),)
 
 
 def leaf_class(position: int) -> int:
@@ -77,14 +77,14 @@ class Htb:
     def create(self, shaper: Shaper, qdisc: Qdisc | None = None) -> None:
         """Add the root and the default class, without which traffic would leave unshaped."""
         self.qdisc, self._filters = qdisc, {}
-        self._tc.put("qdisc", "htb", _QDISC, ROOT, options.htb_root(_FIRST_LEAF), new=True)
+        self._tc.put("add", Entry("qdisc", "htb", _QDISC, ROOT, options.htb_root(_FIRST_LEAF)))
         try:
-            self._put_shaper(shaper, new=True)
+            self._put_shaper("add", shaper)
             if qdisc:
-                self._tc.put("qdisc", qdisc.kind, _INNER, leaf_class(0), options.encode(qdisc), new=True)
+                self._put_qdisc("add", qdisc, _INNER, leaf_class(0))
             self.update(shaper, (), (DEFAULT_LEAF,))
             if self._kind == "drr":  # it has no default class, and drops what no filter takes
-                self._put_filter(EVERYTHING, _LAST_FILTER, self._class(0), new=True)
+                self._put_filter("add", _EVERYTHING, _LAST_FILTER, self._class(0))
         except BaseException:
             self.delete()
             raise
@@ -100,53 +100,51 @@ class Htb:
         for position, leaf in enumerate(new):
             added = position >= len(old)
             if added or (old[position].level, old[position].weight) != (leaf.level, leaf.weight):
-                self._put_class(shaper, position, leaf, new=added)
+                self._put_class("add" if added else "change", shaper, position, leaf)
             if added:
-                self._put_fifo(shaper, position, new=True)
+                self._put_fifo("add", shaper, position)
             for selector in selectors(leaf):
                 number, target = self._filters.get(selector) or (next(unused), 0)
                 if target != self._class(position):
-                    self._put_filter(selector, number, self._class(position), new=not target)
+                    self._put_filter("change" if target else "add", selector, number, self._class(position))
                     self._filters[selector] = number, self._class(position)
         for position in range(len(new), len(old)):
             self._tc.delete("class", self._class(position), 0)
 
     def reshape(self, shaper: Shaper, qdisc: Qdisc | None, leaves: Sequence[Leaf]) -> None:
         """Change the rate and the buffers in place, which keeps the packets and the counters."""
-        self._put_shaper(shaper, new=False)
+        self._put_shaper("change", shaper)
         if qdisc and qdisc != self.qdisc and qdisc.kind != "sfq":  # the kernel cannot change an sfq
-            self._tc.put("qdisc", qdisc.kind, _INNER, leaf_class(0), options.encode(qdisc), new=False)
+            self._put_qdisc("change", qdisc, _INNER, leaf_class(0))
             self.qdisc = qdisc
         for position, leaf in enumerate(leaves):
-            self._put_class(shaper, position, leaf, new=False)
-            self._put_fifo(shaper, position, new=False)
+            self._put_class("change", shaper, position, leaf)
+            self._put_fifo("change", shaper, position)
 
     def delete(self) -> None:
-        self._tc.delete_root(_QDISC)
+        self._tc.delete("qdisc", _QDISC, ROOT)
 
     def backlog_bytes(self) -> int:
         return self._tc.qdisc(_QDISC).backlog_bytes
 
     def count(self) -> Counters:
-        """Read only the counters, which is much quicker than `read`. The default class's bytes
-        count as unranked.
-        """
+        """Read only the counters, which is much quicker than `read`. The default class counts as unranked."""
         default = self._tc.qdisc(self._holder(0))
         return Counters(sent_bytes=self._tc.qdisc(_QDISC).sent_bytes, unranked_bytes=default.sent_bytes)
 
     def read(self) -> TreeState:
         # Before the leaves, so that they never seem to have sent less than the port.
         root = self._tc.qdisc(_QDISC)
-        classes = {item.handle: HtbClass.decode(item.options) for item in self._tc.dump("class", _QDISC)}
+        classes = {item.handle: HtbClass.decode(item.options) for item in self._tc.entries("class", _QDISC)}
         shaper = classes.pop(_ROOT_CLASS)
         inner = self._tc.qdisc(_INNER) if self.qdisc else None
         if self._kind == "prio":
-            turns = [(band, QUANTUM_BYTES) for band, _ in enumerate(self._tc.dump("class", _INNER))]
+            turns = [(band, QUANTUM_BYTES) for band, _ in enumerate(self._tc.entries("class", _INNER))]
         elif self._kind == "drr":
-            turns = [(0, options.drr_quantum(item.options)) for item in sorted(self._tc.dump("class", _INNER))]
+            turns = [(0, options.drr_quantum(item.options)) for item in sorted(self._tc.entries("class", _INNER))]
         else:
             turns = [(leaf.level, leaf.quantum_bytes) for _, leaf in sorted(classes.items())]
-        leaves = self._read_leaves(turns)
+        leaves = tuple(self._read_leaves(turns))
         return TreeState(
             rate_bps=min(shaper.bytes_per_s, *(leaf.ceiling_bytes_per_s for leaf in classes.values())) * 8,
             burst_bytes=shaper.burst_bytes,
@@ -160,28 +158,24 @@ class Htb:
             qdisc=options.decode(inner.kind, inner.options) if inner else None,
         )
 
-    def _read_leaves(self, turns: Sequence[tuple[int, int]]) -> tuple[LeafState, ...]:
+    def _read_leaves(self, turns: Sequence[tuple[int, int]]) -> Iterator[LeafState]:
         selectors: defaultdict[int, list[Selector]] = defaultdict(list)
-        for item in self._tc.dump("filter", self._sorter):
+        for item in self._tc.entries("filter", self._sorter):
             if found := decode(item.options):
                 selectors[found[1]].append(found[0])
-        leaves = []
         for position, (level, quantum_bytes) in enumerate(turns):
             takes, holder = selected(selectors[self._class(position)]), self._tc.qdisc(self._holder(position))
             limit = options.decode("bfifo", holder.options).options["limit"] if holder.kind == "bfifo" else 0
-            leaves.append(
-                LeafState(
-                    flow=takes.flow,
-                    mark=takes.mark,
-                    job=takes.job,
-                    level=level,
-                    weight=quantum_bytes / QUANTUM_BYTES,
-                    buffer_bytes=limit,
-                    sent_bytes=holder.sent_bytes,
-                    drops=holder.drops,
-                )
+            yield LeafState(
+                flow=takes.flow,
+                mark=takes.mark,
+                job=takes.job,
+                level=level,
+                weight=quantum_bytes / QUANTUM_BYTES,
+                buffer_bytes=limit,
+                sent_bytes=holder.sent_bytes,
+                drops=holder.drops,
             )
-        return tuple(leaves)
 
     @property
     def has_fifos(self) -> bool:
@@ -207,29 +201,31 @@ class Htb:
         """The qdisc in which a leaf's packets wait."""
         return (_FIRST_LEAF + position) << 16 if self.has_fifos else _INNER
 
-    def _put_shaper(self, shaper: Shaper, *, new: bool) -> None:
+    def _put_shaper(self, verb: Verb, shaper: Shaper) -> None:
         rate, burst = _rate_and_burst(shaper)
         root = HtbClass(rate, burst, rate, burst, QUANTUM_BYTES, level=0)
-        self._tc.put("class", "htb", _ROOT_CLASS, _QDISC, root.encode(), new=new)
+        self._tc.put(verb, Entry("class", "htb", _ROOT_CLASS, _QDISC, root.encode()))
         if self.qdisc:
-            self._tc.put("class", "htb", leaf_class(0), _ROOT_CLASS, _borrower(shaper, DEFAULT_LEAF), new=new)
+            self._tc.put(verb, _borrower(shaper, 0, DEFAULT_LEAF))
 
-    def _put_class(self, shaper: Shaper, position: int, leaf: Leaf, *, new: bool) -> None:
+    def _put_class(self, verb: Verb, shaper: Shaper, position: int, leaf: Leaf) -> None:
         if self._kind == "htb":
-            self._tc.put("class", "htb", self._class(position), _ROOT_CLASS, _borrower(shaper, leaf), new=new)
+            self._tc.put(verb, _borrower(shaper, position, leaf))
         elif self._kind == "drr":
-            self._tc.put("class", "drr", self._class(position), _INNER, options.drr_class(quantum(leaf)), new=new)
+            turn = options.drr_class(quantum(leaf))
+            self._tc.put(verb, Entry("class", "drr", self._class(position), _INNER, turn))
 
-    def _put_fifo(self, shaper: Shaper, position: int, *, new: bool) -> None:
+    def _put_fifo(self, verb: Verb, shaper: Shaper, position: int) -> None:
         if self.has_fifos:
-            fifo = options.encode(Qdisc(kind="bfifo", options={"limit": shaper.buffer_bytes}))
-            self._tc.put("qdisc", "bfifo", self._holder(position), self._class(position), fifo, new=new)
+            fifo = Qdisc(kind="bfifo", options={"limit": shaper.buffer_bytes})
+            self._put_qdisc(verb, fifo, self._holder(position), self._class(position))
 
-    def _put_filter(self, selector: Selector, number: int, target: int, *, new: bool) -> None:
-        self._tc.put(
-            "filter", "u32", _FIRST_TABLE | number, self._sorter, encode(selector, target),
-            new=new, info=self._priority_and_protocol,
-        )  # fmt: skip
+    def _put_qdisc(self, verb: Verb, qdisc: Qdisc, handle: int, parent: int) -> None:
+        self._tc.put(verb, Entry("qdisc", qdisc.kind, handle, parent, options.encode(qdisc)))
+
+    def _put_filter(self, verb: Verb, selector: Selector, number: int, target: int) -> None:
+        handle, info = _FIRST_TABLE | number, self._priority_and_protocol
+        self._tc.put(verb, Entry("filter", "u32", handle, self._sorter, encode(selector, target), info))
 
 
 @contextmanager
@@ -251,9 +247,10 @@ def quantum(leaf: Leaf) -> int:
     return round(leaf.weight * QUANTUM_BYTES)
 
 
-def _borrower(shaper: Shaper, leaf: Leaf) -> bytes:
+def _borrower(shaper: Shaper, position: int, leaf: Leaf) -> Entry:
     rate, burst = _rate_and_burst(shaper)
-    return HtbClass(_LEAF_BYTES_PER_S, 1, rate, 2 * burst, quantum(leaf), leaf.level).encode()
+    own = HtbClass(_LEAF_BYTES_PER_S, 1, rate, 2 * burst, quantum(leaf), leaf.level)
+    return Entry("class", "htb", leaf_class(position), _ROOT_CLASS, own.encode())
 
 
 def _rate_and_burst(shaper: Shaper) -> tuple[int, int]:
@@ -276,7 +273,6 @@ def selectors(leaf: Leaf) -> list[Selector]:
 
 def selected(found: Collection[Selector]) -> Leaf:
     """Return the leaf that has exactly these selectors, or else one that takes nothing. Its level is left at 0."""
-    nothing = Leaf(flow=None, level=0)
     candidates = [Leaf(flow=None, level=0, mark=mark) for mark in range(LEVELS)]
     for keys in found:
         if len(keys) == 3:
@@ -284,7 +280,7 @@ def selected(found: Collection[Selector]) -> Leaf:
             candidates.append(Leaf(flow=Flow.unpacked(*struct.unpack("!4s4sHH", headers)), level=0))
         elif keys and keys[0].mask == _LAST_BYTE:
             candidates.append(Leaf(flow=None, level=0, job=keys[0].value - job_byte(0)))
-    return next((leaf for leaf in reversed(candidates) if set(selectors(leaf)) == set(found)), nothing)
+    return next((leaf for leaf in reversed(candidates) if set(selectors(leaf)) == set(found)), DEFAULT_LEAF)
 
 
 def encode(selector: Selector, target: int) -> bytes:
@@ -319,9 +315,7 @@ def interface_with(addresses: Container[str]) -> str:
 
 
 def is_on(queue: Queue, interface: str, *, learnt: bool) -> bool:
-    """Tell whether the interface runs this queue. With `learnt`, one that watches must also have
-    ranked some flows.
-    """
+    """Tell whether the interface runs this queue. With `learnt`, one that watches must have ranked some flows."""
     wanted = queue.qdisc(Shaper(rate_bps=1e9, buffer_bytes=2**20), Scaling())
     try:
         with open_htb(interface) as htb:

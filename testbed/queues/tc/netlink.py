@@ -8,6 +8,7 @@ import errno
 import os
 import socket
 import struct
+import sys
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
@@ -21,6 +22,18 @@ _ERROR, _DONE = 2, 3
 _HEADER = struct.Struct("IHHII")
 _TYPE_MASK = 0x3FFF
 _TIMEOUT_S = 30
+
+ROOT = 0xFFFF_FFFF
+_NEW = {"qdisc": 36, "class": 40, "filter": 44}
+_DELETE, _GET = 1, 2
+_FLAGS = {"add": CREATE | EXCLUSIVE, "change": 0, "replace": CREATE | REPLACE}
+_TCMSG = struct.Struct("4xiIII")
+_KIND, _OPTIONS, _STATS = 1, 2, 3
+_SETTINGS = (8, 11, 14)  # a size table, a filter's chain, and a block that is shared with other interfaces
+_STATS_LAYOUT = struct.Struct("QII16xI")
+
+Thing = Literal["qdisc", "class", "filter"]
+Verb = Literal["add", "change", "replace"]
 
 
 class Message(NamedTuple):
@@ -82,30 +95,25 @@ def attributes(data: bytes) -> dict[int, bytes]:
     return dict(each_attribute(data))
 
 
+def number(value: bytes) -> int:
+    return int.from_bytes(value, sys.byteorder)
+
+
+def text(value: bytes) -> str:
+    return value.rstrip(b"\0").decode(errors="replace")
+
+
 def _aligned(size: int) -> int:
     return (size + 3) & ~3
 
 
-ROOT = 0xFFFF_FFFF
-
-_NEW = {"qdisc": 36, "class": 40, "filter": 44}
-_DELETE, _GET = 1, 2
-_TCMSG = struct.Struct("4xiIII")
-_KIND, _OPTIONS, _STATS = 1, 2, 3
-_SETTINGS = (8, 11, 14)  # a size table, a filter's chain, and a block that is shared with other interfaces
-_STATS_LAYOUT = struct.Struct("QII16xI")
-
-Thing = Literal["qdisc", "class", "filter"]
-
-
-class Item(NamedTuple):
-    handle: int
+class QdiscState(NamedTuple):
     kind: str
     options: bytes
-    sent_bytes: int = 0
-    sent_packets: int = 0
-    drops: int = 0
-    backlog_bytes: int = 0
+    sent_bytes: int
+    sent_packets: int
+    drops: int
+    backlog_bytes: int
 
 
 class Entry(NamedTuple):
@@ -122,69 +130,46 @@ class Entry(NamedTuple):
     """The entry's further attributes, encoded."""
 
 
-class Tc:
-    """The traffic control of one interface, in the network namespace of the thread that made this."""
+class Tc(Netlink):
+    """The traffic control of one interface."""
 
     def __init__(self, interface: str) -> None:
         self._index = socket.if_nametoindex(interface)
-        self._netlink = Netlink(socket.NETLINK_ROUTE)
+        super().__init__(socket.NETLINK_ROUTE)
 
-    def close(self) -> None:
-        self._netlink.close()
-
-    def put(
-        self, thing: Thing, kind: str, handle: int, parent: int, options: bytes, *, new: bool, info: int = 0
-    ) -> None:
-        flags = CREATE | EXCLUSIVE if new else 0
-        body = _TCMSG.pack(self._index, handle, parent, info) + attribute(_KIND, kind)
-        body += attribute(_OPTIONS, options) if options else b""
-        self._ask(f"{'add' if new else 'change'} a {kind} {thing}", Message(_NEW[thing], flags | ACK, body))
-
-    def make(self, entry: Entry) -> None:
-        """Add an entry. A qdisc takes the place of the one that the kernel has put there."""
-        flags = CREATE | (REPLACE if entry.thing == "qdisc" else EXCLUSIVE) | ACK
+    def put(self, verb: Verb, entry: Entry) -> None:
         body = _TCMSG.pack(self._index, entry.handle, entry.parent, entry.info) + attribute(_KIND, entry.kind)
         body += (attribute(_OPTIONS, entry.options) if entry.options else b"") + entry.settings
-        self._ask(f"add a {entry.kind} {entry.thing}", Message(_NEW[entry.thing], flags, body))
+        self._do(f"{verb} a {entry.kind} {entry.thing}", Message(_NEW[entry.thing], _FLAGS[verb] | ACK, body))
 
     def delete(self, thing: Thing, handle: int, parent: int, *, info: int = 0) -> None:
         body = _TCMSG.pack(self._index, handle, parent, info)
-        self._ask(f"delete a {thing}", Message(_NEW[thing] + _DELETE, ACK, body))
-
-    def delete_root(self, handle: int) -> None:
-        self.delete("qdisc", handle, ROOT)
+        self._do(f"delete a {thing}", Message(_NEW[thing] + _DELETE, ACK, body))
 
     def entries(self, thing: Thing, parent: int = 0) -> Iterator[Entry]:
         request = Message(_NEW[thing] + _GET, DUMP, _TCMSG.pack(self._index, 0, parent, 0))
-        for reply in self._ask(f"list each {thing}", request):
+        for reply in self._do(f"list each {thing}", request):
             index, handle, above, info = _TCMSG.unpack_from(reply)
             if index == self._index:
-                item, found = _item(reply), attributes(reply[_TCMSG.size :])
-                settings = b"".join(attribute(kind, found[kind]) for kind in _SETTINGS if kind in found)
-                yield Entry(thing, item.kind, handle, above, item.options, info * (thing == "filter"), settings)
+                found = attributes(reply[_TCMSG.size :])
+                kind, options = text(found[_KIND]), found.get(_OPTIONS, b"")
+                settings = b"".join(attribute(each, found[each]) for each in _SETTINGS if each in found)
+                yield Entry(thing, kind, handle, above, options, info * (thing == "filter"), settings)
 
-    def qdisc(self, handle: int) -> Item:
+    def qdisc(self, handle: int) -> QdiscState:
         # A dump would list the qdiscs of every port of a switch.
         request = Message(_NEW["qdisc"] + _GET, ECHO | ACK, _TCMSG.pack(self._index, handle, 0, 0))
         try:
-            return _item(self._netlink.ask(request)[0])
+            found = attributes(self.ask(request)[0][_TCMSG.size :])
         except OSError as error:
             if error.errno in (errno.ENOENT, errno.ENODEV):
                 raise RunError("something removed the HTB tree of a port") from error
             raise
+        counters = _STATS_LAYOUT.unpack_from(found.get(_STATS, bytes(_STATS_LAYOUT.size)))
+        return QdiscState(text(found[_KIND]), found.get(_OPTIONS, b""), *counters)
 
-    def dump(self, thing: Literal["class", "filter"], parent: int) -> list[Item]:
-        request = Message(_NEW[thing] + _GET, DUMP, _TCMSG.pack(self._index, 0, parent, 0))
-        return [_item(reply) for reply in self._ask(f"list each {thing}", request)]
-
-    def _ask(self, action: str, request: Message) -> list[bytes]:
+    def _do(self, action: str, request: Message) -> list[bytes]:
         try:
-            return self._netlink.ask(request)
+            return self.ask(request)
         except OSError as error:
             raise RunError(f"the kernel refused to {action}: {error.strerror or error}") from error
-
-
-def _item(reply: bytes) -> Item:
-    found = attributes(reply[_TCMSG.size :])
-    stats = _STATS_LAYOUT.unpack_from(found[_STATS]) if _STATS in found else ()
-    return Item(_TCMSG.unpack_from(reply)[1], found[_KIND].rstrip(b"\0").decode(), found.get(_OPTIONS, b""), *stats)

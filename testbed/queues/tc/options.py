@@ -1,10 +1,9 @@
 """Encodes and decodes the options of qdiscs and classes, in the layouts of linux/pkt_sched.h."""
 
 import struct
-import sys
 from typing import NamedTuple
 
-from testbed.queues.tc.netlink import attribute, attributes
+from testbed.queues.tc.netlink import attribute, attributes, number
 from testbed.schema.queue_tree import Qdisc
 
 _STRUCTS = {
@@ -49,21 +48,19 @@ def encode(qdisc: Qdisc) -> bytes:
     if qdisc.kind in _STRUCTS:
         layout, names = _STRUCTS[qdisc.kind]
         return struct.pack(layout, *(min(qdisc.options[name], MAX_U32) for name in names))
-    return b"".join(
-        attribute(
-            _ATTRIBUTES[qdisc.kind][name],
-            struct.pack("Q", value) if name in _WIDE else struct.pack("I", min(value, MAX_U32)),
-        )
-        for name, value in qdisc.options.items()
-    )
+    data = b""
+    for name, value in qdisc.options.items():
+        packed = struct.pack("Q", value) if name in _WIDE else struct.pack("I", min(value, MAX_U32))
+        data += attribute(_ATTRIBUTES[qdisc.kind][name], packed)
+    return data
 
 
 def decode(kind: str, data: bytes) -> Qdisc:
     if kind in _STRUCTS:
         layout, names = _STRUCTS[kind]
         return Qdisc(kind=kind, options=dict(zip(names, struct.unpack_from(layout, data), strict=True)))
-    found, numbers = attributes(data), _ATTRIBUTES.get(kind, {})
-    return Qdisc(kind=kind, options={name: _number(found[at]) for name, at in numbers.items() if at in found})
+    found, known = attributes(data), _ATTRIBUTES.get(kind, {})
+    return Qdisc(kind=kind, options={name: number(found[at]) for name, at in known.items() if at in found})
 
 
 def same(asked: Qdisc | None, found: Qdisc | None) -> bool:
@@ -98,11 +95,10 @@ class HtbClass(NamedTuple):
     def decode(cls, data: bytes) -> "HtbClass":
         found = attributes(data)
         _, rate, _, ceiling, ticks, ceiling_ticks, quantum, level = _HTB_CLASS.unpack(found[_HTB_PARAMETERS])
-        rate = _number(found.get(_HTB_RATE, b"")) or rate
-        ceiling = _number(found.get(_HTB_CEILING, b"")) or ceiling
-        return cls(
-            rate, round(ticks * _TICK_S * rate), ceiling, round(ceiling_ticks * _TICK_S * ceiling), quantum, level
-        )
+        rate = number(found.get(_HTB_RATE, b"")) or rate
+        ceiling = number(found.get(_HTB_CEILING, b"")) or ceiling
+        burst, ceiling_burst = round(ticks * _TICK_S * rate), round(ceiling_ticks * _TICK_S * ceiling)
+        return cls(rate, burst, ceiling, ceiling_burst, quantum, level)
 
 
 def htb_root(default_minor: int, rate_to_quantum: int = 10) -> bytes:
@@ -114,12 +110,8 @@ def drr_class(quantum_bytes: int) -> bytes:
 
 
 def drr_quantum(data: bytes) -> int:
-    return _number(attributes(data)[_DRR_QUANTUM])
+    return number(attributes(data)[_DRR_QUANTUM])
 
 
 def _ticks(size_bytes: int, bytes_per_s: int) -> int:
     return min(round(size_bytes / bytes_per_s / _TICK_S), MAX_U32)
-
-
-def _number(data: bytes) -> int:
-    return int.from_bytes(data, sys.byteorder)

@@ -126,6 +126,12 @@ class _Words(NamedTuple):
 
 
 _DROP, _PASS = Instruction(_RETURN, 0), Instruction(_RETURN, _HEADERS_END)
+_COMPARE_ADDRESSES = (
+    *(Instruction(_STORE, _SPARE), Instruction(_RECALL, _SOURCE), Instruction(_IF_EQUALS_X, skip_if_false=4)),
+    *(Instruction(_RECALL_X, _SPARE), Instruction(_RECALL, _TARGET), Instruction(_IF_EQUALS_X, skip_if_false=1)),
+    _DROP,
+    _PASS,
+)
 
 
 def program(known: Sequence[Flow]) -> list[Instruction]:
@@ -135,7 +141,7 @@ def program(known: Sequence[Flow]) -> list[Instruction]:
     ]
     # Of two known flows with the same key, the second would keep reaching user space.
     mixer = max(_MIXERS, key=lambda mixer: len({flow.key(mixer) for flow in flows}))
-    return [*_drop_all_but_bulk(), *_store_flow(mixer), *_look_up(flows, mixer), *_compare_addresses()]
+    return [*_drop_all_but_bulk(), *_store_flow(mixer), *_look_up(flows, mixer), *_COMPARE_ADDRESSES]
 
 
 def _drop_all_but_bulk() -> list[Instruction]:
@@ -183,19 +189,6 @@ def _look_up(flows: Sequence[_Words], mixer: int) -> list[Instruction]:
     even = keys_ending_in(0, beyond=0)
     odd = keys_ending_in(1, beyond=len(even))
     return [Instruction(_IF_ANY_BIT, 1, skip_if_true=1), Instruction(_JUMP, len(odd)), *odd, *even]
-
-
-def _compare_addresses() -> list[Instruction]:
-    return [
-        *(Instruction(_STORE, _SPARE), Instruction(_RECALL, _SOURCE), Instruction(_IF_EQUALS_X, skip_if_false=4)),
-        *(
-            Instruction(_RECALL_X, _SPARE),
-            Instruction(_RECALL, _TARGET),
-            Instruction(_IF_EQUALS_X, skip_if_false=1),
-        ),
-        _DROP,
-        _PASS,
-    ]
 
 
 def _word(address: str) -> int:

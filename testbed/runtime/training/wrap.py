@@ -29,8 +29,7 @@ from testbed.collectives.fit import fit
 from testbed.core.errors import InputError
 from testbed.core.record import Record
 from testbed.queues import make_queue
-from testbed.queues.base import LEVELS, tos_of
-from testbed.queues.fifo import Fifo
+from testbed.queues.base import LEVELS, Fifo, tos_of
 from testbed.runtime.buffers import Buffers
 from testbed.runtime.lanes import Lanes, connections, interfaces
 from testbed.runtime.replay import Replay

@@ -145,8 +145,7 @@ def _refuse_named(rows: list[Row]) -> None:
             raise InputError(f"{row.place}: the layer has no name. Name it, or delete the row if it is a sum.")
         # A model may well have a layer called `sum` or `mean`, so with those names the numbers decide.
         is_total = TOTAL.fullmatch(row.name) and (row.name != "sum" or row.bytes > largest > 0)
-        at_an_end = position in (0, len(rows) - 1)
-        is_average = at_an_end and _AVERAGE.fullmatch(row.name) and _is_average(row, others)
+        is_average = position in (0, len(rows) - 1) and _AVERAGE.fullmatch(row.name) and _is_average(row, others)
         if row.bytes and (is_total or is_average):
             raise InputError(
                 f"{row.place}: {quote(row.name)} looks like a summary, but is not a last row that adds up "

@@ -35,10 +35,8 @@ class TableReader(Reader):
             _fill_in(row, is_total=has_total and row is table[-1])
 
         rows, rounded = [], None
-        for row, numbers in zip(
-            table, read_numbers(table, COLUMNS, prefer_point=header.delimiter == ","), strict=True
-        ):
-            size, forward_ms, backward_ms = numbers.values()
+        numbers = read_numbers(table, COLUMNS, prefer_point=header.delimiter == ",")
+        for row, (size, forward_ms, backward_ms) in zip(table, map(dict.values, numbers), strict=True):
             if size > MAX_WORKLOAD_BYTES:
                 raise too_many_bytes(row.place)
             # Programs write the exponent's sign when they round for display; people who type 4e6 do not.
