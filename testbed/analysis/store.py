@@ -28,15 +28,13 @@ RESULT = "result.json"
 _TIMELINES, _CAPTURES = "timelines", "captures"
 
 Stored = Result | Prediction | BenchResult | ExecResult | SweepResult
-_MEASURED: dict[str, type[Stored]] = {"bench": BenchResult, "exec": ExecResult, "sweep": SweepResult}
-
-
+_KINDS: dict[str, type[Stored]] = {"bench": BenchResult, "exec": ExecResult, "sweep": SweepResult}
 Out = str | os.PathLike[str] | None
 """The folder that the user named for a result. Without one, a new folder of ./results is made."""
 
 
 class ResultFolder:
-    """The folder of one result. Claim it before writing, and release it afterwards, as `with` does."""
+    """The folder of one result. Write to it only inside its `with` block."""
 
     _TAKEN = "{path} already holds a result, or another run is writing one: choose another --out"
 
@@ -50,13 +48,6 @@ class ResultFolder:
         self._lock = ExitStack()
 
     def __enter__(self) -> Self:
-        self.claim()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.release()
-
-    def claim(self) -> None:
         """Make the folder and lock it. If it is taken, one that the user did not name gets a number."""
         first = self.path
         try:
@@ -68,8 +59,9 @@ class ResultFolder:
                 self.path = first.with_name(f"{first.name}-{attempt}")
         except (OSError, ValueError) as error:
             raise InputError(f"cannot store a result in {self.path}: {error}. Choose another --out") from None
+        return self
 
-    def release(self) -> None:
+    def __exit__(self, *_: object) -> None:
         """Unlock the folder. If it has no result, remove what was made for one."""
         with suppress(OSError):
             if not (self.path / RESULT).exists():
@@ -85,7 +77,7 @@ class ResultFolder:
         names = []
         for rank, timeline in enumerate(timelines):
             names.append(f"{_TIMELINES}/{_slug(title)}-rank{rank}.json")
-            self._write(names[-1], json.dumps(trace(timeline, rank, f"{title}, rank {rank}")))
+            self._write(names[-1], json.dumps(_trace(timeline, rank, f"{title}, rank {rank}")))
         return names
 
     def capture_name(self, title: str) -> str:
@@ -146,6 +138,15 @@ class ResultFolder:
             partial.unlink(missing_ok=True)
 
 
+def append(log: BinaryIO, data: bytes) -> None:
+    """Write all of the data to a file from `open_log`."""
+    try:
+        while data:
+            data = data[log.write(data) :]
+    except OSError as error:
+        raise RunError(f"cannot write {log.name}: {error.strerror}") from None
+
+
 def to_json(result: Stored) -> str:
     return json.dumps(result.model_dump(mode="json"), indent=1)
 
@@ -167,8 +168,7 @@ def load(path: str | os.PathLike[str]) -> Stored:
     try:
         if data.get("kind") == "predict":
             return Prediction.model_validate(data)
-        kind = _MEASURED.get(str(data.get("kind")), Result)
-        return kind.model_validate({**data, "folder": str(file.parent)})
+        return _KINDS.get(str(data.get("kind")), Result).model_validate({**data, "folder": str(file.parent)})
     except ValidationError as error:
         problem = error.errors()[0]
         raise InputError(f"{file} is damaged: {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
@@ -178,12 +178,9 @@ def _slug(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:120]
 
 
-Event = dict[str, object]
-
-
-def trace(timeline: Timeline, rank: int, title: str) -> dict[str, object]:
+def _trace(timeline: Timeline, rank: int, title: str) -> dict[str, object]:
     """A rank's timeline in the Trace Event format, which Perfetto opens."""
-    tracks: defaultdict[tuple[int, int], list[Event]] = defaultdict(list)
+    tracks: defaultdict[tuple[int, int], list[dict[str, object]]] = defaultdict(list)
     for number, (start_s, end_s) in enumerate(itertools.pairwise(timeline.marks_s), 1):
         tracks[-2, 0].append(_span(f"timed iteration {number}", start_s, end_s))
     for step in timeline.computes:
@@ -199,7 +196,7 @@ def trace(timeline: Timeline, rank: int, title: str) -> dict[str, object]:
         tracks[sent.lane, row].append(_span(name, sent.start_s, sent.end_s, bytes=sent.bytes, lane=sent.lane))
 
     process = rank + 1  # Perfetto takes 0 for the kernel
-    events: list[Event] = [{"ph": "M", "name": "process_name", "pid": process, "args": {"name": title}}]
+    events: list[object] = [{"ph": "M", "name": "process_name", "pid": process, "args": {"name": title}}]
     for number, ((lane, _), spans) in enumerate(sorted(tracks.items(), key=lambda item: item[0]), 1):
         where = {"pid": process, "tid": 1000 * process + number}
         name = {-2: "iterations", -1: "compute"}.get(lane, f"lane {lane}")
@@ -208,6 +205,6 @@ def trace(timeline: Timeline, rank: int, title: str) -> dict[str, object]:
     return {"displayTimeUnit": "ms", "traceEvents": events}
 
 
-def _span(name: str, start_s: float, end_s: float, **arguments: int) -> Event:
+def _span(name: str, start_s: float, end_s: float, **arguments: int) -> dict[str, object]:
     start_us, end_us = round(start_s * 1e6), round(end_s * 1e6)
     return {"ph": "X", "name": name, "ts": start_us, "dur": end_us - start_us, "args": arguments}

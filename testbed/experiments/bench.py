@@ -20,9 +20,8 @@ from testbed.experiments.platforms import calibrate, running_clock
 from testbed.experiments.trials import TrialRunner
 from testbed.schedulers.measuring import bench_policy
 from testbed.schema.result import BenchResult, BenchRow
-from testbed.schema.scenario import Clock, Job, Scenario
+from testbed.schema.scenario import Job, Scenario
 from testbed.schema.workload import Layer, Workload
-from testbed.validity.scaling import IDEAL_MACHINE, Scaler
 from testbed.workloads import workload_of
 
 # Nothing hides the emulator's cost here, and the figures are meant to be reused, so the scaling aims lower than
@@ -81,35 +80,28 @@ def _measure(cases: Sequence[_Case], collective: str, folder: ResultFolder, say:
         )
 
     with ExitStack() as held:
-        lifecycle = held.enter_context(Lifecycle(folder, say))
+        lifecycle = Lifecycle(held.enter_context(folder), say)
         platform = held.enter_context(running_clock(first, say))
-        scalers = [platform.scaler(case.scenario, aims=_aims(case)) for case in cases]
-        memory_bytes = max(scaler.memory_bytes(scaler.choose(IDEAL_MACHINE)) for scaler in scalers)
-        backend = held.enter_context(platform.backend(first, memory_bytes, say))
+        aims = [_AIMS_WITH_COPYING if algorithm_of(case.collective).copies_result else _AIMS for case in cases]
+        scalers = [platform.scaler(case.scenario, aims=own) for case, own in zip(cases, aims, strict=True)]
+        backend = held.enter_context(platform.backend(scalers, say))
         calibration = calibrate(backend, first)
-        runners = []
-        for scaler in scalers:
-            scaler.check(scaling := scaler.choose(calibration), calibration)
-            runners.append(TrialRunner(platform, backend, calibration, scaler, scaling, say))
+        runners = [TrialRunner(platform, backend, calibration, scaler, say) for scaler in scalers]
         lifecycle.note_setup(backend, calibration, platform.machine())
 
         def time_each() -> Generator[None, None, None]:
-            for case, scaler, runner in zip(cases, scalers, runners, strict=True):
+            for case, runner in zip(cases, runners, strict=True):
                 for _ in runner.run():
                     pass  # only whole rows are stored
-                rows.append(_row(case, scaler, runner, backend.clock))
+                rows.append(_row(case, runner))
                 yield
 
         return lifecycle.run(time_each(), so_far, kept=f"The sizes that finished are kept in {folder.path}")
 
 
-def _aims(case: _Case) -> dict[str, float]:
-    return _AIMS_WITH_COPYING if algorithm_of(case.collective).copies_result else _AIMS
-
-
-def _row(case: _Case, scaler: Scaler, runner: TrialRunner, clock: Clock) -> BenchRow:
-    ((forecast,),) = scaler.forecasts.values()
-    times = interval(repeat_times(case.scenario, runner.runs), RESOLUTION[clock])
+def _row(case: _Case, runner: TrialRunner) -> BenchRow:
+    ((forecast,),) = runner.scaler.forecasts.values()
+    times = interval(repeat_times(case.scenario, runner.runs), RESOLUTION[runner.backend.clock])
     algbw = 8 * case.bytes / times.median / 1e6
     doubts = tuple(f"repeat {run.repeat}: {doubt}" for run in runner.runs for doubt in run.doubts)
     return BenchRow(

@@ -8,13 +8,11 @@ from testbed.analysis.store import Out, ResultFolder
 from testbed.analysis.summary import summarise
 from testbed.core.errors import RunError
 from testbed.core.progress import Say
-from testbed.experiments.capturing import describe_limit
 from testbed.experiments.lifecycle import Header, Lifecycle, report_beside
 from testbed.experiments.platforms import Platform, calibrate, running_clock
-from testbed.experiments.trials import TrialRunner
+from testbed.experiments.trials import TrialRunner, describe_limit
 from testbed.schema.result import Prediction, RealHosts, Result
 from testbed.schema.scenario import Scenario
-from testbed.validity.scaling import IDEAL_MACHINE
 
 
 def compare(scenario: Scenario, out: Out, say: Say) -> Result:
@@ -36,7 +34,8 @@ def measure(
 ) -> Result:
     """Steps 2 to 8, which a sweep's points and real hosts go through too. `quickest` trades accuracy for time."""
     with ExitStack() as held:
-        lifecycle = held.enter_context(Lifecycle(ResultFolder(out, scenario.jobs[0].workload.name), say))
+        folder = held.enter_context(ResultFolder(out, scenario.jobs[0].workload.name))
+        lifecycle = Lifecycle(folder, say)
         platform = held.enter_context(where)
         if scenario.run.capture:
             say(f"{describe_limit()} Each run is also made without capture, to check that its time is the same.")
@@ -44,29 +43,22 @@ def measure(
         # 2. Plan. The scaler has each policy's scheduler plan the jobs, and simulates the plans. From that it
         # refuses what no machine could run. The backend then builds the network.
         scaler = platform.scaler(scenario, quickest=quickest)
-        memory_bytes = scaler.memory_bytes(scaler.choose(IDEAL_MACHINE))
-        backend = held.enter_context(platform.backend(scenario, memory_bytes, say))
+        backend = held.enter_context(platform.backend([scaler], say))
         prediction = predict(scenario)
 
         # 3. Calibrate: time a few all-reduces on unlimited links, to learn what the machine itself costs.
         calibration = calibrate(backend, scenario)
 
-        # 4. Scale: stretch time and thin the bytes until that cost no longer shows.
-        scaling = scaler.choose(calibration)
-        scaler.check(scaling, calibration)
+        # 4. Scale: the runner stretches time and thins the bytes until that cost no longer shows.
+        runner = TrialRunner(platform, backend, calibration, scaler, say, folder)
         lifecycle.note_setup(backend, calibration, platform.machine())
 
         # 5. Run trials: each policy several times, in shuffled order.
         # 6. Check each trial on the evidence that it left. If it is untrusted, retry it or scale further.
-        runner = TrialRunner(platform, backend, calibration, scaler, scaling, say, lifecycle.folder)
-
         # 7. Summarise the runs into figures and a verdict.
         # 8. Store that after each run, and however the comparison ends.
-        return lifecycle.run(
-            runner.run(),
-            partial(_result, prediction, runner, platform.real_hosts(scenario, calibration)),
-            kept=f"The runs that finished are kept in {lifecycle.folder.path}",
-        )
+        so_far = partial(_result, prediction, runner, platform.real_hosts(scenario, calibration))
+        return lifecycle.run(runner.run(), so_far, kept=f"The runs that finished are kept in {folder.path}")
 
 
 def _result(prediction: Prediction, runner: TrialRunner, hosts: RealHosts | None, header: Header) -> Result | None:

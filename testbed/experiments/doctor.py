@@ -30,9 +30,12 @@ class Diagnosis(NamedTuple):
 
 def examine(say: Say) -> Iterator[Diagnosis]:
     """Try each need. One clock is enough, so where the virtual one works, the real one's needs are optional."""
-    installation = list(_installation())
-    yield from installation
-    if not all(check.ok for check in installation):
+    linux = sys.platform == "linux"
+    yield Diagnosis("Linux", linux, sys.platform, "" if linux else WITHOUT_LINUX)
+    versions = {package: version(package) for package in ("torch", "mininet", "pyroute2") if linux}
+    for package, found in versions.items():
+        yield Diagnosis(package, bool(found), found or "not installed", "" if found else _REINSTALL)
+    if not linux or not all(versions.values()):
         return
     yield (virtual := _virtual_clock())
     real = list(_kernel(say))
@@ -56,17 +59,8 @@ def _virtual_clock() -> Diagnosis:
     except TestbedError as error:
         return Diagnosis(name, False, str(error), "Without it, comparisons run on the real clock.", required=False)
     mode = "with" if kernel.seccomp else "without"
-    return Diagnosis(
-        name, True, f"4 ranks all-reduced in Linux {kernel.release}, {mode} the seccomp mode", required=False
-    )
-
-
-def _installation() -> Iterator[Diagnosis]:
-    linux = sys.platform == "linux"
-    yield Diagnosis("Linux", linux, sys.platform, "" if linux else WITHOUT_LINUX)
-    for package in ("torch", "mininet", "pyroute2") if linux else ():
-        found = version(package)
-        yield Diagnosis(package, bool(found), found or "not installed", "" if found else _REINSTALL)
+    detail = f"4 ranks all-reduced in Linux {kernel.release}, {mode} the seccomp mode"
+    return Diagnosis(name, True, detail, required=False)
 
 
 def _kernel(say: Say) -> Iterator[Diagnosis]:

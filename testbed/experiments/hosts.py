@@ -9,6 +9,7 @@ import signal
 import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 from testbed.backends.base import Backend
@@ -27,11 +28,10 @@ from testbed.queues.deploy.claim import Claim
 from testbed.queues.deploy.interface import find
 from testbed.runtime.trial import Trial, TrialReport
 from testbed.scenario.resolve import resolve
-from testbed.schema.result import Calibration, HostsEvidence, Machine, RealHosts, Result
+from testbed.schema.result import Calibration, Machine, RealHosts, Result
 from testbed.schema.scaling import Scaling
 from testbed.schema.scenario import Policy, Scenario, Tcp
 from testbed.simulator.predict import jobs_to_probe
-from testbed.validity import Judgement, judge
 from testbed.validity.hosts import Hosts, HostsRun, Survey
 from testbed.validity.scaling import IDEAL_MACHINE, Scaler
 
@@ -96,48 +96,45 @@ def take_part(
     return result
 
 
+@dataclass
 class RealHostsPlatform(Platform):
     """The hosts that torchrun started, with the network and the TCP that they have."""
 
-    def __init__(self, cluster: Backend, surveys: Sequence[Survey]) -> None:
-        self._cluster = cluster
-        self._surveys = surveys
+    cluster: Backend
+    surveys: Sequence[Survey]
 
     def scaler(self, scenario: Scenario, **options: Any) -> Scaler:
-        scaler = Scaler(scenario, len(self._surveys) * min(each.free_memory_bytes for each in self._surveys))
+        scaler = Scaler(scenario, len(self.surveys) * min(each.free_memory_bytes for each in self.surveys))
         scaler.span_s = 0.0  # running on would need all ranks to agree, through files that they do not share
         scaler.check(Scaling(), IDEAL_MACHINE)
         return scaler
 
-    def backend(self, scenario: Scenario, members_bytes: float, say: Say) -> AbstractContextManager[Backend]:
-        say(f"Measuring what the network carries between these {len(self._surveys)} hosts.")
-        return nullcontext(self._cluster)
+    def backend(self, scalers: Sequence[Scaler], say: Say) -> AbstractContextManager[Backend]:
+        say(f"Measuring what the network carries between these {len(self.surveys)} hosts.")
+        return nullcontext(self.cluster)
 
-    def judge(
+    def evidence(
         self, scaler: Scaler, calibration: Calibration, policy: Policy, trial: Trial, report: TrialReport
-    ) -> Judgement[HostsEvidence]:
-        scenario = scaler.scenario
-        return judge(
-            HostsRun(
-                scenario=scenario,
-                trial=trial,
-                report=report,
-                calibration=calibration,
-                load=scaler.load,
-                policy=policy,
-                hosts=Hosts(scenario, self._surveys, calibration),
-                probed=bool(jobs_to_probe(scenario)),
-            )
+    ) -> HostsRun:
+        return HostsRun(
+            scenario=scaler.scenario,
+            trial=trial,
+            report=report,
+            calibration=calibration,
+            load=scaler.load,
+            policy=policy,
+            hosts=Hosts(scaler.scenario, self.surveys, calibration),
+            probed=bool(jobs_to_probe(scaler.scenario)),
         )
 
     def machine(self) -> Machine:
-        return self._surveys[0].host.machine
+        return self.surveys[0].host.machine
 
     def real_hosts(self, scenario: Scenario, calibration: Calibration) -> RealHosts:
-        hosts = Hosts(scenario, self._surveys, calibration)
+        hosts = Hosts(scenario, self.surveys, calibration)
         return RealHosts(
             shaped=hosts.shaped,
-            ranks=tuple(each.host for each in self._surveys),
+            ranks=tuple(each.host for each in self.surveys),
             carried_bps=hosts.carried_bps,
             limits=tuple(hosts.limits()),
         )
@@ -162,37 +159,33 @@ def for_hosts(name: str | None, options: Mapping[str, Any], surveys: Sequence[Su
             "--servers add up to that"
         )
 
-    tcp = surveys[0].tcp
-    if (asked := options.get("congestion_control")) not in (None, tcp["tcp_congestion_control"]):
+    control = surveys[0].tcp["tcp_congestion_control"]
+    if (asked := options.get("congestion_control")) not in (None, control):
         raise InputError(
-            f"the hosts use {tcp['tcp_congestion_control']}, and their TCP is left as it is: drop "
-            f"--congestion-control, or set net.ipv4.tcp_congestion_control to {asked} on each"
+            f"the hosts use {control}, and their TCP is left as it is: drop --congestion-control, or set "
+            f"net.ipv4.tcp_congestion_control to {asked} on each"
         )
     mtu = min(_LARGEST_MTU, *(each.mtu for each in surveys))
     links = tuple(link.model_copy(update={"mtu": mtu}) for link in scenario.topology.links)
+    # Without shaping, only policies with a FIFO can run. Others are left out, or refused if they were chosen.
+    able = tuple(
+        each for each in scenario.policies if surveys[0].shaping or isinstance(make_queue(each.queue), Fifo)
+    )
+    if queued := ", ".join(policy.name for policy in scenario.policies if policy not in able):
+        if name or options.get("policies"):
+            raise InputError(
+                f"without --shape no queue is installed, so {queued} cannot run: give --shape, or choose other "
+                "policies with --policy"
+            )
+        say(f"Without --shape no queue is installed, so these are left out: {queued}.")
     as_found = {
         "description": "",
-        "tcp": Tcp(
-            congestion_control=tcp["tcp_congestion_control"], backlog_bytes=int(tcp["tcp_limit_output_bytes"])
-        ),
+        "tcp": Tcp(congestion_control=control, backlog_bytes=int(surveys[0].tcp["tcp_limit_output_bytes"])),
         "topology": scenario.topology.model_copy(update={"links": links}),
         "run": scenario.run.model_copy(update={"slow": 1.0, "thin": 1.0}),
-        "policies": _policies(scenario.policies, surveys[0].shaping, bool(name or options.get("policies")), say),
+        "policies": able,
     }
     return scenario.model_copy(update=as_found)
-
-
-def _policies(policies: Sequence[Policy], shaping: bool, chosen: bool, say: Say) -> tuple[Policy, ...]:
-    """Without shaping, only policies with a FIFO can run. Others are left out, or refused if they were chosen."""
-    queued = [policy.name for policy in policies if not (shaping or isinstance(make_queue(policy.queue), Fifo))]
-    if queued and chosen:
-        raise InputError(
-            f"without --shape no queue is installed, so {', '.join(queued)} cannot run: give --shape, or choose "
-            "other policies with --policy"
-        )
-    if queued:
-        say(f"Without --shape no queue is installed, so these are left out: {', '.join(queued)}.")
-    return tuple(policy for policy in policies if policy.name not in queued)
 
 
 def _place() -> tuple[int, int]:

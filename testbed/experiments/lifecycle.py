@@ -1,7 +1,7 @@
 """The life of a measurement, which is the same for `compare`, `bench`, `exec`, `sweep` and real hosts.
 
-A measurement claims a folder, sets itself up, and then goes through its steps. After each step its result is stored
-as unfinished, so that even a process that is killed leaves what it had. It ends as complete, failed or interrupted.
+A measurement sets itself up, and then goes through its steps. After each step its result is stored as unfinished,
+so that even a process that is killed leaves what it had. It ends as complete, failed or interrupted.
 """
 
 import os
@@ -10,14 +10,16 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from contextvars import ContextVar
 from datetime import UTC, datetime
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from testbed.analysis.statistics import import_scipy
 from testbed.analysis.store import ResultFolder, Stored
-from testbed.backends.base import Backend
 from testbed.core.errors import RunError, TestbedError
 from testbed.core.progress import Say
 from testbed.schema.result import Calibration, Machine, Status
+
+if TYPE_CHECKING:  # every command imports this module, also those that need no backend
+    from testbed.backends.base import Backend
 
 Header = dict[str, Any]
 """The fields that the lifecycle gives a result, which are those of `schema.result.Measurement`."""
@@ -27,27 +29,16 @@ _ARGUMENTS: ContextVar[tuple[str, ...]] = ContextVar("arguments", default=())
 
 
 class Lifecycle:
-    """The life of one measurement, which starts when this is made. Entering it claims the folder."""
+    """The life of one measurement, which starts when this is made, in a folder that the caller has entered."""
 
     def __init__(self, folder: ResultFolder, say: Say) -> None:
-        self.folder = folder
+        self._folder = folder
         self._say = say
         self._began = time.monotonic()
-        self._known: Header = {
-            "started": datetime.now(UTC).isoformat(timespec="seconds"),
-            "command": _ARGUMENTS.get(),
-            "folder": "",
-        }
+        started = datetime.now(UTC).isoformat(timespec="seconds")
+        self._known: Header = {"started": started, "command": _ARGUMENTS.get(), "folder": str(folder.path)}
 
-    def __enter__(self) -> Self:
-        self.folder.claim()
-        self._known["folder"] = str(self.folder.path)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.folder.release()
-
-    def note_setup(self, backend: Backend, calibration: Calibration, machine: Machine) -> None:
+    def note_setup(self, backend: "Backend", calibration: Calibration, machine: Machine) -> None:
         """Note that the set-up is over, and on which clock and machine the measurement runs."""
         self._known |= {
             "setup_s": time.monotonic() - self._began,
@@ -68,7 +59,7 @@ class Lifecycle:
 
         def store(status: Status, error: str | None = None) -> AnyResult | None:
             if result := so_far(self.header(status, error)):
-                self.folder.save(result)
+                self._folder.save(result)
             return result
 
         import_scipy()

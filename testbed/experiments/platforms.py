@@ -12,6 +12,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from testbed.backends.base import Backend
@@ -26,14 +27,17 @@ from testbed.runtime.trial import Trial, TrialJob, TrialReport
 from testbed.scenario import combinations
 from testbed.schedulers.base import PlanContext
 from testbed.schedulers.baselines import Serial
-from testbed.schema.result import Calibration, Evidence, HostsEvidence, Machine, RealHosts
+from testbed.schema.result import Calibration, Machine, RealHosts
 from testbed.schema.scaling import Scaling
 from testbed.schema.scenario import Choice, Clock, Job, Policy, Scenario
 from testbed.schema.workload import Layer
 from testbed.topology.packets import largest_packet_bytes
-from testbed.validity import Judgement, judge
 from testbed.validity.emulation import EmulatedRun, timed_transfers
-from testbed.validity.scaling import Scaler, VirtualScaler
+from testbed.validity.hosts import HostsRun
+from testbed.validity.scaling import IDEAL_MACHINE, Scaler, VirtualScaler
+
+_SMALL_BYTES = 4096
+_LARGE_BYTES_IN_ALL = 64 * 2**20
 
 
 class Platform(ABC):
@@ -46,22 +50,16 @@ class Platform(ABC):
         """Plan and simulate the scenario's policies. Raises InputError if no scaling is within the limits."""
 
     @abstractmethod
-    def backend(self, scenario: Scenario, members_bytes: float, say: Say) -> AbstractContextManager[Backend]:
-        """Build the scenario's network. `members_bytes` is the memory that its ranks need together."""
+    def backend(self, scalers: Sequence[Scaler], say: Say) -> AbstractContextManager[Backend]:
+        """Build the network that the scalers' scenarios share."""
 
-    def judge(
+    def evidence(
         self, scaler: Scaler, calibration: Calibration, policy: Policy, trial: Trial, report: TrialReport
-    ) -> Judgement[Evidence | HostsEvidence]:
-        """Check one trial, on the evidence that can be had here."""
-        return judge(
-            EmulatedRun(
-                scenario=scaler.scenario,
-                trial=trial,
-                report=report,
-                calibration=calibration,
-                load=scaler.load,
-                clock=self.clock,
-            )
+    ) -> EmulatedRun | HostsRun:
+        """The evidence that the checks can have of one trial here."""
+        scenario, load = scaler.scenario, scaler.load
+        return EmulatedRun(
+            scenario=scenario, trial=trial, report=report, calibration=calibration, load=load, clock=self.clock
         )
 
     def machine(self) -> Machine:
@@ -91,27 +89,28 @@ class RealClock(Platform):
         return Scaler.checked(scenario, free_memory_bytes(), **options)
 
     @contextmanager
-    def backend(self, scenario: Scenario, members_bytes: float, say: Say) -> Iterator[Backend]:
-        with machine_lock(say), built_sandbox(scenario, say) as sandbox:
+    def backend(self, scalers: Sequence[Scaler], say: Say) -> Iterator[Backend]:
+        with machine_lock(say), built_sandbox(scalers[0].scenario, say) as sandbox:
             yield sandbox
 
 
+@dataclass
 class VirtualClock(Platform):
     """The emulation in guests, whose clock is virtual. Comparisons that share the machine each name their part."""
 
     clock = "virtual"
-
-    def __init__(self, kernel: cache.Kernel, cores: int | None = None, free_bytes: int | None = None) -> None:
-        self.kernel = kernel
-        self._cores = cores or len(os.sched_getaffinity(0))
-        self._free_bytes = free_bytes
+    kernel: cache.Kernel
+    cores: int | None
+    free_bytes: int | None
 
     def scaler(self, scenario: Scenario, **options: Any) -> Scaler:
-        return VirtualScaler.checked(scenario, self._free_bytes or free_memory_bytes(), **options)
+        return VirtualScaler.checked(scenario, self.free_bytes or free_memory_bytes(), **options)
 
-    def backend(self, scenario: Scenario, members_bytes: float, say: Say) -> AbstractContextManager[Backend]:
+    def backend(self, scalers: Sequence[Scaler], say: Say) -> AbstractContextManager[Backend]:
+        scenario, cores = scalers[0].scenario, self.cores or len(os.sched_getaffinity(0))
+        ranks_bytes = max(scaler.memory_bytes(scaler.choose(IDEAL_MACHINE)) for scaler in scalers)
         runs = len(scenario.policies) * scenario.run.repeats
-        backend = VirtualBackend(self.kernel, scenario, members_bytes, min(runs, self._cores))
+        backend = VirtualBackend(self.kernel, scenario, ranks_bytes, min(runs, cores))
         guests = f"{backend.width} guests" if backend.width > 1 else "a guest"
         say(f"Building the network on the virtual clock, in {guests} of Linux {self.kernel.release}.")
         return nullcontext(backend)
@@ -142,8 +141,7 @@ def virtual_kernel(scenario: Scenario, say: Say) -> cache.Kernel | None:
     if scenario.run.clock == "real":
         return None
     try:
-        if reason := combinations.why_not(scenario, "virtual clock"):
-            raise InputError(reason)
+        combinations.check(scenario, "virtual clock")
         return cache.find()
     except (InputError, MachineError) as error:
         _fall_back(scenario, error, say)
@@ -168,10 +166,6 @@ def built_sandbox(scenario: Scenario, say: Say) -> Iterator[Sandbox]:
     with Sandbox(say) as sandbox:
         sandbox.build(scenario)
         yield sandbox
-
-
-_SMALL_BYTES = 4096
-_LARGE_BYTES_IN_ALL = 64 * 2**20
 
 
 def calibrate(backend: Backend, scenario: Scenario) -> Calibration:

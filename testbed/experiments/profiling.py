@@ -15,11 +15,9 @@ from testbed.core.errors import RunError
 from testbed.core.progress import Say
 from testbed.schema.workload import ModelChoice, Profiled
 
-STEPS = 10
-
 
 def profile_model(
-    choice: ModelChoice, say: Say, *, steps: int = STEPS, threads: int = 1, workers: int = 1
+    choice: ModelChoice, say: Say, *, steps: int = 10, threads: int = 1, workers: int = 1
 ) -> Profiled:
     """Time a model's layers. With several `workers` on CPUs, as many copies as would compute at once run too."""
     side_by_side = sys.platform == "linux" and choice.device == "cpu" and threads == 1
@@ -27,9 +25,8 @@ def profile_model(
     with tempfile.TemporaryDirectory() as scratch, machine_lock(say) if sys.platform == "linux" else nullcontext():
         say(f"Profiling {choice.name} on the {'GPU' if choice.device == 'cuda' else 'CPU'}.")
         order, answer = Path(scratch, "order.json"), Path(scratch, "answer.json")
-        order.write_text(
-            json.dumps({"model": choice.model_dump(), "steps": steps, "threads": threads, "copies": copies})
-        )
+        request = {"model": choice.model_dump(), "steps": steps, "threads": threads, "copies": copies}
+        order.write_text(json.dumps(request))
         limits = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
         command = python_calling("testbed.runtime.training.profiler:main", str(order), str(answer))
         # What the user's code prints must not mix with a result on standard output. Ctrl-C is for this process.

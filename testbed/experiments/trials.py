@@ -3,44 +3,58 @@
 A *trial* is one policy run once by a backend, in scaled time and bytes. A *run* is what is stored of it, in the
 scenario's own. On the real clock, a trial that was disturbed is made again. If more scaling would cure a doubt,
 all policies start again with it.
+
+With --capture, the backend sends a trial's packets here in pieces. The trial is also made without capture, and the
+checks doubt a run whose time differs between the two.
 """
 
+import base64
 import bisect
 import itertools
 import math
+import os
 import random
+import statistics
 from collections import Counter, deque
-from collections.abc import Generator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from testbed.analysis.statistics import first_repeats, repeats_needed
-from testbed.analysis.store import ResultFolder
+from testbed.analysis.store import ResultFolder, append
 from testbed.analysis.summary import summary_ms
-from testbed.backends.base import Backend
+from testbed.backends.base import Backend, OnPackets
 from testbed.core.concurrency import side_by_side
 from testbed.core.errors import InputError, RunError
 from testbed.core.progress import Notice, Say
-from testbed.core.timeline import trim_marks
-from testbed.core.units import format_duration
-from testbed.experiments.capturing import run_captured
+from testbed.core.timeline import Timeline, trim_marks
+from testbed.core.units import format_duration, format_size, parse_size
 from testbed.experiments.platforms import Platform
 from testbed.queues import make_queue
-from testbed.queues.base import LEVELS
-from testbed.runtime.trial import PING_GAP_S, FlowReport, Owner, RankReport, Trial, TrialJob, TrialReport
+from testbed.runtime.trial import (
+    CAPTURE_LIMIT_BYTES,
+    PING_GAP_S,
+    FlowReport,
+    Owner,
+    RankReport,
+    Trial,
+    TrialJob,
+    TrialReport,
+)
 from testbed.schedulers import links_to_probe
 from testbed.schedulers.driver import match_ends
 from testbed.schedulers.measuring import PASSES, Probe, fit_curves
-from testbed.schema.capture import Capture
 from testbed.schema.costs import CostCurve, probe_sizes
 from testbed.schema.result import Calibration, Evidence, FlowRun, HostsEvidence, JobRun, PortLoad, Run
 from testbed.schema.scaling import Scaling
 from testbed.schema.scenario import Choice, Policy
 from testbed.simulator.predict import Simulator, iteration_times_s, jobs_to_probe
-from testbed.validity import Judgement
+from testbed.validity import Judgement, judge
 from testbed.validity.scaling import Scaler
 
 MAX_RESCALINGS = 2
+_CAPTURE_LIMIT = "TESTBED_CAPTURE_LIMIT"
 
 _Judgement = Judgement[Evidence | HostsEvidence]
 
@@ -64,20 +78,21 @@ class _Made(NamedTuple):
     report: TrialReport
 
 
+@dataclass
 class TrialRunner:
-    """The runner of one scenario's trials on a calibrated backend. Timelines and captures go into `folder`."""
+    """The runner of one scenario's trials on a calibrated backend. Raises InputError if no scaling will do."""
 
-    def __init__(
-        self,
-        platform: Platform,
-        backend: Backend,
-        calibration: Calibration,
-        scaler: Scaler,
-        scaling: Scaling,
-        say: Say,
-        folder: ResultFolder | None = None,
-    ) -> None:
-        self.scaling = scaling
+    platform: Platform
+    backend: Backend
+    calibration: Calibration
+    scaler: Scaler
+    say: Say
+    folder: ResultFolder | None = None
+    """The folder for timelines and captures. Without one, neither is kept."""
+
+    def __post_init__(self) -> None:
+        self.scaling = self.scaler.choose(self.calibration)
+        self.scaler.check(self.scaling, self.calibration)
         self.runs: list[Run] = []
         self.discarded: list[Run] = []
         """The runs that a retry, or more scaling, has replaced."""
@@ -85,15 +100,9 @@ class TrialRunner:
         """Each host's TCP settings, as the last trial read them back."""
         self.probed: dict[int, tuple[CostCurve, ...]] = {}
         """The costs that were measured for the schedulers, by the job's number."""
-        self._platform = platform
-        self._backend = backend
-        self._calibration = calibration
-        self._scaler = scaler
-        self._say = say
-        self._folder = folder
-        self._scenario = scaler.scenario
-        self._captures = folder if self._scenario.run.capture else None
-        self._planner = scaler.simulator
+        self._scenario = self.scaler.scenario
+        self._captures = self.folder if self._scenario.run.capture else None
+        self._planner = self.scaler.simulator
         self._random = random.Random(self._scenario.run.seed)
         self._positions = itertools.count(1)
         self._runs_s: dict[str, float] = {}
@@ -110,13 +119,13 @@ class TrialRunner:
                 else:
                     return
             # All policies share one scaling, so those that have run must run again.
-            self._say(Notice("Starting again with more scaling."))
+            self.say(Notice("Starting again with more scaling."))
             self.discarded += self.runs
             self.runs, self.scaling = [], more
 
     def _run_at_one_scaling(self) -> Generator[_Judgement, None, None]:
         """Yield the judgement of each run that is kept."""
-        scenario, clock, width = self._scenario, self._backend.clock, self._backend.width
+        scenario, clock, width = self._scenario, self.backend.clock, self.backend.width
         repeats = first_repeats(scenario, clock)
         planned = {policy.name: repeats for policy in scenario.policies}
         waiting = deque(
@@ -124,15 +133,17 @@ class TrialRunner:
             for repeat in range(1, repeats + 1)
             for policy in self._random.sample(scenario.policies, len(scenario.policies))
         )
-        self._runs_s = {name: self._scaler.run_s(name, self.scaling, self._calibration) for name in planned}
+        self._runs_s = {name: self.scaler.run_s(name, self.scaling, self.calibration) for name in planned}
         # Side by side, the order changes no figure, and long runs at the end would leave cores idle.
         if width > 1:
             waiting = deque(sorted(waiting, key=lambda turn: -self._runs_s[turn.policy.name]))
-        expected = (
-            f"Expected duration: {self._time_left(planned)} for {len(waiting)} run{'s' * (len(waiting) != 1)}."
-        )
-        self._say(" ".join([*self._platform.describe_scaling(self._scaler, self.scaling), expected]))
-        self._probe_costs()
+        count = f"{len(waiting)} run{'s' * (len(waiting) != 1)}"
+        expected = f"Expected duration: {self._time_left(planned)} for {count}."
+        self.say(" ".join([*self.platform.describe_scaling(self.scaler, self.scaling), expected]))
+        if numbers := jobs_to_probe(scenario):
+            self.say("Measuring what all-reduces cost on these links, for the schedulers that plan from that.")
+            self.probed = {number: self._probe(number) for number in numbers}
+            self._planner = Simulator(scenario, self.probed)
         worth_retrying = clock == "real"  # on a virtual clock, no trouble passes by itself
         with closing(side_by_side(self._make, waiting, width)) as all_made:
             for made in all_made:
@@ -141,7 +152,7 @@ class TrialRunner:
                 run = self._record(made, judgement)
                 # Once a trouble has outlasted one trial's retries, the others get none.
                 if worth_retrying and judgement.retries and (worth_retrying := retries < judgement.retries):
-                    self._say(f"{policy.name}: {run.doubts[0]}. Trying once more.")
+                    self.say(f"{policy.name}: {run.doubts[0]}. Trying once more.")
                     self.discarded.append(run)
                     waiting.appendleft(_Turn(policy, repeat, retries + 1))
                     continue
@@ -152,17 +163,10 @@ class TrialRunner:
                 self._tell(run, planned)
                 yield judgement
 
-    def _probe_costs(self) -> None:
-        """Time all-reduces on the links, if a scheduler plans from their costs and the user has given none."""
-        if numbers := jobs_to_probe(self._scenario):
-            self._say("Measuring what all-reduces cost on these links, for the schedulers that plan from that.")
-            self.probed = {number: self._probe(number) for number in numbers}
-            self._planner = Simulator(self._scenario, self.probed)
-
     def _probe(self, number: int) -> tuple[CostCurve, ...]:
         """Probe one job alone, on the links as they begin: all passes are warm-up, which no schedule reaches."""
         links = max(links_to_probe(policy.scheduler) for policy in self._scenario.policies)
-        job, predicted = self._scenario.jobs[number], self._scaler.simulator.contexts[number].curves[:links]
+        job, predicted = self._scenario.jobs[number], self.scaler.simulator.contexts[number].curves[:links]
         sizes = probe_sizes(job.workload.bytes)
         plan = Probe.of(job.workers, sizes, [curve.rail for curve in predicted])
         trial = Trial(
@@ -170,12 +174,12 @@ class TrialRunner:
             queue=Choice(name="fifo"),
             tcp=self._scenario.tcp,
             scaling=self.scaling,
-            largest_packet_bytes=self._scaler.largest_packet_bytes(self.scaling),
+            largest_packet_bytes=self.scaler.largest_packet_bytes(self.scaling),
             warmup=PASSES,
             iterations=0,
             stall_s=60 + job.workers + 100 * self.scaling.slow * max(curve.pair(sizes[-1]) for curve in predicted),
         )
-        return fit_curves(plan, self._backend.run(trial).jobs[0][0].timeline)
+        return fit_curves(plan, self.backend.run(trial).jobs[0][0].timeline)
 
     def _make(self, turn: _Turn) -> _Made:
         """Have the backend run one trial. Several threads may be here at once."""
@@ -183,27 +187,21 @@ class TrialRunner:
         title = f"{position:02}-{name}-repeat{turn.repeat}"
         try:
             if self._captures:
-                steady = self._scenario.steady_under(name)
-                report = run_captured(self._backend, trial, self._captures, title, steady=steady)
+                report = _run_captured(
+                    self.backend, trial, self._captures, title, self._scenario.steady_under(name)
+                )
             else:
-                report = self._backend.run(trial)
+                report = self.backend.run(trial)
         except RunError as error:
             raise RunError(f"{name}, repeat {turn.repeat}: {error}") from None
         return _Made(turn, position, title, trial, report)
 
     def _trial(self, turn: _Turn) -> Trial:
         policy, repeat, retries = turn
-        scenario, scaler, plans = self._scenario, self._scaler, self._planner.plans_of(policy)
+        scenario, scaler, plans = self._scenario, self.scaler, self._planner.plans_of(policy)
         warmup, iterations = self._planner.lengths(plans)
         jobs = tuple(
-            TrialJob(
-                plan=plan,
-                hosts=job.hosts,
-                rail=job.rail,
-                marks=plan.marks(make_queue(policy.queue).hint, LEVELS),
-                pace=scenario.pace(number, repeat),
-                training=job.training,
-            )
+            TrialJob.of(job, plan, policy.queue, scenario.pace(number, repeat))
             for number, (job, plan) in enumerate(zip(scenario.jobs, plans, strict=True))
         )
         return Trial(
@@ -229,25 +227,21 @@ class TrialRunner:
         """The silence that counts as a hang: an iteration with a margin, and time for connecting the lanes."""
         connecting_s = sum(0.002 * len(job.plan.lanes) * len(job.hosts) ** 2 for job in jobs)
         # The simulator knows neither loss nor how badly a competitor can crowd a job out.
-        margin = 100 if self._scaler.load.why_not_thin or make_queue(policy.queue).drops_by_design else 4
+        margin = 100 if self.scaler.load.why_not_thin or make_queue(policy.queue).drops_by_design else 4
         # Progress is heard of only with each heartbeat.
         return (
-            100 * self._scaler.window_s(self.scaling)
+            100 * self.scaler.window_s(self.scaling)
             + connecting_s
-            + margin * self._scaler.iteration_s(policy.name, self.scaling, self._calibration)
+            + margin * self.scaler.iteration_s(policy.name, self.scaling, self.calibration)
         )
 
     def _check(self, made: _Made) -> _Judgement:
-        """Cut the trial's timelines to the timed iterations, and judge it."""
+        """Tidy the trial's timelines, and judge it."""
         trial, report = made.trial, made.report
         for ranks in report.jobs:
             match_ends([rank.timeline for rank in ranks])
-        workers = [
-            [ranks[rank].timeline for rank in job.plan.workers]
-            for job, ranks in zip(trial.jobs, report.jobs, strict=True)
-        ]
-        trim_marks(workers, trial.iterations, trial.span_s)
-        return self._platform.judge(self._scaler, self._calibration, made.turn.policy, trial, report)
+        _trim(trial, report)
+        return judge(self.platform.evidence(self.scaler, self.calibration, made.turn.policy, trial, report))
 
     def _record(self, made: _Made, judgement: _Judgement) -> Run:
         """Store the trial's timelines, and turn its report into the scenario's own time and bytes."""
@@ -257,7 +251,7 @@ class TrialRunner:
             for host, rank in zip(job.hosts, ranks, strict=True):
                 self.tcp[host]["congestion_control"] = " ".join(rank.congestion_controls)
             title = made.title + (f"-job{number + 1}" if len(trial.jobs) > 1 else "")
-            files = self._folder.save_timelines(title, [rank.timeline for rank in ranks]) if self._folder else ()
+            files = self.folder.save_timelines(title, [rank.timeline for rank in ranks]) if self.folder else ()
             jobs.append(_job_run(self._scenario.jobs[number].name, job, ranks, tuple(files)))
         flows = zip(trial.background, report.flows, strict=True)
         return Run(
@@ -281,14 +275,14 @@ class TrialRunner:
             },
             queues={name: port.final for name, port in report.ports.items()},
             wire=report.wire,
-            capture=_capture(trial, report),
+            capture=report.capture,
         )
 
     def _more_scaling(self, judgement: _Judgement) -> Scaling | None:
         """A scaling that helps against the run's doubts, if there is one within the limits."""
         try:
-            if more := self._scaler.more(self.scaling, judgement.remedies):
-                self._scaler.check(more, self._calibration)
+            if more := self.scaler.more(self.scaling, judgement.remedies):
+                self.scaler.check(more, self.calibration)
         except InputError:
             return None
         return more
@@ -296,20 +290,28 @@ class TrialRunner:
     def _tell(self, run: Run, planned: Mapping[str, int]) -> None:
         done, total, width = len(self.runs), sum(planned.values()), max(map(len, planned))
         times = ", ".join(f"{summary_ms(job, self._scenario.steady_under(run.policy)):9.5g}" for job in run.jobs)
-        self._say(
+        self.say(
             f"[{done:{len(str(total))}}/{total}] {run.policy:{width}} {times} ms"
             + (f"  {self._time_left(planned)} left" if done < total else "")
             + (f"  untrusted: {run.doubts[0]}" if run.doubts else "")
         )
         for gap in run.capture.gaps if run.capture else ():
-            self._say(f"{run.policy}, repeat {run.repeat}: {gap}.")
+            self.say(f"{run.policy}, repeat {run.repeat}: {gap}.")
 
     def _time_left(self, planned: Mapping[str, int]) -> str:
         """How long the remaining runs should take, in words. `planned` has each policy's number of runs."""
         left = Counter(planned) - Counter(run.policy for run in self.runs)
         runs_s = [self._runs_s[policy] for policy in left.elements()]
-        left_s = max([*runs_s, sum(runs_s) / self._backend.width]) * (2 if self._captures else 1)
+        left_s = max([*runs_s, sum(runs_s) / self.backend.width]) * (2 if self._captures else 1)
         return format_duration(max(1, round(left_s)))
+
+
+def _trim(trial: Trial, report: TrialReport) -> list[list[Timeline]]:
+    """Cut the timelines of each job's workers to the timed iterations, and return them. It may be done twice."""
+    jobs = zip(trial.jobs, report.jobs, strict=True)
+    workers = [[ranks[rank].timeline for rank in job.plan.workers] for job, ranks in jobs]
+    trim_marks(workers, trial.iterations, trial.span_s)
+    return workers
 
 
 def _job_run(name: str, job: TrialJob, ranks: Sequence[RankReport], files: tuple[str, ...]) -> JobRun:
@@ -352,9 +354,53 @@ def usual_round_trip_s(trips_s: Sequence[float]) -> float:
     return ordered[bisect.bisect_left(elapsed_s, elapsed_s[-1] / 2)]
 
 
-def _capture(trial: Trial, report: TrialReport) -> Capture | None:
-    """The trial's capture, with the times at which the first job's iterations ended."""
-    if not report.capture:
-        return None
-    marks_s = zip(*(report.jobs[0][rank].timeline.marks_s for rank in trial.jobs[0].plan.workers), strict=True)
-    return report.capture.model_copy(update={"marks_s": tuple(map(max, marks_s))})
+def capture_limit_bytes() -> int:
+    """The size at which a capture ends. Raises InputError if the environment sets a bad one."""
+    try:
+        size = parse_size(text) if (text := os.environ.get(_CAPTURE_LIMIT)) else CAPTURE_LIMIT_BYTES
+    except ValueError as error:
+        raise InputError(f"{_CAPTURE_LIMIT}: {error}") from None
+    if size < 1000:
+        raise InputError(f"{_CAPTURE_LIMIT}: give at least 1kB, or unset it")
+    return size
+
+
+def describe_limit() -> str:
+    return f"Capturing up to {format_size(capture_limit_bytes())} a run."
+
+
+@contextmanager
+def receiving(folder: ResultFolder, name: str) -> Iterator[OnPackets]:
+    """Give the function that writes a capture's pieces. Under sudo, a file of the sandbox's would be root's."""
+    with folder.open_log(name) as file:
+        try:
+            yield lambda message: append(file, base64.b64decode(message["data"]))
+        finally:
+            if not file.tell():  # the run failed
+                (folder.path / name).unlink(missing_ok=True)
+
+
+def with_and_without(backend: Backend, trial: Trial, add: OnPackets, steady: bool) -> tuple[TrialReport, float]:
+    """Return the report with capture, and the largest change that it made to a job's iteration time."""
+
+    def times_s(report: TrialReport) -> list[float]:
+        middle = statistics.median if steady else statistics.mean
+        return [middle(iteration_times_s(workers)) for workers in _trim(trial, report)]
+
+    plain = backend.run(trial.model_copy(update={"capture": False}))
+    capturing = trial.model_copy(update={"capture": True, "capture_limit_bytes": capture_limit_bytes()})
+    captured = backend.run(capturing, add)
+    pairs = zip(times_s(captured), times_s(plain), strict=True)
+    return captured, max((with_s / without_s - 1 for with_s, without_s in pairs), key=abs)
+
+
+def note_on_capture(report: TrialReport, **fields: object) -> TrialReport:
+    """Fill in the fields of the report's capture, if it has one, that a backend cannot know."""
+    return report.model_copy(update={"capture": report.capture and report.capture.model_copy(update=fields)})
+
+
+def _run_captured(backend: Backend, trial: Trial, folder: ResultFolder, title: str, steady: bool) -> TrialReport:
+    with receiving(folder, name := folder.capture_name(title)) as add:
+        report, change = with_and_without(backend, trial, add, steady)
+    marks_s = zip(*(worker.marks_s for worker in _trim(trial, report)[0]), strict=True)
+    return note_on_capture(report, file=name, time_change=change, marks_s=tuple(map(max, marks_s)))

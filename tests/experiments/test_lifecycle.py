@@ -20,7 +20,8 @@ class Experiment:
         self.finished, self.said, self.on_disk = 0, [], []
 
     def run(self):
-        with Lifecycle(ResultFolder(self.out, "test"), self.said.append) as lifecycle:
+        with ResultFolder(self.out, "test") as folder:
+            lifecycle = Lifecycle(folder, self.said.append)
             lifecycle.note_setup(SimpleNamespace(clock="virtual", kernel="7.0"), SAMPLE.calibration, SAMPLE.machine)
             return lifecycle.run(self._run_steps(), self._so_far, kept="Kept.")
 

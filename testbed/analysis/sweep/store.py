@@ -14,7 +14,7 @@ from testbed.analysis.store import RESULT, ResultFolder, Stored, load
 from testbed.analysis.sweep.gains import speedup
 from testbed.core.errors import InputError
 from testbed.schema.result import Result
-from testbed.schema.sweep import JobNote, Point, PointPolicy, Series, SweepResult
+from testbed.schema.sweep import JobNote, Point, PointPolicy, SweepResult
 
 TABLE = "points.csv"
 POINTS = "points"
@@ -58,7 +58,7 @@ class SweepFolder(ResultFolder):
     def save(self, result: Stored) -> None:
         assert isinstance(result, SweepResult)
         super().save(result)
-        self._write(TABLE, to_csv(result))
+        self._write(TABLE, _to_csv(result))
 
     def stored_ids(self) -> list[str]:
         """The ids of the points that have any stored result."""
@@ -71,11 +71,12 @@ class SweepFolder(ResultFolder):
             if os.path.lexists(folder / RESULT):
                 try:
                     stored = load(folder)
+                except InputError as error:
+                    yield error
+                else:
                     yield (
                         stored if isinstance(stored, Result) else InputError(f"{folder / RESULT} is no comparison")
                     )
-                except InputError as error:
-                    yield error
 
     def next_attempt(self, point: str) -> Path:
         last = max((number for number, _ in self._attempts(point)), default=0)
@@ -92,101 +93,44 @@ class SweepFolder(ResultFolder):
 
 # A spreadsheet may skip blanks, and where its separator is a semicolon or a tab, a cell starts after one.
 _FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
-_POINT = (
-    "workload",
-    "workers",
-    "buckets",
-    "topology",
-    "ratio",
-    "rate_bps",
-    "compute_ms",
-    "transfer_ms",
-    "bound_ms",
-)
+_POINT = ("workload", "workers", "buckets", "topology", "ratio", "rate_bps", "compute_ms", "transfer_ms")
 _POLICY = ("policy", "role", "knows", "predicted_ms", "predicted_share", "predicted_outcome")
 _MEASURED = ("measured_ms", "low_ms", "high_ms", "trusted", "speedup_over_serial", "speedup_over_overlap")
-_VERDICT = (
-    "share", "share_low", "share_high", "outcome", "doubts", "machine", "slow", "thin", "folder", "error", "clock",
-    "kernel",
-)  # fmt: skip
-
-Row = dict[str, object]
+_VERDICT = ("share", "share_low", "share_high", "outcome", "doubts")
+_RUN = ("machine", "slow", "thin", "folder", "error", "clock", "kernel")
 
 
-def to_csv(sweep: SweepResult) -> str:
-    """The sweep as a tidy table, with one row for each point and policy."""
+def _to_csv(sweep: SweepResult) -> str:
+    """The sweep as a tidy table, with one row for each point and policy. Most columns are fields of those."""
     own = [key for key in sweep.axes if key not in (*_POINT, "rate", "ratios", "policies")]
-    settings = [f"given_{key}" if key in _VERDICT else key for key in own]
-    text = io.StringIO()
-    columns = ["point", "series", "status", *_POINT, *settings, *_POLICY, *_MEASURED, *_VERDICT]
+    given = {f"given_{key}" if key in _RUN else key: key for key in own}
+    columns = ["point", "series", "status", *_POINT, "bound_ms", *given, *_POLICY, *_MEASURED, *_VERDICT, *_RUN]
     columns += ["node"] * any(point.node for point in sweep.points)
-    writer = csv.DictWriter(text, columns, lineterminator="\n")
-    writer.writeheader()
-    series = {each.name: each for each in sweep.series}
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerow(columns)
+    series = {each.name: dict(each) for each in sweep.series}
     for point in sweep.points:
-        shared = _point(point, series[point.series]) | {
-            column: point.settings[key] for column, key in zip(settings, own, strict=True)
-        }
-        for row in _policies(point) if point.policies else [{}]:
-            writer.writerow({key: _cell(value) for key, value in (shared | row).items()})
+        shared = series[point.series] | dict(point) | dict(point.scaling or ())
+        shared |= {"point": int(point.id), "rate_bps": round(point.rate_bps)}
+        shared |= {"bound_ms": point.bounds.optimal_by_layer_ms}
+        shared |= {column: point.settings[key] for column, key in given.items()}
+        for row in [shared | _policy_cells(point, policy) for policy in point.policies] or [shared]:
+            writer.writerow(_cell(row.get(column)) for column in columns)
     return text.getvalue().removesuffix("\n")
 
 
-def _point(point: Point, series: Series) -> Row:
-    return {
-        "point": int(point.id),
-        "series": series.name,
-        "status": point.status,
-        "workload": series.workload,
-        "workers": series.workers,
-        "buckets": series.buckets,
-        "topology": series.topology,
-        "ratio": point.ratio,
-        "rate_bps": round(point.rate_bps),
-        "compute_ms": point.compute_ms,
-        "transfer_ms": point.transfer_ms,
-        "bound_ms": point.bounds.optimal_by_layer_ms,
-        "machine": point.machine,
-        "clock": point.clock,
-        "kernel": point.kernel,
-        **({"node": point.node} if point.node else {}),
-        "folder": point.folder,
-        "error": point.error,
-        **dict(point.scaling or ()),
-    }
-
-
-def _policies(point: Point) -> Iterator[Row]:
-    for policy in point.policies:
-        yield {
-            "policy": policy.name,
-            "role": policy.role,
-            "knows": ", ".join(policy.knows) or "nothing",
-            "predicted_ms": policy.predicted_ms,
-            "predicted_share": policy.predicted_share,
-            "predicted_outcome": policy.predicted_outcome,
-            **(_measured(point, policy) if point.status == "measured" else {}),
-        }
-
-
-def _measured(point: Point, policy: PointPolicy) -> Row:
-    times = policy.iteration_ms
-    over_serial, over_overlap = (
-        speedup(point, policy.name, over, "measured") for over in (point.serial, point.baseline)
-    )
-    return {
-        "measured_ms": times and times.median,
-        "low_ms": times and times.low,
-        "high_ms": times and times.high,
-        "trusted": policy.trusted,
-        "speedup_over_serial": over_serial and over_serial.value,
-        "speedup_over_overlap": over_overlap and over_overlap.value,
-        "share": policy.share,
-        "share_low": policy.share_low,
-        "share_high": policy.share_high,
-        "outcome": policy.outcome,
+def _policy_cells(point: Point, policy: PointPolicy) -> dict[str, object]:
+    cells = dict(policy) | {
+        "policy": policy.name,
+        "knows": ", ".join(policy.knows) or "nothing",
         "doubts": " | ".join(policy.doubts),
     }
+    if times := policy.iteration_ms:
+        cells |= {"measured_ms": times.median, "low_ms": times.low, "high_ms": times.high}
+        for column, over in (("speedup_over_serial", point.serial), ("speedup_over_overlap", point.baseline)):
+            gain = speedup(point, policy.name, over, "measured")
+            cells[column] = gain and gain.value
+    return cells
 
 
 def _cell(value: object) -> str:

@@ -11,24 +11,29 @@ import termios
 import tty
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from typing import Any, BinaryIO
 
-from testbed.analysis.store import ResultFolder
+from testbed.analysis.store import ResultFolder, append
 from testbed.backends.base import Backend, network_of
 from testbed.backends.machine import describe_machine, machine_lock
 from testbed.backends.network.names import host_names, job_address
 from testbed.backends.sandbox import Sandbox
-from testbed.core.errors import RunError
 from testbed.core.progress import Say
 from testbed.core.units import format_duration
-from testbed.experiments.capturing import describe_limit, limit_bytes, receiving, with_and_without
 from testbed.experiments.exec.order import GRACE_S, Caller, Ending, Mode, Order, Report
 from testbed.experiments.exec.setting import Setting, check_command, rank_variables, shared_environment
 from testbed.experiments.lifecycle import Header, Lifecycle
 from testbed.experiments.platforms import bare_all_reduces, built_sandbox, calibrate
-from testbed.runtime.trial import Trial
+from testbed.experiments.trials import (
+    capture_limit_bytes,
+    describe_limit,
+    note_on_capture,
+    receiving,
+    with_and_without,
+)
+from testbed.runtime.trial import Trial, TrialReport
 from testbed.schema.exec import ExecPort, ExecRank, ExecResult
 from testbed.schema.result import Calibration
 from testbed.schema.scaling import Scaling
@@ -40,6 +45,12 @@ from testbed.validity.command import CommandRun, capacity_doubt, carried_rates_b
 TIMED_OUT, INTERRUPTED = 124, 130
 _SERVER = "testbed.experiments.exec.server:main"
 _ASSUMED_ITERATION_S = 1.0
+_ITERATIONS, _ITERATION_S, _MOST_BYTES = 7, 0.15, 2**26
+"""The all-reduces that show what capturing costs: their number, their length, and their largest size."""
+_LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
+_LONGEST_LINE_BYTES = 2**16
+_TAIL_BYTES, _TAIL_LINES = 2**12, 12
+_INPUT_BYTES, _RESIZE_S = 4096, 0.2
 
 
 def run_command(
@@ -57,12 +68,12 @@ def run_command(
         return ExecResult(**header | {"exit_status": status} | known) if known else None
 
     with ExitStack() as held:
-        folder = ResultFolder(out, "exec")
-        lifecycle = held.enter_context(Lifecycle(folder, say))
+        folder = held.enter_context(ResultFolder(out, "exec"))
         logs = [held.enter_context(folder.open_log(_log_name(rank))) for rank in range(len(job.hosts))]
         output, pcap = Output(logs, stdout=stdout), folder.capture_name("exec")
         add_packets = held.enter_context(receiving(folder, pcap)) if scenario.run.capture else lambda _: None
         held.enter_context(machine_lock(say))
+        lifecycle = Lifecycle(folder, say)
         with built_sandbox(scenario, say) as backend:
             calibration = calibrate(backend, scenario)
             change = _cost_of_capturing(backend, scenario, calibration) if scenario.run.capture else None
@@ -85,10 +96,8 @@ def run_command(
                     add_packets(message)
                     message = sandbox.receive()
             report = Report.model_validate(message["report"])
-            if capture := report.links.capture:
-                capture = capture.model_copy(update={"file": pcap, "time_change": change})
-                report = report.model_copy(update={"links": report.links.model_copy(update={"capture": capture})})
-            known.update(_findings(scenario, report, calibration, known["ranks"]))
+            links = note_on_capture(report.links, file=pcap, time_change=change)
+            known.update(_findings(scenario, report, links, calibration, known["ranks"]))
             known.update(_outcome(job.hosts, report.ending, output, timeout_s))
 
         return lifecycle.run(steps(), so_far)
@@ -112,11 +121,11 @@ def _order(
 
 
 def _send(sandbox: Sandbox, order: Order, scenario: Scenario) -> None:
-    trial = trial_of(scenario).model_dump(mode="json")
+    trial = _trial_of(scenario).model_dump(mode="json")
     sandbox.send("exec", order=asdict(order), caller=asdict(Caller.current()), trial=trial, **network_of(scenario))
 
 
-def trial_of(scenario: Scenario) -> Trial:
+def _trial_of(scenario: Scenario) -> Trial:
     """The links' part of a trial. It has no job to replay."""
     return Trial(
         jobs=(),
@@ -127,11 +136,8 @@ def trial_of(scenario: Scenario) -> Trial:
         seed=scenario.run.seed,
         stall_s=0,
         capture=scenario.run.capture,
-        capture_limit_bytes=limit_bytes() if scenario.run.capture else 0,
+        capture_limit_bytes=capture_limit_bytes() if scenario.run.capture else 0,
     )
-
-
-_ITERATIONS, _ITERATION_S, _MOST_BYTES = 7, 0.15, 2**26
 
 
 def _cost_of_capturing(backend: Backend, scenario: Scenario, calibration: Calibration) -> float:
@@ -149,7 +155,7 @@ def _cost_of_capturing(backend: Backend, scenario: Scenario, calibration: Calibr
         "iterations": _ITERATIONS,
         "stall_s": 60 + len(job.hosts),
     }
-    return with_and_without(backend, trial_of(scenario).model_copy(update=fields), lambda _: None, steady=True)[1]
+    return with_and_without(backend, _trial_of(scenario).model_copy(update=fields), lambda _: None, steady=True)[1]
 
 
 @contextmanager
@@ -198,22 +204,21 @@ def _at_start(
 
 
 def _findings(
-    scenario: Scenario, report: Report, calibration: Calibration, ranks: Sequence[ExecRank]
+    scenario: Scenario, report: Report, links: TrialReport, calibration: Calibration, ranks: Sequence[ExecRank]
 ) -> dict[str, Any]:
     """The fields of the result that say what the ranks and the links did, and whether to trust it."""
-    ending, traffic, links = report.ending, report.traffic, report.links
-    judgement = judge(
-        CommandRun(
-            scenario=scenario,
-            trial=trial_of(scenario),
-            report=links,
-            calibration=calibration,
-            finished=ending.cause == "done",
-            run_s=ending.run_s,
-            windows=traffic.windows,
-            peak_bps=traffic.hosts_peak_bps,
-        )
+    ending, traffic = report.ending, report.traffic
+    run = CommandRun(
+        scenario=scenario,
+        trial=_trial_of(scenario),
+        report=links,
+        calibration=calibration,
+        finished=ending.cause == "done",
+        run_s=ending.run_s,
+        windows=traffic.windows,
+        peak_bps=traffic.hosts_peak_bps,
     )
+    judgement = judge(run)
     return {
         "failed_rank": ending.failed_rank,
         "run_s": ending.run_s,
@@ -273,13 +278,8 @@ def _exit_status(code: int) -> int:
     return code if code >= 0 else 128 - code
 
 
-_LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
-_LONGEST_LINE_BYTES = 2**16
-_TAIL_BYTES, _TAIL_LINES = 2**12, 12
-
-
 class Output:
-    """The ranks' output: whole in a log for each rank, and live with the rank before each line."""
+    """The ranks' output: whole in a log for each, and live with the rank before each line."""
 
     def __init__(self, logs: Sequence[BinaryIO], *, stdout: int) -> None:
         """`stdout` is the descriptor that shows the ranks' standard output."""
@@ -289,10 +289,7 @@ class Output:
         self._tails = [b""] * len(logs)
 
     def add(self, rank: int, stream: int, data: bytes) -> None:
-        try:
-            _write_all(self._logs[rank].fileno(), data)
-        except OSError as error:
-            raise RunError(f"cannot write {self._logs[rank].name}: {error.strerror}") from None
+        append(self._logs[rank], data)
         self._tails[rank] = (self._tails[rank] + data)[-_TAIL_BYTES:]
         data = self._partial[rank, stream] + data
         end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
@@ -323,10 +320,6 @@ def _write_all(descriptor: int, data: bytes) -> None:
             select.select([], [descriptor], [])
 
 
-_INPUT_BYTES = 4096
-_RESIZE_S = 0.2
-
-
 def interact(setting: Setting, mode: Mode, say: Say) -> int:
     """Connect the user to a shell or to Mininet's CLI in a sandbox, and return its exit status."""
     order, _ = _order(setting, mode, say, window=_window())
@@ -334,7 +327,7 @@ def interact(setting: Setting, mode: Mode, say: Say) -> int:
         _send(sandbox, order, setting.scenario)
         say(_greeting(setting, mode, root=sandbox.receive()["root"]))
         sandbox.send("begin")
-        with _raw_terminal():
+        with _raw_terminal() if order.window else nullcontext():
             return _exit_status(_pass_both_ways(sandbox, order.window))
 
 
@@ -374,9 +367,6 @@ def _window() -> list[int] | None:
 
 @contextmanager
 def _raw_terminal() -> Iterator[None]:
-    if not os.isatty(0):
-        yield
-        return
     before = termios.tcgetattr(0)
     tty.setraw(0, termios.TCSADRAIN)
     try:

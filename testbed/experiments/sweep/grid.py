@@ -1,8 +1,8 @@
 """The grid of a sweep: its axes, and the resolved scenario at each of its points.
 
 The axes come from a scenario's [sweep] table and from flags. Any option that has a flag can be one, and so can the
-ratio of compute to communication. Each combination of the axes other than the rate is a `Line`, and each rate on a
-line is a `Spot`.
+*ratio* of compute to communication, (F + B) / C, for which a rate is then found. Each combination of the axes other
+than the rate is a `Line`, and each rate on a line is a `Spot`.
 """
 
 import hashlib
@@ -12,22 +12,26 @@ import os
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from testbed.analysis.statistics import is_tie
 from testbed.core.concurrency import spread
 from testbed.core.errors import InputError, OptionError, flag_of, suggest
-from testbed.core.units import parse_rate
-from testbed.experiments.sweep import ratios
+from testbed.core.limits import MAX_RATE_BPS, MIN_RATE_BPS
+from testbed.core.units import format_rate, parse_rate
 from testbed.scenario.options import OPTIONS, ScenarioFile
 from testbed.scenario.request import keep_description, parse_flags, read_source
 from testbed.scenario.resolve import resolve
 from testbed.scenario.source import Place, Source, plain, presets
+from testbed.schedulers.buckets import Bucket, cut
 from testbed.schema.scenario import Scenario
+from testbed.simulator.predict import Simulator
 from testbed.topology.mininet_file import Answers, remembering
+from testbed.workloads import closed_form, workload_of
 from testbed.workloads.builtin import BUILTINS
 from testbed.workloads.load import by_name
 from testbed.workloads.split.sizing import TRANSFORMERS
@@ -39,13 +43,18 @@ MIN_RATIO, MAX_RATIO = 1e-4, 1e4
 SPEEDS = ("rate", "ratio", "ratios")
 """Three ways to set the rate: as it is, by ratios, and by a number of ratios for the simulator to place."""
 _KEYS = (*OPTIONS, "ratio", "ratios")
+_SPAN = 5.0
+"""Placed ratios reach this factor below and above the peak."""
+_PROBE_BPS = 1e10
+_CLOSE = 1e-6
 
 
 @dataclass(frozen=True)
 class Axis:
+    """One option's values, and the place in a file or among the flags at which errors point."""
+
     key: str
     values: tuple[Any, ...]
-    """The values as they were written."""
     source: Source
     place: Place
 
@@ -63,7 +72,131 @@ class Axis:
         return str(path) if self.source.path and is_file and name not in known.get(self.key, ()) else name
 
 
-def read_axes(source: Source, table: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Axis]:
+@dataclass(frozen=True)
+class Line:
+    """One series of the sweep, before it has any figures."""
+
+    settings: dict[str, Any]
+    """Its value of each axis but the rate, as it was written."""
+    options: dict[str, Any]
+    """The same values, and the seed, as `resolve` takes them."""
+    scenario: Scenario
+    """Its resolved scenario. If the rate is swept, that has the rate `_PROBE_BPS`."""
+    follows: tuple[bool, ...]
+    """For each link, whether the swept rate sets its own."""
+    peak_ratio: float
+    """The ratio of compute to communication at which scheduling gains most."""
+    speeds: tuple[dict[str, Any], ...] = ({},)
+    """The rate of each point, with the ratio that it was chosen for."""
+    name: str = ""
+    workload_name: str = ""
+
+    def at(self, rate_bps: float) -> Scenario:
+        """Its scenario at this rate, for the simulator, which has no TCP backlog. It is quicker than resolving."""
+        topology, factor = self.scenario.topology, rate_bps / _PROBE_BPS
+        links = tuple(
+            link.model_copy(update={"rate_bps": link.rate_bps * factor}) if follows else link
+            for link, follows in zip(topology.links, self.follows, strict=True)
+        )
+        return self.scenario.model_copy(update={"topology": topology.model_copy(update={"links": links})})
+
+    def rates_for(self, ratios: Sequence[float]) -> list[float]:
+        """The rate that gives each of these rising ratios. Raises InputError if one is out of reach."""
+        low_bps, high_bps = self._rate_for(ratios[0]), self._rate_for(ratios[-1])
+        if math.isclose(low_bps / ratios[0], high_bps / ratios[-1], rel_tol=2 * _CLOSE):
+            return [_rounded(ratio * high_bps / ratios[-1], 7) for ratio in ratios]
+        return [self._rate_for(ratio) for ratio in ratios]
+
+    def _rate_for(self, ratio: float) -> float:
+        rate_bps, name = _PROBE_BPS, self.scenario.jobs[0].workload.name
+        for _ in range(60):  # one step is enough, unless some links keep a rate of their own
+            if not (own := compute_ms(self.scenario) / transfer_ms(Simulator(self.at(rate_bps)))):
+                raise InputError(f"{name} has no compute time, so no rate changes its ratio")
+            if math.isclose(own, ratio, rel_tol=_CLOSE):
+                return rate_bps
+            rate_bps = min(max(_rounded(rate_bps * ratio / own, 7), MIN_RATE_BPS), MAX_RATE_BPS)
+        raise InputError(
+            f"no rate from {format_rate(MIN_RATE_BPS)} to {format_rate(MAX_RATE_BPS)} gives {name} a ratio of "
+            f"{ratio:g}: the nearest is {own:.3g}. Choose other ratios, and leave out measured costs and links "
+            "with a rate of their own"
+        )
+
+
+class Spot(NamedTuple):
+    """One point of the sweep, before it has any figures."""
+
+    id: str
+    line: Line
+    speed: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Grid:
+    """All of a sweep's lines, and what its result says about their origin."""
+
+    path: Path
+    description: str
+    command: str
+    seed: int
+    axes: dict[str, Axis]
+    lines: tuple[Line, ...]
+    mininet_files: Answers
+
+    @property
+    def spots(self) -> list[Spot]:
+        pairs = [(line, speed) for line in self.lines for speed in line.speeds]
+        return [Spot(f"{number:04}", *pair) for number, pair in enumerate(pairs, 1)]
+
+    def scenario(self, spot: Spot) -> Scenario:
+        """The scenario that `compare` would run with this point's settings as flags."""
+        with remembering(self.mininet_files):
+            return _resolve(self.path, self.axes, {**spot.line.options, "rate": spot.speed.get("rate")})
+
+
+def read_grid(
+    scenario: str | os.PathLike[str] | None, flags: Mapping[str, Any], *, predicted: bool, spare_seed: int
+) -> Grid:
+    """Read the axes, and resolve each line. `spare_seed` is used if neither the file nor the flags have one."""
+    source = read_source(scenario)
+    path = source.path or Path()
+    file = source.parse(ScenarioFile)
+    axes = _read_axes(source, file.sweep or {}, flags)
+    _check_size(axes, predicted=predicted)
+    seed = axes["seed"].values[0] if "seed" in axes else spare_seed if file.run.seed is None else file.run.seed
+    if "seed" in axes and len(axes["seed"].values) == 1:
+        del axes["seed"]
+    across = {key: axis.values for key, axis in axes.items() if key not in SPEEDS}
+    settings = [dict(zip(across, values, strict=True)) for values in itertools.product(*across.values())]
+    mininet_files: Answers = {}
+    with remembering(mininet_files):
+        lines = spread(partial(_line, path, axes, seed), settings)
+    varied = [key for key, values in across.items() if len(values) > 1 and key != "workload"]
+    overridden = [key for key, axis in axes.items() if axis.source.path is None]
+    return Grid(
+        path=path,
+        description=file.description if file.sweep and keep_description(overridden) else "",
+        command=_command(scenario, axes, seed, predicted),
+        seed=seed,
+        axes=axes,
+        lines=tuple(_named(lines, varied)),
+        mininet_files=mininet_files,
+    )
+
+
+def fingerprint(scenario: Scenario) -> str:
+    """A digest of all that decides a result on one clock: not where its files lie, nor their descriptions."""
+    prose: Any = {
+        "name": True,
+        "description": True,
+        "jobs": {"__all__": {"workload": {"source"}}},
+        "policies": {"__all__": {"description"}},
+        "costs": {"source"},
+        "run": {"exact_repeats", "clock"},
+    }
+    return hashlib.sha256(scenario.model_dump_json(exclude=prose, exclude_defaults=True).encode()).hexdigest()[:16]
+
+
+def _read_axes(source: Source, table: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Axis]:
     """The axes by key. A flag replaces the file's axis of the same name, or any other that sets the rate."""
     given = {key: _by_name(plain(value)) for key, value in flags.items() if value is not None}
     from_file, from_flags = _read(source, table, "sweep"), _read(Source(given), given)
@@ -74,25 +207,13 @@ def read_axes(source: Source, table: Mapping[str, Any], flags: Mapping[str, Any]
     return {key: axes[key] for key in _KEYS if key in axes}
 
 
-def check_size(axes: Mapping[str, Axis], *, predicted: bool) -> None:
+def _check_size(axes: Mapping[str, Axis], *, predicted: bool) -> None:
     sizes = {key: axis.values[0] if key == "ratios" else len(axis.values) for key, axis in axes.items()}
     limit = MAX_PREDICTED_POINTS if predicted else MAX_MEASURED_POINTS
     if (points := math.prod(sizes.values())) > limit:
         factors = " × ".join(f"{size} of {key}" for key, size in sizes.items() if size > 1)
         remedy = "shorten an axis" if predicted else "shorten an axis, or use --predict"
         raise InputError(f"this grid has {points:,} points ({factors}), and the limit is {limit:,}: {remedy}")
-
-
-@contextmanager
-def blame_axes(axes: Mapping[str, Axis]) -> Iterator[None]:
-    """A point's settings reach `resolve` as flags, so point its errors back at where they were written."""
-    try:
-        yield
-    except OptionError as error:
-        for key, axis in axes.items():
-            if error.key == ("rate" if key in SPEEDS else key):
-                raise axis.source.error(error.reason, *axis.place) from None
-        raise
 
 
 def _read(source: Source, table: Mapping[str, Any], *place: str) -> dict[str, Axis]:
@@ -124,7 +245,7 @@ def _values(key: str, written: Any) -> tuple[str, tuple[Any, ...]]:
     key = "ratio" if key == "ratios" else key
     seen: dict[str, Any] = {}
     for value in values:
-        meaning = repr(_ratio(value) if key == "ratio" else _checked(key, value))
+        meaning = repr(_meaning(key, value))
         if meaning in seen:
             again = "is given twice" if seen[meaning] == value else f"is the same as {seen[meaning]!r:.60}"
             raise InputError(f"{value!r:.60} {again}: drop one")
@@ -136,7 +257,14 @@ def _varies(key: str) -> bool:
     return key not in OPTIONS or OPTIONS[key].flag.varies
 
 
-def _checked(key: str, value: Any) -> Any:
+def _meaning(key: str, value: Any) -> Any:
+    """Check one value of an axis, and return what it stands for."""
+    if key == "ratio":
+        if type(value) in (int, float) and MIN_RATIO <= value <= MAX_RATIO:
+            return float(value)
+        raise InputError(
+            f"should be compute over communication, a number from {MIN_RATIO:g} to {MAX_RATIO:g}, not {value!r:.60}"
+        )
     if value is None:
         raise InputError("None is no value")
     try:
@@ -145,146 +273,35 @@ def _checked(key: str, value: Any) -> Any:
         raise InputError(error.reason) from None
 
 
-def _ratio(value: Any) -> float:
-    if type(value) not in (int, float) or not MIN_RATIO <= value <= MAX_RATIO:
-        raise InputError(
-            f"should be compute over communication, a number from {MIN_RATIO:g} to {MAX_RATIO:g}, not {value!r:.60}"
-        )
-    return float(value)
-
-
 def _by_name(value: Any) -> Any:
     return [by_name(item) for item in value] if isinstance(value, list) else by_name(value)
 
 
-@dataclass(frozen=True)
-class Line:
-    """One series of the sweep, before it has any figures."""
-
-    settings: dict[str, Any]
-    """Its value of each axis but the rate, as it was written."""
-    options: dict[str, Any]
-    """The same values, and the seed, as `resolve` takes them."""
-    scenario: Scenario
-    """Its resolved scenario. If the rate is swept, that has the rate `ratios.PROBE_BPS`."""
-    follows: tuple[bool, ...]
-    """For each link, whether the swept rate sets its own."""
-    peak_ratio: float
-    """The ratio of compute to communication at which scheduling gains most."""
-    speeds: tuple[dict[str, Any], ...] = ({},)
-    """The rate of each point, with the ratio that it was chosen for."""
-    name: str = ""
-    workload_name: str = ""
-
-    def at(self, rate_bps: float) -> Scenario:
-        """Its scenario at this rate, for the simulator, which has no TCP backlog. It is quicker than resolving."""
-        topology, factor = self.scenario.topology, rate_bps / ratios.PROBE_BPS
-        links = tuple(
-            link.model_copy(update={"rate_bps": link.rate_bps * factor}) if follows else link
-            for link, follows in zip(topology.links, self.follows, strict=True)
-        )
-        return self.scenario.model_copy(update={"topology": topology.model_copy(update={"links": links})})
-
-    def modelled(self, speed: Mapping[str, Any]) -> Scenario:
-        return self.at(parse_rate(speed["rate"])) if speed else self.scenario
-
-
-@dataclass(frozen=True)
-class Spot:
-    """One point of the sweep, before it has any figures."""
-
-    id: str
-    line: Line
-    speed: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Grid:
-    path: Path
-    description: str
-    command: str
-    seed: int
-    axes: dict[str, Axis]
-    lines: tuple[Line, ...]
-    mininet_files: Answers = field(default_factory=dict)
-
-    @property
-    def spots(self) -> list[Spot]:
-        pairs = [(line, speed) for line in self.lines for speed in line.speeds]
-        return [Spot(f"{number:04}", *pair) for number, pair in enumerate(pairs, 1)]
-
-    def scenario(self, spot: Spot) -> Scenario:
-        """The scenario that `compare` would run with this point's settings as flags."""
-        with blame_axes(self.axes), remembering(self.mininet_files):
-            return resolve(self.path, {**spot.line.options, "rate": spot.speed.get("rate")}, command="sweep")
-
-
-def read_grid(
-    scenario: str | os.PathLike[str] | None, flags: Mapping[str, Any], *, predicted: bool, spare_seed: int
-) -> Grid:
-    """Read the axes, and resolve each line. `spare_seed` is used if neither the file nor the flags have one."""
-    source = read_source(scenario)
-    path = source.path or Path()
-    file = source.parse(ScenarioFile)
-    axes = read_axes(source, file.sweep or {}, flags)
-    check_size(axes, predicted=predicted)
-    seed = axes["seed"].values[0] if "seed" in axes else spare_seed if file.run.seed is None else file.run.seed
-    if "seed" in axes and len(axes["seed"].values) == 1:
-        del axes["seed"]
-    across = {key: axis.values for key, axis in axes.items() if key not in SPEEDS}
-    settings = [dict(zip(across, values, strict=True)) for values in itertools.product(*across.values())]
-    options = {key: [axes[key].option(value) for value in values] for key, values in across.items()}
-    chosen = [
-        {"seed": seed, **dict(zip(across, values, strict=True))} for values in itertools.product(*options.values())
-    ]
-    mininet_files: Answers = {}
-    with remembering(mininet_files):
-        lines = spread(lambda pair: _line(path, axes, *pair), list(zip(settings, chosen, strict=True)))
-    varied = [key for key, values in across.items() if len(values) > 1 and key != "workload"]
-    overridden = [key for key, axis in axes.items() if axis.source.path is None]
-    return Grid(
-        path=path,
-        description=file.description if file.sweep and keep_description(overridden) else "",
-        command=_command(scenario, axes, seed, predicted),
-        seed=seed,
-        axes=axes,
-        lines=tuple(_named(lines, varied)),
-        mininet_files=mininet_files,
-    )
-
-
-def fingerprint(scenario: Scenario) -> str:
-    """A digest of all that decides a result on one clock: not where its files lie, nor their descriptions."""
-    prose: Any = {
-        "name": True,
-        "description": True,
-        "jobs": {"__all__": {"workload": {"source"}}},
-        "policies": {"__all__": {"description"}},
-        "costs": {"source"},
-        "run": {"exact_repeats", "clock"},
-    }
-    return hashlib.sha256(scenario.model_dump_json(exclude=prose, exclude_defaults=True).encode()).hexdigest()[:16]
-
-
-def _line(path: Path, axes: Mapping[str, Axis], settings: dict[str, Any], options: dict[str, Any]) -> Line:
-    axis = next((axes[key] for key in SPEEDS if key in axes), None)
-    with blame_axes(axes):
-        if axis is None:
-            scenario = faster = resolve(path, options, command="sweep")
-        else:
-            rates = (ratios.rate_text(factor * ratios.PROBE_BPS) for factor in (1, 2))
-            scenario, faster = (resolve(path, {**options, "rate": rate}, command="sweep") for rate in rates)
+def _line(path: Path, axes: Mapping[str, Axis], seed: int, settings: dict[str, Any]) -> Line:
+    options = {"seed": seed} | {key: axes[key].option(value) for key, value in settings.items()}
+    if not (axis := next((axes[key] for key in SPEEDS if key in axes), None)):
+        scenario = _resolve(path, axes, options)
+        return Line(settings, options, scenario, (), _peak_ratio(scenario))
+    scenario, faster = (_resolve(path, axes, options | {"rate": _rate_text(n * _PROBE_BPS)}) for n in (1, 2))
     follows = tuple(one != other for one, other in zip(scenario.topology.links, faster.topology.links, strict=True))
-    line = Line(settings, options, scenario, follows, ratios.peak_ratio(scenario))
-    if axis is None:
-        return line
+    line = Line(settings, options, scenario, follows, _peak_ratio(scenario))
     if axis.key == "rate":
         return replace(line, speeds=tuple({"rate": rate} for rate in sorted(axis.values, key=parse_rate)))
-    wanted = ratios.around(line.peak_ratio, axis.values[0]) if axis.key == "ratios" else sorted(axis.values)
+    ratios = _around(line.peak_ratio, axis.values[0]) if axis.key == "ratios" else sorted(axis.values)
     with axis.source.blame(*axis.place):
-        rates_bps = ratios.rates_for(wanted, line.at)
-    pairs = zip(wanted, rates_bps, strict=True)
-    return replace(line, speeds=tuple({"ratio": ratio, "rate": ratios.rate_text(bps)} for ratio, bps in pairs))
+        pairs = zip(ratios, line.rates_for(ratios), strict=True)
+    return replace(line, speeds=tuple({"ratio": ratio, "rate": _rate_text(bps)} for ratio, bps in pairs))
+
+
+def _resolve(path: Path, axes: Mapping[str, Axis], options: Mapping[str, Any]) -> Scenario:
+    """A point's settings reach `resolve` as flags, so point its errors back at where they were written."""
+    try:
+        return resolve(path, options, command="sweep")
+    except OptionError as error:
+        for key, axis in axes.items():
+            if error.key == ("rate" if key in SPEEDS else key):
+                raise axis.source.error(error.reason, *axis.place) from None
+        raise
 
 
 def _named(lines: Sequence[Line], varied: Sequence[str]) -> Iterator[Line]:
@@ -313,3 +330,55 @@ def _command(scenario: str | os.PathLike[str] | None, axes: Mapping[str, Axis], 
 
 def _text(value: Any) -> str:
     return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def compute_ms(scenario: Scenario) -> float:
+    workload = scenario.jobs[0].workload
+    return workload.forward_ms + workload.backward_ms
+
+
+def transfer_ms(simulator: Simulator) -> float:
+    return 1000 * simulator.scenario.jobs[0].workload.bytes * simulator.contexts[0].seconds_per_byte
+
+
+def _peak_ratio(scenario: Scenario) -> float:
+    """The ratio at which the optimal order gains most over a barrier, or over serial if that is a tie."""
+    job, workload = scenario.jobs[0], workload_of(scenario.jobs[0])
+    buckets, layers = cut(job.workload.layers, job.buckets), cut(job.workload.layers, "layer")
+    at_one = compute_ms(scenario) / 1000 / job.workload.bytes
+    if not at_one or not workload.replicated:  # the closed forms know only data parallelism
+        return 1.0
+
+    def gain(over_s: Callable[[Sequence[Bucket], float], float], ratio: float) -> float:
+        return over_s(buckets, at_one / ratio) / closed_form.optimal_s(layers, at_one / ratio)
+
+    best = _highest(partial(gain, closed_form.barrier_s))
+    if is_tie(gain(closed_form.barrier_s, best), 1):
+        best = _highest(partial(gain, closed_form.serial_s))
+    # The exchange overlaps with one micro-batch's compute only, and the slowest worker sets the pace.
+    return _rounded(best * workload.micro_batches / job.straggler, 3)
+
+
+def _highest(gain: Callable[[float], float]) -> float:
+    """The ratio of the highest gain. Of equal peaks, it is the one nearest to 1."""
+    best = 1.0
+    for factor in (1.6, 1.125, 1.03, 1.0075):
+        near = [best * factor**step for step in range(-4, 5)]
+        best = max(near, key=lambda ratio: (round(gain(ratio), 9), -abs(math.log(ratio))))
+    return best
+
+
+def _around(peak: float, count: int) -> list[float]:
+    """Ratios at the peak and on both sides of it. They lie closer near it, where the gain changes fastest."""
+    half = count // 2
+    offsets = [(index - half) / max(half, 1) for index in range(count)]
+    return [_rounded(peak * _SPAN ** (each * (1 + abs(each)) / 2), 3 if count <= 50 else 6) for each in offsets]
+
+
+def _rate_text(rate_bps: float) -> str:
+    """A rate as --rate takes it, without loss."""
+    return f"{rate_bps / 1e9:.12g}gbit"
+
+
+def _rounded(value: float, digits: int) -> float:
+    return float(f"{value:.{digits}g}")

@@ -1,20 +1,40 @@
-"""A sweep's points as they come in, and the stored result that they add up to."""
+"""A sweep's points: first as predicted, then as they are measured, and the stored result that they add up to.
 
+A point keeps only a fraction of `predict`'s work. Each series also gets a curve of predictions between its points.
+"""
+
+import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from testbed.analysis.statistics import share
 from testbed.analysis.sweep.claims import some_names, studies
+from testbed.analysis.sweep.gains import gaps_to_fill
 from testbed.analysis.sweep.store import job_note
+from testbed.analysis.verdict import PolicyRoles
+from testbed.core.concurrency import spread
+from testbed.core.errors import InputError, TestbedError
+from testbed.core.units import parse_rate
 from testbed.experiments.lifecycle import Header
-from testbed.experiments.sweep.forecast import predicted_policies
-from testbed.experiments.sweep.grid import Grid, Line, fingerprint
+from testbed.experiments.sweep.grid import Grid, Line, Spot, compute_ms, fingerprint, transfer_ms
 from testbed.schedulers import scheduler_of
-from testbed.schema.result import Machine, Result, Status
-from testbed.schema.scenario import Clock
-from testbed.schema.sweep import Basis, Curve, Point, Series, SweepResult
+from testbed.schema.result import Machine, Outcome, Result
+from testbed.schema.scenario import Clock, Policy, Scenario
+from testbed.schema.sweep import Basis, Curve, Point, PointPolicy, Series, SweepResult
+from testbed.simulator.predict import Simulator
+from testbed.workloads import workload_of
+from testbed.workloads.base import JobWorkload
+
+_CURVE_RATIOS = 81
+_ALL_CURVES_RATIOS = 2000
+_CURVE_MARGIN = 1.25
+_MOST_FILLED = 40
+_MOST_RANKS_APART = 8
+"""With more ranks that must each be simulated, a prediction takes too long to make dozens more for a curve."""
+_KILLED = "its process was killed, perhaps for lack of memory"
 
 
 class Origin(NamedTuple):
@@ -40,7 +60,11 @@ class Origin(NamedTuple):
 class Ledger:
     """Every point of a sweep, with its predictions and whatever has been measured of it."""
 
-    def __init__(self, grid: Grid, basis: Basis, points: list[Point], curves: list[Curve | None]) -> None:
+    def __init__(self, grid: Grid, basis: Basis) -> None:
+        points = spread(_predict, grid.spots, lost=lambda spot: _predict(spot, _KILLED))
+        curves = _curves(grid.lines, points, measured=basis == "measured")
+        if basis == "measured":
+            points = [point if point.error else point.model_copy(update={"status": "pending"}) for point in points]
         self._grid = grid
         self._basis = basis
         self._origins: list[Origin] = []
@@ -54,10 +78,8 @@ class Ledger:
     def add(self, point_id: str, result: Result, root: Path) -> Point:
         """Enter a measured point. Its predictions become those that its result was stored with."""
         predicted_ms = {policy.name: policy.predicted_ms for policy in result.policies}
-        policies = []
-        for own, row in zip(
-            result.policies, predicted_policies(result.scenario.policies, predicted_ms), strict=True
-        ):
+        rows, policies = _predicted_policies(result.scenario.policies, predicted_ms), []
+        for own, row in zip(result.policies, rows, strict=True):
             found = {"iteration_ms": own.iteration_ms, "trusted": own.trusted, "doubts": own.doubts}
             if verdict := result.verdict.policies.get(own.name):
                 found |= verdict.model_dump(include={"share", "share_low", "share_high", "outcome"})
@@ -101,12 +123,16 @@ class Ledger:
             point if point.machine is None else point.model_copy(update={"machine": order.index(point.machine)})
             for point in self.points.values()
         )
-        grid, earlier = self._grid, self.earlier
+        grid, earlier, status = self._grid, self.earlier, header["status"]
+        if status == "failed":  # an error has cut it short, and it can be resumed
+            status = "unfinished"
+        elif status == "complete" and any(point.status == "failed" for point in points):
+            status = "failed"
         origins = [self._origins[position] for position in order]
         clocks = {origin.clock for origin in origins}
         return SweepResult(
             basis=self._basis,
-            status=_status(header["status"], points),
+            status=status,
             name=grid.path.stem,
             description=grid.description,
             command=grid.command,
@@ -142,7 +168,11 @@ class Ledger:
         yield from _cross_check(points)
         if counts["pending"]:
             yield f"Still to run: {counts['pending']}. Give the same command and --out to resume."
-        if untrusted := [_with_untrusted(point) for point in points if point.trusted is False]:
+        if untrusted := [
+            f"{point.name} ({', '.join(policy.name for policy in point.policies if not policy.trusted)})"
+            for point in points
+            if point.trusted is False
+        ]:
             yield f"These times are untrusted, so do not quote them. No claim uses them: {some_names(untrusted)}."
         if failed := [f"{point.name} ({point.error})" for point in points if point.status == "failed"]:
             yield f"Failed: {some_names(failed, 4)}."
@@ -157,13 +187,6 @@ class Ledger:
                 "and to wait layer by layer in place of a barrier."
             )
         yield "This covers gloo over TCP. RDMA bypasses tc."
-
-
-def _status(ending: Status, points: Iterable[Point]) -> Status:
-    """A sweep has failed if it ran to its end and a point failed. One that an error cut short can be resumed."""
-    if ending == "complete" and any(point.status == "failed" for point in points):
-        return "failed"
-    return "unfinished" if ending == "failed" else ending
 
 
 def name_clocks(clocks: Collection[Clock]) -> str:
@@ -228,5 +251,135 @@ def _series(line: Line, curve: Curve | None) -> Series:
     )
 
 
-def _with_untrusted(point: Point) -> str:
-    return f"{point.name} ({', '.join(policy.name for policy in point.policies if not policy.trusted)})"
+def _predict(spot: Spot, error: str | None = None, *, rate_bps: float | None = None) -> Point:
+    """Predict a point, or its line at another rate. Given an `error`, this simulates nothing."""
+    line, speed = spot.line, spot.speed
+    rate_bps = parse_rate(speed["rate"]) if speed else rate_bps
+    scenario = line.at(rate_bps) if rate_bps else line.scenario
+    simulator, roles = Simulator(scenario), PolicyRoles(scenario.policies)
+    try:
+        times_ms = {
+            each.name: 1000 * simulator.forecast(each)[0].iteration_s for each in scenario.policies if not error
+        }
+    except TestbedError as failure:
+        times_ms, error = {}, str(failure)
+    ratio = compute_ms(scenario) / transfer_ms(simulator)
+    return Point(
+        id=spot.id,
+        series=line.name,
+        name=f"{line.name}, " + (f"rate {speed['rate']}" if speed.keys() == {"rate"} else f"ratio {ratio:.4g}"),
+        settings=line.settings | speed,
+        status="failed" if error else "predicted",
+        error=error,
+        ratio=ratio,
+        rate_bps=rate_bps or _workload(line).link_rate_bps(scenario.topology),
+        compute_ms=compute_ms(scenario),
+        transfer_ms=transfer_ms(simulator),
+        bounds=simulator.closed_forms(),
+        serial=roles.serial,
+        baseline=roles.baseline,
+        rival=min(roles.rivals, key=lambda name: times_ms.get(name, 0.0), default=None),
+        policies=() if error else _predicted_policies(scenario.policies, times_ms),
+    )
+
+
+def _predicted_policies(policies: Sequence[Policy], predicted_ms: Mapping[str, float]) -> tuple[PointPolicy, ...]:
+    roles = PolicyRoles(policies)
+    baseline, judged = roles.baseline, {policy.name for policy in roles.judged}
+    rival_ms = min((predicted_ms[name] for name in roles.rivals), default=None)
+    rows = []
+    for policy in policies:
+        own_ms, part = predicted_ms[policy.name], None
+        outcome: Outcome = "inconclusive"
+        if baseline and rival_ms and policy.name in judged:
+            part = share(predicted_ms[baseline], own_ms, rival_ms)
+            if part != 0.5:
+                outcome = "nothing-to-gain" if part is None else "supported" if part > 0.5 else "refuted"
+        rows.append(
+            PointPolicy(
+                name=policy.name,
+                role=policy.role,
+                knows=policy.knows,
+                lossless=policy.lossless,
+                scheduler=policy.scheduler.name,
+                predicted_ms=own_ms,
+                predicted_share=part,
+                predicted_outcome=outcome if policy.name in judged and policy.role == "network" else None,
+            )
+        )
+    return tuple(rows)
+
+
+def _curves(lines: Sequence[Line], points: Sequence[Point], *, measured: bool) -> list[Curve | None]:
+    """Each series' curve: its points, with predictions between them until straight lines can join those.
+
+    Measured points are few and take long, so their curves begin from an even grid that reaches a little beyond.
+    """
+    found: dict[str, dict[float, Point]] = {line.name: {} for line in lines}
+
+    def enter(predicted: Iterable[Point | None]) -> None:
+        for point in predicted:
+            if point and point.ratio and not point.error:
+                found[point.series][point.rate_bps] = point
+
+    def add(tasks: Sequence[tuple[Line, float]]) -> None:
+        enter(spread(lambda task: _predict(Spot("", task[0], {}), rate_bps=task[1]), tasks, lost=lambda _: None))
+
+    enter(points)
+    given = {name: len(own) for name, own in found.items()}
+    drawn = [line for line in lines if given[line.name] > 1 and _workload(line).replicated]
+    share_of_all = _ALL_CURVES_RATIOS // len(lines)
+    if measured:
+        count = min(_CURVE_RATIOS, max(9, share_of_all))
+        gridded = [line for line in drawn if _is_quick(line.scenario) or not _workload(line).in_groups]
+        add([(line, rate_bps) for line in gridded for rate_bps in _even_rates(line, found[line.name], count)])
+    left = {line.name: min(_MOST_FILLED, share_of_all) * _is_quick(line.scenario) for line in drawn}
+    while tasks := [(line, at) for line in drawn for at in _rates_between(found[line.name])[: left[line.name]]]:
+        add(tasks)
+        for line, _ in tasks:
+            left[line.name] -= 1
+    return [
+        _curve([own[rate_bps] for rate_bps in sorted(own)]) if len(own) > given[name] else None
+        for name, own in found.items()
+    ]
+
+
+def _workload(line: Line) -> JobWorkload:
+    return workload_of(line.scenario.jobs[0])
+
+
+def _is_quick(scenario: Scenario) -> bool:
+    apart = (job for job in scenario.jobs if not workload_of(job).ranks_alike)
+    return sum(len(job.ranks) for job in apart) <= _MOST_RANKS_APART
+
+
+def _even_rates(line: Line, known: Mapping[float, Point], count: int) -> list[float]:
+    own = [each.ratio for each in known.values()]
+    for margin in (_CURVE_MARGIN, 1.0):
+        low, high = min(own) / margin, max(own) * margin
+        try:
+            even = line.rates_for([low * (high / low) ** (step / (count - 1)) for step in range(count)])
+        except InputError:  # no rate reaches that far
+            continue
+        return [rate_bps for rate_bps in even if not any(math.isclose(rate_bps, at, rel_tol=1e-4) for at in known)]
+    return []
+
+
+def _rates_between(known: Mapping[float, Point]) -> list[float]:
+    rates_bps = sorted(known)
+    found = [known[rate_bps] for rate_bps in rates_bps]
+    times_ms = [{policy.name: policy.predicted_ms for policy in point.policies} for point in found]
+    gaps = gaps_to_fill([point.ratio for point in found], times_ms, (found[0].serial, found[0].baseline))
+    return [math.sqrt(rates_bps[gap] * rates_bps[gap + 1]) for gap in gaps]
+
+
+def _curve(points: Sequence[Point]) -> Curve:
+    by_policy = zip(*(point.policies for point in points), strict=True)
+    return Curve(
+        ratios=tuple(point.ratio for point in points),
+        predicted_ms={rows[0].name: tuple(row.predicted_ms for row in rows) for rows in by_policy},
+        serial_ms=tuple(point.bounds.serial_ms for point in points),
+        barrier_ms=tuple(point.bounds.barrier_ms for point in points),
+        optimal_ms=tuple(point.bounds.optimal_ms for point in points),
+        optimal_by_layer_ms=tuple(point.bounds.optimal_by_layer_ms for point in points),
+    )

@@ -21,7 +21,6 @@ from testbed.core.errors import InputError, MachineError
 from testbed.core.progress import Say
 from testbed.experiments import compare
 from testbed.experiments.platforms import running_clock, virtual_kernel
-from testbed.experiments.sweep.forecast import curves, predict_points
 from testbed.experiments.sweep.grid import Grid, fingerprint, read_grid
 from testbed.experiments.sweep.ledger import Ledger
 from testbed.schema.result import Calibration, Result
@@ -64,20 +63,20 @@ class Plan:
             self._check_same_grid(earlier)
             ledger.earlier = earlier
         for point in self.folder.stored_ids():
+            wanted = self.scenarios.get(point)
             for found in self.folder.attempts(point):
                 if isinstance(found, InputError):
                     ledger.unreadable.append(f"{found}. It is left as it is, and not used.")
-                elif point not in self.scenarios or fingerprint(found.scenario) != fingerprint(
-                    self.scenarios[point]
-                ):
+                elif not wanted or fingerprint(found.scenario) != fingerprint(wanted):
                     raise InputError(f"{found.folder} holds a point of another sweep: choose another --out")
                 elif found.status == "complete":
-                    if self.scenarios[point].run.clock not in ("auto", found.clock):
+                    if wanted.run.clock not in ("auto", found.clock):
                         raise InputError(
                             f"{self.folder.path} holds points that were measured on the {found.clock} clock: "
                             f"resume it with --clock {found.clock}, or choose another --out"
                         )
-                    if _has_the_repeats(found, self.scenarios[point]):
+                    # A point that stopped when its runs agreed is measured again if --repeats now asks for all.
+                    if all(len(policy.runs) >= first_repeats(wanted, found.clock) for policy in found.policies):
                         ledger.add(point, found, self.folder.path)
                         break
 
@@ -114,7 +113,7 @@ class Plan:
         so ask for it after `choose_clocks` and while no guest exists.
         """
         left = self._left()
-        return dict(zip(left, spread(lambda point: expect(self.scenarios[point]), left), strict=True))
+        return dict(zip(left, spread(_expect, [self.scenarios[point] for point in left]), strict=True))
 
     def _left(self) -> list[str]:
         order = random.Random(self.grid.seed).sample(list(self.scenarios), len(self.scenarios))
@@ -126,12 +125,11 @@ class Plan:
     def _check_same_grid(self, earlier: SweepResult) -> None:
         before = {each.name: each.fingerprint for each in earlier.series}
         now = {each.name: each.fingerprint for each in self.ledger.series}
-        rates = [
-            [point.settings.get("rate") for point in each] for each in (earlier.points, self.ledger.points.values())
-        ]
+        old_rates = [point.settings.get("rate") for point in earlier.points]
+        rates = [point.settings.get("rate") for point in self.ledger.points.values()]
         if not self.scenarios:
             why = "it was measured, and this one is predicted"
-        elif list(before) != list(now) or rates[0] != rates[1]:
+        elif list(before) != list(now) or old_rates != rates:
             why = "its points are not these"
         elif changed := [name for name in now if now[name] != before[name]]:
             why = f"the settings or the files of {changed[0]} have changed"
@@ -152,19 +150,8 @@ def make_plan(
         )
     folder = SweepFolder(out, "sweep")
     grid = read_grid(scenario, flags, predicted=predict, spare_seed=_seed(folder))
-    spots = grid.spots
-    points = predict_points(spots)
-    predicted_curves = curves(grid.lines, points, measured=not predict)
-    if predict:
-        return Plan(grid, Ledger(grid, "predicted", points, predicted_curves), folder, {}, retry)
-    scenarios = {spot.id: grid.scenario(spot) for spot in spots}
-    points = [point if point.error else point.model_copy(update={"status": "pending"}) for point in points]
-    return Plan(grid, Ledger(grid, "measured", points, predicted_curves), folder, scenarios, retry)
-
-
-def _has_the_repeats(found: Result, wanted: Scenario) -> bool:
-    """A point that stopped when its runs agreed is measured again if --repeats now asks for all of them."""
-    return all(len(policy.runs) >= first_repeats(wanted, found.clock) for policy in found.policies)
+    ledger = Ledger(grid, "predicted" if predict else "measured")
+    return Plan(grid, ledger, folder, {spot.id: grid.scenario(spot) for spot in grid.spots if not predict}, retry)
 
 
 def _seed(folder: SweepFolder) -> int:
@@ -183,7 +170,7 @@ def measure(
     return compare.measure(scenario, platform, out, say, quickest=_quickest(scenario))
 
 
-def expect(scenario: Scenario) -> Expected:
+def _expect(scenario: Scenario) -> Expected:
     """Estimate what a point takes, once its clock has been chosen."""
     clock: Clock = "virtual" if scenario.run.clock == "virtual" else "real"
     calibration, members_bytes = _usual_calibration(scenario, clock), 0.0

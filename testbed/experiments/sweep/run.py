@@ -44,12 +44,12 @@ def run_sweep(
 ) -> SweepResult:
     """Predict or measure every point that is left, here or with `slurm`, and store the sweep and its report."""
     plan = make_plan(scenario, axes, predict=predict, out=out, retry=retry)
-    lifecycle = Lifecycle(plan.folder, say)
     if predict and out is None:
-        return plan.ledger.result(lifecycle.header("complete"))
+        return plan.ledger.result(Lifecycle(plan.folder, say).header("complete") | {"folder": ""})
     if not predict:
         require_linux()
-    with lifecycle:
+    with plan.folder:
+        lifecycle = Lifecycle(plan.folder, say)
         # Slurm is asked first: a job that ends in between is then found in one place or the other.
         dispatcher = Dispatcher(plan, slurm, say) if slurm else None
         plan.take_up()
@@ -120,17 +120,18 @@ class _Schedule:
         self._plan = plan
         self._clock = clock
         expected = {point: each for point, each in plan.expected.items() if each.clock == clock}
-        self.width, self.cores = 1, 1
+        self._width, self._cores = 1, 1
         """How many points run at once, and how many guests each of them may use."""
         if clock == "virtual" and expected:
             with POOL:
                 room = POOL.room(round(statistics.mean(guest_bytes(e.members_bytes) for e in expected.values())))
             # A point keeps to its own guests, as a guest that changes points must build its network anew.
-            self.width = min(room, len(expected))
-            self.cores = room // self.width
+            self._width = min(room, len(expected))
+            self._cores = room // self._width
             # A virtual clock does not drift, so the longest can go first, and no core waits long at the end.
             expected = dict(sorted(expected.items(), key=lambda pair: -pair[1].seconds))
-        self._left_s = {point: self._alone_s(point) for point in expected}
+        runs = {point: len(each.policies) * each.run.repeats for point, each in plan.scenarios.items()}
+        self._left_s = {point: each.seconds / min(self._cores, runs[point]) for point, each in expected.items()}
         self._began: dict[str, float] = {}
         # The estimates are for a usual machine, and are corrected by how this one has done so far.
         self._spent_s = self._expected_s = 1.0
@@ -141,7 +142,7 @@ class _Schedule:
             max(1.0, own_s * pace - now + self._began.get(point, now)) for point, own_s in self._left_s.items()
         ]
         boot_s = _BOOT_S if self._clock == "virtual" and each_s and not self._began else 0.0
-        return boot_s + max([*each_s, sum(each_s) / self.width])
+        return boot_s + max([*each_s, sum(each_s) / self._width])
 
     def measure(self, say: Say) -> Generator[Point, None, None]:
         if not self._left_s:
@@ -152,7 +153,7 @@ class _Schedule:
             say("The earlier points ran on an unlike machine or kernel, so the new ones will be judged apart.")
         # Read now, so that a point's scaling does not depend on what its neighbours have taken.
         free_bytes = free_memory_bytes() if self._clock == "virtual" else None
-        outcomes = side_by_side(lambda point: self._try(point, say, free_bytes), deque(self._left_s), self.width)
+        outcomes = side_by_side(lambda point: self._try(point, say, free_bytes), deque(self._left_s), self._width)
         with POOL, closing(outcomes):
             for point, outcome in outcomes:
                 own_s = self._left_s.pop(point)
@@ -162,10 +163,6 @@ class _Schedule:
                     yield ledger.add(point, outcome, self._plan.folder.path)
                 else:
                     yield ledger.fail(point, str(outcome))
-
-    def _alone_s(self, point: str) -> float:
-        scenario = self._plan.scenarios[point]
-        return self._plan.expected[point].seconds / min(self.cores, len(scenario.policies) * scenario.run.repeats)
 
     def _try(self, point: str, say: Say, free_bytes: int | None) -> tuple[str, Result | InputError | RunError]:
         """Measure one point, and return its id and its result or error. Several threads may be here at once."""
@@ -180,6 +177,6 @@ class _Schedule:
         scenario, out = self._plan.scenarios[point], self._plan.folder.next_attempt(point)
         try:
             with reporting(pass_on):
-                return point, planning.measure(scenario, out, pass_on, self.cores, free_bytes)
+                return point, planning.measure(scenario, out, pass_on, self._cores, free_bytes)
         except (InputError, RunError) as error:
             return point, error

@@ -20,7 +20,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -128,6 +128,7 @@ class Dispatcher:
         self._plan = plan
         self._settings = settings
         self._say = say
+        self._say_once = cache(say)
         self._root = plan.folder.path.resolve()
         if re.search(r"[%\\]", str(self._root)) or not str(self._root).isprintable():
             raise InputError(f"Slurm cannot write logs under a path with % or \\, as in {self._root}: change --out")
@@ -144,7 +145,6 @@ class Dispatcher:
         }
         self._waiting: deque[str] = deque()
         self._losses: Counter[str] = Counter()
-        self._said: set[str] = set()
         self._answered_at = time.monotonic()
 
     def left_s(self) -> float:
@@ -188,7 +188,7 @@ class Dispatcher:
                 shutil.rmtree(attempt, ignore_errors=True)  # it holds only the script that was refused
                 if not self._jobs:
                     raise InputError(f"Slurm refused the job: {error}. Give what it needs with --sbatch") from None
-                self._once(f"Slurm takes no more jobs for now, so the rest wait here: {error}")
+                self._say_once(f"Slurm takes no more jobs for now, so the rest wait here: {error}")
                 return
             self._jobs[number] = _Job(self._waiting.popleft(), attempt)
             self._say(f"  Job {number}: {plan.ledger.points[point].name}")
@@ -199,14 +199,14 @@ class Dispatcher:
         except RunError as error:
             if time.monotonic() - self._answered_at > OUTAGE_S:
                 raise RunError(f"{error}. The jobs are left in the queue: resume when Slurm is back") from None
-            self._once(f"Waiting for Slurm: {error}")
+            self._say_once(f"Waiting for Slurm: {error}")
             return
         self._answered_at = now = time.monotonic()
         for number, job in list(self._jobs.items()):
             seen = listed.get(number)
             if seen and not seen.ended and not job_note(job.attempt):
                 if seen.state == "PENDING" and seen.reason not in _USUAL_WAITS:
-                    self._once(f"Slurm holds jobs back: {seen.reason}")
+                    self._say_once(f"Slurm holds jobs back: {seen.reason}")
                 continue
             job.ended_at = job.ended_at or now
             may_lag = (not seen or not seen.ended or seen.state == "COMPLETED") and now - job.ended_at < FILE_LAG_S
@@ -259,11 +259,6 @@ class Dispatcher:
         else:
             if self._jobs:
                 self._say(f"Cancelled in Slurm: {', '.join(self._jobs)}.")
-
-    def _once(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            self._say(text)
 
 
 _ENDED = {
@@ -352,7 +347,7 @@ def measure_point(scenario: str, attempt: str) -> None:
     try:
         point = Scenario.model_validate_json(scenario)
         if point.run.clock != "virtual":
-            with Sandbox(sudo=False):
+            with Sandbox(sudo=False):  # the measurement itself would try sudo
                 pass
         # Not every cluster confines a job to the cores that it was given.
         cores = min(len(os.sched_getaffinity(0)), int(os.environ["SLURM_CPUS_ON_NODE"]))

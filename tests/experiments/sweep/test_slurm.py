@@ -1,9 +1,12 @@
 """What the dispatcher makes of each fate of a job. tests/slurm runs a real Slurm."""
 
+import signal
+
 import pytest
 
 import testbed
-from testbed.analysis.sweep.store import JOB_NOTE
+from testbed.analysis.sweep.store import JOB_NOTE, job_note
+from testbed.backends.sandbox import Sandbox
 from testbed.experiments.sweep import slurm as dispatch
 from testbed.schema.sweep import JobNote
 from tests.support import write_scenario
@@ -137,6 +140,20 @@ def test_an_unfit_node_is_named_and_ends_the_sweep(go, slurm):
         go()
     assert "3" in slurm.cancelled
     assert go().status == "complete"
+
+
+def test_a_job_on_a_node_without_user_namespaces_neither_tries_nor_advises_sudo(tmp_path, monkeypatch):
+    prefixes = []
+    monkeypatch.setattr(Sandbox, "_launch", lambda _, prefix: prefixes.append(prefix) or "not permitted")
+    monkeypatch.setattr("os.geteuid", lambda: 1000)
+    monkeypatch.setattr("shutil.which", lambda program: program)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setenv("SLURMD_NODENAME", "node7")
+    (tmp_path / JOB_NOTE).parent.mkdir()
+    dispatch.measure_point(testbed.load_scenario(clock="real").model_dump_json(), str(tmp_path))
+    error = "this machine refuses new namespaces (not permitted). A job never uses sudo."
+    assert (job_note(tmp_path), prefixes) == (JobNote(job="7", node="node7", error=error, unfit=True), [[]])
 
 
 def test_a_sweep_that_loses_touch_with_slurm_stays_unfinished(go, slurm, monkeypatch, tmp_path):
