@@ -43,10 +43,10 @@ class _Case(NamedTuple):
 def bench(scenario: Scenario, collective: str, sizes: Sequence[int], out: Out, say: Say) -> BenchResult:
     """Time a collective among all of the job's ranks, at each of these sizes."""
     job, cases = scenario.jobs[0], []
+    kept = job.model_dump(include={"name", "ranks", "buckets", "rail", "options"})
     for size in sizes:
         tensor = Layer(name=collective, bytes=size, forward_ms=0, backward_ms=0)
-        workload = Workload(name=collective, source="bench", layers=(tensor,))
-        plain = Job(name=job.name, workload=workload, ranks=job.ranks, buckets=job.buckets, rail=job.rail)
+        plain = Job(workload=Workload(name=collective, source="bench", layers=(tensor,)), **kept)
         policy = bench_policy(f"{collective} of {format_size(size)}", collective=collective)
         own = scenario.model_copy(
             update={"description": "", "jobs": (plain,), "policies": (policy,), "costs": None}

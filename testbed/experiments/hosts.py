@@ -121,7 +121,6 @@ class RealHostsPlatform(Platform):
             trial=trial,
             report=report,
             calibration=calibration,
-            load=scaler.load,
             policy=policy,
             hosts=Hosts(scaler.scenario, self.surveys, calibration),
             probed=bool(jobs_to_probe(scaler.scenario)),
@@ -159,7 +158,7 @@ def for_hosts(name: str | None, options: Mapping[str, Any], surveys: Sequence[Su
             "--servers add up to that"
         )
 
-    control = surveys[0].tcp["tcp_congestion_control"]
+    control, backlog_bytes = surveys[0].tcp["tcp_congestion_control"], int(surveys[0].tcp["tcp_limit_output_bytes"])
     if (asked := options.get("congestion_control")) not in (None, control):
         raise InputError(
             f"the hosts use {control}, and their TCP is left as it is: drop --congestion-control, or set "
@@ -180,7 +179,7 @@ def for_hosts(name: str | None, options: Mapping[str, Any], surveys: Sequence[Su
         say(f"Without --shape no queue is installed, so these are left out: {queued}.")
     as_found = {
         "description": "",
-        "tcp": Tcp(congestion_control=control, backlog_bytes=int(surveys[0].tcp["tcp_limit_output_bytes"])),
+        "tcp": Tcp(congestion_control=control, backlog_bytes=backlog_bytes, options=scenario.tcp.options),
         "topology": scenario.topology.model_copy(update={"links": links}),
         "run": scenario.run.model_copy(update={"slow": 1.0, "thin": 1.0}),
         "policies": able,

@@ -96,7 +96,7 @@ class RealClock(Platform):
 
 @dataclass
 class VirtualClock(Platform):
-    """The emulation in guests, whose clock is virtual. Comparisons that share the machine each name their part."""
+    """The emulation in guests. Comparisons that share the machine each name their cores and their memory."""
 
     clock = "virtual"
     kernel: cache.Kernel
@@ -141,7 +141,8 @@ def virtual_kernel(scenario: Scenario, say: Say) -> cache.Kernel | None:
     if scenario.run.clock == "real":
         return None
     try:
-        combinations.check(scenario, "virtual clock")
+        if reason := combinations.why_not(scenario, "virtual clock"):
+            raise InputError(reason)
         return cache.find()
     except (InputError, MachineError) as error:
         _fall_back(scenario, error, say)

@@ -32,6 +32,7 @@ from testbed.core.timeline import Timeline, trim_marks
 from testbed.core.units import format_duration, format_size, parse_size
 from testbed.experiments.platforms import Platform
 from testbed.queues import make_queue
+from testbed.queues.base import LEVELS
 from testbed.runtime.trial import (
     CAPTURE_LIMIT_BYTES,
     PING_GAP_S,
@@ -199,11 +200,23 @@ class TrialRunner:
     def _trial(self, turn: _Turn) -> Trial:
         policy, repeat, retries = turn
         scenario, scaler, plans = self._scenario, self.scaler, self._planner.plans_of(policy)
-        warmup, iterations = self._planner.lengths(plans)
+        queue, (warmup, iterations) = make_queue(policy.queue), self._planner.lengths(plans)
         jobs = tuple(
-            TrialJob.of(job, plan, policy.queue, scenario.pace(number, repeat))
+            TrialJob(
+                plan=plan,
+                hosts=job.hosts,
+                rail=job.rail,
+                marks=plan.marks(queue.hint, LEVELS),
+                pace=scenario.pace(number, repeat),
+                training=job.training,
+            )
             for number, (job, plan) in enumerate(zip(scenario.jobs, plans, strict=True))
         )
+        # A hang is silence for longer than an iteration with a margin, the lanes' connecting and some heartbeats.
+        # The simulator knows neither loss nor how badly a competitor can crowd a job out.
+        margin = 100 if scaler.load.why_not_thin or queue.drops_by_design else 4
+        iteration_s = scaler.iteration_s(policy.name, self.scaling, self.calibration)
+        connecting_s = sum(0.002 * len(job.plan.lanes) * len(job.hosts) ** 2 for job in jobs)
         return Trial(
             jobs=jobs,
             background=scenario.background,
@@ -217,22 +230,10 @@ class TrialRunner:
             seed=random.Random(f"{scenario.run.seed}/{policy.name}/{repeat}/{retries}").randrange(2**31),
             owner=Owner.current() if scaler.load.trains else None,
             training_seed=scenario.run.seed + 1000 * repeat,
-            stall_s=self._stall_s(policy, jobs),
+            stall_s=margin * iteration_s + connecting_s + 100 * scaler.window_s(self.scaling),
             window_s=scaler.window_s(self.scaling),
             work_s=self._runs_s[policy.name],
             memory_bytes=scaler.memory_bytes(self.scaling),
-        )
-
-    def _stall_s(self, policy: Policy, jobs: Sequence[TrialJob]) -> float:
-        """The silence that counts as a hang: an iteration with a margin, and time for connecting the lanes."""
-        connecting_s = sum(0.002 * len(job.plan.lanes) * len(job.hosts) ** 2 for job in jobs)
-        # The simulator knows neither loss nor how badly a competitor can crowd a job out.
-        margin = 100 if self.scaler.load.why_not_thin or make_queue(policy.queue).drops_by_design else 4
-        # Progress is heard of only with each heartbeat.
-        return (
-            100 * self.scaler.window_s(self.scaling)
-            + connecting_s
-            + margin * self.scaler.iteration_s(policy.name, self.scaling, self.calibration)
         )
 
     def _check(self, made: _Made) -> _Judgement:

@@ -33,10 +33,10 @@ def test_runs_that_differ_get_all_their_repeats(tmp_path, small):
 def test_ctrl_c_after_the_first_run_cannot_spoil_an_import_that_saving_needs(tmp_path, small):
     options = small | {"workload": str(small["workload"]), "out": str(tmp_path / "out"), "clock": "virtual"}
     script = f"""
-import sys, testbed
+import os, sys, testbed
 
-def progress(line):
-    if line.startswith("[1/"):
+def progress(_):
+    if os.path.exists({str(tmp_path / "out" / "timelines")!r}):  # the first run has ended, and is not yet stored
         sys.modules.setdefault("scipy.special", None)  # from now on it cannot be imported
         raise KeyboardInterrupt
 

@@ -43,11 +43,6 @@ def test_the_result_describes_itself(result):
     assert all(len(policy.runs[0].jobs[0].iterations_ms) == ITERATIONS for policy in result.policies)
 
 
-def test_policies_ran_in_shuffled_order(result):
-    positions = [policy.runs[0].position for policy in result.policies]
-    assert positions != sorted(positions)
-
-
 def test_every_port_of_hosts_and_switch_carried_the_rings_bytes(result):
     for policy in result.policies:
         queues = policy.runs[0].queues

@@ -21,18 +21,22 @@ ratio = [0.5, 1]
 """
 
 
+def measured(out):
+    points = testbed.load_result(out).points if (out / "result.json").exists() else ()
+    return [point for point in points if point.status == "measured"]
+
+
 @pytest.mark.slow
 def test_a_killed_sweep_resumes_and_a_point_that_fails_does_not_end_it(tmp_path):
     out = tmp_path / "out"
     # At the second scaling both points are beyond the limits.
     arguments = ["sweep", write_scenario(tmp_path, TEXT), "--slow", "1,90000", "--thin", "1", "--out", out]
     with subprocess.Popen([*COMMAND, *map(str, arguments)], stderr=subprocess.PIPE, text=True) as process:
-        heard = next(line for line in process.stderr if line.startswith("[") and "FAILED" not in line)
+        heard = next(line for line in process.stderr if any(point.name in line for point in measured(out)))
         process.kill()
     killed = testbed.load_result(out)
-    (first,) = [point for point in killed.points if point.status == "measured"]
+    (first,) = measured(out)
     assert killed.status == "unfinished"
-    assert first.name in heard
     assert heard.rstrip().endswith("left")
     assert (killed.clock, first.clock) == ("virtual", "virtual")
     kept = (out / first.folder / "result.json").read_bytes()
@@ -63,4 +67,5 @@ def test_strict_exits_with_3_for_an_untrusted_point(tmp_path):
     assert done.returncode == 3, done.stderr
     assert "do not quote" in done.stdout
     assert "ran on the virtual clock" in done.stdout
-    assert "Measured: supported" not in done.stdout
+    (point,) = testbed.load_result(next(tmp_path.glob("results/*"))).points
+    assert (point.status, point.trusted) == ("measured", False)

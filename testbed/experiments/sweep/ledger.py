@@ -28,8 +28,8 @@ from testbed.simulator.predict import Simulator
 from testbed.workloads import workload_of
 from testbed.workloads.base import JobWorkload
 
-_CURVE_RATIOS = 81
-_ALL_CURVES_RATIOS = 2000
+_CURVE_RATIOS, _ALL_CURVES_RATIOS = 81, 2000
+"""The most ratios in the even grid of one curve, and in those of all curves together."""
 _CURVE_MARGIN = 1.25
 _MOST_FILLED = 40
 _MOST_RANKS_APART = 8
@@ -257,10 +257,9 @@ def _predict(spot: Spot, error: str | None = None, *, rate_bps: float | None = N
     rate_bps = parse_rate(speed["rate"]) if speed else rate_bps
     scenario = line.at(rate_bps) if rate_bps else line.scenario
     simulator, roles = Simulator(scenario), PolicyRoles(scenario.policies)
+    simulated = () if error else scenario.policies
     try:
-        times_ms = {
-            each.name: 1000 * simulator.forecast(each)[0].iteration_s for each in scenario.policies if not error
-        }
+        times_ms = {policy.name: 1000 * simulator.forecast(policy)[0].iteration_s for policy in simulated}
     except TestbedError as failure:
         times_ms, error = {}, str(failure)
     ratio = compute_ms(scenario) / transfer_ms(simulator)
@@ -338,10 +337,7 @@ def _curves(lines: Sequence[Line], points: Sequence[Point], *, measured: bool) -
         add(tasks)
         for line, _ in tasks:
             left[line.name] -= 1
-    return [
-        _curve([own[rate_bps] for rate_bps in sorted(own)]) if len(own) > given[name] else None
-        for name, own in found.items()
-    ]
+    return [_curve(own) if len(own) > given[name] else None for name, own in found.items()]
 
 
 def _workload(line: Line) -> JobWorkload:
@@ -373,7 +369,8 @@ def _rates_between(known: Mapping[float, Point]) -> list[float]:
     return [math.sqrt(rates_bps[gap] * rates_bps[gap + 1]) for gap in gaps]
 
 
-def _curve(points: Sequence[Point]) -> Curve:
+def _curve(known: Mapping[float, Point]) -> Curve:
+    points = [known[rate_bps] for rate_bps in sorted(known)]
     by_policy = zip(*(point.policies for point in points), strict=True)
     return Curve(
         ratios=tuple(point.ratio for point in points),

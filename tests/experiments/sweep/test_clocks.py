@@ -192,8 +192,8 @@ def test_ctrl_c_ends_the_points_under_way_and_keeps_the_others(
             check_interrupted()
             time.sleep(0.01)
 
-    def interrupt(line):
-        if line.startswith("[1/"):
+    def interrupt(_):
+        if emulator.calls:
             raise KeyboardInterrupt
 
     build_kernel()
