@@ -127,6 +127,7 @@ def _be_member(run: Any, request: dict[str, Any], channel: Channel) -> NoReturn:
         run(member, **request["arguments"])
     except Exception as error:  # noqa: BLE001 - the watchdog reports it
         text = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-        with suppress(OSError):  # gloo reports a lost peer with a RuntimeError
-            channel.send("error", text=text, may_be_echo=isinstance(error, RuntimeError), at=time.monotonic())
+        with suppress(OSError):
+            channel.send("error", text=text, at=time.monotonic())
+            time.sleep(1)  # until the watchdog ends it, its connections stay open and so fail no peer
     os._exit(1)

@@ -212,7 +212,7 @@ class Watchdog:
         self._awake_at = now
         silence_s = _SILENT_WINDOWS * self._trial.window_s
         if any(rank.failed_at for rank in self._ranks):
-            # Its peers fail too, as their connections close. Hear them all before naming one.
+            # If it died, its peers fail too, as their connections close. Hear them all before naming one.
             while (left_s := now + _GRACE_S - time.monotonic()) > 0:
                 self._listen(left_s)
             failed = [rank for rank in self._ranks if rank.failed_at]
