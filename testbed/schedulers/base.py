@@ -206,6 +206,9 @@ class Plan(Record):
     cautions: tuple[str, ...] = ()
     """What someone who trains with this plan should be warned of."""
 
+    least_packet_bytes: ClassVar[int] = 20_000
+    """Below this size, the ACK for each packet takes a noticeable share of its links."""
+
     @classmethod
     def of(cls, scheduler: type[Scheduler], context: PlanContext, /, **fields: Any) -> Self:
         """A plan with the scenario's buckets and one lane of all workers, unless `fields` differ."""
@@ -245,10 +248,13 @@ class Plan(Record):
         """Whether every iteration after the lead-in does the same, so that simulating one is enough."""
         return self.period == 1
 
-    @property
-    def largest_message_bytes(self) -> int | None:
-        """The largest message that it makes from the gradients, or None if it sends them as they are."""
-        return None
+    def may_exceed(self, size_bytes: int) -> bool:
+        """Whether one of its messages may be larger than this."""
+        return True
+
+    def sent_bytes(self, whole_bytes: float, transfers: Sequence[TransferSpan]) -> float:
+        """The bytes that all ranks send during one worker's transfers, given those of the whole gradients."""
+        return whole_bytes
 
     @property
     def data_lanes(self) -> int:

@@ -86,7 +86,7 @@ class Load:
 
 def _may_fill_window(plan: Plan) -> bool:
     """An all-reduce of up to two segments for each worker is cut alike however it is thinned."""
-    return plan.largest_message_bytes is None or plan.largest_message_bytes > 2 * len(plan.workers) * SEGMENT_BYTES
+    return plan.may_exceed(2 * len(plan.workers) * SEGMENT_BYTES)
 
 
 @dataclass(frozen=True)
@@ -161,10 +161,8 @@ class JobTraffic:
     @cached_property
     def sent_bytes(self) -> float:
         """The bytes that all ranks send in one iteration."""
-        if self.plan.largest_message_bytes is None:
-            return self.workload.demands.sent_bytes
-        edges = ((span, edge) for span in self.transfers for edge in algorithm_of(span.kind).edges(span.members))
-        return sum(span.bytes * edge.payload for span, edge in edges) / self.iterations
+        whole_bytes = self.iterations * self.workload.demands.sent_bytes
+        return self.plan.sent_bytes(whole_bytes, self.transfers) / self.iterations
 
     def segments(self, thin: float) -> float:
         """The number of segments that gloo sends over the busiest connection in one iteration."""

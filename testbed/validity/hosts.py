@@ -83,7 +83,6 @@ class Hosts:
 
 @dataclass(frozen=True, kw_only=True)
 class HostsRun(TrialRun):
-    load: object = None
     policy: Policy
     hosts: Hosts
     probed: bool

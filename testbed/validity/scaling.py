@@ -36,10 +36,6 @@ _SHORTEST_UNPACED_S = 0.1
 """Training runs freely only if an iteration takes twice the least that is trusted."""
 _SLOWEST_BPS = 1e6
 """No link is slowed below this, where gloo's own messages already take long on the wire."""
-_SMALL_PACKET_BYTES = 20_000
-"""Below this, the ACK for each packet takes a noticeable share of a ring's links."""
-_SMALL_SPARSE_PACKET_BYTES = 4400
-"""Three segments are enough for compressed gradients, which leave their links idle for much of the time."""
 _COPYING = 0.03
 """The share of the time that copying results may take. Top-k's all-gathers made it necessary."""
 _RANK_BYTES = 30e6
@@ -50,7 +46,7 @@ _STEPS = (1, 1.25, 1.6, 2, 2.5, 3.2, 4, 5, 6.4, 8)
 # These are for the virtual clock.
 _HIDDEN_DELAY = 0.01
 """The share of an iteration that bursts may hide in the links' delay. Unbounded, they made a time 7% too short."""
-_SMALL_VIRTUAL_PACKET_BYTES = 30_000
+_SMALL_PACKET_BYTES = 30_000
 """At this size ACKs take 0.2% of a link, and smaller packets would not be fewer."""
 _WINDOWS_PER_ITERATION = 10
 # The machine's time, fitted on a 2.6 GHz Xeon with Linux 7.3 in seccomp mode. Only estimates of duration use these.
@@ -196,8 +192,7 @@ class Scaler:
     def _carries(self, scaling: Scaling, calibration: Calibration) -> bool:
         """Whether more `slow` is needless, since every aim that it could help to meet is met."""
         planned = self.planned(scaling, calibration)
-        sparse = all(job.plan.largest_message_bytes is not None for job in self._all)
-        too_small = planned[0].packet_bytes < (_SMALL_SPARSE_PACKET_BYTES if sparse else _SMALL_PACKET_BYTES)
+        too_small = planned[0].packet_bytes < max(job.plan.least_packet_bytes for job in self._all)
         # Slowing helps against the harm of thinning only if it allows less thinning.
         if (too_small or not self._meets_aims(planned, Remedy.LESS_THIN)) and (
             self._thinned(limits.MAX_SCALE, calibration).thin < scaling.thin
@@ -308,7 +303,7 @@ class VirtualScaler(Scaler):
 
     def largest_packet_bytes(self, scaling: Scaling) -> int:
         usual = super().largest_packet_bytes(scaling)
-        return min(usual, max(_SMALL_VIRTUAL_PACKET_BYTES, self._fine_packet_bytes(scaling)))
+        return min(usual, max(_SMALL_PACKET_BYTES, self._fine_packet_bytes(scaling)))
 
     def at_once(self) -> int:
         return len(os.sched_getaffinity(0))
@@ -345,7 +340,7 @@ class VirtualScaler(Scaler):
 
     def _is_harmless(self, scaling: Scaling, calibration: Calibration) -> bool:
         planned = self.planned(scaling, calibration)
-        if min(planned[0].packet_bytes, self._fine_packet_bytes(scaling)) < _SMALL_VIRTUAL_PACKET_BYTES:
+        if min(planned[0].packet_bytes, self._fine_packet_bytes(scaling)) < _SMALL_PACKET_BYTES:
             return False
         if scaling.rate_bps(self._slowest_bps) < limits.MIN_SCALED_RATE_BPS:
             return False

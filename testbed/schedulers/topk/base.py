@@ -15,6 +15,7 @@ from testbed.collectives import algorithm_of
 from testbed.core.actions import INDICES, NUMBERS, PAIRS, VALUES, Action, Compress, Compressed, Slice, Transfer
 from testbed.core.errors import InputError
 from testbed.core.fields import Ratio
+from testbed.core.timeline import TransferSpan
 from testbed.core.units import format_duration, parse_time
 from testbed.schedulers.base import Plan, PlanContext, Scheduler
 from testbed.schedulers.baselines import Lanes
@@ -60,14 +61,19 @@ class TopkPlan(Plan):
     barrier: bool = False
     """Whether the buckets go one at a time, and the next forward pass waits for all."""
 
+    least_packet_bytes = 4400  # three segments are enough, as its links idle for much of the time
+
     @property
     def iterations_alike(self) -> bool:
         """Its iterations differ, since the leader changes from one to the next."""
         return False
 
-    @property
-    def largest_message_bytes(self) -> int:
-        return WORD_BYTES * kept(max(self.values), self.ratios[0])
+    def may_exceed(self, size_bytes: int) -> bool:
+        return WORD_BYTES * kept(max(self.values), self.ratios[0]) > size_bytes
+
+    def sent_bytes(self, whole_bytes: float, transfers: Sequence[TransferSpan]) -> float:
+        edges = ((span, edge) for span in transfers for edge in algorithm_of(span.kind).edges(span.members))
+        return sum(span.bytes * edge.payload for span, edge in edges)
 
     @property
     def small_collectives(self) -> bool:
