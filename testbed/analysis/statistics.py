@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from testbed.schema.result import Interval, Run
 from testbed.schema.scenario import Clock, Scenario
-from testbed.workloads import workload_of
 
 TIE = 0.02
 """Times that differ by less than this share are a tie."""
@@ -172,8 +171,8 @@ def repeats_needed(scenario: Scenario, clock: Clock, runs: Sequence[Run]) -> int
     jobs = zip(*(run.jobs for run in runs), strict=True)
     agreed = all(agree([job.iterations_ms for job in repeats]) for repeats in jobs)
     # The repeats of real training also differ in their seeds, and so in their losses.
-    trains = any(workload_of(job).trains for job in scenario.jobs)
-    return first_repeats(scenario, clock) if agreed and not trains else scenario.run.repeats
+    losses = any(job.losses for run in runs for job in run.jobs)
+    return first_repeats(scenario, clock) if agreed and not losses else scenario.run.repeats
 
 
 def agree(repeats: Sequence[Sequence[float]]) -> bool:

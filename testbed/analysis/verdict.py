@@ -39,7 +39,7 @@ def judge(
     """
     case = _Case(scenario, predictions, times, repeats)
     sentences, roles = tuple(_narrate(case, buckets, kernel)), case.roles
-    if workload_of(scenario.jobs[0]).in_groups:
+    if workload_of(scenario.jobs[0]).exchanges:  # no rival orders those
         direct = tuple(_narrate_split(case))
         sentences = (*direct, *sentences) if roles.rivals or not direct else direct
     if len(scenario.jobs) > 1:

@@ -123,12 +123,12 @@ class _Emulation(Site):
 
     def spawn(self, members: Watchdog) -> None:
         trial, nodes, hosts = self._trial, self._nodes, self._hosts
-        quiet = any(job.training for job in trial.jobs) and has_idle_cores()
+        quiet = any(job.step_s for job in trial.jobs) and has_idle_cores()
         for number, job in enumerate(trial.jobs):
             for rank, host in enumerate(job.hosts):
                 label = f"rank {rank}{f' of job {number + 1}' if len(trial.jobs) > 1 else ''} (host {host})"
-                own, namespace = address(job.rail, hosts.index(host), job_byte(number)), nodes[host].namespace
-                members.spawn_rank(label, number, rank=rank, namespace=namespace, address=own, yielding=quiet)
+                own, space = address(job.rail, hosts.index(host), job_byte(number)), nodes[host].namespace
+                members.spawn(label, job.main, job=number, rank=rank, namespace=space, address=own, yielding=quiet)
         for number, flow in enumerate(trial.background):
             own = address(flow.rail, hosts.index(flow.target), job_byte(len(trial.jobs) + number))
             ends = {"source": nodes[flow.source].namespace, "target": nodes[flow.target].namespace}

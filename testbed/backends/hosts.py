@@ -93,7 +93,7 @@ class HostAgent(Site):
 
     def run(self, order: Order) -> list[Outcome]:
         """Run this host's part. Every host calls this with the same order, and rank 0 gets all their parts."""
-        queues = {}
+        queues, self._main = {}, order.trial.jobs[0].main
         with ExitStack() as cleanup:
             if self._claim and order.rates_bps:
                 rate_bps = order.rates_bps[self._rendezvous.rank]
@@ -114,7 +114,7 @@ class HostAgent(Site):
         store = rendezvous.address.model_copy(update={"prefix": prefix})
         (members.folder / STORE_FILE).write_text(store.model_dump_json())
         rendezvous.barrier()
-        members.spawn_rank("its rank", job=0, rank=rendezvous.rank, namespace="", address=self._address)
+        members.spawn("its rank", self._main, job=0, rank=rendezvous.rank, namespace="", address=self._address)
         rendezvous.barrier()
 
     def check(self, awaited: Stage) -> None:

@@ -157,13 +157,6 @@ class Watchdog:
             pid = self._fork_server.spawn(main, self.folder, len(self), arguments, theirs.fileno(), heartbeat_s)
         self._ranks.append(_Rank(label, pid, ours, Channel(ours.fileno(), ours.fileno())))
 
-    def spawn_rank(self, label: str, job: int, *, yielding: bool = False, **place: object) -> None:
-        """Start a rank that trains or replays, as its job asks. `yielding` is for a trainer's compute."""
-        if self._trial.jobs[job].training:
-            self.spawn(label, "trainer", job=job, yielding=yielding, **place)
-        else:
-            self.spawn(label, "rank", job=job, **place)
-
     def tell(self, kind: str, **fields: object) -> None:
         for rank in self._ranks:
             with suppress(OSError):  # the next wait names it

@@ -21,7 +21,8 @@ from testbed.runtime.replay import Replay
 from testbed.runtime.trial import RankReport
 
 
-def run(member: Member, *, job: int, rank: int, namespace: str, address: str) -> None:
+def run(member: Member, *, job: int, rank: int, namespace: str, address: str, yielding: bool = False) -> None:
+    """Replay as one rank of a job. It has no compute that could be `yielding`, as a trainer has."""
     enter(rank, namespace)
     trial, channel = member.trial, member.channel
     plan = trial.jobs[job].plan

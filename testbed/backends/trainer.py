@@ -32,12 +32,12 @@ from testbed.runtime.training.parameters import in_buckets, pack, trainable, unp
 from testbed.runtime.training.profiler import DeviceClock, Stamp
 from testbed.runtime.training.replica import BackwardHooks, GradientExchange, ModuleBuffers, Replica
 from testbed.runtime.training.task import Evaluation, Task, device_for, users_code
-from testbed.runtime.trial import Owner, TrainingReport
+from testbed.runtime.trial import Owner, TrainingJob, TrainingReport
 
 _BACKEND = "addressed_gloo"
 
 
-def run(member: Member, *, job: int, rank: int, namespace: str, address: str, yielding: bool) -> None:
+def run(member: Member, *, job: int, rank: int, namespace: str, address: str, yielding: bool = False) -> None:
     """Train as one rank of a job.
 
     If `yielding`, compute runs only while nothing else wants its core. On a busy machine it would starve.
@@ -48,12 +48,13 @@ def run(member: Member, *, job: int, rank: int, namespace: str, address: str, yi
         _run_as(owner, member.folder)
     os.environ.setdefault("HF_HUB_OFFLINE", "1")  # there is no route out, and profiling has filled the cache
     member.progress = lambda: int(4 * time.process_time())  # until there are steps to count
-    training = member.trial.jobs[job].training
-    assert training is not None
+    own = member.trial.jobs[job]
+    assert isinstance(own, TrainingJob)
+    training = own.training
     reserve_heap(training.memory_bytes - psutil.Process().memory_info().rss)
     with users_code(training.model):
-        kind = _DdpObserver if member.trial.jobs[job].plan.scheduler_class.stock_ddp else _Scheduled
-        trainer = kind(member, job, rank, address, yielding)
+        kind = _DdpObserver if own.plan.scheduler_class.stock_ddp else _Scheduled
+        trainer = kind(member, own, job, rank, address, yielding)
         member.channel.send("ready")
         trainer.train(member.channel.receive()["at"])
     member.channel.send("done")
@@ -71,18 +72,14 @@ class _Trainer:
     _lane_order: list[int]
     _initial_broadcast_bytes = 0
 
-    def __init__(self, member: Member, job: int, rank: int, address: str, yielding: bool) -> None:
+    def __init__(self, member: Member, own: TrainingJob, job: int, rank: int, address: str, yielding: bool) -> None:
         self._member, self._job, self._rank, self._yielding = member, job, rank, yielding
-        trial = member.trial
-        plan, training = trial.jobs[job].plan, trial.jobs[job].training
-        assert training is not None
+        trial, plan, training = member.trial, own.plan, own.training
         self._plan, self._training, self._slow = plan, training, trial.scaling.slow
         self._device = device_for(training.model.device, sum(len(each.hosts) for each in trial.jobs[:job]) + rank)
         self._clock, self._stamps = DeviceClock(self._device), list[Stamp]()
         self._losses: list[torch.Tensor] = []
-        self._task = task = Task(
-            training.model, self._device, rank=rank, workers=len(plan.workers), seed=trial.training_seed
-        )
+        self._task = task = Task(training.model, self._device, rank=rank, workers=len(plan.workers), seed=own.seed)
         self._evaluation = Evaluation(task.model, task.accuracy) if task.accuracy and rank == 0 else None
         self._accuracies: list[tuple[int, float]] = []
         if set(trainable(task.model)) != {name for layer in training.parameters for name in layer}:

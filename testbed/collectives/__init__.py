@@ -2,7 +2,7 @@
 
 A transfer names its algorithm by its `kind`. The simulator, replay, the checks and `testbed bench` know nothing of
 that kind but what its `Algorithm` tells them, so a new one is a file here and a line in `ALGORITHMS`. `routes` lays
-an algorithm's edges on a topology, and `fit` sums up measured times. Nothing here imports torch.
+an algorithm's edges on a topology, and `costs` sums up measured times. Nothing here imports torch.
 """
 
 from testbed.collectives.base import Algorithm

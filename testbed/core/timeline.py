@@ -61,6 +61,10 @@ class Front(Record):
     chosen: float
 
 
+Silence = tuple[TransferSpan, float]
+"""A transfer that began with no other in flight, and for how long none had been."""
+
+
 class Timeline(Record):
     computes: list[ComputeSpan] = Field(default_factory=list)
     transfers: list[TransferSpan] = Field(default_factory=list)

@@ -12,7 +12,7 @@ from testbed.analysis.statistics import RESOLUTION, interval
 from testbed.analysis.store import Out, ResultFolder
 from testbed.analysis.summary import repeat_times
 from testbed.collectives import algorithm_of
-from testbed.collectives.fit import fit
+from testbed.collectives.costs import fit
 from testbed.core.progress import Say
 from testbed.core.units import format_size
 from testbed.experiments.lifecycle import Header, Lifecycle

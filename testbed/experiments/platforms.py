@@ -76,9 +76,9 @@ class Platform(ABC):
         how = "as given" if all(fixed) else "partly automatic" if any(fixed) else "automatic"
         rate = format_rate(scaling.rate_bps(max(link.rate_bps for link in scenario.topology.links)))
         yield f"Scaling ({how}): {scaling}, so the fastest link runs at {rate}."
-        if load.trains and scaling.slow > 1:
+        if load.computing_ranks and scaling.slow > 1:
             yield "Compute is paced to its profiled times."
-        elif load.why_not_thin and not load.trains:
+        elif load.why_not_thin and not load.computing_ranks:
             yield f"Thinning would change the physics of {load.why_not_thin}."
 
 

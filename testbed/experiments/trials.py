@@ -39,6 +39,7 @@ from testbed.runtime.trial import (
     FlowReport,
     Owner,
     RankReport,
+    TrainingJob,
     Trial,
     TrialJob,
     TrialReport,
@@ -201,24 +202,20 @@ class TrialRunner:
         policy, repeat, retries = turn
         scenario, scaler, plans = self._scenario, self.scaler, self._planner.plans_of(policy)
         queue, (warmup, iterations) = make_queue(policy.queue), self._planner.lengths(plans)
-        jobs = tuple(
-            TrialJob(
-                plan=plan,
-                hosts=job.hosts,
-                rail=job.rail,
-                marks=plan.marks(queue.hint, LEVELS),
-                pace=scenario.pace(number, repeat),
-                training=job.training,
-            )
-            for number, (job, plan) in enumerate(zip(scenario.jobs, plans, strict=True))
-        )
+        jobs = []
+        for number, (job, plan) in enumerate(zip(scenario.jobs, plans, strict=True)):
+            marks, pace = plan.marks(queue.hint, LEVELS), scenario.pace(number, repeat)
+            own = TrialJob(plan=plan, hosts=job.hosts, rail=job.rail, marks=marks, pace=pace)
+            if job.training:
+                own = TrainingJob(**dict(own), training=job.training, seed=scenario.run.seed + 1000 * repeat)
+            jobs.append(own)
         # A hang is silence for longer than an iteration with a margin, the lanes' connecting and some heartbeats.
         # The simulator knows neither loss nor how badly a competitor can crowd a job out.
         margin = 100 if scaler.load.why_not_thin or queue.drops_by_design else 4
         iteration_s = scaler.iteration_s(policy.name, self.scaling, self.calibration)
         connecting_s = sum(0.002 * len(job.plan.lanes) * len(job.hosts) ** 2 for job in jobs)
         return Trial(
-            jobs=jobs,
+            jobs=tuple(jobs),
             background=scenario.background,
             queue=policy.queue,
             tcp=scenario.tcp,
@@ -228,8 +225,7 @@ class TrialRunner:
             iterations=iterations,
             span_s=scaler.span_s,
             seed=random.Random(f"{scenario.run.seed}/{policy.name}/{repeat}/{retries}").randrange(2**31),
-            owner=Owner.current() if scaler.load.trains else None,
-            training_seed=scenario.run.seed + 1000 * repeat,
+            owner=Owner.current() if any(job.users_code_s for job in jobs) else None,
             stall_s=margin * iteration_s + connecting_s + 100 * scaler.window_s(self.scaling),
             window_s=scaler.window_s(self.scaling),
             work_s=self._runs_s[policy.name],

@@ -22,6 +22,8 @@ from testbed.schema.result import Prediction, Result
 from testbed.schema.scenario import Scenario
 from testbed.schema.sweep import Curve, Point, Series, SweepResult
 from testbed.workloads import workload_of
+from testbed.workloads.base import JobWorkload
+from testbed.workloads.servers import ServedWorkload
 
 Base = Literal["serial", "baseline"]
 """The policy of a sweep that speed-ups are counted from."""
@@ -229,6 +231,7 @@ def trends_of(sweep: SweepResult, points: Sequence[Point], over: Base, *, curves
     trends = []
     for series in (series for series in sweep.series if own[series.name]):
         first, curve = own[series.name][0], series.curve if curves else None
+        kind = ServedWorkload if series.servers else JobWorkload  # a stored series has no job to ask
         if base := first.serial if over == "serial" else first.baseline:
             trend = Trend(
                 title=series.workload,
@@ -237,7 +240,7 @@ def trends_of(sweep: SweepResult, points: Sequence[Point], over: Base, *, curves
                 samples=[(point.ratio, point.policies) for point in own[series.name] if point.status == "measured"],
                 looks={name: look for name, look in looks.items() if name != first.serial},
                 over=base,
-                limit=(3 if series.servers else 2) if base == first.serial else None,
+                limit=kind.most_gain_over_serial if base == first.serial else None,
                 bounded=series.bounded,
             )
             trends.append(trend)

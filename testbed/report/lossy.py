@@ -36,16 +36,14 @@ _CHOSEN: Style = {"label": "chosen", "marker": "o", "ms": 10, "mfc": "none", "co
 _EXPLORED: Style = {"label": "explored and undone", "color": FAINT, "lw": 0, "zorder": 0, "antialiased": False}
 _FILLS = (("#cfe3f5", ""), ("#ffe0c2", "///"), ("#d4ecd9", "..."), ("#e8dcf2", "xx"), ("#f5f0c4", "||"))
 _COLUMNS, _MOST_PANELS, _MOST_RATES = 3, 12, 6
-_REPLAYED = " Replay cannot tell what that costs in convergence: measure it with --train."
 
 
 def lossy(stored: Result | Prediction) -> Blocks:
     if all(policy.lossless for policy in stored.policies):
         return
-    trains = workload_of(stored.scenario.jobs[0]).trains
     yield Paragraph(
         "These change the arithmetic, so they stand apart from the verdict: a shorter iteration need not mean "
-        f"quicker training.{'' if trains else _REPLAYED}"
+        f"quicker training.{workload_of(stored.scenario.jobs[0]).lossy_caveat}"
     )
     headers = ["Policy", *["Updates/s"] * isinstance(stored, Result), "Predicted updates/s", "Arithmetic"]
     yield Table(headers, [_row(policy) for policy in stored.policies], numeric=range(1, len(headers) - 1))

@@ -316,11 +316,10 @@ def _name(scenario: Scenario) -> Fact:
 def _jobs(scenario: Scenario) -> Iterator[Fact]:
     for job in scenario.jobs:
         layers, workload = job.workload, workload_of(job)
-        origin = "Really trained, and" if workload.trains else "With" if layers.estimated else "From"
         text = (
             f"{workload.description}: {words.count(len(layers.layers), 'layer')}, {format_size(layers.bytes)}, "
             f"forward {words.ms(layers.forward_ms)} ms, backward {words.ms(layers.backward_ms)} ms. "
-            f"{origin} {layers.source}"
+            f"{workload.origin}"
         )
         yield f"Job {job.name}" if len(scenario.jobs) > 1 else "Workload", text
 

@@ -4,7 +4,10 @@ A backend is sent a `Trial`, and answers with a `TrialReport`, from which the ch
 """
 
 import os
-from typing import Self
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field
 
 from testbed.core.program import EVEN, Pace
 from testbed.core.record import Record
@@ -35,8 +38,32 @@ class TrialJob(Record):
     marks: tuple[int, ...] = ()
     """The level that each lane's packets are marked with, if the queue takes hints."""
     pace: Pace = EVEN
-    training: Training | None = None
-    """The model that is really trained, or None in replay."""
+
+    main: ClassVar[Literal["rank", "trainer"]] = "rank"
+    """The program that the fork server starts for each rank."""
+    users_code_s: ClassVar[Mapping[str, float]] = {}
+    """The time allowed before each stage for the user's code that a profile leaves out."""
+
+    @property
+    def step_s(self) -> float:
+        """How long a rank really computes in one iteration. In replay it only sleeps."""
+        return 0.0
+
+
+class TrainingJob(TrialJob):
+    """A job whose ranks really train a model."""
+
+    training: Training
+    seed: int
+    """The seed of the model and its batches, which is the same for all policies of one repeat."""
+
+    main = "trainer"
+    users_code_s: ClassVar[Mapping[str, float]] = {"ready": 120.0, "paused": 30.0, "reported": 120.0}
+    """These are for loading the model, its first step, and judging its accuracy."""
+
+    @property
+    def step_s(self) -> float:
+        return sum(bucket.forward_s + bucket.backward_s for bucket in self.plan.buckets)
 
 
 class Owner(Record):
@@ -54,7 +81,7 @@ class Owner(Record):
 
 
 class Trial(Record):
-    jobs: tuple[TrialJob, ...]
+    jobs: tuple[Annotated[TrialJob | TrainingJob, Field(union_mode="left_to_right")], ...]
     background: tuple[Background, ...] = ()
     queue: Choice
     tcp: Tcp
@@ -67,8 +94,6 @@ class Trial(Record):
     """Jobs run more iterations until they have been timed for this long, in scenario time."""
     seed: int = 0
     owner: Owner | None = None
-    training_seed: int = 0
-    """The seed of the models and their batches, which is the same for all policies of one repeat."""
     stall_s: float
     """The deadline: this much real time without progress on any rank is a hang."""
     window_s: float = WINDOW_S

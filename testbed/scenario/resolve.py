@@ -8,11 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from testbed.collectives.costs import load_costs
 from testbed.collectives.routes import Routes
 from testbed.core.errors import InputError
 from testbed.core.limits import MAX_RATE_BPS, MIN_RATE_BPS
 from testbed.scenario.combinations import admit
-from testbed.scenario.costs import load_bandwidths, load_costs
 from testbed.scenario.options import Command, TcpTable, to_store
 from testbed.scenario.policies import load_policy
 from testbed.scenario.request import Draft, Request, keep_description
@@ -25,6 +25,7 @@ from testbed.schema.topology import Topology
 from testbed.schema.workload import ModelChoice, Profiled, Training, Workload
 from testbed.topology.placement import place
 from testbed.workloads.load import choose_model, load_workload
+from testbed.workloads.split.bandwidths import with_bandwidths
 from testbed.workloads.split.sizing import transformer_workload
 
 Profiler = Callable[[ModelChoice, int], Profiled]
@@ -167,10 +168,7 @@ def _measured(request: Request, jobs: tuple[Job, ...], topology: Topology) -> tu
     first, *others = jobs
     with request.blame("costs"):
         if first.parallel:
-            split = first.parallel.model_copy(
-                update={"measured_bytes_per_s": load_bandwidths(text, first, topology)}
-            )
-            return (first.model_copy(update={"parallel": split}), *others), None
+            return (with_bandwidths(first, first.parallel, text, topology), *others), None
         costs = load_costs(Path(text), first.workers)
         if costs.workers != first.workers:
             raise InputError(f"{text} was measured on {costs.workers} workers: give --workers {costs.workers}")

@@ -1,8 +1,8 @@
 """Whether a measurement can be trusted, and the scaling that makes it so.
 
 A backend's report comes in as evidence, and `judge` runs every `Check` that this evidence serves. Each kind of
-evidence is in one file with its checks: `common` for all runs, then `emulation`, `hosts` and `command`. A new check
-is a function in one of those files. It is then judged, stored and reported with no further edit.
+evidence is in one file with its checks: `common` for all runs, then `emulation`, `hosts` and `command`. Real
+training has its checks in `training`. A new function in any of these is judged, stored and reported as a check.
 
 The scalers work the other way round. Before a run, they ask each check of the emulation's overhead what it would
 find, and choose a `--slow` and a `--thin` at which that is well within its limit.
@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 from testbed.schema.result import CheckResult
-from testbed.validity import command, common, emulation, hosts
+from testbed.validity import command, common, emulation, hosts, training
 from testbed.validity.check import Remedy, checks_in
 
-CHECKS = [check for module in (command, common, emulation, hosts) for check in checks_in(module)]
+CHECKS = [check for module in (command, common, emulation, training, hosts) for check in checks_in(module)]
 """Every check, in the order in which doubts are told."""
 RETRIES = {Remedy.WAIT: 4, Remedy.EASE: 1}
 """How often a run is made again as it was, for trouble that may pass by itself."""

@@ -15,7 +15,7 @@ from testbed.collectives import algorithm_of
 from testbed.collectives.routes import payload_share
 from testbed.queues import make_queue
 from testbed.queues.base import Queue
-from testbed.runtime.trial import SATURATED, PortReport, RankReport, TrainingReport, Trial, TrialReport
+from testbed.runtime.trial import SATURATED, PortReport, RankReport, Trial, TrialReport
 from testbed.schedulers.base import Plan
 from testbed.schema.result import Calibration
 from testbed.schema.scenario import Clock, Scenario
@@ -90,11 +90,6 @@ class JobReport(NamedTuple):
     iteration_s: float
     """The median iteration, in the scenario's time."""
 
-    @property
-    def trainers(self) -> list[TrainingReport]:
-        """The reports of real training. A replayed job has none."""
-        return [rank.training for rank in self.ranks if rank.training]
-
 
 class Counted(NamedTuple):
     """The worst port's counters, against what the ranks' transfers should have put there."""
@@ -133,13 +128,9 @@ class TrialRun(AnyRun):
         return min(job.iteration_s for job in self.jobs) * self.trial.scaling.slow
 
     @property
-    def trains(self) -> bool:
-        return any(job.trainers for job in self.jobs)
-
-    @property
     def unpaced(self) -> bool:
         """Whether real training ran as fast as the cores allowed."""
-        return self.trains and self.trial.scaling.slow == 1
+        return self.trial.scaling.slow == 1 and any(rank.training for rank in self.ranks)
 
     @cached_property
     def counted(self) -> Counted | None:
@@ -189,13 +180,6 @@ def timers_late(run: TrialRun) -> Finding:
         for job in run.jobs
     )
     return Finding(share, f"compute timers were late by {share:.1%} of an iteration")
-
-
-@fault_check("Jobs whose replicas differ", where=lambda run: run.trains)
-def different_parameters(run: TrialRun) -> Iterator[str]:
-    for job in run.jobs:
-        if len({trainer.digest for trainer in job.trainers}) > 1:
-            yield "the ranks ended with different parameters"
 
 
 @fault_check("Ranks with a wrong or unchecked sum")

@@ -7,8 +7,6 @@ judges a run and steers the scalers.
 
 import math
 import os
-import statistics
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,7 +14,7 @@ from functools import cached_property
 from testbed.collectives import algorithm_of
 from testbed.collectives.base import SEGMENT_BYTES
 from testbed.collectives.routes import Routes
-from testbed.core.timeline import Timeline, TransferSpan
+from testbed.core.timeline import Silence, Timeline, TransferSpan
 from testbed.schedulers.base import Plan
 from testbed.schema.queue_tree import BURST_S
 from testbed.schema.result import Calibration, Evidence
@@ -44,7 +42,8 @@ class Load:
         topology = scenario.topology
         self.workloads = [workload_of(job) for job in scenario.jobs]
         self.demands = [workload.demands for workload in self.workloads]
-        self.trains = any(workload.trains for workload in self.workloads)
+        self.computing_ranks = sum(each.computing_ranks for each in self.demands)
+        self.least_slow = max(workload.least_slow for workload in self.workloads)
 
         phases = [senders(scenario, phase) for _, phase in topology.phases]
         self.bytes_per_s = max(
@@ -64,7 +63,7 @@ class Load:
 
         on_gpus = [each for each in self.demands if each.gpus]
         self.crowding = max(
-            sum(each.computing_ranks for each in self.demands) / len(os.sched_getaffinity(0)),
+            self.computing_ranks / len(os.sched_getaffinity(0)),
             sum(each.computing_ranks for each in on_gpus) / min((each.gpus for each in on_gpus), default=1),
         )
         """The number of ranks that really compute, for each core or for each GPU."""
@@ -112,8 +111,7 @@ class JobTraffic:
         return timed_transfers(self.timeline)
 
     @cached_property
-    def after_silence(self) -> list[tuple[TransferSpan, float]]:
-        """Each transfer that began with no other in flight, and for how long none had been."""
+    def after_silence(self) -> list[Silence]:
         found, busy_until_s = [], self.timeline.marks_s[0]
         for span in self.transfers:
             if span.start_s >= busy_until_s:
@@ -123,20 +121,7 @@ class JobTraffic:
 
     @cached_property
     def idle_gaps(self) -> list[tuple[float, float]]:
-        """Each silence after which a port may burst: its length, and the slowest link's seconds for each byte.
-
-        Gradients leave a port idle only a few times in an iteration, which does not matter. Tensor and expert
-        parallelism do so in every block.
-        """
-        job, gaps = self.workload.job, []
-        routes = Routes(self.topology, job.hosts, job.rail)
-        for span, idle_s in self.after_silence if self.workload.in_groups else ():
-            if idle_s:
-                route = routes.of(
-                    span.kind if algorithm_of(span.kind).point_to_point else "all-gather", span.members
-                )
-                gaps.append((idle_s, route.seconds_per_byte / route.payload))
-        return gaps
+        return self.workload.idle_gaps(self.after_silence, self.topology)
 
     @cached_property
     def collectives(self) -> float:
@@ -275,9 +260,9 @@ def capacity_used(emulation: Emulation) -> Finding:
 
 
 def _with_its_cost(planned: PlannedEmulation) -> Emulation:
-    """The cost changes what overlaps, so it is simulated. That would charge small groups too much."""
+    """The cost changes what overlaps, so it is simulated. That would overcharge the exchanges of small groups."""
     cost_s = planned.calibration.collective_s / planned.scaling.slow
-    if not cost_s or any(job.workload.in_groups for job in planned.jobs):
+    if not cost_s or any(job.workload.exchanges for job in planned.jobs):
         return planned
     return replace(planned, jobs=planned.simulate(cost_s))
 
@@ -376,39 +361,6 @@ def real_iteration_s(run: EmulatedRun) -> Finding:
     """The virtual clock's timers are never late, so its shapers need next to no burst."""
     doubt = f"an iteration really took {1000 * run.real_iteration_s:.0f} ms, too short for the shaper's bursts"
     return Finding(run.real_iteration_s, doubt, applies=run.clock == "real")
-
-
-@fault_check("Unpaced ranks that share a core or GPU", Remedy.SLOW, where=lambda run: run.unpaced)
-def crowded(run: EmulatedRun) -> Iterator[str]:
-    if run.load.crowding > 1:
-        yield f"{run.load.crowding:.2g} ranks computed on each core or GPU, and --slow 1 does not pace them"
-
-
-@check("Compute against its profile", 0.1, Remedy.EASE)
-def compute_drift(run: EmulatedRun) -> Finding | None:
-    """The figure is the slowest trainer's, in the worst job's median iteration. Crowded ranks are sure to drift."""
-    if not run.trains:
-        return None
-    drifts = []
-    for job in (job for job in run.jobs if job.trainers):
-        spent_s: defaultdict[int, list[float]] = defaultdict(lambda: [0.0] * len(run.ranks))
-        for rank, worker in enumerate(job.workers):
-            for step in worker.timeline.computes:
-                if step.phase != "compress":
-                    spent_s[step.iteration - (step.phase == "forward")][rank] += step.end_s - step.start_s
-        slowest_s = statistics.median(max(spent_s[number]) for number in job.timed)
-        profiled_s = sum(bucket.forward_s + bucket.backward_s for bucket in job.plan.buckets)
-        drifts.append((slowest_s - profiled_s) / job.iteration_s)
-    drift = max(drifts, key=abs)
-    doubt = f"compute differed from its profile by {drift:+.0%} of an iteration"
-    return Finding(drift, doubt, applies=not (run.unpaced and run.load.crowding > 1))
-
-
-@fault_check("Jobs whose compute held up gloo", Remedy.EASE, where=lambda run: run.trains)
-def gloo_waited(run: EmulatedRun) -> Iterator[str]:
-    for job in run.jobs:
-        if job.trainers and not job.trainers[0].yielded:
-            yield "the machine was busy, so gloo had to wait for the cores behind compute"
 
 
 @fault_check("Scalings that change the physics")

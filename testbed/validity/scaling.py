@@ -28,8 +28,6 @@ from testbed.validity.emulation import BURST_PACKETS, JobTraffic, Load, Overhead
 IDEAL_MACHINE = Calibration(collective_s=0.0, capacity_bytes_per_s=1e30)
 """A machine without overhead. What exceeds a limit even here is refused before the real one is calibrated."""
 
-_PACING_MARGIN = 2.0
-"""Paced training is slowed at least this much, so that its compute needs at most half of the cores."""
 _SHORTEST_ITERATION_S, _LONGEST_ITERATION_S = 0.25, 2.0
 """The range of real times to which an iteration is stretched for the timers' sake, or shortened for the user's."""
 _SHORTEST_UNPACED_S = 0.1
@@ -50,8 +48,7 @@ _SMALL_PACKET_BYTES = 30_000
 """At this size ACKs take 0.2% of a link, and smaller packets would not be fewer."""
 _WINDOWS_PER_ITERATION = 10
 # The machine's time, fitted on a 2.6 GHz Xeon with Linux 7.3 in seccomp mode. Only estimates of duration use these.
-_RANK_S, _TRAINER_S, _CONNECTION_S = 0.15, 1.0, 0.001
-_SEGMENT_S, _PACKET_S, _BYTE_S = 4e-4, 7e-5, 6e-10
+_CONNECTION_S, _SEGMENT_S, _PACKET_S, _BYTE_S = 0.001, 4e-4, 7e-5, 6e-10
 _IDLE_S = 0.003
 """The machine's time for each rank and virtual second, since gloo's poll thread wakes every 10 ms."""
 
@@ -121,11 +118,9 @@ class Scaler:
         # TCP's own timers cannot be shortened with an iteration, so that is only for networks that never wake them.
         shortened = 1.0 if self.load.why_not_thin else min(1.0, self._longest_s / self._fastest_s)
         stretched = min(_SHORTEST_ITERATION_S / self._fastest_s, self._slowest_bps / _SLOWEST_BPS)
-        if self.load.trains:
-            shortened = self._least_slow_for_training(calibration)
-            if shortened == 1:
-                return Scaling()
-        for slow in _ladder(max(stretched, shortened, limits.MIN_SLOW)):
+        if self._can_run_freely(calibration):
+            return Scaling()
+        for slow in _ladder(max(stretched, shortened, self._least_slow(), limits.MIN_SLOW)):
             scaling = self._thinned(slow, calibration)
             if self._slowest_bps / slow <= _SLOWEST_BPS or self._carries(scaling, calibration):
                 break
@@ -168,12 +163,14 @@ class Scaler:
         s_per_byte = BURST_PACKETS * sum(own for _, own in job.idle_gaps)
         return 0.99 * self._aims[emulation.bursts.id] * job.timed_s / s_per_byte if s_per_byte else math.inf
 
-    def _least_slow_for_training(self, calibration: Calibration) -> float:
-        """A `slow` of 1 lets training run freely, and any more paces it."""
-        free_running = self.load.crowding <= 1 and self._fastest_s >= _SHORTEST_UNPACED_S
-        if free_running and self._carries(Scaling(), calibration):
-            return 1.0
-        return _PACING_MARGIN * max(1.0, self.load.crowding)
+    def _least_slow(self) -> float:
+        """Ranks that share a core or a GPU take turns, and so need that much longer."""
+        return self.load.least_slow * max(1.0, self.load.crowding)
+
+    def _can_run_freely(self, calibration: Calibration) -> bool:
+        """Whether there is real compute that needs no pacing, which any `slow` but 1 would bring."""
+        uncrowded = self.clock == "real" and 0 < self.load.crowding <= 1
+        return uncrowded and self._fastest_s >= _SHORTEST_UNPACED_S and self._carries(Scaling(), calibration)
 
     def _thinned(self, slow: float, calibration: Calibration) -> Scaling:
         """This `slow`, with the `thin` that goes with it."""
@@ -256,7 +253,7 @@ class Scaler:
     def run_s(self, policy: str, scaling: Scaling, calibration: Calibration, more_iterations: int = 0) -> float:
         """How long the user is expected to wait for one repeat of one policy."""
         lanes = len(self.forecasts[policy][0].plan.lanes)
-        start_s = self._ranks() * (0.08 + 0.2 * self.load.trains + 0.007 * lanes)
+        start_s = self._start_s() + self._ranks() * 0.007 * lanes
         iterations_s = (self._iterations(policy) + more_iterations) * self.iteration_s(policy, scaling, calibration)
         return start_s + max(iterations_s, self.span_s * scaling.slow)
 
@@ -278,6 +275,9 @@ class Scaler:
     def _ranks(self) -> int:
         return sum(len(job.ranks) for job in self.scenario.jobs)
 
+    def _start_s(self) -> float:
+        return self._ranks() * max(workload.rank_start_s[self.clock] for workload in self.load.workloads)
+
     def _tensor_bytes(self) -> float:
         buffers = max(len(job.plan.buffers) for job in self._all)
         return sum(buffers * each.buffer_bytes + each.inbox_bytes for each in self.load.demands)
@@ -292,7 +292,7 @@ class VirtualScaler(Scaler):
     clock = "virtual"
 
     def choose(self, calibration: Calibration) -> Scaling:
-        if self.scenario.run.slow is None and self.scenario.cannot_be_slowed and not self.load.trains:
+        if self.scenario.run.slow is None and self.scenario.cannot_be_slowed and self._least_slow() <= 1:
             return self._thinned(1.0, calibration)  # any other would be untrusted
         return super().choose(calibration)
 
@@ -311,7 +311,7 @@ class VirtualScaler(Scaler):
     def run_s(self, policy: str, scaling: Scaling, calibration: Calibration, more_iterations: int = 0) -> float:
         jobs, ranks = self._traffic[policy], self._ranks()
         pairs = sum(len(lane) ** 2 for job in jobs for lane in job.plan.lanes)
-        start_s = ranks * (_TRAINER_S if self.load.trains else _RANK_S) + pairs * _CONNECTION_S
+        start_s = self._start_s() + pairs * _CONNECTION_S
         slowest_s = max(job.iteration_s for job in jobs)
         timed_s = max((self._iterations(policy) + more_iterations) * slowest_s, self.span_s)
         bytes_per_s = sum(job.sent_bytes for job in jobs) / slowest_s
@@ -328,8 +328,8 @@ class VirtualScaler(Scaler):
     def window_s(self, scaling: Scaling) -> float:
         return max(WINDOW_S, self._fastest_s * scaling.slow / _WINDOWS_PER_ITERATION)
 
-    def _least_slow_for_training(self, calibration: Calibration) -> float:
-        return _PACING_MARGIN
+    def _least_slow(self) -> float:
+        return self.load.least_slow
 
     def _wanted_thin(self, slow: float, calibration: Calibration) -> float:
         """The harmless `thin` with the fewest packets. They are cut to fit TCP's backlog, so more may not help."""

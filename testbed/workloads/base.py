@@ -5,11 +5,12 @@ The other kinds of job subclass `JobWorkload`, and override what differs.
 
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import ClassVar, NamedTuple
 
 from testbed.collectives import algorithm_of
 from testbed.collectives.routes import Route, Routes
+from testbed.core.timeline import Silence
 from testbed.core.units import parse_size
 from testbed.queues.base import Queue
 from testbed.schedulers import candidate_plans
@@ -17,7 +18,7 @@ from testbed.schedulers.base import Plan, PlanContext
 from testbed.schedulers.buckets import DDP_BUCKETS, Bucket, cut, describe
 from testbed.schema.parallel import Group, Traffic
 from testbed.schema.result import ClosedForms, Prediction, WorkloadSummary
-from testbed.schema.scenario import Choice, Job, RunSettings
+from testbed.schema.scenario import Choice, Clock, Job, RunSettings
 from testbed.schema.topology import Topology
 from testbed.workloads import closed_form
 
@@ -69,10 +70,11 @@ class Demands(NamedTuple):
 class JobWorkload:
     """A data-parallel job that is replayed from its layers. `workload_of` makes the right kind for a job."""
 
-    trains: ClassVar[bool] = False
-    """Whether the ranks train a real model, and not only replay its times."""
-    in_groups: ClassVar[bool] = False
-    """Whether small groups of ranks exchange messages side by side, and the links fall idle in every block."""
+    least_slow: ClassVar[float] = 0.0
+    """The least `slow` at which a rank with a core of its own keeps pace. Replay's timers keep any."""
+    rank_start_s: ClassVar[Mapping[Clock, float]] = {"real": 0.08, "virtual": 0.15}
+    """The machine's time to start one rank, fitted on a 2.6 GHz Xeon. Only estimates of duration use it."""
+    lossy_caveat: ClassVar[str] = " Replay cannot tell what that costs in convergence: measure it with --train."
     can_be_probed: ClassVar[bool] = True
     """Whether its gradients travel as all-reduces, whose costs can be measured for a scheduler to plan from."""
     most_gain_over_serial: ClassVar[int | None] = 2
@@ -86,7 +88,7 @@ class JobWorkload:
     micro_batches: int = 1
     """The number of forward and backward passes in one iteration."""
     exchanges: Mapping[Traffic, Exchange] = {}
-    """The kinds of traffic that `testbed bench` can time one by one. Plain gradients are not among them."""
+    """The kinds of traffic that groups of ranks send side by side. Plain gradients are not among them."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -146,6 +148,13 @@ class JobWorkload:
         """The rate of the link that stands for the job's network in a sweep."""
         return topology.ports_of(self.job.hosts[0])[self.job.rail].link.rate_bps
 
+    def idle_gaps(self, silences: Iterable[Silence], topology: Topology) -> list[tuple[float, float]]:
+        """Each silence after which a port may burst: its length, and the slowest link's seconds for each byte.
+
+        Gradients leave a port idle only a few times in an iteration, which does not matter.
+        """
+        return []
+
     def closed_forms(self, routes: Routes) -> ClosedForms:
         """The iteration times of ideal schedules, for this job alone."""
         route = self._route(routes)
@@ -168,6 +177,11 @@ class JobWorkload:
     def description(self) -> str:
         """The job in a few words, such as "resnet50 on 4 workers"."""
         return f"{self.job.workload.name} on {self.job.cast}"
+
+    @property
+    def origin(self) -> str:
+        """The layers' source, as a report tells it."""
+        return f"{'With' if self.job.workload.estimated else 'From'} {self.job.workload.source}"
 
     @property
     def like_ddp(self) -> bool:

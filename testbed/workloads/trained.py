@@ -1,16 +1,21 @@
 """A job whose layers are the profile of a real model, as planning sees it. `runtime.training` trains it."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import ClassVar
 
 from testbed.collectives.routes import Routes
 from testbed.schedulers.base import Plan, PlanContext
-from testbed.schema.scenario import Job
+from testbed.schema.scenario import Clock, Job
 from testbed.schema.workload import Training
 from testbed.workloads.base import Demands, JobWorkload
 
 
 class TrainedWorkload(JobWorkload):
-    trains = True
+    least_slow = 2.0
+    """Paced compute then needs at most half of the cores."""
+    rank_start_s: ClassVar[Mapping[Clock, float]] = {"real": 0.28, "virtual": 1.0}
+    lossy_caveat = ""
 
     def __init__(self, job: Job, training: Training) -> None:
         super().__init__(job)
@@ -37,3 +42,7 @@ class TrainedWorkload(JobWorkload):
             gpus=self.training.gpus if self.training.model.device == "cuda" else 0,
             why_not_thin="real gradients",
         )
+
+    @property
+    def origin(self) -> str:
+        return f"Really trained, and {self.job.workload.source}"

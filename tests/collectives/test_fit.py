@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.optimize import nnls
 
-from testbed.collectives.fit import fit
+from testbed.collectives.costs import fit
 
 
 @pytest.mark.parametrize("seed", range(20))

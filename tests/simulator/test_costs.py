@@ -1,16 +1,15 @@
 """Plans and predictions from a measured curve."""
 
 import pytest
+from tests.scenario.test_cost_files import nccl
 
 import testbed
-from testbed.collectives.fit import fit
+from testbed.collectives.costs import fit, load_costs
 from testbed.queues import make_queue
-from testbed.scenario.costs import load_costs
 from testbed.schema.costs import Costs
 from testbed.schema.scenario import Choice
 from testbed.simulator.fabric import Connection, Fabric
 from testbed.simulator.predict import Simulator
-from tests.scenario.test_cost_files import nccl
 from tests.support import layers_of, named, policy_of, run, scenario_of, write_workload
 
 MIB = 2**20

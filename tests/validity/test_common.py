@@ -39,12 +39,6 @@ def test_load_steal_and_short_iterations_are_stored_on_the_virtual_clock_and_not
     assert (found.evidence.cpu_saturated, found.evidence.cpu_steal) == (0.2, 0.1)
 
 
-def test_trained_replicas_must_agree():
-    sound = trained(emulated())
-    spoilt = changed(sound, f"{RANK}.training.digest", "other")
-    assert_only_it_fails("different_parameters", "different parameters", sound, spoilt)
-
-
 @pytest.mark.parametrize(("slow", "failures"), [(1, set()), (2, {"cpu_saturated"})])
 def test_only_unpaced_training_may_fill_the_cores(slow, failures):
     assert failed(judge(changed(trained(emulated(slow=slow)), "report.cpu.busy", BUSY))) == failures

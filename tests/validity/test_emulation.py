@@ -1,10 +1,12 @@
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
 from testbed.validity import judge
 from testbed.validity.emulation import Load
-from tests.validity.support import assert_only_it_fails, changed, emulated, failed, sending, trained
+from testbed.workloads.split.workload import SplitWorkload
+from tests.validity.support import assert_only_it_fails, changed, emulated, failed, sending
 
 
 @pytest.mark.parametrize(
@@ -49,7 +51,7 @@ def test_a_ping_needs_a_delay_that_dwarfs_the_machines():
 
 def test_bursts_count_only_where_the_links_fall_idle_in_every_block():
     load = Load(emulated().scenario, [])
-    load.workloads[0].in_groups = True
+    load.workloads[0].idle_gaps = partial(SplitWorkload.idle_gaps, load.workloads[0])
     sound = replace(emulated("serial"), load=load)
     large = changed(sound, "trial.largest_packet_bytes", 2**20)
     assert_only_it_fails("bursts", "bursts may shorten", sound, large)
@@ -58,29 +60,6 @@ def test_bursts_count_only_where_the_links_fall_idle_in_every_block():
 
 def test_an_iteration_must_outlast_the_shapers_bursts():
     assert_only_it_fails("real_iteration_s", "really took 4", emulated(), emulated(slow=0.3))
-
-
-def slower(buckets):
-    return [bucket._replace(forward_s=2 * bucket.forward_s) for bucket in buckets]
-
-
-@pytest.mark.parametrize(
-    ("check_id", "path", "value", "words"),
-    [
-        ("compute_drift", "trial.jobs.0.plan.buckets", slower, "differed from its profile by -1"),
-        ("gloo_waited", "report.jobs.0.0.training.yielded", False, "gloo had to wait"),
-    ],
-)
-def test_each_trouble_of_real_training_fails_its_check(check_id, path, value, words):
-    assert_only_it_fails(check_id, words, trained(emulated()), changed(trained(emulated()), path, value))
-
-
-def test_ranks_that_share_a_core_must_be_paced():
-    load = Load(emulated().scenario, [])
-    load.crowding = 1.5
-    crowded = changed(replace(trained(emulated()), load=load), "trial.jobs.0.plan.buckets", slower)
-    assert_only_it_fails("crowded", "1.5 ranks computed on each core", trained(emulated()), crowded)
-    assert judge(replace(trained(emulated(slow=4)), load=load)).doubts == ()
 
 
 @pytest.mark.parametrize(

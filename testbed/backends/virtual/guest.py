@@ -225,8 +225,6 @@ SPIN_S = 5.0
 _ALONE = 0.9
 _FILLED_BYTES_PER_S = 30e6
 _STEPS_AT_ONCE = 10
-_USERS_CODE_S: dict[Stage, float] = {"ready": 120.0, "paused": 30.0, "done": 0.0, "reported": 120.0}
-"""The time allowed for what a profile leaves out: loading the model, its first step, and judging its accuracy."""
 _WORK_MARGIN = 10
 _SERVER_S = 600.0
 _NAMING_S = 3.0
@@ -358,10 +356,7 @@ class Watch:
         size_bytes = len(job.plan.buffers) * sum(bucket.bytes for bucket in job.plan.buckets)
         share_bytes = trial.memory_bytes / sum(len(each.hosts) for each in trial.jobs)
         work_s = max(size_bytes / trial.scaling.thin, share_bytes) / _FILLED_BYTES_PER_S
-        if job.training:
-            work_s += _STEPS_AT_ONCE * sum(bucket.forward_s + bucket.backward_s for bucket in job.plan.buckets)
-            work_s += _USERS_CODE_S[self._awaited]
-        return work_s
+        return work_s + _STEPS_AT_ONCE * job.step_s + job.users_code_s.get(self._awaited, 0.0)
 
     def _times(self) -> dict[psutil.Process, float]:
         times = {}

@@ -330,7 +330,7 @@ def _curves(lines: Sequence[Line], points: Sequence[Point], *, measured: bool) -
     share_of_all = _ALL_CURVES_RATIOS // len(lines)
     if measured:
         count = min(_CURVE_RATIOS, max(9, share_of_all))
-        gridded = [line for line in drawn if _is_quick(line.scenario) or not _workload(line).in_groups]
+        gridded = [line for line in drawn if _is_quick(line.scenario) or not _workload(line).exchanges]
         add([(line, rate_bps) for line in gridded for rate_bps in _even_rates(line, found[line.name], count)])
     left = {line.name: min(_MOST_FILLED, share_of_all) * _is_quick(line.scenario) for line in drawn}
     while tasks := [(line, at) for line in drawn for at in _rates_between(found[line.name])[: left[line.name]]]:

@@ -25,7 +25,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from testbed.collectives.fit import fit
+from testbed.collectives.costs import fit
 from testbed.core.errors import InputError
 from testbed.core.record import Record
 from testbed.queues import make_queue

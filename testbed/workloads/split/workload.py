@@ -1,12 +1,13 @@
 """A job whose model is split over its ranks: its plans, and its traffic without simulation."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import cast
 
 from testbed.collectives import algorithm_of
 from testbed.collectives.routes import Route, Routes
+from testbed.core.timeline import Silence
 from testbed.schedulers import candidate_plans, scheduler_of
 from testbed.schedulers.base import Plan, PlanContext
 from testbed.schedulers.measuring import Bench
@@ -23,7 +24,6 @@ from testbed.workloads.split.plan import SplitPlan
 class SplitWorkload(JobWorkload):
     """A job with tensor, pipeline, expert or sharded parallelism, or any Transformer described by its sizes."""
 
-    in_groups = True
     ranks_alike = False
     most_gain_over_serial = None
     like_ddp = False
@@ -71,6 +71,16 @@ class SplitWorkload(JobWorkload):
         """The rate of the slowest link from the first rank, whose own link may be one inside a machine."""
         first, *others = self.job.hosts
         return min(port.link.rate_bps for host in others for port in topology.path(first, host, self.job.rail))
+
+    def idle_gaps(self, silences: Iterable[Silence], topology: Topology) -> list[tuple[float, float]]:
+        """Tensor and expert parallelism leave the ports idle in every block."""
+        routes, gaps = Routes(topology, self.job.hosts, self.job.rail), []
+        for span, idle_s in silences:
+            if idle_s:
+                kind = span.kind if algorithm_of(span.kind).point_to_point else "all-gather"
+                route = routes.of(kind, span.members)
+                gaps.append((idle_s, route.seconds_per_byte / route.payload))
+        return gaps
 
     def closed_forms(self, routes: Routes) -> ClosedForms:
         """The formulas stand for serial. The only bound on the other schedules is the pipeline's compute."""

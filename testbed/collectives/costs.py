@@ -1,8 +1,6 @@
-"""Measured costs from a user's file.
+"""The measured costs of a collective: a latency and a cost per byte, fitted to its times at several sizes.
 
-All-reduce costs come from the result of `testbed bench`, the output of nccl-tests, or a table of bytes and ms.
-A split model's formulas take bandwidths instead: from a `bench` of the same job, or from such costs for each kind
-of traffic.
+A user's file of such times is the result of `testbed bench`, the output of nccl-tests, or a table of bytes and ms.
 """
 
 import itertools
@@ -10,29 +8,22 @@ import json
 import os
 import re
 import statistics
-import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from math import fsum
 from pathlib import Path
 from typing import Any
 
-from testbed.collectives import algorithm_of
-from testbed.collectives.fit import fit
+from testbed.collectives.nccl_output import Measured, read_nccl_output
 from testbed.core.errors import InputError
 from testbed.core.table import Columns, Header, TableRow, find_header, read_numbers, read_rows
 from testbed.core.text import read_text
 from testbed.core.units import format_duration, format_size
-from testbed.scenario.nccl_output import Measured, read_nccl_output
 from testbed.schema.costs import Costs, Point, last_slope
-from testbed.schema.parallel import Traffic
-from testbed.schema.scenario import Job
-from testbed.schema.topology import Topology
-from testbed.workloads import workload_of
 
 _COLUMNS: Columns = {"bytes": "bytes", "ms": "milliseconds"}
 _RANGES = {"bytes": (1, 1e15), "ms": (1e-9, 1e12)}
 _WORKERS = re.compile(r"(?:n|num)?[_ ]?(?:workers|ranks|gpus)|world[_ ]?size")
 _COLLECTIVE = re.compile(r"collective|op|operation")
-_NAMED = re.compile(r"(?:^|,)\s*(tp|pp|dp|ep)=")
 _FORMAT = 1
 _AGAIN = "Make the file with `testbed bench --collective all-reduce --size 1MB --size 8MB --out DIR`."
 # A log can start with a bracket too, as in "[1,0]<stdout>:".
@@ -42,11 +33,43 @@ _JSON = re.compile(r'\s*(\{|\[\s*[\[\]{"])')
 _STEPS_END_BYTES = 10**6
 _LATENCIES_BEYOND_STEPS = 10
 _DISAGREEMENT = 1.5
+# Where time does not grow with size, the largest size still spends this share of its time on bytes.
+_LEAST_BYTE_SHARE = 1e-6
+
+
+def fit(collective: str, workers: int, points: Sequence[tuple[int, float]], source: str) -> Costs | None:
+    """Fit (bytes, seconds) points, whose times must be positive. With fewer than two different sizes, give None.
+
+    The error is relative, or the largest sizes would decide the latency as well as the cost per byte.
+    """
+    if len({size for size, _ in points}) < 2:
+        return None
+    shortest_s = min(seconds for _, seconds in points)
+    weighted = [((shortest_s / seconds) ** 2, size, seconds) for size, seconds in points]
+    total = fsum(w for w, _, _ in weighted)
+    mean_bytes = fsum(w * m for w, m, _ in weighted) / total
+    mean_s = fsum(w * t for w, _, t in weighted) / total
+    spread = fsum(w * (m - mean_bytes) ** 2 for w, m, _ in weighted)
+    slope = fsum(w * (m - mean_bytes) * (t - mean_s) for w, m, t in weighted) / spread
+    slope = max(slope, _LEAST_BYTE_SHARE * shortest_s / max(size for size, _ in points))
+    latency_s = mean_s - slope * mean_bytes
+    if latency_s < 0:
+        latency_s = 0.0
+        slope = fsum(m / t for m, t in points) / fsum((m / t) ** 2 for m, t in points)
+    return Costs(
+        collective=collective,
+        workers=workers,
+        latency_s=latency_s,
+        seconds_per_byte=slope,
+        sizes=len(points),
+        worst_error=max(abs(latency_s + slope * m - t) / t for m, t in points),
+        source=source,
+    )
 
 
 def load_costs(path: Path, workers: int | None = None) -> Costs:
     """Read all-reduce costs. The job's number of `workers` chooses among the runs of a log, or a table's rows."""
-    path = _result_in(path)
+    path = result_in(path)
     text = read_text(path)
     if _JSON.match(text):
         workers, points = _read_bench(text, path)
@@ -78,7 +101,7 @@ def load_costs(path: Path, workers: int | None = None) -> Costs:
     return costs
 
 
-def _result_in(path: Path) -> Path:
+def result_in(path: Path) -> Path:
     return path / "result.json" if os.path.isdir(path) else path  # noqa: PTH112 (Path's may raise)
 
 
@@ -205,48 +228,3 @@ def _number(record: dict[str, Any], key: str, low: float, high: float, where: st
     found = f"{value!r:.40}" if key in record else "missing"
     kind = "a whole number" if whole else "a number"
     raise InputError(f'{where}: "{key}" is {found}, but must be {kind} from {low:g} to {high:g}. {_AGAIN}')
-
-
-def load_bandwidths(text: str, job: Job, topology: Topology) -> dict[Traffic, float]:
-    """Read each traffic's bytes per second. `text` is a path, or several, as in tp=nvlink.txt,dp=ethernet.txt."""
-    assert job.parallel
-    found = workload_of(job).exchanges
-    first, *named = _NAMED.split(text)
-    if first or not named:
-        return _of_bench(Path(text).expanduser(), job, topology, list(found))
-    paths = dict(zip(named[::2], named[1::2], strict=True))
-    if absent := paths.keys() - found.keys():
-        raise InputError(f"{job.parallel.text} has no {absent.pop()} traffic, only {', '.join(found)}")
-    bandwidths = {}
-    for traffic, exchange in found.items():
-        if traffic in paths:
-            costs = load_costs(Path(paths[traffic]).expanduser(), len(exchange.groups[0]))
-            if warning := costs.unmeasured(exchange.bytes):
-                warnings.warn(warning, stacklevel=1)
-            bus_bytes = exchange.bytes * algorithm_of(costs.collective).bus_factor(costs.workers)
-            bandwidths[traffic] = bus_bytes / costs.alone_s(exchange.bytes)
-            if not bandwidths[traffic]:
-                raise InputError(f"{paths[traffic]} was measured on one worker, so it tells no bandwidth")
-    return bandwidths
-
-
-def _of_bench(path: Path, job: Job, topology: Topology, wanted: list[Traffic]) -> dict[Traffic, float]:
-    assert job.parallel
-    advice = f"Give a `testbed bench` of this scenario, or name each file's traffic, as in {wanted[0]}=FILE."
-    try:
-        document = json.loads(read_text(_result_in(path)))
-        rows = {row["traffic"]: (row["trusted"] is True, float(row["busbw_gbit"])) for row in document["rows"]}
-        benched = document["scenario"]["jobs"][0]
-        sizes, hosts = tuple(map(tuple, benched["parallel"]["sizes"])), [rank["host"] for rank in benched["ranks"]]
-        network, rail = Topology.model_validate(document["scenario"]["topology"]), benched["rail"]
-    except (OSError, ValueError, LookupError, TypeError, RecursionError, OverflowError):
-        raise InputError(f"{path} is no bench of a parallel job. {advice}") from None
-    if (sizes, tuple(hosts)) != (job.parallel.sizes, job.hosts):
-        raise InputError(f"{path} was measured with other parallel sizes or another placement. {advice}")
-    if (network.links, network.schedule, rail) != (topology.links, topology.schedule, job.rail):
-        raise InputError(f"{path} was measured on other links. {advice}")
-    for traffic in wanted:
-        trusted, gbit = rows.get(traffic, (False, 0.0))
-        if not (trusted and 0 < gbit < 1e9):
-            raise InputError(f"{path} has no trusted row for {traffic}: run the bench again on the virtual clock")
-    return {traffic: rows[traffic][1] * 1e9 / 8 for traffic in wanted}

@@ -3,8 +3,8 @@ import re
 
 import pytest
 
+from testbed.collectives.costs import load_costs
 from testbed.core.errors import InputError
-from testbed.scenario.costs import load_costs
 
 SIZES = (2**16, 2**20, 2**24, 2**28)
 LAYOUTS = {
