@@ -19,6 +19,7 @@ from typing import BinaryIO, Self
 from pydantic import ValidationError
 
 from testbed.core.errors import InputError, RunError
+from testbed.core.text import write_whole
 from testbed.core.timeline import Timeline
 from testbed.schema.exec import ExecResult
 from testbed.schema.result import FORMAT, BenchResult, Prediction, Result
@@ -122,20 +123,13 @@ class ResultFolder:
         return os.path.lexists(self.path / RESULT)
 
     def _write(self, name: str, text: str) -> None:
-        partial, target = self.path / ".partial-result", self.path / name
+        target = self.path / name
         try:
-            with partial.open("w", encoding="utf-8") as file:
-                file.write(text + "\n")
-                if name == RESULT:
-                    file.flush()
-                    os.fsync(file.fileno())
             self._made += [path for path in (target.parent, target) if not path.exists()]
             target.parent.mkdir(exist_ok=True)
-            partial.replace(target)
+            write_whole(target, f"{text}\n".encode(), self.path / ".partial-result", durable=name == RESULT)
         except OSError as error:
             raise RunError(f"cannot write {target}: {error.strerror}") from None
-        finally:
-            partial.unlink(missing_ok=True)
 
 
 def append(log: BinaryIO, data: bytes) -> None:
@@ -172,6 +166,13 @@ def load(path: str | os.PathLike[str]) -> Stored:
     except ValidationError as error:
         problem = error.errors()[0]
         raise InputError(f"{file} is damaged: {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
+
+
+def within(folder: str | Path, name: str) -> Path:
+    """The path of a file that a result names. Raises InputError if it leads out of the result's folder."""
+    if "\0" in name or not Path(folder, name).resolve().is_relative_to(Path(folder).resolve()):
+        raise InputError(f"{name} lies outside the result's folder")
+    return Path(folder, name)
 
 
 def _slug(name: str) -> str:

@@ -111,10 +111,7 @@ def _trainer() -> Any:
 
         from testbed.backends import trainer
 
-        for module in (
-            "sklearn.datasets",
-            *(() if torch.cuda.is_available() else ("torch._dynamo",)),
-        ):
+        for module in ("sklearn.datasets", *(() if torch.cuda.is_available() else ("torch._dynamo",))):
             importlib.import_module(module)  # every optimizer imports the second
     gc.freeze()
     return trainer.run

@@ -1,10 +1,11 @@
-"""The few Linux calls that Python 3.11 lacks."""
+"""The few Linux calls that Python 3.11 lacks, and a packet socket's ring."""
 
 import ctypes
 import mmap
 import os
 import signal
 import socket
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -23,7 +24,11 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_DUMPABLE = 4
 _PR_SET_NAME = 15
 _PR_GET_SECUREBITS, _PR_SET_SECUREBITS, _SECBIT_NO_SETUID_FIXUP = 27, 28, 4
+_ETH_P_ALL, SOL_PACKET, _PACKET_RX_RING, _PACKET_VERSION, _SO_ATTACH_FILTER = 3, 263, 5, 10, 26
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
+
+Program = Sequence[tuple[int, int, int, int]]
+"""Instructions of classic BPF: a code, a constant, and how many to skip if a test is true, and if it is false."""
 
 
 def _call(function: str, *arguments: object) -> None:
@@ -49,11 +54,6 @@ def take_host_name(name: str) -> None:
     """Set the host name of the caller and its children alone."""
     unshare(CLONE_NEWUTS)
     socket.sethostname(name)
-
-
-def set_socket_option(descriptor: int, level: int, option: int, value: bytes) -> None:
-    """Unlike the socket's own method, this lets other threads run while the kernel waits."""
-    _call("setsockopt", descriptor, level, option, value, len(value))
 
 
 def die_with_parent() -> None:
@@ -144,3 +144,33 @@ def in_network(namespace: str) -> Iterator[None]:
             _call("setns", home, CLONE_NEWNET)
     finally:
         os.close(home)
+
+
+class PacketRing:
+    """A packet socket in the calling thread's namespace, whose ring in `memory` gets what a program passes."""
+
+    def __init__(self, program: Program, version: int, layout: Sequence[int], interface: str | None = None) -> None:
+        """`layout` has the fields of a tpacket_req of this version. Without an `interface`, it hears them all."""
+        self.socket = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0 if interface else socket.htons(_ETH_P_ALL))
+        try:
+            self.filter(program)
+            self.socket.setsockopt(SOL_PACKET, _PACKET_VERSION, version)
+            request = struct.pack(f"{len(layout)}I", *layout)
+            # Unlike the socket's own method, this lets other threads run while the kernel waits.
+            _call("setsockopt", self.socket.fileno(), SOL_PACKET, _PACKET_RX_RING, request, len(request))
+            if interface:
+                self.socket.bind((interface, _ETH_P_ALL))
+            self.memory = mmap.mmap(self.socket.fileno(), layout[0] * layout[1])
+        except OSError:
+            self.socket.close()
+            raise
+
+    def close(self) -> None:
+        self.memory.close()
+        self.socket.close()
+
+    def filter(self, program: Program) -> None:
+        steps = (struct.pack("HBBI", code, true, false, constant) for code, constant, true, false in program)
+        packed = ctypes.create_string_buffer(b"".join(steps))
+        header = struct.pack("HP", len(program), ctypes.addressof(packed))
+        self.socket.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, header)

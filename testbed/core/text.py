@@ -1,7 +1,9 @@
-"""The one place that reads users' text files, whatever program saved them."""
+"""The one place that reads users' text files, whatever program saved them, and that replaces a file whole."""
 
 import difflib
+import os
 import re
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -35,6 +37,21 @@ def read_text(path: Path) -> str:
         line = text.count("\n", 0, control.start()) + 1
         raise _not_text(path, f"line {line} holds the control character {control[0]!r}")
     return text
+
+
+def write_whole(path: Path, data: bytes, partial: Path | None = None, *, durable: bool = False) -> None:
+    """Write through a `partial` file, so that no reader sees half. If `durable`, not even after a loss of power."""
+    partial = partial or path.with_suffix(".partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
 
 
 def quote(text: str) -> str:

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from testbed.analysis.statistics import TIE
+from testbed.analysis.sweep.gains import is_bounded
 from testbed.analysis.verdict import PolicyRoles
 from testbed.core.units import format_size
 from testbed.report import words
-from testbed.report.gain import gain, is_bounded
+from testbed.report.gain import gain
 from testbed.report.lossy import lossy
 from testbed.report.method import NOT_MEASURED, caveats, network, place_of, repeat_in_python, setup, trust
 from testbed.report.page import Blocks, Brief, Bullets, Cell, Chart, Full, Page, Paragraph, Section, Table, marked

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Literal
 
 from testbed.analysis.prediction import predict
-from testbed.analysis.sweep.gains import gaps_to_fill
+from testbed.analysis.sweep.gains import curve_through, gaps_to_fill, is_bounded
 from testbed.analysis.verdict import PolicyRoles
 from testbed.core.errors import TestbedError
 from testbed.report import words
@@ -102,11 +102,6 @@ def gain(stored: Result | Prediction) -> Blocks:
         yield Paragraph(f"{text} {words.listed(changed)}.", "notice")
 
 
-def is_bounded(scenario: Scenario) -> bool:
-    """Whether the closed forms bind a measurement. Changing links, jitter or given costs can beat them."""
-    return not scenario.topology.schedule and scenario.costs is None and not scenario.jobs[0].compute_jitter
-
-
 def _without_controls(policies: Iterable[AnyPolicy]) -> Mapping[str, Look]:
     """The looks of the policies to draw. A control's curve would lie on that of the policy that it controls."""
     named = {policy.name: policy for policy in policies}
@@ -145,7 +140,7 @@ def curve_around(stored: Result | Prediction, names: Collection[str]) -> Curve:
         grid.append(grid[-1] * 2)
     policies = tuple(policy for policy in scenario.policies if policy.name in names)
     known = _predict_around(scenario.model_copy(update={"policies": policies}), own, {*grid, own})
-    return _curve([(ratio, known[ratio]) for ratio in sorted(known)])
+    return curve_through([(ratio, known[ratio]) for ratio in sorted(known)])
 
 
 def _predict_around(scenario: Scenario, own: float, wanted: set[float]) -> dict[float, Prediction]:
@@ -172,20 +167,6 @@ def _with_compute(scenario: Scenario, factor: float) -> Scenario:
     )
     job = job.model_copy(update={"workload": job.workload.model_copy(update={"layers": layers})})
     return scenario.model_copy(update={"jobs": (job,)})
-
-
-def _curve(points: Sequence[tuple[float, Point | Prediction]]) -> Curve:
-    """The predictions at these ratios, which are in rising order."""
-    times = [{policy.name: policy.predicted_ms for policy in each.policies} for _, each in points]
-    forms = [each.bounds if isinstance(each, Point) else each.closed_forms for _, each in points]
-    return Curve(
-        ratios=tuple(ratio for ratio, _ in points),
-        predicted_ms={name: tuple(each[name] for each in times) for name in times[0]},
-        serial_ms=tuple(each.serial_ms for each in forms),
-        barrier_ms=tuple(each.barrier_ms for each in forms),
-        optimal_ms=tuple(each.optimal_ms for each in forms),
-        optimal_by_layer_ms=tuple(each.optimal_by_layer_ms for each in forms),
-    )
 
 
 def sweep_gain(sweep: SweepResult, points: Sequence[Point]) -> Blocks:
@@ -236,7 +217,7 @@ def trends_of(sweep: SweepResult, points: Sequence[Point], over: Base, *, curves
             trend = Trend(
                 title=series.workload,
                 variant=variant_of(sweep, series),
-                curve=curve or _curve([(point.ratio, point) for point in own[series.name]]),
+                curve=curve or curve_through([(point.ratio, point) for point in own[series.name]]),
                 samples=[(point.ratio, point.policies) for point in own[series.name] if point.status == "measured"],
                 looks={name: look for name, look in looks.items() if name != first.serial},
                 over=base,

@@ -23,13 +23,6 @@ def read(path: Path) -> Result | Prediction | BenchResult | SweepResult:
     return stored
 
 
-def within(folder: str | Path, name: str) -> Path:
-    """The path of a file that a result names. Raises InputError if it leads out of the result's folder."""
-    if not Path(folder, name).resolve().is_relative_to(Path(folder).resolve()):
-        raise InputError(f"{name} lies outside the result's folder")
-    return Path(folder, name)
-
-
 def _single(stored: Result | Prediction | BenchResult) -> Iterator[tuple[bool, str]]:
     """Whether each condition holds, and the fault if it does not. A condition may rely on those before it."""
     yield bool(stored.scenario.topology.links), "its topology has no links"

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 
+from testbed.analysis.store import within
 from testbed.analysis.sweep.claims import ON_SERVERS, subject_of
 from testbed.analysis.sweep.gains import only_lossy, rival_speedup
 from testbed.analysis.verdict import NO_CLAIMS
@@ -38,7 +39,7 @@ from testbed.report.page import (
     full_if,
     marked,
 )
-from testbed.report.read import read, within
+from testbed.report.read import read
 from testbed.report.shares import sweep_shares
 from testbed.report.sheet import FAINT, MUTED, Sheet, looks_of
 from testbed.report.speedups import RATIO, ratio_axis

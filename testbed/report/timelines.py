@@ -7,11 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from testbed.analysis.store import within
 from testbed.analysis.summary import summary_ms
 from testbed.core.errors import InputError
 from testbed.report import words
 from testbed.report.page import Blocks, Chart, Paragraph, Table
-from testbed.report.read import within
 from testbed.report.sheet import ALARM, FAINT, INK, MUTED, Sheet, Style, beside, name_rows
 from testbed.schema.result import PolicyResult, Prediction, Result
 from testbed.schema.scenario import Scenario
@@ -146,7 +146,7 @@ def packets(result: Result | Prediction) -> Blocks:
 
 
 def _captured(result: Result, policy: PolicyResult, host: str) -> Strip:
-    from testbed.analysis.capture.stored import capture_path, host_names, link_shares, timestamp_ns  # and numpy
+    from testbed.analysis.capture.stored import host_names, link_shares, timestamp_ns  # and numpy
 
     scenario, times = result.scenario, policy.iteration_ms
     whole = [run for run in policy.runs if run.capture and not run.capture.gaps]
@@ -158,7 +158,7 @@ def _captured(result: Result, policy: PolicyResult, host: str) -> Strip:
     rail, host_of = scenario.jobs[0].rail, host_names(scenario.topology)
     links = [phase.ports_of(host)[rail].link for _, phase in scenario.topology.phases]
     shares = link_shares(
-        capture_path(result.folder, run.capture),
+        within(result.folder, run.capture.file),
         lambda address: host_of(address) == host and address.startswith(f"10.{rail}."),
         timestamp_ns(run.capture, run, iteration.start_ms / 1000),
         timestamp_ns(run.capture, run, (iteration.start_ms + iteration.length_ms) / 1000),

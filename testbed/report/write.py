@@ -7,7 +7,6 @@ import os
 import re
 import secrets
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from markupsafe import Markup
 
 from testbed.analysis.store import RESULT
 from testbed.core.errors import InputError, suggest
+from testbed.core.text import write_whole
 from testbed.report import words
 from testbed.report.bench import bench_page
 from testbed.report.comparison import comparison_page
@@ -191,13 +191,8 @@ def _check_replaceable(path: Path) -> None:
 
 
 def _replace(path: Path, data: bytes, flag: str) -> None:
-    partial = path.with_name(f".partial-report-{secrets.token_hex(4)}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(data)
-        partial.replace(path)
+        write_whole(path, data, path.with_name(f".partial-report-{secrets.token_hex(4)}"))
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}. Choose another place with {flag}") from None
-    finally:
-        with suppress(OSError):
-            partial.unlink()

@@ -7,8 +7,9 @@ from unittest import mock
 import pytest
 
 import testbed
+from testbed.analysis.sweep.gains import is_bounded
 from testbed.report.comparison import comparison_page, verdict
-from testbed.report.gain import curve_around, gain, is_bounded, ratio_of
+from testbed.report.gain import curve_around, gain, ratio_of
 from testbed.report.method import place_of
 from testbed.report.page import Paragraph
 from testbed.report.timelines import timelines, typical_iteration

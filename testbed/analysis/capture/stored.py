@@ -14,7 +14,7 @@ import numpy as np
 from testbed.analysis.capture.analyze import Reading, analyze_file
 from testbed.analysis.capture.packets import CaptureFile, Others, decode, endpoints
 from testbed.analysis.capture.rhythm import Floats
-from testbed.analysis.store import RESULT, load
+from testbed.analysis.store import RESULT, load, within
 from testbed.core.errors import InputError, suggest
 from testbed.schema.capture import Analysis, Capture
 from testbed.schema.exec import ExecResult
@@ -69,16 +69,9 @@ def _in_result(path: Path) -> tuple[Capture, Topology, Sequence[str], bool] | No
             runs = [*stored.discarded, *(run for policy in stored.policies for run in policy.runs)]
             known = [(run.capture, stored.scenario.topology, run.doubts) for run in runs]
         for capture, topology, doubts in known:
-            if capture and capture_path(str(folder), capture).resolve() == path.resolve():
+            if capture and within(folder, capture.file).resolve() == path.resolve():
                 return capture, topology, doubts, isinstance(stored, Result)
     return None
-
-
-def capture_path(folder: str, capture: Capture) -> Path:
-    path = Path(folder, capture.file)
-    if "\0" in capture.file or not path.resolve().is_relative_to(Path(folder).resolve()):
-        raise InputError(f"{capture.file} lies outside the result's folder")
-    return path
 
 
 def host_names(topology: Topology) -> Callable[[str], str]:
@@ -102,7 +95,7 @@ def _reading(asked: Reading, topology: Topology, capture: Capture) -> Reading:
 
 
 def _of_exec(result: ExecResult, capture: Capture, asked: Reading) -> Analysis:
-    seen = analyze_file(capture_path(result.folder, capture), _reading(asked, result.topology, capture))
+    seen = analyze_file(within(result.folder, capture.file), _reading(asked, result.topology, capture))
     return _with(seen, capture, result.doubts, policy=result.policy.name)
 
 
@@ -117,7 +110,7 @@ def _of_run(result: Result, run: Run, asked: Reading) -> Analysis:
         marks_ns=tuple(timestamp_ns(capture, run, mark_s) for mark_s in marks_s),
         scaling=run.scaling,
     )
-    seen = analyze_file(capture_path(result.folder, capture), reading)
+    seen = analyze_file(within(result.folder, capture.file), reading)
     measured_ms = statistics.mean(run.jobs[0].iterations_ms[: len(marks_s) - 1])
     return _with(seen, capture, run.doubts, policy=run.policy, repeat=run.repeat, iteration_ms=measured_ms)
 

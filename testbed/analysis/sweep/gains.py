@@ -11,7 +11,9 @@ from typing import NamedTuple
 
 from testbed.analysis.statistics import TIE
 from testbed.schedulers import scheduler_named
-from testbed.schema.sweep import Basis, Point, PointPolicy, SweepResult
+from testbed.schema.result import Prediction
+from testbed.schema.scenario import Scenario
+from testbed.schema.sweep import Basis, Curve, Point, PointPolicy, SweepResult
 
 WIDEST_GAP = 2.1
 """Between ratios that are further apart than this factor, a whole peak can hide."""
@@ -142,6 +144,25 @@ def _times_ms(policy: PointPolicy, basis: Basis) -> tuple[float, float, float] |
 
 def is_coarse(ratios: Sequence[float]) -> bool:
     return any(high > WIDEST_GAP * low for low, high in itertools.pairwise(ratios))
+
+
+def curve_through(points: Sequence[tuple[float, Point | Prediction]]) -> Curve:
+    """The predictions at these ratios, which are in rising order."""
+    times = [{policy.name: policy.predicted_ms for policy in each.policies} for _, each in points]
+    forms = [each.bounds if isinstance(each, Point) else each.closed_forms for _, each in points]
+    return Curve(
+        ratios=tuple(ratio for ratio, _ in points),
+        predicted_ms={name: tuple(each[name] for each in times) for name in times[0]},
+        serial_ms=tuple(each.serial_ms for each in forms),
+        barrier_ms=tuple(each.barrier_ms for each in forms),
+        optimal_ms=tuple(each.optimal_ms for each in forms),
+        optimal_by_layer_ms=tuple(each.optimal_by_layer_ms for each in forms),
+    )
+
+
+def is_bounded(scenario: Scenario) -> bool:
+    """Whether the closed forms bind a measurement. Changing links, jitter or given costs can beat them."""
+    return not scenario.topology.schedule and scenario.costs is None and not scenario.jobs[0].compute_jitter
 
 
 def gaps_to_fill(

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from testbed.core.errors import MachineError
+from testbed.core.text import write_whole
 
 _REQUIRED = """
     64BIT BINFMT_ELF BINFMT_SCRIPT PRINTK TTY UNIX98_PTYS STDERR_CONSOLE NULL_CHAN
@@ -135,15 +136,10 @@ def _failure() -> Path:
 
 
 def _put(path: Path, content: bytes, mode: int = 0o644) -> None:
-    """Write a file so that it appears whole or not at all, even if the machine loses power."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name("partial")
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
+    (partial := path.with_name("partial")).touch()
     partial.chmod(mode)
-    partial.replace(path)
+    write_whole(path, content, partial, durable=True)
 
 
 def _home() -> Path:

@@ -4,10 +4,7 @@ The kernel fills a ring of blocks in memory without waking anyone. While the ran
 those blocks, and it makes the pcap file afterwards.
 """
 
-import ctypes
 import heapq
-import mmap
-import socket
 import struct
 import threading
 import time
@@ -25,19 +22,17 @@ HEAD_BYTES = 162
 BLOCK_TIMEOUT_S = 0.1
 """The kernel hands a block over when it is full, or after one to two times this long."""
 
-_ETH_P_ALL = 0x0003
-_SO_ATTACH_FILTER = 26
-_SOL_PACKET, _RX_RING, _STATISTICS, _VERSION, _TPACKET_V3 = 263, 5, 6, 10, 2
+_STATISTICS, _TPACKET_V3 = 6, 2
 _BLOCK_BYTES, _BLOCKS, _FRAME_BYTES = 2**17, 32, 2**11
 _BLOCK = struct.Struct("8xIIII")
 """A block's header: whether the block is ours, its packets, the first packet's offset, and its length."""
 _STATUS_AT = 8
 _FRAME = struct.Struct("IIIII4xH")
 """A frame's header: the way to the next frame, seconds, nanoseconds, bytes captured, length and offset."""
-_ETHERNET_ONLY = ((0x28, 0, 0, 0xFFFFF000 + 28), (0x15, 0, 5, 1))  # which leaves out the loopback
-_OUTGOING_ONLY = ((0x20, 0, 0, 0xFFFFF000 + 4), (0x15, 0, 3, 4))
-_BY_LENGTH = ((0x80, 0, 0, 0), (0x25, 2, 0, WHOLE_BYTES), (0x06, 0, 0, WHOLE_BYTES))
-_DROP, _KEEP_HEAD = (0x06, 0, 0, 0), (0x06, 0, 0, HEAD_BYTES)
+_ETHERNET_ONLY = ((0x28, 0xFFFFF000 + 28, 0, 0), (0x15, 1, 0, 5))  # which leaves out the loopback
+_OUTGOING_ONLY = ((0x20, 0xFFFFF000 + 4, 0, 0), (0x15, 4, 0, 3))
+_BY_LENGTH = ((0x80, 0, 0, 0), (0x25, WHOLE_BYTES, 2, 0), (0x06, WHOLE_BYTES, 0, 0))
+_DROP, _KEEP_HEAD = (0x06, 0, 0, 0), (0x06, HEAD_BYTES, 0, 0)
 _FILTER = (*_ETHERNET_ONLY, *_OUTGOING_ONLY, *_BY_LENGTH, _DROP, _KEEP_HEAD)
 _RECORD = struct.Struct("<IIII")
 _FILE_HEADER = struct.pack("<IHHiIII", 0xA1B23C4D, 2, 4, 0, 0, WHOLE_BYTES, 1)
@@ -126,52 +121,32 @@ class Recorder:
                     self._kept_bytes += len(block) - _BLOCK_HEADER_BYTES - packets * _FRAME_EXCESS_BYTES
 
 
-class Ring:
+class Ring(linux.PacketRing):
     """A ring that gets the packets of all interfaces in the calling thread's namespace, behind their queues."""
 
     def __init__(self) -> None:
         self._next = 0
-        self._socket = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(_ETH_P_ALL))
-        try:
-            self._filter(_FILTER)
-            self._socket.setsockopt(_SOL_PACKET, _VERSION, _TPACKET_V3)
-            size, timeout_ms = _BLOCK_BYTES * _BLOCKS, round(1000 * BLOCK_TIMEOUT_S)
-            layout = struct.pack("7I", _BLOCK_BYTES, _BLOCKS, _FRAME_BYTES, size // _FRAME_BYTES, timeout_ms, 0, 0)
-            linux.set_socket_option(self._socket.fileno(), _SOL_PACKET, _RX_RING, layout)
-            self._memory = mmap.mmap(self._socket.fileno(), size)
-            self._socket.getsockopt(_SOL_PACKET, _STATISTICS, 12)  # which counts from here
-        except OSError:
-            self._socket.close()
-            raise
-
-    def close(self) -> None:
-        self._memory.close()
-        self._socket.close()
+        frames, timeout_ms = _BLOCK_BYTES * _BLOCKS // _FRAME_BYTES, round(1000 * BLOCK_TIMEOUT_S)
+        super().__init__(_FILTER, _TPACKET_V3, (_BLOCK_BYTES, _BLOCKS, _FRAME_BYTES, frames, timeout_ms, 0, 0))
+        self.socket.getsockopt(linux.SOL_PACKET, _STATISTICS, 12)  # which counts from here
 
     def take(self) -> Iterator[tuple[int, bytes]]:
         """Yield the blocks that are ready, each with its number of packets."""
         for _ in range(_BLOCKS):
             at = self._next * _BLOCK_BYTES
-            status, packets, _, length = _BLOCK.unpack_from(self._memory, at)
+            status, packets, _, length = _BLOCK.unpack_from(self.memory, at)
             if not status & 1:
                 return
-            block = self._memory[at : at + length]
-            self._memory[at + _STATUS_AT : at + _STATUS_AT + 4] = bytes(4)
+            block = self.memory[at : at + length]
+            self.memory[at + _STATUS_AT : at + _STATUS_AT + 4] = bytes(4)
             self._next = (self._next + 1) % _BLOCKS
             yield packets, block
 
     def stop(self) -> tuple[int, int]:
         """Stop taking packets. Returns how many the kernel saw, and how many of those it dropped."""
-        self._filter([_DROP])
-        seen, dropped, _ = struct.unpack("3I", self._socket.getsockopt(_SOL_PACKET, _STATISTICS, 12))
+        self.filter([_DROP])
+        seen, dropped, _ = struct.unpack("3I", self.socket.getsockopt(linux.SOL_PACKET, _STATISTICS, 12))
         return seen, dropped
-
-    def _filter(self, program: Iterable[tuple[int, int, int, int]]) -> None:
-        steps = [struct.pack("HBBI", *step) for step in program]
-        code = ctypes.create_string_buffer(b"".join(steps))
-        self._socket.setsockopt(
-            socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(steps), ctypes.addressof(code))
-        )
 
 
 def records(blocks: Iterable[bytes]) -> Iterator[tuple[int, int, bytes]]:

@@ -31,6 +31,7 @@ from testbed.backends.member import ENVIRONMENT, Stage
 from testbed.backends.virtual import BOOTED, REST_CONSOLE, SETTING, STARTED, answer_file, request_file
 from testbed.core.concurrency import check_interrupted
 from testbed.core.errors import MachineError, RunError, TestbedError
+from testbed.core.text import write_whole
 from testbed.core.units import format_size
 from testbed.runtime.trial import Trial, TrialJob, TrialReport
 from testbed.schema.scenario import Scenario
@@ -121,8 +122,7 @@ class Guest(Client):
         self._requests += 1
         try:
             answers.touch()
-            (partial := request.with_suffix(".partial")).write_text(json.dumps({"kind": kind, **fields}))
-            partial.replace(request)
+            write_whole(request, json.dumps({"kind": kind, **fields}).encode())
         except OSError as error:
             raise RunError(f"cannot write to {self._scratch}: {error.strerror}") from None
         for file in (request, answers):

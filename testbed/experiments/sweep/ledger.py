@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 
 from testbed.analysis.statistics import share
 from testbed.analysis.sweep.claims import some_names, studies
-from testbed.analysis.sweep.gains import gaps_to_fill
+from testbed.analysis.sweep.gains import curve_through, gaps_to_fill, is_bounded
 from testbed.analysis.sweep.store import job_note
 from testbed.analysis.verdict import PolicyRoles
 from testbed.core.concurrency import spread
@@ -246,7 +246,7 @@ def _series(line: Line, curve: Curve | None) -> Series:
         topology=scenario.topology.name,
         fingerprint=fingerprint(scenario),
         peak_ratio=line.peak_ratio,
-        bounded=not scenario.topology.schedule and scenario.costs is None and not job.compute_jitter,
+        bounded=is_bounded(scenario),
         curve=curve,
     )
 
@@ -370,13 +370,4 @@ def _rates_between(known: Mapping[float, Point]) -> list[float]:
 
 
 def _curve(known: Mapping[float, Point]) -> Curve:
-    points = [known[rate_bps] for rate_bps in sorted(known)]
-    by_policy = zip(*(point.policies for point in points), strict=True)
-    return Curve(
-        ratios=tuple(point.ratio for point in points),
-        predicted_ms={rows[0].name: tuple(row.predicted_ms for row in rows) for rows in by_policy},
-        serial_ms=tuple(point.bounds.serial_ms for point in points),
-        barrier_ms=tuple(point.bounds.barrier_ms for point in points),
-        optimal_ms=tuple(point.bounds.optimal_ms for point in points),
-        optimal_by_layer_ms=tuple(point.bounds.optimal_by_layer_ms for point in points),
-    )
+    return curve_through([(known[rate_bps].ratio, known[rate_bps]) for rate_bps in sorted(known)])

@@ -31,6 +31,7 @@ from testbed.backends.virtual.backend import guest_bytes
 from testbed.core.errors import InputError, MachineError, RunError, TestbedError
 from testbed.core.limits import MAX_MEMORY_SHARE
 from testbed.core.progress import Say
+from testbed.core.text import write_whole
 from testbed.experiments.sweep.ledger import Origin
 from testbed.experiments.sweep.plan import Plan, measure
 from testbed.schema.result import Result
@@ -354,6 +355,4 @@ def measure_point(scenario: str, attempt: str) -> None:
         measure(point, Path(attempt), partial(print, flush=True), cores)
     except TestbedError as error:
         note = note.model_copy(update={"error": str(error), "unfit": isinstance(error, MachineError)})
-    file = Path(attempt, JOB_NOTE)
-    file.with_suffix(".partial").write_text(note.model_dump_json())
-    file.with_suffix(".partial").replace(file)
+    write_whole(Path(attempt, JOB_NOTE), note.model_dump_json().encode())

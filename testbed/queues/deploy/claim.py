@@ -18,6 +18,7 @@ from pydantic import ConfigDict, ValidationError
 
 from testbed.core.errors import InputError, MachineError, RunError
 from testbed.core.record import Record
+from testbed.core.text import write_whole
 from testbed.queues.base import Queue
 from testbed.queues.deploy import snapshot
 from testbed.queues.deploy.interface import Interface, namespace_id
@@ -113,10 +114,9 @@ class Claim:
         self.check()
         now = snapshot.take(self.interface.name)
         if not (self.is_shaped and (htb.is_ours(now) or snapshot.is_default(now))):
-            partial = self._record.with_suffix(".partial")
+            saved = _Saved(interface=self.interface.name, before=tuple(now))
             try:
-                partial.write_text(_Saved(interface=self.interface.name, before=tuple(now)).model_dump_json())
-                partial.replace(self._record)
+                write_whole(self._record, saved.model_dump_json().encode())
             except OSError as error:
                 raise MachineError(f"cannot write {self._record}: {error.strerror}. Nothing was changed") from None
         self._clear()

@@ -14,7 +14,6 @@ one jumps to shared code that compares those with the packet's. All 96 bits are 
 pass for a known one.
 """
 
-import ctypes
 import mmap
 import os
 import socket
@@ -30,9 +29,7 @@ BULK_BYTES = 270
 """Longer frames are data. ACKs, and up to four of gloo's 48-byte control messages, are not."""
 MAX_FLOWS = 256
 
-_ETH_P_ALL = 0x0003
-_SO_ATTACH_FILTER = 26
-_SOL_PACKET, _PACKET_RX_RING, _PACKET_VERSION, _TPACKET_V2, _STATUS_USER = 263, 5, 10, 1, 1
+_TPACKET_V2, _STATUS_USER = 1, 1
 _FRAMES, _FRAME_BYTES = 4096, 128
 _SOURCE_AT, _TARGET_AT, _PORTS_AT, _HEADERS_END = 26, 30, 34, 38
 _PACKET_TYPE = 0xFFFFF000 + 4
@@ -46,64 +43,44 @@ _SOURCE, _TARGET, _SPARE = range(3)
 _MIXERS = (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35, 0x27D4EB2E)
 
 
-class Sniffer:
+class Sniffer(linux.PacketRing):
     """Watches one interface for new flows, in the network namespace of the thread that made this."""
 
     def __init__(self, interface: str) -> None:
         self.flows: list[Flow] = []
         """The known flows, in the order in which they first carried bulk data."""
         self._next_frame = 0
-        self._socket = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0)
-        try:
-            self._attach_filter()
-            # A ring holds headers alone. A socket's own buffer counts whole packets, so a few of one new
-            # flow would fill it and hide the next.
-            self._socket.setsockopt(_SOL_PACKET, _PACKET_VERSION, _TPACKET_V2)
-            size = _FRAMES * _FRAME_BYTES
-            layout = struct.pack("IIII", mmap.PAGESIZE, size // mmap.PAGESIZE, _FRAME_BYTES, _FRAMES)
-            linux.set_socket_option(self._socket.fileno(), _SOL_PACKET, _PACKET_RX_RING, layout)
-            self._socket.bind((interface, _ETH_P_ALL))
-            self._ring = mmap.mmap(self._socket.fileno(), size)
-        except OSError:
-            self._socket.close()
-            raise
+        # A ring holds headers alone. A socket's own buffer counts whole packets, so a few of one new
+        # flow would fill it and hide the next.
+        layout = mmap.PAGESIZE, _FRAMES * _FRAME_BYTES // mmap.PAGESIZE, _FRAME_BYTES, _FRAMES
+        super().__init__(program(self.flows), _TPACKET_V2, layout, interface)
 
     def fileno(self) -> int:
-        return self._socket.fileno()
-
-    def close(self) -> None:
-        self._ring.close()
-        self._socket.close()
+        return self.socket.fileno()
 
     def read(self) -> None:
         """Add the flows of all waiting packets to `flows`."""
-        if code := self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+        if code := self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
             raise OSError(code, os.strerror(code))
         while True:
             frame = self._next_frame * _FRAME_BYTES
-            status, _, _, packet = struct.unpack_from("IIIH", self._ring, frame)
+            status, _, _, packet = struct.unpack_from("IIIH", self.memory, frame)
             if not status & _STATUS_USER:
                 return
-            addresses = struct.unpack_from("!4s4sHH", self._ring, frame + packet + _SOURCE_AT)
-            struct.pack_into("I", self._ring, frame, 0)
+            addresses = struct.unpack_from("!4s4sHH", self.memory, frame + packet + _SOURCE_AT)
+            struct.pack_into("I", self.memory, frame, 0)
             self._next_frame = (self._next_frame + 1) % _FRAMES
             flow = Flow.unpacked(*addresses)
             if flow not in self.flows:
                 if len(self.flows) == MAX_FLOWS:
                     raise RunError(f"more than {MAX_FLOWS} flows carried data")
                 self.flows.append(flow)
-                self._attach_filter()
+                self.filter(program(self.flows))
 
     def forget(self, flows: Container[Flow]) -> None:
         """Forget these flows, so that each counts as new when it next carries data."""
         self.flows = [flow for flow in self.flows if flow not in flows]
-        self._attach_filter()
-
-    def _attach_filter(self) -> None:
-        steps = program(self.flows)
-        code = ctypes.create_string_buffer(b"".join(step.packed() for step in steps))
-        header = struct.pack("HP", len(steps), ctypes.addressof(code))
-        self._socket.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, header)
+        self.filter(program(self.flows))
 
 
 class Instruction(NamedTuple):
@@ -111,9 +88,6 @@ class Instruction(NamedTuple):
     constant: int = 0
     skip_if_true: int = 0
     skip_if_false: int = 0
-
-    def packed(self) -> bytes:
-        return struct.pack("HBBI", self.code, self.skip_if_true, self.skip_if_false, self.constant)
 
 
 class _Words(NamedTuple):

@@ -11,19 +11,8 @@ from collections.abc import Sequence
 
 import torch
 
-from testbed.core.actions import (
-    GRADIENT,
-    INDICES,
-    NUMBERS,
-    PADDING,
-    PAIRS,
-    VALUES,
-    Compress,
-    Compressed,
-    Move,
-    Transfer,
-    Update,
-)
+from testbed.core import actions
+from testbed.core.actions import Compress, Compressed, Move, Transfer, Update
 from testbed.runtime.lanes import Heard, Lanes
 from testbed.runtime.training.gradients import Gradients
 from testbed.schedulers.base import Plan
@@ -42,7 +31,9 @@ class CompressedGradients(Gradients):
     def __init__(self, plan: Plan, buckets: Sequence[Sequence[torch.Tensor]], lanes: Lanes, rank: int) -> None:
         super().__init__(plan, buckets, lanes)
         self._rank = rank
-        self._dense = [part[: -len(bucket)] for part, bucket in zip(self._parts[GRADIENT], buckets, strict=True)]
+        self._dense = [
+            part[: -len(bucket)] for part, bucket in zip(self._parts[actions.GRADIENT], buckets, strict=True)
+        ]
         self._codecs = [Codec(len(dense), self._device) for dense in self._dense]
         self._messages: list[dict[str, torch.Tensor]] = [{} for _ in buckets]
         self._arrived: dict[int, str] = {}
@@ -57,17 +48,17 @@ class CompressedGradients(Gradients):
         return Compressed(time.perf_counter() - began, squared_norm, gain)
 
     def send(self, transfer: Transfer, done: Heard) -> None:
-        if transfer.buffer == NUMBERS:
+        if transfer.buffer == actions.NUMBERS:
             self._lanes.tell(transfer, done)
-        elif transfer.buffer == PADDING:
+        elif transfer.buffer == actions.PADDING:
             self._lanes.start(transfer, torch.zeros(transfer.bytes, dtype=torch.uint8, device="cpu"), done)
         else:
             messages = self._messages[transfer.slices[0].bucket]
             gain = None
             if transfer.buffer not in messages:
                 messages[transfer.buffer] = self._message(transfer, messages)
-                if transfer.buffer == VALUES:
-                    gain = self._codecs[transfer.slices[0].bucket].gain(messages[VALUES])
+                if transfer.buffer == actions.VALUES:
+                    gain = self._codecs[transfer.slices[0].bucket].gain(messages[actions.VALUES])
             numbers = () if gain is None else (gain,)
             self._lanes.start(transfer, messages[transfer.buffer], lambda error: done(error, numbers))
 
@@ -77,9 +68,9 @@ class CompressedGradients(Gradients):
 
     def averages(self, bucket: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
         buffer, codec = self._arrived.pop(bucket), self._codecs[bucket]
-        unpack = codec.unpack_pairs if buffer == PAIRS else codec.unpack_sums
+        unpack = codec.unpack_pairs if buffer == actions.PAIRS else codec.unpack_sums
         unpack(self._messages[bucket][buffer], self._dense[bucket])
-        pairs = zip(self.buckets[bucket], self._views[GRADIENT][bucket], strict=True)
+        pairs = zip(self.buckets[bucket], self._views[actions.GRADIENT][bucket], strict=True)
         return [(parameter, average) for parameter, average in pairs if parameter.requires_grad]
 
     def state(self) -> list[torch.Tensor]:
@@ -87,10 +78,10 @@ class CompressedGradients(Gradients):
 
     def _message(self, transfer: Transfer, earlier: dict[str, torch.Tensor]) -> torch.Tensor:
         codec = self._codecs[transfer.slices[0].bucket]
-        if transfer.buffer == INDICES:
+        if transfer.buffer == actions.INDICES:
             return codec.indices()
-        if transfer.buffer != PAIRS:
-            return codec.values(earlier[INDICES])
+        if transfer.buffer != actions.PAIRS:
+            return codec.values(earlier[actions.INDICES])
         own = codec.pairs()
         gathered = own.new_empty(len(transfer.members), len(own))
         gathered[transfer.members.index(self._rank)] = own
