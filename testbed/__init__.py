@@ -1,5 +1,9 @@
 """Compare network-layer and application-layer scheduling on real gloo traffic.
 
+Every measurement goes through one pipeline, which `experiments/compare.py` shows from top to bottom:
+
+    Scenario → JobWorkload + Scheduler → Backend.run(Trial) → Checks → Result → Page
+
 The names in `__all__` are the public API. All other modules are internal.
 """
 

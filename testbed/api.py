@@ -36,7 +36,7 @@ BENCH_SIZES = ("1MB", "8MB", "64MB")
 if TYPE_CHECKING:  # a type checker cannot follow the declaration, so it accepts any keyword
     Options = dict[str, Any]
 else:
-    Options = TypedDict("Options", {key: option.given_as | None for key, option in OPTIONS.items()}, total=False)
+    Options = TypedDict("Options", dict.fromkeys(OPTIONS, Any), total=False)
     Options.__doc__ = "The command line's flags. Each overrides the scenario file, and None leaves it as it is."
 
 

@@ -15,12 +15,13 @@ from typing import Self
 from testbed.backends.channel import Channel, Message, StallError
 from testbed.backends.fork_server import ForkServer
 from testbed.backends.member import Stage
+from testbed.backends.meters import Ports, has_idle_cores
 from testbed.backends.network.build import HostTcp, Network, build
 from testbed.backends.network.namespaces import SCRATCH
 from testbed.backends.network.probes import probe_all, require_features
 from testbed.backends.network.recorder import recording
 from testbed.backends.network.wire import Wire, open_wire
-from testbed.backends.protocol import Ports, Site, Watchdog, conduct, has_idle_cores
+from testbed.backends.protocol import Site, Watchdog, conduct
 from testbed.core.errors import RunError
 from testbed.queues import make_queue
 from testbed.queues.base import Fifo

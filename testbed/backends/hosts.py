@@ -14,7 +14,8 @@ from testbed.backends.base import Backend, OnPackets
 from testbed.backends.channel import StallError
 from testbed.backends.fork_server import ForkServer
 from testbed.backends.member import STORE_FILE, Stage
-from testbed.backends.protocol import Outcome, Ports, Site, Watchdog, conduct
+from testbed.backends.meters import Ports
+from testbed.backends.protocol import Outcome, Site, Watchdog, conduct
 from testbed.backends.rendezvous import Rendezvous
 from testbed.core.errors import RunError
 from testbed.core.record import Record

@@ -39,8 +39,10 @@ class Sandbox(Client, Backend):
                 self._cleanup.close()
                 refusal = self._launch(["sudo"] if sys.stdin and sys.stdin.isatty() else ["sudo", "-n"])
             if refusal:
-                remedy = FEATURES[SANDBOX] if self._sudo else "A job never uses sudo."
-                raise MachineError(f"this machine refuses new namespaces ({refusal}). {remedy}")
+                error = MachineError(f"this machine refuses new namespaces ({refusal}).")
+                raise MachineError(
+                    f"{error} {FEATURES[SANDBOX] if self._sudo else 'A job never uses sudo.'}"
+                ) from error
         except BaseException:
             self._cleanup.close()
             raise

@@ -19,9 +19,9 @@ from testbed.core.units import format_rate
 from testbed.queues import make_queue
 from testbed.queues.base import Duration
 from testbed.queues.jobs import ByJob
+from testbed.report.exec import exec_page
 from testbed.report.method import introduction
 from testbed.report.terminal import say, show
-from testbed.report.traffic import exec_page
 from testbed.scenario.policies import load_policy
 from testbed.scenario.source import Source, locate
 from testbed.schedulers import scheduler_of

@@ -80,7 +80,7 @@ class Update(NamedTuple):
     after: tuple[str, ...] = ()
     buffer: str = GRADIENT
     of: tuple[int, ...] | None = ()
-    """None says that the buckets hold only what a collective has left over, and are merely cleared."""
+    """The ranks whose gradients are summed, or None if the buckets hold only leftovers and are merely cleared."""
     trial: bool = False
     """A later `Checkpoint` will undo this update."""
 

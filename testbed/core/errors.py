@@ -22,11 +22,11 @@ class OptionError(InputError):
     """One option is at fault. The message names its flag, unless a caller finds that a file has set it."""
 
     def __init__(self, key: str, reason: str) -> None:
-        super().__init__(key, reason)
+        super().__init__(f"{flag_of(key)}: {reason}")
         self.key, self.reason = key, reason
 
-    def __str__(self) -> str:
-        return f"{flag_of(self.key)}: {self.reason}"
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.key, self.reason)
 
 
 class MachineError(TestbedError):

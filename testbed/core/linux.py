@@ -79,7 +79,7 @@ def create_files_as(user: int, group: int) -> None:
 
 
 def allow_many_files() -> None:
-    """Each lane needs a socket for each peer, which can exceed the usual 1,024."""
+    """Raise the limit on open files. Each lane needs a socket for each peer, which can exceed the usual 1,024."""
     import resource  # Windows lacks it
 
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

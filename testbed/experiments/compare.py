@@ -8,9 +8,10 @@ from testbed.analysis.store import Out, ResultFolder
 from testbed.analysis.summary import summarise
 from testbed.core.errors import RunError
 from testbed.core.progress import Say
+from testbed.experiments.capture import describe_limit
 from testbed.experiments.lifecycle import Header, Lifecycle, report_beside
 from testbed.experiments.platforms import Platform, calibrate, running_clock
-from testbed.experiments.trials import TrialRunner, describe_limit
+from testbed.experiments.trials import TrialRunner
 from testbed.schema.result import Prediction, RealHosts, Result
 from testbed.schema.scenario import Scenario
 
@@ -56,7 +57,7 @@ def measure(
         # 5. Run trials: each policy several times, in shuffled order.
         # 6. Check each trial on the evidence that it left. If it is untrusted, retry it or scale further.
         # 7. Summarise the runs into figures and a verdict.
-        # 8. Store that after each run, and however the comparison ends.
+        # 8. Store that after each run, and when the comparison ends, fails or is interrupted.
         so_far = partial(_result, prediction, runner, platform.real_hosts(scenario, calibration))
         return lifecycle.run(runner.run(), so_far, kept=f"The runs that finished are kept in {folder.path}")
 

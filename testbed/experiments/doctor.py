@@ -68,7 +68,7 @@ def _kernel(say: Say) -> Iterator[Diagnosis]:
         with Sandbox(say) as sandbox:
             failures = sandbox.probe()
     except TestbedError as error:
-        failures = {SANDBOX: str(error).removesuffix(FEATURES[SANDBOX]).strip()}
+        failures = {SANDBOX: str(error.__cause__ or error)}  # the cause comes without its remedy
     for feature, failure in {SANDBOX: None, **failures}.items():
         remedy = FEATURES.get(feature) or _without(feature)
         yield Diagnosis(feature, not failure, failure or "", remedy if failure else "", feature in FEATURES)

@@ -3,38 +3,31 @@
 A *trial* is one policy run once by a backend, in scaled time and bytes. A *run* is what is stored of it, in the
 scenario's own. On the real clock, a trial that was disturbed is made again. If more scaling would cure a doubt,
 all policies start again with it.
-
-With --capture, the backend sends a trial's packets here in pieces. The trial is also made without capture, and the
-checks doubt a run whose time differs between the two.
 """
 
-import base64
 import bisect
 import itertools
 import math
-import os
 import random
-import statistics
 from collections import Counter, deque
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from testbed.analysis.statistics import first_repeats, repeats_needed
-from testbed.analysis.store import ResultFolder, append
+from testbed.analysis.store import ResultFolder
 from testbed.analysis.summary import summary_ms
-from testbed.backends.base import Backend, OnPackets
+from testbed.backends.base import Backend
 from testbed.core.concurrency import side_by_side
 from testbed.core.errors import InputError, RunError
 from testbed.core.progress import Notice, Say
-from testbed.core.timeline import Timeline, trim_marks
-from testbed.core.units import format_duration, format_size, parse_size
+from testbed.core.units import format_duration
+from testbed.experiments.capture import run_captured
 from testbed.experiments.platforms import Platform
 from testbed.queues import make_queue
 from testbed.queues.base import LEVELS
 from testbed.runtime.trial import (
-    CAPTURE_LIMIT_BYTES,
     PING_GAP_S,
     FlowReport,
     Owner,
@@ -43,6 +36,7 @@ from testbed.runtime.trial import (
     Trial,
     TrialJob,
     TrialReport,
+    trim,
 )
 from testbed.schedulers import links_to_probe
 from testbed.schedulers.driver import match_ends
@@ -56,7 +50,6 @@ from testbed.validity import Judgement, judge
 from testbed.validity.scaling import Scaler
 
 MAX_RESCALINGS = 2
-_CAPTURE_LIMIT = "TESTBED_CAPTURE_LIMIT"
 
 _Judgement = Judgement[Evidence | HostsEvidence]
 
@@ -189,9 +182,7 @@ class TrialRunner:
         title = f"{position:02}-{name}-repeat{turn.repeat}"
         try:
             if self._captures:
-                report = _run_captured(
-                    self.backend, trial, self._captures, title, self._scenario.steady_under(name)
-                )
+                report = run_captured(self.backend, trial, self._captures, title, self._scenario.steady_under(name))
             else:
                 report = self.backend.run(trial)
         except RunError as error:
@@ -237,7 +228,7 @@ class TrialRunner:
         trial, report = made.trial, made.report
         for ranks in report.jobs:
             match_ends([rank.timeline for rank in ranks])
-        _trim(trial, report)
+        trim(trial, report)
         return judge(self.platform.evidence(self.scaler, self.calibration, made.turn.policy, trial, report))
 
     def _record(self, made: _Made, judgement: _Judgement) -> Run:
@@ -303,14 +294,6 @@ class TrialRunner:
         return format_duration(max(1, round(left_s)))
 
 
-def _trim(trial: Trial, report: TrialReport) -> list[list[Timeline]]:
-    """Cut the timelines of each job's workers to the timed iterations, and return them. It may be done twice."""
-    jobs = zip(trial.jobs, report.jobs, strict=True)
-    workers = [[ranks[rank].timeline for rank in job.plan.workers] for job, ranks in jobs]
-    trim_marks(workers, trial.iterations, trial.span_s)
-    return workers
-
-
 def _job_run(name: str, job: TrialJob, ranks: Sequence[RankReport], files: tuple[str, ...]) -> JobRun:
     workers = [ranks[rank].timeline for rank in job.plan.workers]
     trained = [rank.training for rank in ranks if rank.training]
@@ -349,55 +332,3 @@ def usual_round_trip_s(trips_s: Sequence[float]) -> float:
     ordered = sorted(trips_s)
     elapsed_s = list(itertools.accumulate(trip_s + PING_GAP_S for trip_s in ordered))
     return ordered[bisect.bisect_left(elapsed_s, elapsed_s[-1] / 2)]
-
-
-def capture_limit_bytes() -> int:
-    """The size at which a capture ends. Raises InputError if the environment sets a bad one."""
-    try:
-        size = parse_size(text) if (text := os.environ.get(_CAPTURE_LIMIT)) else CAPTURE_LIMIT_BYTES
-    except ValueError as error:
-        raise InputError(f"{_CAPTURE_LIMIT}: {error}") from None
-    if size < 1000:
-        raise InputError(f"{_CAPTURE_LIMIT}: give at least 1kB, or unset it")
-    return size
-
-
-def describe_limit() -> str:
-    return f"Capturing up to {format_size(capture_limit_bytes())} a run."
-
-
-@contextmanager
-def receiving(folder: ResultFolder, name: str) -> Iterator[OnPackets]:
-    """Give the function that writes a capture's pieces. Under sudo, a file of the sandbox's would be root's."""
-    with folder.open_log(name) as file:
-        try:
-            yield lambda message: append(file, base64.b64decode(message["data"]))
-        finally:
-            if not file.tell():  # the run failed
-                (folder.path / name).unlink(missing_ok=True)
-
-
-def with_and_without(backend: Backend, trial: Trial, add: OnPackets, steady: bool) -> tuple[TrialReport, float]:
-    """Return the report with capture, and the largest change that it made to a job's iteration time."""
-
-    def times_s(report: TrialReport) -> list[float]:
-        middle = statistics.median if steady else statistics.mean
-        return [middle(iteration_times_s(workers)) for workers in _trim(trial, report)]
-
-    plain = backend.run(trial.model_copy(update={"capture": False}))
-    capturing = trial.model_copy(update={"capture": True, "capture_limit_bytes": capture_limit_bytes()})
-    captured = backend.run(capturing, add)
-    pairs = zip(times_s(captured), times_s(plain), strict=True)
-    return captured, max((with_s / without_s - 1 for with_s, without_s in pairs), key=abs)
-
-
-def note_on_capture(report: TrialReport, **fields: object) -> TrialReport:
-    """Fill in the fields of the report's capture, if it has one, that a backend cannot know."""
-    return report.model_copy(update={"capture": report.capture and report.capture.model_copy(update=fields)})
-
-
-def _run_captured(backend: Backend, trial: Trial, folder: ResultFolder, title: str, steady: bool) -> TrialReport:
-    with receiving(folder, name := folder.capture_name(title)) as add:
-        report, change = with_and_without(backend, trial, add, steady)
-    marks_s = zip(*(worker.marks_s for worker in _trim(trial, report)[0]), strict=True)
-    return note_on_capture(report, file=name, time_change=change, marks_s=tuple(map(max, marks_s)))

@@ -6,9 +6,10 @@ from itertools import chain
 
 from testbed.core.units import format_duration, format_size
 from testbed.report import words
-from testbed.report.method import caveats, place_of, setup, trust
+from testbed.report.method import measured_on, setup
 from testbed.report.page import Blocks, Brief, Cell, Chart, Full, Page, Paragraph, Section, Table, marked
 from testbed.report.sheet import CROSS, INK, MUTED, PREDICTED, Look, Sheet, Style
+from testbed.report.trust import caveats, trust
 from testbed.schema.result import BenchResult, BenchRow
 from testbed.workloads import workload_of
 
@@ -20,7 +21,7 @@ _MOST_TICKS = 6
 
 def bench_page(result: BenchResult, where: str = ".") -> Page:
     """All that is said of a bench. `where` is the path from the report to the result."""
-    job, place = result.scenario.jobs[0], place_of(result)
+    job, place = result.scenario.jobs[0], measured_on(result)
     by_traffic = bool(workload_of(job).exchanges)
     kind, subtitle = place.heading("collective")
     checked = [(_name(row), row) for row in result.rows]

@@ -10,13 +10,14 @@ from testbed.core.units import format_size
 from testbed.report import words
 from testbed.report.gain import gain
 from testbed.report.lossy import lossy
-from testbed.report.method import NOT_MEASURED, caveats, network, place_of, repeat_in_python, setup, trust
+from testbed.report.method import NOT_MEASURED, measured_on, network, repeat_in_python, setup
 from testbed.report.page import Blocks, Brief, Bullets, Cell, Chart, Full, Page, Paragraph, Section, Table, marked
 from testbed.report.shares import shares
 from testbed.report.sheet import ALARM, INK, MUTED, PREDICTED, Sheet, Style, beside, name_rows
 from testbed.report.split import split_model
 from testbed.report.timelines import packets, timelines
 from testbed.report.training import training
+from testbed.report.trust import caveats, trust
 from testbed.schema.result import FlowRun, PolicyPrediction, PolicyResult, Prediction, Result, Verdict
 from testbed.workloads import workload_of
 
@@ -38,7 +39,7 @@ def comparison_page(stored: Result | Prediction, where: str = ".") -> Page:
     kind, subtitle = "Prediction", f"{network(stored.scenario.topology)}."
     repeat = repeat_in_python(stored, where)
     if isinstance(stored, Result):
-        place = place_of(stored)
+        place = measured_on(stored)
         (kind, subtitle), repeat = place.heading("comparison"), place.reproduce(where)
     names = [job.name for job in jobs]
     return Page(
@@ -67,7 +68,7 @@ def verdict(stored: Result | Prediction) -> Blocks:
     """The answer in words, after anything that limits it."""
     sentences = list(stored.verdict.sentences)
     if isinstance(stored, Result):
-        place = place_of(stored)
+        place = measured_on(stored)
         yield from caveats(place, [(policy.name, policy) for policy in stored.policies])
         sentences = [sentence for sentence in sentences if sentence not in place.limits]
     else:
@@ -120,7 +121,7 @@ def _trust(stored: Result | Prediction) -> Blocks:
     idealised: list[Paragraph | Bullets] = [Paragraph("The predictions are idealised:"), Bullets(items)]
     if isinstance(stored, Result):
         checked = [(policy.name, policy) for policy in stored.policies]
-        yield from trust(place_of(stored), "Policy", checked, stored.discarded)
+        yield from trust(measured_on(stored), "Policy", checked, stored.discarded)
         yield from map(Full, idealised)
     else:
         yield from idealised

@@ -19,9 +19,10 @@ from testbed.report.gain import variant_of
 from testbed.report.method import stored_plan
 from testbed.report.page import Blocks, Brief, Cell, Chart, Full, Paragraph, Table, marked
 from testbed.report.sheet import ALARM, FAINT, INK, MUTED, Sheet, Style
+from testbed.schedulers import scheduler_named
 from testbed.schedulers.topk.base import EXCHANGES
 from testbed.schema.result import JobRun, PolicyPrediction, PolicyResult, Prediction, Result
-from testbed.schema.scenario import Scenario
+from testbed.schema.scenario import Choice, Scenario
 from testbed.schema.sweep import Point, SweepResult
 from testbed.workloads import workload_of
 
@@ -46,7 +47,12 @@ def lossy(stored: Result | Prediction) -> Blocks:
         f"quicker training.{workload_of(stored.scenario.jobs[0]).lossy_caveat}"
     )
     headers = ["Policy", *["Updates/s"] * isinstance(stored, Result), "Predicted updates/s", "Arithmetic"]
-    yield Table(headers, [_row(policy) for policy in stored.policies], numeric=range(1, len(headers) - 1))
+    schedulers = {policy.name: policy.scheduler for policy in stored.scenario.policies}
+    yield Table(
+        headers,
+        [_row(policy, schedulers[policy.name]) for policy in stored.policies],
+        numeric=range(1, len(headers) - 1),
+    )
     for number, policy in enumerate(stored.policies, 1):
         if not (isinstance(policy, PolicyResult) and (run := _first_run(policy)) and run.choices):
             continue
@@ -71,9 +77,9 @@ def _first_run(policy: PolicyPrediction) -> JobRun | None:
     return policy.runs[0].jobs[0] if isinstance(policy, PolicyResult) and policy.runs else None
 
 
-def _row(policy: PolicyPrediction) -> list[Cell]:
+def _row(policy: PolicyPrediction, scheduler: Choice) -> list[Cell]:
     measured = [marked(_per_s(policy.updates_per_s), policy.trusted)] if isinstance(policy, PolicyResult) else []
-    arithmetic = "the same update" if policy.lossless else _change(policy)
+    arithmetic = "the same update" if policy.lossless else _change(policy, scheduler)
     return [policy.name, *measured, _per_s(policy.predicted_updates_per_s), arithmetic]
 
 
@@ -81,18 +87,11 @@ def _per_s(updates: float | None) -> str:
     return words.NONE if updates is None else f"{updates:.3g}"
 
 
-def _change(policy: PolicyPrediction) -> str:
-    """How a lossy policy changes the update, from what its stored plan records."""
-    run, plan = _first_run(policy), stored_plan(policy)
-    if "period" in plan:
-        return f"late updates, {plan['updates']} for every {plan['period']} iterations; guard: {plan['guard']}"
-    if run and run.choices:
+def _change(policy: PolicyPrediction, scheduler: Choice) -> str:
+    """Say how a lossy policy changes the update: by the course of its first run, or else by its plan."""
+    if (run := _first_run(policy)) and run.choices:
         return ", ".join(_course(run))
-    if "exchange" in plan:
-        return f"top {plan['ratio']:g} by {plan['exchange']}"
-    if "explored_steps" in plan:
-        return f"{plan['explored_steps']} steps explored and undone, which its time includes"
-    return f"top {plan['ratio']:g}" if "ratio" in plan else "lossy"
+    return scheduler_named(scheduler.name).describe_change(stored_plan(policy))
 
 
 def _course(run: JobRun) -> Iterator[str]:

@@ -1,7 +1,6 @@
-"""How a result was obtained: what was run and where, how far it can be trusted, and how to run it again."""
+"""How a result was obtained: what was run and where, and how to run it again."""
 
 import shlex
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import starmap
 
@@ -12,12 +11,9 @@ from testbed.analysis.verdict import describe_tcp
 from testbed.core.units import format_duration, format_rate, format_size
 from testbed.report import words
 from testbed.report.page import (
-    Badge,
     Block,
     Blocks,
     Brief,
-    Bullets,
-    Cell,
     Code,
     Fact,
     Facts,
@@ -29,8 +25,6 @@ from testbed.report.page import (
 )
 from testbed.schema.result import (
     BenchResult,
-    BenchRow,
-    CheckResult,
     Machine,
     PolicyPrediction,
     PolicyResult,
@@ -38,15 +32,12 @@ from testbed.schema.result import (
     RealHosts,
     Result,
     Run,
-    Status,
 )
 from testbed.schema.scenario import Choice, Scenario
 from testbed.schema.topology import Topology
 from testbed.workloads import workload_of
 
 Stored = Result | Prediction | BenchResult
-Checked = Sequence[tuple[str, PolicyResult | BenchRow]]
-"""The things that are each trusted or doubted as a whole, with their names."""
 
 FROM_HERE = "Run it from the folder that holds this report."
 NOT_MEASURED = Paragraph(
@@ -56,28 +47,14 @@ HOW_CHECKED = (
     "Every run is checked on evidence from the machine, the kernel and the tensors, and never against the "
     "prediction."
 )
-_ENDINGS: dict[Status, str] = {
-    "unfinished": "Unfinished: it is still running, or was killed",
-    "interrupted": "Interrupted before its end",
-    "failed": "The run failed",
-}
-_EVIDENCE = {
-    "cpu_saturated": ("CPU saturated", max),
-    "cpu_steal": ("CPU stolen", max),
-    "capacity_used": ("Capacity used", max),
-    "timers_late": ("Timers late", max),
-    "collective_cost": ("Emulator's cost", max),
-    "bytes_low": ("Bytes counted", min),
-}
-"""For a result that stores no checks: each field of `evidence`, with its header and what finds its worst value."""
 
 
-class Place:
+class MeasuredOn:
     """Where a measurement ran, as far as a page must say so. This base is the emulation on the real clock."""
 
     how_checked = HOW_CHECKED
     unseen: tuple[str, ...] = ()
-    """The keys of `_EVIDENCE` that mean nothing here."""
+    """The keys of `evidence` that mean nothing here."""
     remedy = "Use the virtual clock or an idle machine, and leave --slow and --thin automatic or raise --slow."
     seed = "Runs happen in real time, so the seed repeats their order and not their timings."
     network_name = "Network"
@@ -115,13 +92,13 @@ class Place:
         yield Paragraph(self.seed, "aside")
 
 
-class _VirtualClock(Place):
+class _VirtualClock(MeasuredOn):
     unseen = ("cpu_saturated", "cpu_steal")
     remedy = "Leave --slow and --thin automatic, or raise --slow and lower --thin."
     seed = "On the virtual clock the seed also repeats the times, except where TCP or chance decides."
 
 
-class _RealHosts(Place):
+class _RealHosts(MeasuredOn):
     how_checked = (
         "Every run is checked on what the hosts can see, which is less than in the emulation. What is not listed "
         "was not checked, and the worst host counts."
@@ -131,7 +108,7 @@ class _RealHosts(Place):
     network_name = "Network, as stated"
 
     def __init__(self, stored: Result, hosts: RealHosts) -> None:
-        self.stored, self._hosts, self.limits = stored, hosts, hosts.limits[:2]
+        self.stored, self._hosts, self.limits = stored, hosts, hosts.limits[: hosts.LEADING]
 
     def heading(self, what: str) -> tuple[str, str]:
         kind = f"Measured on real hosts, {'shaped' if self._hosts.shaped else 'not shaped'}"
@@ -157,103 +134,10 @@ class _RealHosts(Place):
         yield Code(shlex.join([*launch, "-m", "testbed", *self.stored.command]))
 
 
-def place_of(stored: Result | BenchResult) -> Place:
+def measured_on(stored: Result | BenchResult) -> MeasuredOn:
     if isinstance(stored, Result) and stored.hosts:
         return _RealHosts(stored, stored.hosts)
-    return {"real": Place, "virtual": _VirtualClock}[stored.clock](stored)
-
-
-def caveats(place: Place, checked: Checked) -> Blocks:
-    """The warnings that stand before a measurement's answer."""
-    if place.limits:
-        yield Paragraph(" ".join(place.limits), "notice")
-    yield from ending(place.stored.status, place.stored.error)
-    if names := [name for name, each in checked if each.runs and not each.trusted]:
-        text = f"Untrusted: {words.listed(names)}. Do not quote those figures. The section on trust says why."
-        yield Paragraph(text, "warning")
-
-
-def ending(status: Status, error: str | None) -> Blocks:
-    if status != "complete":
-        reason = f": {error.rstrip('.')}" if error else ""
-        yield Paragraph(f"{_ENDINGS[status]}{reason}. This shows only what had finished.", "warning")
-
-
-def trust(place: Place, header: str, checked: Checked, discarded: Sequence[Run]) -> Blocks:
-    """What the checks saw. `header` stands over the names in `checked`."""
-    runs = [run for _, each in checked for run in each.runs]
-    has_checks = any(run.checks for run in runs)
-    fields = [field for field in _EVIDENCE if not has_checks and field not in place.unseen]
-    yield Full(Paragraph(f"{place.how_checked} The table gives the worst of the repeats."))
-    headers = [header, "Trust", "Repeats", *(_EVIDENCE[field][0] for field in fields)]
-    yield Full(Table(headers, [[name, *_summary(each, fields)] for name, each in checked], range(2, len(headers))))
-    if has_checks:
-        yield Full(_checks(checked))
-    if doubted := [(name, each) for name, each in checked if each.doubts]:
-        yield Full(Bullets([f"{name}: {doubt}." for name, each in doubted for doubt in each.doubts]))
-        yield Brief(Bullets([f"{name}: {_worst_doubts(each)}." for name, each in doubted]))
-    if place.remedy and any(run.doubts for run in runs):
-        yield Paragraph(place.remedy)
-    if discarded:
-        rows = [
-            [run.policy, *place.describe_run(run).values(), "; ".join(run.doubts) or "all runs began again"]
-            for run in discarded
-        ]
-        folded = f"{words.count(len(discarded), 'run')} that a retry replaced, and that no figure rests on"
-        yield Full(Table([header, *place.describe_run(discarded[0]), "Why"], rows, numeric=(1,), folded=folded))
-
-
-def _summary(checked: PolicyResult | BenchRow, fields: Sequence[str]) -> list[Cell]:
-    if not checked.runs:
-        return ["did not run", "0", *[words.NONE] * len(fields)]
-    cells: list[Cell] = [Badge("trusted" if checked.trusted else "untrusted"), str(len(checked.runs))]
-    for field in fields:
-        _, worst = _EVIDENCE[field]
-        values = [value for run in checked.runs if (value := getattr(run.evidence, field, None)) is not None]
-        cells.append(f"{worst(values):.1%}" if len(values) == len(checked.runs) else "not checked")
-    return cells
-
-
-def _checks(checked: Checked) -> Table:
-    """A row for each check that a run stores, so that a new check needs no change here."""
-    found: defaultdict[str, defaultdict[int, list[CheckResult]]] = defaultdict(lambda: defaultdict(list))
-    for column, (_, each) in enumerate(checked):
-        for check in (check for run in each.runs for check in run.checks):
-            found[check.id][column].append(check)
-    rows, failed = [], 0
-    for by_column in found.values():
-        worst = {column: min(repeats, key=_margin) for column, repeats in by_column.items()}
-        first, *_ = checks = list(worst.values())
-        limits = sorted(check.limit for check in checks)
-        limit = " to ".join(dict.fromkeys(_amount(value, first.unit) for value in (limits[0], limits[-1])))
-        cells = [_outcome(worst.get(column)) for column in range(len(checked))]
-        rows.append([first.title, f"{'≥' if first.at_least else '≤'} {limit}", *cells])
-        failed += not all(check.passed for check in checks)
-    headers = ["Check", "Limit", *(name for name, _ in checked)]
-    folded = None if failed else f"The table of {words.count(len(rows), 'check')}, of which none failed"
-    return Table(headers, rows, numeric=range(1, len(headers)), folded=folded)
-
-
-def _margin(check: CheckResult) -> tuple[bool, float]:
-    """A key by which the worst result of a check is the least."""
-    return check.passed, check.value if check.at_least else -check.value
-
-
-def _outcome(check: CheckResult | None) -> str:
-    return words.NONE if check is None else _amount(check.value, check.unit) + ", FAILED" * (not check.passed)
-
-
-def _amount(value: float, unit: str) -> str:
-    return f"{value:.1%}" if unit == "share" else format_duration(value) if unit == "s" else f"{value:,.0f}"
-
-
-def _worst_doubts(checked: PolicyResult | BenchRow) -> str:
-    """The doubts of the worst repeat, as the other repeats mostly say the same."""
-    doubted = [run for run in checked.runs if run.doubts]
-    if not doubted:
-        return "; ".join(checked.doubts)
-    worst = max(doubted, key=lambda run: len(run.doubts))
-    return f"{'; '.join(worst.doubts)} (doubts in {len(doubted)} of {len(checked.runs)} repeats)"
+    return {"real": MeasuredOn, "virtual": _VirtualClock}[stored.clock](stored)
 
 
 def repeat_in_python(stored: Stored, where: str, arguments: str = "") -> Blocks:
@@ -265,11 +149,11 @@ def repeat_in_python(stored: Stored, where: str, arguments: str = "") -> Blocks:
 
 def setup(stored: Stored) -> Blocks:
     """The scenario and the machine. Before a measurement, the terminal has already shown `introduction`."""
-    scenario, place = stored.scenario, None if isinstance(stored, Prediction) else place_of(stored)
+    scenario, place = stored.scenario, None if isinstance(stored, Prediction) else measured_on(stored)
     facts = [full_if(place, _name(scenario))]
     if not isinstance(stored, BenchResult):
         facts += [*(full_if(place, fact) for fact in _jobs(scenario)), Full(("Buckets", stored.workload.buckets))]
-    facts.append(Full(((place or Place).network_name, network(scenario.topology))))
+    facts.append(Full(((place or MeasuredOn).network_name, network(scenario.topology))))
     for flow in scenario.background:
         facts.append(Full((f"Flow {flow.name}", f"{flow.kind}, {flow.source} to {flow.target}")))
     yield Facts([*facts, *(_measurement(place) if place else map(Brief, _delay(scenario.topology)))])
@@ -332,7 +216,7 @@ def _delay(topology: Topology) -> Iterator[Fact]:
         yield "Delay", f"up to {format_duration(delay_s)} host to host"
 
 
-def _measurement(place: Place) -> Iterator[InForms[Fact]]:
+def _measurement(place: MeasuredOn) -> Iterator[InForms[Fact]]:
     stored = place.stored
     scenario, run = stored.scenario, stored.scenario.run
     yield Full(("TCP", describe_tcp(scenario.tcp, stored.kernel)))

@@ -18,7 +18,7 @@ from testbed.report import words
 from testbed.report.comparison import answer, times_chart
 from testbed.report.gain import sweep_gain
 from testbed.report.lossy import fastest_topk
-from testbed.report.method import FROM_HERE, HOW_CHECKED, NOT_MEASURED, describe_machine, ending
+from testbed.report.method import FROM_HERE, HOW_CHECKED, NOT_MEASURED, describe_machine
 from testbed.report.page import (
     Badge,
     Blocks,
@@ -44,6 +44,7 @@ from testbed.report.shares import sweep_shares
 from testbed.report.sheet import FAINT, MUTED, Sheet, looks_of
 from testbed.report.speedups import RATIO, ratio_axis
 from testbed.report.timelines import timelines
+from testbed.report.trust import ending
 from testbed.schema.result import Result
 from testbed.schema.sweep import Point, PointPolicy, Study, SweepResult
 

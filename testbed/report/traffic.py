@@ -1,65 +1,17 @@
-"""The pages about traffic that need not be the testbed's own.
-
-That of `exec` says what a user's command sent through each port, and whether its timings can be trusted. That of
-`analyze` has a capture's traffic matrix, flows, period and collectives.
-"""
+"""The page of `analyze`: a capture's traffic matrix, flows, period and collectives."""
 
 import re
 from functools import partial
 
 from testbed.core.units import format_duration, format_size
 from testbed.report import words
-from testbed.report.page import Blocks, Bullets, Chart, Fact, Facts, Page, Paragraph, Table
+from testbed.report.page import Blocks, Chart, Fact, Facts, Page, Paragraph, Table
 from testbed.report.sheet import ALARM, INK, MUTED, Sheet
 from testbed.schema.capture import Analysis, CollectiveCount
-from testbed.schema.exec import ExecResult
 
-_PORTS_SHOWN, _PAIRS_LISTED, _FLOWS_LISTED, _COLLECTIVES_LISTED = 16, 16, 8, 12
+_PAIRS_LISTED, _FLOWS_LISTED, _COLLECTIVES_LISTED = 16, 8, 12
 _MOST_HOSTS, _MOST_LABELLED, _MOST_FLOWS, _MOST_PERIODS = 64, 8, 24, 60
 _BLUE = "#3f86c2"
-
-
-def exec_page(result: ExecResult) -> Page:
-    return Page.plain([*_ports(result), *_outcome(result)])
-
-
-def _ports(result: ExecResult) -> Blocks:
-    used = {name: port for name, port in result.ports.items() if port.sent_bytes or port.drops}
-    busiest = sorted(used, key=lambda name: (used[name].drops, used[name].sent_bytes))[-_PORTS_SHOWN:]
-    topology = result.topology
-    in_order = [port.name for node in topology.hosts + topology.switches for port in topology.ports_of(node)]
-    rows = [
-        [name, port.peer, format_size(port.sent_bytes), str(port.drops), words.rate(1e9 * port.peak_gbit)]
-        for name in in_order
-        if name in busiest and (port := used[name])
-    ]
-    if rows:
-        yield Table(["Port", "To", "Sent", "Drops", "Peak rate"], rows, numeric=(2, 3, 4))
-    if len(used) > len(rows):
-        yield Paragraph(f"These are the busiest of {len(used)} ports that sent. The result has all.")
-
-
-def _outcome(result: ExecResult) -> Blocks:
-    if result.status == "complete":
-        took = format_duration(result.run_s or 0)
-        yield Paragraph(f"All {len(result.ranks)} ranks finished in {took}, start-up included.")
-    if result.trusted:
-        yield Paragraph("Trusted: the machine kept up with the links.")
-    else:
-        yield Paragraph("Do not quote this run's timings:", "warning")
-    yield Bullets([f"{doubt}." for doubt in result.doubts])
-    easy, highest = words.rate(1e9 * result.easy_rate_gbit), words.rate(1e9 * result.highest_rate_gbit)
-    yield Paragraph(
-        f"Nothing was scaled. With these ranks, this machine carries links of {easy} with CPU to spare, and none "
-        f"above {highest} is trusted. "
-        f"Even a small all-reduce takes it {format_duration(result.calibration.collective_s)}."
-    )
-    if capture := result.capture:
-        yield Paragraph(
-            f"Captured {capture.packets:,} packets in {capture.file}: "
-            f"{'; '.join(capture.gaps) or 'none is missing'}. "
-            f"Capturing changed the time of an all-reduce on these links by {capture.time_change or 0:+.1%}."
-        )
 
 
 def traffic_page(seen: Analysis) -> Page:

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from testbed.core.program import EVEN, Pace
 from testbed.core.record import Record
-from testbed.core.timeline import Timeline
+from testbed.core.timeline import Timeline, trim_marks
 from testbed.schedulers.base import Plan
 from testbed.schema.capture import Capture
 from testbed.schema.queue_tree import BURST_S, Counters, TreeState
@@ -180,3 +180,11 @@ class TrialReport(Record):
     capture: Capture | None = None
     on_real_hosts: bool = False
     """On real hosts, `ports` holds only the hosts' own, and those only if they were shaped."""
+
+
+def trim(trial: Trial, report: TrialReport) -> list[list[Timeline]]:
+    """Cut the timelines of each job's workers to the timed iterations, and return them. It may be done twice."""
+    jobs = zip(trial.jobs, report.jobs, strict=True)
+    workers = [[ranks[rank].timeline for rank in job.plan.workers] for job, ranks in jobs]
+    trim_marks(workers, trial.iterations, trial.span_s)
+    return workers

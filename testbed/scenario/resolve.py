@@ -103,7 +103,8 @@ def _policies(request: Request) -> list[Policy]:
 
 
 def _has_ratio(policy: Policy) -> bool:
-    return "ratio" in SCHEDULERS[policy.scheduler.name].Settings.model_fields
+    scheduler = SCHEDULERS[policy.scheduler.name]
+    return scheduler.sparsifies and "ratio" in scheduler.Settings.model_fields
 
 
 def _with_ratio(policy: Policy, ratio: float | None) -> Policy:

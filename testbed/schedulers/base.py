@@ -6,7 +6,7 @@ instance from the plan, and has it as `planned`. A family that needs more than b
 
 import itertools
 import pkgutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, ClassVar, Literal, Self
@@ -36,31 +36,31 @@ class Scheduler:
     """
 
     knows: ClassVar[tuple[str, ...]] = ()
-    """What it uses of the model, beyond gradients as they appear."""
+    """What the scheduler uses of the model, beyond gradients as they appear."""
     own_buckets: ClassVar[bool] = False
-    """It knows nothing of the model, and yet does not hand over the buckets that the baseline does."""
+    """Whether the scheduler knows nothing of the model, and yet hands over other buckets than the baseline."""
     lossless: ClassVar[bool] = True
-    """The parameters get the same updates as under DDP."""
+    """Whether the parameters get the same updates as under DDP."""
     sparsifies: ClassVar[bool] = False
-    """It sends only a share of the gradients' values. A sweep tells which of such schedulers is the fastest."""
+    """Whether it sends only a share of the gradients' values. A sweep tells which such scheduler is fastest."""
     switches: ClassVar[bool] = False
-    """It chooses among the exchanges of other schedulers as it runs."""
+    """Whether the scheduler chooses among the exchanges of other schedulers as it runs."""
     with_servers: ClassVar[bool] = True
-    """Parameter servers can carry its all-reduces."""
+    """Whether parameter servers can carry its all-reduces."""
     one_direction_at_a_time: ClassVar[bool] = False
-    """With parameter servers, nothing is pulled until all has been pushed."""
+    """Whether nothing is pulled from parameter servers until all has been pushed."""
 
     # These hold only for the class that sets them: a scheduler that builds on the baseline is not the baseline.
     yardstick: ClassVar[Literal["serial", "overlap"] | None] = None
     """Which of the two yardsticks it is, if any. Gains are stated over those."""
     lane_per_bucket: ClassVar[bool] = False
-    """It sends each of the baseline's buckets whole on a lane of its own, and leaves their order to the network."""
+    """Whether it sends each of the baseline's buckets on a lane of its own, and leaves the order to the network."""
     stock_ddp: ClassVar[bool] = False
-    """Real training is left to DistributedDataParallel, which its plan only describes."""
+    """Whether real training is left to DistributedDataParallel, which its plan only describes."""
     needs_wrap: ClassVar[bool] = True
-    """A training script must call `testbed.wrap` to follow it, since DDP does not behave like it by itself."""
+    """Whether a training script must call `testbed.wrap` to follow it, as DDP does not do so by itself."""
     in_stages: ClassVar[bool] = False
-    """It can exchange the gradients of one stage of a split model."""
+    """Whether the scheduler can exchange the gradients of one stage of a split model."""
     sharding: ClassVar[Sharding | None] = None
     """How sharded parameters are gathered under it, or None if it has no meaning for them."""
 
@@ -71,6 +71,11 @@ class Scheduler:
         for name in ("yardstick", "lane_per_bucket", "stock_ddp", "needs_wrap", "in_stages", "sharding"):
             if name not in vars(cls):
                 setattr(cls, name, getattr(Scheduler, name))
+
+    @classmethod
+    def describe_change(cls, summary: Mapping[str, Any]) -> str:
+        """Say how a lossy scheduler changes the update, from the summary of its plan that a result stores."""
+        return "lossy"
 
     @classmethod
     def links_to_probe(cls, settings: Any) -> int:

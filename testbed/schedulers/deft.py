@@ -9,9 +9,9 @@ The *guard* estimates what merging updates costs in convergence. It ignores stal
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import Field, JsonValue, StrictBool
 
@@ -47,7 +47,7 @@ class Iteration(NamedTuple):
     forward: list[Send]
     backward: list[Send]
     fresh: list[Send] | None
-    """If that set ends in this iteration, what is sent of the next, which takes all gradients since."""
+    """The sends of the next set, which takes all gradients since, if that set ends in this iteration."""
 
 
 class Cycle(NamedTuple):
@@ -102,6 +102,10 @@ class Deft(Scheduler):
     @classmethod
     def needs_statistics(cls, settings: Settings) -> bool:
         return settings.guard and settings.statistics is None
+
+    @classmethod
+    def describe_change(cls, summary: Mapping[str, Any]) -> str:
+        return "late updates, {updates} for every {period} iterations; guard: {guard}".format_map(summary)
 
     @classmethod
     def plan(cls, context: PlanContext, settings: Settings) -> Plan:

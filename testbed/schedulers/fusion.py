@@ -25,9 +25,9 @@ class Group(NamedTuple):
     """Tensors that share one all-reduce."""
 
     stop: int
-    """It holds the tensors from the last group's stop up to this one."""
+    """The group holds the tensors from the last group's stop up to this one."""
     together: bool = False
-    """It may start while the one before it is in flight."""
+    """Whether the group may start while the one before it is in flight."""
 
 
 class FusionPlan(Plan):

@@ -87,7 +87,7 @@ class Bench(Scheduler):
 
 
 class ProbePlan(Plan):
-    """After a tiny bucket come three for each rail and size: one to send alone, and two to send at once."""
+    """The probe's plan: a tiny bucket, and for each rail and size one to send alone and two to send at once."""
 
     sizes: tuple[int, ...]
     probed_rails: tuple[int, ...]

@@ -4,7 +4,7 @@ Times and bytes are the scenario's own, except in the records of the kernel and 
 A stored result must open in every later release: add only fields with defaults, or add a migration.
 """
 
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
@@ -330,6 +330,8 @@ class RealHosts(Record):
     """The rate that each host's link carried during one large all-reduce, with no shaping of the testbed's."""
     limits: tuple[str, ...]
     """What was not shaped or not checked, in words."""
+    LEADING: ClassVar[int] = 2
+    """The first this many limits say where it ran and what was shaped, and stand before any answer."""
 
 
 class Measurement(Record):

@@ -1,8 +1,8 @@
 """A resolved scenario: everything that a run needs, with no reference left to a file or a preset."""
 
-from typing import Any, Literal
+from typing import Literal
 
-from pydantic import Field, JsonValue, SerializerFunctionWrapHandler, model_serializer
+from pydantic import Field, JsonValue
 
 from testbed.core.program import Pace
 from testbed.core.record import Record
@@ -17,12 +17,11 @@ ClockChoice = Literal["auto", "virtual", "real"]
 
 
 class _KeepsOptions(Record):
-    options: dict[str, JsonValue] = Field(default_factory=dict)
+    options: dict[str, JsonValue] = Field(default_factory=dict, exclude_if=lambda options: not options)
     """The stored options for which this record has no field. While there are none, the key is not written."""
 
-    @model_serializer(mode="wrap")
-    def _without_empty_options(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {key: value for key, value in serialize(self).items() if key != "options" or value}
+    def __hash__(self) -> int:
+        return hash(tuple(value for key, value in self if key != "options"))
 
 
 class Choice(Record):

@@ -50,7 +50,7 @@ class Check(Generic[RunT]):
     needs: type[RunT]
     """The class of the evidence that it reads. It judges every run that leaves such evidence."""
     measure: Callable[[RunT], Finding | None]
-    """It returns None for a run that lacks the figure."""
+    """The function that measures a run. It returns None for a run that lacks the figure."""
     limit: float
     remedy: Remedy
     unit: Unit = "share"

@@ -77,7 +77,7 @@ def traffic_s(run: CommandRun) -> Finding:
 
 @check(common.cpu_saturated.title, common.cpu_saturated.limit, Remedy.EASE)
 def cpu_saturated(run: CommandRun) -> Finding:
-    """Only the time of the traffic counts, since a command may fill the cores while it imports."""
+    """Measure saturation during the traffic alone, since a command may fill the cores while it imports."""
     # By time, ranks that wait for a core to compute on show. By bytes, so do bursts between long pauses.
     by_time = sum(seconds / run.traffic_s for seconds, _, saturated in run.traffic if saturated)
     share = max(by_time, sum(of_bytes for _, of_bytes, saturated in run.traffic if saturated))
@@ -101,7 +101,7 @@ def unranked(run: CommandRun) -> Finding:
 
 @check("Levels that packets were marked with", 2, Remedy.NONE, "count", at_least=True)
 def marked_levels(run: CommandRun) -> Finding:
-    """In a trial the testbed marks the packets itself. A command has to, and may not."""
+    """Check that the command marked its packets. In a trial, the testbed does that itself."""
     levels = {leaf.level for port in run.ports.values() for leaf in port.final.leaves[1:] if leaf.sent_bytes}
     doubt = "no packets were marked apart, so the queue acted as a FIFO"
     return Finding(len(levels), doubt, applies=bool(run.queue.hint))
@@ -116,7 +116,7 @@ def missed_change(run: CommandRun) -> Iterator[str]:
 
 @check("Relay late, against the delay", 0.1, Remedy.NONE)
 def relay_added(run: CommandRun) -> Finding | None:
-    """No `slow` stretches a short delay here, so the relay's lateness is also held to the delay's own length."""
+    """Hold the relay's lateness to the delay's own length, since no `slow` stretches a short delay here."""
     if not run.relay or not run.real_delay_s:
         return None
     late, delay = format_duration(run.relay.late_mean_s), format_duration(run.real_delay_s)

@@ -152,7 +152,7 @@ class TrialRun(AnyRun):
 
 @check("CPU saturated", 0.15, Remedy.EASE)
 def cpu_saturated(run: TrialRun) -> Finding:
-    """Other load cannot reach a virtual clock, and unpaced compute is meant to fill its cores."""
+    """Measure saturation. It cannot reach a virtual clock, and unpaced compute is meant to fill its cores."""
     share = statistics.mean(busy > SATURATED for busy in run.report.cpu.busy or [0.0])
     doubt = f"{run.cpu_name} was saturated for {share:.0%} of the time"
     return Finding(share, doubt, applies=run.clock == "real" and not run.unpaced)
@@ -206,7 +206,7 @@ def bytes_low(run: TrialRun) -> Finding | None:
 
 @check("Bytes counted, of payload and messages", 1.05, Remedy.EASE)
 def bytes_high(run: TrialRun) -> Finding | None:
-    """TCP sends bytes again after a drop, and when a flow that changes class overtakes its own packets."""
+    """Look for surplus bytes, except where TCP resends after drops or after a flow changes its class."""
     if not run.counted:
         return None
     doubt = (
@@ -327,7 +327,7 @@ def other_congestion_control(run: TrialRun) -> Iterator[str]:
 
 @check("Time with capture, against without", 0.03, Remedy.EASE)
 def capture_change(run: AnyRun) -> Finding | None:
-    """Where iterations differ by design, no scaling makes two runs agree."""
+    """Compare the times with and without capture. If iterations differ by design, no scaling makes them agree."""
     if not run.report.capture or (change := run.report.capture.time_change) is None:
         return None
     doubt = f"{run.timed_name} with capture differed by {change:+.1%} from the same run without"

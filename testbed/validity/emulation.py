@@ -184,7 +184,7 @@ class PlannedEmulation(Emulation):
     """An emulation that has not run yet, with simulated timelines."""
 
     simulate: Callable[[float], Sequence[JobTraffic]]
-    """It simulates the jobs again, with this further start-up time for every transfer."""
+    """A function that simulates the jobs again, with this further start-up time for every transfer."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -342,7 +342,7 @@ def _without_packets(planned: PlannedEmulation) -> Emulation:
 
 @overhead("Gained from bursts", 0.05, Remedy.SLOW, {"real": 0.02, "virtual": 0.02}, _without_packets)
 def bursts(emulation: Emulation) -> Finding:
-    """Each silence earns the port a burst, which shortens the next transfer."""
+    """Measure the time that bursts save. Each silence earns the port one, which shortens the next transfer."""
     least_s = BURST_S / emulation.scaling.slow
     burst_bytes = BURST_PACKETS * emulation.packet_bytes * emulation.scaling.thin
     share = max(

@@ -121,7 +121,7 @@ def host_qdisc(run: HostsRun) -> Iterator[str]:
 
 @check("Rate carried, of the queue's", 1 - _RATE_ERROR, Remedy.NONE, at_least=True)
 def rate_carried(run: HostsRun) -> Finding:
-    """Where the links carry less than the queue allows, packets wait beyond it in plain order."""
+    """Check the links' rate. Where they carry less than the queue allows, packets wait beyond it in plain order."""
     hosts = run.hosts
     doubt = f"its queue is not the bottleneck: it allows {hosts.rates}. Lower --rate"
     return Finding(

@@ -26,6 +26,8 @@ CASES = {
     "deft": "compare --workload small.csv --workers 2 --rate 300mbit --policy deft",
     "bench": "bench --size 64MB --workers 4 --rate 10gbit",
 }
+PER_UPDATE = {"deft"}
+"""These cases keep the pace of compute, and update less often instead."""
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -40,7 +42,7 @@ def test_virtual_clock(case, tmp_path):
         scaling[name] = each["runs"][0]["scaling"]
         times[name] = (each.get("interval_ms") or each["iteration_ms"])["median"]
         times |= {f"{name} {job['name']}": job["iteration_ms"]["median"] for job in each.get("jobs", [])[1:]}
-        if name == "deft":  # it keeps the pace of compute, and updates less often instead
+        if case in PER_UPDATE:
             times[f"{name} per update"] = 1000 / each["updates_per_s"]
     before = pinned("virtual", case, {"ms": times, "scaling": scaling})
     assert scaling == before["scaling"]

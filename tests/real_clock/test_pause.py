@@ -10,7 +10,7 @@ import pytest
 import testbed
 from tests.processes import descendants, wait_for
 from tests.real_clock.test_faults import comparing
-from tests.validity.support import failed, passed
+from tests.validity.support import passed
 
 pytestmark = pytest.mark.slow
 
@@ -35,6 +35,7 @@ def test_a_paused_run_is_made_again_and_blames_no_rank(tmp_path, more):
     assert process.returncode == 0, said
     result = testbed.load_result(tmp_path / "out")
     assert result.status == "complete"
-    assert "the whole run was paused for 10 s" in result.discarded[0].doubts, said
-    assert "paused_s" in failed(result.discarded[0])
+    (pause,) = (check for check in result.discarded[0].checks if check.id == "paused_s")
+    assert not pause.passed, said
+    assert round(pause.value) == 10
     assert all("paused_s" in passed(run) for policy in result.policies for run in policy.runs)

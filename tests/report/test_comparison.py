@@ -10,7 +10,7 @@ import testbed
 from testbed.analysis.sweep.gains import is_bounded
 from testbed.report.comparison import comparison_page, verdict
 from testbed.report.gain import curve_around, gain, ratio_of
-from testbed.report.method import place_of
+from testbed.report.method import measured_on
 from testbed.report.page import Paragraph
 from testbed.report.timelines import timelines, typical_iteration
 from testbed.report.write import document, write_report
@@ -214,7 +214,7 @@ def test_the_loss_is_drawn_where_there_is_one(tmp_path):
 
 def test_the_command_is_quoted_for_a_shell(trusted):
     command = ("compare", "--workload", "it's a $model;.csv")
-    _, code, *_ = place_of(testbed.load_result(trusted).model_copy(update={"command": command})).reproduce(".")
+    _, code, *_ = measured_on(testbed.load_result(trusted).model_copy(update={"command": command})).reproduce(".")
     assert shlex.split(code.text) == ["testbed", *command]
 
 

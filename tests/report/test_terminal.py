@@ -7,10 +7,10 @@ import pytest
 import testbed
 from testbed.report.bench import bench_page
 from testbed.report.comparison import comparison_page
+from testbed.report.exec import exec_page
 from testbed.report.page import Brief, Chart, Facts, Full, Page, Paragraph, Section, Table
 from testbed.report.sweep import sweep_page
 from testbed.report.terminal import render
-from testbed.report.traffic import exec_page
 from testbed.report.write import document
 from tests.report.support import AWKWARD, FIXTURES, shown
 

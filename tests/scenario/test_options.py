@@ -1,5 +1,6 @@
 """One declaration gives an option's key, flag and keyword, and carries its value to the stored scenario."""
 
+import pickle
 from typing import Annotated
 
 import pytest
@@ -25,7 +26,7 @@ def stored(**keys):
 
 def test_an_option_without_a_field_is_stored_under_its_name():
     run = stored(pause=5, warmup=4)
-    assert run.model_dump()["options"] == {"pause": 5}
+    assert run.model_dump()["options"] == {"no_such_option": 5}
     assert (read_back(WithPause, run).pause, read_back(WithPause, run).warmup) == (5, 4)
 
 
@@ -50,8 +51,8 @@ def test_a_stored_scenario_with_an_unknown_key_or_option_is_refused(record):
 
     with pytest.raises(ValidationError, match="stragler"):
         having(stragler=2)
-    with pytest.raises(testbed.InputError, match="unknown option 'pause'"):
-        testbed.predict(having(options={"pause": 5}))
+    with pytest.raises(testbed.InputError, match="unknown option 'no_such_option'"):
+        testbed.predict(having(options={"no_such_option": 5}))
 
 
 def test_every_option_is_a_keyword_a_flag_and_an_axis():
@@ -59,3 +60,15 @@ def test_every_option_is_a_keyword_a_flag_and_an_axis():
     assert list(testbed.Options.__annotations__) == list(OPTIONS)
     for name in ("compare", "predict", "sweep"):
         assert OPTIONS.keys() <= {parameter.name for parameter in commands[name].params}
+
+
+def test_records_with_options_can_be_hashed_and_described():
+    first, second = (testbed.load_scenario(seed=1) for _ in range(2))
+    assert len({first.jobs[0], second.jobs[0], first.tcp, second.tcp, first.run, second.run}) == 3
+    assert "workload" in testbed.Scenario.model_json_schema(mode="serialization")["$defs"]["Job"]["properties"]
+
+
+def test_the_error_of_an_option_holds_its_message_and_can_be_pickled():
+    with pytest.raises(testbed.InputError) as caught:
+        testbed.load_scenario(workers=1)
+    assert caught.value.args == pickle.loads(pickle.dumps(caught.value)).args == (str(caught.value),)

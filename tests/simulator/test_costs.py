@@ -1,7 +1,6 @@
 """Plans and predictions from a measured curve."""
 
 import pytest
-from tests.scenario.test_cost_files import nccl
 
 import testbed
 from testbed.collectives.costs import fit, load_costs
@@ -10,6 +9,7 @@ from testbed.schema.costs import Costs
 from testbed.schema.scenario import Choice
 from testbed.simulator.fabric import Connection, Fabric
 from testbed.simulator.predict import Simulator
+from tests.collectives.test_costs import nccl
 from tests.support import layers_of, named, policy_of, run, scenario_of, write_workload
 
 MIB = 2**20

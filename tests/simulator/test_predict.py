@@ -58,9 +58,9 @@ def test_simulation_agrees_with_the_closed_forms_and_respects_the_bounds(layers)
     assert times["overlap"] == pytest.approx(forms.barrier_ms)
     if len(layers) <= 8:
         assert times["net-newest"] == pytest.approx(forms.optimal_ms)
-    for name, time_ms in times.items():
-        assert time_ms >= forms.optimal_by_layer_ms * (1 - 1e-6)
-        assert name == "serial" or time_ms <= forms.barrier_ms * (1 + 1e-6)
+    assert min(times.values()) >= forms.optimal_by_layer_ms * (1 - 1e-6)
+    del times["serial"]
+    assert max(times.values()) <= forms.barrier_ms * (1 + 1e-6)
     assert forms.serial_ms <= 2 * forms.optimal_by_layer_ms * (1 + 1e-6)
 
 

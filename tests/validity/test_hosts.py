@@ -115,8 +115,10 @@ def test_loss_that_was_only_stated_excuses_no_drop(tmp_path):
 def test_no_check_is_claimed_that_was_not_made():
     shaped, unshaped = judge(on_hosts("overlap")), judge(on_hosts("overlap", shaping=False))
     of_ranks = {"timers_late", "wrong_sums", "other_congestion_control", "shared_host"}
-    assert passed(unshaped) == {"cpu_saturated", "cpu_steal", "paused_s", *of_ranks}
-    assert passed(shaped) > passed(unshaped) | {"bytes_low", "drops", "other_queue"}
+    of_ports = {"bytes_low", "bytes_high", "drops", "other_queue"}
+    assert passed(unshaped) >= {"cpu_saturated", "cpu_steal", "paused_s", *of_ranks}
+    assert not of_ports & (passed(unshaped) | failed(unshaped))
+    assert passed(shaped) >= passed(unshaped) | of_ports
     assert "capacity_used" not in passed(shaped) | failed(shaped)
     assert (shaped.evidence.bytes_low, shaped.evidence.drops) == (pytest.approx(1), 0)
     assert (unshaped.evidence.bytes_low, unshaped.evidence.drops) == (None, None)

@@ -22,17 +22,17 @@ from testbed.backends.network.names import host_names, job_address
 from testbed.backends.sandbox import Sandbox
 from testbed.core.progress import Say
 from testbed.core.units import format_duration
-from testbed.experiments.exec.order import GRACE_S, Caller, Ending, Mode, Order, Report
-from testbed.experiments.exec.setting import Setting, check_command, rank_variables, shared_environment
-from testbed.experiments.lifecycle import Header, Lifecycle
-from testbed.experiments.platforms import bare_all_reduces, built_sandbox, calibrate
-from testbed.experiments.trials import (
+from testbed.experiments.capture import (
     capture_limit_bytes,
     describe_limit,
     note_on_capture,
     receiving,
     with_and_without,
 )
+from testbed.experiments.exec.order import GRACE_S, Caller, Ending, Mode, Order, Report
+from testbed.experiments.exec.setting import Setting, check_command, rank_variables, shared_environment
+from testbed.experiments.lifecycle import Header, Lifecycle
+from testbed.experiments.platforms import bare_all_reduces, built_sandbox, calibrate
 from testbed.runtime.trial import Trial, TrialReport
 from testbed.schema.exec import ExecPort, ExecRank, ExecResult
 from testbed.schema.result import Calibration

@@ -26,11 +26,11 @@ from mininet.log import lg
 
 from testbed.backends.channel import Channel, Message
 from testbed.backends.emulation import Links, tapped
+from testbed.backends.meters import CpuMeter
 from testbed.backends.network import namespaces
 from testbed.backends.network.build import NamespaceNode, Network, build
 from testbed.backends.network.names import host_names, install_resolver, job_address
 from testbed.backends.network.probes import require_features
-from testbed.backends.protocol import CpuMeter
 from testbed.backends.sandbox_main import entered
 from testbed.core import linux
 from testbed.core.errors import InputError, MachineError

@@ -46,7 +46,7 @@ class Expected(NamedTuple):
 
 
 @dataclass
-class Plan:
+class SweepPlan:
     """A sweep's work. After `take_up` and then `choose_clocks`, `expected` has the points that are left."""
 
     grid: Grid
@@ -142,7 +142,7 @@ class Plan:
 
 def make_plan(
     scenario: str | os.PathLike[str] | None, flags: Mapping[str, Any], *, predict: bool, out: Out, retry: bool
-) -> Plan:
+) -> SweepPlan:
     """Read the grid and predict its points. This writes nothing. Raises InputError."""
     if retry and (predict or out is None):
         raise InputError(
@@ -151,7 +151,9 @@ def make_plan(
     folder = SweepFolder(out, "sweep")
     grid = read_grid(scenario, flags, predicted=predict, spare_seed=_seed(folder))
     ledger = Ledger(grid, "predicted" if predict else "measured")
-    return Plan(grid, ledger, folder, {spot.id: grid.scenario(spot) for spot in grid.spots if not predict}, retry)
+    return SweepPlan(
+        grid, ledger, folder, {spot.id: grid.scenario(spot) for spot in grid.spots if not predict}, retry
+    )
 
 
 def _seed(folder: SweepFolder) -> int:

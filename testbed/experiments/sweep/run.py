@@ -23,7 +23,7 @@ from testbed.experiments.lifecycle import Lifecycle, report_beside
 from testbed.experiments.platforms import require_linux
 from testbed.experiments.sweep import plan as planning
 from testbed.experiments.sweep.ledger import Origin, name_clocks
-from testbed.experiments.sweep.plan import Plan, make_plan
+from testbed.experiments.sweep.plan import SweepPlan, make_plan
 from testbed.experiments.sweep.slurm import Dispatcher, Settings
 from testbed.schema.result import Result
 from testbed.schema.scenario import Clock
@@ -69,7 +69,7 @@ def run_sweep(
     return result
 
 
-def _measure_all(plan: Plan, dispatcher: Dispatcher | None, say: Say) -> Generator[None, None, None]:
+def _measure_all(plan: SweepPlan, dispatcher: Dispatcher | None, say: Say) -> Generator[None, None, None]:
     """Yield before the first point, and after each. A point is announced only once it has been stored."""
     left, total = len(plan.expected), len(plan.ledger.points)
     if not left:
@@ -97,7 +97,7 @@ def _news(point: Point) -> str:
 class Local:
     """The runner of a sweep's points on this machine. `slurm.Dispatcher` is its counterpart for a cluster."""
 
-    def __init__(self, plan: Plan, say: Say) -> None:
+    def __init__(self, plan: SweepPlan, say: Say) -> None:
         self._say = say
         self._schedules = _Schedule(plan, "virtual"), _Schedule(plan, "real")
 
@@ -116,7 +116,7 @@ class Local:
 class _Schedule:
     """The points that are left for one clock, and how they share the machine."""
 
-    def __init__(self, plan: Plan, clock: Clock) -> None:
+    def __init__(self, plan: SweepPlan, clock: Clock) -> None:
         self._plan = plan
         self._clock = clock
         expected = {point: each for point, each in plan.expected.items() if each.clock == clock}

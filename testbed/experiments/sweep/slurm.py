@@ -33,7 +33,7 @@ from testbed.core.limits import MAX_MEMORY_SHARE
 from testbed.core.progress import Say
 from testbed.core.text import write_whole
 from testbed.experiments.sweep.ledger import Origin
-from testbed.experiments.sweep.plan import Plan, measure
+from testbed.experiments.sweep.plan import SweepPlan, measure
 from testbed.schema.result import Result
 from testbed.schema.scenario import Clock, Scenario
 from testbed.schema.sweep import JobNote, Point
@@ -125,7 +125,7 @@ class _Job:
 class Dispatcher:
     """The runner of a sweep's points in Slurm jobs. It first finds the jobs that an earlier run left."""
 
-    def __init__(self, plan: Plan, settings: Settings, say: Say) -> None:
+    def __init__(self, plan: SweepPlan, settings: Settings, say: Say) -> None:
         self._plan = plan
         self._settings = settings
         self._say = say

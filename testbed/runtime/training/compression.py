@@ -168,7 +168,7 @@ def top_k(values: torch.Tensor, keep: int) -> torch.Tensor:
 
 
 def top_k_on_device(values: torch.Tensor, keep: int) -> torch.Tensor:
-    """As `selection.top_k`, in whole-tensor operations."""
+    """Find a top k as `selection.top_k` does, in whole-tensor operations."""
     magnitudes = values.abs()
     if sample := selection.sample_of(len(values), keep):
         stride, above = sample

@@ -24,7 +24,10 @@ from testbed.schedulers.base import Plan
 
 
 class Gradients(Carrier):
-    """After its gradients, a bucket has a flag for each parameter, whose sum tells whether any rank used it."""
+    """The buckets of a real model's gradients, on the model's own device.
+
+    After its gradients, a bucket has a flag for each parameter, whose sum tells whether any rank used it.
+    """
 
     def __init__(self, plan: Plan, buckets: Sequence[Sequence[torch.Tensor]], lanes: Lanes) -> None:
         self.buckets = buckets

@@ -29,12 +29,13 @@ from testbed.collectives.costs import fit
 from testbed.core.errors import InputError
 from testbed.core.record import Record
 from testbed.queues import make_queue
-from testbed.queues.base import LEVELS, Fifo, tos_of
+from testbed.queues.base import LEVELS, tos_of
 from testbed.runtime.buffers import Buffers
 from testbed.runtime.lanes import Lanes, connections, interfaces
 from testbed.runtime.replay import Replay
 from testbed.runtime.training.parameters import Layers, check_model, exchanged_type, pack, unpack
 from testbed.runtime.training.profiler import TracedLayers, Tracer, gradient_statistics, sample_gradient
+from testbed.runtime.training.queue_check import QueueCheck, open_sockets
 from testbed.runtime.training.replica import GradientExchange, ModuleBuffers, Replica
 from testbed.scenario.policies import load_policy
 from testbed.scenario.source import locate
@@ -59,9 +60,6 @@ _PATIENCE_AT_EXIT_S = 60
 _LAST_CALLBACK_S = 0.1
 _SMALL_BYTES, _LARGE_BYTES = 1024, 2**23
 _PROBES = 3
-# A queue that watches flows looks like a FIFO until it has seen them.
-_LEARNING_S = 0.5
-_CHANCES = 3
 _wrapped = itertools.count()
 _taken: set[nn.Parameter] = set()
 
@@ -92,7 +90,7 @@ def wrap(
             raise InputError("this model has been wrapped before, and its gradients would be exchanged twice")
     if (links := links_to_probe(chosen.scheduler)) > 1:
         interfaces(links)
-    older = _open_sockets()
+    older = open_sockets()
     _join()
     if stock_ddp:
         QueueCheck(chosen, older)
@@ -129,7 +127,7 @@ class _SelfPlanning(GradientExchange):
         self._store = dist.PrefixStore(f"testbed{next(_wrapped)}", dist.distributed_c10d._get_default_store())
         self._check_alike(shared, broadcast_buffers)
         _taken.update(self.parameters.values())
-        older, plan = _open_sockets(), _tracing_plan(self._workers)
+        older, plan = open_sockets(), _tracing_plan(self._workers)
         lanes = self._connect("first", plan)
         self._queue_check = QueueCheck(policy, older)
         self._group = lanes.group(0)
@@ -200,9 +198,9 @@ class _SelfPlanning(GradientExchange):
         self.backward.close()
         plan, layers = self._agree(tracer.layers([seen]) if self.rank == 0 else None, sample)
         marks = plan.marks(make_queue(self._policy.queue).hint, LEVELS) if sys.platform == "linux" else ()
-        older = _open_sockets()
+        older = open_sockets()
         self._start(plan, layers, self._connect("planned", plan, marks))
-        self._sockets = _open_sockets() - older
+        self._sockets = open_sockets() - older
 
     def _agree(self, traced: TracedLayers | None, sample: torch.Tensor | None) -> tuple[Plan, Layers]:
         """All ranks measure what the scheduler needs to know. The first, which passes what it traced, plans."""
@@ -346,53 +344,3 @@ def _batch_threads() -> Iterator[None]:
         yield
     finally:
         os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
-
-
-def _open_sockets() -> set[int]:
-    return {descriptor for descriptor, _ in connections()} if sys.platform == "linux" else set()
-
-
-class QueueCheck:
-    """Warns if a policy's queue is not on the interface that its lanes use."""
-
-    def __init__(self, policy: Policy, older_sockets: set[int]) -> None:
-        """The lanes' sockets are those that are not among the older ones."""
-        self._policy = policy
-        self._queue = make_queue(policy.queue)
-        self._chances, self._due = 0, 0.0
-        if type(self._queue) is Fifo or self._queue.at == "switches":
-            return
-        if sys.platform != "linux":
-            self._warn("this system has no tc")
-            return
-        from testbed.queues.tc import htb
-
-        addresses = {connection.getsockname()[0] for _, connection in connections(older_sockets)}
-        named = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
-        self._interface = named or htb.interface_with(addresses)
-        if not self._interface:
-            self._warn("its interface is unknown (set GLOO_SOCKET_IFNAME)")
-        elif not htb.is_on(self._queue, self._interface, learnt=False):
-            self._warn(f"it is absent from the interface {self._interface}")
-        elif self._queue.watches:
-            self._chances = _CHANCES
-
-    def after_step(self) -> None:
-        if not self._chances or time.monotonic() < self._due:
-            return
-        from testbed.queues.tc import htb
-
-        self._chances, self._due = self._chances - 1, time.monotonic() + _LEARNING_S
-        if htb.is_on(self._queue, self._interface, learnt=True) and self._chances < _CHANCES - 1:
-            self._chances = 0
-        elif not self._chances:
-            self._warn(f"it is absent from the interface {self._interface}, which has another")
-
-    def _warn(self, problem: str) -> None:
-        warnings.warn(
-            f"the policy {self._policy.name} needs the queue {self._policy.queue.name!r}, and {problem}. "
-            "testbed.wrap installs none. The training is correct, but its speed is not this policy's. "
-            f"`testbed exec --policy {self._policy.name}` runs a script with the queue in place.",
-            RuntimeWarning,
-            stacklevel=2,
-        )

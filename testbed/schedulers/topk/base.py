@@ -6,7 +6,7 @@ There are four exchanges. In `direct` and `allgather`, each worker sends its own
 
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, StrictBool
@@ -102,7 +102,7 @@ class Compressing(Scheduler):
 
     @classmethod
     def plan_of(cls, kind: type[TopkPlan], context: PlanContext, settings: TopkSettings, **fields: Any) -> Plan:
-        """As `kind.of`, with the values and the time to compress them. By default the model is one bucket."""
+        """Make a top-k plan, with the values and the time to compress them. By default the model is one bucket."""
         buckets = fields.setdefault("buckets", cut(context.layers, "1"))
         values = _values(context, buckets)
         if max(values) > _MOST_VALUES:
@@ -175,6 +175,10 @@ class Topk(Compressing):
 
     class Settings(RatioSettings):
         exchange: Exchange = "allgather"
+
+    @classmethod
+    def describe_change(cls, summary: Mapping[str, Any]) -> str:
+        return "top {ratio:g} by {exchange}".format_map(summary)
 
     @classmethod
     def plan(cls, context: PlanContext, settings: Any) -> Plan:

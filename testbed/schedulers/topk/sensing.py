@@ -126,7 +126,7 @@ class Sensor:
         return statistics.median(seen_s) if seen_s else _OPTIMISM * self.modelled_s(exchange, keep, network)
 
     def _only_ping_is_slow(self, key: tuple[Exchange, int], latency_s: float, seconds: float) -> bool:
-        """If so, the ping has most likely waited behind the job's own gradients."""
+        """Tell whether only the ping is slow. It has then most likely waited behind the job's own gradients."""
         if not self._samples or latency_s <= _CHANGED * self._samples[-1].latency_s:
             return False
         # Against every sample: a change that comes just after a ping slows that step's exchange already.

@@ -58,9 +58,9 @@ class Decision(NamedTuple):
     then: int = NOTHING
     """Whether to SAVE a checkpoint after the step, or to RESTORE it."""
     ping_words: int = 0
-    """If above 0, the first and the last worker ping each other now, and if above 1 also with this many words."""
+    """The words in a long ping between the first and the last worker. 1 asks for a short ping, and 0 for none."""
     quiet: int = 0
-    """In its step those two keep their gradients back until they have timed a round trip."""
+    """Whether those two workers keep their gradients back in this step until they have timed a round trip."""
 
 
 class SwitchingSettings(TopkSettings):
@@ -84,6 +84,10 @@ class Flexible(Compressing):
 
     class Settings(RatioSettings, SwitchingSettings):
         pass
+
+    @classmethod
+    def describe_change(cls, summary: Mapping[str, Any]) -> str:
+        return "top {ratio:g}".format_map(summary)
 
     @classmethod
     def plan(cls, context: PlanContext, settings: Any) -> Plan:
@@ -200,6 +204,10 @@ class Adaptive(Flexible):
         """The fewest steps between two explorations. The gain drifts for as long as the residual grows."""
         gains: Annotated[list[Ratio], Field(min_length=len(EXPLORED), max_length=len(EXPLORED))] | None = None
         """The gain at each explored ratio, where there are no gradients to measure."""
+
+    @classmethod
+    def describe_change(cls, summary: Mapping[str, Any]) -> str:
+        return "{explored_steps} steps explored and undone, which its time includes".format_map(summary)
 
     @classmethod
     def plan(cls, context: PlanContext, settings: Any) -> Plan:

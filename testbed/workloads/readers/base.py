@@ -50,6 +50,8 @@ def fold(rows: Iterable[Row], source: str) -> tuple[Layer, ...]:
     leading: list[Row] = []
     total_bytes = 0
     for row in rows:
+        if not all(figure >= 0 for figure in (row.bytes, row.forward_ms, row.backward_ms)):
+            raise InputError(f"{row.place}: the size and the times of {quote(row.name)} must be 0 or more.")
         if not row.bytes:
             (groups[-1] if groups else leading).append(row)
             continue
