@@ -55,6 +55,10 @@ class BenchPlan(Plan):
 class Bench(Scheduler):
     """Each part of the collective is a bucket, so that replay checks it as it does any gradient."""
 
+    # A split model sends its own traffic under this scheduler, whatever its strategy.
+    in_stages = True
+    sharding = "blocking"
+
     class Settings(Scheduler.Settings):
         collective: BenchCollective = "all-reduce"
         traffic: str | None = None

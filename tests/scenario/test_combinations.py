@@ -6,7 +6,9 @@ import pytest
 
 import testbed
 from testbed.scenario import combinations
+from testbed.scenario.combinations import why_not
 from testbed.scenario.resolve import resolve
+from testbed.schedulers.measuring import bench_policy
 from testbed.schema.workload import ModelChoice, Training
 
 JOB, RUN = "[[jobs]]\n", "[run]\n"
@@ -112,3 +114,10 @@ def test_what_the_virtual_clock_cannot_train(device, slow, words):
     trained = replayed.model_copy(update={"jobs": (replayed.jobs[0].model_copy(update={"training": training}),)})
     assert words in combinations.why_not(trained, "virtual clock")
     assert combinations.why_not(trained, "compare") is combinations.why_not(replayed, "virtual clock") is None
+
+
+@pytest.mark.parametrize("parallel", ["tp2-pp2", "fsdp4"])
+def test_a_split_model_s_traffic_can_be_timed_on_the_virtual_clock(parallel):
+    scenario = testbed.load_scenario(workload="gpt-25m", parallel=parallel)
+    timed = scenario.model_copy(update={"policies": (bench_policy("dp", traffic="dp"),)})
+    assert why_not(timed, "virtual clock") is None
