@@ -26,7 +26,7 @@ def stored(**keys):
 
 def test_an_option_without_a_field_is_stored_under_its_name():
     run = stored(pause=5, warmup=4)
-    assert run.model_dump()["options"] == {"no_such_option": 5}
+    assert run.model_dump()["options"] == {"pause": 5}
     assert (read_back(WithPause, run).pause, read_back(WithPause, run).warmup) == (5, 4)
 
 
