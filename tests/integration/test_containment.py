@@ -71,7 +71,14 @@ def guests_in(folder):
 
 
 def kernels_in(folder):
-    return [process for process in guests_in(folder) if process.name().startswith("linux-")]
+    """A guest starts with short-lived processes, some of which are copies of its kernel."""
+    found = []
+    for process in guests_in(folder):
+        with suppress(psutil.Error):
+            own, parents = process.name(), psutil.Process(process.ppid()).name()
+            if own.startswith("linux-") and not parents.startswith("linux-"):
+                found.append(process)
+    return found
 
 
 def resting(kernels):

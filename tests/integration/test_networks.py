@@ -55,27 +55,29 @@ def test_listed_links_with_any_names_and_their_own_mtus(tmp_path):
     assert sent(policy)["a b/eth0"] == pytest.approx(payload * 1014 / 948, rel=0.02)
 
 
-def test_delay_loss_and_congestion_control(tmp_path):
-    text = f"""{JOB}workers = 2
-        [[background]]
-        kind = "ping"
-        source = "h0"
-        target = "h1"
-        [topology]
-        rate = "50mbit"
-        delay = "5ms"
-        jitter = "1ms"
-        loss = "0.5%"
-        [tcp]
-        congestion_control = "cubic"
-        """
-    result = compare(tmp_path, text, sizes=[300_000])
-    (policy,) = result.policies
-    wire = policy.runs[0].wire
+IMPAIRED = f"""{JOB}workers = 2
+    [tcp]
+    congestion_control = "cubic"
+    [topology]
+    rate = "50mbit"
+    delay = "5ms"
+    jitter = "1ms"
+    """
+
+
+def test_loss_and_congestion_control(tmp_path):
+    result = compare(tmp_path, IMPAIRED + 'loss = "0.5%"', sizes=[600_000])
+    wire = result.policies[0].runs[0].wire
     assert wire.method == "netem"
     assert 0.001 < wire.lost / wire.forwarded < 0.012
-    assert policy.background[0].round_trip_ms == pytest.approx(10, abs=2)
     assert {settings["congestion_control"] for settings in result.tcp.values()} == {"cubic"}
+
+
+def test_a_ping_takes_the_round_trip(tmp_path):
+    """There is no loss here, since one lost ping would wait for most of so short a run."""
+    ping = '[[background]]\nkind = "ping"\nsource = "h0"\ntarget = "h1"'
+    (policy,) = compare(tmp_path, IMPAIRED + ping, sizes=[300_000]).policies
+    assert policy.background[0].round_trip_ms == pytest.approx(10, abs=2)
 
 
 def test_links_change_while_the_job_runs(tmp_path):
