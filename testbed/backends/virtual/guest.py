@@ -339,11 +339,17 @@ class Watch:
         return RunError(f"the guest kernel ended unexpectedly: {_last_lines(console) or 'it was killed'}")
 
     def _waits_for_the_dead(self) -> bool:
-        """In seccomp mode, the kernel can miss the death of the process that it is running, and sleep for ever."""
+        """In seccomp mode, the kernel can miss the death of the process that it is running, and sleep for ever.
+
+        A process that died at its birth leaves no zombie. The kernel's futex then tells this from a slow file.
+        """
         try:
-            return {process.status() for process in self._used_s} == {psutil.STATUS_SLEEPING, psutil.STATUS_ZOMBIE}
-        except psutil.NoSuchProcess:
+            states = {process.status() for process in self._used_s}
+            if states == {psutil.STATUS_SLEEPING}:
+                return "futex" in Path(f"/proc/{self._kernel.pid}/wchan").read_text()
+        except (psutil.NoSuchProcess, OSError):
             return False
+        return states == {psutil.STATUS_SLEEPING, psutil.STATUS_ZOMBIE}
 
     def _spins(self, trial: Trial) -> bool:
         """Tell whether the members spin. If they spin in turns none is ever alone, but the clock still stands."""

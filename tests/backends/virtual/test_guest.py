@@ -11,9 +11,10 @@ from testbed.core.errors import RunError
 from tests.namespaces import wait_until
 
 PARENT = "import os, sys\nif os.fork(): print(flush=True)\nsys.stdin.read()"
+ON_A_FUTEX = "import threading\nprint(flush=True)\nthreading.Event().wait()"
 
 
-def test_it_is_named_only_if_one_of_its_processes_is_dead(tmp_path, monkeypatch):
+def test_it_may_wait_for_a_file_until_one_of_its_processes_is_dead(tmp_path, monkeypatch):
     monkeypatch.setattr(guest, "_PERIOD_S", 0)
     with subprocess.Popen([sys.executable, "-c", PARENT], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
         parent.stdout.readline()
@@ -31,3 +32,16 @@ def test_it_is_named_only_if_one_of_its_processes_is_dead(tmp_path, monkeypatch)
         wait_until(lambda: (kernel.status(), child.status()) == (psutil.STATUS_SLEEPING, psutil.STATUS_ZOMBIE))
         with pytest.raises(RunError, match="killed from outside"):
             look()
+
+
+def test_it_is_named_if_it_awaits_a_process_that_left_no_zombie(tmp_path, monkeypatch):
+    monkeypatch.setattr(guest, "_PERIOD_S", 0)
+    with subprocess.Popen([sys.executable, "-c", ON_A_FUTEX], stdout=subprocess.PIPE) as process:
+        try:
+            process.stdout.readline()
+            kernel = psutil.Process(process.pid)
+            watcher = guest.Watch(kernel, tmp_path / "console", 2**30, tmp_path)
+            with pytest.raises(RunError, match="killed from outside"):
+                wait_until(watcher.check)
+        finally:
+            process.kill()
