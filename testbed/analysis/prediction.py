@@ -11,7 +11,6 @@ from testbed.core.units import format_duration, format_size
 from testbed.queues import make_queue
 from testbed.queues.base import Fifo
 from testbed.schedulers.buckets import DDP_BUCKETS
-from testbed.schema.costs import Costs
 from testbed.schema.result import JobPrediction, PolicyPrediction, Prediction
 from testbed.schema.scenario import Choice, Policy, Scenario
 from testbed.simulator.predict import Forecast, Simulator, waits_at_switch
@@ -65,7 +64,7 @@ def _policy(
         predicted_ms=jobs[0].predicted_ms,
         predicted_25mib_ms=1000 * ddp_s,
         idealised=(
-            *_costs(scenario.costs, forecasts[0]),
+            *_costs(scenario, forecasts[0]),
             *_assumptions(simulator, policy, len(plan.lanes)),
             *plan.assumes,
         ),
@@ -80,10 +79,11 @@ def _slowdowns(jobs: Sequence[JobPrediction]) -> list[float]:
     return [job.predicted_ms / job.alone_ms for job in jobs if job.alone_ms]
 
 
-def _costs(costs: Costs | None, forecast: Forecast) -> Iterator[str]:
+def _costs(scenario: Scenario, forecast: Forecast) -> Iterator[str]:
     """Sentences on where the times of a forecast's all-reduces come from."""
-    if not costs:
-        yield "links are fluid, and have no cost per message beyond their delay"
+    if not (costs := scenario.costs):
+        hosts = " and the hosts' costs" * scenario.topology.host_model.takes_time
+        yield f"links are fluid, and have no cost per message beyond their delay{hosts}"
     elif not costs.curve:
         yield f"each all-reduce costs what was fitted to {costs.source}"
     else:
@@ -92,7 +92,7 @@ def _costs(costs: Costs | None, forecast: Forecast) -> Iterator[str]:
             f"from {format_size(costs.curve[0][0])} to {format_size(costs.curve[-1][0])}, and at most "
             f"{format_duration(costs.startup_s)} of that time overlaps with another all-reduce"
         )
-        sizes = [span.bytes for span in forecast.timeline.transfers if span.kind == costs.collective]
+        sizes = [span.bytes for span in forecast.timeline.transfers if span.kind == forecast.plan.algorithm]
         if min(sizes, default=math.inf) < costs.curve[0][0]:
             yield "all-reduces below the smallest measured size are interpolated from the fitted latency"
         if warning := costs.unmeasured(max(sizes, default=0)):
@@ -105,6 +105,8 @@ def _assumptions(simulator: Simulator, policy: Policy, lanes: int) -> Iterator[s
     scenario, queue = simulator.scenario, make_queue(policy.queue)
     if scenario.topology.may_drop or any(link.jitter_s for link in scenario.topology.link_states):
         yield "loss, jitter and the size of buffers are left out, so the real times can be much longer"
+    if scenario.tcp.stock:
+        yield "slow start is left out, so a connection that was idle can be much slower where there is delay"
     if lanes > 1 or len(scenario.jobs) > 1 or scenario.background:
         yield queue.idealised
     yield from simulator.workloads[0].assumptions(queue)

@@ -8,6 +8,7 @@ from testbed.analysis.training import convergence, numerics
 from testbed.analysis.verdict import PolicyRoles, judge
 from testbed.schema.result import (
     FlowRun,
+    HostsEvidence,
     JobPrediction,
     JobResult,
     JobRun,
@@ -44,6 +45,7 @@ def summarise(
         buckets=prediction.workload.buckets,
         repeats=scenario.run.repeats,
         kernel=kernel,
+        real_hosts=any(isinstance(run.evidence, HostsEvidence) for run in runs),
     )
     return base, policies, verdict
 

@@ -5,21 +5,18 @@ a split model, whose traffic no rival orders as a whole, and several jobs that s
 """
 
 import math
-import re
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from testbed.analysis.conditions import conditions, describe_tcp
 from testbed.analysis.statistics import TIE, Estimate, Saving, fairness, saving, share, share_interval, ties
-from testbed.core.units import format_size
 from testbed.schedulers import scheduler_named
 from testbed.schema.result import Outcome, PolicyPrediction, PolicyVerdict, Verdict
-from testbed.schema.scenario import Choice, Policy, Scenario, Tcp
+from testbed.schema.scenario import Choice, Policy, Scenario
 from testbed.workloads import workload_of
 
 _FIFO = Choice(name="fifo")
-_BOUNDS_PACED_SOCKETS = (6, 16)
-"""Earlier kernels do not apply tcp_limit_output_bytes to a socket that paces itself, as one under BBR does."""
 NO_CLAIMS = "The study's four claims are about plain data parallelism, so they are not judged on split models."
 
 
@@ -32,6 +29,7 @@ def judge(
     buckets: str,
     repeats: int | None,
     kernel: str | None = None,
+    real_hosts: bool = False,
 ) -> Verdict:
     """Give the verdict. `times` is of the first job and `slowdowns` of all jobs, for the trusted policies only.
 
@@ -52,6 +50,8 @@ def judge(
             )
         else:
             sentences = about_jobs or ("No verdict: no policy is trusted.",)
+    if times and not real_hosts:
+        sentences += tuple(conditions(scenario, measured=repeats is not None))
     rival_gain = case.gain.value if case.gain else None
     return Verdict(rival=case.rival, rival_gain=rival_gain, policies=case.verdicts, sentences=sentences)
 
@@ -73,6 +73,12 @@ class PolicyRoles:
     @property
     def serial(self) -> str | None:
         return self._yardstick("serial")
+
+    @property
+    def striped(self) -> str | None:
+        """The control that has the network policies' number of connections, and nothing else of theirs."""
+        own = (each.scheduler for each in self.policies if scheduler_named(each.scheduler.name).more_connections)
+        return next(map(self.over_fifo, own), None)
 
     @property
     def queue_alone(self) -> set[str]:
@@ -176,6 +182,7 @@ class _Case:
             outcome, reason = "inconclusive", "its interval spans one half"
         serial = times.get(roles.serial or "")
         handoff = times.get(roles.over_fifo(policy.scheduler) or "")
+        striped = times.get(roles.striped or "") if scheduler_named(policy.scheduler.name).lane_per_bucket else None
         return PolicyVerdict(
             outcome=outcome,
             reason=reason,
@@ -184,7 +191,9 @@ class _Case:
             share_high=high,
             share_from_serial=share(serial.value, own.value, rival.value) if serial else None,
             ties_with_rival=ties(own, rival),
-            handoff_ms=baseline.value - handoff.value if handoff else None,
+            connections_ms=baseline.value - striped.value if striped else None,
+            share_beyond_connections=share(striped.value, own.value, rival.value) if striped else None,
+            handoff_ms=(striped or baseline).value - handoff.value if handoff else None,
             queue_ms=handoff.value - own.value if handoff else None,
             queue_adds_nothing=saving(own, handoff).negligible if handoff else None,
         )
@@ -227,6 +236,8 @@ def _narrate(case: _Case, buckets: str, kernel: str | None) -> Iterator[str]:
         ]
         if controls:
             yield f"Of the controls, {' and '.join(controls)}."
+        if on_lanes:
+            yield from _more_connections(case)
         if any(each.value >= TIE and each.low > 0 for each in queue_alone):
             yield "A queue alone gains something here, without any change to the application."
         elif on_lanes:
@@ -242,6 +253,36 @@ def _narrate(case: _Case, buckets: str, kernel: str | None) -> Iterator[str]:
         yield "With one repeat, the intervals cover only one set of connections, and are too narrow to publish."
     tcp = f" ({describe_tcp(case.scenario.tcp, kernel)})"
     yield f"This covers gloo over TCP{tcp if repeats else ''}. RDMA bypasses tc."
+
+
+def _more_connections(case: _Case) -> Iterator[str]:
+    """Tell how much of the gain is only bandwidth that one connection could not use."""
+    split = {
+        each.name: own for each in case.networks if (own := case.verdicts[each.name]).connections_ms is not None
+    }
+    if not split:
+        job, topology = case.scenario.jobs[0], case.scenario.topology
+        route = workload_of(job).sender(topology).route
+        if route.connection_limited or route.window_limited:
+            yield (
+                "One lane cannot fill these links, so some of that gain is only from having more connections. "
+                "The policy striped would tell how much."
+            )
+        return
+    saved = case.savings[case.roles.striped or ""]
+    if saved.negligible:
+        yield "Having more connections gains nothing by itself here."
+        return
+    shares = [
+        f"{name} gets {_percent(own.share_beyond_connections)}"
+        for name, own in split.items()
+        if own.share_beyond_connections is not None
+    ]
+    rest = f"Of what the rival gains beyond that, {' and '.join(shares)}." if shares else "The rival gains no more."
+    yield (
+        f"Those shares include more connections, which alone save {saved.value:.1%} of the time "
+        f"and owe nothing to scheduling. {rest}"
+    )
 
 
 def _queue_alone(savings: Sequence[Saving]) -> str:
@@ -266,7 +307,10 @@ def _outcome(policy: Policy, case: _Case) -> str:
     text += f"{how} it gets {_percent(verdict.share)} of that gain" + (f" ({'; '.join(notes)})" if notes else "")
     text += ", a tie with the rival." if verdict.ties_with_rival else "."
     if verdict.handoff_ms is not None and verdict.queue_ms is not None:
-        text += f" The hand-off ({case.roles.over_fifo(policy.scheduler)}) {_saves(verdict.handoff_ms)}"
+        first = " The"
+        if verdict.connections_ms is not None:
+            first = f" Having more connections ({case.roles.striped}) {_saves(verdict.connections_ms)}, the"
+        text += f"{first} hand-off ({case.roles.over_fifo(policy.scheduler)}) {_saves(verdict.handoff_ms)}"
         text += f" and the queue {_saves(verdict.queue_ms)}"
         text += ", so the queue adds nothing to TCP's own sharing." if verdict.queue_adds_nothing else "."
     return text
@@ -277,17 +321,6 @@ def _with_ddp_buckets(case: _Case) -> str:
     shares = [f"{_percent(part)} for {name}" for name, part in known.items() if part is not None]
     predicted = f"a share of {' and '.join(shares)}" if shares else "nothing to gain"
     return f"With DDP's 25 MiB buckets the model predicts {predicted}."
-
-
-def describe_tcp(tcp: Tcp, kernel: str | None) -> str:
-    """Describe the TCP settings that were in force, given the release of the kernel that carried the packets."""
-    name, backlog = tcp.congestion_control, f"backlog of {format_size(tcp.backlog_bytes)}"
-    release = re.match(r"(\d+)\.(\d+)", kernel or "")
-    if name != "bbr" or (release and (int(release[1]), int(release[2])) >= _BOUNDS_PACED_SOCKETS):
-        return f"{name}, with a {backlog} for each connection"
-    if release:
-        return f"{name}, to which Linux {release[0]} does not apply the scenario's {backlog}: that takes Linux 6.16"
-    return f"{name}, whose {backlog} for each connection is in force only from Linux 6.16 on"
 
 
 def _percent(share: float | None) -> str:

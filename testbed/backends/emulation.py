@@ -5,16 +5,17 @@ trial to trial, and each trial has `Links` of its own: the queues, the delay and
 """
 
 import base64
+import itertools
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Self
 
 from testbed.backends.channel import Channel, Message, StallError
 from testbed.backends.fork_server import ForkServer
-from testbed.backends.member import Stage
+from testbed.backends.member import EmulatedHost, Stage
 from testbed.backends.meters import Ports, has_idle_cores
 from testbed.backends.network.build import HostTcp, Network, build
 from testbed.backends.network.namespaces import SCRATCH
@@ -28,9 +29,9 @@ from testbed.queues.base import Fifo
 from testbed.queues.tc.attachment import Attachment, attached
 from testbed.runtime.trial import FlowReport, RankReport, Trial, TrialReport
 from testbed.schema.capture import Capture
-from testbed.schema.queue_tree import Shaper
+from testbed.schema.queue_tree import BURST_PACKETS, Shaper
 from testbed.schema.topology import Impairment, Port, Topology, WireReport
-from testbed.topology.placement import address, job_byte
+from testbed.topology.placement import address, job_byte, subnet_of
 
 _START_S_PER_MEMBER = 0.001
 _DEEP_BYTES = 2**29
@@ -115,6 +116,7 @@ class _Emulation(Site):
     ) -> None:
         self._trial = trial
         self._nodes = network.nodes
+        self._topology = topology
         self._hosts = topology.hosts
         self._links = links
         self._channel = channel
@@ -129,12 +131,26 @@ class _Emulation(Site):
             for rank, host in enumerate(job.hosts):
                 label = f"rank {rank}{f' of job {number + 1}' if len(trial.jobs) > 1 else ''} (host {host})"
                 own, space = address(job.rail, hosts.index(host), job_byte(number)), nodes[host].namespace
-                members.spawn(label, job.main, job=number, rank=rank, namespace=space, address=own, yielding=quiet)
+                emulated = self._host(host, job.hosts, {job.rail, *job.plan.rails.values()}, quiet).model_dump()
+                members.spawn(label, job.main, job=number, rank=rank, namespace=space, address=own, **emulated)
         for number, flow in enumerate(trial.background):
             own = address(flow.rail, hosts.index(flow.target), job_byte(len(trial.jobs) + number))
             ends = {"source": nodes[flow.source].namespace, "target": nodes[flow.target].namespace}
-            members.spawn(f"background flow {flow.name}", "flow", flow=number, address=own, **ends)
+            limit_bps = trial.scaling.rate_bps(flow.limit_bps(self._topology) or 0)
+            members.spawn(
+                f"background flow {flow.name}", "flow", flow=number, address=own, limit_bps=limit_bps, **ends
+            )
         self._start_s = _START_S_PER_MEMBER * len(members)
+
+    def _host(self, host: str, peers: Sequence[str], rails: Collection[int], yielding: bool) -> EmulatedHost:
+        if self._trial.unshaped:
+            return EmulatedHost()
+        limits_bps = {
+            subnet_of(address(rail, self._hosts.index(peer))): self._trial.scaling.rate_bps(limit_bps)
+            for peer, rail in itertools.product(peers, rails)
+            if peer != host and (limit_bps := self._topology.flow_limit_bps(host, peer, rail))
+        }
+        return EmulatedHost(model=self._topology.host_model, limits_bps=limits_bps, yielding=yielding)
 
     def check(self, awaited: Stage) -> None:
         self._links.check_wire()
@@ -251,6 +267,7 @@ class Links:
             buffer_bytes=min(round(buffer / self._trial.scaling.thin), _DEEP_BYTES) if buffer else _DEEP_BYTES,
             packet_bytes=self._tcp.packet_bytes,
             burst_s=self._trial.burst_s,
+            burst_packets=0 if self._trial.tcp.stock else BURST_PACKETS,
         )
 
     def _impair(self, phase: Topology) -> None:

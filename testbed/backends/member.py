@@ -10,16 +10,20 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+from pydantic import Field
+
 from testbed.backends.channel import Channel
 from testbed.core import linux
 from testbed.core.record import Record
 from testbed.runtime.trial import PING_GAP_S, FlowReport, Trial
+from testbed.schema.host import IDEAL_HOST, HostModel
+from testbed.topology.placement import subnet_of
 
 Stage = Literal["ready", "paused", "done", "reported"]
 
@@ -112,7 +116,27 @@ _SO_MAX_PACING_RATE = 47
 _CHUNK_BYTES = 2**18
 
 
-def run_flow(member: Member, *, flow: int, source: str, target: str, address: str) -> None:
+class EmulatedHost(Record):
+    """What an emulation adds to a rank's process. A real host has its own costs and limits, and gets none."""
+
+    model: HostModel = IDEAL_HOST
+    limits_bps: dict[str, float] = Field(default_factory=dict)
+    """The real limit on a connection, by the subnet of the host at its other end."""
+    yielding: bool = False
+    """Whether real compute runs only while nothing else wants its core. On a busy machine it would starve."""
+
+    def limit(self, connections: Iterable[socket.socket]) -> None:
+        for connection in connections if self.limits_bps else ():
+            if limit_bps := self.limits_bps.get(subnet_of(connection.getpeername()[0])):
+                _pace(connection, limit_bps)
+
+
+def _pace(connection: socket.socket, rate_bps: float) -> None:
+    """Have TCP itself keep the connection's payload to this rate."""
+    connection.setsockopt(socket.SOL_SOCKET, _SO_MAX_PACING_RATE, struct.pack("Q", round(rate_bps / 8)))
+
+
+def run_flow(member: Member, *, flow: int, source: str, target: str, address: str, limit_bps: float | None) -> None:
     """Be one background flow, holding both ends of its connection. `source` and `target` are namespaces."""
     linux.name_process(f"testbed-flow{flow}")
     trial, channel = member.trial, member.channel
@@ -123,9 +147,8 @@ def run_flow(member: Member, *, flow: int, source: str, target: str, address: st
         sender = socket.socket()
     if spec.segment_bytes:
         sender.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, spec.segment_bytes)
-    if spec.rate_bps:
-        limit = round(trial.scaling.rate_bps(spec.rate_bps) / 8)
-        sender.setsockopt(socket.SOL_SOCKET, _SO_MAX_PACING_RATE, struct.pack("Q", limit))
+    if limit_bps:
+        _pace(sender, limit_bps)
     sender.connect(listener.getsockname())
     traffic = _Traffic(sender, listener.accept()[0])
     channel.send("ready")

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from testbed.backends.member import Member, give_way
+from testbed.backends.member import EmulatedHost, Member, give_way
 from testbed.backends.rendezvous import connect
+from testbed.collectives import algorithm_of
 from testbed.core import linux
 from testbed.core.program import Step
 from testbed.queues.base import tos_of
@@ -21,9 +22,10 @@ from testbed.runtime.replay import Replay
 from testbed.runtime.trial import RankReport
 
 
-def run(member: Member, *, job: int, rank: int, namespace: str, address: str, yielding: bool = False) -> None:
-    """Replay as one rank of a job. It has no compute that could be `yielding`, as a trainer has."""
+def run(member: Member, *, job: int, rank: int, namespace: str, address: str, **emulated: Any) -> None:
+    """Replay as one rank of a job. Only an emulation gives the fields of an `EmulatedHost`."""
     enter(rank, namespace)
+    host = EmulatedHost(**emulated)
     trial, channel = member.trial, member.channel
     plan = trial.jobs[job].plan
     buffers = Buffers(plan, rank, trial.scaling.thin)
@@ -34,7 +36,10 @@ def run(member: Member, *, job: int, rank: int, namespace: str, address: str, yi
         resuming.start()
 
     program = program_of(member, job, rank, lambda: replay.timed_s)
-    replay: Replay = Replay(program, plan.start(rank), lanes, buffers, slow=trial.scaling.slow, on_pause=pause)
+    replay: Replay = Replay(
+        program, plan.start(rank), lanes, buffers, slow=trial.scaling.slow, on_pause=pause, host=host.model
+    )
+    host.limit(each for _, each in connections())
     member.progress = lambda: replay.progress
     resuming = threading.Thread(target=lambda: replay.resume(channel.receive()["at"]), daemon=True)
     channel.send("ready")
@@ -79,6 +84,7 @@ def lanes_of(member: Member, job: int, rank: int, store: dist.Store, address: st
         seed=trial.seed,
         tos=[tos_of(level) for level in own.marks],
         rails=own.plan.rails,
+        channels=algorithm_of(own.plan.algorithm).channels,
         thin=trial.scaling.thin,
     )
 

@@ -19,14 +19,14 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from testbed.backends import rank as ranks
-from testbed.backends.member import Member, give_way, reserve_heap
+from testbed.backends.member import EmulatedHost, Member, give_way, reserve_heap
 from testbed.backends.rendezvous import get, put
 from testbed.core import linux
 from testbed.core.actions import Transfer
 from testbed.core.errors import InputError
 from testbed.core.program import Step
 from testbed.core.timeline import ComputeSpan, Timeline
-from testbed.runtime.lanes import Gloo, Heard, Lanes, gloo_options
+from testbed.runtime.lanes import Gloo, Heard, Lanes, connections, gloo_options
 from testbed.runtime.training.executor import Carrier, Pacing, TrainingExecutor
 from testbed.runtime.training.parameters import in_buckets, pack, trainable, unpack
 from testbed.runtime.training.profiler import DeviceClock, Stamp
@@ -37,11 +37,8 @@ from testbed.runtime.trial import Owner, TrainingJob, TrainingReport
 _BACKEND = "addressed_gloo"
 
 
-def run(member: Member, *, job: int, rank: int, namespace: str, address: str, yielding: bool = False) -> None:
-    """Train as one rank of a job.
-
-    If `yielding`, compute runs only while nothing else wants its core. On a busy machine it would starve.
-    """
+def run(member: Member, *, job: int, rank: int, namespace: str, address: str, **emulated: Any) -> None:
+    """Train as one rank of a job. Only an emulation gives the fields of an `EmulatedHost`."""
     ranks.enter(rank, namespace)
     linux.keep_one_heap(for_any_size=True)
     if owner := member.trial.owner:
@@ -54,7 +51,7 @@ def run(member: Member, *, job: int, rank: int, namespace: str, address: str, yi
     reserve_heap(training.memory_bytes - psutil.Process().memory_info().rss)
     with users_code(training.model):
         kind = _DdpObserver if own.plan.scheduler_class.stock_ddp else _Scheduled
-        trainer = kind(member, own, job, rank, address, yielding)
+        trainer = kind(member, own, job, rank, address, EmulatedHost(**emulated))
         member.channel.send("ready")
         trainer.train(member.channel.receive()["at"])
     member.channel.send("done")
@@ -72,8 +69,10 @@ class _Trainer:
     _lane_order: list[int]
     _initial_broadcast_bytes = 0
 
-    def __init__(self, member: Member, own: TrainingJob, job: int, rank: int, address: str, yielding: bool) -> None:
-        self._member, self._job, self._rank, self._yielding = member, job, rank, yielding
+    def __init__(
+        self, member: Member, own: TrainingJob, job: int, rank: int, address: str, host: EmulatedHost
+    ) -> None:
+        self._member, self._job, self._rank, self._yielding = member, job, rank, host.yielding
         trial, plan, training = member.trial, own.plan, own.training
         self._plan, self._training, self._slow = plan, training, trial.scaling.slow
         self._device = device_for(training.model.device, sum(len(each.hosts) for each in trial.jobs[:job]) + rank)
@@ -85,7 +84,8 @@ class _Trainer:
         if set(trainable(task.model)) != {name for layer in training.parameters for name in layer}:
             raise InputError("its model has other parameters than the one that was profiled")
         store, program = ranks.store_of(member, job), ranks.program_of(member, job, rank, self._timed_s)
-        self._join(store, address, program, Pacing(self._slow, self._pause, self._after_compute))
+        self._join(store, address, program, Pacing(self._slow, self._pause, self._after_compute, host.model))
+        host.limit(each for _, each in connections())
 
     def _join(self, store: dist.Store, address: str, program: Iterable[Step], pacing: Pacing) -> None:
         raise NotImplementedError

@@ -11,13 +11,15 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import ClassVar, NamedTuple, Protocol, Self
 
 from testbed.core.actions import Transfer
 
 SEGMENT_BYTES = 2**20
 """gloo's all-reduce sends segments of at most this size, and keeps two in flight."""
+LANE_WIDTH = 2
+"""How many of gloo's own collectives one lane runs at once: the worker threads of a process group."""
 
 
 class Edge(NamedTuple):
@@ -60,10 +62,10 @@ class Transport(Protocol):
     position: int
     members: int
 
-    def send(self, tensor: Tensor, target: int, step: int = 0) -> Wait:
-        """Messages from one member to another are told apart by their `step`."""
+    def send(self, tensor: Tensor, target: int, step: int = 0, channel: int = 0) -> Wait:
+        """Messages from one member to another with the same `step` and `channel` meet their receives in order."""
 
-    def receive(self, tensor: Tensor, source: int, step: int = 0) -> Wait: ...
+    def receive(self, tensor: Tensor, source: int, step: int = 0, channel: int = 0) -> Wait: ...
 
     def spare(self, like: Tensor) -> Tensor:
         """Lend a tensor of this size and type, with any values, until the transfer has ended."""
@@ -92,6 +94,21 @@ class Algorithm(ABC):
     """Every member copies the whole result once more, while the links idle."""
     runs_ahead: ClassVar[bool] = False
     """Some members finish early, and can begin the next transfer while the others are still busy with this one."""
+    channels: ClassVar[int] = 1
+    """The number of connections that it needs between each two members of a lane."""
+    channels_of_edge: ClassVar[int] = 1
+    """The number of those that share one edge's payload."""
+    at_once: ClassVar[int] = LANE_WIDTH
+    """How many such transfers one lane runs at the same time."""
+    spare_share: ClassVar[float] = 0.0
+    """The memory that it borrows for what arrives, as a share of its tensor."""
+
+    def variant(self, switches: Sequence[Hashable]) -> int | None:
+        """The number that its edges depend on, given the switch that each member hangs on. May raise InputError."""
+        return None
+
+    def varied(self, variant: int) -> "Algorithm":
+        return self
 
     # What it computes
 
@@ -125,6 +142,18 @@ class Algorithm(ABC):
     @abstractmethod
     def edges(self, members: Sequence[int]) -> list[Edge]:
         """Who sends how much to whom, given the rank at each position."""
+
+    def stages(self, members: Sequence[int]) -> list[list[Edge]]:
+        """The edges in groups that are busy one after another. By default, all are busy at once."""
+        return [self.edges(members)]
+
+    def typical_trip_s(self, trips_s: Sequence[float]) -> float:
+        """The round trip that `timing` is given, from those of all edges."""
+        return max(trips_s)
+
+    def host_steps(self, members: int) -> int | None:
+        """The steps for which a host model charges. None for what is only messages, which it does not charge."""
+        return None if self.point_to_point or self.uneven else self.round_trips(members)
 
     @abstractmethod
     def round_trips(self, members: int) -> int:
@@ -188,6 +217,11 @@ class AllGather(InParts):
 
     def result(self, position: int, members: int) -> Outcome:
         return {member: [(member, member)] for member in range(members)}
+
+
+def cut(tensor: Tensor, parts: int) -> list[Tensor]:
+    """Exactly so many views of nearly equal length. Some are empty if the tensor is shorter than that."""
+    return [tensor[len(tensor) * part // parts : len(tensor) * (part + 1) // parts] for part in range(parts)]
 
 
 def wait_for_all(waits: Sequence[Wait]) -> Wait:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from testbed.core.limits import MAX_DELAY_S, MAX_RATE_BPS, MIN_RATE_BPS
+from testbed.core.limits import MAX_DELAY_S, MAX_LAYER_MS, MAX_RATE_BPS, MIN_RATE_BPS
 from testbed.core.units import format_duration, format_rate, parse_flops, parse_rate, parse_size, parse_time
 
 
@@ -50,6 +50,13 @@ def _delay(text: str) -> float:
     return delay_s
 
 
+def _compute_time(text: str) -> float:
+    seconds = parse_time(text)
+    if seconds > MAX_LAYER_MS / 1000:
+        raise ValueError(f"{text!r} is beyond the limit of {format_duration(MAX_LAYER_MS / 1000)}")
+    return seconds
+
+
 def _spread(text: str) -> float:
     match = re.fullmatch(r"\s*(?:0(?:\.0*)?|([0-9]+\.?[0-9]*|\.[0-9]+)\s*%)\s*", text)
     if not match or float(match[1] or 0) > 100:
@@ -70,4 +77,5 @@ Spread = Annotated[float, FromText(_spread)]
 Rate = Annotated[float, FromText(_rate)]
 Size = Annotated[int, FromText(positive_size)]
 Delay = Annotated[float, FromText(_delay)]
+ComputeTime = Annotated[float, FromText(_compute_time)]
 Flops = Annotated[float, FromText(parse_flops)]

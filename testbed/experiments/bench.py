@@ -43,7 +43,7 @@ class _Case(NamedTuple):
 def bench(scenario: Scenario, collective: str, sizes: Sequence[int], out: Out, say: Say) -> BenchResult:
     """Time a collective among all of the job's ranks, at each of these sizes."""
     job, cases = scenario.jobs[0], []
-    kept = job.model_dump(include={"name", "ranks", "buckets", "rail", "options"})
+    kept = job.model_dump(include={"name", "ranks", "buckets", "rail", "algorithm", "options"})
     for size in sizes:
         tensor = Layer(name=collective, bytes=size, forward_ms=0, backward_ms=0)
         plain = Job(workload=Workload(name=collective, source="bench", layers=(tensor,)), **kept)

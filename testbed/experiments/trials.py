@@ -161,9 +161,9 @@ class TrialRunner:
     def _probe(self, number: int) -> tuple[CostCurve, ...]:
         """Probe one job alone, on the links as they begin: all passes are warm-up, which no schedule reaches."""
         links = max(links_to_probe(policy.scheduler) for policy in self._scenario.policies)
-        job, predicted = self._scenario.jobs[number], self.scaler.simulator.contexts[number].curves[:links]
-        sizes = probe_sizes(job.workload.bytes)
-        plan = Probe.of(job.workers, sizes, [curve.rail for curve in predicted])
+        job, context = self._scenario.jobs[number], self.scaler.simulator.contexts[number]
+        predicted, sizes = context.curves[:links], probe_sizes(job.workload.bytes)
+        plan = Probe.of(job.workers, sizes, [curve.rail for curve in predicted], context.algorithm)
         trial = Trial(
             jobs=(TrialJob(plan=plan, hosts=job.hosts, rail=job.rail),),
             queue=Choice(name="fifo"),

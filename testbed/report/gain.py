@@ -112,7 +112,7 @@ def _without_controls(policies: Iterable[AnyPolicy]) -> Mapping[str, Look]:
 
 
 def ratio_of(stored: Result | Prediction) -> float:
-    return (stored.workload.forward_ms + stored.workload.backward_ms) / stored.workload.transfer_ms
+    return stored.scenario.jobs[0].workload.compute_ms / stored.workload.transfer_ms
 
 
 def curve_around(stored: Result | Prediction, names: Collection[str]) -> Curve:
@@ -161,11 +161,7 @@ def _predict_around(scenario: Scenario, own: float, wanted: set[float]) -> dict[
 
 def _with_compute(scenario: Scenario, factor: float) -> Scenario:
     (job,) = scenario.jobs
-    layers = tuple(
-        each.model_copy(update={"forward_ms": each.forward_ms * factor, "backward_ms": each.backward_ms * factor})
-        for each in job.workload.layers
-    )
-    job = job.model_copy(update={"workload": job.workload.model_copy(update={"layers": layers})})
+    job = job.model_copy(update={"workload": job.workload.slowed(factor)})
     return scenario.model_copy(update={"jobs": (job,)})
 
 

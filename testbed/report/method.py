@@ -6,8 +6,8 @@ from itertools import starmap
 
 from pydantic import JsonValue
 
+from testbed.analysis.conditions import describe_hosts, describe_tcp, open_window
 from testbed.analysis.statistics import first_repeats
-from testbed.analysis.verdict import describe_tcp
 from testbed.core.units import format_duration, format_rate, format_size
 from testbed.report import words
 from testbed.report.page import (
@@ -154,6 +154,7 @@ def setup(stored: Stored) -> Blocks:
     if not isinstance(stored, BenchResult):
         facts += [*(full_if(place, fact) for fact in _jobs(scenario)), Full(("Buckets", stored.workload.buckets))]
     facts.append(Full(((place or MeasuredOn).network_name, network(scenario.topology))))
+    facts += map(Full, _hosts(scenario))
     for flow in scenario.background:
         facts.append(Full((f"Flow {flow.name}", f"{flow.kind}, {flow.source} to {flow.target}")))
     yield Facts([*facts, *(_measurement(place) if place else map(Brief, _delay(scenario.topology)))])
@@ -166,7 +167,7 @@ def introduction(scenario: Scenario, subject: str | None = None) -> str:
     """The lines that a command says before it measures. A `subject` stands in for the scenario's jobs."""
     topology = scenario.topology
     facts = [*[_name(scenario)] * bool(scenario.description), *_jobs(scenario)] if subject is None else []
-    facts += [("Network", network(topology)), *_delay(topology)]
+    facts += [("Network", network(topology)), *_delay(topology), *_hosts(scenario)]
     return "\n".join(f"{line}." for line in [subject, *map(": ".join, facts)] if line)
 
 
@@ -174,6 +175,9 @@ def network(topology: Topology) -> str:
     links = topology.links
     rates = sorted(link.rate_bps for link in links)
     parts = [f"{topology.name} at {' to '.join(dict.fromkeys(map(format_rate, (rates[0], rates[-1]))))}"]
+    if topology.machines and topology.name != "machines":
+        gpus = sum(port.peer in topology.hosts for port in topology.ports_of(topology.machines[0]))
+        parts.append(f"with {words.count(gpus, 'GPU')} in each machine")
     if delay_s := max(link.delay_s for link in links):
         parts.append(f"up to {format_duration(delay_s)} of delay on a link")
     if jitter_s := max(link.jitter_s for link in links):
@@ -200,12 +204,24 @@ def _name(scenario: Scenario) -> Fact:
 def _jobs(scenario: Scenario) -> Iterator[Fact]:
     for job in scenario.jobs:
         layers, workload = job.workload, workload_of(job)
+        optimizer = f", optimizer {words.ms(layers.optimizer_ms)} ms" if layers.optimizer_ms else ""
         text = (
             f"{workload.description}: {words.count(len(layers.layers), 'layer')}, {format_size(layers.bytes)}, "
-            f"forward {words.ms(layers.forward_ms)} ms, backward {words.ms(layers.backward_ms)} ms. "
+            f"forward {words.ms(layers.forward_ms)} ms, backward {words.ms(layers.backward_ms)} ms{optimizer}. "
             f"{workload.origin}"
         )
         yield f"Job {job.name}" if len(scenario.jobs) > 1 else "Workload", text
+
+
+def _hosts(scenario: Scenario) -> Iterator[Fact]:
+    """The hosts and the all-reduces, unless they are the usual ones."""
+    if not (host := scenario.topology.host_model).ideal:
+        yield "Host model", describe_hosts(host)
+    if (names := dict.fromkeys(job.algorithm for job in scenario.jobs)).keys() != {"ring"}:
+        yield (
+            "All-reduce",
+            ", ".join(f"{name} (NCCL's pattern)" if name == "pipelined-ring" else name for name in names),
+        )
 
 
 def _delay(topology: Topology) -> Iterator[Fact]:
@@ -219,7 +235,8 @@ def _delay(topology: Topology) -> Iterator[Fact]:
 def _measurement(place: MeasuredOn) -> Iterator[InForms[Fact]]:
     stored = place.stored
     scenario, run = stored.scenario, stored.scenario.run
-    yield Full(("TCP", describe_tcp(scenario.tcp, stored.kernel)))
+    window = None if isinstance(stored, Result) and stored.hosts else open_window(scenario)
+    yield Full(("TCP", ". ".join(filter(None, (describe_tcp(scenario.tcp, stored.kernel), window)))))
     repeats = words.count(run.repeats, "repeat")
     if (first := first_repeats(scenario, stored.clock)) < run.repeats:
         repeats = f"{first} repeats, or {run.repeats} where those differed,"

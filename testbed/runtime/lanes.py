@@ -19,11 +19,10 @@ import torch
 import torch.distributed as dist
 
 from testbed.collectives import algorithm_of
-from testbed.collectives.base import Tensor, Wait
+from testbed.collectives.base import LANE_WIDTH, Tensor, Wait
 from testbed.core.actions import Transfer
 from testbed.core.errors import InputError
 from testbed.runtime.buffers import Pool, Values, part_values
-from testbed.schedulers.base import LANE_WIDTH
 from testbed.schema.scaling import VALUE_BYTES
 from testbed.topology.placement import on_rail
 
@@ -41,7 +40,7 @@ class Heard(Protocol):
 
 
 class Lanes:
-    """One rank's end of each lane that it belongs to: a TCP connection to each other member."""
+    """One rank's end of each lane that it belongs to: for each channel, a TCP connection to each other member."""
 
     def __init__(
         self,
@@ -53,6 +52,7 @@ class Lanes:
         seed: int,
         tos: Sequence[int] = (),
         rails: Mapping[int, int] | None = None,
+        channels: int = 1,
         thin: float = 1.0,
         timeout: timedelta = _TIMEOUT,
     ) -> None:
@@ -76,14 +76,17 @@ class Lanes:
             if rank in members[lane]:
                 # gloo sets no TOS, and does not tell its sockets, so they are found as the new ones.
                 older = {descriptor for descriptor, _ in connections()} if tos else set()
-                own_store = dist.PrefixStore(f"lane{lane}", store)
                 own = elsewhere[rails[lane]] if rails and lane in rails else options
-                self._groups[lane] = Gloo(own_store, members[lane].index(rank), len(members[lane]), own)
+                for channel in range(channels):
+                    own_store = dist.PrefixStore(f"lane{lane}.{channel}", store)
+                    self._groups[lane, channel] = Gloo(
+                        own_store, members[lane].index(rank), len(members[lane]), own
+                    )
                 for _, connection in connections(older) if tos else ():
                     connection.setsockopt(socket.IPPROTO_IP, socket.IP_TOS, tos[lane])
 
-    def group(self, lane: int) -> Any:
-        return self._groups[lane]
+    def group(self, lane: int, channel: int = 0) -> Any:
+        return self._groups[lane, channel]
 
     def start(self, transfer: Transfer, tensor: torch.Tensor, done: Done) -> None:
         """Begin a transfer. `done` is called from another thread."""
@@ -128,11 +131,13 @@ class _Transport:
         self._group = lanes.group(transfer.lane)
         self._borrowed: list[Values] = []
 
-    def send(self, tensor: Tensor, target: int, step: int = 0) -> Wait:
-        return cast(Wait, self._group.send([tensor], self._peer(target), self._tag(step)).wait)
+    def send(self, tensor: Tensor, target: int, step: int = 0, channel: int = 0) -> Wait:
+        group = self._lanes.group(self._transfer.lane, channel)
+        return cast(Wait, group.send([tensor], self._peer(target), self._tag(step)).wait)
 
-    def receive(self, tensor: Tensor, source: int, step: int = 0) -> Wait:
-        return cast(Wait, self._group.recv([tensor], self._peer(source), self._tag(step)).wait)
+    def receive(self, tensor: Tensor, source: int, step: int = 0, channel: int = 0) -> Wait:
+        group = self._lanes.group(self._transfer.lane, channel)
+        return cast(Wait, group.recv([tensor], self._peer(source), self._tag(step)).wait)
 
     def spare(self, like: Any) -> Tensor:
         self._borrowed.append(room := self._lanes.pool.take(math.ceil(like.nbytes / VALUE_BYTES)))

@@ -15,6 +15,7 @@ from testbed.runtime.buffers import Buffers
 from testbed.runtime.lanes import Lanes
 from testbed.schedulers.base import Scheduler
 from testbed.schedulers.driver import Driver
+from testbed.schema.host import IDEAL_HOST, HostModel
 
 
 class Replay:
@@ -34,8 +35,9 @@ class Replay:
         *,
         slow: float,
         on_pause: Callable[[], None],
+        host: HostModel = IDEAL_HOST,
     ) -> None:
-        self._driver = Driver(program, scheduler, self)
+        self._driver = Driver(program, scheduler, self, host)
         self._lanes = lanes
         self._buffers = buffers
         self._slow = slow
@@ -43,7 +45,8 @@ class Replay:
         self._events: queue.SimpleQueue[tuple[float, Callable[[], None]]] = queue.SimpleQueue()
         self._origin = self._clock = 0.0
         self._computing: Compute | Compress | None = None
-        self._deadline = math.inf
+        self._deadline = self._alarm = math.inf
+        self._on_alarm: Callable[[], None] = lambda: None
         self.progress = 0
         """The number of compute steps and transfers that have begun, for the watchdog."""
         self.late_s: dict[int, float] = {}
@@ -55,14 +58,14 @@ class Replay:
         self._origin = self._clock = origin
         self._driver.start()
         while not self._driver.finished:
-            wait_s = max(0.0, self._deadline - time.monotonic())
+            wait_s = max(0.0, min(self._deadline, self._alarm) - time.monotonic())
             try:
-                at, handle = self._events.get(timeout=wait_s if self._computing else None)
+                at, handle = self._events.get(timeout=wait_s if wait_s < math.inf else None)
             except queue.Empty:
-                self._end_compute()
+                self._end_next_timer()
                 continue
-            while self._deadline <= at:
-                self._end_compute()
+            while min(self._deadline, self._alarm) <= at:
+                self._end_next_timer()
             self._clock = max(self._clock, at)
             handle()
         return self._driver.timeline
@@ -85,6 +88,9 @@ class Replay:
         self.progress += 1
         self._computing, self._deadline = step, self._clock + step.seconds * self._slow
 
+    def after(self, seconds: float, callback: Callable[[], None]) -> None:
+        self._alarm, self._on_alarm = self._clock + seconds * self._slow, callback
+
     def start_pause(self) -> None:
         self._on_pause()
 
@@ -103,6 +109,13 @@ class Replay:
 
     def apply(self, action: Move | Update) -> None:
         self._buffers.apply(action)
+
+    def _end_next_timer(self) -> None:
+        if self._alarm < self._deadline:
+            self._clock, self._alarm = self._alarm, math.inf
+            self._on_alarm()
+        else:
+            self._end_compute()
 
     def _end_compute(self) -> None:
         step, self._clock = self._computing, self._deadline

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 
 from testbed.queues import make_queue
 from testbed.queues.jobs import ByJob
-from testbed.scenario.options import DEFAULT_POLICIES, Command, JobTable, ScenarioFile
+from testbed.scenario.options import Command, JobTable, ScenarioFile
 from testbed.scenario.request import Draft, Request
 from testbed.schedulers import SCHEDULERS, links_to_probe, scheduler_of
 from testbed.schedulers.base import Scheduler
@@ -93,6 +93,10 @@ PLAIN_REPLAY = Feature(lambda case: case.job.train is None and not case.draft.sp
 CUDA = Feature(lambda case: case.job.device == "cuda", "device")
 WORKLOAD = Feature(lambda case: "workload" in case.job.model_fields_set, "workload")
 DEVICE_SPEED = Feature(lambda case: case.job.device_speed, "device_speed")
+RETIMED = Feature(
+    lambda case: (case.job.compute_time, case.job.optimizer_time) != (None, None), "compute_time", "optimizer_time"
+)
+ALGORITHM = Feature(lambda case: case.job.algorithm != "ring", "algorithm")
 SERVERS = Feature(lambda case: case.job.servers, "servers")
 JITTER = Feature(lambda case: case.job.compute_jitter, "compute_jitter")
 STRAGGLER = Feature(lambda case: case.job.straggler != 1, "straggler")
@@ -106,6 +110,11 @@ SEVERAL_JOBS = Feature(lambda case: case.index > 0, "jobs")
 BACKGROUND = Feature(lambda case: case.scenario.background, "background")
 CHANGING_LINKS = Feature(lambda case: case.topology.schedule, "topology")
 COSTS = Feature(lambda case: "costs" in case.flags and not case.drafts[0].split, "costs")
+FLOW_LIMIT = Feature(lambda case: case.topology.host_model.flow_limit_bps, "flow_limit", "host_model")
+HOST_COSTS = Feature(
+    lambda case: case.topology.host_model.takes_time, "collective_cost", "step_cost", "piece_cost", "host_model"
+)
+COSTLY_COLLECTIVES = Feature(lambda case: case.topology.host_model.start_s(1), *HOST_COSTS.keys)
 SEVERAL_POLICIES = Feature(
     lambda case: "policies" in case.scenario.model_fields_set and len(case.scenario.policies) > 1, "policies"
 )
@@ -124,6 +133,7 @@ COUNTS_SET = (_run_key("iterations"), _run_key("warmup"), _run_key("repeats", ha
 NO_SERVERS = Feature(lambda case: not case.scheduler.with_servers, "policies")
 NO_STAGES = Feature(lambda case: not case.scheduler.in_stages, "policies")
 NO_SHARDING = Feature(lambda case: not case.scheduler.sharding, "policies")
+TRAINED_BY_DDP = Feature(lambda case: TRAINING.present(case) and case.scheduler.stock_ddp, "policies")
 TUNED = Feature(lambda case: links_to_probe(case.policy.scheduler), "policies")
 SWITCH_QUEUE = Feature(lambda case: make_queue(case.policy.queue).at == "switches", "policies")
 JOB_QUEUE = Feature(lambda case: isinstance(make_queue(case.policy.queue), ByJob), "policies")
@@ -138,6 +148,7 @@ _UNABLE = (
 CONFLICTS = (
     Conflict(TRAINING, [WORKLOAD], "a trained model's profile is its workload: leave out --workload, or this key"),
     Conflict(TRAINING, [DEVICE_SPEED], "a trained model is profiled, so it takes no workload or device speed"),
+    Conflict(TRAINING, [RETIMED], "a trained model's times are profiled, and include its optimizer's"),
     Conflict(TRAINING, [SPLIT], "real training is data-parallel only: leave out --train to replay this"),
     Conflict(
         TRAINING,
@@ -151,6 +162,16 @@ CONFLICTS = (
     Conflict(SEVERAL_JOBS, [COSTS], "measured costs describe one job: keep one, or leave them out"),
     Conflict(SERVERS, [COSTS], "measured costs describe one job without servers: leave one of them out"),
     Conflict(CHANGING_LINKS, [COSTS], "measured costs describe one job on links that do not change: drop them"),
+    # Algorithms and the host model.
+    Conflict(SERVERS, [ALGORITHM], "parameter servers take the place of the all-reduce: leave one of them out"),
+    Conflict(SHARDED, [ALGORITHM], "sharded gradients are reduce-scattered, and never all-reduced: use ring"),
+    Conflict(CUDA, [ALGORITHM], "gloo carries CUDA tensors only in its own collectives: use ring, or --device cpu"),
+    Conflict(FREE_TRAINING, [HOST_COSTS], "a host's costs need paced compute: leave out --slow 1"),
+    Conflict(
+        COSTS,
+        [FLOW_LIMIT, COSTLY_COLLECTIVES],
+        "measured costs already include the hosts' own: leave out --costs, or give --host-model ideal",
+    ),
     # The virtual clock.
     Conflict(ON_VIRTUAL_CLOCK, [CUDA], "CUDA cannot run on the virtual clock; use --device cpu, or the real clock"),
     Conflict(
@@ -169,6 +190,8 @@ CONFLICTS = (
     Conflict(
         EXEC, UNEVEN_RANKS, "the command decides its own roles and compute: remove servers, jitter and stragglers"
     ),
+    Conflict(EXEC, [ALGORITHM], "the command runs its own collectives: give --topology in place of this scenario"),
+    Conflict(EXEC, [FLOW_LIMIT, HOST_COSTS], "exec cannot limit a command's connections, or add to its time: drop this"),
     Conflict(EXEC, [BACKGROUND], "exec starts no background flows: remove them, or use `testbed compare`"),
     Conflict(
         EXEC, SCALING_SET, "exec cannot scale a script: drop this, and choose a --rate that this machine carries"
@@ -187,6 +210,8 @@ CONFLICTS = (
     # Policies come last: the first row that fits is reported, and another policy would not mend the rows above.
     Conflict(HOSTS, [SWITCH_QUEUE], _QUEUE % "the ports of switches"),
     Conflict(HOSTS, [JOB_QUEUE], _QUEUE % "several jobs"),
+    Conflict(ALGORITHM, [TRAINED_BY_DDP], "the policy {policy} trains with gloo's own ring: leave it out"),
+    Conflict(HOST_COSTS, [TRAINED_BY_DDP], "a host's costs cannot be added to DDP itself: leave out {policy}"),
     Conflict(SERVERS, [NO_SERVERS], "the policy {policy} does not work with parameter servers: leave one out"),
     Conflict(SHARDED, [NO_SHARDING], _UNABLE % _schedulers(lambda scheduler: scheduler.sharding)),
     Conflict(SPLIT, [NO_STAGES], _UNABLE % _schedulers(lambda scheduler: scheduler.in_stages)),
@@ -203,7 +228,7 @@ def admit(
         pairs = product(range(len(drafts)), chosen)
         return [Case(command, request.file, request.flags, topology, drafts, *pair) for pair in pairs]
 
-    if "policies" not in request.flags and tuple(request.file.policies) == DEFAULT_POLICIES:
+    if request.usual_policies:
         policies = [policy for policy in policies if not any(_conflicts(cases(policy)))] or policies
     for reason, blamed, case in _conflicts(cases(*policies)):
         raise request.error(reason, *blamed.keys, job=case.index)

@@ -16,9 +16,10 @@ from typing import Annotated, Any, Literal, TypeVar, Union, cast, get_args, get_
 
 from pydantic import BeforeValidator, Field, Strict, create_model, field_validator
 
+from testbed.collectives import ALL_REDUCES, check_all_reduce
 from testbed.core import limits
 from testbed.core.errors import InputError
-from testbed.core.fields import Delay, Flops, FromText, Rate, Ratio, Size, Spread, short_for, whole
+from testbed.core.fields import ComputeTime, Delay, Flops, FromText, Rate, Ratio, Size, Spread, short_for, whole
 from testbed.core.record import Record
 from testbed.schedulers.buckets import check_rule
 from testbed.schema.scenario import ClockChoice, Job, RunSettings, Scenario, Tcp
@@ -67,6 +68,8 @@ def _placement(value: Any) -> str | tuple[str, ...]:
 Placement = Annotated[str | tuple[str, ...], BeforeValidator(_placement)]
 Split = Annotated[Strategy, FromText(parse_strategy)]
 BucketRule = Annotated[str, FromText(check_rule)]
+AllReduceName = Annotated[str, FromText(check_all_reduce)]
+TcpPreset = Literal["tuned", "stock"]
 
 
 class JobTable(Record):
@@ -108,6 +111,15 @@ class JobTable(Record):
         STORED,
         Flag("B", "The gradients' buckets: a count, a size such as 25MiB, or 'layer' (up to 16)."),
     ] = "default"
+    algorithm: Annotated[
+        AllReduceName, STORED, Flag("NAME", f"The all-reduce: {', '.join(ALL_REDUCES)} (ring).", bench=True)
+    ] = "ring"
+    compute_time: Annotated[
+        ComputeTime | None, Flag("TIME", "Scale the workload to this iteration time on one GPU (its own).")
+    ] = None
+    optimizer_time: Annotated[
+        ComputeTime | None, Flag("TIME", "The time of the optimizer's step (the workload's own, or none).")
+    ] = None
     device_speed: Annotated[
         Flops | None, Flag("FLOPS", "The speed from which a built-in workload's times follow (10tflops).")
     ] = None
@@ -188,11 +200,56 @@ class TopologyFlags(Record):
         Delay | None,
         Flag("TIME", "The one-way delay from host to host, such as 50us (none).", bench=True, exec=True),
     ] = None
+    gpus_per_machine: Annotated[
+        int | None,
+        whole(1, limits.MAX_HOSTS),
+        Flag("N", "The workers that share one machine's link (1).", bench=True, exec=True, hosts=False),
+    ] = None
+    inside: Annotated[
+        Rate | None,
+        Flag("RATE", "The rate of each GPU inside a machine (8 times --rate).", bench=True, exec=True, hosts=False),
+    ] = None
+
+
+class HostFlags(Record):
+    """The flag that replaces the [host] table."""
+
+    host_model: Annotated[
+        str | None,
+        Flag("NAME|FILE", "The hosts of a preset or a file, such as hkbu-10g or host.toml (ideal).", bench=True),
+    ] = None
+
+
+class HostTable(Record):
+    """The keys of [host], which are the terms of the host model."""
+
+    flow_limit: Annotated[
+        Rate | None, Flag("RATE", "The most that one connection carries (no limit).", bench=True)
+    ] = None
+    host_limit: Annotated[
+        Rate | None, Flag("RATE", "The most that one machine sends or receives (no limit).", bench=True, exec=True)
+    ] = None
+    host_latency: Annotated[
+        Delay, Flag("TIME", "What the hosts add to the one-way delay (none).", bench=True, exec=True)
+    ] = 0.0
+    collective_cost: Annotated[Delay, Flag("TIME", "A host's time to start a collective (none).", bench=True)] = 0.0
+    step_cost: Annotated[Delay, Flag("TIME", "Its further time for each step of one (none).", bench=True)] = 0.0
+    piece_cost: Annotated[Delay, Flag("TIME", "A priority scheduler's time for each piece (none).")] = 0.0
+
+
+class TcpFlags(Record):
+    """The flag that overrides `preset` in [tcp]."""
+
+    tcp: Annotated[
+        TcpPreset | None,
+        Flag("tuned|stock", "stock has Linux's own slow start (tuned).", bench=True, exec=True, hosts=False),
+    ] = None
 
 
 class TcpTable(Record):
     """The keys of [tcp]."""
 
+    preset: TcpPreset = "tuned"
     congestion_control: Annotated[
         Literal["reno", "cubic", "bbr"],
         STORED,
@@ -297,7 +354,8 @@ class ScenarioFile(Record):
     jobs: list[JobTable] = Field(default_factory=lambda: [JobTable()], min_length=1, max_length=limits.MAX_JOBS)
     background: list[BackgroundTable] = Field(default_factory=list, max_length=limits.MAX_JOBS)
     topology: Annotated[TopologyTable, short_for("preset")] = Field(default_factory=TopologyTable)
-    tcp: TcpTable = Field(default_factory=TcpTable)
+    host: HostTable = Field(default_factory=HostTable)
+    tcp: Annotated[TcpTable, short_for("preset")] = Field(default_factory=TcpTable)
     run: RunTable = Field(default_factory=RunTable)
     sweep: dict[str, Any] | None = None
     """The axes of a sweep, which `testbed sweep` reads and checks."""
@@ -327,9 +385,10 @@ class Option:
         return hint if hint in (int, float, bool, list[str]) else str
 
 
+_TABLES = (JobTable, TopologyFlags, HostFlags, HostTable, TcpFlags, TcpTable, CostFlags, ScenarioFile, RunTable)
 OPTIONS: Mapping[str, Option] = {
     key: Option(table, table.__annotations__[key], mark)
-    for table in (JobTable, TopologyFlags, TcpTable, CostFlags, ScenarioFile, RunTable)
+    for table in _TABLES
     for key, field in table.model_fields.items()
     for mark in field.metadata
     if isinstance(mark, Flag)

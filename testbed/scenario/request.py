@@ -13,7 +13,17 @@ from pathlib import Path
 from typing import Any
 
 from testbed.core.errors import InputError, OptionError
-from testbed.scenario.options import OPTIONS, Flags, JobTable, RunTable, ScenarioFile, Table, read_back
+from testbed.scenario.options import (
+    DEFAULT_POLICIES,
+    OPTIONS,
+    Flags,
+    HostTable,
+    JobTable,
+    RunTable,
+    ScenarioFile,
+    Table,
+    read_back,
+)
 from testbed.scenario.source import Place, Source, locate
 from testbed.schema.parallel import Parallel
 from testbed.schema.scenario import Job
@@ -24,6 +34,8 @@ from testbed.workloads.load import GivenWorkload, by_name
 from testbed.workloads.split.sizing import NEEDS, SIZES, TRANSFORMERS, fits, size_split, usual_workers
 
 DEFAULT_WORKERS = 4
+HOST_FILE = "host.toml"
+"""The file in a result's folder that has the host model, if one was measured."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +63,8 @@ class Request:
     """The flags that were given, parsed, by their keys."""
     file: ScenarioFile
     """The file's keys, with the flags in their places. The seed and each job's workers are settled."""
+    named: bool = True
+    """Whether the user named the file. Otherwise it is the usual one for these flags."""
 
     @classmethod
     def read(cls, scenario: str | os.PathLike[str] | None, options: Mapping[str, Any]) -> "Request":
@@ -61,10 +75,16 @@ class Request:
         run = _overlay(file.run, flags)
         tables = {
             "jobs": [_job_table(table, flags) for table in file.jobs],
-            "tcp": _overlay(file.tcp, flags),
+            "host": _overlay(_host_table(flags["host_model"]) if "host_model" in flags else file.host, flags),
+            "tcp": _overlay(file.tcp, flags).model_copy(update={"preset": flags.get("tcp", file.tcp.preset)}),
             "run": run.model_copy(update={"seed": random.randrange(2**31)}) if run.seed is None else run,
         }
-        return cls(source, flags, _overlay(file, flags).model_copy(update=tables))
+        return cls(source, flags, _overlay(file, flags).model_copy(update=tables), scenario is not None)
+
+    @property
+    def usual_policies(self) -> bool:
+        """Whether the user left the choice of policies to the testbed."""
+        return "policies" not in self.flags and (not self.named or tuple(self.file.policies) == DEFAULT_POLICIES)
 
     def draft_jobs(self, topology: Topology) -> list[Draft]:
         tables, seed = self.file.jobs, self.file.run.seed or 0
@@ -105,6 +125,8 @@ class Request:
             return "jobs", job
         if key in JobTable.model_fields:
             return "jobs", job, key
+        if key in HostTable.model_fields:
+            return "host", key
         return ("run", key) if key in RunTable.model_fields else (key,)
 
 
@@ -139,6 +161,17 @@ def _overlay(table: Table, flags: Mapping[str, Any]) -> Table:
     return table.model_copy(update={key: flags[key] for key in flags if OPTIONS[key].table is type(table)})
 
 
+def _host_table(name: str) -> HostTable:
+    """The [host] table of the scenario that --host-model names. A result's folder stands for its host.toml."""
+    if name == "ideal":
+        return HostTable()
+    with Source({}).blame("host_model"):
+        source = Source.read(Path(name, HOST_FILE) if os.path.isdir(name) else locate("scenario", name))  # noqa: PTH112
+        if "host" not in source.data:
+            raise InputError(f"{source.path} has no [host] table. Name a file that has one, or 'ideal'")
+        return source.parse(ScenarioFile).host
+
+
 def _job_table(written: JobTable, flags: Mapping[str, Any]) -> JobTable:
     kept = written.model_fields_set - _outdated(written, flags)
     table = _overlay(JobTable().model_copy(update={key: getattr(written, key) for key in kept}), flags)
@@ -152,9 +185,9 @@ def _outdated(table: JobTable, flags: Mapping[str, Any]) -> set[str]:
     """The keys of a file's job that belong to a model, a placement or a strategy which the flags replace."""
     keys: set[str] = set()
     if flags.get("workload") in TRANSFORMERS and table.workload in TRANSFORMERS:
-        keys |= {"blocks", "hidden", "parameters"}  # it is another size, run in the same way
+        keys |= {"blocks", "hidden", "parameters", "compute_time", "optimizer_time"}  # only its size differs
     elif "workload" in flags or "train" in flags:
-        keys |= {"workload", "train", "device_speed", "batch", *SIZES}
+        keys |= {"workload", "train", "device_speed", "batch", "compute_time", "optimizer_time", *SIZES}
         if "train" not in flags:
             keys.add("device")
     if isinstance(flags.get("placement"), tuple):

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -13,18 +13,21 @@ from testbed.collectives.routes import Routes
 from testbed.core.errors import InputError
 from testbed.core.limits import MAX_RATE_BPS, MIN_RATE_BPS
 from testbed.scenario.combinations import admit
-from testbed.scenario.options import Command, TcpTable, to_store
+from testbed.scenario.options import Command, HostTable, TcpTable, to_store
 from testbed.scenario.policies import load_policy
 from testbed.scenario.request import Draft, Request, keep_description
 from testbed.scenario.source import locate
 from testbed.scenario.topology import load_topology
 from testbed.schedulers import SCHEDULERS
 from testbed.schema.costs import Costs
+from testbed.schema.host import HostModel
 from testbed.schema.scenario import Background, Choice, Job, Policy, Rank, RunSettings, Scenario, Tcp
 from testbed.schema.topology import Topology
 from testbed.schema.workload import ModelChoice, Profiled, Training, Workload
+from testbed.topology.machines import with_hosts
 from testbed.topology.placement import place
-from testbed.workloads.load import choose_model, load_workload
+from testbed.workloads import workload_of
+from testbed.workloads.load import choose_model, load_workload, retimed
 from testbed.workloads.split.bandwidths import with_bandwidths
 from testbed.workloads.split.sizing import transformer_workload
 
@@ -49,9 +52,12 @@ def resolve(
         raise request.error("this is a sweep: run it with `testbed sweep`", "sweep")
     topology = _topology(request, request.flags.get("rate"))
     drafts = request.draft_jobs(topology)
-    policies = admit(request, command, topology, drafts, _policies(request))
+    policies = admit(request, command, topology, drafts, _policies(request, topology, drafts))
     jobs = tuple(_job(request, index, draft, profiler) for index, draft in enumerate(drafts))
     topology, description = _settle_rate(request, jobs[0], topology)
+    for index, job in enumerate(jobs):
+        with request.blame("algorithm", job=index):
+            workload_of(job).check_algorithm(Routes.of_job(job, topology))
     jobs, costs = _measured(request, jobs, topology)
     return Scenario(
         name=request.source.name,
@@ -68,30 +74,40 @@ def resolve(
 
 def _topology(request: Request, rate_bps: float | None) -> Topology:
     """The topology, with as many hosts as the jobs and the background flows need."""
-    file, flags = request.file, request.flags
-    load = partial(
-        load_topology,
-        file.topology,
-        request.source,
-        flag=flags.get("topology"),
-        rate_bps=rate_bps,
-        delay_s=flags.get("delay"),
-    )
+    file = request.file
+    load = partial(load_topology, file.topology, request.source, flags={**request.flags, "rate": rate_bps})
     named = {host for job in file.jobs if not isinstance(job.placement, str) for host in job.placement}
     topology = load(hosts=len(named) + sum(job.ranks for job in file.jobs if isinstance(job.placement, str)))
     named |= {host for flow in file.background for host in (flow.source, flow.target)}
     if numbers := [int(host[1:]) for host in named - set(topology.hosts) if re.fullmatch(r"h[0-9]{1,3}", host)]:
         # A generated topology grows to hold them. Any other keeps its size, and placement names the host.
         with suppress(InputError):
-            return load(hosts=max(len(topology.hosts), max(numbers) + 1))
-    return topology
+            topology = load(hosts=max(len(topology.hosts), max(numbers) + 1))
+    return with_hosts(topology, _host_model(file.host))
 
 
-def _policies(request: Request) -> list[Policy]:
-    """The policies that a request names, with its top-k ratio in those that have one."""
+def _host_model(table: HostTable) -> HostModel:
+    return HostModel(
+        flow_limit_bps=table.flow_limit,
+        host_limit_bps=table.host_limit,
+        latency_s=table.host_latency,
+        collective_s=table.collective_cost,
+        step_s=table.step_cost,
+        piece_s=table.piece_cost,
+    )
+
+
+def _policies(request: Request, topology: Topology, drafts: Sequence[Draft]) -> list[Policy]:
+    """The policies that a request names, with its top-k ratio in those that have one.
+
+    Where connections are limited, the default policies get the control that tells what more of them gain.
+    """
     policies: dict[str, Policy] = {}
+    names, (first, *others), rail = [*request.file.policies], drafts[0].hosts, drafts[0].table.rail
+    if request.usual_policies and any(topology.flow_limit_bps(first, host, rail) for host in others):
+        names.insert(names.index("lanes"), "striped")
     with request.blame("policies"):
-        for name in request.file.policies:
+        for name in names:
             policy = load_policy(locate("policy", name, request.folder("policies")))
             if policy.name in policies:
                 raise InputError(f"two policies are called {policy.name!r}: drop or rename one")
@@ -118,6 +134,8 @@ def _job(request: Request, index: int, draft: Draft, profiler: Profiler | None) 
     table = draft.table
     with request.blame("workload", "train", "device", "device_speed", "batch", job=index):
         workload, training = _work(request, draft, profiler)
+    with request.blame("compute_time", job=index):
+        workload = retimed(workload, table.compute_time, table.optimizer_time)
     roles = ["worker"] * (len(draft.hosts) - table.servers) + ["server"] * table.servers
     return Job(
         name=draft.name,
@@ -154,8 +172,8 @@ def _settle_rate(request: Request, job: Job, topology: Topology) -> tuple[Topolo
     flags = request.flags
     if not job.training or flags.keys() & {"rate", "topology"} or request.file.topology.model_fields_set:
         return topology, request.file.description if keep_description(flags) else ""
-    transfer_ms = 1000 * job.workload.bytes * Routes(topology, job.hosts).ring().seconds_per_byte
-    rate_bps = topology.links[0].rate_bps * transfer_ms / (job.workload.forward_ms + job.workload.backward_ms)
+    transfer_ms = 1000 * job.workload.bytes * Routes.of_job(job, topology).ring().seconds_per_byte
+    rate_bps = topology.uplink(job.hosts[0]).rate_bps * transfer_ms / job.workload.compute_ms
     topology = _topology(request, min(max(float(f"{rate_bps:.2g}"), MIN_RATE_BPS), MAX_RATE_BPS))
     if flags.get("delay") or flags.get("costs"):
         return topology, "No rate was given, so it is that at which sending the gradients takes as long as compute"
@@ -202,6 +220,10 @@ def _background(request: Request, topology: Topology) -> tuple[Background, ...]:
 
 def _tcp(table: TcpTable, topology: Topology) -> Tcp:
     # Roughly what Linux allows a connection: 1 ms of its host's link, from two GSO packets up to 1 MiB.
-    rate_bps = max(port.link.rate_bps for port in topology.ports_of(topology.hosts[0]))
-    usual_bytes = min(max(round(rate_bps / 8000), 2**17), 2**20)
-    return Tcp(backlog_bytes=table.backlog or usual_bytes, **to_store(table, Tcp))
+    # Stock TCP keeps to that by its pacing rate, and the limit in bytes is Linux's own.
+    rate_bps, stock = (
+        max(port.link.rate_bps for port in topology.ports_of(topology.hosts[0])),
+        table.preset == "stock",
+    )
+    usual_bytes = 2**22 if stock else min(max(round(rate_bps / 8000), 2**17), 2**20)
+    return Tcp(backlog_bytes=table.backlog or usual_bytes, stock=stock, **to_store(table, Tcp))

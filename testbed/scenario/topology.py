@@ -4,8 +4,11 @@ The keys come from a preset, the scenario and the flags. A `Description` gathers
 from, so that a message can name its file and line.
 """
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from math import ceil
+from typing import Any
 
 from testbed.core.errors import InputError
 from testbed.scenario.source import Place, Source, locate
@@ -13,6 +16,7 @@ from testbed.schema.topology import Link, LinkChange, Topology
 from testbed.topology.file import TopologyFile, TopologyTable
 from testbed.topology.generators import GENERATORS
 from testbed.topology.graph import Edge, Graph, fault, make_changes, make_link, read_topo
+from testbed.topology.machines import with_machines
 from testbed.topology.mininet_file import names_class, read_class, short_name
 
 _FLAGS = Source({})
@@ -22,33 +26,30 @@ _OWN_KEYS = {kind: ("hosts", *keys) for kind, (_, keys) in GENERATORS.items()} |
 }
 
 
-def load_topology(
-    table: TopologyTable,
-    source: Source,
-    *,
-    hosts: int,
-    flag: str | None,
-    rate_bps: float | None,
-    delay_s: float | None,
-) -> Topology:
-    """Build the topology for jobs that need so many `hosts`. `flag` is --topology, which replaces the table."""
-    description = _describe(table, source, flag)
-    for key, value in (("rate", rate_bps), ("delay", delay_s)):
-        if value is not None:
-            description.override(key, value, _FLAGS)
+def load_topology(table: TopologyTable, source: Source, *, hosts: int, flags: Mapping[str, Any]) -> Topology:
+    """Build the topology for jobs that need so many `hosts`. --topology replaces the table, and flags its keys."""
+    description = _describe(table, source, flags.get("topology"))
+    for key in TopologyFile.model_fields:
+        if flags.get(key) is not None:
+            description.override(key, flags[key], _FLAGS)
+    gpus = _take_machines(description)
     _check_keys(description)
     if description.file.kind == "links":
         graph, shape = _listed(description), "links"
     elif description.file.kind == "mininet":
         graph, shape = _custom(description), "class"
     else:
-        graph, shape = _generated(description, hosts), "kind"
-    if len(graph.hosts) < hosts:
-        message = f"{hosts} hosts are needed, but it has {len(graph.hosts)}. Add hosts, or use fewer workers."
+        graph, shape = _generated(description, ceil(hosts / (gpus or 1))), "kind"
+    if (room := len(graph.hosts) * (gpus or 1)) < hosts:
+        message = f"{hosts} hosts are needed, but it has {room}. Add hosts, or use fewer workers."
         raise description.error(message, "class" if shape == "class" else "hosts")
     with description.blame(shape):
         graph.check_nodes()
         hops = graph.longest_path()
+    if gpus:
+        graph = with_machines(graph, gpus, description.file.inside, numbered=shape == "kind")
+        with description.blame("gpus_per_machine"):
+            graph.check_nodes()
     if shape != "links":
         _override_links(description, graph)
     links = _links(description, graph, hops, shape)
@@ -58,6 +59,7 @@ def load_topology(
         switches=tuple(graph.switches),
         links=links,
         schedule=_schedule(description, graph, hops, list(links)),
+        machines=tuple(graph.machines),
     )
 
 
@@ -122,10 +124,21 @@ def _named(name: str, source: Source) -> Description:
     return Description(path.stem, file, (own, ()))
 
 
+def _take_machines(description: Description) -> int | None:
+    """The number of GPUs to put in the place of each host. The kind `machines` makes its own."""
+    file = description.file
+    if file.kind == "machines" and file.gpus_per_machine:
+        description.file = file.model_copy(update={"hosts_per_machine": file.gpus_per_machine})
+        return None
+    if file.inside and file.kind != "machines" and not file.gpus_per_machine:
+        raise description.error("it belongs to kind machines, or needs gpus_per_machine", "inside")
+    return file.gpus_per_machine
+
+
 def _check_keys(description: Description) -> None:
     file = description.file
     for key, value in file:
-        kinds = [kind for kind, keys in _OWN_KEYS.items() if key in keys]
+        kinds = [kind for kind, keys in _OWN_KEYS.items() if key in keys and key != "inside"]
         if value is not None and kinds and file.kind not in kinds:
             raise description.error(f"it belongs to kind {' or '.join(kinds)}, not {file.kind}", _written(key))
 
@@ -174,7 +187,7 @@ def _override_links(description: Description, graph: Graph) -> None:
 def _links(description: Description, graph: Graph, hops: int, shape: str) -> tuple[Link, ...]:
     file = description.file
     for key, name in (("rate", "rate_bps"), ("delay", "delay_s")):
-        if key in description.overrides and all(name in edge.values for edge in graph.edges):
+        if key in description.overrides and all(name in edge.values or edge.inside for edge in graph.edges):
             raise description.error(
                 f"it would change nothing: each link of {description.name} has its own {key}", key
             )

@@ -11,6 +11,7 @@ from testbed.schedulers.deft import Deft
 from testbed.schedulers.fusion import AscWfbp, FusionOptimal, MgWfbp, Wfbp
 from testbed.schedulers.measuring import BENCH, Bench
 from testbed.schedulers.priority import Priority, UsByte
+from testbed.schedulers.striping import Striped, rivals_plans
 from testbed.schedulers.topk.base import Topk, TopkBuckets
 from testbed.schedulers.topk.switching import Adaptive, Flexible
 from testbed.schema.scenario import Choice
@@ -19,6 +20,7 @@ SCHEDULERS: dict[str, type[Scheduler]] = {
     "serial": Serial,
     "overlap": Overlap,
     "ddp": Ddp,
+    "striped": Striped,
     "lanes": Lanes,
     "fused-lanes": FusedLanes,
     "priority": Priority,
@@ -54,4 +56,8 @@ def links_to_probe(choice: Choice) -> int:
 
 
 def candidate_plans(choice: Choice, context: PlanContext) -> list[Plan]:
-    return list(scheduler_of(choice).candidates(context, settings_of(choice)))
+    """A scheduler's candidates. Where connections are limited, a rival gets as many as a network policy does."""
+    scheduler, settings = scheduler_of(choice), settings_of(choice)
+    if scheduler.knows and scheduler.lossless and context.route and context.route.connection_limited:
+        return list(rivals_plans(scheduler, context, settings))
+    return list(scheduler.candidates(context, settings))

@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, JsonValue, ValidatorFunctionWrapHandler, model_serializer, model_validator
 
+from testbed.collectives.routes import Route
 from testbed.core.actions import GRADIENT, Action, Compress, Compressed, Slice, Transfer, Update
 from testbed.core.program import EVEN, Announce, Compute, Mark, Pace, Pause, Phase, Step
 from testbed.core.record import Record
@@ -23,8 +24,6 @@ from testbed.schema.workload import CompressionTime, GradientStatistics, Layer
 
 Sharding = Literal["blocking", "in-order", "concurrent"]
 
-LANE_WIDTH = 2
-"""How many collectives one lane runs at once: the worker threads of a gloo process group."""
 CLEARLY_FASTER = 0.995
 """A plan replaces one that was tried before only if its time is under this share of the other's."""
 
@@ -55,6 +54,8 @@ class Scheduler:
     """Which of the two yardsticks it is, if any. Gains are stated over those."""
     lane_per_bucket: ClassVar[bool] = False
     """Whether it sends each of the baseline's buckets on a lane of its own, and leaves the order to the network."""
+    more_connections: ClassVar[bool] = False
+    """Whether it is the baseline with nothing but more connections, and so tells what those alone gain."""
     stock_ddp: ClassVar[bool] = False
     """Whether real training is left to DistributedDataParallel, which its plan only describes."""
     needs_wrap: ClassVar[bool] = True
@@ -68,7 +69,16 @@ class Scheduler:
         """What a policy file may set."""
 
     def __init_subclass__(cls) -> None:
-        for name in ("yardstick", "lane_per_bucket", "stock_ddp", "needs_wrap", "in_stages", "sharding"):
+        own = (
+            "yardstick",
+            "lane_per_bucket",
+            "more_connections",
+            "stock_ddp",
+            "needs_wrap",
+            "in_stages",
+            "sharding",
+        )
+        for name in own:
             if name not in vars(cls):
                 setattr(cls, name, getattr(Scheduler, name))
 
@@ -99,6 +109,7 @@ class Scheduler:
     def __init__(self, plan: "Plan", rank: int) -> None:
         self.planned, self.rank = plan, rank
         self.buckets, self.lanes = plan.buckets, plan.lanes
+        self.pieces = plan.pieces
 
     def on_iteration(self, iteration: int) -> Iterable[Action]:
         """An iteration begins. The last one of a run ends after its forward pass."""
@@ -137,7 +148,7 @@ class Scheduler:
 
     def all_reduce(self, iteration: int, bucket: int, lane: int = 0, after: tuple[str, ...] = ()) -> Transfer:
         name = f"{iteration}/{bucket}"
-        return Transfer(name, "all-reduce", self.lanes[lane], lane, self.whole(bucket), after)
+        return Transfer(name, self.planned.algorithm, self.lanes[lane], lane, self.whole(bucket), after)
 
     def update(self, iteration: int, buckets: Iterable[int], after: tuple[str, ...]) -> Update:
         chosen = tuple(buckets)
@@ -157,6 +168,12 @@ class PlanContext:
     """The time of one all-reduce of this size, with its start-up, on an otherwise idle network."""
     busy_s: Callable[[float], float] | None = None
     """How long an all-reduce of this size keeps the links from others, if measured and not in proportion."""
+    route: Route | None = None
+    """The route of the job's all-reduces, if its network is known."""
+    algorithm: str = "all-reduce"
+    """The kind of transfer that carries dense gradients."""
+    piece_s: float = 0.0
+    """The compute that the hosts take for each piece that a scheduler orders."""
     slowest: float = 1.0
     """The slowest worker computes this many times as long as the layers say."""
     curves: tuple[CostCurve, ...] = ()
@@ -192,6 +209,10 @@ class Plan(Record):
     buckets: tuple[Bucket, ...]
     lanes: tuple[tuple[int, ...], ...]
     """The ranks that are members of each lane."""
+    algorithm: str = "all-reduce"
+    """The kind of transfer that carries dense gradients."""
+    pieces: tuple[int, ...] = ()
+    """If the scheduler cuts and orders tensors, the number of pieces in each bucket, for which a host charges."""
     rails: dict[int, int] = Field(default_factory=dict)
     """For each lane that does not use the job's own links, the rail that it uses."""
     buffers: tuple[str, ...] = (GRADIENT,)
@@ -220,7 +241,7 @@ class Plan(Record):
         if "buckets" not in fields:
             fields["buckets"] = cut(context.layers, context.bucket_rule)
         fields.setdefault("lanes", (context.workers,))
-        return cls(scheduler=reference_to(scheduler), roles=context.roles, **fields)
+        return cls(scheduler=reference_to(scheduler), roles=context.roles, algorithm=context.algorithm, **fields)
 
     @model_serializer
     def _with_class(self) -> dict[str, Any]:

@@ -201,13 +201,14 @@ class Deft(Scheduler):
 
     def _send(self, sends: Iterable[Send]) -> Iterator[Action]:
         """Send these items one at a time on each link, as the knapsacks count them."""
+        kind = self.planned.algorithm
         for item, lane in sends:
             own = self._current
             assert own is not None
             name, after = f"set{own.number}/{item}", (self._last[lane],) if lane in self._last else ()
             self._last[lane] = own.last[lane] = name
             own.unsent.remove(item)
-            yield Transfer(name, "all-reduce", self.lanes[lane], lane, (self._items[item],), after, own.buffer)
+            yield Transfer(name, kind, self.lanes[lane], lane, (self._items[item],), after, own.buffer)
 
     def _apply(self) -> Iterator[Action]:
         own, self._ending = self._ending, None

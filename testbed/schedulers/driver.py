@@ -1,19 +1,22 @@
 """Run one rank's program and scheduler on an executor: the simulator, replay or real training.
 
 The `Driver` walks the program, tells the scheduler what happens, and records the timeline. Its `Dispatcher`
-releases the scheduler's actions to the executor as their dependencies finish.
+releases the scheduler's actions to the executor as their dependencies finish. The driver also charges what the host
+model costs in time, so that all executors pay alike.
 """
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Protocol
 
 from testbed.collectives import algorithm_of
 from testbed.core.actions import Action, Checkpoint, Compress, Compressed, Dependent, Hold, Move, Transfer, Update
 from testbed.core.errors import RunError
-from testbed.core.program import Announce, Await, Compute, Issue, Mark, Step
+from testbed.core.program import NO_BUCKET, Announce, Await, Compute, Issue, Mark, Step
 from testbed.core.timeline import ComputeSpan, Front, StepChoice, Timeline, TransferSpan
 from testbed.schedulers.base import Scheduler
+from testbed.schema.host import IDEAL_HOST, HostModel
 
 REMEMBERED_ITERATIONS = 64
 """An action may wait for one of this many iterations ago. Endless training forgets older ones."""
@@ -32,14 +35,23 @@ class Executor(Protocol):
     def start_transfer(self, transfer: Transfer) -> None:
         """Begin the transfer, and report its end later, never from within this call."""
 
+    def after(self, seconds: float, callback: Callable[[], None]) -> None:
+        """Call back once this time has passed, while compute goes on. Only one such call is pending at a time."""
+
     def apply(self, action: Move | Update) -> None:
         """Carry out the action now."""
 
 
 class Driver:
-    def __init__(self, program: Iterable[Step], scheduler: Scheduler, executor: Executor) -> None:
+    def __init__(
+        self, program: Iterable[Step], scheduler: Scheduler, executor: Executor, host: HostModel = IDEAL_HOST
+    ) -> None:
         self.timeline = Timeline()
         self._steps = iter(program)
+        if host.piece_s and scheduler.pieces:
+            self._steps = map(partial(_with_pieces, [host.piece_s * count for count in scheduler.pieces]), program)
+        self._host = host
+        self._starting: deque[tuple[float, Transfer]] = deque()
         self._scheduler = scheduler
         self._executor = executor
         self._dispatcher = Dispatcher(self._start_transfer, self._apply)
@@ -99,7 +111,20 @@ class Driver:
         self._advance()
 
     def _start_transfer(self, transfer: Transfer) -> None:
+        """A host starts one collective at a time, whatever their lanes. Those in flight go on meanwhile."""
         self._began_s[transfer.name] = self._executor.now_s
+        steps = algorithm_of(transfer.kind).host_steps(len(transfer.members)) if self._host.takes_time else None
+        if steps is None or not (cost_s := self._host.start_s(steps)):
+            self._executor.start_transfer(transfer)
+            return
+        self._starting.append((cost_s, transfer))
+        if len(self._starting) == 1:
+            self._executor.after(cost_s, self._started)
+
+    def _started(self) -> None:
+        _, transfer = self._starting.popleft()
+        if self._starting:
+            self._executor.after(self._starting[0][0], self._started)
         self._executor.start_transfer(transfer)
 
     def _apply(self, action: Move | Update) -> None:
@@ -156,6 +181,13 @@ class Driver:
         else:
             actions = self._scheduler.on_phase_end(step.iteration, step.phase)
         self._submit(actions)
+
+
+def _with_pieces(costs_s: Sequence[float], step: Step) -> Step:
+    """A bucket's gradient is handed over only when its pieces have been paid for."""
+    if isinstance(step, Compute) and step.phase == "backward" and step.bucket != NO_BUCKET:
+        return step._replace(seconds=step.seconds + costs_s[step.bucket])
+    return step
 
 
 class Dispatcher:

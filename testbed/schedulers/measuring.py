@@ -10,7 +10,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
-from testbed.collectives import ALGORITHMS, algorithm_of
+from testbed.collectives import ALGORITHMS, ALL_REDUCES, algorithm_of
 from testbed.core.actions import Action, Transfer, Update
 from testbed.core.errors import suggest
 from testbed.core.program import Phase
@@ -26,8 +26,12 @@ BENCH_COLLECTIVES = tuple(
     kind
     for kind, algorithm in ALGORITHMS.items()
     if not (algorithm.point_to_point or algorithm.uneven) and algorithm.result(0, 2) and algorithm.result(1, 2)
+    if kind not in ALL_REDUCES
 )
-"""The kinds that all workers can run together given only a size, and that leave each of them a result to check."""
+"""The kinds that all workers can run together given only a size, and that leave each of them a result to check.
+
+"all-reduce" stands for whichever one the job has as its algorithm.
+"""
 PASSES = 3
 """How often a probe times each size."""
 _SYNC_BYTES = 64
@@ -66,13 +70,14 @@ class Bench(Scheduler):
 
     @classmethod
     def plan(cls, context: PlanContext, settings: Settings) -> BenchPlan:
-        algorithm = algorithm_of(settings.collective)
+        kind = context.algorithm if settings.collective == "all-reduce" else settings.collective
+        algorithm = algorithm_of(kind)
         parts = algorithm.parts(len(context.roles))
         size = math.ceil(sum(layer.bytes for layer in context.layers) / parts)
         buckets = (Bucket(layers=1, bytes=size, forward_s=0, backward_s=0),) * parts
         # A root starts its next broadcast while the tree still forwards the last, as it does in nccl-tests.
         lead_in = 2 if algorithm.runs_ahead else 0
-        return BenchPlan.of(cls, context, buckets=buckets, collective=settings.collective, lead_in=lead_in)
+        return BenchPlan.of(cls, context, buckets=buckets, collective=kind, lead_in=lead_in)
 
     def __init__(self, plan: BenchPlan, rank: int) -> None:
         super().__init__(plan, rank)
@@ -101,7 +106,9 @@ class Probe(Scheduler):
     """Each rail has two lanes. A tiny all-reduce comes first, so that the ranks begin together."""
 
     @classmethod
-    def of(cls, workers: int, sizes: Sequence[int], rails: Sequence[int]) -> ProbePlan:
+    def of(
+        cls, workers: int, sizes: Sequence[int], rails: Sequence[int], algorithm: str = "all-reduce"
+    ) -> ProbePlan:
         sent = [_SYNC_BYTES, *(size for _ in rails for size in sizes for _ in range(3))]
         return ProbePlan(
             scheduler=reference_to(cls),
@@ -109,6 +116,7 @@ class Probe(Scheduler):
             buckets=tuple(Bucket(layers=1, bytes=size, forward_s=0, backward_s=0) for size in sent),
             lanes=(tuple(range(workers)),) * (2 * len(rails)),
             rails={lane: rails[lane // 2] for lane in range(2, 2 * len(rails))},
+            algorithm=algorithm,
             sizes=tuple(sizes),
             probed_rails=tuple(rails),
         )

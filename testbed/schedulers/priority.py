@@ -6,6 +6,7 @@ the end of this file tell which sizes of piece, and how many in flight, are wort
 """
 
 import bisect
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
@@ -13,13 +14,13 @@ from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, StrictBool, model_validator
 
-from testbed.collectives.base import SEGMENT_BYTES
+from testbed.collectives.base import LANE_WIDTH, SEGMENT_BYTES
 from testbed.core.actions import Action, Slice, Transfer
 from testbed.core.errors import InputError
 from testbed.core.fields import Size, positive_size
 from testbed.core.program import Phase
 from testbed.core.units import format_size
-from testbed.schedulers.base import CLEARLY_FASTER, LANE_WIDTH, Plan, PlanContext, Scheduler
+from testbed.schedulers.base import CLEARLY_FASTER, Plan, PlanContext, Scheduler
 from testbed.schedulers.buckets import Bucket, boundaries, cut, merge
 from testbed.schema.scaling import VALUE_BYTES
 
@@ -108,7 +109,7 @@ class Ordered(Scheduler):
             if block[0].bucket < self._ready_from:
                 return
             lane = self._next % len(self.lanes)
-            transfer = Transfer(self._name(self._next), "all-reduce", self.lanes[lane], lane, block)
+            transfer = Transfer(self._name(self._next), self.planned.algorithm, self.lanes[lane], lane, block)
             self._next += 1
             self._in_flight += transfer.bytes
             yield transfer
@@ -235,9 +236,10 @@ class Priority(Ordered):
         at_once = min(LANE_WIDTH * lanes, math.ceil(credit / size))
         seconds_per_byte = each_s(context, size, at_once) / size / context.slowest
         buckets = buckets or fuse_small(context, size)
+        counts, paid = pieces_in(context, buckets, partition)
         # Without credit every piece is handed over as it appears, and nothing is left to put in order.
         order = plan_order(
-            buckets,
+            paid,
             partial(_even_piece, partition) if even else partial(_piece, partition, seconds_per_byte),
             lambda sent: each_s(context, sent, at_once) / context.slowest if even else sent * seconds_per_byte,
             urgent_first=settings.priority and credit != OFF,
@@ -251,7 +253,8 @@ class Priority(Ordered):
                 "partition_bytes": None if partition == OFF else partition,
                 "credit_bytes": None if credit == OFF else credit,
             },
-            least_s=least_s(context, buckets, Pieces(partition, LANE_WIDTH * lanes)),
+            pieces=counts,
+            least_s=least_s(context, paid, Pieces(partition, LANE_WIDTH * lanes)),
             order=order,
             credit_bytes=credit,
             barrier=not settings.cross_barrier,
@@ -289,11 +292,12 @@ class UsByte(Ordered):
     def _plan(cls, context: PlanContext, size: int) -> Plan:
         check_piece(context, size, "block")
         buckets, curve = fuse_small(context, size / _BUCKETS_IN_A_BLOCK), context.curves[0]
+        counts, paid = pieces_in(context, buckets, size)
         # Two blocks are in flight.
-        order = plan_order(buckets, partial(_block, size), lambda sent: curve.pair(sent) / 2 / context.slowest)
+        order = plan_order(paid, partial(_block, size), lambda sent: curve.pair(sent) / 2 / context.slowest)
         chosen = {"block_bytes": size, "blocks": len(order)}
         return OrderedPlan.of(
-            cls, context, buckets=buckets, chosen=chosen, order=order, credit_bytes=LANE_WIDTH * size
+            cls, context, buckets=buckets, pieces=counts, chosen=chosen, order=order, credit_bytes=LANE_WIDTH * size
         )
 
 
@@ -378,14 +382,27 @@ def fuse_small(context: PlanContext, size: float) -> tuple[Bucket, ...]:
     return merge(context.layers, sorted(edges))
 
 
+def pieces_in(context: PlanContext, buckets: Sequence[Bucket], size: int) -> tuple[tuple[int, ...], list[Bucket]]:
+    """Each bucket's number of pieces, and the buckets with the hosts' time for those in their backward pass.
+
+    Every layer counts, also one that travels fused with its neighbours, since the cost is that of a hook on each.
+    """
+    layers = iter(context.layers)
+    own = ([math.ceil(each.bytes / size) for each in itertools.islice(layers, bucket.layers)] for bucket in buckets)
+    counts = tuple(map(sum, own))
+    piece_s = context.piece_s / context.slowest
+    paid = zip(buckets, counts, strict=True)
+    return counts, [bucket._replace(backward_s=bucket.backward_s + count * piece_s) for bucket, count in paid]
+
+
 def has_startup(context: PlanContext) -> bool:
-    return bool(context.busy_s) or context.alone_s(1) > 1000 * context.seconds_per_byte
+    return bool(context.busy_s or context.piece_s) or context.alone_s(1) > 1000 * context.seconds_per_byte
 
 
 def each_s(context: PlanContext, size: float, at_once: int) -> float:
     """The time that each piece adds to a long row of pieces."""
     on_links_s = context.busy_s(size) if context.busy_s else size * context.seconds_per_byte
-    return max(on_links_s, context.alone_s(size) / at_once)
+    return max(on_links_s, context.alone_s(size) / at_once, context.route.host_s if context.route else 0.0)
 
 
 def ladder(context: PlanContext) -> list[int]:
@@ -403,10 +420,11 @@ def ladder(context: PlanContext) -> list[int]:
 
 def promising(context: PlanContext, choices: Sequence[Pieces], most: int) -> list[Pieces]:
     """The choices whose estimated iteration times are the shortest, with the best first."""
-    buckets = cache(partial(fuse_small, context))
+    buckets: Callable[[int], Sequence[Bucket]] = cache(partial(fuse_small, context))
 
     def estimate_s(choice: Pieces) -> float:
         own = buckets(choice.size)
+        own = pieces_in(context, own, choice.size)[1] if context.piece_s else own
         count = sum(math.ceil(bucket.bytes / choice.size) for bucket in own)
         price = _PRICE_OF_A_PIECE * count + _PRICE_IN_FLIGHT * choice.at_once
         return (1 + price) * least_s(context, own, choice, _HELD_UP * context.alone_s(choice.size))

@@ -81,6 +81,11 @@ class Parallel(Record):
         """Whether every iteration sends the same, which it does not if some experts are more popular."""
         return self.size("ep") == 1 or not self.skew
 
+    @property
+    def optimizer_shards(self) -> int:
+        """The number of ranks that share the optimizer's work on one copy of the model."""
+        return self.size("tp") * self.size("pp") * self.size("fsdp")
+
     def rank_bytes(self, model_bytes: int) -> float:
         """The size of the gradients and the messages that one rank holds, for a model of this size."""
         copies = 3 if self.sharded else 1

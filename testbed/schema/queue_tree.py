@@ -9,6 +9,12 @@ QUANTUM_BYTES = 72 * 1024
 """A class's turn. It must hold the largest GSO packet with its segments' headers, or turns stop being equal."""
 BURST_S = 0.001
 """A shaper keeps tokens for this long, to make up for a late timer. An idle port sends as much at once."""
+BURST_PACKETS = 2
+"""It keeps tokens for at least this many packets.
+
+A "ready" message waits behind a whole GSO packet at each port, where a real link would make it wait for one segment.
+That leaves gaps in a ring, and these tokens let the link make up for them.
+"""
 
 
 class Flow(NamedTuple):
@@ -33,6 +39,7 @@ class Shaper(Record):
     packet_bytes: int = 1514
     """The usual size of a queued packet, for the qdiscs whose limits count packets."""
     burst_s: float = BURST_S
+    burst_packets: int = BURST_PACKETS
 
     @property
     def buffer_packets(self) -> int:

@@ -36,6 +36,7 @@ class WorkloadSummary(Record):
     """The predicted time to exchange all gradients on an otherwise idle network."""
     buckets: str
     parallel: ParallelSummary | None = None
+    optimizer_ms: float = Field(default=0.0, exclude_if=lambda ms: not ms)
 
 
 class ClosedForms(Record):
@@ -69,6 +70,10 @@ class PolicyVerdict(Record):
     share_high: float | None = None
     share_from_serial: float | None = None
     ties_with_rival: bool | None = None
+    connections_ms: float | None = None
+    """What more connections alone save, if a control has them. `handoff_ms` is then counted from that control."""
+    share_beyond_connections: float | None = None
+    """The share, counted from that control in place of the baseline."""
     handoff_ms: float | None = None
     queue_ms: float | None = None
     queue_adds_nothing: bool | None = None

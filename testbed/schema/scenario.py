@@ -68,6 +68,8 @@ class Job(_KeepsOptions):
     straggler: float = 1.0
     parallel: Parallel | None = None
     """How the model is split, if it is. The workload's times are then one rank's share of an iteration."""
+    algorithm: str = Field(default="ring", exclude_if=lambda name: name == "ring")
+    """The all-reduce that carries its dense gradients."""
 
     @property
     def rank_bytes(self) -> float:
@@ -111,11 +113,18 @@ class Background(Record):
     """The most payload that a bulk flow sends. With None, it sends as fast as it can."""
     segment_bytes: int | None = None
 
+    def limit_bps(self, topology: Topology) -> float | None:
+        """The lower of its own rate and its hosts' limit on a connection."""
+        limits_bps = self.rate_bps, topology.flow_limit_bps(self.source, self.target, self.rail)
+        return min(filter(None, limits_bps), default=None)
+
 
 class Tcp(_KeepsOptions):
     congestion_control: str
     backlog_bytes: int
     """The most that one connection may hold in its own host's queue."""
+    stock: bool = Field(default=False, exclude_if=lambda stock: not stock)
+    """Whether the initial window, pacing, slow start and socket buffers are Linux's own."""
 
 
 class RunSettings(_KeepsOptions):
@@ -160,8 +169,8 @@ class Scenario(Record):
 
     @property
     def cannot_be_slowed(self) -> bool:
-        """Whether `slow` would change the result: CUBIC and BBR recover from drops by clocks of their own."""
-        return self.tcp.congestion_control != "reno" and self.topology.may_drop
+        """Whether `slow` would change the result: CUBIC and BBR open their windows by clocks of their own."""
+        return self.tcp.congestion_control != "reno" and (self.topology.may_drop or self.tcp.stock)
 
     def steady_under(self, policy: str) -> bool:
         """Whether the iterations are steady under this policy. Those of a lossy one differ by design."""

@@ -12,6 +12,7 @@ from pydantic import Field
 
 from testbed.core.record import Record
 from testbed.core.routing import Routes
+from testbed.schema.host import IDEAL_HOST, HostModel
 
 ETHERNET_HEADER_BYTES = 14
 TCP_IP_HEADER_BYTES = 52  # IPv4, TCP and its timestamp option
@@ -75,12 +76,15 @@ class Topology(Record):
     links: tuple[Link, ...]
     schedule: tuple[LinkChange, ...] = ()
     """The changes of the links, in order of time."""
+    machines: tuple[str, ...] = Field(default=(), exclude_if=lambda machines: not machines)
+    """The switches that stand for the inside of a machine, whose hosts are its GPUs."""
+    host_model: HostModel = Field(default=IDEAL_HOST, exclude_if=lambda host: host.ideal)
 
     @cached_property
     def phases(self) -> tuple[tuple[float, "Topology"], ...]:
         """The topology at the start, and then after each change, with the time at which it begins."""
         links = list(self.links)
-        fixed = {"name": self.name, "hosts": self.hosts, "switches": self.switches}
+        fixed = {key: getattr(self, key) for key in type(self).model_fields.keys() - {"links", "schedule"}}
         phases = [(0.0, Topology(**fixed, links=self.links))]
         for change in self.schedule:
             values = change.model_dump(exclude={"at_s", "links"}, exclude_none=True)
@@ -129,6 +133,23 @@ class Topology(Record):
             ports.append(self.next_port(source, target, rail))
             source = ports[-1].peer
         return tuple(ports)
+
+    def uplink(self, host: str, rail: int = 0) -> Link:
+        """Return the link by which a host's machine joins the network. Without machines, that is the host's own."""
+        own = self.ports_of(host)[rail]
+        outward = (port for port in self.ports_of(own.peer) if port.peer not in self.hosts)
+        return next(outward, own).link if own.peer in self.machines else own.link
+
+    def flow_limit_bps(self, source: str, target: str, rail: int = 0) -> float | None:
+        """Return the hosts' limit on a connection between these two, if it can ever hold that back."""
+        if not (limit_bps := self.host_model.flow_limit_bps):
+            return None
+        first, second = (self.ports_of(host)[rail].peer for host in (source, target))
+        if first == second and first in self.machines:
+            return None
+        paths = (phase.path(source, target, rail) for _, phase in self.phases)
+        fastest_bps = 8 * max(min(port.link.goodput_bytes_per_s for port in path) for path in paths)
+        return limit_bps if limit_bps < fastest_bps else None
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         """Copy the topology without its cached ports and phases, which would still describe the old links."""

@@ -26,6 +26,8 @@ class Workload(Record):
     estimated: bool = False
     """True if the compute times come from FLOP counts, not from a profile."""
     layers: tuple[Layer, ...] = Field(min_length=1, max_length=MAX_LAYERS)
+    optimizer_ms: float = Field(default=0.0, ge=0, le=MAX_LAYER_MS, exclude_if=lambda ms: not ms)
+    """The time of the optimizer's step for the whole model, beyond the layers' own times."""
 
     @property
     def bytes(self) -> int:
@@ -38,6 +40,32 @@ class Workload(Record):
     @property
     def backward_ms(self) -> float:
         return sum(layer.backward_ms for layer in self.layers)
+
+    @property
+    def compute_ms(self) -> float:
+        """The time of one iteration without communication."""
+        return self.forward_ms + self.backward_ms + self.optimizer_ms
+
+    @property
+    def updated_layers(self) -> tuple[Layer, ...]:
+        """The layers, each with its bytes' share of the optimizer's time added to its forward pass.
+
+        That is where an update lies under every scheduler: after the layer's exchange, and before its next use.
+        """
+        if not (ms_per_byte := self.optimizer_ms / self.bytes):
+            return self.layers
+        return tuple(
+            layer.model_copy(update={"forward_ms": layer.forward_ms + layer.bytes * ms_per_byte})
+            for layer in self.layers
+        )
+
+    def slowed(self, factor: float) -> Self:
+        """The same workload with all of its times multiplied."""
+        layers = tuple(
+            each.model_copy(update={key: factor * getattr(each, key) for key in ("forward_ms", "backward_ms")})
+            for each in self.layers
+        )
+        return self.model_copy(update={"layers": layers, "optimizer_ms": factor * self.optimizer_ms})
 
 
 Device = Literal["cpu", "cuda"]

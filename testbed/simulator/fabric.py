@@ -10,10 +10,12 @@ import itertools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
+from typing import Any
 
+from testbed.collectives import algorithm_of
 from testbed.collectives.routes import Route
 from testbed.core.errors import InputError
 from testbed.queues.base import Fifo, FlowInfo, Queue
@@ -40,6 +42,13 @@ class Stream:
     """Connections of one level and group split one class's share. None is a class of its own."""
     weight: float = 1.0
     bytes_per_s: float = 0.0
+
+    @property
+    def needs(self) -> Mapping[Hashable, float]:
+        """The time that each byte takes of each port, and of its connections if the hosts limit those."""
+        ports: Mapping[Any, float] = self.route.port_s_per_byte
+        limited_s = self.route.connection_s_per_byte
+        return {**ports, self.connection: limited_s} if limited_s else ports
 
 
 @dataclass(slots=True, eq=False)
@@ -216,7 +225,7 @@ def share(streams: Sequence[Stream]) -> None:
     """Set every stream's speed."""
     if _share_one_route(streams):
         return
-    free = {port: 1.0 for stream in streams for port in stream.route.port_s_per_byte}
+    free = {port: 1.0 for stream in streams for port in stream.needs}
     for level in sorted({stream.level for stream in streams}):
         _fill(_claims([stream for stream in streams if stream.level == level]), free)
 
@@ -227,7 +236,7 @@ def _share_one_route(streams: Sequence[Stream]) -> bool:
     sharing: dict[Hashable, int] = {}
     for stream in streams:
         # Streams of one route belong to one job, so their classes are alike.
-        if stream.route is not route or stream.most_bytes_per_s < math.inf:
+        if stream.route is not route or stream.most_bytes_per_s < math.inf or route.connection_s_per_byte:
             return False
         if stream.level < top:
             top, sharing = stream.level, {}
@@ -245,22 +254,24 @@ def _claims(streams: list[Stream]) -> dict[Stream, float]:
     for stream in streams:
         key = stream.connection if stream.group is None else stream.group
         classes.setdefault(key, {}).setdefault(stream.connection, []).append(stream)
-    return {
-        stream: stream.weight / len(connections) / len(siblings) / stream.route.payload
-        for connections in classes.values()
-        for siblings in connections.values()
-        for stream in siblings
-    }
+    claims: dict[Stream, float] = {}
+    for connections in classes.values():
+        # Each channel is a connection of its own: it has a class, or it counts among those that share one.
+        channels = [algorithm_of(siblings[0].route.kind).channels_of_edge for siblings in connections.values()]
+        for own, siblings in zip(channels, connections.values(), strict=True):
+            part = own if siblings[0].group is None else own / sum(channels)
+            claims |= {stream: stream.weight * part / len(siblings) / stream.route.payload for stream in siblings}
+    return claims
 
 
-def _fill(claims: dict[Stream, float], free: dict[str, float]) -> None:
-    """Max-min fairness: speed all streams up together, and stop each when a port or its window is full."""
+def _fill(claims: dict[Stream, float], free: dict[Hashable, float]) -> None:
+    """Max-min fairness: speed all streams up together, and stop each at a full port, connection or window."""
     for stream in claims:
         stream.bytes_per_s = 0.0
     while claims:
-        demand: dict[str, float] = {}
+        demand: dict[Hashable, float] = {}
         for stream, claim in claims.items():
-            for port, seconds in stream.route.port_s_per_byte.items():
+            for port, seconds in stream.needs.items():
                 demand[port] = demand.get(port, 0.0) + seconds * claim
         step = min(
             *(free[port] / seconds for port, seconds in demand.items()),
@@ -275,5 +286,5 @@ def _fill(claims: dict[Stream, float], free: dict[str, float]) -> None:
             stream: claim
             for stream, claim in claims.items()
             if stream.bytes_per_s < stream.most_bytes_per_s * (1 - 1e-9)
-            and all(free[port] for port in stream.route.port_s_per_byte)
+            and all(free[port] for port in stream.needs)
         }

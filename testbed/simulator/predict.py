@@ -58,7 +58,7 @@ class Simulator:
         """`probed` has the costs that were measured for some jobs, for the schedulers that plan from such."""
         self.scenario = scenario
         self.workloads = [workload_of(job) for job in scenario.jobs]
-        self.routes = [Routes(scenario.topology, job.hosts, job.rail, scenario.costs) for job in scenario.jobs]
+        self.routes = [Routes.of_job(job, scenario.topology, scenario.costs) for job in scenario.jobs]
         self.contexts = [each.context(routes) for each, routes in zip(self.workloads, self.routes, strict=True)]
         self._probed = probed or {}
         self._plans: dict[str, list[Plan]] = {}

@@ -15,7 +15,7 @@ from testbed.core.errors import RunError
 from testbed.core.program import Await, Compute, Issue, Step
 from testbed.core.timeline import Timeline
 from testbed.queues.base import Queue
-from testbed.schedulers.base import LANE_WIDTH, Plan
+from testbed.schedulers.base import Plan
 from testbed.schedulers.driver import Driver, match_ends
 from testbed.schema.scenario import Background
 from testbed.schema.topology import Topology
@@ -106,7 +106,7 @@ class _Job:
         self.simulation = simulation
         self.routes = job.routes
         self.drivers = {
-            rank: Driver(_evenly(program, rank), job.plan.start(rank), _Rank(self, rank))
+            rank: Driver(_evenly(program, rank), job.plan.start(rank), _Rank(self, rank), job.routes.host_model)
             for rank, program in job.programs.items()
         }
         self._number, self._plan, self._marks = number, job.plan, job.marks
@@ -159,9 +159,10 @@ class _Job:
         return sorted(self.drivers.keys() & transfer.members)
 
     def _fill_lane(self, lane: Hashable, collective: bool) -> None:
-        while self._lane_queue[lane] and self._lane_busy[lane] < (LANE_WIDTH if collective else 1):
+        waiting = self._lane_queue[lane]
+        while waiting and self._lane_busy[lane] < (algorithm_of(waiting[0].kind).at_once if collective else 1):
             self._lane_busy[lane] += 1
-            self._begin(self._lane_queue[lane].popleft())
+            self._begin(waiting.popleft())
 
     def _begin(self, transfer: Transfer) -> None:
         key = transfer.lane, transfer.kind, transfer.members
@@ -254,6 +255,9 @@ class _Rank:
 
     def start_compute(self, step: Compute | Compress) -> None:
         self._fabric.after(step.seconds, self._job.drivers[self._rank].step_done)
+
+    def after(self, seconds: float, callback: Callable[[], None]) -> None:
+        self._fabric.after(seconds, callback)
 
     def start_pause(self) -> None:
         self._job.simulation.pause(self._job.drivers[self._rank])

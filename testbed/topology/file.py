@@ -100,6 +100,7 @@ class TopologyFile(LinkSettings):
     k: int | None = Field(default=None, ge=4, le=16, multiple_of=2, strict=True)
     slowdown: float | None = Field(default=None, ge=1, strict=True)
     hosts_per_machine: int | None = Field(default=None, ge=1, le=limits.MAX_HOSTS, strict=True)
+    gpus_per_machine: int | None = Field(default=None, ge=1, le=limits.MAX_HOSTS, strict=True)
     inside: Rate | None = None
     class_: str | None = Field(default=None, alias="class")
     arguments: dict[str, Any] | None = None

@@ -42,7 +42,8 @@ else:
         Topo = StandIn
 
 
-_INSIDE_SHARE = 8.0
+INSIDE_SHARE = 8.0
+"""The links inside a machine are this many times as fast as the topology's, unless they are given a rate."""
 
 
 class Star(Topo):
@@ -112,8 +113,8 @@ class Machines(Topo):
     """Each machine is a switch, with its hosts at `inside` bit/s, and one link to the switch between machines."""
 
     def build(self, hosts: int, hosts_per_machine: int = 4, inside: float | None = None) -> None:
-        machines = [self.addSwitch(f"m{index}") for index in range(ceil(hosts / hosts_per_machine))]
-        own = {"rate_share": _INSIDE_SHARE} if inside is None else {"bw": inside / 1e6}
+        machines = [self.addSwitch(f"m{at}", machine=True) for at in range(ceil(hosts / hosts_per_machine))]
+        own = {"rate_share": INSIDE_SHARE} if inside is None else {"bw": inside / 1e6}
         for index in range(hosts):
             self.addLink(self.addHost(f"h{index}"), machines[index // hosts_per_machine], **own)
         between = self.addSwitch("s0")

@@ -39,6 +39,8 @@ class Edge:
     """The link's rate as a multiple of the topology's, unless it has a rate of its own."""
     packets: int | None = None
     """The link's buffer in packets, whose size in bytes depends on the MTU."""
+    inside: bool = False
+    """Whether it lies inside a machine, where the network's delay, loss, buffers and changes do not apply."""
 
     @property
     def name(self) -> str:
@@ -52,6 +54,8 @@ class Graph:
     hosts: list[str] = field(default_factory=list)
     switches: list[str] = field(default_factory=list)
     edges: list[Edge] = field(default_factory=list)
+    machines: list[str] = field(default_factory=list)
+    """The switches that stand for machines."""
 
     def find(self, a: str, b: str) -> list[int]:
         """Return the positions of all links between two nodes."""
@@ -119,6 +123,7 @@ def read_topo(topo_class: type[Topo], arguments: Mapping[str, Any]) -> Graph:
     class Recording(topo_class):  # type: ignore[valid-type, misc]
         def addNode(self, name: str, **options: Any) -> Any:
             (graph.switches if options.get("isSwitch") else graph.hosts).append(name)
+            graph.machines += [name] * options.get("machine", False)
             return super().addNode(name, **options)
 
         def addLink(self, node1: str, node2: str, **options: Any) -> Any:
@@ -158,7 +163,8 @@ def read_edge(a: str, b: str, given: Mapping[str, Any]) -> Edge:
 
 
 def make_link(edge: Edge, defaults: Mapping[str, Any], hops: int) -> Link:
-    values = _share_out(defaults, edge.rate_share, hops) | edge.values
+    shared = {key: value for key, value in defaults.items() if key in ("rate_bps", "mtu") or not edge.inside}
+    values = _share_out(shared, edge.rate_share, hops) | edge.values
     if "rate_bps" not in values:
         raise InputError(f"the link from {edge.name} has no rate. Give it one, or set `rate` or --rate for all.")
     link = Link(a=edge.a, b=edge.b, **values)
@@ -177,6 +183,8 @@ def make_changes(table: ChangeTable, graph: Graph, hops: int) -> list[LinkChange
         return [LinkChange(at_s=table.at, links=tuple(named), **values)]
     groups: dict[float, list[int]] = {}
     for position, edge in enumerate(graph.edges):
+        if edge.inside:
+            continue
         derived = "rate_bps" in values and "rate_bps" not in edge.values
         groups.setdefault(edge.rate_share if derived else 1.0, []).append(position)
     return [

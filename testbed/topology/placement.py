@@ -81,6 +81,11 @@ def address(rail: int, host: int, last_byte: int = HOST_ITSELF) -> str:
     return f"10.{rail}.{host}.{last_byte}"
 
 
+def subnet_of(own: str) -> str:
+    """Return the part that all addresses of one host's link share."""
+    return own.rpartition(".")[0]
+
+
 def on_rail(own: str, rail: int) -> str:
     """Return the same host's and job's address on another of the host's links."""
     return address(rail, *map(int, own.split(".")[2:]))

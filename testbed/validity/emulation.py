@@ -16,7 +16,7 @@ from testbed.collectives.base import SEGMENT_BYTES
 from testbed.collectives.routes import Routes
 from testbed.core.timeline import Silence, Timeline, TransferSpan
 from testbed.schedulers.base import Plan
-from testbed.schema.queue_tree import BURST_S
+from testbed.schema.queue_tree import BURST_PACKETS, BURST_S
 from testbed.schema.result import Calibration, Evidence
 from testbed.schema.scaling import Scaling
 from testbed.schema.scenario import Clock, Scenario
@@ -27,8 +27,6 @@ from testbed.validity.common import TrialRun
 from testbed.workloads import workload_of
 from testbed.workloads.base import JobWorkload
 
-BURST_PACKETS = 2
-"""A port that was idle sends this many packets at once, or its burst's time if that is more."""
 _LANES_AHEAD = 3
 """An estimate of the number of lanes whose backlogs a message finds ahead of it."""
 _MESSAGE_BYTES = 400
@@ -53,7 +51,7 @@ class Load:
         """The rate of all senders together, at full speed."""
         for rail in {rail for plan in plans for rail in plan.rails.values()}:
             for job in scenario.jobs:
-                ring = Routes(topology, job.hosts, rail).ring()
+                ring = Routes.of_job(job, topology).on_rail(rail).ring()
                 self.bytes_per_s += ring.members * ring.payload / ring.seconds_per_byte
 
         pings = [flow for flow in scenario.background if flow.kind == "ping"]
@@ -72,6 +70,8 @@ class Load:
         """What thinning would change, in words. Packets and windows do not shrink with it."""
         if reasons := [each.why_not_thin for each in self.demands if each.why_not_thin]:
             self.why_not_thin = reasons[0]
+        elif scenario.tcp.stock:
+            self.why_not_thin = "stock TCP's windows"
         elif topology.may_drop:
             self.why_not_thin = "loss and buffers"
         elif any(map(_may_fill_window, plans)) and any(
@@ -369,6 +369,6 @@ def wrong_scaling(run: EmulatedRun) -> Iterator[str]:
         yield f"thinning changes the physics of {run.load.why_not_thin}: use --thin 1"
     if run.scenario.cannot_be_slowed and run.trial.scaling.slow != 1:
         yield (
-            f"{run.trial.tcp.congestion_control} recovers from drops by a clock that --slow does not stretch: "
+            f"{run.trial.tcp.congestion_control} opens its window by a clock that --slow does not stretch: "
             "use reno, or rates that run with --slow 1"
         )

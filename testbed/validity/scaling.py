@@ -16,6 +16,7 @@ from testbed.core import limits
 from testbed.core.errors import InputError
 from testbed.core.units import format_duration, format_rate, format_size
 from testbed.runtime.trial import WINDOW_S
+from testbed.schema.queue_tree import BURST_PACKETS
 from testbed.schema.result import Calibration
 from testbed.schema.scaling import Scaling
 from testbed.schema.scenario import Clock, Policy, RunSettings, Scenario
@@ -23,7 +24,7 @@ from testbed.simulator.predict import Forecast, Simulator
 from testbed.topology.packets import impaired_links, iteration_at_slowest_s, largest_packet_bytes
 from testbed.validity import emulation
 from testbed.validity.check import Remedy, checks_in
-from testbed.validity.emulation import BURST_PACKETS, JobTraffic, Load, Overhead, PlannedEmulation
+from testbed.validity.emulation import JobTraffic, Load, Overhead, PlannedEmulation
 
 IDEAL_MACHINE = Calibration(collective_s=0.0, capacity_bytes_per_s=1e30)
 """A machine without overhead. What exceeds a limit even here is refused before the real one is calibrated."""
@@ -169,6 +170,8 @@ class Scaler:
 
     def _can_run_freely(self, calibration: Calibration) -> bool:
         """Whether there is real compute that needs no pacing, which any `slow` but 1 would bring."""
+        if self.scenario.topology.host_model.takes_time:  # which only pacing can add
+            return False
         uncrowded = self.clock == "real" and 0 < self.load.crowding <= 1
         return uncrowded and self._fastest_s >= _SHORTEST_UNPACED_S and self._carries(Scaling(), calibration)
 
@@ -321,7 +324,7 @@ class VirtualScaler(Scaler):
         busy += ranks * scaling.slow * _IDLE_S
         for job, traffic, demands in zip(self.scenario.jobs, jobs, self.load.demands, strict=True):
             busy += len(job.ranks) * traffic.segments(scaling.thin) * _SEGMENT_S / traffic.iteration_s
-            compute_s = (job.workload.forward_ms + job.workload.backward_ms) / 1000
+            compute_s = job.workload.compute_ms / 1000
             busy += demands.computing_ranks * compute_s / traffic.iteration_s
         return start_s + busy * timed_s
 
@@ -365,7 +368,7 @@ class VirtualScaler(Scaler):
     def _delayed(self) -> list[JobTraffic]:
         """The jobs, under any policy, to which the links' delay adds enough for bursts to hide."""
         phases = [phase for _, phase in self.scenario.topology.phases if any(link.delay_s for link in phase.links)]
-        routes = [[Routes(phase, job.hosts, job.rail) for phase in phases] for job in self.scenario.jobs]
+        routes = [[Routes.of_job(job, phase) for phase in phases] for job in self.scenario.jobs]
         return [
             job
             for jobs in self._traffic.values()

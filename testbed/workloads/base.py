@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Iterable, Mapping
 from typing import ClassVar, NamedTuple
 
-from testbed.collectives import algorithm_of
+from testbed.collectives import ALL_REDUCES, algorithm_of
 from testbed.collectives.routes import Route, Routes
 from testbed.core.timeline import Silence
 from testbed.core.units import parse_size
@@ -98,12 +98,15 @@ class JobWorkload:
     def context(self, routes: Routes) -> PlanContext:
         job, route = self.job, self._route(routes)
         return PlanContext(
-            layers=job.workload.layers,
+            layers=job.workload.updated_layers,
             bucket_rule=job.buckets,
             roles=job.roles,
             seconds_per_byte=self._seconds_per_byte(route),
             alone_s=route.alone_s,
             busy_s=route.busy_s if route.costs else None,
+            route=route,
+            algorithm=self._algorithm(routes),
+            piece_s=routes.host_model.piece_s,
             slowest=job.straggler,
             curves=tuple(self._route(routes.on_rail(rail)).curve(rail) for rail in routes.rails),
         )
@@ -111,6 +114,10 @@ class JobWorkload:
     def plans(self, scheduler: Choice, context: PlanContext, routes: Routes) -> list[Plan]:
         """A scheduler's candidates, as this job's ranks would follow them. The simulator chooses one."""
         return candidate_plans(scheduler, context)
+
+    def check_algorithm(self, routes: Routes) -> None:
+        """Raise InputError if the job's all-reduce cannot run among its ranks where they are."""
+        self._algorithm(routes)
 
     def least_warmup(self, plan: Plan) -> int:
         """The number of iterations that must run before any is timed."""
@@ -142,11 +149,13 @@ class JobWorkload:
 
     def sender(self, topology: Topology) -> Sender:
         """The job's load on these links when it sends as fast as it can."""
-        return Sender(self._route(Routes(topology, self.job.hosts, self.job.rail)), self.job.workers)
+        route = self._route(Routes.of_job(self.job, topology))
+        edges = algorithm_of(route.kind).edges(range(route.members))
+        return Sender(route, sum(edge.payload for edge in edges) / route.payload)
 
     def link_rate_bps(self, topology: Topology) -> float:
         """The rate of the link that stands for the job's network in a sweep."""
-        return topology.ports_of(self.job.hosts[0])[self.job.rail].link.rate_bps
+        return topology.uplink(self.job.hosts[0], self.job.rail).rate_bps
 
     def idle_gaps(self, silences: Iterable[Silence], topology: Topology) -> list[tuple[float, float]]:
         """Each silence after which a port may burst: its length, and the slowest link's seconds for each byte.
@@ -169,7 +178,8 @@ class JobWorkload:
     @property
     def demands(self) -> Demands:
         job = self.job
-        return Demands(len(job.ranks) * job.rank_bytes, sent_bytes=2 * (job.workers - 1) * job.workload.bytes)
+        buffer_bytes, spare = len(job.ranks) * job.rank_bytes, algorithm_of(ALL_REDUCES[job.algorithm]).spare_share
+        return Demands(buffer_bytes, 2 * (job.workers - 1) * job.workload.bytes, inbox_bytes=spare * buffer_bytes)
 
     # Descriptions
 
@@ -202,6 +212,7 @@ class JobWorkload:
             bytes=workload.bytes,
             forward_ms=workload.forward_ms,
             backward_ms=workload.backward_ms,
+            optimizer_ms=workload.optimizer_ms,
             transfer_ms=1000 * workload.bytes * self._seconds_per_byte(self._route(routes)),
             buckets=describe(rule, len(cut(workload.layers, rule)), len(workload.layers)),
         )
@@ -209,6 +220,10 @@ class JobWorkload:
     def describe_closed_forms(self, prediction: Prediction) -> str:
         """A prediction's closed forms in two sentences, or nothing if they tell little about this kind of job."""
         return closed_form.describe(prediction)
+
+    def _algorithm(self, routes: Routes) -> str:
+        """The kind of transfer that carries the job's dense gradients."""
+        return routes.all_reduce(range(len(self.job.ranks)))
 
     def _route(self, routes: Routes) -> Route:
         """The route on which the workload's bytes stand for all traffic of an iteration."""
@@ -225,5 +240,5 @@ class JobWorkload:
 
     def _loads(self, route: Route, rule: str) -> list[Bucket]:
         """The job's buckets, each with the bytes that would keep the links busy for as long as it does."""
-        buckets = cut(self.job.workload.layers, rule)
+        buckets = cut(self.job.workload.updated_layers, rule)
         return [bucket._replace(bytes=round(route.load_bytes(bucket.bytes))) for bucket in buckets]

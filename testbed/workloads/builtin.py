@@ -6,6 +6,7 @@ Hugging Face Transformers.
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from testbed.core.errors import InputError
@@ -62,22 +63,22 @@ def resnet50() -> Iterator[Step]:
     yield _linear("fc", channels, 1000)
 
 
-def bert() -> Iterator[Step]:
+def bert(width: int = _WIDTH, blocks: int = _BLOCKS) -> Iterator[Step]:
     tokens = _BERT_TOKENS
     for table, entries in (("word", 30_522), ("token_type", 2), ("position", 512)):
-        yield Step(f"embeddings.{table}_embeddings", entries * _WIDTH, 0)
-    yield _norm("embeddings.LayerNorm", _WIDTH, tokens)
-    for block in range(_BLOCKS):
+        yield Step(f"embeddings.{table}_embeddings", entries * width, 0)
+    yield _norm("embeddings.LayerNorm", width, tokens)
+    for block in range(blocks):
         name = f"encoder.layer.{block}"
         for projection in ("query", "key", "value"):
-            yield _linear(f"{name}.attention.self.{projection}", _WIDTH, _WIDTH, tokens)
-        yield _attention(f"{name}.attention.self", tokens)
-        yield _linear(f"{name}.attention.output.dense", _WIDTH, _WIDTH, tokens)
-        yield _norm(f"{name}.attention.output.LayerNorm", _WIDTH, tokens)
-        yield _linear(f"{name}.intermediate.dense", _WIDTH, 4 * _WIDTH, tokens)
-        yield _linear(f"{name}.output.dense", 4 * _WIDTH, _WIDTH, tokens)
-        yield _norm(f"{name}.output.LayerNorm", _WIDTH, tokens)
-    yield _linear("pooler.dense", _WIDTH, _WIDTH)
+            yield _linear(f"{name}.attention.self.{projection}", width, width, tokens)
+        yield _attention(f"{name}.attention.self", tokens, width)
+        yield _linear(f"{name}.attention.output.dense", width, width, tokens)
+        yield _norm(f"{name}.attention.output.LayerNorm", width, tokens)
+        yield _linear(f"{name}.intermediate.dense", width, 4 * width, tokens)
+        yield _linear(f"{name}.output.dense", 4 * width, width, tokens)
+        yield _norm(f"{name}.output.LayerNorm", width, tokens)
+    yield _linear("pooler.dense", width, width)
 
 
 def gpt2() -> Iterator[Step]:
@@ -111,8 +112,8 @@ def _norm(name: str, channels: int, positions: int) -> Step:
     return Step(name, 2 * channels, channels * positions)
 
 
-def _attention(name: str, tokens: int) -> Step:
-    return Step(name, 0, 2 * tokens**2 * _WIDTH)
+def _attention(name: str, tokens: int, width: int = _WIDTH) -> Step:
+    return Step(name, 0, 2 * tokens**2 * width)
 
 
 class Builtin(NamedTuple):
@@ -132,6 +133,12 @@ BUILTINS = {
         32,
         f"sequences of {_BERT_TOKENS} tokens",
         "BERT-base: 109 million parameters in an embedding and 12 equal blocks",
+    ),
+    "bert-large": Builtin(
+        partial(bert, width=1024, blocks=24),
+        8,
+        f"sequences of {_BERT_TOKENS} tokens",
+        "BERT-large: 335 million parameters in an embedding and 24 equal blocks",
     ),
     "gpt2": Builtin(
         gpt2,

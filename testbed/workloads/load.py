@@ -61,8 +61,24 @@ def load_workload(
     _refuse_estimates(str(path), flops_per_s, batch)
     if not text.strip():
         raise InputError(f"{path} is empty. A workload table has the header layer,bytes,forward_ms,backward_ms.")
-    layers = read_layers(text, str(path))
-    return Workload(name=_storable(_without_extensions(path)), source=_storable(name_or_path), layers=layers)
+    layers, optimizer_ms = read_layers(text, str(path))
+    name, source = _storable(_without_extensions(path)), _storable(name_or_path)
+    return Workload(name=name, source=source, layers=layers, optimizer_ms=optimizer_ms)
+
+
+def retimed(workload: Workload, compute_s: float | None, optimizer_s: float | None) -> Workload:
+    """Give a workload this optimizer's time, and scale the rest so that all of an iteration takes `compute_s`."""
+    fixed_ms = None if optimizer_s is None else 1000 * optimizer_s
+    if fixed_ms is not None:
+        workload = workload.model_copy(update={"optimizer_ms": 0.0})
+    if compute_s is not None:
+        if not workload.compute_ms:
+            raise InputError(f"{workload.name} has no compute that could be scaled")
+        if (left_ms := 1000 * compute_s - (fixed_ms or 0.0)) <= 0:
+            raise InputError("it must be more than 0, and more than the optimizer's time, which it includes")
+        source = f"{workload.source}, scaled to {1000 * compute_s:g} ms in all"
+        workload = workload.slowed(left_ms / workload.compute_ms).model_copy(update={"source": source})
+    return workload if fixed_ms is None else workload.model_copy(update={"optimizer_ms": fixed_ms})
 
 
 def _refuse_estimates(what: str, flops_per_s: float | None, batch: int | None) -> None:
@@ -111,7 +127,7 @@ def save_table(workload: Workload, path: Path) -> None:
     # A name begins with its number, so that nothing takes it for a formula or a total.
     rows = [
         (f"{number}: {layer.name}", layer.bytes, f"{layer.forward_ms:.4f}", f"{layer.backward_ms:.4f}")
-        for number, layer in enumerate(workload.layers, 1)
+        for number, layer in enumerate(workload.updated_layers, 1)
     ]
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -60,7 +60,7 @@ class ServedWorkload(JobWorkload):
         return self._connections
 
     def sender(self, topology: Topology) -> Sender:
-        return super().sender(topology)._replace(connections=self._connections)
+        return Sender(self._route(Routes.of_job(self.job, topology)), self._connections)
 
     @property
     def demands(self) -> Demands:

@@ -5,6 +5,7 @@ ifconfig through shells, and only logs their errors. The node and link classes h
 programs, and raise an error when the kernel refuses.
 """
 
+import math
 import os
 import socket
 import subprocess
@@ -42,6 +43,15 @@ _OPEN_WINDOW_SEGMENTS = 100_000
 _USUAL_WINDOW_SEGMENTS = 10
 _SOCKET_BYTES = 2**22
 _IP_AND_TCP_BYTES = 40
+_USUAL_LEAST_SEGMENTS = 2
+_STOCK = {
+    "tcp_pacing_ca_ratio": 120,
+    "tcp_pacing_ss_ratio": 200,
+    "tcp_slow_start_after_idle": 1,
+    "tcp_wmem": "4096 16384 4194304",
+    "tcp_rmem": "4096 131072 6291456",
+}
+"""Linux's defaults. They are set, since a namespace inherits some from its machine, which may be tuned."""
 
 
 @dataclass(frozen=True)
@@ -248,11 +258,17 @@ class HostTcp:
             "tcp_timestamps": 1,
             "tcp_wmem": f"4096 16384 {socket_bytes}",
             "tcp_rmem": f"4096 131072 {min(8 * socket_bytes, 2**30)}",
+            "tcp_min_tso_segs": _USUAL_LEAST_SEGMENTS,
         }
+        if tcp.stock:
+            self._sysctls |= {**_STOCK, "tcp_limit_output_bytes": tcp.backlog_bytes}
+        if topology.host_model.flow_limit_bps or (tcp.stock and scaling.slow != 1):
+            # TCP cuts packets to 1 ms of its pacing rate, and that millisecond does not scale.
+            self._sysctls["tcp_min_tso_segs"] = min(math.ceil(self.packet_bytes / min(self._mtus)), 255)
         self._metrics = {
             # A namespace may refuse an algorithm as its default, and still accept it on a route.
             "cc_algo": tcp.congestion_control,
-            "initcwnd": _USUAL_WINDOW_SEGMENTS if topology.may_drop else _OPEN_WINDOW_SEGMENTS,
+            "initcwnd": _USUAL_WINDOW_SEGMENTS if topology.may_drop or tcp.stock else _OPEN_WINDOW_SEGMENTS,
             # A flow that a priority queue starves must not time out sooner than it would at full speed.
             "rto_min": min(round(_RTO_MIN_MS * max(1, scaling.slow)), _MAX_RTO_MS),
             "lock": _LOCK_RTO_MIN,

@@ -191,6 +191,7 @@ def fingerprint(scenario: Scenario) -> str:
         "jobs": {"__all__": {"workload": {"source"}}},
         "policies": {"__all__": {"description"}},
         "costs": {"source"},
+        "topology": {"machines"},  # which follow from its links
         "run": {"exact_repeats", "clock"},
     }
     return hashlib.sha256(scenario.model_dump_json(exclude=prose, exclude_defaults=True).encode()).hexdigest()[:16]
@@ -333,8 +334,7 @@ def _text(value: Any) -> str:
 
 
 def compute_ms(scenario: Scenario) -> float:
-    workload = scenario.jobs[0].workload
-    return workload.forward_ms + workload.backward_ms
+    return scenario.jobs[0].workload.compute_ms
 
 
 def transfer_ms(simulator: Simulator) -> float:
@@ -344,7 +344,7 @@ def transfer_ms(simulator: Simulator) -> float:
 def _peak_ratio(scenario: Scenario) -> float:
     """The ratio at which the optimal order gains most over a barrier, or over serial if that is a tie."""
     job, workload = scenario.jobs[0], workload_of(scenario.jobs[0])
-    buckets, layers = cut(job.workload.layers, job.buckets), cut(job.workload.layers, "layer")
+    buckets, layers = (cut(job.workload.updated_layers, rule) for rule in (job.buckets, "layer"))
     at_one = compute_ms(scenario) / 1000 / job.workload.bytes
     if not at_one or not workload.replicated:  # the closed forms know only data parallelism
         return 1.0

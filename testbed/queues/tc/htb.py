@@ -31,9 +31,6 @@ _FIRST_TABLE, _LAST_FILTER = 0x800 << 20, 0xFFF
 _ETH_P_ALL, _ETH_P_IP = 0x0003, 0x0800
 # Leaves borrow all that they send, so that their levels decide. They own next to no rate.
 _LEAF_BYTES_PER_S = 100
-# A "ready" message waits behind a whole GSO packet at each port, where a real link would make it wait for one
-# segment. That leaves gaps in a ring, and tokens for two packets let the link make up for them.
-_BURST_PACKETS = 2
 # Offsets into an IPv4 header without options.
 _TOS_WORD, _SOURCE, _TARGET, _PORTS = 0, 12, 16, 20
 _WORD, _LAST_BYTE, _CLASS_SELECTOR = 0xFFFF_FFFF, 0xFF, 0xE0 << 16
@@ -255,7 +252,7 @@ def _borrower(shaper: Shaper, position: int, leaf: Leaf) -> Entry:
 
 def _rate_and_burst(shaper: Shaper) -> tuple[int, int]:
     bytes_per_s = max(1, round(shaper.rate_bps / 8))
-    return bytes_per_s, round(max(bytes_per_s * shaper.burst_s, _BURST_PACKETS * shaper.packet_bytes))
+    return bytes_per_s, round(max(bytes_per_s * shaper.burst_s, shaper.burst_packets * shaper.packet_bytes))
 
 
 def selectors(leaf: Leaf) -> list[Selector]:

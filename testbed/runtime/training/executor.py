@@ -19,6 +19,7 @@ from testbed.core.timeline import Timeline
 from testbed.runtime.lanes import Heard
 from testbed.schedulers.base import Scheduler
 from testbed.schedulers.driver import Driver
+from testbed.schema.host import IDEAL_HOST, HostModel
 
 
 class Carrier:
@@ -44,6 +45,8 @@ class Pacing(NamedTuple):
     """Returns when the program may go on after its `Pause`."""
     after_compute: Callable[[], None] = lambda: None
     """Called at the end of each compute step, before the step is paced."""
+    host: HostModel = IDEAL_HOST
+    """The costs that are added to the real ones."""
 
 
 UNPACED = Pacing()
@@ -53,9 +56,9 @@ class TrainingExecutor:
     """Transfers end on gloo's threads, which start the next ones themselves. All else is the model's thread."""
 
     def __init__(self, program: Iterable[Step], scheduler: Scheduler, carrier: Carrier, pacing: Pacing) -> None:
-        self._driver = Driver(program, scheduler, self)
+        self._driver = Driver(program, scheduler, self, pacing.host)
         self._carrier = carrier
-        self._slow, self._pause, self._after_compute = pacing
+        self._slow, self._pause, self._after_compute, _ = pacing
         self._changed = threading.Condition()
         self._ended: deque[tuple[Transfer, BaseException | None]] = deque()
         self._driving = self._paused = self._kept_waiting = False
@@ -142,6 +145,11 @@ class TrainingExecutor:
         # A step that overran is made up for by the next, unless a wait lies between them.
         self._due = (time.monotonic() if self._kept_waiting else self._due) + step.seconds * self._slow
         self._step = step
+
+    def after(self, seconds: float, callback: Callable[[], None]) -> None:
+        timer = threading.Timer(seconds * self._slow, self._drive, (callback,))
+        timer.daemon = True
+        timer.start()
 
     def start_pause(self) -> None:
         self._paused = True

@@ -7,7 +7,7 @@ its own, and add it to `READERS`.
 from testbed.core.errors import InputError
 from testbed.schema.workload import Layer
 from testbed.workloads.readers import pipedream, table
-from testbed.workloads.readers.base import Reader, fold
+from testbed.workloads.readers.base import Reader, fold, without_optimizer
 
 READERS: tuple[Reader, ...] = (
     pipedream.GraphReader(),
@@ -16,10 +16,11 @@ READERS: tuple[Reader, ...] = (
 """The first reader that recognises a text reads it. The table comes last, as it takes a faulty header too."""
 
 
-def read_layers(text: str, source: str) -> tuple[Layer, ...]:
-    """Return the layers that a file's text describes, input layer first. `source` names the file in messages."""
+def read_layers(text: str, source: str) -> tuple[tuple[Layer, ...], float]:
+    """Return the layers in a file's text, input layer first, and its optimizer's ms. `source` names the file."""
     for reader in READERS:
         if reader.recognises(text):
-            return fold(reader.read(text, source), source)
+            rows, optimizer_ms = without_optimizer(reader.read(text, source))
+            return fold(rows, source), optimizer_ms
     formats = " nor ".join(reader.description for reader in READERS)
     raise InputError(f"{source} is neither {formats}. If it is a spreadsheet or a document, save it as CSV.")

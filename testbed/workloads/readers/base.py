@@ -1,5 +1,6 @@
 """What a reader of workload files must do, and how the rows that it yields become layers within the limits."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import ClassVar, NamedTuple
@@ -12,6 +13,7 @@ from testbed.schema.workload import Layer
 
 # Steps without parameters are not layers, and a profile has about as many again.
 MAX_ROWS = 5 * MAX_LAYERS
+_OPTIMIZER = re.compile(r"optimi[sz]er([ ._]step(\(\))?)?", re.IGNORECASE)
 
 
 class Row(NamedTuple):
@@ -42,6 +44,17 @@ class Reader(ABC):
     @abstractmethod
     def read(self, text: str, source: str) -> Iterable[Row]:
         """Return the steps of the forward pass in order, or raise an InputError with `source` and the line."""
+
+
+def without_optimizer(rows: Iterable[Row]) -> tuple[list[Row], float]:
+    """Take out the row without bytes that is called "optimizer", if there is one, and return its time too."""
+    steps, optimizer_ms = [], 0.0
+    for row in rows:
+        if row.bytes or not _OPTIMIZER.fullmatch(row.name) or min(row.forward_ms, row.backward_ms) < 0:
+            steps.append(row)
+        elif (optimizer_ms := optimizer_ms + row.ms) > MAX_LAYER_MS:
+            raise InputError(f"{row.place}: the optimizer's time is beyond the limit of {MAX_LAYER_MS:,.0f} ms.")
+    return steps, optimizer_ms
 
 
 def fold(rows: Iterable[Row], source: str) -> tuple[Layer, ...]:

@@ -12,7 +12,7 @@ from testbed.core.program import OWN
 from testbed.core.record import Record
 from testbed.schedulers.base import Plan
 from testbed.schema.parallel import Group, Parallel, Traffic
-from testbed.schema.workload import Layer
+from testbed.schema.workload import Layer, Workload
 from testbed.workloads.base import Exchange
 
 ATTENTION_SHARE = 1 / 3
@@ -34,9 +34,11 @@ class Layout(Record):
     lanes: tuple[tuple[Purpose, Group], ...]
     bench: Traffic | None = None
     """The only traffic that is sent, if the job is run just to time it."""
+    update_s_per_byte: float = 0.0
+    """A rank's time in the optimizer, for each byte of its buckets."""
 
     @classmethod
-    def of(cls, parallel: Parallel, layers: Sequence[Layer], stages: Sequence[Plan], bench: Traffic | None) -> Self:
+    def of(cls, parallel: Parallel, workload: Workload, stages: Sequence[Plan], bench: Traffic | None) -> Self:
         """Each group gets one lane, and a stage's replicas as many as its plan asks for."""
         lanes: list[tuple[Purpose, Group]] = [("tp", group) for group in parallel.groups("tp")]
         lanes += [("pp", pair) for pair in boundaries(parallel)]
@@ -45,7 +47,15 @@ class Layout(Record):
         for group in replicas(parallel):
             lanes += [("dp", group)] * len(stages[parallel.position(group[0], "pp")].lanes)
         used = tuple(lane for lane in lanes if bench in (None, lane[0]))
-        return cls(parallel=parallel, layers=tuple(layers), stages=tuple(stages), lanes=used, bench=bench)
+        held_bytes = workload.bytes * replicated_share(parallel) / parallel.size("pp")
+        return cls(
+            parallel=parallel,
+            layers=workload.layers,
+            stages=tuple(stages),
+            lanes=used,
+            bench=bench,
+            update_s_per_byte=workload.optimizer_ms / 1000 / parallel.optimizer_shards / held_bytes,
+        )
 
     @property
     def scheduled(self) -> bool:
@@ -87,14 +97,14 @@ class RankLayout:
         return self.transfer(self.lanes["ep"][0], name, "all-to-all", 0)._replace(slices=slices)
 
 
-def exchanges(parallel: Parallel, layers: Sequence[Layer]) -> dict[Traffic, Exchange]:
-    """The kinds of traffic that a model split in this way has."""
+def exchanges(parallel: Parallel, layers: Sequence[Layer], dense: str = "all-reduce") -> dict[Traffic, Exchange]:
+    """The kinds of traffic that a model split in this way has. `dense` is the all-reduce of its gradients."""
     activation = parallel.transformer.activation_bytes if parallel.transformer else 0
     gradient = round(sum(layer.bytes for layer in layers) / len(layers) * replicated_share(parallel))
     found: dict[Traffic, Exchange] = {
         "tp": Exchange("all-reduce", parallel.groups("tp"), activation),
         "pp": Exchange("pull", boundaries(parallel), activation),
-        "dp": Exchange("all-gather" if parallel.size("fsdp") > 1 else "all-reduce", replicas(parallel), gradient),
+        "dp": Exchange("all-gather" if parallel.size("fsdp") > 1 else dense, replicas(parallel), gradient),
         "ep": Exchange("all-to-all", parallel.groups("ep"), activation // parallel.size("tp")),
     }
     return {traffic: exchange for traffic, exchange in found.items() if exchange.groups}

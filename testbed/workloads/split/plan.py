@@ -51,6 +51,7 @@ class SplitPlan(Plan):
             roles=("worker",) * layout.parallel.ranks,
             buckets=first.buckets,
             lanes=tuple(members for _, members in layout.lanes),
+            algorithm=first.algorithm,
             chosen=first.chosen,
             # A stage sends its next message while the later ones still receive the last.
             lead_in=int(layout.bench == "pp") or max(stage.lead_in for stage in layout.stages),
@@ -109,6 +110,7 @@ class Staged(Scheduler):
         super().__init__(plan, rank)
         self._own = own = RankLayout(plan.layout, rank)
         self._inner = own.stage_plan.start(own.replica) if plan.layout.scheduled else Scheduler(plan, rank)
+        self.pieces = own.stage_plan.pieces
         self._prefix = f"dp{own.replicas[0]}/"
         self._sent: dict[str, Transfer] = {}
 
@@ -151,7 +153,7 @@ class Stage:
         self._own = own
         self._pace = pace
         self._parallel = parallel = own.layout.parallel
-        self._exchanges = exchanges(parallel, own.layout.layers)
+        self._exchanges = exchanges(parallel, own.layout.layers, own.stage_plan.algorithm)
         self._blocks = parallel.stage_layers(own.stage, len(own.layout.layers))
         self._layers = dict(zip(self._blocks, stage_of(parallel, own.layout.layers, own.stage), strict=True))
         edges = [0, *itertools.accumulate(bucket.layers for bucket in own.stage_plan.buckets)]
@@ -218,6 +220,8 @@ class Stage:
         for position, bucket in enumerate(buckets):
             if self._shards:
                 yield from self._shards.gather(name, buckets[position:])
+            if seen and forward and (update_s := self._own.layout.update_s_per_byte * stretch):
+                yield Compute(iteration, phase, bucket, update_s * self._own.stage_plan.buckets[bucket].bytes)
             for block in self._buckets[bucket][:: 1 if forward else -1]:
                 yield from self._block(iteration, phase, micro, block, bucket if forward else NO_BUCKET, stretch)
             if not forward and (seen or self._shards):

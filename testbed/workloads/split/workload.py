@@ -7,6 +7,7 @@ from typing import cast
 
 from testbed.collectives import algorithm_of
 from testbed.collectives.routes import Route, Routes
+from testbed.core.errors import InputError
 from testbed.core.timeline import Silence
 from testbed.schedulers import candidate_plans, scheduler_of
 from testbed.schedulers.base import Plan, PlanContext
@@ -45,15 +46,17 @@ class SplitWorkload(JobWorkload):
         bench = cast(Traffic, scheduler.settings["traffic"]) if scheduler_of(scheduler) is Bench else None
         if bench or "dp" not in self.exchanges:  # there are no gradients to schedule, but a stage needs its buckets
             scheduler = Choice(name="serial")
-        formulas, layers = self.formulas(routes), self.job.workload.layers
-        stages = [candidate_plans(scheduler, self._stage_context(stage, formulas)) for stage in range(self.stages)]
+        formulas = self.formulas(routes)
+        contexts = (self._stage_context(stage, formulas, routes) for stage in range(self.stages))
+        stages = [candidate_plans(scheduler, own) for own in contexts]
         candidates = ([own[min(at, len(own) - 1)] for own in stages] for at in range(max(map(len, stages))))
-        return [SplitPlan.following(Layout.of(self.parallel, layers, plans, bench)) for plans in candidates]
+        layouts = (Layout.of(self.parallel, self.job.workload, plans, bench) for plans in candidates)
+        return [*map(SplitPlan.following, layouts)]
 
     def sender(self, topology: Topology) -> Sender:
         """The traffic that crowds a switch most, with enough connections to send as fast as any traffic does."""
         job = self.job
-        routes = dict(self.formulas(Routes(topology, job.hosts, job.rail)).routes)
+        routes = dict(self.formulas(Routes.of_job(job, topology)).routes)
         hosts = {port.name for host in job.hosts for port in topology.ports_of(host)}
         bytes_per_s = max(len(job.ranks) * route.payload / route.seconds_per_byte for route in routes.values())
         if self.parallel.skew and (experts := self.parallel.size("ep")) > 2:  # all may send to one popular expert
@@ -101,13 +104,16 @@ class SplitWorkload(JobWorkload):
     def describe_closed_forms(self, prediction: Prediction) -> str:
         return ""
 
+    def _algorithm(self, routes: Routes) -> str:
+        return _all_reduce(self.parallel, routes)
+
     def _route(self, routes: Routes) -> Route:
         """A stand-in, on which the workload's bytes take as long as all traffic does by the formulas."""
         formulas = self.formulas(routes)
         seconds_per_byte = sum(formulas.traffic_s.values()) / self.job.workload.bytes
         return replace(next(iter(formulas.routes.values())), seconds_per_byte=seconds_per_byte)
 
-    def _stage_context(self, stage: int, formulas: "Formulas") -> PlanContext:
+    def _stage_context(self, stage: int, formulas: "Formulas", all_routes: Routes) -> PlanContext:
         """To a stage's scheduler, the transfers that a block waits for are part of its compute."""
         model, routes = self.parallel.transformer, formulas.routes
         inside = [traffic for traffic in self.exchanges if traffic in ("tp", "ep")]
@@ -126,6 +132,9 @@ class SplitWorkload(JobWorkload):
             roles=("worker",) * max(map(len, replicas(self.parallel)), default=1),
             seconds_per_byte=route.seconds_per_byte,
             alone_s=route.alone_s,
+            route=route,
+            algorithm=self._algorithm(all_routes),
+            piece_s=all_routes.host_model.piece_s,
             slowest=self.job.straggler,
         )
 
@@ -136,15 +145,17 @@ class Formulas:
     def __init__(self, parallel: Parallel, workload: Workload, routes: Routes) -> None:
         self._parallel = parallel
         self._layers = workload.layers
-        self._exchanges = exchanges(parallel, workload.layers)
+        self._exchanges = exchanges(parallel, workload.layers, _all_reduce(parallel, routes))
         self.routes = {traffic: _side_by_side(exchange, routes) for traffic, exchange in self._exchanges.items()}
         """The route of each kind of traffic, when all of its groups send at once."""
         self.compute_s = (workload.forward_ms + workload.backward_ms) / 1000
+        update_s = workload.optimizer_ms / 1000 / parallel.optimizer_shards
         self.traffic_s = {each: size / self.bytes_per_s(each) for each, size in self.volumes_bytes().items()}
         waits_s = sum(seconds for traffic, seconds in self.traffic_s.items() if self._in_every_pass(traffic))
         self.bubble_s = (parallel.size("pp") - 1) * (self.compute_s + waits_s) / parallel.micro_batches
         """The time for which a stage idles while the pipeline fills and drains."""
-        self.iteration_s = self.compute_s + sum(self.traffic_s.values()) + self.bubble_s
+        self.iteration_s = self.compute_s + sum(self.traffic_s.values()) + self.bubble_s + update_s
+        self.compute_s += update_s
 
     def bytes_per_s(self, traffic: Traffic) -> float:
         """The bus bandwidth: as measured, or else what the links allow the traffic's typical message."""
@@ -215,6 +226,14 @@ class Formulas:
         for group in parallel.groups("dp") if "ep" in self._exchanges else ():
             blocks = parallel.stage_layers(parallel.position(group[0], "pp"), len(self._layers))
             yield "dp", "all-reduce", group, expert_bytes(parallel, self._layers[blocks.start : blocks.stop])
+
+
+def _all_reduce(parallel: Parallel, routes: Routes) -> str:
+    """The kind of transfer that carries the gradients of every stage's replicas."""
+    kind, *others = {routes.all_reduce(group) for group in replicas(parallel)} or {"all-reduce"}
+    if others:
+        raise InputError("it needs the replicas of every stage to be spread alike over the machines or switches")
+    return kind
 
 
 def _side_by_side(exchange: Exchange, routes: Routes) -> Route:

@@ -1,0 +1,108 @@
+"""An all-reduce up and down two binary trees, each of which sums half of the tensor.
+
+A member that has children in one tree is a leaf of the other, so it sends and receives about as much as in a ring.
+The steps in a row grow only with the logarithm of the number of members. The trees know nothing of machines.
+"""
+
+from collections.abc import Sequence
+
+from testbed.collectives.base import AllReduce, Edge, Tensor, Timing, Transport, Wait, cut, wait_for_all
+
+_TREES = (0, 1)
+_SLICES = 16
+"""Each half goes in this many slices, so that all levels of a tree are at work together."""
+
+
+class DoubleTree(AllReduce):
+    channels = len(_TREES)
+    at_once = 1
+    spare_share = 1.0
+
+    def run(self, transport: Transport, tensor: Tensor) -> Wait:
+        # A leaf's sends need nothing, so they go first.
+        halves = (_Half(transport, tree, half) for tree, half in enumerate(cut(tensor, len(_TREES))))
+        leaf, inner = sorted(halves, key=lambda half: len(half.children))
+        return wait_for_all([leaf.go_up, inner.go_up, inner.go_down, leaf.go_down, leaf.finish, inner.finish])
+
+    def stages(self, members: Sequence[int]) -> list[list[Edge]]:
+        up = [
+            Edge(members[position], members[parent], 1 / len(_TREES))
+            for tree in _TREES
+            for position in range(len(members))
+            if (parent := _parent(tree, position, len(members))) is not None
+        ]
+        return [up, [Edge(target, source, payload) for source, target, payload in up]]
+
+    def edges(self, members: Sequence[int]) -> list[Edge]:
+        return [edge for stage in self.stages(members) for edge in stage]
+
+    def round_trips(self, members: int) -> int:
+        return 2 * _depth(members)
+
+    def timing(self, members: int, size: float, round_trip_s: float, link_s_per_byte: float) -> Timing:
+        """The first "ready" and each level cost one way. Each level below the first also waits for one slice."""
+        depth = _depth(members)
+        filling_s = 2 * (depth - 1) * size / _SLICES * link_s_per_byte
+        return Timing((2 * depth + 1) * round_trip_s / 2 + filling_s if size else 0.0)
+
+    def least_segments(self, members: int) -> int:
+        return 4 * _SLICES
+
+
+class _Half:
+    """One member's part in one tree. Making it posts all of its receives."""
+
+    def __init__(self, transport: Transport, tree: int, half: Tensor) -> None:
+        own, members = transport.position, transport.members
+        self._transport, self._tree, self._parent = transport, tree, _parent(tree, own, members)
+        self.children = [other for other in range(members) if _parent(tree, other, members) == own]
+        self._slices = _slices(half)
+        self._from_children = [
+            [(room, transport.receive(room, child, channel=tree)) for room in _slices(transport.spare(half))]
+            for child in self.children
+        ]
+        parent = self._parent
+        self._from_parent = (
+            [] if parent is None else [transport.receive(s, parent, channel=tree) for s in self._slices]
+        )
+        self._sends: list[Wait] = []
+
+    def go_up(self) -> None:
+        for number, own in enumerate(self._slices):
+            for room, arrive in (child[number] for child in self._from_children):
+                arrive()
+                own.add_(room)
+            if self._parent is not None:
+                self._sends.append(self._transport.send(own, self._parent, channel=self._tree))
+
+    def go_down(self) -> None:
+        for number, own in enumerate(self._slices):
+            if self._from_parent:
+                self._from_parent[number]()
+            self._sends += (self._transport.send(own, child, channel=self._tree) for child in self.children)
+
+    def finish(self) -> None:
+        wait_for_all(self._sends)()
+
+
+def _slices(half: Tensor) -> list[Tensor]:
+    return [part for part in cut(half, _SLICES) if len(part)]
+
+
+def _parent(tree: int, position: int, members: int) -> int | None:
+    """Nodes are labelled from 1 in order, so neighbours are close, and the odd labels are the leaves.
+
+    The second tree's labels are shifted by one.
+    """
+    label = (position + tree) % members + 1
+    if label == 1 << _depth(members):
+        return None
+    while True:
+        lowest = label & -label
+        label += -lowest if label & 2 * lowest else lowest
+        if label <= members:
+            return (label - 1 - tree) % members
+
+
+def _depth(members: int) -> int:
+    return members.bit_length() - 1
