@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterator
 
+from testbed.core.text import listed
 from testbed.core.units import format_duration, format_rate, format_size
+from testbed.schedulers import scheduler_named
 from testbed.schema.host import HostModel
 from testbed.schema.scenario import Scenario, Tcp
 
@@ -23,6 +25,8 @@ def conditions(scenario: Scenario, *, measured: bool) -> Iterator[str]:
         )
     else:
         yield f"The hosts were modelled with {describe_hosts(host)}."
+    if host.piece_s and any(scheduler_named(each.scheduler.name).lane_per_bucket for each in scenario.policies):
+        yield "Only schedulers that cut and order tensors pay for pieces. The waits of lanes were taken to be free."
     if measured and scenario.tcp.congestion_control != "reno" and (window := open_window(scenario)):
         yield f"{window}."
 
@@ -41,12 +45,12 @@ def describe_hosts(host: HostModel) -> str:
     """The terms that are not ideal, as a list in words."""
     limits = {"connection": host.flow_limit_bps, "machine": host.host_limit_bps}
     costs = {"collective": host.collective_s, "step of a collective": host.step_s, "scheduled piece": host.piece_s}
-    *first, last = (
+    terms = (
         *(f"a limit of {format_rate(rate_bps)} for each {what}" for what, rate_bps in limits.items() if rate_bps),
         *[f"a latency of {format_duration(host.latency_s)}"] * bool(host.latency_s),
         *(f"{format_duration(seconds)} for each {what}" for what, seconds in costs.items() if seconds),
     )
-    return " and ".join(filter(None, (", ".join(first), last)))
+    return listed(terms)
 
 
 def describe_tcp(tcp: Tcp, kernel: str | None) -> str:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from testbed.analysis.conditions import conditions, describe_tcp
 from testbed.analysis.statistics import TIE, Estimate, Saving, fairness, saving, share, share_interval, ties
+from testbed.core.text import listed
 from testbed.schedulers import scheduler_named
 from testbed.schema.result import Outcome, PolicyPrediction, PolicyVerdict, Verdict
 from testbed.schema.scenario import Choice, Policy, Scenario
@@ -75,10 +76,14 @@ class PolicyRoles:
         return self._yardstick("serial")
 
     @property
+    def connected(self) -> str | None:
+        """The control that has the connections of the policies with a lane for each bucket, and nothing else."""
+        return self._yardstick("overlap-lanes")
+
+    @property
     def striped(self) -> str | None:
-        """The control that has the network policies' number of connections, and nothing else of theirs."""
-        own = (each.scheduler for each in self.policies if scheduler_named(each.scheduler.name).more_connections)
-        return next(map(self.over_fifo, own), None)
+        """The control that has the rival's connections, and nothing else."""
+        return self._yardstick("striped")
 
     @property
     def queue_alone(self) -> set[str]:
@@ -182,7 +187,11 @@ class _Case:
             outcome, reason = "inconclusive", "its interval spans one half"
         serial = times.get(roles.serial or "")
         handoff = times.get(roles.over_fifo(policy.scheduler) or "")
-        striped = times.get(roles.striped or "") if scheduler_named(policy.scheduler.name).lane_per_bucket else None
+        on_lanes, striped = scheduler_named(policy.scheduler.name).lane_per_bucket, times.get(roles.striped or "")
+        connected, beyond = times.get(roles.connected or "") if on_lanes else None, None
+        if connected and striped:
+            barrier_ms = min(baseline.value, striped.value)  # the rival stripes only where that pays
+            beyond = share(barrier_ms, barrier_ms - (connected.value - own.value), rival.value)
         return PolicyVerdict(
             outcome=outcome,
             reason=reason,
@@ -191,9 +200,9 @@ class _Case:
             share_high=high,
             share_from_serial=share(serial.value, own.value, rival.value) if serial else None,
             ties_with_rival=ties(own, rival),
-            connections_ms=baseline.value - striped.value if striped else None,
-            share_beyond_connections=share(striped.value, own.value, rival.value) if striped else None,
-            handoff_ms=(striped or baseline).value - handoff.value if handoff else None,
+            connections_ms=baseline.value - connected.value if connected else None,
+            share_beyond_connections=beyond,
+            handoff_ms=(connected or baseline).value - handoff.value if handoff else None,
             queue_ms=handoff.value - own.value if handoff else None,
             queue_adds_nothing=saving(own, handoff).negligible if handoff else None,
         )
@@ -235,7 +244,7 @@ def _narrate(case: _Case, buckets: str, kernel: str | None) -> Iterator[str]:
             if not verdict.outcome and verdict.share is not None
         ]
         if controls:
-            yield f"Of the controls, {' and '.join(controls)}."
+            yield f"Of the controls, {listed(controls)}."
         if on_lanes:
             yield from _more_connections(case)
         if any(each.value >= TIE and each.low > 0 for each in queue_alone):
@@ -256,33 +265,31 @@ def _narrate(case: _Case, buckets: str, kernel: str | None) -> Iterator[str]:
 
 
 def _more_connections(case: _Case) -> Iterator[str]:
-    """Tell how much of the gain is only bandwidth that one connection could not use."""
-    split = {
-        each.name: own for each in case.networks if (own := case.verdicts[each.name]).connections_ms is not None
-    }
-    if not split:
-        job, topology = case.scenario.jobs[0], case.scenario.topology
-        route = workload_of(job).sender(topology).route
+    """Tell how much of the gains is only bandwidth that one lane could not use."""
+    roles = case.roles
+    sides = {"the network policies": roles.connected, "the rival": roles.striped}
+    saved = {side: case.savings[name] for side, name in sides.items() if name in case.savings}
+    if not saved:
+        route = workload_of(case.scenario.jobs[0]).sender(case.scenario.topology).route
         if route.connection_limited or route.window_limited:
             yield (
-                "One lane cannot fill these links, so some of that gain is only from having more connections. "
-                "The policy striped would tell how much."
+                "One lane cannot fill these links, so part of each gain comes only from having more connections. "
+                "The policies overlap-lanes and striped would tell how much."
             )
         return
-    saved = case.savings[case.roles.striped or ""]
-    if saved.negligible:
+    if all(each.negligible for each in saved.values()):
         yield "Having more connections gains nothing by itself here."
         return
-    shares = [
-        f"{name} gets {_percent(own.share_beyond_connections)}"
-        for name, own in split.items()
-        if own.share_beyond_connections is not None
-    ]
-    rest = f"Of what the rival gains beyond that, {' and '.join(shares)}." if shares else "The rival gains no more."
-    yield (
-        f"Those shares include more connections, which alone save {saved.value:.1%} of the time "
-        f"and owe nothing to scheduling. {rest}"
+    parts = [f"{max(0.0, each.value):.1%} for {side}" for side, each in saved.items()]
+    text = (
+        f"Those gains include having more connections, which is not scheduling. That alone saves {listed(parts)}."
     )
+    beyond = {policy.name: case.verdicts[policy.name].share_beyond_connections for policy in case.networks}
+    if shares := [f"{name} gets {_percent(part)}" for name, part in beyond.items() if part is not None]:
+        text += f" With that taken out on both sides, {listed(shares)} of the gain of scheduling."
+    elif len(saved) == len(sides) and any(case.verdicts[name].connections_ms is not None for name in beyond):
+        text += " With that taken out, the rival's scheduling gains nothing."
+    yield text
 
 
 def _queue_alone(savings: Sequence[Saving]) -> str:
@@ -309,7 +316,7 @@ def _outcome(policy: Policy, case: _Case) -> str:
     if verdict.handoff_ms is not None and verdict.queue_ms is not None:
         first = " The"
         if verdict.connections_ms is not None:
-            first = f" Having more connections ({case.roles.striped}) {_saves(verdict.connections_ms)}, the"
+            first = f" Having more connections ({case.roles.connected}) {_saves(verdict.connections_ms)}, the"
         text += f"{first} hand-off ({case.roles.over_fifo(policy.scheduler)}) {_saves(verdict.handoff_ms)}"
         text += f" and the queue {_saves(verdict.queue_ms)}"
         text += ", so the queue adds nothing to TCP's own sharing." if verdict.queue_adds_nothing else "."

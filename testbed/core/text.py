@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -98,3 +99,7 @@ def _not_text(path: Path, why: str) -> InputError:
         f"{path} is not a text file: {why}. Save a spreadsheet as CSV and a document as plain text in UTF-8, "
         "or unpack an archive."
     )
+
+
+def listed(names: Sequence[str]) -> str:
+    return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"

@@ -6,6 +6,7 @@ from functools import partial
 from testbed.analysis.statistics import TIE
 from testbed.analysis.sweep.gains import is_bounded
 from testbed.analysis.verdict import PolicyRoles
+from testbed.core.text import listed
 from testbed.core.units import format_size
 from testbed.report import words
 from testbed.report.gain import gain
@@ -44,7 +45,7 @@ def comparison_page(stored: Result | Prediction, where: str = ".") -> Page:
     names = [job.name for job in jobs]
     return Page(
         kind=kind,
-        title=f"{len(jobs)} jobs: {words.listed(names)}" if jobs[1:] else workload_of(jobs[0]).description,
+        title=f"{len(jobs)} jobs: {listed(names)}" if jobs[1:] else workload_of(jobs[0]).description,
         subtitle=subtitle + " Compute times are estimates." * any(job.workload.estimated for job in jobs),
         sections=[
             Section("Verdict" if isinstance(stored, Result) else "Predicted verdict", verdict(stored)),
@@ -74,7 +75,7 @@ def verdict(stored: Result | Prediction) -> Blocks:
     else:
         yield NOT_MEASURED
     if text := answer(_by_outcome(stored.verdict), measured=isinstance(stored, Result)):
-        yield Paragraph(text, "answer")
+        yield Paragraph(text + _beyond_connections(stored.verdict), "answer")
     elif sentences and 1 in (len(stored.scenario.jobs), len(sentences)):
         yield Paragraph(sentences.pop(0), "answer")
     if sentences:
@@ -87,8 +88,7 @@ def answer(named: Mapping[str, Sequence[str]], *, measured: bool) -> str | None:
     All of them are named, so that the best never speaks for the others.
     """
     supported, refuted, unknown = (
-        words.listed(named[outcome]) if named.get(outcome) else ""
-        for outcome in ("supported", "refuted", "inconclusive")
+        listed(named[outcome]) if named.get(outcome) else "" for outcome in ("supported", "refuted", "inconclusive")
     )
     lead = f"{'Without' if measured else 'Predicted: without'} knowing the model, the network"
     most = "most of the gain of scheduling"
@@ -99,6 +99,14 @@ def answer(named: Mapping[str, Sequence[str]], *, measured: bool) -> str | None:
     else:
         return f"Whether the network gets {most} is inconclusive for {unknown}." if unknown else None
     return text + (f" It is inconclusive for {unknown}." if unknown else "")
+
+
+def _beyond_connections(verdict: Verdict) -> str:
+    """A warning to go with the answer, if more connections are a part of the gain that it speaks of."""
+    judged = [each for each in verdict.policies.values() if each.outcome and each.share is not None]
+    if all(each.connections_ms is None for each in judged):
+        return ""
+    return " These shares count what more connections gain too, and the lines below take that out."
 
 
 def _by_outcome(verdict: Verdict) -> dict[str, list[str]]:
@@ -134,7 +142,7 @@ def times(stored: Result | Prediction) -> Blocks:
     yield times_chart(stored)
     yield from _measured(stored) if isinstance(stored, Result) else _predicted(stored)
     if names := [policy.name for policy in stored.policies if not policy.lossless]:
-        text = f"Lossy, and so apart from the verdict and its bounds: {words.listed(names)}."
+        text = f"Lossy, and so apart from the verdict and its bounds: {listed(names)}."
         yield Full(Paragraph(text, "aside"))
 
 
@@ -148,7 +156,7 @@ def _measured(result: Result) -> Blocks:
     yield Table([*headers, Full("Difference"), Brief("Knows"), Brief("Trusted")], rows, numeric=range(1, 6))
     narrow = [each.name for each in result.policies if each.iteration_ms and each.iteration_ms.over == "iterations"]
     if narrow:
-        text = f"With one repeat of {words.listed(narrow)}, any interval is too narrow to publish."
+        text = f"With one repeat of {listed(narrow)}, any interval is too narrow to publish."
         yield Paragraph(text, "notice")
     else:
         yield Full(Paragraph(_INTERVALS, "aside"))

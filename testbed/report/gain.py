@@ -14,6 +14,7 @@ from testbed.analysis.prediction import predict
 from testbed.analysis.sweep.gains import curve_through, gaps_to_fill, is_bounded
 from testbed.analysis.verdict import PolicyRoles
 from testbed.core.errors import TestbedError
+from testbed.core.text import listed
 from testbed.report import words
 from testbed.report.page import Blocks, Chart, Paragraph
 from testbed.report.sheet import AnyPolicy, Look, looks_of
@@ -99,7 +100,7 @@ def gain(stored: Result | Prediction) -> Blocks:
     then_ms = {policy.name: policy.predicted_ms for policy in stored.policies}
     if changed := [name for name in now_ms if abs(now_ms[name] / then_ms[name] - 1) > _SAME]:
         text = "The curves are from this release's simulator, which differs from the stored prediction for"
-        yield Paragraph(f"{text} {words.listed(changed)}.", "notice")
+        yield Paragraph(f"{text} {listed(changed)}.", "notice")
 
 
 def _without_controls(policies: Iterable[AnyPolicy]) -> Mapping[str, Look]:

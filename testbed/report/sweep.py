@@ -13,6 +13,7 @@ from testbed.analysis.sweep.claims import ON_SERVERS, subject_of
 from testbed.analysis.sweep.gains import only_lossy, rival_speedup
 from testbed.analysis.verdict import NO_CLAIMS
 from testbed.core.errors import InputError
+from testbed.core.text import listed
 from testbed.core.units import format_duration, format_rate
 from testbed.report import words
 from testbed.report.comparison import answer, times_chart
@@ -150,7 +151,7 @@ def _by_outcome(study: Study) -> dict[str, list[str]]:
     named: dict[str, list[str]] = {}
     for (policy, outcome), own in rules.items():
         ordered = sorted(own, key=lambda rule: (len(rule), rule))
-        named.setdefault(outcome, []).append(policy + f" ({words.listed(ordered)} buckets)" * decisive)
+        named.setdefault(outcome, []).append(policy + f" ({listed(ordered)} buckets)" * decisive)
     return named
 
 
@@ -160,7 +161,7 @@ def _tally(study: Study) -> str:
     parts = []
     for outcome in ("supported", "refuted", "inconclusive"):
         if keys := [f"({claim.key})" for claim in study.claims if claim.outcome == outcome]:
-            parts.append(f"{words.listed(keys)} {'is' if len(keys) == 1 else 'are'} {outcome}")
+            parts.append(f"{listed(keys)} {'is' if len(keys) == 1 else 'are'} {outcome}")
     lead = "Of the study's claims" if study.basis == "measured" else "Predicted: of the study's claims"
     return f"{lead}, {'; '.join(parts)}."
 

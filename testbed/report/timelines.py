@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from testbed.analysis.store import within
 from testbed.analysis.summary import summary_ms
 from testbed.core.errors import InputError
+from testbed.core.text import listed
 from testbed.report import words
 from testbed.report.page import Blocks, Chart, Paragraph, Table
 from testbed.report.sheet import ALARM, FAINT, INK, MUTED, Sheet, Style, beside, name_rows
@@ -106,7 +107,7 @@ def timelines(result: Result | Prediction) -> Blocks:
         if strips:
             yield Chart(f"timeline{suffix}", _CAPTION.format(job=of_job), partial(_draw_timelines, strips=strips))
         if gaps:
-            reasons = "; ".join(f"{words.listed(names)}, as {reason}" for reason, names in gaps.items())
+            reasons = "; ".join(f"{listed(names)}, as {reason}" for reason, names in gaps.items())
             yield Paragraph(f"No timeline{of_job} for {reasons}.", "aside")
     if len(jobs) > _JOBS_DRAWN:
         yield Paragraph(f"These are the first {_JOBS_DRAWN} of {len(jobs)} jobs.", "aside")

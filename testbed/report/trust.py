@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from testbed.core.text import listed
 from testbed.core.units import format_duration
 from testbed.report import words
 from testbed.report.method import MeasuredOn
@@ -48,7 +49,7 @@ def caveats(place: MeasuredOn, checked: Checked) -> Blocks:
         yield Paragraph(" ".join(place.limits), "notice")
     yield from ending(place.stored.status, place.stored.error)
     if names := [name for name, each in checked if each.runs and not each.trusted]:
-        text = f"Untrusted: {words.listed(names)}. Do not quote those figures. The section on trust says why."
+        text = f"Untrusted: {listed(names)}. Do not quote those figures. The section on trust says why."
         yield Paragraph(text, "warning")
 
 

@@ -43,10 +43,6 @@ def knows(knowledge: Sequence[str]) -> str:
     return ", ".join(knowledge) or "nothing"
 
 
-def listed(names: Sequence[str]) -> str:
-    return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
-
-
 def setting(value: JsonValue, separator: str = ",") -> str:
     """A value on one of a sweep's axes."""
     return separator.join(map(str, value)) if isinstance(value, list) else str(value)

@@ -191,7 +191,9 @@ CONFLICTS = (
         EXEC, UNEVEN_RANKS, "the command decides its own roles and compute: remove servers, jitter and stragglers"
     ),
     Conflict(EXEC, [ALGORITHM], "the command runs its own collectives: give --topology in place of this scenario"),
-    Conflict(EXEC, [FLOW_LIMIT, HOST_COSTS], "exec cannot limit a command's connections, or add to its time: drop this"),
+    Conflict(
+        EXEC, [FLOW_LIMIT, HOST_COSTS], "exec cannot limit a command's connections, or add to its time: drop this"
+    ),
     Conflict(EXEC, [BACKGROUND], "exec starts no background flows: remove them, or use `testbed compare`"),
     Conflict(
         EXEC, SCALING_SET, "exec cannot scale a script: drop this, and choose a --rate that this machine carries"

@@ -100,12 +100,13 @@ def _host_model(table: HostTable) -> HostModel:
 def _policies(request: Request, topology: Topology, drafts: Sequence[Draft]) -> list[Policy]:
     """The policies that a request names, with its top-k ratio in those that have one.
 
-    Where connections are limited, the default policies get the control that tells what more of them gain.
+    Where connections are limited, the default policies get the controls that tell what more of them gain.
     """
     policies: dict[str, Policy] = {}
     names, (first, *others), rail = [*request.file.policies], drafts[0].hosts, drafts[0].table.rail
     if request.usual_policies and any(topology.flow_limit_bps(first, host, rail) for host in others):
-        names.insert(names.index("lanes"), "striped")
+        at = names.index("lanes")
+        names[at:at] = "overlap-lanes", "striped"
     with request.blame("policies"):
         for name in names:
             policy = load_policy(locate("policy", name, request.folder("policies")))

@@ -6,7 +6,7 @@ type of plan, or what families share. To add one, write its file and give it a l
 """
 
 from testbed.schedulers.base import Plan, PlanContext, Scheduler
-from testbed.schedulers.baselines import Ddp, FusedLanes, Lanes, Overlap, Serial
+from testbed.schedulers.baselines import Ddp, FusedLanes, Lanes, Overlap, OverlapLanes, Serial
 from testbed.schedulers.deft import Deft
 from testbed.schedulers.fusion import AscWfbp, FusionOptimal, MgWfbp, Wfbp
 from testbed.schedulers.measuring import BENCH, Bench
@@ -20,6 +20,7 @@ SCHEDULERS: dict[str, type[Scheduler]] = {
     "serial": Serial,
     "overlap": Overlap,
     "ddp": Ddp,
+    "overlap-lanes": OverlapLanes,
     "striped": Striped,
     "lanes": Lanes,
     "fused-lanes": FusedLanes,

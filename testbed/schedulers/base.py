@@ -23,6 +23,8 @@ from testbed.schema.costs import CostCurve
 from testbed.schema.workload import CompressionTime, GradientStatistics, Layer
 
 Sharding = Literal["blocking", "in-order", "concurrent"]
+Yardstick = Literal["serial", "overlap", "overlap-lanes", "striped"]
+"""Gains are stated over the first two. The others are overlap with the network's connections, and the rival's."""
 
 CLEARLY_FASTER = 0.995
 """A plan replaces one that was tried before only if its time is under this share of the other's."""
@@ -50,12 +52,10 @@ class Scheduler:
     """Whether nothing is pulled from parameter servers until all has been pushed."""
 
     # These hold only for the class that sets them: a scheduler that builds on the baseline is not the baseline.
-    yardstick: ClassVar[Literal["serial", "overlap"] | None] = None
-    """Which of the two yardsticks it is, if any. Gains are stated over those."""
+    yardstick: ClassVar[Yardstick | None] = None
+    """Which of the yardsticks it is, if any."""
     lane_per_bucket: ClassVar[bool] = False
     """Whether it sends each of the baseline's buckets on a lane of its own, and leaves the order to the network."""
-    more_connections: ClassVar[bool] = False
-    """Whether it is the baseline with nothing but more connections, and so tells what those alone gain."""
     stock_ddp: ClassVar[bool] = False
     """Whether real training is left to DistributedDataParallel, which its plan only describes."""
     needs_wrap: ClassVar[bool] = True
@@ -69,16 +69,7 @@ class Scheduler:
         """What a policy file may set."""
 
     def __init_subclass__(cls) -> None:
-        own = (
-            "yardstick",
-            "lane_per_bucket",
-            "more_connections",
-            "stock_ddp",
-            "needs_wrap",
-            "in_stages",
-            "sharding",
-        )
-        for name in own:
+        for name in ("yardstick", "lane_per_bucket", "stock_ddp", "needs_wrap", "in_stages", "sharding"):
             if name not in vars(cls):
                 setattr(cls, name, getattr(Scheduler, name))
 

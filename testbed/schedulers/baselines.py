@@ -7,14 +7,14 @@ the network: it has a lane for each bucket, and all are in flight at once.
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field
 
 from testbed.core.actions import Action
 from testbed.core.program import Phase
 from testbed.core.units import parse_size
-from testbed.schedulers.base import Plan, PlanContext, Scheduler
+from testbed.schedulers.base import Plan, PlanContext, Scheduler, Yardstick
 from testbed.schedulers.buckets import DDP_BUCKETS, cut, filled, merge
 
 FIRST_BUCKET_BYTES = 2**20
@@ -43,7 +43,7 @@ class Serial(Scheduler):
 class Overlap(Scheduler):
     """Sends each bucket when it is ready, one at a time."""
 
-    yardstick = "overlap"
+    yardstick: ClassVar[Yardstick] = "overlap"
     needs_wrap = False
     in_stages = True
     sharding = "in-order"
@@ -101,6 +101,19 @@ class Lanes(Scheduler):
         transfer = self.all_reduce(iteration, bucket, lane=self.lane_of(bucket))
         yield transfer
         yield self.update(iteration, (bucket,), (transfer.name,))
+
+
+class OverlapLanes(Lanes):
+    """Has the connections of `Lanes` and a barrier. Behind that, order gains nothing, and only bandwidth does."""
+
+    yardstick = "overlap-lanes"
+    in_stages = True
+
+    def on_gradient(self, iteration: int, bucket: int) -> Iterator[Action]:
+        yield self.all_reduce(iteration, bucket, lane=self.lane_of(bucket))
+        if bucket == 0:
+            buckets = range(len(self.buckets))
+            yield self.update(iteration, buckets, tuple(self.all_reduce(iteration, each).name for each in buckets))
 
 
 class FusedLanes(Lanes):

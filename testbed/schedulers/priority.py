@@ -14,6 +14,7 @@ from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, StrictBool, model_validator
 
+from testbed.collectives import algorithm_of
 from testbed.collectives.base import LANE_WIDTH, SEGMENT_BYTES
 from testbed.core.actions import Action, Slice, Transfer
 from testbed.core.errors import InputError
@@ -396,13 +397,19 @@ def pieces_in(context: PlanContext, buckets: Sequence[Bucket], size: int) -> tup
 
 
 def has_startup(context: PlanContext) -> bool:
-    return bool(context.busy_s or context.piece_s) or context.alone_s(1) > 1000 * context.seconds_per_byte
+    """Whether a piece costs more than its bytes' time on the links, be it a small piece or a large one."""
+    one_at_a_time = algorithm_of(context.algorithm).at_once < LANE_WIDTH
+    idles = (
+        one_at_a_time and CLEARLY_FASTER * context.alone_s(context.bytes) > context.bytes * context.seconds_per_byte
+    )
+    return bool(context.busy_s or context.piece_s or idles) or context.alone_s(1) > 1000 * context.seconds_per_byte
 
 
 def each_s(context: PlanContext, size: float, at_once: int) -> float:
     """The time that each piece adds to a long row of pieces."""
     on_links_s = context.busy_s(size) if context.busy_s else size * context.seconds_per_byte
-    return max(on_links_s, context.alone_s(size) / at_once, context.route.host_s if context.route else 0.0)
+    running = math.ceil(at_once * algorithm_of(context.algorithm).at_once / LANE_WIDTH)
+    return max(on_links_s, context.alone_s(size) / running, context.route.host_s if context.route else 0.0)
 
 
 def ladder(context: PlanContext) -> list[int]:

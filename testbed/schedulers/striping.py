@@ -1,17 +1,17 @@
 """Striping: any plan, with each of its all-reduces cut over several lanes at once.
 
-Where a host limits each connection, more connections are more bandwidth, whatever is scheduled. `Striped` is the
-control that has nothing else, and the rivals may stripe too, so that they are not beaten by connections alone.
+Where a host limits each connection, more connections are more bandwidth, whatever is scheduled. So the rivals may
+stripe, and are not beaten by connections alone. `Striped` is the control that stripes and schedules nothing.
 """
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from testbed.core.actions import Action, Hold, Slice, Transfer
 from testbed.core.program import Phase
-from testbed.schedulers.base import Plan, PlanContext, Scheduler
+from testbed.schedulers.base import Plan, PlanContext, Scheduler, Yardstick
 from testbed.schedulers.baselines import Lanes, Overlap
 
 _LEAST_STRIPE_BYTES = 2**16
@@ -71,8 +71,8 @@ def rivals_plans(scheduler: type[Scheduler], context: PlanContext, settings: Any
 class Striped(Overlap):
     """The baseline's order and barrier, on as many lanes as `Lanes` has."""
 
+    yardstick: ClassVar[Yardstick] = "striped"
     in_stages = True
-    more_connections = True
 
     @classmethod
     def plan(cls, context: PlanContext, settings: Any) -> Plan:

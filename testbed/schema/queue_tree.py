@@ -12,8 +12,8 @@ BURST_S = 0.001
 BURST_PACKETS = 2
 """It keeps tokens for at least this many packets.
 
-A "ready" message waits behind a whole GSO packet at each port, where a real link would make it wait for one segment.
-That leaves gaps in a ring, and these tokens let the link make up for them.
+A "ready" message waits behind a whole GSO packet at each port, where a real link would make it wait for one
+segment. That leaves gaps in a ring, and these tokens let the link make up for them.
 """
 
 

@@ -73,7 +73,7 @@ class PolicyVerdict(Record):
     connections_ms: float | None = None
     """What more connections alone save, if a control has them. `handoff_ms` is then counted from that control."""
     share_beyond_connections: float | None = None
-    """The share, counted from that control in place of the baseline."""
+    """The share, if this policy's gain and the rival's are each counted from a barrier with their connections."""
     handoff_ms: float | None = None
     queue_ms: float | None = None
     queue_adds_nothing: bool | None = None

@@ -47,6 +47,8 @@ _HIDDEN_DELAY = 0.01
 """The share of an iteration that bursts may hide in the links' delay. Unbounded, they made a time 7% too short."""
 _SMALL_PACKET_BYTES = 30_000
 """At this size ACKs take 0.2% of a link, and smaller packets would not be fewer."""
+_STOCK_AIMS = {"capacity_used": 0.08, "collective_cost": 0.01, "collectives_busy": 0.1}
+"""Stock TCP is slowed as little as will do, since the backlog that it allows itself stretches only so far."""
 _WINDOWS_PER_ITERATION = 10
 # The machine's time, fitted on a 2.6 GHz Xeon with Linux 7.3 in seccomp mode. Only estimates of duration use these.
 _CONNECTION_S, _SEGMENT_S, _PACKET_S, _BYTE_S = 0.001, 4e-4, 7e-5, 6e-10
@@ -81,6 +83,8 @@ class Scaler:
         checks = sorted(checks_in(emulation), key=lambda check: check is emulation.collective_cost)
         self._overheads = [check for check in checks if isinstance(check, Overhead) and self.clock in check.aims]
         self._aims = {check.id: check.aims[self.clock] for check in self._overheads}
+        if scenario.tcp.stock and self.clock == "virtual":
+            self._aims |= _STOCK_AIMS
         if any(each.gathers_parameters for each in self.load.demands):
             # torch copies each result while the links idle, for about the share that they use.
             self._aims[emulation.capacity_used.id] = 0.02
@@ -119,6 +123,8 @@ class Scaler:
         # TCP's own timers cannot be shortened with an iteration, so that is only for networks that never wake them.
         shortened = 1.0 if self.load.why_not_thin else min(1.0, self._longest_s / self._fastest_s)
         stretched = min(_SHORTEST_ITERATION_S / self._fastest_s, self._slowest_bps / _SLOWEST_BPS)
+        if self.scenario.tcp.stock and self.clock == "virtual":  # whose timers need no stretching
+            stretched = 1.0
         if self._can_run_freely(calibration):
             return Scaling()
         for slow in _ladder(max(stretched, shortened, self._least_slow(), limits.MIN_SLOW)):

@@ -44,9 +44,9 @@ _USUAL_WINDOW_SEGMENTS = 10
 _SOCKET_BYTES = 2**22
 _IP_AND_TCP_BYTES = 40
 _USUAL_LEAST_SEGMENTS = 2
+_MOST_RATIO = 1000
+_STOCK_RATIOS = {"tcp_pacing_ca_ratio": 120, "tcp_pacing_ss_ratio": 200}
 _STOCK = {
-    "tcp_pacing_ca_ratio": 120,
-    "tcp_pacing_ss_ratio": 200,
     "tcp_slow_start_after_idle": 1,
     "tcp_wmem": "4096 16384 4194304",
     "tcp_rmem": "4096 131072 6291456",
@@ -250,8 +250,8 @@ class HostTcp:
         # the pacing ratios and, where nothing can be dropped, an open window.
         self._sysctls = {
             "tcp_limit_output_bytes": round((packets - 0.5) * self.packet_bytes),  # one more while within it
-            "tcp_pacing_ca_ratio": 1000,
-            "tcp_pacing_ss_ratio": 1000,
+            "tcp_pacing_ca_ratio": _MOST_RATIO,
+            "tcp_pacing_ss_ratio": _MOST_RATIO,
             # Lanes idle for most of an iteration, and each repeat must start with no memory of the last.
             "tcp_slow_start_after_idle": 0,
             "tcp_no_metrics_save": 1,
@@ -261,7 +261,9 @@ class HostTcp:
             "tcp_min_tso_segs": _USUAL_LEAST_SEGMENTS,
         }
         if tcp.stock:
-            self._sysctls |= {**_STOCK, "tcp_limit_output_bytes": tcp.backlog_bytes}
+            # Without a pacing qdisc, the ratios decide only how much is 1 ms of data, so they stretch with time.
+            ratios = {name: min(round(usual * scaling.slow), _MOST_RATIO) for name, usual in _STOCK_RATIOS.items()}
+            self._sysctls |= {**_STOCK, **ratios, "tcp_limit_output_bytes": tcp.backlog_bytes}
         if topology.host_model.flow_limit_bps or (tcp.stock and scaling.slow != 1):
             # TCP cuts packets to 1 ms of its pacing rate, and that millisecond does not scale.
             self._sysctls["tcp_min_tso_segs"] = min(math.ceil(self.packet_bytes / min(self._mtus)), 255)
