@@ -93,6 +93,8 @@ PLAIN_REPLAY = Feature(lambda case: case.job.train is None and not case.draft.sp
 CUDA = Feature(lambda case: case.job.device == "cuda", "device")
 WORKLOAD = Feature(lambda case: "workload" in case.job.model_fields_set, "workload")
 DEVICE_SPEED = Feature(lambda case: case.job.device_speed, "device_speed")
+COMPUTE_TIME = Feature(lambda case: case.job.compute_time is not None, "compute_time")
+ANOTHER_BATCH = Feature(lambda case: "batch" in case.flags and "compute_time" not in case.flags, "batch")
 RETIMED = Feature(
     lambda case: (case.job.compute_time, case.job.optimizer_time) != (None, None), "compute_time", "optimizer_time"
 )
@@ -157,14 +159,16 @@ CONFLICTS = (
     ),
     Conflict(TRAINING, [THINNED], "real gradients cannot be thinned, so it must be 1"),
     Conflict(TRAINING, [SPED_UP], "real compute cannot be sped up, so it must be at least 1"),
+    Conflict(COMPUTE_TIME, [DEVICE_SPEED], "a compute time is given, so this would be ignored: leave one out"),
+    Conflict(COMPUTE_TIME, [ANOTHER_BATCH], "the scenario's compute time is for its own batch: add --compute-time"),
     Conflict(PLAIN_REPLAY, [CUDA], "replay computes nothing, so a device needs --train"),
     Conflict(SPLIT, [SERVERS], "parameter servers need a workload with plain data parallelism"),
     Conflict(SEVERAL_JOBS, [COSTS], "measured costs describe one job: keep one, or leave them out"),
     Conflict(SERVERS, [COSTS], "measured costs describe one job without servers: leave one of them out"),
     Conflict(CHANGING_LINKS, [COSTS], "measured costs describe one job on links that do not change: drop them"),
     # Algorithms and the host model.
-    Conflict(SERVERS, [ALGORITHM], "parameter servers take the place of the all-reduce: leave one of them out"),
-    Conflict(SHARDED, [ALGORITHM], "sharded gradients are reduce-scattered, and never all-reduced: use ring"),
+    Conflict(SERVERS, [ALGORITHM], "parameter servers take the place of the all-reduce: give --algorithm ring"),
+    Conflict(SHARDED, [ALGORITHM], "sharded gradients are never all-reduced: give --algorithm ring"),
     Conflict(CUDA, [ALGORITHM], "gloo carries CUDA tensors only in its own collectives: use ring, or --device cpu"),
     Conflict(FREE_TRAINING, [HOST_COSTS], "a host's costs need paced compute: leave out --slow 1"),
     Conflict(

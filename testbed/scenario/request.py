@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from testbed.core.errors import InputError, OptionError
+from testbed.core.errors import InputError, OptionError, suggest
 from testbed.scenario.options import (
     DEFAULT_POLICIES,
     OPTIONS,
@@ -24,7 +24,7 @@ from testbed.scenario.options import (
     Table,
     read_back,
 )
-from testbed.scenario.source import Place, Source, locate
+from testbed.scenario.source import Place, Source, locate, presets
 from testbed.schema.parallel import Parallel
 from testbed.schema.scenario import Job
 from testbed.schema.topology import Topology
@@ -34,6 +34,8 @@ from testbed.workloads.load import GivenWorkload, by_name
 from testbed.workloads.split.sizing import NEEDS, SIZES, TRANSFORMERS, fits, size_split, usual_workers
 
 DEFAULT_WORKERS = 4
+IDEAL = "ideal"
+"""The name of the host model without any term."""
 HOST_FILE = "host.toml"
 """The file in a result's folder that has the host model, if one was measured."""
 
@@ -163,13 +165,28 @@ def _overlay(table: Table, flags: Mapping[str, Any]) -> Table:
 
 def _host_table(name: str) -> HostTable:
     """The [host] table of the scenario that --host-model names. A result's folder stands for its host.toml."""
-    if name == "ideal":
+    if name == IDEAL:
         return HostTable()
     with Source({}).blame("host_model"):
-        source = Source.read(Path(name, HOST_FILE) if os.path.isdir(name) else locate("scenario", name))  # noqa: PTH112
+        source = Source.read(_host_file(name))
+        table = source.parse(ScenarioFile).host
         if "host" not in source.data:
-            raise InputError(f"{source.path} has no [host] table. Name a file that has one, or 'ideal'")
-        return source.parse(ScenarioFile).host
+            raise InputError(f"{name} has no [host] table. Name a file that has one, or {IDEAL!r}")
+        return table
+
+
+def _host_file(name: str) -> Path:
+    """As everywhere, a preset wins over a file or a folder of its name."""
+    known, folder = presets("scenario"), os.path.expanduser(name)  # noqa: PTH111
+    if name not in known and os.path.isdir(folder):  # noqa: PTH112
+        if not os.path.exists(path := Path(folder, HOST_FILE)):  # noqa: PTH110
+            raise InputError(f"the folder {name} has no {HOST_FILE}: name the result of a `bench` or of `hosts`")
+        return path
+    try:
+        return locate("scenario", name)
+    except InputError:
+        models = [IDEAL, *(each for each, path in known.items() if "host" in Source.read(path).data)]
+        raise InputError(f"{name!r} is neither a preset with hosts nor a file. {suggest(name, models)}") from None
 
 
 def _job_table(written: JobTable, flags: Mapping[str, Any]) -> JobTable:

@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise, starmap
+from math import isclose
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +54,8 @@ def resolve(
         raise request.error("this is a sweep: run it with `testbed sweep`", "sweep")
     topology = _topology(request, request.flags.get("rate"))
     drafts = request.draft_jobs(topology)
-    policies = admit(request, command, topology, drafts, _policies(request, topology, drafts))
+    controls = _needs_controls(request, command, topology, drafts)
+    policies = admit(request, command, topology, drafts, _policies(request, controls))
     jobs = tuple(_job(request, index, draft, profiler) for index, draft in enumerate(drafts))
     topology, description = _settle_rate(request, jobs[0], topology)
     for index, job in enumerate(jobs):
@@ -97,14 +100,22 @@ def _host_model(table: HostTable) -> HostModel:
     )
 
 
-def _policies(request: Request, topology: Topology, drafts: Sequence[Draft]) -> list[Policy]:
-    """The policies that a request names, with its top-k ratio in those that have one.
+def _needs_controls(request: Request, command: Command, topology: Topology, drafts: Sequence[Draft]) -> bool:
+    """Whether connections are limited, so that the default policies must tell what more of them gain.
 
-    Where connections are limited, the default policies get the controls that tell what more of them gain.
+    All points of a sweep's series have the same policies, whether or not the limit binds at their rate.
     """
+    if not (request.usual_policies and topology.host_model.flow_limit_bps):
+        return False
+    pairs = ((*pair, draft.table.rail) for draft in drafts for pair in pairwise((*draft.hosts, draft.hosts[0])))
+    return command == "sweep" or any(starmap(topology.flow_limit_bps, pairs))
+
+
+def _policies(request: Request, controls: bool) -> list[Policy]:
+    """The policies that a request names, with its top-k ratio in those that have one."""
     policies: dict[str, Policy] = {}
-    names, (first, *others), rail = [*request.file.policies], drafts[0].hosts, drafts[0].table.rail
-    if request.usual_policies and any(topology.flow_limit_bps(first, host, rail) for host in others):
+    names = [*request.file.policies]
+    if controls:
         at = names.index("lanes")
         names[at:at] = "overlap-lanes", "striped"
     with request.blame("policies"):
@@ -136,7 +147,7 @@ def _job(request: Request, index: int, draft: Draft, profiler: Profiler | None) 
     with request.blame("workload", "train", "device", "device_speed", "batch", job=index):
         workload, training = _work(request, draft, profiler)
     with request.blame("compute_time", job=index):
-        workload = retimed(workload, table.compute_time, table.optimizer_time)
+        workload = retimed(workload, table.compute_time, table.optimizer_time, draft.split)
     roles = ["worker"] * (len(draft.hosts) - table.servers) + ["server"] * table.servers
     return Job(
         name=draft.name,
@@ -173,10 +184,16 @@ def _settle_rate(request: Request, job: Job, topology: Topology) -> tuple[Topolo
     flags = request.flags
     if not job.training or flags.keys() & {"rate", "topology"} or request.file.topology.model_fields_set:
         return topology, request.file.description if keep_description(flags) else ""
-    transfer_ms = 1000 * job.workload.bytes * Routes.of_job(job, topology).ring().seconds_per_byte
-    rate_bps = topology.uplink(job.hosts[0]).rate_bps * transfer_ms / job.workload.compute_ms
+
+    def transfer_ms(links: Topology) -> float:
+        return 1000 * job.workload.bytes * Routes.of_job(job, links).ring().seconds_per_byte
+
+    rate_bps = topology.uplink(job.hosts[0]).rate_bps * transfer_ms(topology) / job.workload.compute_ms
     topology = _topology(request, min(max(float(f"{rate_bps:.2g}"), MIN_RATE_BPS), MAX_RATE_BPS))
-    if flags.get("delay") or flags.get("costs"):
+    host, reached = topology.host_model, isclose(transfer_ms(topology), job.workload.compute_ms, rel_tol=0.1)
+    if not reached and (host.host_limit_bps or "inside" in flags):  # which hold the transfers back at any rate
+        return _topology(request, None), ""
+    if flags.get("delay") or flags.get("costs") or not host.ideal:
         return topology, "No rate was given, so it is that at which sending the gradients takes as long as compute"
     return topology, "No rate was given, so communication takes as long as compute, where scheduling matters most"
 
@@ -222,9 +239,7 @@ def _background(request: Request, topology: Topology) -> tuple[Background, ...]:
 def _tcp(table: TcpTable, topology: Topology) -> Tcp:
     # Roughly what Linux allows a connection: 1 ms of its host's link, from two GSO packets up to 1 MiB.
     # Stock TCP keeps to that by its pacing rate, and the limit in bytes is Linux's own.
-    rate_bps, stock = (
-        max(port.link.rate_bps for port in topology.ports_of(topology.hosts[0])),
-        table.preset == "stock",
-    )
+    rate_bps = max(port.link.rate_bps for port in topology.ports_of(topology.hosts[0]))
+    stock = table.preset == "stock"
     usual_bytes = 2**22 if stock else min(max(round(rate_bps / 8000), 2**17), 2**20)
     return Tcp(backlog_bytes=table.backlog or usual_bytes, stock=stock, **to_store(table, Tcp))

@@ -27,7 +27,7 @@ _OWN_KEYS = {kind: ("hosts", *keys) for kind, (_, keys) in GENERATORS.items()} |
 
 
 def load_topology(table: TopologyTable, source: Source, *, hosts: int, flags: Mapping[str, Any]) -> Topology:
-    """Build the topology for jobs that need so many `hosts`. --topology replaces the table, and flags its keys."""
+    """Build the topology for jobs that need so many `hosts`. --topology replaces the fabric, and flags its keys."""
     description = _describe(table, source, flags.get("topology"))
     for key in TopologyFile.model_fields:
         if flags.get(key) is not None:
@@ -41,7 +41,8 @@ def load_topology(table: TopologyTable, source: Source, *, hosts: int, flags: Ma
     else:
         graph, shape = _generated(description, ceil(hosts / (gpus or 1))), "kind"
     if (room := len(graph.hosts) * (gpus or 1)) < hosts:
-        message = f"{hosts} hosts are needed, but it has {room}. Add hosts, or use fewer workers."
+        has = f"{room}, in {len(graph.hosts)} machines" if gpus else room
+        message = f"{hosts} hosts are needed, but it has {has}. Add hosts, or use fewer workers."
         raise description.error(message, "class" if shape == "class" else "hosts")
     with description.blame(shape):
         graph.check_nodes()
@@ -52,6 +53,7 @@ def load_topology(table: TopologyTable, source: Source, *, hosts: int, flags: Ma
             graph.check_nodes()
     if shape != "links":
         _override_links(description, graph)
+    graph.share_mtus()
     links = _links(description, graph, hops, shape)
     return Topology(
         name=description.name,
@@ -99,7 +101,7 @@ def _written(key: str) -> str:
 
 def _describe(table: TopologyTable, source: Source, flag: str | None) -> Description:
     if flag is not None:
-        return _named(flag, _FLAGS)
+        return _with_machines_of(table, source, _named(flag, _FLAGS))
     if table.kind is not None:
         if table.preset is not None:
             raise source.error("`kind` starts a new topology, so drop it or `preset`", "topology", "kind")
@@ -109,6 +111,15 @@ def _describe(table: TopologyTable, source: Source, flag: str | None) -> Descrip
         if key in table.model_fields_set and getattr(table, key) is not None:
             description.override(key, getattr(table, key), source, "topology")
     return description
+
+
+def _with_machines_of(table: TopologyTable, source: Source, fabric: Description) -> Description:
+    """A scenario's machines move to another fabric, unless that has its own."""
+    if table.gpus_per_machine and not fabric.file.gpus_per_machine and fabric.file.kind != "machines":
+        fabric.override("gpus_per_machine", table.gpus_per_machine, source, "topology")
+        if table.inside:
+            fabric.override("inside", table.inside, source, "topology")
+    return fabric
 
 
 def _named(name: str, source: Source) -> Description:
@@ -131,8 +142,9 @@ def _take_machines(description: Description) -> int | None:
         description.file = file.model_copy(update={"hosts_per_machine": file.gpus_per_machine})
         return None
     if file.inside and file.kind != "machines" and not file.gpus_per_machine:
-        raise description.error("it belongs to kind machines, or needs gpus_per_machine", "inside")
-    return file.gpus_per_machine
+        needed = "--gpus-per-machine" if description.overrides.get("inside") == (_FLAGS, ()) else "gpus_per_machine"
+        raise description.error(f"it belongs to kind machines, or needs {needed}", "inside")
+    return None if file.gpus_per_machine == 1 and not file.inside else file.gpus_per_machine
 
 
 def _check_keys(description: Description) -> None:
@@ -187,7 +199,7 @@ def _override_links(description: Description, graph: Graph) -> None:
 def _links(description: Description, graph: Graph, hops: int, shape: str) -> tuple[Link, ...]:
     file = description.file
     for key, name in (("rate", "rate_bps"), ("delay", "delay_s")):
-        if key in description.overrides and all(name in edge.values or edge.inside for edge in graph.edges):
+        if key in description.overrides and all(name in edge.values for edge in graph.edges if not edge.inside):
             raise description.error(
                 f"it would change nothing: each link of {description.name} has its own {key}", key
             )

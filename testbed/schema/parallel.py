@@ -82,9 +82,14 @@ class Parallel(Record):
         return self.size("ep") == 1 or not self.skew
 
     @property
+    def compute_shards(self) -> int:
+        """The number of ranks that share the forward and backward passes of one batch."""
+        return self.size("tp") * self.size("pp")
+
+    @property
     def optimizer_shards(self) -> int:
         """The number of ranks that share the optimizer's work on one copy of the model."""
-        return self.size("tp") * self.size("pp") * self.size("fsdp")
+        return self.compute_shards * self.size("fsdp")
 
     def rank_bytes(self, model_bytes: int) -> float:
         """The size of the gradients and the messages that one rank holds, for a model of this size."""

@@ -27,7 +27,7 @@ class Workload(Record):
     """True if the compute times come from FLOP counts, not from a profile."""
     layers: tuple[Layer, ...] = Field(min_length=1, max_length=MAX_LAYERS)
     optimizer_ms: float = Field(default=0.0, ge=0, le=MAX_LAYER_MS, exclude_if=lambda ms: not ms)
-    """The time of the optimizer's step for the whole model, beyond the layers' own times."""
+    """The time of the optimizer's step, beyond the layers' own times."""
 
     @property
     def bytes(self) -> int:

@@ -7,7 +7,7 @@ topology's defaults, and become the links and the scheduled changes that are sto
 import math
 import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
@@ -65,6 +65,19 @@ class Graph:
             known = near or [edge.name for edge in self.edges[:20]]
             raise InputError(f"there is no link from {a!r} to {b!r}. {suggest(f'{a} to {b}', known)}")
         return found
+
+    def behind(self, positions: Iterable[int]) -> list[int]:
+        """Return the positions of the links inside the machines that these links join to the network."""
+        between = (self.edges[position] for position in positions if not self.edges[position].inside)
+        ends = {end for edge in between for end in (edge.a, edge.b)}
+        return [position for position, edge in enumerate(self.edges) if edge.inside and edge.b in ends]
+
+    def share_mtus(self) -> None:
+        """Give a machine's links inside the MTU of its link to the network, or they would cut its packets down."""
+        for position, edge in enumerate(self.edges):
+            if "mtu" in edge.values:
+                for inside in self.behind([position]):
+                    self.edges[inside].values.setdefault("mtu", edge.values["mtu"])
 
     def check_nodes(self) -> None:
         for what, number, limit in (
@@ -174,7 +187,16 @@ def make_link(edge: Edge, defaults: Mapping[str, Any], hops: int) -> Link:
 
 
 def make_changes(table: ChangeTable, graph: Graph, hops: int) -> list[LinkChange]:
-    """Turn an entry of the schedule into changes: one for each rate, as all links keep their proportions."""
+    """Turn an entry of the schedule into changes. Of all that it sets, only the MTU reaches inside machines."""
+    changes = _changes(table, graph, hops)
+    changed = {position for change in changes for position in change.links}
+    if table.mtu and (inside := [position for position in graph.behind(changed) if position not in changed]):
+        changes.append(LinkChange(at_s=table.at, links=tuple(inside), mtu=table.mtu))
+    return changes
+
+
+def _changes(table: ChangeTable, graph: Graph, hops: int) -> list[LinkChange]:
+    """One change for each rate, as all links keep their proportions."""
     values = table.link_values()
     if not values:
         raise InputError("this entry changes nothing. Give it a rate, delay, jitter, loss, buffer or mtu.")

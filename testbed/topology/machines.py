@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import TypeVar
 
+from testbed.core.limits import MAX_RATE_BPS
 from testbed.schema.host import HostModel
 from testbed.schema.topology import Link, LinkChange, Topology
 from testbed.topology.generators import INSIDE_SHARE
@@ -38,6 +39,9 @@ def with_machines(fabric: Graph, gpus: int, inside_bps: float | None, *, numbere
 
     between = [replace(edge, a=end(edge.a), b=end(edge.b)) for edge in fabric.edges]
     graph.switches += graph.machines
+    own_bps = [edge.values.get("rate_bps") for edge in fabric.edges if {edge.a, edge.b} & names.keys()]
+    if inside_bps is None and None not in own_bps:  # the topology's rate says nothing of these machines
+        inside_bps = min(INSIDE_SHARE * max(filter(None, own_bps)), MAX_RATE_BPS)
     rate = {} if inside_bps is None else {"rate_bps": inside_bps}
     for host in fabric.hosts:
         for index in range(gpus):

@@ -10,6 +10,7 @@ from testbed.core.errors import InputError, suggest
 from testbed.core.limits import MAX_WORKLOAD_BYTES
 from testbed.core.text import nearest_file, quote, read_text
 from testbed.core.units import format_size
+from testbed.schema.parallel import Parallel
 from testbed.schema.workload import BUILTIN_MODELS, Device, ModelChoice, Workload
 from testbed.workloads.builtin import BUILTINS, build_builtin
 from testbed.workloads.readers import read_layers
@@ -18,6 +19,7 @@ from testbed.workloads.split.sizing import TRANSFORMERS
 
 # Letters only, so that llama-3.1-8b.csv keeps its version.
 _EXTENSION = re.compile(r"\.[A-Za-z]+")
+_LEAST_MS = 1e-9
 _FUNCTION = re.compile(r"(?:.+\.py|\w+(?:\.\w+)*):\w+")
 
 
@@ -66,19 +68,28 @@ def load_workload(
     return Workload(name=name, source=source, layers=layers, optimizer_ms=optimizer_ms)
 
 
-def retimed(workload: Workload, compute_s: float | None, optimizer_s: float | None) -> Workload:
-    """Give a workload this optimizer's time, and scale the rest so that all of an iteration takes `compute_s`."""
-    fixed_ms = None if optimizer_s is None else 1000 * optimizer_s
-    if fixed_ms is not None:
+def retimed(
+    workload: Workload, compute_s: float | None, optimizer_s: float | None, split: Parallel | None
+) -> Workload:
+    """Give a workload this optimizer's time, and scale the rest so that all of an iteration takes `compute_s`.
+
+    Both are the times of the whole model on one GPU. If the model is `split`, the result has one rank's share.
+    """
+    fixed_ms = 1000 * (optimizer_s or 0.0)
+    if optimizer_s is not None:
         workload = workload.model_copy(update={"optimizer_ms": 0.0})
     if compute_s is not None:
-        if not workload.compute_ms:
+        passes_ms = (workload.forward_ms + workload.backward_ms) * (split.compute_shards if split else 1)
+        if (whole_ms := passes_ms + workload.optimizer_ms) < _LEAST_MS:
             raise InputError(f"{workload.name} has no compute that could be scaled")
-        if (left_ms := 1000 * compute_s - (fixed_ms or 0.0)) <= 0:
-            raise InputError("it must be more than 0, and more than the optimizer's time, which it includes")
-        source = f"{workload.source}, scaled to {1000 * compute_s:g} ms in all"
-        workload = workload.slowed(left_ms / workload.compute_ms).model_copy(update={"source": source})
-    return workload if fixed_ms is None else workload.model_copy(update={"optimizer_ms": fixed_ms})
+        if (left_ms := 1000 * compute_s - fixed_ms) <= 0:
+            least = f"the optimizer's {fixed_ms:g} ms, which it includes" if fixed_ms else "0"
+            raise InputError(f"it must be more than {least}")
+        source = f"{workload.source}, scaled to {1000 * compute_s:g} ms on one GPU"
+        workload = workload.slowed(left_ms / whole_ms).model_copy(update={"source": source})
+    if not (optimizer_ms := workload.optimizer_ms + fixed_ms):
+        return workload
+    return workload.model_copy(update={"optimizer_ms": optimizer_ms / (split.optimizer_shards if split else 1)})
 
 
 def _refuse_estimates(what: str, flops_per_s: float | None, batch: int | None) -> None:

@@ -15,6 +15,8 @@ JOB, RUN = "[[jobs]]\n", "[run]\n"
 TWO_JOBS = "[[jobs]]\n[[jobs]]"
 FLOW = '[[background]]\nsource = "h0"\ntarget = "h1"'
 SCHEDULE = '[topology]\n[[topology.schedule]]\nat = "1s"\nrate = "1gbit"'
+TIMED, TREE = JOB + 'compute_time = "1s"', JOB + 'algorithm = "tree"'
+STEP_COST = '[host]\nstep_cost = "10us"'
 TRAINED = {"train": "cnn"}
 
 REFUSED = [
@@ -33,7 +35,26 @@ REFUSED = [
     ("compare", SCHEDULE, {"costs": "nccl.txt"}, "--costs: measured costs describe one job"),
     ("compare", 'policies = ["ddp"]', {"servers": 1}, "line 1, policies: the policy ddp does not work with"),
     ("compare", "", {"parallel": "fsdp", "policies": ["ddp"]}, "scheduler is serial, overlap or lanes, with"),
-    ("compare", "", {"workload": "gpt-25m", "policies": ["deft"]}, "is serial, overlap, ddp, lanes or priority"),
+    (
+        "compare",
+        "",
+        {"workload": "gpt-25m", "policies": ["deft"]},
+        "ddp, overlap-lanes, striped, lanes or priority",
+    ),
+    ("compare", "", TRAINED | {"optimizer_time": "0ms"}, "--optimizer-time: a trained model's times are profiled"),
+    ("compare", TIMED, {"device_speed": "1tflops"}, "--device-speed: a compute time is given"),
+    ("compare", TIMED, {"batch": 8}, "--batch: the scenario's compute time is for its own batch"),
+    ("compare", TREE, {"servers": 1}, "line 2, jobs.algorithm: parameter servers take the place"),
+    ("compare", TREE, {"parallel": "fsdp"}, "line 2, jobs.algorithm: sharded gradients"),
+    ("compare", TREE, TRAINED | {"device": "cuda"}, "line 2, jobs.algorithm: gloo carries CUDA tensors"),
+    ("compare", TREE, TRAINED | {"policies": ["ddp"]}, "--policy: the policy ddp trains with gloo's own ring"),
+    ("compare", "", TRAINED | {"slow": 1, "piece_cost": "1ms"}, "--piece-cost: a host's costs need paced compute"),
+    ("compare", STEP_COST, TRAINED | {"policies": ["ddp"]}, "--policy: a host's costs cannot be added to DDP"),
+    ("compare", STEP_COST, {"costs": "nccl.txt"}, "line 2, host.step_cost: measured costs already include"),
+    ("compare", "", {"costs": "nccl.txt", "host_model": "aws-ec2"}, "--host-model: measured costs already include"),
+    ("exec", TREE, {}, "line 2, jobs.algorithm: the command runs its own collectives"),
+    ("exec", STEP_COST, {}, "line 2, host.step_cost: exec cannot limit"),
+    ("exec", '[host]\nflow_limit = "1gbit"', {}, "line 2, host.flow_limit: exec cannot limit"),
     ("bench", TWO_JOBS, {}, "line 2, jobs: bench times one job"),
     ("bench", JOB + "servers = 1", {}, "line 2, jobs.servers: bench times a collective"),
     ("bench", JOB + 'compute_jitter = "1%"', {}, "jobs.compute_jitter: bench times a collective"),

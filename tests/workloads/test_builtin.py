@@ -12,6 +12,7 @@ from testbed.workloads.builtin import build_builtin
         ("vgg16", 138_357_544, 16),
         ("resnet50", 25_557_032, 107),
         ("bert", 109_482_240, 101),
+        ("bert-large", 335_141_888, 197),
         ("gpt2", 124_439_808, 75),
     ],
 )
@@ -35,6 +36,7 @@ def transformer_multiply_adds(tokens):
         ("vgg16", 15.47e9),
         ("resnet50", 4.09e9),
         ("bert", transformer_multiply_adds(128)),
+        ("bert-large", 24 * 128 * (12 * 1024**2 + 2 * 128 * 1024)),
         ("gpt2", transformer_multiply_adds(1024) + 1024 * 768 * 50_257),
     ],
 )

@@ -24,12 +24,15 @@ from testbed.core.errors import InputError, OptionError, flag_of, suggest
 from testbed.core.limits import MAX_RATE_BPS, MIN_RATE_BPS
 from testbed.core.units import format_rate, parse_rate
 from testbed.scenario.options import OPTIONS, ScenarioFile
-from testbed.scenario.request import keep_description, parse_flags, read_source
+from testbed.scenario.request import IDEAL, keep_description, parse_flags, read_source
 from testbed.scenario.resolve import resolve
 from testbed.scenario.source import Place, Source, plain, presets
 from testbed.schedulers.buckets import Bucket, cut
+from testbed.schema.host import HostModel
 from testbed.schema.scenario import Scenario
+from testbed.schema.topology import Link
 from testbed.simulator.predict import Simulator
+from testbed.topology.machines import with_hosts
 from testbed.topology.mininet_file import Answers, remembering
 from testbed.workloads import closed_form, workload_of
 from testbed.workloads.builtin import BUILTINS
@@ -62,11 +65,15 @@ class Axis:
         """One value as a flag would give it. A file's paths start at its folder, and a flag's here."""
         if self.key == "policies":
             return [self._from_here(name) for name in value]
-        return self._from_here(value) if self.key in ("workload", "topology", "costs") else value
+        return self._from_here(value) if self.key in ("workload", "topology", "costs", "host_model") else value
 
     def _from_here(self, name: str) -> str:
-        workloads = {*BUILTINS, *TRANSFORMERS}
-        known = {"workload": workloads, "topology": presets("topology"), "policies": presets("policy")}
+        known = {
+            "workload": {*BUILTINS, *TRANSFORMERS},
+            "topology": presets("topology"),
+            "policies": presets("policy"),
+            "host_model": {IDEAL, *presets("scenario")},
+        }
         path = self.source.folder / os.path.expanduser(name)  # noqa: PTH111
         is_file = re.search(r"[./\\]", name) or (name and os.path.exists(path))  # noqa: PTH110
         return str(path) if self.source.path and is_file and name not in known.get(self.key, ()) else name
@@ -82,8 +89,8 @@ class Line:
     """The same values, and the seed, as `resolve` takes them."""
     scenario: Scenario
     """Its resolved scenario. If the rate is swept, that has the rate `_PROBE_BPS`."""
-    follows: tuple[bool, ...]
-    """For each link, whether the swept rate sets its own."""
+    swept: Mapping[int, Link]
+    """The links that the swept rate sets, by position, at `_PROBE_BPS` and without the hosts' limit."""
     peak_ratio: float
     """The ratio of compute to communication at which scheduling gains most."""
     speeds: tuple[dict[str, Any], ...] = ({},)
@@ -95,10 +102,23 @@ class Line:
         """Its scenario at this rate, for the simulator, which has no TCP backlog. It is quicker than resolving."""
         topology, factor = self.scenario.topology, rate_bps / _PROBE_BPS
         links = tuple(
-            link.model_copy(update={"rate_bps": link.rate_bps * factor}) if follows else link
-            for link, follows in zip(topology.links, self.follows, strict=True)
+            link.model_copy(update={"rate_bps": self.swept[at].rate_bps * factor}) if at in self.swept else link
+            for at, link in enumerate(topology.links)
         )
+        if limit_bps := topology.host_model.host_limit_bps:  # the links have the hosts' latency already
+            unlimited = topology.model_copy(update={"links": links})
+            links = with_hosts(unlimited, HostModel(host_limit_bps=limit_bps)).links
         return self.scenario.model_copy(update={"topology": topology.model_copy(update={"links": links})})
+
+    def placed_ratios(self, count: int) -> list[float]:
+        """So many ratios around the peak. If the hosts let no rate reach them all, fewer, up to the highest."""
+        ratios, topology = _around(self.peak_ratio, count), self.scenario.topology
+        if not (topology.host_model.host_limit_bps or topology.machines):
+            return ratios
+        if not 0 < (bound := self._ratio_at(MAX_RATE_BPS)) < ratios[-1]:
+            return ratios
+        highest = _rounded(0.99 * bound, 3)
+        return [*(each for each in _around(min(self.peak_ratio, highest), count) if each < highest), highest]
 
     def rates_for(self, ratios: Sequence[float]) -> list[float]:
         """The rate that gives each of these rising ratios. Raises InputError if one is out of reach."""
@@ -107,18 +127,22 @@ class Line:
             return [_rounded(ratio * high_bps / ratios[-1], 7) for ratio in ratios]
         return [self._rate_for(ratio) for ratio in ratios]
 
+    def _ratio_at(self, rate_bps: float) -> float:
+        return compute_ms(self.scenario) / transfer_ms(Simulator(self.at(rate_bps)))
+
     def _rate_for(self, ratio: float) -> float:
-        rate_bps, name = _PROBE_BPS, self.scenario.jobs[0].workload.name
+        name, limit_bps = self.scenario.jobs[0].workload.name, self.scenario.topology.host_model.host_limit_bps
+        rate_bps = min(_PROBE_BPS, limit_bps or math.inf)
         for _ in range(60):  # one step is enough, unless some links keep a rate of their own
-            if not (own := compute_ms(self.scenario) / transfer_ms(Simulator(self.at(rate_bps)))):
+            if not (own := self._ratio_at(rate_bps)):
                 raise InputError(f"{name} has no compute time, so no rate changes its ratio")
             if math.isclose(own, ratio, rel_tol=_CLOSE):
                 return rate_bps
             rate_bps = min(max(_rounded(rate_bps * ratio / own, 7), MIN_RATE_BPS), MAX_RATE_BPS)
         raise InputError(
             f"no rate from {format_rate(MIN_RATE_BPS)} to {format_rate(MAX_RATE_BPS)} gives {name} a ratio of "
-            f"{ratio:g}: the nearest is {own:.3g}. Choose other ratios, and leave out measured costs and links "
-            "with a rate of their own"
+            f"{ratio:g}: the nearest is {own:.3g}. Choose other ratios, or leave out what does not follow the "
+            "rate: measured costs, a host limit, `inside` and links with a rate of their own"
         )
 
 
@@ -282,13 +306,19 @@ def _line(path: Path, axes: Mapping[str, Axis], seed: int, settings: dict[str, A
     options = {"seed": seed} | {key: axes[key].option(value) for key, value in settings.items()}
     if not (axis := next((axes[key] for key in SPEEDS if key in axes), None)):
         scenario = _resolve(path, axes, options)
-        return Line(settings, options, scenario, (), _peak_ratio(scenario))
-    scenario, faster = (_resolve(path, axes, options | {"rate": _rate_text(n * _PROBE_BPS)}) for n in (1, 2))
-    follows = tuple(one != other for one, other in zip(scenario.topology.links, faster.topology.links, strict=True))
-    line = Line(settings, options, scenario, follows, _peak_ratio(scenario))
+        return Line(settings, options, scenario, {}, _peak_ratio(scenario))
+
+    def probe(factor: int, **more: str) -> Scenario:
+        return _resolve(path, axes, options | more | {"rate": _rate_text(factor * _PROBE_BPS)})
+
+    scenario = probe(1)
+    lifted = {"host_limit": _rate_text(MAX_RATE_BPS)} if scenario.topology.host_model.host_limit_bps else {}
+    links, faster = (probe(1, **lifted) if lifted else scenario).topology.links, probe(2, **lifted).topology.links
+    swept = {at: link for at, link in enumerate(links) if link != faster[at]}
+    line = Line(settings, options, scenario, swept, _peak_ratio(scenario))
     if axis.key == "rate":
         return replace(line, speeds=tuple({"rate": rate} for rate in sorted(axis.values, key=parse_rate)))
-    ratios = _around(line.peak_ratio, axis.values[0]) if axis.key == "ratios" else sorted(axis.values)
+    ratios = line.placed_ratios(axis.values[0]) if axis.key == "ratios" else sorted(axis.values)
     with axis.source.blame(*axis.place):
         pairs = zip(ratios, line.rates_for(ratios), strict=True)
     return replace(line, speeds=tuple({"ratio": ratio, "rate": _rate_text(bps)} for ratio, bps in pairs))

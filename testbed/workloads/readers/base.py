@@ -13,7 +13,7 @@ from testbed.schema.workload import Layer
 
 # Steps without parameters are not layers, and a profile has about as many again.
 MAX_ROWS = 5 * MAX_LAYERS
-_OPTIMIZER = re.compile(r"optimi[sz]er([ ._]step(\(\))?)?", re.IGNORECASE)
+_OPTIMIZER = re.compile(r"optimi[sz]er(?![a-z])", re.IGNORECASE)
 
 
 class Row(NamedTuple):
@@ -47,10 +47,10 @@ class Reader(ABC):
 
 
 def without_optimizer(rows: Iterable[Row]) -> tuple[list[Row], float]:
-    """Take out the row without bytes that is called "optimizer", if there is one, and return its time too."""
+    """Take out the rows without bytes whose name begins with "optimizer", and return their time too."""
     steps, optimizer_ms = [], 0.0
     for row in rows:
-        if row.bytes or not _OPTIMIZER.fullmatch(row.name) or min(row.forward_ms, row.backward_ms) < 0:
+        if row.bytes or not _OPTIMIZER.match(row.name) or min(row.forward_ms, row.backward_ms) < 0:
             steps.append(row)
         elif (optimizer_ms := optimizer_ms + row.ms) > MAX_LAYER_MS:
             raise InputError(f"{row.place}: the optimizer's time is beyond the limit of {MAX_LAYER_MS:,.0f} ms.")

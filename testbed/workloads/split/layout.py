@@ -54,7 +54,7 @@ class Layout(Record):
             stages=tuple(stages),
             lanes=used,
             bench=bench,
-            update_s_per_byte=workload.optimizer_ms / 1000 / parallel.optimizer_shards / held_bytes,
+            update_s_per_byte=workload.optimizer_ms / 1000 / held_bytes,
         )
 
     @property

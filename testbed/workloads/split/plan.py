@@ -210,18 +210,22 @@ class Stage:
     def _pass(self, iteration: int, phase: Phase, micro: int) -> Iterator[Step]:
         """One micro-batch's pass. As in Megatron-LM, a stage receives its input while it sends the last result."""
         forward, name = phase == "forward", f"{iteration}/{micro}/{phase}"
-        yield from self._exchange(self._messages(name, forward, receiving=True))
         # The scheduler sees one pass each way: the first needs its updates, and the last completes its gradients.
         seen = micro == (0 if forward else self._parallel.micro_batches - 1)
-        if seen:
-            yield Announce("phase-start", iteration, phase)
         stretch = self._pace.factor(self._own.rank, self._parallel.ranks, iteration, phase)
         buckets = range(len(self._buckets))[:: 1 if forward else -1]
+        updates = self._updates(iteration, stretch) if seen and forward else {}
+        if early := bool(updates and self._own.stage):  # or the stages' optimizers would run one after another
+            yield Announce("phase-start", iteration, phase)
+            yield from updates.values()
+        yield from self._exchange(self._messages(name, forward, receiving=True))
+        if seen and not early:
+            yield Announce("phase-start", iteration, phase)
         for position, bucket in enumerate(buckets):
             if self._shards:
                 yield from self._shards.gather(name, buckets[position:])
-            if seen and forward and (update_s := self._own.layout.update_s_per_byte * stretch):
-                yield Compute(iteration, phase, bucket, update_s * self._own.stage_plan.buckets[bucket].bytes)
+            if updates and not early:
+                yield updates[bucket]
             for block in self._buckets[bucket][:: 1 if forward else -1]:
                 yield from self._block(iteration, phase, micro, block, bucket if forward else NO_BUCKET, stretch)
             if not forward and (seen or self._shards):
@@ -230,6 +234,12 @@ class Stage:
         if seen:
             yield Announce("phase-end", iteration, phase)
         self._outbox = self._messages(name, forward, receiving=False)
+
+    def _updates(self, iteration: int, stretch: float) -> dict[int, Compute]:
+        """The optimizer's work on each bucket, if it takes any time."""
+        s_per_byte = self._own.layout.update_s_per_byte * stretch
+        buckets = enumerate(self._own.stage_plan.buckets if s_per_byte else ())
+        return {at: Compute(iteration, "forward", at, s_per_byte * bucket.bytes) for at, bucket in buckets}
 
     def _block(
         self, iteration: int, phase: Phase, micro: int, block: int, bucket: int, stretch: float

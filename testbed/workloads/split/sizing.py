@@ -73,7 +73,7 @@ def transformer_workload(keys: Mapping[str, Any], parallel: Parallel) -> Workloa
         reason = f"this model has {format_size(size)}, and the limit is {format_size(MAX_WORKLOAD_BYTES)}"
         raise OptionError(at_fault, reason)
     flops_per_s = keys.get("device_speed") or DEFAULT_FLOPS_PER_S
-    tokens, sharing = model.micro_batches * model.batch * model.sequence, parallel.size("tp") * parallel.size("pp")
+    tokens, sharing = model.micro_batches * model.batch * model.sequence, parallel.compute_shards
     forward_ms = 2 * model.parameters / model.blocks * tokens / sharing / flops_per_s * 1000
     if (backward_ms := model.passes * forward_ms) > MAX_LAYER_MS:
         reason = "a block's backward passes would take over an hour: use smaller sizes or a faster device"

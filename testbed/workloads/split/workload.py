@@ -90,6 +90,8 @@ class SplitWorkload(JobWorkload):
         stages = (stage_of(self.parallel, self.job.workload.layers, stage) for stage in range(self.stages))
         times_s = [sum(layer.forward_ms + layer.backward_ms for layer in stage) / 1000 for stage in stages]
         least_ms = 1000 * max(sum(times_s[:stage]) + self.micro_batches * own for stage, own in enumerate(times_s))
+        if self.stages == 1:  # the stages of a pipeline can update while they wait
+            least_ms += self.job.workload.optimizer_ms
         all_ms = 1000 * self.formulas(routes).iteration_s
         return ClosedForms(serial_ms=all_ms, barrier_ms=least_ms, optimal_ms=least_ms, optimal_by_layer_ms=least_ms)
 
@@ -149,7 +151,7 @@ class Formulas:
         self.routes = {traffic: _side_by_side(exchange, routes) for traffic, exchange in self._exchanges.items()}
         """The route of each kind of traffic, when all of its groups send at once."""
         self.compute_s = (workload.forward_ms + workload.backward_ms) / 1000
-        update_s = workload.optimizer_ms / 1000 / parallel.optimizer_shards
+        update_s = workload.optimizer_ms / 1000
         self.traffic_s = {each: size / self.bytes_per_s(each) for each, size in self.volumes_bytes().items()}
         waits_s = sum(seconds for traffic, seconds in self.traffic_s.items() if self._in_every_pass(traffic))
         self.bubble_s = (parallel.size("pp") - 1) * (self.compute_s + waits_s) / parallel.micro_batches

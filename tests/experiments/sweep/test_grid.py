@@ -5,6 +5,7 @@ import pytest
 
 import testbed
 from testbed import sweep
+from testbed.experiments.sweep.grid import read_grid
 from testbed.experiments.sweep.plan import make_plan
 from testbed.scenario.source import presets
 from tests.support import ROOT, run, run_json, write_scenario, write_workload
@@ -43,6 +44,41 @@ def test_a_link_with_its_own_rate_keeps_it(tmp_path):
     assert_same_as_predict(sweep(path, predict=True, rate=["1gbit", "100gbit"], policies=FEW), path)
     with pytest.raises(testbed.InputError, match=r"--ratio: no rate .* ratio of 50: the nearest is"):
         sweep(path, predict=True, ratio=50)
+
+
+@pytest.mark.parametrize("limit", ["4gbit", "15gbit"])
+def test_a_host_limit_holds_only_the_rates_above_it(limit):
+    cluster = {"topology": "leaf-spine", "gpus_per_machine": 2, "workers": 8, "host_latency": "20us"}
+    result = sweep(predict=True, rate=["1gbit", "40gbit"], host_limit=limit, policies=["serial"], **cluster)
+    assert_same_as_predict(result)
+
+
+def test_ratios_end_at_the_highest_that_a_host_limit_allows():
+    limited = {"host_limit": "1gbit", "policies": ["serial"]}
+    (highest,) = sweep(predict=True, **limited).points
+    placed = sweep(predict=True, ratios=5, **limited)
+    assert [point.ratio / highest.ratio for point in placed.points] == pytest.approx([0.198, 0.541, 0.99], rel=0.01)
+    assert_same_as_predict(placed)
+    with pytest.raises(testbed.InputError, match=r"--ratio: no rate .* a host limit"):
+        sweep(predict=True, ratio=1, **limited)
+
+
+def test_all_rates_of_a_series_have_the_controls_for_a_flow_limit():
+    grid = read_grid(None, {"rate": ["1gbit", "100gbit"], "flow_limit": "20gbit"}, predicted=False, spare_seed=1)
+    (line,) = grid.lines
+    assert "striped" in [policy.name for policy in line.scenario.policies]
+    assert [grid.scenario(spot).policies for spot in grid.spots] == [line.scenario.policies] * 2
+
+
+def test_a_host_model_s_path_starts_at_the_sweep_s_folder(tmp_path):
+    (tmp_path / "host.toml").write_text('[host]\nhost_limit = "3gbit"')
+    path = write_scenario(tmp_path, '[sweep]\nhost_model = ["ideal", "host.toml"]')
+    assert [point.rate_bps for point in sweep(path, predict=True, policies=["serial"]).points] == [10e9, 3e9]
+
+
+def test_a_sweep_on_machines_has_their_shared_rate_and_the_released_fingerprint():
+    result = sweep(predict=True, topology="machines", workers=8, seed=1, policies=["serial"])
+    assert (result.points[0].rate_bps, result.series[0].fingerprint) == (25e9, "b9d37f56b2310b90")
 
 
 def test_ratios_are_placed_around_the_peak():

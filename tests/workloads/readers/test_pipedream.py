@@ -27,7 +27,8 @@ GRAPH = NODES + edges((11, 10), (1, 2), (2, 11), (11, 9), (9, 3))
 
 
 def test_sorts_by_edges_then_number_and_folds_nodes_without_parameters():
-    layers = read_layers(GRAPH, "g.txt")
+    layers, optimizer_ms = read_layers(GRAPH, "g.txt")
+    assert optimizer_ms == 0
     assert [(layer.name, layer.bytes, layer.forward_ms, layer.backward_ms) for layer in layers] == [
         ("node11 Embedding", 16, 6, 12),
         ("node9 Conv2d", 36, 110, 220),

@@ -42,7 +42,8 @@ Measured on one GPU.""",
 
 
 def read(text):
-    layers = read_layers(text, "m.csv")
+    layers, optimizer_ms = read_layers(text, "m.csv")
+    assert optimizer_ms == 0
     return [(layer.name, layer.bytes, layer.forward_ms, layer.backward_ms) for layer in layers]
 
 
