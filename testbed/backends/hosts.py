@@ -36,7 +36,7 @@ class Order(Record):
 
     trial: Trial
     rates_bps: tuple[float, ...]
-    """The rate of each rank's link. If there are none, the interfaces are left alone."""
+    """The rate of each rank's link. If there are none, the interfaces have no queue of the testbed's."""
 
 
 class Cluster(Backend):
@@ -100,6 +100,8 @@ class HostAgent(Site):
                 rate_bps = order.rates_bps[self._rendezvous.rank]
                 queues[_PORT] = self._claim.attach(make_queue(order.trial.queue), rate_bps)
                 cleanup.callback(queues[_PORT].stop)
+            elif self._claim:
+                self._claim.take()  # which removes the queue that an earlier trial has left there
             self.ports = Ports(queues)
             try:
                 part = conduct(order.trial, self, self._fork_server)

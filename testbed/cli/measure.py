@@ -17,9 +17,10 @@ from testbed.report.method import introduction
 from testbed.report.page import Bullets, Page, Paragraph, Table
 from testbed.report.sweep import POINT_HEADERS, point_cells, sweep_page
 from testbed.report.terminal import say, show_page
+from testbed.scenario.source import Source
 from testbed.schedulers.measuring import BENCH_COLLECTIVES
 from testbed.schema.result import Result
-from testbed.schema.scenario import Clock
+from testbed.schema.scenario import Clock, Scenario
 from testbed.workloads import workload_of
 
 _ESTIMATES: dict[Clock, str] = {
@@ -60,16 +61,15 @@ def hosts(arguments: HostsArguments) -> None:
     """Compare the policies on real hosts, with nothing emulated.
 
     Start it on each: torchrun --nnodes N --node-rank R --master-addr FIRST_HOST -m testbed hosts ...
-    Rank 0 reads the scenario and stores the result.
+    Rank 0 reads the scenario, and stores the result and the host model that it measures.
     """
-    if sys.platform != "linux":
-        raise MachineError("the ranks need Linux")
+    _require_linux()
     if arguments.force and not arguments.shape:
         raise InputError("--force is for --shape, without which no interface is changed")
-    from testbed.experiments.hosts import take_part
+    from testbed.experiments.hosts import compare_on_hosts
 
     measure = partial(
-        take_part,
+        compare_on_hosts,
         arguments.scenario,
         arguments.options,
         interface=arguments.interface,
@@ -80,6 +80,11 @@ def hosts(arguments: HostsArguments) -> None:
         introduce=lambda scenario: say(introduction(scenario)),
     )
     _conclude(measure, arguments)
+
+
+def _require_linux() -> None:
+    if sys.platform != "linux":
+        raise MachineError("the ranks need Linux")
 
 
 def _conclude(measure: Callable[[], Result | None], arguments: ScenarioArguments) -> None:
@@ -104,11 +109,17 @@ class BenchArguments(ScenarioArguments):
     sizes: Annotated[
         list[str] | None, flag("--size", "SIZE", f"Give it once for each size ({', '.join(api.BENCH_SIZES)}).")
     ] = None
+    interface: Annotated[
+        str | None, flag("--interface", "NAME", "Under torchrun, time the real hosts that this leads to.")
+    ] = None
 
 
 @with_options("bench")
 def bench(arguments: BenchArguments) -> None:
-    """Time a collective over emulated links, and fit its latency and cost per byte."""
+    """Time a collective over emulated links or on real hosts, and fit its latency and cost per byte."""
+    if arguments.interface is not None:
+        _bench_on_hosts(arguments, arguments.interface)
+        return
     scenario = arguments.resolve()
     workload, sizes = workload_of(scenario.jobs[0]), arguments.sizes or None
     if workload.exchanges and arguments.collective is None and not sizes:
@@ -119,6 +130,38 @@ def bench(arguments: BenchArguments) -> None:
     result = api.bench(scenario, collective=arguments.collective, sizes=sizes, out=arguments.out, progress=say)
     arguments.show(result, bench_page(result), result.folder)
     exit_if_untrusted(arguments.strict, all(row.trusted for row in result.rows))
+
+
+def _bench_on_hosts(arguments: BenchArguments, interface: str) -> None:
+    """Only rank 0 gets a result. It is shown also if a host fails after that has been stored."""
+    _require_linux()
+    from testbed.experiments.hosts import bench_on_hosts
+
+    collective = "all-reduce" if arguments.collective is None else arguments.collective
+    given = Source({"collective": collective, "size": arguments.sizes or list(api.BENCH_SIZES)})
+    sizes, result = sorted(set(given.parse(api._BenchFlags).size)), None
+
+    def introduce(scenario: Scenario) -> None:
+        say(introduction(scenario, f"{collective} on {len(scenario.jobs[0].ranks)} real hosts"))
+
+    try:
+        result = bench_on_hosts(
+            arguments.scenario,
+            arguments.options,
+            collective,
+            sizes,
+            interface=interface,
+            out=arguments.out,
+            say=say,
+            introduce=introduce,
+        )
+    except RunError as error:
+        result = error.result
+        raise
+    finally:
+        if result:
+            arguments.show(result, bench_page(result), result.folder)
+    exit_if_untrusted(arguments.strict, not result or all(row.trusted for row in result.rows))
 
 
 @with_axes

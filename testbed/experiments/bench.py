@@ -1,7 +1,7 @@
 """Time one collective at several sizes, or a split model's own traffic, and fit the costs.
 
 Each row of the result is a small scenario of its own, whose one policy sends nothing but that collective. The rows
-share a network and a calibration, and each has its own scaling.
+share a network and a calibration, and each has its own scaling. Hosts that are real, or not ideal, are then probed.
 """
 
 from collections.abc import Generator, Sequence
@@ -15,13 +15,13 @@ from testbed.collectives import algorithm_of
 from testbed.collectives.costs import fit
 from testbed.core.progress import Say
 from testbed.core.units import format_size
+from testbed.experiments.host_probe import write_host_model
 from testbed.experiments.lifecycle import Header, Lifecycle
-from testbed.experiments.platforms import calibrate, running_clock
+from testbed.experiments.platforms import Platform, calibrate, one_collective, running_clock
 from testbed.experiments.trials import TrialRunner
 from testbed.schedulers.measuring import bench_policy
 from testbed.schema.result import BenchResult, BenchRow
-from testbed.schema.scenario import Job, Scenario
-from testbed.schema.workload import Layer, Workload
+from testbed.schema.scenario import Scenario
 from testbed.workloads import workload_of
 
 # Nothing hides the emulator's cost here, and the figures are meant to be reused, so the scaling aims lower than
@@ -40,19 +40,13 @@ class _Case(NamedTuple):
     traffic: str | None = None
 
 
-def bench(scenario: Scenario, collective: str, sizes: Sequence[int], out: Out, say: Say) -> BenchResult:
-    """Time a collective among all of the job's ranks, at each of these sizes."""
-    job, cases = scenario.jobs[0], []
-    kept = job.model_dump(include={"name", "ranks", "buckets", "rail", "algorithm", "options"})
-    for size in sizes:
-        tensor = Layer(name=collective, bytes=size, forward_ms=0, backward_ms=0)
-        plain = Job(workload=Workload(name=collective, source="bench", layers=(tensor,)), **kept)
-        policy = bench_policy(f"{collective} of {format_size(size)}", collective=collective)
-        own = scenario.model_copy(
-            update={"description": "", "jobs": (plain,), "policies": (policy,), "costs": None}
-        )
-        cases.append(_Case(own, collective, size, algorithm_of(collective).bus_factor(len(job.ranks))))
-    return _measure(cases, collective, ResultFolder(out, collective), say)
+def bench(
+    scenario: Scenario, collective: str, sizes: Sequence[int], out: Out, say: Say, platform: Platform | None = None
+) -> BenchResult:
+    """Time a collective among all of the job's ranks, at each of these sizes. Without a `platform`, emulate it."""
+    bus_factor = algorithm_of(collective).bus_factor(len(scenario.jobs[0].ranks))
+    cases = [_Case(one_collective(scenario, collective, size), collective, size, bus_factor) for size in sizes]
+    return _measure(cases, collective, ResultFolder(out, collective), say, platform)
 
 
 def bench_traffic(scenario: Scenario, out: Out, say: Say) -> BenchResult:
@@ -65,7 +59,9 @@ def bench_traffic(scenario: Scenario, out: Out, say: Say) -> BenchResult:
     return _measure(cases, "all-reduce", ResultFolder(out, "traffic"), say)
 
 
-def _measure(cases: Sequence[_Case], collective: str, folder: ResultFolder, say: Say) -> BenchResult:
+def _measure(
+    cases: Sequence[_Case], collective: str, folder: ResultFolder, say: Say, platform: Platform | None = None
+) -> BenchResult:
     """Go through the steps of `compare.measure`, with a scaler and a runner for each case."""
     first, rows = cases[0].scenario, list[BenchRow]()
     workers = len(first.jobs[0].ranks)
@@ -76,16 +72,23 @@ def _measure(cases: Sequence[_Case], collective: str, folder: ResultFolder, say:
         points = [(row.bytes, row.ms / 1000) for row in rows if row.trusted and not row.traffic]
         costs = fit(collective, workers, points, "testbed bench")
         return BenchResult(
-            **header, collective=collective, workers=workers, rows=tuple(rows), fit=costs, scenario=first
+            **header,
+            collective=collective,
+            workers=workers,
+            rows=tuple(rows),
+            fit=costs,
+            scenario=first,
+            hosts=hosts,
         )
 
     with ExitStack() as held:
         lifecycle = Lifecycle(held.enter_context(folder), say)
-        platform = held.enter_context(running_clock(first, say))
+        platform = platform or held.enter_context(running_clock(first, say))
         aims = [_AIMS_WITH_COPYING if algorithm_of(case.collective).copies_result else _AIMS for case in cases]
         scalers = [platform.scaler(case.scenario, aims=own) for case, own in zip(cases, aims, strict=True)]
         backend = held.enter_context(platform.backend(scalers, say))
         calibration = calibrate(backend, first)
+        hosts = platform.real_hosts(first, calibration)
         runners = [TrialRunner(platform, backend, calibration, scaler, say) for scaler in scalers]
         lifecycle.note_setup(backend, calibration, platform.machine())
 
@@ -96,7 +99,10 @@ def _measure(cases: Sequence[_Case], collective: str, folder: ResultFolder, say:
                 rows.append(_row(case, runner))
                 yield
 
-        return lifecycle.run(time_each(), so_far, kept=f"The sizes that finished are kept in {folder.path}")
+        result = lifecycle.run(time_each(), so_far, kept=f"The sizes that finished are kept in {folder.path}")
+        if hosts or not first.topology.host_model.ideal:
+            write_host_model(result, platform, backend, say)
+        return result
 
 
 def _row(case: _Case, runner: TrialRunner) -> BenchRow:

@@ -1,12 +1,13 @@
-"""A comparison on real hosts. torchrun starts `take_part` on each of them.
+"""A comparison or a bench on real hosts. torchrun starts `take_part` on each of them.
 
 Every host surveys itself, and then runs its rank of each trial. Rank 0 also leads: it resolves the scenario, and
-takes it through the same pipeline as `compare`, with the hosts as its platform. Nothing is emulated or scaled.
+takes it through the same pipeline as the emulation, with the hosts as its platform. Nothing is emulated or scaled.
 """
 
 import os
 import signal
 import socket
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -16,9 +17,11 @@ from testbed.backends.base import Backend
 from testbed.backends.fork_server import ForkServer
 from testbed.backends.survey import check_together, survey
 from testbed.core import linux
-from testbed.core.errors import InputError
+from testbed.core.errors import InputError, OptionError, RunError
 from testbed.core.progress import Say
+from testbed.experiments.bench import bench
 from testbed.experiments.compare import measure
+from testbed.experiments.host_probe import write_host_model
 from testbed.experiments.lifecycle import report_beside
 from testbed.experiments.platforms import Platform
 from testbed.experiments.profiling import profile_model
@@ -27,8 +30,10 @@ from testbed.queues.base import Fifo
 from testbed.queues.deploy.claim import Claim
 from testbed.queues.deploy.interface import find
 from testbed.runtime.trial import Trial, TrialReport
+from testbed.scenario.combinations import why_not
+from testbed.scenario.options import OPTIONS
 from testbed.scenario.resolve import resolve
-from testbed.schema.result import Calibration, Machine, RealHosts, Result
+from testbed.schema.result import BenchResult, Calibration, Machine, RealHosts, Result
 from testbed.schema.scaling import Scaling
 from testbed.schema.scenario import Policy, Scenario, Tcp
 from testbed.simulator.predict import jobs_to_probe
@@ -36,10 +41,11 @@ from testbed.validity.hosts import Hosts, HostsRun, Survey
 from testbed.validity.scaling import IDEAL_MACHINE, Scaler
 
 _LARGEST_MTU = 65535
+_LINGER_S = 1.0
 _ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def take_part(
+def compare_on_hosts(
     name: str | None,
     options: Mapping[str, Any],
     *,
@@ -50,7 +56,68 @@ def take_part(
     say: Say,
     introduce: Callable[[Scenario], None],
 ) -> Result | None:
-    """Do this host's part. Only rank 0 reads the scenario, shows it to `introduce`, and has a result."""
+    """Do this host's part of a comparison. Only rank 0 shows the scenario to `introduce`, and has a result."""
+    result = None
+
+    def prepare(surveys: Sequence[Survey]) -> Scenario:
+        introduce(scenario := for_hosts(name, options, surveys, say))
+        return scenario
+
+    def lead(scenario: Scenario, platform: RealHostsPlatform) -> None:
+        nonlocal result
+        result = measure(scenario, nullcontext(platform), out, say)
+        write_host_model(result, platform, platform.cluster, say)  # last, since a failure on one host ends all
+
+    try:
+        take_part(prepare, lead, interface=interface, shape=shape, force=force)
+    except RunError as error:
+        error.result = error.result or result
+        raise
+    finally:
+        if result:
+            report_beside(result.folder, say)
+    return result
+
+
+def bench_on_hosts(
+    name: str | None,
+    options: Mapping[str, Any],
+    collective: str,
+    sizes: Sequence[int],
+    *,
+    interface: str,
+    out: str | None,
+    say: Say,
+    introduce: Callable[[Scenario], None],
+) -> BenchResult | None:
+    """Do this host's part of a bench, which shapes nothing. Only rank 0 calls `introduce`, and has a result."""
+    result = None
+
+    def prepare(surveys: Sequence[Survey]) -> Scenario:
+        introduce(scenario := for_bench_on_hosts(name, options, surveys, say))
+        return scenario
+
+    def lead(scenario: Scenario, platform: RealHostsPlatform) -> None:
+        nonlocal result
+        result = bench(scenario, collective, sizes, out, say, platform)
+
+    try:
+        take_part(prepare, lead, interface=interface)
+    except RunError as error:
+        error.result = error.result or result
+        raise
+    return result
+
+
+def take_part(
+    prepare: Callable[[Sequence[Survey]], Scenario],
+    lead: Callable[[Scenario, "RealHostsPlatform"], None],
+    *,
+    interface: str | None,
+    shape: bool = False,
+    force: bool = False,
+) -> None:
+    """Do this host's part. Rank 0 calls `prepare` before any host is changed, and then `lead` to run trials."""
     rank, size = _place()
     linux.allow_many_files()
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
@@ -60,7 +127,7 @@ def take_part(
 
     with _deaf():  # torchrun signals the whole group, and it is for this process to end the rank
         fork_server = ForkServer(close=())
-    rendezvous, result = Rendezvous(rank, size, socket.gethostname()), None
+    rendezvous = Rendezvous(rank, size, socket.gethostname())
     with rendezvous.held(), ExitStack() as cleanup:
         if not (interface := interface or os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]):
             raise InputError("name the interface that leads to the other hosts, with --interface")
@@ -78,22 +145,20 @@ def take_part(
             claim.check()
         rendezvous.barrier()
         if rank == 0:
-            introduce(scenario := for_hosts(name, options, surveys, say))
+            scenario = prepare(surveys)
         rendezvous.barrier()  # no host is changed unless all can be
         if claim:
             cleanup.callback(_give_back, claim)
             claim.take()
         agent = HostAgent(rendezvous, fork_server, own.host.address, claim)
         if rank == 0:
-            platform = RealHostsPlatform(Cluster(scenario, surveys, rendezvous, agent), surveys)
-            result = measure(scenario, nullcontext(platform), out, say)
+            lead(scenario, RealHostsPlatform(Cluster(scenario, surveys, rendezvous, agent), surveys))
             rendezvous.broadcast(None)
         else:
             while order := rendezvous.broadcast():
                 agent.run(Order.model_validate(order))
-    if result:
-        report_beside(result.folder, say)
-    return result
+    if rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        time.sleep(_LINGER_S)  # this process is the store, which the others still ask about the last barrier
 
 
 @dataclass
@@ -125,6 +190,12 @@ class RealHostsPlatform(Platform):
             hosts=Hosts(scaler.scenario, self.surveys, calibration),
             probed=bool(jobs_to_probe(scaler.scenario)),
         )
+
+    @property
+    def where(self) -> str:
+        first, boots = self.surveys[0].host, {each.boot for each in self.surveys}
+        shared = ", some of them one machine" * (len(boots) < len(self.surveys))
+        return f"on real hosts (from {first.interface} of {first.name}{shared})"
 
     def machine(self) -> Machine:
         return self.surveys[0].host.machine
@@ -187,6 +258,20 @@ def for_hosts(name: str | None, options: Mapping[str, Any], surveys: Sequence[Su
     return scenario.model_copy(update=as_found)
 
 
+def for_bench_on_hosts(
+    name: str | None, options: Mapping[str, Any], surveys: Sequence[Survey], say: Say
+) -> Scenario:
+    """Resolve a scenario that both real hosts and `bench` can take."""
+    for key, value in options.items():
+        if value is not None and OPTIONS[key].flag.help_in("hosts") is None:
+            raise OptionError(key, "this needs the emulation: leave out either it or --interface")
+    # A bench has policies of its own, so the scenario's must not be held against it.
+    scenario = for_hosts(name, {**options, "policies": ["serial"]}, surveys, say)
+    if reason := why_not(scenario, "bench"):
+        raise InputError(reason)
+    return scenario
+
+
 def _place() -> tuple[int, int]:
     """This process's rank and the number of hosts, as torchrun gives them."""
     try:
@@ -195,7 +280,7 @@ def _place() -> tuple[int, int]:
     except (KeyError, ValueError):
         raise InputError(
             "start this on every host with torchrun: torchrun --nnodes N --node-rank R --master-addr FIRST_HOST "
-            "-m testbed hosts --interface eth1 --rate 10gbit"
+            "-m testbed hosts --interface eth1 --rate 10gbit, or the same with bench"
         ) from None
     if size < 2:
         raise InputError("it takes at least 2 hosts: raise torchrun's --nnodes")

@@ -22,15 +22,16 @@ from testbed.backends.sandbox import Sandbox
 from testbed.backends.virtual.backend import POOL, VirtualBackend, guest_bytes
 from testbed.core.errors import InputError, MachineError
 from testbed.core.progress import Say
-from testbed.core.units import format_rate
+from testbed.core.units import format_rate, format_size
 from testbed.runtime.trial import Trial, TrialJob, TrialReport
 from testbed.scenario import combinations
 from testbed.schedulers.base import PlanContext
 from testbed.schedulers.baselines import Serial
+from testbed.schedulers.measuring import bench_policy
 from testbed.schema.result import Calibration, Machine, RealHosts
 from testbed.schema.scaling import Scaling
 from testbed.schema.scenario import Choice, Clock, Job, Policy, Scenario
-from testbed.schema.workload import Layer
+from testbed.schema.workload import Layer, Workload
 from testbed.topology.packets import largest_packet_bytes
 from testbed.validity.emulation import EmulatedRun, timed_transfers
 from testbed.validity.hosts import HostsRun
@@ -61,6 +62,11 @@ class Platform(ABC):
         return EmulatedRun(
             scenario=scenario, trial=trial, report=report, calibration=calibration, load=load, clock=self.clock
         )
+
+    @property
+    def where(self) -> str:
+        """The place, in words that follow "measured"."""
+        return f"in the emulation on the {self.clock} clock"
 
     def machine(self) -> Machine:
         return describe_machine()
@@ -196,6 +202,15 @@ def calibrate(backend: Backend, scenario: Scenario) -> Calibration:
     # With many ranks, most of the large all-reduce's time is its messages too.
     capacity = sent / max(large_s - small_s, large_s / 2)
     return Calibration(collective_s=small_s, capacity_bytes_per_s=capacity, round_trip_s=small_s / (2 * ranks - 2))
+
+
+def one_collective(scenario: Scenario, collective: str, size: int, **changes: Any) -> Scenario:
+    """The scenario whose one policy sends nothing but this collective. `changes` are further fields of its job."""
+    kept = scenario.jobs[0].model_dump(include={"name", "ranks", "buckets", "rail", "algorithm", "options"})
+    tensor = Layer(name=collective, bytes=size, forward_ms=0, backward_ms=0)
+    plain = Job(workload=Workload(name=collective, source="bench", layers=(tensor,)), **kept | changes)
+    policy = bench_policy(f"{collective} of {format_size(size)}", collective=collective)
+    return scenario.model_copy(update={"description": "", "jobs": (plain,), "policies": (policy,), "costs": None})
 
 
 def bare_all_reduces(job: Job, sizes: Sequence[int]) -> TrialJob:

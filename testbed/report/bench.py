@@ -32,7 +32,7 @@ def bench_page(result: BenchResult, where: str = ".") -> Page:
         title=f"{f'Traffic of {job.workload.name}' if by_traffic else result.collective} on {job.cast}",
         subtitle=subtitle,
         sections=[
-            Section("Costs", chain(caveats(place, checked), _costs(result, by_traffic))),
+            Section("Costs", chain(caveats(place, checked), _costs(result, by_traffic), _limits(result))),
             Section("Times", _times(result, by_traffic)),
             Section("Trust", trust(place, "Size", checked, discarded)),
             Full(Section("Reproduce", place.reproduce(where, "" if by_traffic else arguments))),
@@ -56,14 +56,23 @@ def _costs(result: BenchResult, by_traffic: bool) -> Blocks:
         yield Paragraph("There is no fit, which needs two trusted sizes.", "answer")
 
 
+def _limits(result: BenchResult) -> Blocks:
+    """What real hosts could not see, beyond what stands before the answer."""
+    if hosts := result.hosts:
+        yield Paragraph(" ".join(hosts.limits[hosts.LEADING :]))
+
+
 def _times(result: BenchResult, by_traffic: bool) -> Blocks:
     if not result.rows:
         return
-    caption = "Medians with 95% intervals, in the scenario's own time. Bus bandwidth is as nccl-tests defines it."
+    converted = "" if result.hosts else ", in the scenario's own time"
+    caption = f"Medians with 95% intervals{converted}. Bus bandwidth is as nccl-tests defines it."
     if not by_traffic:
         yield Chart("bench", caption, partial(_draw_bench, result=result))
     headers = ["Size", "Time (ms)", "95% interval", "algbw (Gbit/s)", "busbw (Gbit/s)", "Predicted (ms)"]
-    yield Table([*headers, Full("Scaling"), Brief("Trusted")], [*map(_row, result.rows)], numeric=range(1, 6))
+    scaled = not result.hosts
+    rows = [_row(row, scaled) for row in result.rows]
+    yield Table([*headers, *[Full("Scaling")] * scaled, Brief("Trusted")], rows, numeric=range(1, 6))
     if any(row.interval_ms.over == "iterations" for row in result.rows):
         yield Paragraph("With one repeat, intervals are over iterations, and too narrow to publish.", "notice")
     for row in result.rows:
@@ -77,10 +86,16 @@ def _name(row: BenchRow) -> str:
     return f"{row.traffic}, {format_size(row.bytes)}" if row.traffic else format_size(row.bytes)
 
 
-def _row(row: BenchRow) -> list[Cell]:
+def _row(row: BenchRow, scaled: bool) -> list[Cell]:
     figures = words.ms(row.ms), words.interval(row.interval_ms), f"{row.algbw_gbit:.4g}", f"{row.busbw_gbit:.4g}"
     cells = [marked(text, row.trusted) for text in figures]
-    return [_name(row), *cells, words.ms(row.predicted_ms), str(row.scaling), "yes" if row.trusted else "NO"]
+    return [
+        _name(row),
+        *cells,
+        words.ms(row.predicted_ms),
+        *[str(row.scaling)] * scaled,
+        "yes" if row.trusted else "NO",
+    ]
 
 
 def _draw_bench(sheet: Sheet, result: BenchResult) -> None:

@@ -107,7 +107,7 @@ class _RealHosts(MeasuredOn):
     remedy = ""
     network_name = "Network, as stated"
 
-    def __init__(self, stored: Result, hosts: RealHosts) -> None:
+    def __init__(self, stored: Result | BenchResult, hosts: RealHosts) -> None:
         self.stored, self._hosts, self.limits = stored, hosts, hosts.limits[: hosts.LEADING]
 
     def heading(self, what: str) -> tuple[str, str]:
@@ -135,7 +135,7 @@ class _RealHosts(MeasuredOn):
 
 
 def measured_on(stored: Result | BenchResult) -> MeasuredOn:
-    if isinstance(stored, Result) and stored.hosts:
+    if stored.hosts:
         return _RealHosts(stored, stored.hosts)
     return {"real": MeasuredOn, "virtual": _VirtualClock}[stored.clock](stored)
 
@@ -235,7 +235,7 @@ def _delay(topology: Topology) -> Iterator[Fact]:
 def _measurement(place: MeasuredOn) -> Iterator[InForms[Fact]]:
     stored = place.stored
     scenario, run = stored.scenario, stored.scenario.run
-    window = None if isinstance(stored, Result) and stored.hosts else open_window(scenario)
+    window = None if stored.hosts else open_window(scenario)
     yield Full(("TCP", ". ".join(filter(None, (describe_tcp(scenario.tcp, stored.kernel), window)))))
     repeats = words.count(run.repeats, "repeat")
     if (first := first_repeats(scenario, stored.clock)) < run.repeats:

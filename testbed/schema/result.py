@@ -326,7 +326,7 @@ class Host(Record):
 
 
 class RealHosts(Record):
-    """What a comparison on real hosts stores about them."""
+    """What a measurement on real hosts stores about them."""
 
     shaped: bool
     """Whether each policy's queue was put on the hosts' interfaces. No switch ever has it."""
@@ -414,3 +414,5 @@ class BenchResult(Measurement):
     """The line through the trusted rows, if they have two sizes."""
     scenario: Scenario
     """The scenario of the first size."""
+    hosts: RealHosts | None = None
+    """The real hosts, if it ran on such with nothing emulated. `machine` is then the first of them."""

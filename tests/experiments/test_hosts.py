@@ -4,7 +4,7 @@ import pytest
 
 import testbed
 from testbed.backends.survey import check_together
-from testbed.experiments.hosts import for_hosts
+from testbed.experiments.hosts import for_bench_on_hosts, for_hosts
 from tests.validity.test_hosts import surveys
 
 
@@ -33,6 +33,20 @@ def test_the_scenario_takes_the_hosts_own_facts_and_drops_the_queues_that_it_can
 def test_what_needs_the_emulation_is_refused(name, options, words):
     with pytest.raises(testbed.InputError, match=words):
         for_hosts(name, {"rate": "1gbit"} | options, surveys(), print)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"tcp": "stock"}, "--tcp: this needs the emulation"),
+        ({"gpus_per_machine": 2}, "--gpus-per-machine: this needs the emulation"),
+        ({"slow": 2}, "--slow or --thin"),
+        ({"servers": 1}, "takes no servers"),
+    ],
+)
+def test_a_bench_refuses_what_either_it_or_real_hosts_cannot_have(options, words):
+    with pytest.raises(testbed.InputError, match=words):
+        for_bench_on_hosts(None, {"rate": "1gbit"} | options, surveys(), print)
 
 
 @pytest.mark.parametrize(

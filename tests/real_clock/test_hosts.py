@@ -1,4 +1,4 @@
-"""`testbed hosts` under the real torchrun, on veth hosts in the test's own namespaces."""
+"""`testbed hosts` and `testbed bench` under the real torchrun, on veth hosts in the test's own namespaces."""
 
 import json
 import os
@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import testbed
+from testbed.core.units import parse_rate
 from tests.namespaces import linked_hosts, wait_until
 from tests.support import COMMAND, named, run, write_workload
 from tests.validity.support import assert_sound_but_for_noise, failed, passed
@@ -43,10 +44,10 @@ def torchrun(hosts, *arguments):
     ]
 
 
-def launch(hosts, *arguments):
+def launch(hosts, *arguments, command="hosts"):
     """With torchrun's variables alone, which is quicker, and shows the command's own exit status."""
     shared = ["env", "WORLD_SIZE=2", "MASTER_ADDR=10.9.0.1", "MASTER_PORT=29500"]
-    return [host.start(*shared, f"RANK={rank}", *COMMAND, "hosts", *arguments) for rank, host in enumerate(hosts)]
+    return [host.start(*shared, f"RANK={rank}", *COMMAND, command, *arguments) for rank, host in enumerate(hosts)]
 
 
 def finish(processes, status=0):
@@ -69,7 +70,7 @@ def test_shaped_hosts_run_each_policy_through_its_queue_and_get_their_own_back(h
     hosts[1].sh("tc qdisc add dev eth1 root handle 3: pfifo limit 5000")
     before = [host.tree() for host in hosts]
     policies = ["--policy", "mg-wfbp", "--policy", "net-newest"]
-    (first, _), (second, _) = finish(torchrun(hosts, *flags, *policies, "--shape", "--force", "--json"))
+    (first, said), (second, _) = finish(torchrun(hosts, *flags, *policies, "--shape", "--force", "--json"))
     assert (json.loads(first), second) == (json.loads((out / "result.json").read_text()), "")
     assert [host.tree() for host in hosts] == before
 
@@ -94,6 +95,24 @@ def test_shaped_hosts_run_each_policy_through_its_queue_and_get_their_own_back(h
         assert [leaf.level for leaf in lanes] == [5, 2, 0]
         assert lanes[0].sent_bytes < lanes[1].sent_bytes < lanes[2].sent_bytes
     assert "on no switch" in (out / "report.html").read_text()
+
+    assert f"--host-model {out}" in said
+    assert testbed.load_scenario(host_model=out).topology.host_model.collective_s > 0
+    comments = " ".join((out / "host.toml").read_text().replace("#", "").split())
+    assert "on real hosts (from eth1 of node0, some of them one machine), with gloo's ring among 2" in comments
+    assert parse_rate(re.search(r"One connection carried (\S+ \S+)", comments)[1]) > 150e6  # so past the shaper
+
+
+def test_bench_times_real_hosts_and_says_so(hosts, flags, out):
+    sizes = ["--size", "100kB", "--size", "1MB"]
+    (shown, _), (other, _) = finish(launch(hosts, *flags[2:], *sizes, command="bench"))
+    result = testbed.load_result(out)
+    assert (result.status, result.hosts.shaped, other) == ("complete", False, "")
+    assert [row.bytes for row in result.rows if row.runs[0].evidence.updates_checked] == [100_000, 1_000_000]
+    page = testbed.write_report(out).read_text()
+    assert all("This ran on 2 real hosts" in " ".join(text.split()) for text in (page, shown))
+    assert not re.search("Emulator|--slow|testbed.bench\\(", page)
+    assert testbed.load_scenario(host_model=out).topology.host_model.collective_s > 0
 
 
 @pytest.mark.slow
