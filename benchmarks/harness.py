@@ -35,6 +35,12 @@ class Harness:
             raise SystemExit(f"{path} is missing: name the folder of public profiles with --profiles")
         return str(path)
 
+    def hardware(self, name: str) -> Path:
+        path = self._profiles.parent / "hardware" / name
+        if not path.is_file():
+            raise SystemExit(f"{path} is missing: the published measurements lie beside the folder of --profiles")
+        return path
+
     def testbed(self, *arguments: object, python: Sequence[str] = ("-m", "testbed")) -> Document:
         """Run the command, and return its JSON with its wall time as `command_s`. `python` says how to start it."""
         began = time.monotonic()

@@ -18,11 +18,12 @@ import rivals
 import study
 import topk
 import training
+import validation
 from harness import Harness
 
 SECTIONS = {
     function.__name__: function
-    for module in (clocks, comparisons, fidelity, training, study, packets, rivals, topk, parallelism)
+    for module in (clocks, comparisons, fidelity, training, study, packets, rivals, topk, parallelism, validation)
     for function in module.SECTIONS
 }
 

@@ -40,7 +40,7 @@ else:
     Options.__doc__ = "The command line's flags. Each overrides the scenario file, and None leaves it as it is."
 
 
-class _BenchFlags(Record):
+class BenchFlags(Record):
     collective: BenchCollective
     size: list[Annotated[Size, Field(ge=4, le=limits.MAX_WORKLOAD_BYTES)]] = Field(min_length=1, max_length=100)
 
@@ -122,7 +122,7 @@ def bench(
         return runner.bench_traffic(resolved, out, say)
     collective, sizes = "all-reduce" if collective is None else collective, BENCH_SIZES if sizes is None else sizes
     flags = Source({"collective": collective, "size": [sizes] if isinstance(sizes, str) else list(sizes)})
-    chosen = flags.parse(_BenchFlags)
+    chosen = flags.parse(BenchFlags)
     return runner.bench(resolved, chosen.collective, sorted(set(chosen.size)), out, say)
 
 

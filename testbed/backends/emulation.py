@@ -247,7 +247,7 @@ class Links:
 
     def _attachment(self, port: Port) -> Attachment:
         trial, queue = self._trial, make_queue(self._trial.queue)
-        here = queue.at in ("both", "hosts" if port.node in self._topology.hosts else "switches")
+        here = queue.at in ("both", self._topology.side(port))
         return Attachment(
             queue if here else Fifo(),
             self._shaper(port),
@@ -261,13 +261,15 @@ class Links:
         if self._trial.unshaped:
             return Shaper(rate_bps=_UNLIMITED_BPS, buffer_bytes=_DEEP_BYTES)
         # A host holds its senders back, and drops nothing.
-        buffer = None if port.node in self._topology.hosts else port.link.buffer_bytes
+        buffer = None if self._topology.side(port) == "hosts" else port.link.buffer_bytes
+        # A window that waits for a round trip would get a burst's head start in each, which was 5% of the time.
+        waits = self._trial.tcp.stock and self._network.hops
         return Shaper(
             rate_bps=self._trial.scaling.rate_bps(port.link.rate_bps),
             buffer_bytes=min(round(buffer / self._trial.scaling.thin), _DEEP_BYTES) if buffer else _DEEP_BYTES,
             packet_bytes=self._tcp.packet_bytes,
             burst_s=self._trial.burst_s,
-            burst_packets=0 if self._trial.tcp.stock else BURST_PACKETS,
+            burst_packets=0 if waits else BURST_PACKETS,
         )
 
     def _impair(self, phase: Topology) -> None:

@@ -139,7 +139,7 @@ def _bench_on_hosts(arguments: BenchArguments, interface: str) -> None:
 
     collective = "all-reduce" if arguments.collective is None else arguments.collective
     given = Source({"collective": collective, "size": arguments.sizes or list(api.BENCH_SIZES)})
-    sizes, result = sorted(set(given.parse(api._BenchFlags).size)), None
+    sizes, result = sorted(set(given.parse(api.BenchFlags).size)), None
 
     def introduce(scenario: Scenario) -> None:
         say(introduction(scenario, f"{collective} on {len(scenario.jobs[0].ranks)} real hosts"))

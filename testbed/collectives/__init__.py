@@ -9,8 +9,8 @@ from functools import cache
 
 from testbed.collectives.base import Algorithm, AllReduce
 from testbed.collectives.direct import AllToAll, DirectAllGather, Pull, Push
-from testbed.collectives.double_tree import DoubleTree
-from testbed.collectives.pipelined import Hierarchical, PipelinedRing
+from testbed.collectives.hierarchical import Hierarchical, Tree
+from testbed.collectives.pipelined import PipelinedRing
 from testbed.collectives.rings import ReduceScatter, RingAllGather, RingAllReduce
 from testbed.collectives.tree import Broadcast, TreeBroadcast, TreeReduce
 from testbed.core.errors import InputError, suggest
@@ -18,7 +18,7 @@ from testbed.core.errors import InputError, suggest
 ALGORITHMS: dict[str, Algorithm] = {
     "all-reduce": RingAllReduce(),
     "pipelined-ring": PipelinedRing(),
-    "tree": DoubleTree(),
+    "tree": Tree(),
     "hierarchical": Hierarchical(),
     "all-gather": RingAllGather(),
     "direct-all-gather": DirectAllGather(),

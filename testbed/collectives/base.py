@@ -11,7 +11,7 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple, Protocol, Self
 
 from testbed.core.actions import Transfer
@@ -29,6 +29,15 @@ class Edge(NamedTuple):
     target: int
     payload: float
     """The bytes that the edge carries for each byte of the transfer."""
+
+
+class Place(NamedTuple):
+    """Where a member is."""
+
+    switch: str
+    """The switch that its host hangs on."""
+    is_machine: bool
+    """Whether that switch stands for the inside of a machine."""
 
 
 class Timing(NamedTuple):
@@ -103,8 +112,8 @@ class Algorithm(ABC):
     spare_share: ClassVar[float] = 0.0
     """The memory that it borrows for what arrives, as a share of its tensor."""
 
-    def variant(self, switches: Sequence[Hashable]) -> int | None:
-        """The number that its edges depend on, given the switch that each member hangs on. May raise InputError."""
+    def variant(self, places: Sequence[Place]) -> int | None:
+        """The number that its edges depend on, if they depend on where its members are. May raise InputError."""
         return None
 
     def varied(self, variant: int) -> "Algorithm":

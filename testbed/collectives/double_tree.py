@@ -1,7 +1,7 @@
 """An all-reduce up and down two binary trees, each of which sums half of the tensor.
 
 A member that has children in one tree is a leaf of the other, so it sends and receives about as much as in a ring.
-The steps in a row grow only with the logarithm of the number of members. The trees know nothing of machines.
+The steps in a row grow only with the logarithm of the number of members.
 """
 
 from collections.abc import Sequence
@@ -19,8 +19,11 @@ class DoubleTree(AllReduce):
     spare_share = 1.0
 
     def run(self, transport: Transport, tensor: Tensor) -> Wait:
+        return self.run_among(range(transport.members), transport, tensor)
+
+    def run_among(self, nodes: Sequence[int], transport: Transport, tensor: Tensor) -> Wait:
         # A leaf's sends need nothing, so they go first.
-        halves = (_Half(transport, tree, half) for tree, half in enumerate(cut(tensor, len(_TREES))))
+        halves = (_Half(transport, nodes, tree, half) for tree, half in enumerate(cut(tensor, len(_TREES))))
         leaf, inner = sorted(halves, key=lambda half: len(half.children))
         return wait_for_all([leaf.go_up, inner.go_up, inner.go_down, leaf.go_down, leaf.finish, inner.finish])
 
@@ -52,10 +55,11 @@ class DoubleTree(AllReduce):
 class _Half:
     """One member's part in one tree. Making it posts all of its receives."""
 
-    def __init__(self, transport: Transport, tree: int, half: Tensor) -> None:
-        own, members = transport.position, transport.members
-        self._transport, self._tree, self._parent = transport, tree, _parent(tree, own, members)
-        self.children = [other for other in range(members) if _parent(tree, other, members) == own]
+    def __init__(self, transport: Transport, nodes: Sequence[int], tree: int, half: Tensor) -> None:
+        own, members = nodes.index(transport.position), len(nodes)
+        above = _parent(tree, own, members)
+        self._transport, self._tree, self._parent = transport, tree, None if above is None else nodes[above]
+        self.children = [nodes[other] for other in range(members) if _parent(tree, other, members) == own]
         self._slices = _slices(half)
         self._from_children = [
             [(room, transport.receive(room, child, channel=tree)) for room in _slices(transport.spare(half))]

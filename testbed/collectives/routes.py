@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from testbed.collectives import ALL_REDUCES, algorithm_of
-from testbed.collectives.base import AllReduce, Timing
+from testbed.collectives.base import AllReduce, Place, Timing
 from testbed.schema.costs import FITTED_BYTES, CostCurve, Costs
 from testbed.schema.scenario import Job
 from testbed.schema.topology import Port, Topology
@@ -149,7 +149,9 @@ class Routes:
         """The kind of transfer that runs the job's algorithm among these ranks. Raises InputError if none can."""
         kind = ALL_REDUCES[self._algorithm]
         switches = [self._topology.ports_of(self._hosts[rank])[self._rail].peer for rank in members]
-        variant = algorithm_of(kind).variant(switches)
+        variant = algorithm_of(kind).variant(
+            [Place(switch, switch in self._topology.machines) for switch in switches]
+        )
         return kind if variant is None else f"{kind}/{variant}"
 
     def of(self, kind: str, members: tuple[int, ...]) -> Route:

@@ -3,7 +3,8 @@
 Ports are numbers: link i has port 2i at its first end and port 2i + 1 at its second.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 
@@ -20,13 +21,24 @@ class _Step:
 class Routes:
     """The routes of a network. Hosts never forward, and each carries the traffic of rail r on its r-th link."""
 
-    def __init__(self, hosts: Sequence[str], switches: Sequence[str], ends: Sequence[tuple[str, str]]) -> None:
+    def __init__(
+        self,
+        hosts: Sequence[str],
+        switches: Sequence[str],
+        ends: Sequence[tuple[str, str]],
+        machines: Collection[str] = (),
+    ) -> None:
         self._index = {host: index for index, host in enumerate(hosts)}
         self._peer = [peer for a, b in ends for peer in (b, a)]
         self._ports: dict[str, list[int]] = {node: [] for node in (*hosts, *switches)}
         for port in range(len(self._peer)):
             self._ports[self._peer[port ^ 1]].append(port)
         self._steps: dict[str, dict[str, _Step]] = {}
+        if machines:
+            # Neighbouring machines take different paths, as single hosts would, and so do the GPUs of one.
+            by_machine = itertools.groupby(hosts, key=lambda host: self._peer[self._ports[host][0]])
+            for number, (_, gpus) in enumerate(by_machine):
+                self._index |= {gpu: index for index, gpu in enumerate(gpus, number)}
 
     def hops(self, node: str, target: str, rail: int) -> int | None:
         """Count the links from a node to a target, or return None if there is no way."""

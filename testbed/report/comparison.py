@@ -74,15 +74,17 @@ def verdict(stored: Result | Prediction) -> Blocks:
         sentences = [sentence for sentence in sentences if sentence not in place.limits]
     else:
         yield NOT_MEASURED
-    if text := answer(_by_outcome(stored.verdict), measured=isinstance(stored, Result)):
-        yield Paragraph(text + _beyond_connections(stored.verdict), "answer")
+    if text := _answer(stored):
+        yield Paragraph(text, "answer")
     elif sentences and 1 in (len(stored.scenario.jobs), len(sentences)):
         yield Paragraph(sentences.pop(0), "answer")
     if sentences:
         yield Bullets(sentences)
 
 
-def answer(named: Mapping[str, Sequence[str]], *, measured: bool) -> str | None:
+def answer(
+    named: Mapping[str, Sequence[str]], *, measured: bool, gain: str = "the gain of scheduling"
+) -> str | None:
     """The answer in one sentence, if there is one. `named` has every model-blind policy under its outcome.
 
     All of them are named, so that the best never speaks for the others.
@@ -91,7 +93,7 @@ def answer(named: Mapping[str, Sequence[str]], *, measured: bool) -> str | None:
         listed(named[outcome]) if named.get(outcome) else "" for outcome in ("supported", "refuted", "inconclusive")
     )
     lead = f"{'Without' if measured else 'Predicted: without'} knowing the model, the network"
-    most = "most of the gain of scheduling"
+    most = f"most of {gain}"
     if supported:
         text = f"{lead} gets {most} with {supported}" + (f", but not with {refuted}." if refuted else ".")
     elif refuted:
@@ -101,12 +103,17 @@ def answer(named: Mapping[str, Sequence[str]], *, measured: bool) -> str | None:
     return text + (f" It is inconclusive for {unknown}." if unknown else "")
 
 
-def _beyond_connections(verdict: Verdict) -> str:
-    """A warning to go with the answer, if more connections are a part of the gain that it speaks of."""
-    judged = [each for each in verdict.policies.values() if each.outcome and each.share is not None]
-    if all(each.connections_ms is None for each in judged):
-        return ""
-    return " These shares count what more connections gain too, and the lines below take that out."
+def _answer(stored: Result | Prediction) -> str | None:
+    """Where more connections are a part of the rival's gain, that gain is not called that of scheduling."""
+    named, measured = _by_outcome(stored.verdict), isinstance(stored, Result)
+    judged = {name: each for name, each in stored.verdict.policies.items() if each.outcome and each.model_blind}
+    if all(each.connections_ms is None for each in judged.values()):
+        return answer(named, measured=measured)
+    text = answer(named, measured=measured, gain="the rival's gain")
+    shares = ((name, each.share_beyond_connections) for name, each in judged.items())
+    if text and (beyond := [f"{words.percent(part)} with {name}" for name, part in shares if part is not None]):
+        return f"{text} Leaving out what more connections gain on both sides, it gets {listed(beyond)}."
+    return text
 
 
 def _by_outcome(verdict: Verdict) -> dict[str, list[str]]:

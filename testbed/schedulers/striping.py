@@ -14,7 +14,7 @@ from testbed.core.program import Phase
 from testbed.schedulers.base import Plan, PlanContext, Scheduler, Yardstick
 from testbed.schedulers.baselines import Lanes, Overlap
 
-_LEAST_STRIPE_BYTES = 2**16
+_LEAST_STRIPE_BYTES = 2**12
 """A smaller all-reduce takes fewer lanes, as its time is that of its messages and not of its bytes."""
 
 
@@ -115,7 +115,7 @@ class _Striping(Scheduler):
                 yield action
                 continue
             count = min(self._stripes, max(1, action.bytes // _LEAST_STRIPE_BYTES))
-            names = self._names[action.name] = tuple(f"{action.name}#{number}" for number in range(count))
+            names = self._names[action.name] = tuple(f"{action.name}/stripe{number}" for number in range(count))
             self._flying.update(dict.fromkeys(names, (action, set(names))))
             # By their own names, since with parameter servers a transfer waits for less than an update does.
             after = tuple(name for whole in action.after for name in self._names.get(whole, (whole,)))

@@ -134,6 +134,10 @@ class Topology(Record):
             source = ports[-1].peer
         return tuple(ports)
 
+    def side(self, port: Port) -> Literal["hosts", "switches"]:
+        """Return who owns a port. A machine's ports are its own, though it is built as a switch."""
+        return "hosts" if port.node in self.hosts or port.node in self.machines else "switches"
+
     def uplink(self, host: str, rail: int = 0) -> Link:
         """Return the link by which a host's machine joins the network. Without machines, that is the host's own."""
         own = self.ports_of(host)[rail]
@@ -167,7 +171,7 @@ class Topology(Record):
 
     @cached_property
     def _routes(self) -> Routes:
-        return Routes(self.hosts, self.switches, [(link.a, link.b) for link in self.links])
+        return Routes(self.hosts, self.switches, [(link.a, link.b) for link in self.links], self.machines)
 
 
 Method = Literal["netem", "relay"]

@@ -8,7 +8,7 @@ import itertools
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 
@@ -188,7 +188,8 @@ class Simulator:
         """The queue that orders each job's and each flow's packets. One decides nothing where they do not wait."""
         if queue.at == "both":
             return [queue] * (len(self.scenario.jobs) + len(self.scenario.background))
-        return [queue if (queue.at == "switches") == waits else Fifo() for waits in waits_at_switch(self.scenario)]
+        at_switch = waits_at_switch(self.scenario, but_for=self.scenario.topology.machines)
+        return [queue if (queue.at == "switches") == waits else Fifo() for waits in at_switch]
 
     def _title(self, policy: Policy) -> str:
         policies = self.scenario.policies
@@ -250,14 +251,15 @@ def senders(scenario: Scenario, topology: Topology) -> list[Sender]:
     return found
 
 
-def waits_at_switch(scenario: Scenario) -> list[bool]:
+def waits_at_switch(scenario: Scenario, but_for: Collection[str] = ()) -> list[bool]:
     """For each sender, whether a switch's port is ever more crowded than any host's port on its own route.
 
-    Every sender is taken to go as fast as its own link, or its own limit, allows.
+    Every sender is taken to go as fast as its own link, or its own limit, allows. The switches
+    `but_for` count as hosts.
     """
     waits = [workload_of(job).has_incast for job in scenario.jobs] + [False] * len(scenario.background)
     for _, topology in scenario.topology.phases:
-        at_hosts = {port.name for port in topology.ports if port.node in topology.hosts}
+        at_hosts = {port.name for port in topology.ports if port.node in (*topology.hosts, *but_for)}
         found = senders(scenario, topology)
         crowding: defaultdict[str, float] = defaultdict(float)
         for route, _, most_bytes_per_s in found:

@@ -52,8 +52,7 @@ class AnyRun:
     def queued_ports(self) -> set[str]:
         """The ports that have the policy's queue. The others are FIFOs."""
         topology = self.scenario.topology
-        sides = {port.name: "hosts" if port.node in topology.hosts else "switches" for port in topology.ports}
-        return {name for name, side in sides.items() if self.queue.at in ("both", side)}
+        return {port.name for port in topology.ports if self.queue.at in ("both", topology.side(port))}
 
     @cached_property
     def ports(self) -> dict[str, PortReport]:

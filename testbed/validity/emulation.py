@@ -15,10 +15,11 @@ from testbed.collectives import algorithm_of
 from testbed.collectives.base import SEGMENT_BYTES
 from testbed.collectives.routes import Routes
 from testbed.core.timeline import Silence, Timeline, TransferSpan
+from testbed.queues.base import Fifo
 from testbed.schedulers.base import Plan
 from testbed.schema.queue_tree import BURST_PACKETS, BURST_S
 from testbed.schema.result import Calibration, Evidence
-from testbed.schema.scaling import Scaling
+from testbed.schema.scaling import MAX_PACKET_BYTES, Scaling
 from testbed.schema.scenario import Clock, Scenario
 from testbed.schema.topology import Topology
 from testbed.simulator.predict import senders, waits_at_switch
@@ -29,6 +30,10 @@ from testbed.workloads.base import JobWorkload
 
 _LANES_AHEAD = 3
 """An estimate of the number of lanes whose backlogs a message finds ahead of it."""
+_MOST_STOCK_SLOW = 10
+"""Stock TCP holds 1 ms of data in its host, and its pacing ratios stretch that time only about this far."""
+_LEAST_BACKLOG_BYTES = 2 * MAX_PACKET_BYTES
+"""TCP allows itself two packets however slow it is."""
 _MESSAGE_BYTES = 400
 """The bytes on each link for each of gloo's segments: its header, the "ready" message, and their ACKs."""
 
@@ -372,3 +377,20 @@ def wrong_scaling(run: EmulatedRun) -> Iterator[str]:
             f"{run.trial.tcp.congestion_control} opens its window by a clock that --slow does not stretch: "
             "use reno, or rates that run with --slow 1"
         )
+    tcp = run.trial.tcp
+    shrinks = tcp.stock and run.trial.scaling.slow > _MOST_STOCK_SLOW and tcp.backlog_bytes > _LEAST_BACKLOG_BYTES
+    if shrinks and _waits_behind_backlogs(run):
+        yield (
+            f"beyond --slow {_MOST_STOCK_SLOW}, stock TCP holds less in its host than it really would: "
+            'use fewer workers or slower links, or set backlog = "128KiB" in [tcp], which stays true'
+        )
+
+
+def _waits_behind_backlogs(run: EmulatedRun) -> bool:
+    """Whether gloo's "ready" messages hold up a ring while they wait in a host's own FIFO."""
+    scenario = run.scenario
+    if all(waits_at_switch(scenario)):
+        return False
+    shared = any(job.plan.data_lanes > 1 for job in run.jobs) or len(scenario.jobs) + len(scenario.background) > 1
+    limited = any(sender.route.window_limited for sender in senders(scenario, scenario.topology))
+    return limited or (shared and isinstance(run.queue, Fifo))

@@ -105,7 +105,8 @@ def test_noise_is_no_evidence_that_two_policies_are_alike():
     ],
 )
 def test_a_backlog_is_named_only_if_the_kernel_applies_it(algorithm, kernel, words):
-    assert words in verdict(prediction=testbed.predict(congestion_control=algorithm), kernel=kernel).sentences[-1]
+    result = verdict(prediction=testbed.predict(congestion_control=algorithm), kernel=kernel)
+    assert words in next(text for text in result.sentences if text.startswith("This covers gloo"))
 
 
 def test_an_interval_that_spans_one_half_is_inconclusive():
@@ -177,3 +178,29 @@ def test_ddps_buckets_are_named_only_for_rows_that_it_could_cut_so(tmp_path, mon
     (table,) = [block for block in shares(prediction) if isinstance(block, Table)]
     assert ("25 MiB" in " ".join(table.headers)) == like_ddp
     assert {len(row) for row in table.rows} == {len(table.headers)}
+
+
+def test_with_limited_connections_the_gain_is_split_three_ways_and_shared_without_them():
+    limited = testbed.predict(flow_limit="4gbit")
+    result = verdict({"overlap-lanes": 940, "striped": 900}, prediction=limited)
+    newest, text = result.policies["net-newest"], " ".join(result.sentences)
+    assert (newest.connections_ms, newest.handoff_ms, newest.queue_ms) == (60, 40, 180)
+    assert (newest.share, newest.share_beyond_connections) == pytest.approx((280 / 300, 220 / 200))
+    assert "(overlap-lanes) saves 60.0 ms, the hand-off (lanes) saves 40.0 ms and the queue saves 180.0 ms" in text
+    assert "alone saves 6.0% for the network policies and 10.0% for the rival" in text
+    assert result.sentences[-1] == "The hosts were modelled with a limit of 4 Gbit/s for each connection."
+
+
+def test_without_the_controls_the_verdict_names_them_where_one_lane_cannot_fill_the_links():
+    hint = "The policies overlap-lanes and striped would tell"
+    assert hint not in " ".join(verdict().sentences)
+    result = verdict(prediction=testbed.predict(flow_limit="4gbit", policies=[*TIMES]))
+    assert hint in " ".join(result.sentences)
+    assert (result.policies["net-newest"].connections_ms, result.policies["net-newest"].handoff_ms) == (None, 100)
+
+
+@pytest.mark.parametrize(("tcp", "warned"), [("tuned", True), ("stock", False)])
+def test_the_verdict_says_what_it_assumed_of_the_hosts_and_when_it_says_little_about_cubic(tcp, warned):
+    text = " ".join(verdict(prediction=testbed.predict(congestion_control="cubic", tcp=tcp)).sentences)
+    assert "The hosts were assumed to be ideal" in text
+    assert ("window of 100,000 segments, and this says little about cubic" in text) == warned

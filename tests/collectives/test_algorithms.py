@@ -34,7 +34,7 @@ def on_each(ranks, work):
 def ends(request):
     """Each rank's end of one lane."""
     store, everyone = dist.HashStore(), tuple(range(request.param))
-    options = {"store": store, "address": "127.0.0.1", "seed": 0, "timeout": timedelta(seconds=20)}
+    options = {"store": store, "address": "127.0.0.1", "seed": 0, "channels": 2, "timeout": timedelta(seconds=20)}
     return on_each(everyone, lambda rank: Lanes([everyone], rank, **options))
 
 
@@ -103,9 +103,9 @@ def test_what_an_algorithm_sends_itself_follows_its_edges(kind, ends, monkeypatc
     """The bytes of gloo's own collectives are counted on emulated links, in tests/integration."""
     transfer, sends, send = transfer_of(kind, len(ends)), [], transports._Transport.send
 
-    def spy(transport, tensor, target, step=0):
+    def spy(transport, tensor, target, step=0, channel=0):
         sends.append(((transfer.members[transport.position], transfer.members[target]), tensor.nbytes))
-        return send(transport, tensor, target, step)
+        return send(transport, tensor, target, step, channel)
 
     monkeypatch.setattr(transports._Transport, "send", spy)
     positions = range(len(transfer.members))

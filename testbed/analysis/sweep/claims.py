@@ -57,7 +57,10 @@ STATEMENTS: dict[Key, str] = {
     "c": f"Once overlap exists, little is left to gain: at most {LITTLE - 1:.0%}",
     "d": "Network-layer methods that know nothing of the model get most of the gain",
 }
-_NEEDS_SERVERS = "All-reduce alone cannot exceed 2×, so only a sweep with --servers puts this bound to the test."
+_NEEDS_SERVERS = (
+    "Where one lane fills the links, all-reduce alone cannot exceed 2×, "
+    "so only a sweep with --servers puts this bound to the test."
+)
 
 
 def studies(series: Sequence[Series], points: Sequence[Point], basis: Basis) -> tuple[Study, ...]:
