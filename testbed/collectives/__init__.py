@@ -9,6 +9,7 @@ from functools import cache
 
 from testbed.collectives.base import Algorithm, AllReduce
 from testbed.collectives.direct import AllToAll, DirectAllGather, Pull, Push
+from testbed.collectives.halves import FirstHalf, SecondHalf
 from testbed.collectives.hierarchical import Hierarchical, Tree
 from testbed.collectives.pipelined import PipelinedRing
 from testbed.collectives.rings import ReduceScatter, RingAllGather, RingAllReduce
@@ -23,6 +24,8 @@ ALGORITHMS: dict[str, Algorithm] = {
     "all-gather": RingAllGather(),
     "direct-all-gather": DirectAllGather(),
     "reduce-scatter": ReduceScatter(),
+    "pipelined-reduce-scatter": FirstHalf(),
+    "pipelined-all-gather": SecondHalf(),
     "all-to-all": AllToAll(),
     "broadcast": Broadcast(),
     "tree-broadcast": TreeBroadcast(),

@@ -111,6 +111,10 @@ class Algorithm(ABC):
     """How many such transfers one lane runs at the same time."""
     spare_share: ClassVar[float] = 0.0
     """The memory that it borrows for what arrives, as a share of its tensor."""
+    all_reduce_share: ClassVar[float] = 0.0
+    """The share of an all-reduce's measured time that it takes, or 0 if such times say nothing about it."""
+    flow: ClassVar[str] = ""
+    """Kinds with the same name here use the same connections in the same direction, so a queue sees one flow."""
 
     def variant(self, places: Sequence[Place]) -> int | None:
         """The number that its edges depend on, if they depend on where its members are. May raise InputError."""
@@ -203,6 +207,8 @@ class Algorithm(ABC):
 
 class AllReduce(Algorithm):
     """Every member ends with the sum. Any such algorithm can exchange gradients."""
+
+    all_reduce_share = 1.0
 
     def result(self, position: int, members: int) -> Outcome:
         return {0: [(member, 0) for member in range(members)]}

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from testbed.collectives.base import AllReduce, Edge, Tensor, Timing, Transport, Wait, cut, wait_for_all
 
 _CHANNELS = 2
-_SLICES = 2
+SLICES = 2
 """The slices of each step on each channel."""
 
 
@@ -37,26 +37,33 @@ class PipelinedRing(AllReduce):
         return statistics.fmean(trips_s)
 
     def timing(self, members: int, size: float, round_trip_s: float, link_s_per_byte: float) -> Timing:
-        return Timing(_waits_s(members, size * link_s_per_byte, round_trip_s) if size else 0.0)
+        return waits(self.round_trips(members), size * link_s_per_byte / members, round_trip_s)
 
     def least_segments(self, members: int) -> int:
-        return self.round_trips(members) * _CHANNELS * _SLICES
+        return self.round_trips(members) * _CHANNELS * SLICES
 
 
 def ring_edges(ring: Sequence[int], payload: float) -> list[Edge]:
     return [Edge(ring[at - 1], ring[at], payload) for at in range(len(ring))] if len(ring) > 1 else []
 
 
-def _waits_s(members: int, whole_s: float, round_trip_s: float) -> float:
-    """The time that delay adds to a ring, if its whole tensor would take `whole_s` on a link.
+def waits(steps: int, step_s: float, round_trip_s: float) -> Timing:
+    """The time that delay adds to these steps of a ring, each of which takes `step_s` on a link.
 
     The first "ready" and the last slice each travel one way. Between steps, the other slices hide the delay.
     """
-    hidden_s = whole_s / members * (1 - 1 / _SLICES)
-    return round_trip_s + (2 * members - 3) * max(0.0, round_trip_s / 2 - hidden_s)
+    hidden_s = step_s * (1 - 1 / SLICES)
+    return Timing(round_trip_s + (steps - 1) * max(0.0, round_trip_s / 2 - hidden_s) if step_s else 0.0)
 
 
-def go_round(transport: Transport, ring: Sequence[int], tensor: Tensor, spare: Tensor, steps: range) -> Wait:
+def go_round(
+    transport: Transport,
+    ring: Sequence[int],
+    tensor: Tensor,
+    spare: Tensor,
+    steps: range,
+    channels: int = _CHANNELS,
+) -> Wait:
     """Post the receives of these steps of a ring's all-reduce, and return the rest of their work.
 
     The first n − 1 steps leave each member with the sum of its own part, and the next n − 1 pass the sums round. A
@@ -67,8 +74,8 @@ def go_round(transport: Transport, ring: Sequence[int], tensor: Tensor, spare: T
 
     def slices(whole: Tensor, step: int) -> list[tuple[int, Tensor]]:
         """The slices that arrive in a step, each with its channel. They are the ones that leave in the next."""
-        parts = cut(cut(whole, size)[(at - 2 - step) % size], _CHANNELS * _SLICES)
-        return [(number % _CHANNELS, part) for number, part in enumerate(parts) if len(part)]
+        parts = cut(cut(whole, size)[(at - 2 - step) % size], channels * SLICES)
+        return [(number % channels, part) for number, part in enumerate(parts) if len(part)]
 
     arrivals = [
         (step, channel, own, room, transport.receive(room, before, channel=channel))

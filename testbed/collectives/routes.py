@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from testbed.collectives import ALL_REDUCES, algorithm_of
-from testbed.collectives.base import AllReduce, Place, Timing
+from testbed.collectives.base import Place, Timing
 from testbed.schema.costs import FITTED_BYTES, CostCurve, Costs
 from testbed.schema.scenario import Job
 from testbed.schema.topology import Port, Topology
@@ -162,8 +162,8 @@ class Routes:
                 route = _in_stages(route, [self.carry(kind, len(members), edges) for edges in stages])
             if (steps := algorithm.host_steps(len(members))) is not None:
                 route = replace(route, host_s=self.host_model.start_s(steps))
-            if self._costs and isinstance(algorithm, AllReduce) and len(members) == self._costs.workers:
-                route = route.costing(self._costs)
+            if self._costs and algorithm.all_reduce_share and len(members) == self._costs.workers:
+                route = route.costing(self._costs.scaled(algorithm.all_reduce_share))
             self._known[kind, members] = route
         return self._known[kind, members]
 

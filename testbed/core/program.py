@@ -39,6 +39,10 @@ class Await(NamedTuple):
     names: tuple[str, ...]
 
 
+class Barrier(NamedTuple):
+    """Wait until nothing holds any bucket, as clipping by the norm of all gradients must."""
+
+
 class Announce(NamedTuple):
     """Tell the scheduler where the program is."""
 
@@ -55,7 +59,7 @@ class Pause(NamedTuple):
     """Wait for the executor, which uses the time to let queues finish learning."""
 
 
-Step = Compute | Issue | Await | Announce | Mark | Pause
+Step = Compute | Issue | Await | Barrier | Announce | Mark | Pause
 
 
 class Pace(Record):

@@ -99,6 +99,7 @@ RETIMED = Feature(
     lambda case: (case.job.compute_time, case.job.optimizer_time) != (None, None), "compute_time", "optimizer_time"
 )
 ALGORITHM = Feature(lambda case: case.job.algorithm != "ring", "algorithm")
+NO_RING = Feature(lambda case: case.job.algorithm not in ("ring", "pipelined-ring"), "algorithm")
 SERVERS = Feature(lambda case: case.job.servers, "servers")
 JITTER = Feature(lambda case: case.job.compute_jitter, "compute_jitter")
 STRAGGLER = Feature(lambda case: case.job.straggler != 1, "straggler")
@@ -135,6 +136,7 @@ COUNTS_SET = (_run_key("iterations"), _run_key("warmup"), _run_key("repeats", ha
 NO_SERVERS = Feature(lambda case: not case.scheduler.with_servers, "policies")
 NO_STAGES = Feature(lambda case: not case.scheduler.in_stages, "policies")
 NO_SHARDING = Feature(lambda case: not case.scheduler.sharding, "policies")
+HALVES = Feature(lambda case: case.scheduler.clips, "policies")
 TRAINED_BY_DDP = Feature(lambda case: TRAINING.present(case) and case.scheduler.stock_ddp, "policies")
 TUNED = Feature(lambda case: links_to_probe(case.policy.scheduler), "policies")
 SWITCH_QUEUE = Feature(lambda case: make_queue(case.policy.queue).at == "switches", "policies")
@@ -218,6 +220,8 @@ CONFLICTS = (
     Conflict(HOSTS, [JOB_QUEUE], _QUEUE % "several jobs"),
     Conflict(ALGORITHM, [TRAINED_BY_DDP], "the policy {policy} trains with gloo's own ring: leave it out"),
     Conflict(HOST_COSTS, [TRAINED_BY_DDP], "a host's costs cannot be added to DDP itself: leave out {policy}"),
+    Conflict(NO_RING, [HALVES], "the policy {policy} halves a ring: give --algorithm ring or pipelined-ring"),
+    Conflict(CUDA, [HALVES], "gloo carries CUDA tensors only in its own collectives: leave out {policy}"),
     Conflict(SERVERS, [NO_SERVERS], "the policy {policy} does not work with parameter servers: leave one out"),
     Conflict(SHARDED, [NO_SHARDING], _UNABLE % _schedulers(lambda scheduler: scheduler.sharding)),
     Conflict(SPLIT, [NO_STAGES], _UNABLE % _schedulers(lambda scheduler: scheduler.in_stages)),

@@ -23,7 +23,7 @@ from testbed.core.fields import ComputeTime, Delay, Flops, FromText, Rate, Ratio
 from testbed.core.record import Record
 from testbed.schedulers.buckets import check_rule
 from testbed.schema.scenario import ClockChoice, Job, RunSettings, Scenario, Tcp
-from testbed.schema.workload import Device
+from testbed.schema.workload import Device, Dtype
 from testbed.topology.file import TopologyTable
 from testbed.workloads.split.sizing import Strategy, parse_strategy
 
@@ -114,6 +114,20 @@ class JobTable(Record):
     algorithm: Annotated[
         AllReduceName, STORED, Flag("NAME", f"The all-reduce: {', '.join(ALL_REDUCES)} (ring).", bench=True)
     ] = "ring"
+    clip: Annotated[bool, Strict(), Flag(None, "Clip the gradients by their global norm before each update.")] = (
+        False
+    )
+    clip_norm: Annotated[
+        float | None,
+        Field(gt=0, allow_inf_nan=False, strict=True),
+        Flag("NORM", "The norm to which real training clips. It implies --clip (1)."),
+    ] = None
+    accumulate: Annotated[
+        int, whole(1, limits.MAX_ACCUMULATE), Flag("N", "Add up the gradients of N micro-batches in each step (1).")
+    ] = 1
+    dtype: Annotated[
+        Dtype | None, Flag("fp32|bf16|fp16", "The type in which gradients travel (the workload's own, or fp32).")
+    ] = None
     compute_time: Annotated[
         ComputeTime | None, Flag("TIME", "Scale the workload to this iteration time on one GPU (its own).")
     ] = None
@@ -166,6 +180,10 @@ class JobTable(Record):
     @property
     def ranks(self) -> int:
         return (self.workers or 0) + self.servers
+
+    @property
+    def clipped_to(self) -> float | None:
+        return self.clip_norm or (1.0 if self.clip else None)
 
     @property
     def given(self) -> dict[str, Any]:

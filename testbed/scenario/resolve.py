@@ -23,13 +23,14 @@ from testbed.scenario.topology import load_topology
 from testbed.schedulers import SCHEDULERS
 from testbed.schema.costs import Costs
 from testbed.schema.host import HostModel
+from testbed.schema.parallel import HALF_BYTES
 from testbed.schema.scenario import Background, Choice, Job, Policy, Rank, RunSettings, Scenario, Tcp
 from testbed.schema.topology import Topology
-from testbed.schema.workload import ModelChoice, Profiled, Training, Workload
+from testbed.schema.workload import DTYPE_BYTES, ModelChoice, Profiled, Training, Workload
 from testbed.topology.machines import with_hosts
 from testbed.topology.placement import place
 from testbed.workloads import workload_of
-from testbed.workloads.load import choose_model, load_workload, retimed
+from testbed.workloads.load import choose_model, load_workload, retimed, retyped
 from testbed.workloads.split.bandwidths import with_bandwidths
 from testbed.workloads.split.sizing import transformer_workload
 
@@ -118,6 +119,9 @@ def _policies(request: Request, controls: bool) -> list[Policy]:
     if controls:
         at = names.index("lanes")
         names[at:at] = "overlap-lanes", "striped"
+    if request.usual_policies and any(job.clipped_to for job in request.file.jobs):
+        names.insert(names.index("app-priority"), "net-split")
+        names.append("app-split")
     with request.blame("policies"):
         for name in names:
             policy = load_policy(locate("policy", name, request.folder("policies")))
@@ -148,6 +152,12 @@ def _job(request: Request, index: int, draft: Draft, profiler: Profiler | None) 
         workload, training = _work(request, draft, profiler)
     with request.blame("compute_time", job=index):
         workload = retimed(workload, table.compute_time, table.optimizer_time, draft.split)
+    with request.blame("dtype", job=index):
+        workload = retyped(workload, table.dtype, _value_bytes(draft, training))
+    if "accumulate" in table.model_fields_set:
+        workload = workload.model_copy(update={"passes": table.accumulate})
+    if training and table.dtype:
+        training = training.model_copy(update={"value_bytes": DTYPE_BYTES[table.dtype]})
     roles = ["worker"] * (len(draft.hosts) - table.servers) + ["server"] * table.servers
     return Job(
         name=draft.name,
@@ -155,8 +165,16 @@ def _job(request: Request, index: int, draft: Draft, profiler: Profiler | None) 
         ranks=tuple(Rank(host=host, role=role) for host, role in zip(draft.hosts, roles, strict=True)),
         training=training,
         parallel=draft.split,
+        clip=table.clipped_to,
         **to_store(table, Job),
     )
+
+
+def _value_bytes(draft: Draft, training: Training | None) -> int:
+    """The size of one value of a gradient whose workload names no type."""
+    if training:
+        return training.value_bytes
+    return HALF_BYTES if draft.split and draft.split.transformer else DTYPE_BYTES["fp32"]
 
 
 def _work(request: Request, draft: Draft, profiler: Profiler | None) -> tuple[Workload, Training | None]:
@@ -172,7 +190,7 @@ def _work(request: Request, draft: Draft, profiler: Profiler | None) -> tuple[Wo
         table.train, base=request.folder("train"), device=table.device or "cpu", batch=table.batch
     )
     profiled = profiler(choice, len(draft.hosts))
-    return profiled.workload, profiled.training
+    return profiled.with_optimizer_apart if table.accumulate > 1 else profiled.workload, profiled.training
 
 
 def _settle_rate(request: Request, job: Job, topology: Topology) -> tuple[Topology, str]:

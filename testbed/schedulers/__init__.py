@@ -9,6 +9,7 @@ from testbed.schedulers.base import Plan, PlanContext, Scheduler
 from testbed.schedulers.baselines import Ddp, FusedLanes, Lanes, Overlap, OverlapLanes, Serial
 from testbed.schedulers.deft import Deft
 from testbed.schedulers.fusion import AscWfbp, FusionOptimal, MgWfbp, Wfbp
+from testbed.schedulers.halves import SplitLanes, SplitPriority
 from testbed.schedulers.measuring import BENCH, Bench
 from testbed.schedulers.priority import Priority, UsByte
 from testbed.schedulers.striping import Striped, rivals_plans
@@ -26,6 +27,8 @@ SCHEDULERS: dict[str, type[Scheduler]] = {
     "fused-lanes": FusedLanes,
     "priority": Priority,
     "us-byte": UsByte,
+    "split-priority": SplitPriority,
+    "split-lanes": SplitLanes,
     "wfbp": Wfbp,
     "mg-wfbp": MgWfbp,
     "asc-wfbp": AscWfbp,

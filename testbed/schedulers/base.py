@@ -15,12 +15,12 @@ from pydantic import Field, JsonValue, ValidatorFunctionWrapHandler, model_seria
 
 from testbed.collectives.routes import Route
 from testbed.core.actions import GRADIENT, Action, Compress, Compressed, Slice, Transfer, Update
-from testbed.core.program import EVEN, Announce, Compute, Mark, Pace, Pause, Phase, Step
+from testbed.core.program import EVEN, Announce, Barrier, Compute, Mark, Pace, Pause, Phase, Step
 from testbed.core.record import Record
 from testbed.core.timeline import TransferSpan
 from testbed.schedulers.buckets import Bucket, cut
 from testbed.schema.costs import CostCurve
-from testbed.schema.workload import CompressionTime, GradientStatistics, Layer
+from testbed.schema.workload import CompressionTime, Dtype, GradientStatistics, Layer
 
 Sharding = Literal["blocking", "in-order", "concurrent"]
 Yardstick = Literal["serial", "overlap", "overlap-lanes", "striped"]
@@ -48,6 +48,8 @@ class Scheduler:
     """Whether the scheduler chooses among the exchanges of other schedulers as it runs."""
     with_servers: ClassVar[bool] = True
     """Whether parameter servers can carry its all-reduces."""
+    clips: ClassVar[bool] = False
+    """Whether it finds the gradients' norm itself. Under any other, a job that clips has a barrier."""
     one_direction_at_a_time: ClassVar[bool] = False
     """Whether nothing is pulled from parameter servers until all has been pushed."""
 
@@ -163,6 +165,8 @@ class PlanContext:
     """The route of the job's all-reduces, if its network is known."""
     algorithm: str = "all-reduce"
     """The kind of transfer that carries dense gradients."""
+    clip: float | None = None
+    """The norm to which the job clips its gradients, if it does."""
     piece_s: float = 0.0
     """The compute that the hosts take for each piece that a scheduler orders."""
     slowest: float = 1.0
@@ -172,6 +176,8 @@ class PlanContext:
     trial_s: Callable[["Plan"], float] = lambda _: 0.0
     """Simulates a plan, and gives its iteration time."""
     value_bytes: int = 4
+    dtype: Dtype | None = None
+    """The type in which real gradients travel, if it need not be the model's own."""
     statistics: GradientStatistics | None = None
     """The gradients' mean and spread, which are known of a model that is really trained."""
     compression: CompressionTime | None = None
@@ -202,6 +208,10 @@ class Plan(Record):
     """The ranks that are members of each lane."""
     algorithm: str = "all-reduce"
     """The kind of transfer that carries dense gradients."""
+    clip: float | None = None
+    """The norm to which the job clips its gradients, if it does."""
+    dtype: Dtype | None = None
+    """The type in which real gradients travel, if it need not be the model's own."""
     pieces: tuple[int, ...] = ()
     """If the scheduler cuts and orders tensors, the number of pieces in each bucket, for which a host charges."""
     rails: dict[int, int] = Field(default_factory=dict)
@@ -232,7 +242,8 @@ class Plan(Record):
         if "buckets" not in fields:
             fields["buckets"] = cut(context.layers, context.bucket_rule)
         fields.setdefault("lanes", (context.workers,))
-        return cls(scheduler=reference_to(scheduler), roles=context.roles, algorithm=context.algorithm, **fields)
+        of_job = {key: getattr(context, key) for key in ("roles", "algorithm", "clip", "dtype")}
+        return cls(scheduler=reference_to(scheduler), **of_job, **fields)
 
     @model_serializer
     def _with_class(self) -> dict[str, Any]:
@@ -255,6 +266,11 @@ class Plan(Record):
     @property
     def workers(self) -> tuple[int, ...]:
         return workers_of(self.roles)
+
+    @property
+    def waits_to_clip(self) -> bool:
+        """Whether the job clips behind a barrier, because its scheduler does not do so."""
+        return bool(self.clip) and not self.scheduler_class.clips
 
     @property
     def summary(self) -> dict[str, JsonValue]:
@@ -311,6 +327,8 @@ class Plan(Record):
             draw = iteration - first_timed + 1  # so that plans with a longer warm-up are timed on the same draws
             yield Announce("iteration", iteration)
             yield Announce("phase-start", iteration, "forward")
+            if self.waits_to_clip:
+                yield Barrier()
             # The very first pass has no transfer to overlap, and is never timed.
             stretch = factor(draw, "forward") if iteration and working else 0.0
             for index, bucket in enumerate(buckets):

@@ -13,7 +13,7 @@ from typing import Protocol
 from testbed.collectives import algorithm_of
 from testbed.core.actions import Action, Checkpoint, Compress, Compressed, Dependent, Hold, Move, Transfer, Update
 from testbed.core.errors import RunError
-from testbed.core.program import NO_BUCKET, Announce, Await, Compute, Issue, Mark, Step
+from testbed.core.program import NO_BUCKET, Announce, Await, Barrier, Compute, Issue, Mark, Step
 from testbed.core.timeline import ComputeSpan, Front, StepChoice, Timeline, TransferSpan
 from testbed.schedulers.base import Scheduler
 from testbed.schema.host import IDEAL_HOST, HostModel
@@ -162,8 +162,8 @@ class Driver:
             elif isinstance(step, Issue):
                 self._step = None
                 self._dispatcher.submit(step.actions)
-            elif isinstance(step, Await):
-                if not self._dispatcher.unfinished.keys().isdisjoint(step.names):
+            elif isinstance(step, Await | Barrier):
+                if not self._dispatcher.has_passed(step):
                     return
                 self._step = None
             elif step is None:
@@ -206,6 +206,11 @@ class Dispatcher:
 
     def is_held(self, bucket: int) -> bool:
         return self._holds[bucket] > 0
+
+    def has_passed(self, wait: Await | Barrier) -> bool:
+        if isinstance(wait, Await):
+            return self.unfinished.keys().isdisjoint(wait.names)
+        return not any(self._holds.values())
 
     def submit(self, actions: Iterable[Dependent]) -> None:
         for action in actions:

@@ -48,6 +48,11 @@ class Costs(Record):
         (low, low_s), (high, high_s) = self.curve[at - 1] if at else (0, self.startup_s), self.curve[at]
         return low_s + (high_s - low_s) * (size - low) / (high - low)
 
+    def scaled(self, share: float) -> Self:
+        """The costs of something that takes this share of the time."""
+        times = {"latency_s": share * self.latency_s, "seconds_per_byte": share * self.seconds_per_byte}
+        return self.model_copy(update={**times, "curve": tuple((size, share * s) for size, s in self.curve)})
+
     def unmeasured(self, size: float) -> str | None:
         """A warning, if this size is beyond the curve."""
         if not self.curve or size <= self.curve[-1][0]:

@@ -70,6 +70,8 @@ class Job(_KeepsOptions):
     """How the model is split, if it is. The workload's times are then one rank's share of an iteration."""
     algorithm: str = Field(default="ring", exclude_if=lambda name: name == "ring")
     """The all-reduce that carries its dense gradients."""
+    clip: float | None = Field(default=None, gt=0, exclude_if=lambda norm: not norm)
+    """The norm to which all gradients together are clipped, if they are. Only real training uses its size."""
 
     @property
     def rank_bytes(self) -> float:

@@ -11,6 +11,9 @@ from pydantic import Field
 from testbed.core.limits import MAX_LAYER_MS, MAX_LAYERS, MAX_WORKLOAD_BYTES
 from testbed.core.record import Record
 
+Dtype = Literal["fp32", "bf16", "fp16"]
+DTYPE_BYTES: dict[Dtype, int] = {"fp32": 4, "bf16": 2, "fp16": 2}
+
 
 class Layer(Record):
     name: str
@@ -28,6 +31,10 @@ class Workload(Record):
     layers: tuple[Layer, ...] = Field(min_length=1, max_length=MAX_LAYERS)
     optimizer_ms: float = Field(default=0.0, ge=0, le=MAX_LAYER_MS, exclude_if=lambda ms: not ms)
     """The time of the optimizer's step, beyond the layers' own times."""
+    passes: int = Field(default=1, ge=1, exclude_if=lambda passes: passes == 1)
+    """The number of micro-batches whose gradients add up in an iteration. The layers' times are those of one."""
+    dtype: Dtype | None = Field(default=None, exclude_if=lambda dtype: not dtype)
+    """The type of the gradients, if its source or the user has named one."""
 
     @property
     def bytes(self) -> int:
@@ -44,20 +51,25 @@ class Workload(Record):
     @property
     def compute_ms(self) -> float:
         """The time of one iteration without communication."""
-        return self.forward_ms + self.backward_ms + self.optimizer_ms
+        return self.passes * (self.forward_ms + self.backward_ms) + self.optimizer_ms
 
     @property
     def updated_layers(self) -> tuple[Layer, ...]:
-        """The layers, each with its bytes' share of the optimizer's time added to its forward pass.
+        """The layers as a scheduler meets them, with all of an iteration's compute in one pass each way.
 
-        That is where an update lies under every scheduler: after the layer's exchange, and before its next use.
+        Each has its bytes' share of the optimizer's time in its forward pass, since an update lies after a layer's
+        exchange and before its next use. Only the first forward pass waits for updates, and only the last backward
+        pass completes gradients. So the passes between them count as part of the last layer's backward pass.
         """
-        if not (ms_per_byte := self.optimizer_ms / self.bytes):
+        ms_per_byte = self.optimizer_ms / self.bytes
+        between_ms = (self.passes - 1) * (self.forward_ms + self.backward_ms)
+        if not ms_per_byte and not between_ms:
             return self.layers
-        return tuple(
+        *others, last = (
             layer.model_copy(update={"forward_ms": layer.forward_ms + layer.bytes * ms_per_byte})
             for layer in self.layers
         )
+        return *others, last.model_copy(update={"backward_ms": last.backward_ms + between_ms})
 
     def slowed(self, factor: float) -> Self:
         """The same workload with all of its times multiplied."""
@@ -136,3 +148,14 @@ class Training(Record):
 class Profiled(Record):
     workload: Workload
     training: Training
+    optimizer_ms: float = 0.0
+    """The optimizer's time, which the layers' forward times include by their shares of the bytes."""
+
+    @property
+    def with_optimizer_apart(self) -> Workload:
+        ms_per_byte = self.optimizer_ms / self.workload.bytes
+        layers = tuple(
+            each.model_copy(update={"forward_ms": max(0.0, each.forward_ms - each.bytes * ms_per_byte)})
+            for each in self.workload.layers
+        )
+        return self.workload.model_copy(update={"layers": layers, "optimizer_ms": self.optimizer_ms})

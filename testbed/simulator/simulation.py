@@ -165,13 +165,13 @@ class _Job:
             self._begin(waiting.popleft())
 
     def _begin(self, transfer: Transfer) -> None:
-        key = transfer.lane, transfer.kind, transfer.members
+        key = transfer.lane, algorithm_of(transfer.kind).flow or transfer.kind, transfer.members
         if not (connection := self._connections.get(key)):
             if algorithm_of(transfer.kind).uneven:
                 raise RunError(f"only a program's Issue can start the {transfer.kind} {transfer.name!r}")
             mark = self._marks[transfer.lane] if self._marks else None
-            connection = Connection(self._number, partial(self._route, *key), mark)
-            self._connections[key] = connection
+            route = partial(self._route, transfer.lane, transfer.kind, transfer.members)
+            connection = self._connections[key] = Connection(self._number, route, mark)
         done = partial(self._finish, transfer)
         overhead_s = self.simulation.overhead_s if _is_collective(transfer) else 0.0
         self.simulation.fabric.send(connection, transfer.bytes, done, overhead_s)

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import ClassVar, NamedTuple
 
 from testbed.collectives import ALL_REDUCES, algorithm_of
+from testbed.collectives.halves import FirstHalf
 from testbed.collectives.routes import Route, Routes
 from testbed.core.timeline import Silence
 from testbed.core.units import parse_size
@@ -20,6 +21,7 @@ from testbed.schema.parallel import Group, Traffic
 from testbed.schema.result import ClosedForms, Prediction, WorkloadSummary
 from testbed.schema.scenario import Choice, Clock, Job, RunSettings
 from testbed.schema.topology import Topology
+from testbed.schema.workload import DTYPE_BYTES
 from testbed.workloads import closed_form
 
 
@@ -106,7 +108,9 @@ class JobWorkload:
             busy_s=route.busy_s if route.costs else None,
             route=route,
             algorithm=self._algorithm(routes),
+            clip=job.clip,
             piece_s=routes.host_model.piece_s,
+            value_bytes=DTYPE_BYTES[job.workload.dtype or "fp32"],
             slowest=job.straggler,
             curves=tuple(self._route(routes.on_rail(rail)).curve(rail) for rail in routes.rails),
         )
@@ -179,6 +183,7 @@ class JobWorkload:
     def demands(self) -> Demands:
         job = self.job
         buffer_bytes, spare = len(job.ranks) * job.rank_bytes, algorithm_of(ALL_REDUCES[job.algorithm]).spare_share
+        spare = max(spare, FirstHalf.spare_share) if job.clip else spare
         return Demands(buffer_bytes, 2 * (job.workers - 1) * job.workload.bytes, inbox_bytes=spare * buffer_bytes)
 
     # Descriptions

@@ -2,6 +2,7 @@
 
 import csv
 import hashlib
+import math
 import os
 import re
 from pathlib import Path
@@ -11,7 +12,7 @@ from testbed.core.limits import MAX_WORKLOAD_BYTES
 from testbed.core.text import nearest_file, quote, read_text
 from testbed.core.units import format_size
 from testbed.schema.parallel import Parallel
-from testbed.schema.workload import BUILTIN_MODELS, Device, ModelChoice, Workload
+from testbed.schema.workload import BUILTIN_MODELS, DTYPE_BYTES, Device, Dtype, ModelChoice, Workload
 from testbed.workloads.builtin import BUILTINS, build_builtin
 from testbed.workloads.readers import read_layers
 from testbed.workloads.readers.table import COLUMNS
@@ -90,6 +91,17 @@ def retimed(
     if not (optimizer_ms := workload.optimizer_ms + fixed_ms):
         return workload
     return workload.model_copy(update={"optimizer_ms": optimizer_ms / (split.optimizer_shards if split else 1)})
+
+
+def retyped(workload: Workload, dtype: Dtype | None, usual_bytes: int) -> Workload:
+    """Give a workload gradients of this type. If it names none of its own, its values have `usual_bytes`."""
+    if dtype is None:
+        return workload
+    factor = DTYPE_BYTES[dtype] / (DTYPE_BYTES[workload.dtype] if workload.dtype else usual_bytes)
+    if factor * workload.bytes > MAX_WORKLOAD_BYTES:
+        raise InputError(f"in {dtype} its layers pass the limit of {format_size(MAX_WORKLOAD_BYTES)}")
+    layers = tuple(each.model_copy(update={"bytes": math.ceil(factor * each.bytes)}) for each in workload.layers)
+    return workload.model_copy(update={"layers": layers, "dtype": dtype})
 
 
 def _refuse_estimates(what: str, flops_per_s: float | None, batch: int | None) -> None:

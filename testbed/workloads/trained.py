@@ -25,6 +25,7 @@ class TrainedWorkload(JobWorkload):
         return replace(
             super().context(routes),
             value_bytes=self.training.value_bytes,
+            dtype=self.job.workload.dtype,
             statistics=self.training.statistics,
             compression=self.training.compression,
         )

@@ -228,7 +228,8 @@ def profile(choice: ModelChoice, steps: int, threads: int, copies: int) -> Profi
             updates_s.append(tracer.clock.between_s(began, tracer.clock.stamp()))
         seen = _gradient_statistics(task)
     layers, names = tracer.layers(passes[_WARMUP_STEPS:])
-    update_ms_per_byte = 1000 * statistics.median(updates_s[_WARMUP_STEPS:]) / sum(layer.bytes for layer in layers)
+    optimizer_ms = 1000 * statistics.median(updates_s[_WARMUP_STEPS:])
+    update_ms_per_byte = optimizer_ms / sum(layer.bytes for layer in layers)
     layers = tuple(
         layer.model_copy(update={"forward_ms": layer.forward_ms + layer.bytes * update_ms_per_byte})
         for layer in layers
@@ -238,6 +239,7 @@ def profile(choice: ModelChoice, steps: int, threads: int, copies: int) -> Profi
     where += f", with {copies} copies running" if copies > 1 else ""
     return Profiled(
         workload=Workload(name=choice.name, source=f"profiled on {where}", layers=layers),
+        optimizer_ms=optimizer_ms,
         training=Training(
             model=choice,
             parameters=names,

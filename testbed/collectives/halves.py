@@ -1,0 +1,60 @@
+"""The two halves of a pipelined ring's all-reduce, as collectives of their own.
+
+After the first, each member holds the sum of its own part. The second passes those sums round. Both are made of
+sends whose receives are posted ahead, since gloo's own all-gather takes half as long again as its bytes need.
+
+A lane runs them in order, so the second may be started on a tensor whose first half is still under way.
+"""
+
+import statistics
+from collections.abc import Sequence
+from typing import Self
+
+from testbed.collectives.base import AllGather, Edge, InParts, Outcome, Tensor, Timing, Transport, Wait
+from testbed.collectives.pipelined import SLICES, go_round, ring_edges, waits
+
+
+class Half(InParts):
+    """Its variant is its number of channels, so that it can have as many as the all-reduce that it replaces."""
+
+    at_once = 1
+    all_reduce_share = 0.5
+    flow = "halves"
+
+    def varied(self, variant: int) -> Self:
+        wide: type[Self] = type(
+            type(self).__name__, (type(self),), {"channels": variant, "channels_of_edge": variant}
+        )
+        return wide()
+
+    def edges(self, members: Sequence[int]) -> list[Edge]:
+        return ring_edges(members, self.bus_factor(len(members)))
+
+    def round_trips(self, members: int) -> int:
+        return members - 1
+
+    def typical_trip_s(self, trips_s: Sequence[float]) -> float:
+        return statistics.fmean(trips_s)
+
+    def timing(self, members: int, size: float, round_trip_s: float, link_s_per_byte: float) -> Timing:
+        return waits(members - 1, size * link_s_per_byte / members, round_trip_s)
+
+    def least_segments(self, members: int) -> int:
+        return (members - 1) * self.channels * SLICES
+
+
+class FirstHalf(Half):
+    spare_share = 1.0
+
+    def result(self, position: int, members: int) -> Outcome:
+        return {position: [(member, position) for member in range(members)]}
+
+    def run(self, transport: Transport, tensor: Tensor) -> Wait:
+        size = transport.members
+        return go_round(transport, range(size), tensor, transport.spare(tensor), range(size - 1), self.channels)
+
+
+class SecondHalf(Half, AllGather):
+    def run(self, transport: Transport, tensor: Tensor) -> Wait:
+        size = transport.members
+        return go_round(transport, range(size), tensor, tensor, range(size - 1, 2 * size - 2), self.channels)
