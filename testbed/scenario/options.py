@@ -144,7 +144,7 @@ class JobTable(Record):
     ] = None
     parallel: Annotated[
         Split | None,
-        Flag("SIZES", "How to split the model, as in tp2-pp2-dp2, fsdp or ep4; neighbours first (dp).", bench=True),
+        Flag("SIZES", "How to split the model: fsdp, hsdp, zero1, zero2, or as in tp2-pp2-ep2 (dp).", bench=True),
     ] = None
     blocks: Annotated[
         int | None, whole(1, 1000), Flag("N", "The number of blocks in a gpt-* workload (its own).")
@@ -159,6 +159,9 @@ class JobTable(Record):
     parameters: Annotated[int | None, whole(1000, limits.MAX_WORKLOAD_BYTES)] = None
     recompute: Annotated[bool | None, Strict()] = None
     prefetch: Annotated[int | None, whole(0, 1000), Flag("N", "How many buckets fsdp gathers ahead (2).")] = None
+    defer_scatter: Annotated[
+        bool, Strict(), Flag(None, "Let fsdp or hsdp reduce-scatter only after the last micro-batch.")
+    ] = False
     skew: Annotated[
         float | None,
         Field(ge=0, le=10, strict=True),
