@@ -9,14 +9,15 @@ import math
 import os
 import time
 from collections.abc import Iterable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 import torch.distributed as dist
-from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import clip_grad_norm_
 
 from testbed.backends import rank as ranks
 from testbed.backends.member import EmulatedHost, Member, give_way, reserve_heap
@@ -28,11 +29,12 @@ from testbed.core.program import Step
 from testbed.core.timeline import ComputeSpan, Timeline
 from testbed.runtime.lanes import Gloo, Heard, Lanes, connections, gloo_options
 from testbed.runtime.training.executor import Carrier, Pacing, TrainingExecutor
-from testbed.runtime.training.parameters import in_buckets, pack, trainable, unpack
+from testbed.runtime.training.parameters import TORCH_TYPES, exchanged_type, in_buckets, pack, trainable, unpack
 from testbed.runtime.training.profiler import DeviceClock, Stamp
 from testbed.runtime.training.replica import BackwardHooks, GradientExchange, ModuleBuffers, Replica
 from testbed.runtime.training.task import Evaluation, Task, device_for, users_code
 from testbed.runtime.trial import Owner, TrainingJob, TrainingReport
+from testbed.schema.workload import Dtype
 
 _BACKEND = "addressed_gloo"
 
@@ -64,7 +66,7 @@ def run(member: Member, *, job: int, rank: int, namespace: str, address: str, **
 class _Trainer:
     """The training loop and its report. A subclass joins the other ranks, and exchanges the gradients."""
 
-    _model: nn.Module
+    _model: Replica | DistributedDataParallel
     _executor: TrainingExecutor
     _lane_order: list[int]
     _initial_broadcast_bytes = 0
@@ -74,7 +76,7 @@ class _Trainer:
     ) -> None:
         self._member, self._job, self._rank, self._yielding = member, job, rank, host.yielding
         trial, plan, training = member.trial, own.plan, own.training
-        self._plan, self._training, self._slow = plan, training, trial.scaling.slow
+        self._plan, self._training, self._slow, self._passes = plan, training, trial.scaling.slow, own.passes
         self._device = device_for(training.model.device, sum(len(each.hosts) for each in trial.jobs[:job]) + rank)
         self._clock, self._stamps = DeviceClock(self._device), list[Stamp]()
         self._losses: list[torch.Tensor] = []
@@ -93,6 +95,14 @@ class _Trainer:
     def _forward(self) -> torch.Tensor:
         return self._task.loss(self._model)
 
+    def _micro_batch(self, number: int) -> torch.Tensor:
+        """The loss of one of a step's micro-batches. Only the last one's backward pass exchanges gradients."""
+        with nullcontext() if number == self._passes - 1 else self._model.no_sync():
+            return self._forward()
+
+    def _backward(self, loss: torch.Tensor, number: int) -> None:
+        loss.backward()  # type: ignore[no-untyped-call]
+
     def _update(self) -> None:
         self._task.update()
 
@@ -107,13 +117,14 @@ class _Trainer:
         executor.start(origin)
         self._began, self._began_s = self._clock.stamp(), executor.now_s
         while True:
-            loss = self._forward()
+            loss = self._micro_batch(0)
             if self._evaluation:
                 self._evaluation.keep(len(self._losses))
             self._losses.append(loss.detach())
             if not executor.reach("backward", len(executor.buckets) - 1):
                 break
-            loss.backward()  # type: ignore[no-untyped-call]
+            for number in range(self._passes):
+                self._backward((self._micro_batch(number) if number else loss) / self._passes, number)
             self._update()
 
     def evaluate(self) -> None:
@@ -224,7 +235,7 @@ class _DdpObserver(_Trainer, Carrier):
         self._initial_broadcast_bytes = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
         # These hooks run just before DDP's own.
         buckets = in_buckets(plan, self._training.parameters, trainable(model))
-        BackwardHooks(buckets, lambda bucket, _: self._executor.hand_over(bucket))
+        self._hooks = BackwardHooks(buckets, lambda bucket, _: self._executor.hand_over(bucket))
 
         def connect(own_store: Any, rank: int, size: int, _: object) -> Any:
             return Gloo(own_store, rank, size, gloo_options(address))
@@ -232,15 +243,37 @@ class _DdpObserver(_Trainer, Carrier):
         # The process group is gloo's own. It has another name only because it must listen on the job's address.
         dist.Backend.register_backend(_BACKEND, connect, devices=["cpu", "cuda"])
         dist.init_process_group(_BACKEND, store=store, rank=self._rank, world_size=len(plan.workers))
-        self._model = DistributedDataParallel(model, find_unused_parameters=self._training.has_unused)
+        self._model = _in_type(model, plan.dtype, find_unused_parameters=self._training.has_unused)
 
     def send(self, transfer: Transfer, done: Heard) -> None:
         self._in_flight.append(done)
 
+    def _backward(self, loss: torch.Tensor, number: int) -> None:
+        self._hooks.exchanging = number == self._passes - 1
+        super()._backward(loss, number)
+
     def _update(self) -> None:
         while self._in_flight:
             self._in_flight.pop(0)(None)
+        if self._plan.clip:
+            clip_grad_norm_(self._model.parameters(), self._plan.clip)
         super()._update()
+
+
+def _in_type(model: torch.nn.Module, dtype: Dtype | None, **options: Any) -> DistributedDataParallel:
+    """DDP, whose gradients travel in this type. Its buckets keep their usual sizes on the links."""
+    own = exchanged_type(trainable(model).values())
+    if (kind := TORCH_TYPES[dtype] if dtype else own) == own:
+        return DistributedDataParallel(model, **options)
+
+    def convert(_: object, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        sent = (bucket.buffer() / dist.get_world_size()).to(kind)
+        summed: torch.futures.Future[Any] = dist.all_reduce(sent, async_op=True).get_future()
+        return summed.then(lambda done: bucket.buffer().copy_(done.value()[0]))
+
+    wrapped = DistributedDataParallel(model, bucket_cap_mb=25 * own.itemsize // kind.itemsize, **options)
+    wrapped.register_comm_hook(None, convert)
+    return wrapped
 
 
 def _forward_ends_s(computes: Iterable[ComputeSpan]) -> list[float]:

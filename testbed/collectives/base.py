@@ -236,7 +236,11 @@ class AllGather(InParts):
 
 def cut(tensor: Tensor, parts: int) -> list[Tensor]:
     """Exactly so many views of nearly equal length. Some are empty if the tensor is shorter than that."""
-    return [tensor[len(tensor) * part // parts : len(tensor) * (part + 1) // parts] for part in range(parts)]
+    return [tensor[part_of(len(tensor), part, parts)] for part in range(parts)]
+
+
+def part_of(length: int, part: int, parts: int) -> slice:
+    return slice(length * part // parts, length * (part + 1) // parts)
 
 
 def wait_for_all(waits: Sequence[Wait]) -> Wait:

@@ -198,7 +198,8 @@ class TrialRunner:
             marks, pace = plan.marks(queue.hint, LEVELS), scenario.pace(number, repeat)
             own = TrialJob(plan=plan, hosts=job.hosts, rail=job.rail, marks=marks, pace=pace)
             if job.training:
-                own = TrainingJob(**dict(own), training=job.training, seed=scenario.run.seed + 1000 * repeat)
+                seed = scenario.run.seed + 1000 * repeat
+                own = TrainingJob(**dict(own), training=job.training, seed=seed, passes=job.workload.passes)
             jobs.append(own)
         # A hang is silence for longer than an iteration with a margin, the lanes' connecting and some heartbeats.
         # The simulator knows neither loss nor how badly a competitor can crowd a job out.

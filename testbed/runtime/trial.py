@@ -56,6 +56,8 @@ class TrainingJob(TrialJob):
     training: Training
     seed: int
     """The seed of the model and its batches, which is the same for all policies of one repeat."""
+    passes: int = 1
+    """The number of micro-batches whose gradients add up in each step."""
 
     main = "trainer"
     users_code_s: ClassVar[Mapping[str, float]] = {"ready": 120.0, "paused": 30.0, "reported": 120.0}

@@ -19,7 +19,7 @@ from testbed.core.errors import InputError, RunError
 from testbed.runtime.buffers import join, locate
 from testbed.runtime.lanes import Heard, Lanes
 from testbed.runtime.training.executor import Carrier
-from testbed.runtime.training.parameters import exchanged_type
+from testbed.runtime.training.parameters import TORCH_TYPES, exchanged_type
 from testbed.schedulers.base import Plan
 
 
@@ -37,7 +37,7 @@ class Gradients(Carrier):
         counts = [sum(parameter.numel() + 1 for parameter in bucket) for bucket in buckets]
         self._edges = [0, *itertools.accumulate(counts)]
         self._device = device = buckets[0][0].device
-        kind = exchanged_type(itertools.chain(*buckets))
+        kind = TORCH_TYPES[plan.dtype] if plan.dtype else exchanged_type(itertools.chain(*buckets))
         self._flats = {name: torch.zeros(self._edges[-1], dtype=kind, device=device) for name in plan.buffers}
         self._parts = {name: torch.split(flat, counts) for name, flat in self._flats.items()}
         self._views: dict[str, list[list[torch.Tensor]]] = {name: [] for name in plan.buffers}
@@ -86,10 +86,9 @@ class Gradients(Carrier):
         )
 
     def send(self, transfer: Transfer, done: Heard) -> None:
-        ranges = join([locate(piece, self._edges, self._bytes) for piece in transfer.slices])
-        if not isinstance(algorithm_of(transfer.kind), AllReduce) or len(ranges) > 1:
-            raise RunError("real training can only all-reduce one run of gradients at a time")
-        values = self._flats[transfer.buffer][ranges[0]]
+        if not isinstance(algorithm_of(transfer.kind), AllReduce):
+            raise RunError(f"real training cannot use this scheduler's {transfer.kind} for its gradients")
+        values = self._flats[transfer.buffer][self._locate(transfer)]
         if not self._cuda:
             self._lanes.start(transfer, values, done)
             return
@@ -107,6 +106,12 @@ class Gradients(Carrier):
             for piece in transfer.slices:
                 self._stream.wait_event(self._filled[piece.bucket])
             self._lanes.start(transfer, values, landed)
+
+    def _locate(self, transfer: Transfer) -> slice:
+        first, *others = join([locate(piece, self._edges, self._bytes) for piece in transfer.slices])
+        if others:
+            raise RunError("real training can only all-reduce one run of gradients at a time")
+        return first
 
     def _mark_filled(self, bucket: int) -> None:
         if self._cuda:

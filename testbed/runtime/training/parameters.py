@@ -11,9 +11,11 @@ from torch.nn.parallel import DistributedDataParallel
 from testbed.core.errors import InputError
 from testbed.runtime.training.guard import Guarded
 from testbed.schedulers.base import Plan
+from testbed.schema.workload import Dtype
 
 Layers = Sequence[Sequence[str]]
 """The names of the parameters in each of a plan's layers."""
+TORCH_TYPES: dict[Dtype, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def check_model(model: object) -> None:
@@ -63,7 +65,7 @@ def in_buckets(plan: Plan, layers: Layers, parameters: Mapping[str, torch.Tensor
 
 
 def exchanged_type(parameters: Iterable[torch.Tensor]) -> torch.dtype:
-    """The type in which gradients travel, which is the widest that the model has."""
+    """The type in which gradients usually travel, which is the widest that the model has."""
     return functools.reduce(torch.promote_types, {parameter.dtype for parameter in parameters})
 
 

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.utils import clip_grad_norm_
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
@@ -25,6 +26,7 @@ from testbed.core.errors import InputError
 from testbed.core.program import Step
 from testbed.runtime.lanes import Lanes
 from testbed.runtime.training import guard
+from testbed.runtime.training.clipping import HalvedGradients
 from testbed.runtime.training.compression import CompressedGradients
 from testbed.runtime.training.executor import UNPACED, Pacing, TrainingExecutor
 from testbed.runtime.training.gradients import gradients_for
@@ -159,7 +161,12 @@ class GradientExchange:
     ) -> None:
         """Exchange by this plan, once the new `executor` has been started."""
         buckets = in_buckets(plan, layers, self.parameters)
-        self._gradients = gradients_for(plan, buckets, lanes, self.rank)
+        self._clip = plan.clip if plan.waits_to_clip else None
+        self._gradients = (
+            HalvedGradients(plan, buckets, lanes)
+            if plan.scheduler_class.clips
+            else gradients_for(plan, buckets, lanes, self.rank)
+        )
         self.executor = TrainingExecutor(program, plan.start(self.rank), self._gradients, pacing)
         self.pending = PendingBuckets(self._gradients, self.executor)
         self.backward = BackwardHooks(
@@ -177,6 +184,7 @@ class GradientExchange:
 
     def after_backward(self) -> None:
         self.pending.after_backward()
+        self._clip_at_barrier()
 
     def before_step(self) -> None:
         """The optimizer's step is about to be deferred."""
@@ -196,10 +204,16 @@ class GradientExchange:
             for bucket in range(len(self.executor.buckets)):
                 for parameter, average in self._gradients.averages(bucket):
                     parameter.grad = average.to(parameter.dtype, copy=True)
+            self._clip_at_barrier()
             self.optimizer.step()
             if self._schedule:
                 self._schedule.step()
             self.model.zero_grad()
+
+    def _clip_at_barrier(self) -> None:
+        if self._clip:
+            self.pending.settle_all()
+            clip_grad_norm_(self.parameters.values(), self._clip)
 
 
 @dataclass

@@ -7,6 +7,7 @@ plan, and follow it. `wrap` installs no queue, but it warns if the policy's is n
 import atexit
 import hashlib
 import itertools
+import math
 import os
 import socket
 import statistics
@@ -23,6 +24,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import clip_grad_norm_
 from torch.optim import Optimizer
 
 from testbed.collectives.costs import fit
@@ -71,10 +73,12 @@ def wrap(
     *,
     buckets: str | int = "default",
     broadcast_buffers: bool = True,
+    clip: float | None = None,
 ) -> tuple[Replica | DistributedDataParallel, AnyOptimizer]:
     """Use it in place of DistributedDataParallel, on every rank. Raises InputError for what it cannot support.
 
-    `policy` is a preset or a file: by default that of `testbed exec`, or else net-fair.
+    `policy` is a preset or a file: by default that of `testbed exec`, or else net-fair. `clip` takes the place
+    of `clip_grad_norm_` with that norm, so that app-split and net-split can clip without a barrier.
     """
     chosen = load_policy(locate("policy", os.fspath(policy or os.environ.get("TESTBED_POLICY") or "net-fair")))
     try:
@@ -83,6 +87,10 @@ def wrap(
         raise InputError(f"buckets: {error}") from None
     if not isinstance(optimizer, Optimizer):
         raise InputError(f"the optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}")
+    if clip is not None and (
+        isinstance(clip, bool) or not isinstance(clip, int | float) or not 0 < clip < math.inf
+    ):
+        raise InputError(f"clip must be a norm above 0, such as 1.0, not {clip!r:.40}")
     stock_ddp = scheduler_of(chosen.scheduler).stock_ddp
     if not stock_ddp:
         check_model(model)
@@ -92,13 +100,19 @@ def wrap(
         interfaces(links)
     older = open_sockets()
     _join()
+    if clip and (stock_ddp or dist.get_world_size() == 1):
+        optimizer.register_step_pre_hook(partial(_clip_before_step, model, clip))
     if stock_ddp:
         QueueCheck(chosen, older)
         options: dict[str, Any] = {} if broadcast_buffers else {"broadcast_buffers": False}  # newer releases warn
         return DistributedDataParallel(model, **options), optimizer
     if dist.get_world_size() == 1:
         return Replica(model, None), optimizer
-    return Replica(model, _SelfPlanning(model, optimizer, chosen, rule, broadcast_buffers)), optimizer
+    return Replica(model, _SelfPlanning(model, optimizer, chosen, rule, broadcast_buffers, clip)), optimizer
+
+
+def _clip_before_step(model: nn.Module, norm: float, *_: object) -> None:
+    clip_grad_norm_(model.parameters(), norm)
 
 
 def _join() -> None:
@@ -116,10 +130,17 @@ class _SelfPlanning(GradientExchange):
     """Trains with a barrier while it traces the model, and from then on by the plan that the first rank makes."""
 
     def __init__(
-        self, model: nn.Module, optimizer: Optimizer, policy: Policy, rule: str, broadcast_buffers: bool
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        policy: Policy,
+        rule: str,
+        broadcast_buffers: bool,
+        clip: float | None,
     ) -> None:
         super().__init__(model, optimizer, dist.get_rank())
         self._policy, self._rule, self._workers = policy, rule, dist.get_world_size()
+        self._norm = clip
         self._warned: set[str] = set()
         self._sockets: set[int] = set()
         self._process = os.getpid()
@@ -127,7 +148,7 @@ class _SelfPlanning(GradientExchange):
         self._store = dist.PrefixStore(f"testbed{next(_wrapped)}", dist.distributed_c10d._get_default_store())
         self._check_alike(shared, broadcast_buffers)
         _taken.update(self.parameters.values())
-        older, plan = open_sockets(), _tracing_plan(self._workers)
+        older, plan = open_sockets(), _tracing_plan(self._workers, clip)
         lanes = self._connect("first", plan)
         self._queue_check = QueueCheck(policy, older)
         self._group = lanes.group(0)
@@ -149,10 +170,11 @@ class _SelfPlanning(GradientExchange):
             self._tracer.begin_forward()
 
     def after_backward(self) -> None:
-        super().after_backward()
         if self._tracer:
+            self.pending.after_backward()
             self._trace(self._tracer)
             return
+        super().after_backward()
         self._queue_check.after_step()
         if self.executor.iteration % REMEMBERED_ITERATIONS == 0:
             self.executor.forget()
@@ -163,16 +185,20 @@ class _SelfPlanning(GradientExchange):
             return
         if self.pending.aliased:
             self._warn("a view, a state_dict or a reference shares a parameter's or a gradient's memory")
+        elif not self.pending and self._clip:
+            self._warn("unlike app-split and net-split, this policy needs all gradients in order to clip")
         elif not self.pending:
-            self._warn("all gradients were read before the step, as global clipping does")
+            self._warn("all gradients were read before the step, as global clipping does (but see wrap's `clip`)")
 
     def _check_alike(self, shared: Mapping[str, torch.Tensor], broadcast_buffers: bool) -> None:
         state = [(name, each.shape, each.dtype) for name, each in shared.items()]
-        own = repr((state, list(self.parameters), self._policy.scheduler, self._rule, broadcast_buffers))
+        own = repr(
+            (state, list(self.parameters), self._policy.scheduler, self._rule, broadcast_buffers, self._norm)
+        )
         self._store.set(f"model{self.rank}", digest := hashlib.sha256(own.encode()).hexdigest())
         for rank in range(self._workers):
             if self._store.get(f"model{rank}").decode() != digest:
-                raise InputError(f"ranks {rank} and {self.rank} have different models, policies or buckets")
+                raise InputError(f"ranks {rank} and {self.rank} have different models, policies, buckets or clips")
 
     def _connect(self, name: str, plan: Plan, marks: Sequence[int] = ()) -> Lanes:
         connect = partial(Lanes, store=dist.PrefixStore(name, self._store), tos=[*map(tos_of, marks)])
@@ -191,6 +217,7 @@ class _SelfPlanning(GradientExchange):
             with torch._C.DisableTorchFunctionSubclass():  # past the guards, `.grad` is still this rank's own
                 sample = sample_gradient([*self.parameters.values()], float(self.loss))
         self.pending.settle_all()
+        self._clip_at_barrier()
         if not last:
             return
         self._tracer = None
@@ -258,9 +285,12 @@ class _SelfPlanning(GradientExchange):
         )
         workload = Workload(name="model", source="traced", layers=traced.layers)
         ranks = tuple(Rank(host=host) for host in hosts)
+        job = Job(
+            name="job", workload=workload, ranks=ranks, buckets=self._rule, training=training, clip=self._norm
+        )
         return Scenario(
             name="wrap",
-            jobs=(Job(name="job", workload=workload, ranks=ranks, buckets=self._rule, training=training),),
+            jobs=(job,),
             topology=Topology(name="ring", hosts=hosts, switches=("s0",), links=links),
             tcp=Tcp(congestion_control="reno", backlog_bytes=2**20),
             policies=(self._policy,),
@@ -301,10 +331,12 @@ class _Agreement(Record):
     refusal: str = ""
 
 
-def _tracing_plan(workers: int) -> Plan:
+def _tracing_plan(workers: int, clip: float | None) -> Plan:
     """The plan for the traced steps, which sends the whole model as one bucket after the backward pass."""
     whole, everyone = Bucket(layers=1, bytes=1, forward_s=0, backward_s=0), tuple(range(workers))
-    return Plan(scheduler=reference_to(Serial), roles=("worker",) * workers, buckets=(whole,), lanes=(everyone,))
+    return Plan(
+        scheduler=reference_to(Serial), roles=("worker",) * workers, buckets=(whole,), lanes=(everyone,), clip=clip
+    )
 
 
 def _measure_costs(group: Any, model_bytes: int) -> Costs | None:
