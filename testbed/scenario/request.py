@@ -7,7 +7,7 @@ combine with the rest, because a model that is really trained takes seconds to p
 import os
 import random
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,7 @@ from testbed.schema.scenario import Job
 from testbed.schema.topology import Topology
 from testbed.schema.workload import Workload
 from testbed.topology.placement import place
+from testbed.workloads.builtin import BUILTINS
 from testbed.workloads.load import GivenWorkload, by_name
 from testbed.workloads.split.sizing import NEEDS, SIZES, TRANSFORMERS, fits, size_split, usual_workers
 
@@ -81,7 +82,13 @@ class Request:
             "tcp": _overlay(file.tcp, flags).model_copy(update={"preset": flags.get("tcp", file.tcp.preset)}),
             "run": run.model_copy(update={"seed": random.randrange(2**31)}) if run.seed is None else run,
         }
-        return cls(source, flags, _overlay(file, flags).model_copy(update=tables), scenario is not None)
+        file = _overlay(file, flags).model_copy(update=tables)
+        if inside_bps := _usual_inside_bps(file, source, flags):
+            if "topology" in flags:  # which replaces the file's table
+                flags["inside"] = inside_bps
+            else:
+                file = file.model_copy(update={"topology": file.topology.model_copy(update={"inside": inside_bps})})
+        return cls(source, flags, file, scenario is not None)
 
     @property
     def usual_policies(self) -> bool:
@@ -161,6 +168,20 @@ def keep_description(flags: Iterable[str]) -> bool:
 
 def _overlay(table: Table, flags: Mapping[str, Any]) -> Table:
     return table.model_copy(update={key: flags[key] for key in flags if OPTIONS[key].table is type(table)})
+
+
+def _usual_inside_bps(file: ScenarioFile, source: Source, flags: Mapping[str, Any]) -> float | None:
+    """The workloads' own rate inside a machine, if there are machines of several GPUs and nothing names one."""
+    names = (job.workload.strip().lower() for job in file.jobs if job.train is None)
+    rates_bps = [rate_bps for name in names if name in BUILTINS and (rate_bps := BUILTINS[name].inside_bps)]
+    table, fabric = file.topology, {}
+    if not rates_bps or "inside" in flags or table.inside:
+        return None
+    if name := flags.get("topology", table.preset):
+        with suppress(InputError):  # A Mininet class has no keys, and a faulty file is refused when it is loaded.
+            fabric = Source.read(locate("topology", name, Path() if "topology" in flags else source.folder)).data
+    gpus = flags.get("gpus_per_machine") or table.gpus_per_machine or fabric.get("gpus_per_machine", 1)
+    return max(rates_bps) if gpus != 1 and "inside" not in fabric else None
 
 
 def _host_table(name: str) -> HostTable:

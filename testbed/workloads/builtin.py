@@ -5,21 +5,22 @@ Hugging Face Transformers.
 """
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from testbed.core.errors import InputError
+from testbed.core.errors import InputError, OptionError
 from testbed.core.limits import MAX_BATCH
 from testbed.core.units import format_flops
-from testbed.schema.workload import Workload
+from testbed.schema.workload import DTYPE_BYTES, Dtype, Workload
 from testbed.workloads.readers.base import Row, fold
 
 DEFAULT_FLOPS_PER_S = 10e12
-_FLOAT32_BYTES = 4
 _BERT_TOKENS, _GPT2_TOKENS = 128, 1024
 _WIDTH = 768
 _BLOCKS = 12
+_LLAMA_TOKENS, _LLAMA_VOCABULARY, _LLAMA_KEY_HEADS = 8192, 128_256, 8
 
 
 class Step(NamedTuple):
@@ -99,6 +100,32 @@ def gpt2() -> Iterator[Step]:
     yield Step("lm_head", 0, tokens * _WIDTH * vocabulary)
 
 
+def llama(tokens: int, *, blocks: int, width: int, heads: int, mlp_width: int, tied: bool) -> Iterator[Step]:
+    """Llama 3, in which each module has one tensor and no bias."""
+
+    def projection(name: str, inputs: int, outputs: int) -> Step:
+        return Step(name, inputs * outputs, inputs * outputs * tokens)
+
+    key_width = _LLAMA_KEY_HEADS * width // heads
+    yield Step("model.embed_tokens", _LLAMA_VOCABULARY * width, 0)
+    for block in range(blocks):
+        name = f"model.layers.{block}"
+        yield Step(f"{name}.input_layernorm", width, width * tokens)
+        yield projection(f"{name}.self_attn.q_proj", width, width)
+        yield projection(f"{name}.self_attn.k_proj", width, key_width)
+        yield projection(f"{name}.self_attn.v_proj", width, key_width)
+        # Each token meets only itself and those before it, once for the scores and once for the values.
+        yield Step(f"{name}.self_attn", 0, tokens * (tokens + 1) * width)
+        yield projection(f"{name}.self_attn.o_proj", width, width)
+        yield Step(f"{name}.post_attention_layernorm", width, width * tokens)
+        yield projection(f"{name}.mlp.gate_proj", width, mlp_width)
+        yield projection(f"{name}.mlp.up_proj", width, mlp_width)
+        yield projection(f"{name}.mlp.down_proj", mlp_width, width)
+    yield Step("model.norm", width, width * tokens)
+    head = projection("lm_head", width, _LLAMA_VOCABULARY)
+    yield head._replace(parameters=0) if tied else head
+
+
 def _convolution(name: str, inputs: int, outputs: int, *, kernel: int, side: int, bias: bool = False) -> Step:
     weights = inputs * outputs * kernel**2
     return Step(name, weights + (outputs if bias else 0), weights * side**2)
@@ -116,53 +143,98 @@ def _attention(name: str, tokens: int, width: int = _WIDTH) -> Step:
     return Step(name, 0, 2 * tokens**2 * width)
 
 
-class Builtin(NamedTuple):
-    """A built-in model, with its default batch for one worker and what that batch counts."""
+class Model(NamedTuple):
+    """A model's steps, with its default batch for one worker and what that batch counts."""
 
     steps: Callable[[], Iterator[Step]]
     batch: int
     sample: str
     description: str
+    dtype: Dtype | None = None
+    flops_per_s: float = DEFAULT_FLOPS_PER_S
+    inside_bps: float | None = None
+    """The usual rate between the GPUs of a machine that trains it."""
+    with_sequence: "Callable[[int], Model] | None" = None
+    """Gives the same model for sequences of another number of tokens."""
+
+
+def _llama(description: str, steps: Callable[[int], Iterator[Step]], tokens: int = _LLAMA_TOKENS) -> Model:
+    return Model(
+        partial(steps, tokens),
+        1,
+        f"sequences of {tokens:,} tokens",
+        description,
+        dtype="bf16",
+        flops_per_s=400e12,
+        inside_bps=1.6e12,
+        with_sequence=partial(_llama, description, steps),
+    )
 
 
 BUILTINS = {
-    "vgg16": Builtin(vgg16, 64, "images", "VGG-16: 138 million parameters, most of them in the last three layers"),
-    "resnet50": Builtin(resnet50, 128, "images", "ResNet-50: 26 million parameters in many small layers"),
-    "bert": Builtin(
+    "vgg16": Model(vgg16, 64, "images", "VGG-16: 138 million parameters, most of them in the last three layers"),
+    "resnet50": Model(resnet50, 128, "images", "ResNet-50: 26 million parameters in many small layers"),
+    "bert": Model(
         bert,
         32,
         f"sequences of {_BERT_TOKENS} tokens",
         "BERT-base: 109 million parameters in an embedding and 12 equal blocks",
     ),
-    "bert-large": Builtin(
+    "bert-large": Model(
         partial(bert, width=1024, blocks=24),
         8,
         f"sequences of {_BERT_TOKENS} tokens",
         "BERT-large: 335 million parameters in an embedding and 24 equal blocks",
     ),
-    "gpt2": Builtin(
+    "gpt2": Model(
         gpt2,
         4,
         f"sequences of {_GPT2_TOKENS} tokens",
         "GPT-2 small: 124 million parameters in a tied embedding and 12 equal blocks",
     ),
+    "llama-1b": _llama(
+        "Llama 3.2 1B: 1.2 billion parameters in bf16, in a tied embedding and 16 equal blocks",
+        partial(llama, blocks=16, width=2048, heads=32, mlp_width=8192, tied=True),
+    ),
+    "llama-8b": _llama(
+        "Llama 3.1 8B: 8.0 billion parameters in bf16, in an embedding, 32 equal blocks and a head",
+        partial(llama, blocks=32, width=4096, heads=32, mlp_width=14_336, tied=False),
+    ),
+    "llama-70b": _llama(
+        "Llama 3.1 70B: 70.6 billion parameters in bf16, in an embedding, 80 equal blocks and a head",
+        partial(llama, blocks=80, width=8192, heads=64, mlp_width=28_672, tied=False),
+    ),
 }
 
 
-def build_builtin(name: str, *, flops_per_s: float | None = None, batch: int | None = None) -> Workload:
-    """Build the workload of one of BUILTINS. `batch` is per worker."""
-    builtin = BUILTINS[name]
-    flops_per_s = DEFAULT_FLOPS_PER_S if flops_per_s is None else flops_per_s
-    batch = builtin.batch if batch is None else batch
+def build_builtin(
+    name: str, *, flops_per_s: float | None = None, batch: int | None = None, sequence: int | None = None
+) -> Workload:
+    """Build the workload of one of BUILTINS. `batch` is per worker, and `sequence` is in tokens."""
+    model = BUILTINS[name]
+    if sequence is not None:
+        if not model.with_sequence:
+            raise OptionError("sequence", f"{name} has only {model.sample}: leave it out")
+        model = model.with_sequence(sequence)
+    return estimate(name, model, flops_per_s, batch)
+
+
+def estimate(name: str, model: Model, flops_per_s: float | None, batch: int | None) -> Workload:
+    """Turn a model's steps into layers, with the times that their multiply-adds take at this speed."""
+    flops_per_s = model.flops_per_s if flops_per_s is None else flops_per_s
+    batch = model.batch if batch is None else batch
     if not 0 < flops_per_s < math.inf:
         raise InputError(f"The device speed must be above 0 and finite, such as 10tflops, not {flops_per_s:g}.")
     if not 1 <= batch <= MAX_BATCH:
         raise InputError(f"The batch must be from 1 to {MAX_BATCH:,}, not {batch}.")
-    setting = f"batch of {batch} {builtin.sample} at {format_flops(flops_per_s)}"
+    samples = re.sub(r"^(\w+)s\b", r"\1", model.sample) if batch == 1 else model.sample
+    setting = f"batch of {batch} {samples} at {format_flops(flops_per_s)}"
     rows = []
-    for step in builtin.steps():
+    for step in model.steps():
         forward_ms = 2 * step.multiply_adds * batch / flops_per_s * 1000
-        size = step.parameters * _FLOAT32_BYTES
+        size = step.parameters * DTYPE_BYTES[model.dtype or "fp32"]
         rows.append(Row(f"{name} with a {setting}", step.name, size, forward_ms, 2 * forward_ms))
-    source = f"times estimated from FLOPs, for a {setting}"
-    return Workload(name=name, source=source, estimated=True, layers=fold(rows, name))
+    source = f"times estimated from FLOPs, for a {setting}" + f", with gradients in {model.dtype}" * bool(
+        model.dtype
+    )
+    return Workload(name=name, source=source, estimated=True, layers=fold(rows, name), dtype=model.dtype)

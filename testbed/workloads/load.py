@@ -101,7 +101,8 @@ def retyped(workload: Workload, dtype: Dtype | None, usual_bytes: int) -> Worklo
     if factor * workload.bytes > MAX_WORKLOAD_BYTES:
         raise InputError(f"in {dtype} its layers pass the limit of {format_size(MAX_WORKLOAD_BYTES)}")
     layers = tuple(each.model_copy(update={"bytes": math.ceil(factor * each.bytes)}) for each in workload.layers)
-    return workload.model_copy(update={"layers": layers, "dtype": dtype})
+    source = workload.source.replace(f"gradients in {workload.dtype}", f"gradients in {dtype}")
+    return workload.model_copy(update={"layers": layers, "dtype": dtype, "source": source})
 
 
 def _refuse_estimates(what: str, flops_per_s: float | None, batch: int | None) -> None:

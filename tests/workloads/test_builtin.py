@@ -3,6 +3,7 @@ import math
 import pytest
 
 from testbed.core.errors import InputError
+from testbed.scenario.resolve import resolve
 from testbed.workloads.builtin import build_builtin
 
 
@@ -56,3 +57,44 @@ def test_time_follows_work_batch_and_speed(name, multiply_adds):
 def test_refuses_impossible_settings(setting):
     with pytest.raises(InputError):
         build_builtin("vgg16", **setting)
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters", "tensors"),
+    [("llama-1b", 1_235_814_400, 146), ("llama-8b", 8_030_261_248, 291), ("llama-70b", 70_553_706_496, 723)],
+)
+def test_llamas_have_a_layer_for_each_tensor_in_bf16(name, parameters, tensors):
+    workload = build_builtin(name)
+    assert (workload.bytes, len(workload.layers), workload.dtype) == (2 * parameters, tensors, "bf16")
+    assert "1 sequence of 8,192 tokens at 400 TFLOP/s, with gradients in bf16" in workload.source
+    widened = resolve(None, {"workload": name, "dtype": "fp32"}, command="predict").jobs[0].workload
+    assert widened.bytes == 4 * parameters
+    assert widened.source.endswith("gradients in fp32")
+
+
+@pytest.mark.parametrize("tokens", [None, 1024])
+def test_a_llama_costs_six_flops_for_each_weight_and_token_and_its_causal_attention(tokens):
+    workload, tokens = build_builtin("llama-8b", batch=2, sequence=tokens), tokens or 8192
+    flops_per_token = 6 * (8_030_261_248 - 128_256 * 4096) + 6 * 32 * 4096 * tokens
+    assert workload.compute_ms == pytest.approx(1000 * 2 * tokens * flops_per_token / 400e12, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "inside_bps"),
+    [
+        ("", {"gpus_per_machine": 2}, 1.6e12),
+        ("", {"gpus_per_machine": 2, "topology": "leaf-spine"}, 1.6e12),
+        ("", {"gpus_per_machine": 2, "inside": "300gbit"}, 300e9),
+        ("", {"gpus_per_machine": 2, "topology": "machines"}, 200e9),
+        ("", {"gpus_per_machine": 2, "workload": "bert"}, 80e9),
+        ("", {"gpus_per_machine": 1}, 10e9),
+        ("", {}, 10e9),
+        ("[topology]\ngpus_per_machine = 2", {}, 1.6e12),
+        ("[topology]\ngpus_per_machine = 2", {"topology": "leaf-spine"}, 1.6e12),
+        ("[topology]\ngpus_per_machine = 2\ninside = '300gbit'", {"topology": "leaf-spine"}, 300e9),
+    ],
+)
+def test_a_llama_has_its_own_rate_inside_a_machine_unless_one_is_named(tmp_path, text, flags, inside_bps):
+    (path := tmp_path / "job.toml").write_text(f"[[jobs]]\nworkload = 'llama-1b'\n{text}")
+    topology = resolve(path, {"rate": "10gbit", **flags}, command="predict").topology
+    assert topology.ports_of("h0")[0].link.rate_bps == inside_bps
