@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, SupportsFloat, SupportsIndex, TypedDict
 
@@ -16,6 +15,7 @@ from testbed.core.errors import InputError
 from testbed.core.fields import Size, whole
 from testbed.core.progress import reporting
 from testbed.core.record import Record
+from testbed.experiments.size import check_size, check_workers
 from testbed.scenario import combinations
 from testbed.scenario.options import OPTIONS, Command, check_stored
 from testbed.scenario.resolve import resolve
@@ -56,9 +56,10 @@ class _ProfileFlags(Record):
 def load_scenario(scenario: PathLike | None = None, *, progress: Progress = None, **options: Any) -> Scenario:
     """Resolve a preset's name, a file or the default scenario, and profile any real model. Raises InputError.
 
-    `options` are those of `Options`, here and in the other functions.
+    `options` are those of `Options`, here and in the other functions. The scenario may be larger than any but
+    `predict` accepts.
     """
-    return resolve_for("compare", scenario, options, progress)
+    return resolve_for("predict", scenario, options, progress)
 
 
 def predict(
@@ -204,13 +205,22 @@ def resolve_for(
     command: Command, scenario: Scenario | PathLike | None, options: Mapping[str, Any], progress: Progress
 ) -> Scenario:
     """Resolve a scenario unless that has been done, and refuse what the command cannot do with it."""
-    if not isinstance(scenario, Scenario):
-        return resolve(scenario, options, command=command, profiler=partial(_profiled, progress))
-    if any(value is not None for value in options.values()):
-        raise TypeError("a resolved Scenario takes no options: pass them to load_scenario")
-    check_stored(scenario)
-    if reason := combinations.why_not(scenario, command):
-        raise InputError(reason)
+
+    def profiler(choice: ModelChoice, workers: int) -> Profiled:
+        if command != "predict":  # profiling takes long, so a refusal should come first
+            check_workers(workers)
+        return _profiled(progress, choice, workers)
+
+    if isinstance(scenario, Scenario):
+        if any(value is not None for value in options.values()):
+            raise TypeError("a resolved Scenario takes no options: pass them to load_scenario")
+        check_stored(scenario)
+        if reason := combinations.why_not(scenario, command):
+            raise InputError(reason)
+    else:
+        scenario = resolve(scenario, options, command=command, profiler=profiler)
+    if command != "predict":
+        check_size(scenario)
     return scenario
 
 

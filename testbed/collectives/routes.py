@@ -149,9 +149,8 @@ class Routes:
         """The kind of transfer that runs the job's algorithm among these ranks. Raises InputError if none can."""
         kind = ALL_REDUCES[self._algorithm]
         switches = [self._topology.ports_of(self._hosts[rank])[self._rail].peer for rank in members]
-        variant = algorithm_of(kind).variant(
-            [Place(switch, switch in self._topology.machines) for switch in switches]
-        )
+        machines = set(self._topology.machines)
+        variant = algorithm_of(kind).variant([Place(switch, switch in machines) for switch in switches])
         return kind if variant is None else f"{kind}/{variant}"
 
     def of(self, kind: str, members: tuple[int, ...]) -> Route:
@@ -176,8 +175,9 @@ class Routes:
             trips_s.append(sum(port.link.delay_s for port in path + self.path(target, source)))
             if limit_bps := self._topology.flow_limit_bps(self._hosts[source], self._hosts[target], self._rail):
                 limited_s = max(limited_s, payload / algorithm.channels_of_edge * 8 / limit_bps)
+            bits = payload / payload_share(path) * 8
             for port in path:
-                load[port.name] += payload / payload_share(path) * 8 / port.link.rate_bps
+                load[port.name] += bits / port.link.rate_bps
         trip_s = algorithm.typical_trip_s(trips_s)
         return Route(kind, members, edges[0][2], dict(load), max(load.values()), trip_s, None, limited_s)
 

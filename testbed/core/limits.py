@@ -6,14 +6,22 @@ MAX_WORKLOAD_BYTES = 2**42
 MAX_LAYER_MS = 3_600_000.0
 MAX_BATCH = 1_000_000
 MAX_ACCUMULATE = 1000
-MAX_WORKERS = 128
 MAX_SERVERS = 16
+# These four hold wherever ranks really run.
+MAX_WORKERS = 128
 MAX_HOSTS = 256
 MAX_SWITCHES = 128
 MAX_LINKS = 1024
+# A prediction runs none, so it allows more.
+MAX_PREDICTED_WORKERS = 2048
+MAX_PREDICTED_HOSTS = 4096
+MAX_PREDICTED_SWITCHES = 4096
+MAX_PREDICTED_LINKS = 16_384
 MAX_PARALLEL_STEPS = 500_000
 MAX_JOBS = 32
 MAX_LINK_CHANGES = 1000
+MAX_LINK_STATES = MAX_LINK_CHANGES * MAX_LINKS
+"""The links of a topology times the entries of its schedule, since all links are kept as they are after each."""
 MIN_RATE_BPS = 1e6
 MAX_RATE_BPS = 1e13
 MAX_DELAY_S = 1.0

@@ -25,6 +25,7 @@ from testbed.experiments.host_probe import write_host_model
 from testbed.experiments.lifecycle import report_beside
 from testbed.experiments.platforms import Platform
 from testbed.experiments.profiling import profile_model
+from testbed.experiments.size import check_size
 from testbed.queues import make_queue
 from testbed.queues.base import Fifo
 from testbed.queues.deploy.claim import Claim
@@ -223,6 +224,7 @@ def for_hosts(name: str | None, options: Mapping[str, Any], surveys: Sequence[Su
     scenario = resolve(
         name, options, command="hosts", profiler=lambda choice, _: profile_model(choice, say, workers=beside)
     )
+    check_size(scenario)
     if len((job := scenario.jobs[0]).ranks) != len(surveys):
         raise InputError(
             f"the scenario has {job.cast}, and torchrun started {len(surveys)} processes: make --workers and "

@@ -88,7 +88,7 @@ class JobTable(Record):
     device: Annotated[Device | None, Flag("cpu|cuda", "The device on which a trained model computes (cpu).")] = None
     workers: Annotated[
         int | None,
-        whole(2, limits.MAX_WORKERS),
+        whole(2, limits.MAX_PREDICTED_WORKERS),
         Flag(
             "N",
             "The number of workers, one on each host (4).",
@@ -223,7 +223,7 @@ class TopologyFlags(Record):
     ] = None
     gpus_per_machine: Annotated[
         int | None,
-        whole(1, limits.MAX_HOSTS),
+        whole(1, limits.MAX_PREDICTED_HOSTS),
         Flag("N", "The workers that share one machine's link (1).", bench=True, exec=True, hosts=False),
     ] = None
     inside: Annotated[

@@ -11,6 +11,7 @@ from math import ceil
 from typing import Any
 
 from testbed.core.errors import InputError
+from testbed.core.limits import MAX_LINK_STATES, MAX_PREDICTED_HOSTS
 from testbed.scenario.source import Place, Source, locate
 from testbed.schema.topology import Link, LinkChange, Topology
 from testbed.topology.file import TopologyFile, TopologyTable
@@ -48,6 +49,10 @@ def load_topology(table: TopologyTable, source: Source, *, hosts: int, flags: Ma
         graph.check_nodes()
         hops = graph.longest_path()
     if gpus:
+        if room > MAX_PREDICTED_HOSTS:  # before millions of them are made
+            raise description.error(
+                f"{room} hosts are beyond the limit of {MAX_PREDICTED_HOSTS}", "gpus_per_machine"
+            )
         graph = with_machines(graph, gpus, description.file.inside, numbered=shape == "kind")
         with description.blame("gpus_per_machine"):
             graph.check_nodes()
@@ -216,7 +221,10 @@ def _links(description: Description, graph: Graph, hops: int, shape: str) -> tup
 
 
 def _schedule(description: Description, graph: Graph, hops: int, links: list[Link]) -> tuple[LinkChange, ...]:
-    changes = []
+    changes, entries = [], len(description.file.schedule or [])
+    if entries > (most := MAX_LINK_STATES // len(links)):
+        message = f"{entries} entries are beyond the limit of {most} for a topology of {len(links):,} links"
+        raise description.error(message, "schedule")
     for index, table in sorted(enumerate(description.file.schedule or []), key=lambda entry: entry[1].at):
         with description.blame("schedule", index):
             made = make_changes(table, graph, hops)

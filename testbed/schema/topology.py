@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 from pydantic import Field
 
 from testbed.core.record import Record
-from testbed.core.routing import Routes
+from testbed.core.routing import Routes, routes_of
 from testbed.schema.host import IDEAL_HOST, HostModel
 
 ETHERNET_HEADER_BYTES = 14
@@ -128,28 +128,25 @@ class Topology(Record):
 
     def path(self, source: str, target: str, rail: int = 0) -> tuple[Port, ...]:
         """Return the ports that a packet leaves on its way from one host to another."""
-        ports = []
-        while source != target:
-            ports.append(self.next_port(source, target, rail))
-            source = ports[-1].peer
-        return tuple(ports)
+        ports = self.ports
+        return tuple([ports[port] for port in self._routes.path(source, target, rail)])
 
     def side(self, port: Port) -> Literal["hosts", "switches"]:
         """Return who owns a port. A machine's ports are its own, though it is built as a switch."""
-        return "hosts" if port.node in self.hosts or port.node in self.machines else "switches"
+        return "hosts" if port.node in self._hosts or port.node in self._machines else "switches"
 
     def uplink(self, host: str, rail: int = 0) -> Link:
         """Return the link by which a host's machine joins the network. Without machines, that is the host's own."""
         own = self.ports_of(host)[rail]
-        outward = (port for port in self.ports_of(own.peer) if port.peer not in self.hosts)
-        return next(outward, own).link if own.peer in self.machines else own.link
+        outward = (port for port in self.ports_of(own.peer) if port.peer not in self._hosts)
+        return next(outward, own).link if own.peer in self._machines else own.link
 
     def flow_limit_bps(self, source: str, target: str, rail: int = 0) -> float | None:
         """Return the hosts' limit on a connection between these two, if it can ever hold that back."""
         if not (limit_bps := self.host_model.flow_limit_bps):
             return None
         first, second = (self.ports_of(host)[rail].peer for host in (source, target))
-        if first == second and first in self.machines:
+        if first == second and first in self._machines:
             return None
         paths = (phase.path(source, target, rail) for _, phase in self.phases)
         fastest_bps = 8 * max(min(port.link.goodput_bytes_per_s for port in path) for path in paths)
@@ -163,6 +160,14 @@ class Topology(Record):
         return copy
 
     @cached_property
+    def _hosts(self) -> frozenset[str]:
+        return frozenset(self.hosts)
+
+    @cached_property
+    def _machines(self) -> frozenset[str]:
+        return frozenset(self.machines)
+
+    @cached_property
     def _ports_of(self) -> dict[str, tuple[Port, ...]]:
         ports: dict[str, list[Port]] = {node: [] for node in self.hosts + self.switches}
         for port in self.ports:
@@ -171,7 +176,7 @@ class Topology(Record):
 
     @cached_property
     def _routes(self) -> Routes:
-        return Routes(self.hosts, self.switches, [(link.a, link.b) for link in self.links], self.machines)
+        return routes_of(self.hosts, self.switches, tuple((link.a, link.b) for link in self.links), self.machines)
 
 
 Method = Literal["netem", "relay"]

@@ -19,6 +19,7 @@ from testbed.collectives import algorithm_of
 from testbed.collectives.routes import Route
 from testbed.core.errors import InputError
 from testbed.queues.base import Fifo, FlowInfo, Queue
+from testbed.simulator.ports import MergedPorts
 
 _NOTHING_LEFT_S = 1e-12
 _NOTHING_LEFT_BYTES = 1e-4
@@ -42,11 +43,13 @@ class Stream:
     """Connections of one level and group split one class's share. None is a class of its own."""
     weight: float = 1.0
     bytes_per_s: float = 0.0
+    merged: Mapping[int, float] | None = None
+    """The route's load with one port for all that are loaded alike. All streams of a fabric have it, or none."""
 
     @property
     def needs(self) -> Mapping[Hashable, float]:
         """The time that each byte takes of each port, and of its connections if the hosts limit those."""
-        ports: Mapping[Any, float] = self.route.port_s_per_byte
+        ports: Mapping[Any, float] = self.merged or self.route.port_s_per_byte
         limited_s = self.route.connection_s_per_byte
         return {**ports, self.connection: limited_s} if limited_s else ports
 
@@ -85,6 +88,7 @@ class Fabric:
         self._origin_s = math.inf
         self._turns = 0
         self._changed = False
+        self._ports = MergedPorts()
 
     @property
     def idle(self) -> bool:
@@ -112,20 +116,23 @@ class Fabric:
         """The timed iterations begin. By now each port's watcher has ranked the connections that it has seen."""
         self._origin_s = self.now_s
         # With servers there are thousands of connections, so a set of them is an integer with a bit for each.
-        through: defaultdict[str, int] = defaultdict(int)
-        for number, connection in enumerate(self._seen):
-            for port in connection.route().port_s_per_byte:
+        through: defaultdict[int, int] = defaultdict(int)
+        loads = [self._ports.of(connection.route()) for connection in self._seen]
+        for number, ports in enumerate(loads):
+            for port in ports:
                 through[port] |= 1 << number
-        for number, connection in enumerate(self._seen):
-            met = reduce(operator.or_, (through[port] for port in connection.route().port_s_per_byte))
+        for number, (connection, ports) in enumerate(zip(self._seen, loads, strict=True)):
+            met = reduce(operator.or_, (through[port] for port in ports))
             connection.among = met.bit_count()
             connection.position = connection.among - (met >> number).bit_count()
         self._place_all()
 
     def reroute(self) -> None:
         """The links have changed."""
+        self._ports = MergedPorts()
         for stream, (connection, size, _) in self._streams.items():
             stream.route = connection.route()
+            stream.merged = self._ports.of(stream.route)
             if size < math.inf:
                 stream.most_bytes_per_s = stream.route.timing(size).most_bytes_per_s
         self._changed = True
@@ -193,7 +200,7 @@ class Fabric:
         load_bytes = route.load_bytes(size)
         payload = route.payload * (size / load_bytes if load_bytes > size else 1)
         most_bytes_per_s = most_bytes_per_s or route.timing(size).most_bytes_per_s
-        stream = Stream(route, connection, load_bytes, most_bytes_per_s, payload)
+        stream = Stream(route, connection, load_bytes, most_bytes_per_s, payload, merged=self._ports.of(route))
         if connection not in self._seen:
             if self._foreseen:
                 connection.position, connection.among = min(len(self._seen), self._foreseen - 1), self._foreseen

@@ -37,9 +37,10 @@ def _moment(value: object) -> float:
 def _hosts(value: object) -> int | list[str]:
     if isinstance(value, list) and all(isinstance(name, str) for name in value):
         return value
-    if type(value) is int and 2 <= value <= limits.MAX_HOSTS:
+    if type(value) is int and 2 <= value <= limits.MAX_PREDICTED_HOSTS:
         return value
-    raise ValueError(f"should be a number from 2 to {limits.MAX_HOSTS}, or a list of names, not {value!r:.60}")
+    most = limits.MAX_PREDICTED_HOSTS
+    raise ValueError(f"should be a number from 2 to {most}, or a list of names, not {value!r:.60}")
 
 
 def _ends(value: object) -> tuple[str, str]:
@@ -91,16 +92,16 @@ class TopologyFile(LinkSettings):
     kind: Kind | None = None
     hosts: Annotated[int | list[str], PlainValidator(_hosts)] | None = None
     switches: list[str] | None = None
-    links: list[LinkTable] | None = Field(default=None, max_length=limits.MAX_LINKS)
+    links: list[LinkTable] | None = Field(default=None, max_length=limits.MAX_PREDICTED_LINKS)
     schedule: list[ChangeTable] | None = Field(default=None, max_length=limits.MAX_LINK_CHANGES)
     bottleneck: Rate | None = None
-    hosts_per_leaf: int | None = Field(default=None, ge=1, le=limits.MAX_HOSTS, strict=True)
+    hosts_per_leaf: int | None = Field(default=None, ge=1, le=limits.MAX_PREDICTED_HOSTS, strict=True)
     spines: int | None = Field(default=None, ge=1, le=limits.MAX_SWITCHES, strict=True)
     oversubscription: float | None = Field(default=None, gt=0, strict=True)
-    k: int | None = Field(default=None, ge=4, le=16, multiple_of=2, strict=True)
+    k: int | None = Field(default=None, ge=4, le=24, multiple_of=2, strict=True)
     slowdown: float | None = Field(default=None, ge=1, strict=True)
-    hosts_per_machine: int | None = Field(default=None, ge=1, le=limits.MAX_HOSTS, strict=True)
-    gpus_per_machine: int | None = Field(default=None, ge=1, le=limits.MAX_HOSTS, strict=True)
+    hosts_per_machine: int | None = Field(default=None, ge=1, le=limits.MAX_PREDICTED_HOSTS, strict=True)
+    gpus_per_machine: int | None = Field(default=None, ge=1, le=limits.MAX_PREDICTED_HOSTS, strict=True)
     inside: Rate | None = None
     class_: str | None = Field(default=None, alias="class")
     arguments: dict[str, Any] | None = None

@@ -16,7 +16,7 @@ from pydantic import ValidationError
 
 from testbed.core import limits
 from testbed.core.errors import InputError, suggest
-from testbed.core.routing import Routes
+from testbed.core.routing import routes_of
 from testbed.core.units import format_duration, format_rate, format_size
 from testbed.schema.topology import ETHERNET_HEADER_BYTES, Link, LinkChange
 from testbed.topology.file import ChangeTable, LinkSettings
@@ -74,16 +74,20 @@ class Graph:
 
     def share_mtus(self) -> None:
         """Give a machine's links inside the MTU of its link to the network, or they would cut its packets down."""
-        for position, edge in enumerate(self.edges):
-            if "mtu" in edge.values:
-                for inside in self.behind([position]):
-                    self.edges[inside].values.setdefault("mtu", edge.values["mtu"])
+        mtus: dict[str, int] = {}
+        for edge in self.edges:
+            if "mtu" in edge.values and not edge.inside:
+                for end in (edge.a, edge.b):
+                    mtus.setdefault(end, edge.values["mtu"])
+        for edge in self.edges:
+            if edge.inside and edge.b in mtus:
+                edge.values.setdefault("mtu", mtus[edge.b])
 
     def check_nodes(self) -> None:
         for what, number, limit in (
-            ("hosts", len(self.hosts), limits.MAX_HOSTS),
-            ("switches", len(self.switches), limits.MAX_SWITCHES),
-            ("links", len(self.edges), limits.MAX_LINKS),
+            ("hosts", len(self.hosts), limits.MAX_PREDICTED_HOSTS),
+            ("switches", len(self.switches), limits.MAX_PREDICTED_SWITCHES),
+            ("links", len(self.edges), limits.MAX_PREDICTED_LINKS),
         ):
             if number > limit:
                 raise InputError(f"{number} {what} are beyond the limit of {limit}")
@@ -94,9 +98,9 @@ class Graph:
                 raise InputError(f"{number} nodes are called {name!r}: rename or drop one")
 
     def check_edge(self, edge: Edge) -> None:
-        nodes = self.hosts + self.switches
         for end in (edge.a, edge.b):
-            if end not in nodes:
+            if end not in self.hosts and end not in self.switches:
+                nodes = self.hosts + self.switches
                 raise InputError(f"the link from {edge.name} has an unknown node {end!r}. {suggest(end, nodes)}")
         if edge.a == edge.b:
             raise InputError(f"a link leads from {edge.a!r} to itself")
@@ -110,9 +114,10 @@ class Graph:
         for host in self.hosts:
             if degree[host] > MAX_RAILS:
                 raise InputError(f"{host!r} has {degree[host]} links, beyond the limit of {MAX_RAILS} for a host")
-        routes = Routes(self.hosts, self.switches, [(edge.a, edge.b) for edge in self.edges])
-        longest = 1
-        for a, b in combinations(self.hosts, 2):
+        routes = routes_of(tuple(self.hosts), tuple(self.switches), tuple((edge.a, edge.b) for edge in self.edges))
+        apart = routes.hosts_apart()
+        longest = 1 if len(apart) == len(self.hosts) else 2
+        for a, b in combinations(apart, 2):
             ways = [hops for rail in range(degree[a]) if (hops := routes.hops(a, b, rail))]
             if not ways:
                 several = [host for host in self.hosts if degree[host] > 1]
@@ -123,7 +128,7 @@ class Graph:
                 )
             longest = max(longest, min(ways))
         for switch in self.switches:
-            if not any(routes.hops(switch, host, rail) for host in self.hosts for rail in range(degree[host])):
+            if not any(routes.hops(switch, host, rail) for host in apart for rail in range(degree[host])):
                 raise InputError(f"the topology is disconnected: {switch!r} cannot reach any host")
         return longest
 

@@ -39,7 +39,7 @@ def with_machines(fabric: Graph, gpus: int, inside_bps: float | None, *, numbere
 
     between = [replace(edge, a=end(edge.a), b=end(edge.b)) for edge in fabric.edges]
     graph.switches += graph.machines
-    own_bps = [edge.values.get("rate_bps") for edge in fabric.edges if {edge.a, edge.b} & names.keys()]
+    own_bps = [edge.values.get("rate_bps") for edge in fabric.edges if edge.a in names or edge.b in names]
     if inside_bps is None and None not in own_bps:  # the topology's rate says nothing of these machines
         inside_bps = min(INSIDE_SHARE * max(filter(None, own_bps)), MAX_RATE_BPS)
     rate = {} if inside_bps is None else {"rate_bps": inside_bps}

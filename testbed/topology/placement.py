@@ -6,7 +6,7 @@ would. So one end of each of its connections ends in its number, which is all th
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import combinations, zip_longest
+from itertools import zip_longest
 
 from testbed.core.errors import InputError, suggest
 from testbed.schema.topology import Topology
@@ -67,9 +67,10 @@ def _check_rail(topology: Topology, hosts: Sequence[str], rail: int) -> None:
         if not 0 <= rail < links:
             has = "rail 0" if links == 1 else f"rails 0 to {links - 1}"
             raise InputError(f"{host!r} has no rail {rail}: it has one for each of its links, so only {has}")
-    for a, b in combinations(hosts, 2):
-        if not topology.reaches(a, b, rail):
-            raise InputError(f"{a!r} cannot reach {b!r} on rail {rail}. Choose another rail or other hosts.")
+    first, *others = hosts
+    for host in others:  # if the first reaches them all, they reach each other by the same switches
+        if not topology.reaches(first, host, rail):
+            raise InputError(f"{first!r} cannot reach {host!r} on rail {rail}. Choose another rail or other hosts.")
 
 
 def job_byte(job: int) -> int:

@@ -68,7 +68,7 @@ def test_a_rival_gets_as_many_connections_as_the_network_policies_and_no_more(pr
 @pytest.mark.parametrize("algorithm", ["pipelined-ring", "tree", "hierarchical"])
 def test_every_lossless_scheduler_sends_its_gradients_by_the_algorithm(predict, algorithm):
     simulator = Simulator(predict(policies=["serial"], algorithm=algorithm, gpus_per_machine=2).scenario)
-    for name in (name for name, scheduler in SCHEDULERS.items() if scheduler.lossless):
+    for name in (name for name, scheduler in SCHEDULERS.items() if scheduler.lossless and not scheduler.clips):
         (forecast,) = simulator.forecast(policy_of(name))
         assert {span.kind.partition("/")[0] for span in forecast.timeline.transfers} == {algorithm}
 

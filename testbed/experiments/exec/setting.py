@@ -15,6 +15,7 @@ from typing import Any
 
 from testbed.backends.network.names import job_address
 from testbed.core.errors import InputError
+from testbed.experiments.size import check_size
 from testbed.queues import make_queue
 from testbed.scenario.options import ScenarioFile
 from testbed.scenario.request import read_source
@@ -46,6 +47,7 @@ def load_setting(name: str | None, options: Mapping[str, Any]) -> Setting:
     """Resolve a scenario, with options as for `resolve`, and keep the one policy whose queue is installed."""
     policies = options.get("policies") or ([] if name else [_DEFAULT_POLICY])
     scenario = resolve(name, {**options, "policies": policies or None}, command="exec")
+    check_size(scenario)
     policy, notes = policies[0] if policies else _DEFAULT_POLICY, []
     path = locate("policy", policy)
     if name:

@@ -23,6 +23,7 @@ from testbed.core.concurrency import spread
 from testbed.core.errors import InputError, OptionError, flag_of, suggest
 from testbed.core.limits import MAX_RATE_BPS, MIN_RATE_BPS
 from testbed.core.units import format_rate, parse_rate
+from testbed.experiments.size import check_size, check_workers
 from testbed.scenario.options import OPTIONS, ScenarioFile
 from testbed.scenario.request import IDEAL, keep_description, parse_flags, read_source
 from testbed.scenario.resolve import resolve
@@ -186,6 +187,8 @@ def read_grid(
     file = source.parse(ScenarioFile)
     axes = _read_axes(source, file.sweep or {}, flags)
     _check_size(axes, predicted=predicted)
+    if not predicted and "workers" in axes:
+        check_workers(max(_meaning("workers", value) for value in axes["workers"].values))
     seed = axes["seed"].values[0] if "seed" in axes else spare_seed if file.run.seed is None else file.run.seed
     if "seed" in axes and len(axes["seed"].values) == 1:
         del axes["seed"]
@@ -194,6 +197,8 @@ def read_grid(
     mininet_files: Answers = {}
     with remembering(mininet_files):
         lines = spread(partial(_line, path, axes, seed), settings)
+    for line in () if predicted else lines:
+        check_size(line.scenario)
     varied = [key for key, values in across.items() if len(values) > 1 and key != "workload"]
     overridden = [key for key, axis in axes.items() if axis.source.path is None]
     return Grid(
