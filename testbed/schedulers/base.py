@@ -169,6 +169,8 @@ class PlanContext:
     """The norm to which the job clips its gradients, if it does."""
     piece_s: float = 0.0
     """The compute that the hosts take for each piece that a scheduler orders."""
+    accumulating_s: float = 0.0
+    """The part of the last layer's backward time that stands for further micro-batches, with nothing to send."""
     slowest: float = 1.0
     """The slowest worker computes this many times as long as the layers say."""
     curves: tuple[CostCurve, ...] = ()

@@ -5,6 +5,7 @@ rank squares its own parts, and one number is all-reduced. Only that waits for a
 overlap the next forward pass. docs/clipping.md has the user's view.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -17,10 +18,11 @@ from testbed.schedulers.buckets import Bucket
 from testbed.schedulers.priority import fuse_small, has_startup, pieces_in, usual_piece
 from testbed.schema.scaling import VALUE_BYTES
 
-_LANES_AND_FUSION = ((1, 1), (1, 5), (2, 1), (2, 5), (4, 1), (8, 1))
-"""The numbers of lanes to try where a piece has a start-up cost, each with a factor on the size of fused layers."""
+_LANES_AND_SIZES = ((2, 2), (2, 5), (4, 2), (4, 5), (8, 1))
+"""What to try where a piece has a start-up cost: a number of lanes, and a factor on the usual size of a piece."""
 _LEAST_FILLING = 1 / 50
 """A gap is left idle if it holds less than this share of a usual piece."""
+_NORM_PASSES = ("the messages of the gradients' norm wait behind no gradients",)
 
 
 class InHalves(Scheduler):
@@ -57,19 +59,20 @@ class SplitLanes(InHalves, Lanes):
     @classmethod
     def plan(cls, context: PlanContext, settings: Lanes.Settings) -> Plan:
         plan = super().plan(context, settings)
-        return plan.model_copy(update={"lanes": (*plan.lanes, context.workers)}) if context.clip else plan
+        with_norm = {"lanes": (*plan.lanes, context.workers), "assumes": _NORM_PASSES}
+        return plan.model_copy(update=with_norm) if context.clip else plan
 
     def lane_of(self, bucket: int) -> int:
         return bucket * (len(self.lanes) - bool(self.planned.clip)) // len(self.buckets)
 
     def on_gradient(self, iteration: int, bucket: int) -> Iterator[Action]:
         piece = f"{iteration}/{bucket}", self.lane_of(bucket), *self.whole(bucket)
-        yield self.reduce(*piece)
+        yield (reduce := self.reduce(*piece))
         yield (gather := self.gather(*piece))
         if bucket == 0 and self.planned.clip:
             reduces = [f"{iteration}/{each}/reduce" for each in range(len(self.buckets))]
             yield self.norm(iteration, len(self.lanes) - 1, reduces)
-        yield self.update(iteration, (bucket,), (gather.name, *self.norm_names(iteration)))
+        yield self.update(iteration, (bucket,), (reduce.name, gather.name, *self.norm_names(iteration)))
 
 
 class Gather(NamedTuple):
@@ -77,12 +80,14 @@ class Gather(NamedTuple):
 
     piece: Slice
     behind: int
-    """It follows the reduce-scatter of this bucket. Those behind the first bucket's also follow the norm."""
+    """It follows the reduce-scatter of this bucket."""
 
 
 class HalvesPlan(Plan):
     gathers: tuple[Gather, ...]
     """All pieces, in the order of their all-gathers. The lanes take them in turn."""
+    width: int
+    """The number of lanes for gradients. The norm follows them on a single one, and else has a lane of its own."""
 
 
 class SplitPriority(InHalves):
@@ -93,25 +98,34 @@ class SplitPriority(InHalves):
 
     @classmethod
     def candidates(cls, context: PlanContext, settings: Any) -> list[Plan]:
-        choices = _LANES_AND_FUSION if has_startup(context) else _LANES_AND_FUSION[:1]
-        return [cls._plan(context, lanes, factor * usual_piece(context)) for lanes, factor in choices]
+        """One lane follows the order exactly. Several, with smaller pieces, hide each other's start-ups."""
+        usual = usual_piece(context)
+        others = _LANES_AND_SIZES if has_startup(context) else ()
+        return [cls._plan(context, lanes, factor * usual) for lanes, factor in ((1, 1), *others)]
 
     @classmethod
     def _plan(cls, context: PlanContext, lanes: int, size: int) -> Plan:
-        buckets = fuse_small(context, size)
-        counts, paid = pieces_in(context, buckets, context.bytes)
-        route = context.route
-        startup_s = (route.round_trip_s + route.host_s / 2) / lanes if route else 0.0
-        s_per_byte = context.seconds_per_byte / 2 / context.slowest
-        gathers = tuple(plan_gathers(paid, s_per_byte, startup_s / context.slowest, _LEAST_FILLING * size))
+        buckets, route = fuse_small(context, size), context.route
+        most_bytes = size if lanes > 1 else context.bytes
+        counts, paid = pieces_in(context, buckets, most_bytes)
+        startup_s = route.round_trip_s + route.host_s / 2 if route and lanes == 1 else 0.0
+        half_s = startup_s / context.slowest, context.seconds_per_byte / 2 / context.slowest
+        gathers = [
+            Gather(part, behind)
+            for piece, behind in plan_gathers(paid, *half_s, least_bytes=_LEAST_FILLING * size)
+            for part in _in_parts(piece, most_bytes)
+        ]
+        norm_lane = bool(context.clip) and lanes > 1
         return HalvesPlan.of(
             cls,
             context,
             buckets=buckets,
-            lanes=(context.workers,) * lanes,
+            lanes=(context.workers,) * (lanes + norm_lane),
             pieces=counts,
             chosen={"pieces": len(gathers)},
+            assumes=_NORM_PASSES * norm_lane,
             gathers=gathers,
+            width=lanes,
         )
 
     def __init__(self, plan: HalvesPlan, rank: int) -> None:
@@ -125,22 +139,22 @@ class SplitPriority(InHalves):
     def on_gradient(self, iteration: int, bucket: int) -> Iterator[Action]:
         def piece(number: int) -> tuple[str, int, Slice]:
             own = self.planned.gathers[number].piece
-            return f"{iteration}/{own.bucket}/{number}", number % len(self.lanes), own
+            return f"{iteration}/{own.bucket}/{number}", number % self.planned.width, own
 
         norm = self.norm_names(iteration)
         yield from (self.reduce(*piece(number)) for number in self._of_bucket[bucket])
         if bucket == 0 and norm:
             reduces = [self.reduce(*piece(number)).name for number in range(len(self.planned.gathers))]
-            yield self.norm(iteration, 0, reduces)
-        # The norm's steps would each wait behind gradients, so the last all-gathers let it pass first.
-        after = norm if bucket == 0 else ()
+            yield self.norm(iteration, len(self.lanes) - 1, reduces)
+        # On one lane, each of the norm's steps would wait behind gradients, so the last all-gathers let it pass.
+        after = norm if bucket == 0 and len(self.lanes) == 1 else ()
         yield from (self.gather(*piece(number))._replace(after=after) for number in self._behind[bucket])
-        gathers = (self.gather(*piece(number)).name for number in self._of_bucket[bucket])
-        yield self.update(iteration, (bucket,), (*gathers, *norm))
+        halves = (half(*piece(n)).name for n in self._of_bucket[bucket] for half in (self.reduce, self.gather))
+        yield self.update(iteration, (bucket,), (*halves, *norm))
 
 
 def plan_gathers(
-    buckets: Sequence[Bucket], s_per_byte: float, startup_s: float, least_bytes: float
+    buckets: Sequence[Bucket], startup_s: float, s_per_byte: float, least_bytes: float
 ) -> Iterator[Gather]:
     """Fill the link until each next gradient is ready, with what has been summed nearest the input.
 
@@ -160,3 +174,10 @@ def plan_gathers(
         link_free_s = max(link_free_s, ready_s) + startup_s + buckets[index].bytes * s_per_byte
         summed.append(Slice(index, 0, buckets[index].bytes))
     yield from (Gather(piece, 0) for piece in reversed(summed))
+
+
+def _in_parts(piece: Slice, most_bytes: int) -> Iterator[Slice]:
+    bucket, start, stop = piece
+    count = math.ceil((stop - start) / most_bytes)
+    edges = (start + (stop - start) * part // count for part in range(count + 1))
+    return (Slice(bucket, *ends) for ends in itertools.pairwise(edges))

@@ -357,6 +357,7 @@ def _cut_off(unsent: list[Slice], most_bytes: int) -> Slice:
 def usual_piece(context: PlanContext) -> int:
     """The size in bytes that suits links on which an all-reduce has no start-up cost."""
     compute_s = context.slowest * sum(layer.forward_ms + layer.backward_ms for layer in context.layers) / 1000
+    compute_s -= context.slowest * context.accumulating_s
     transfer_s = context.bytes * context.seconds_per_byte
     return math.ceil(max(compute_s, transfer_s) / PIECES_PER_ITERATION / context.seconds_per_byte)
 

@@ -54,6 +54,11 @@ class Workload(Record):
         return self.passes * (self.forward_ms + self.backward_ms) + self.optimizer_ms
 
     @property
+    def accumulating_ms(self) -> float:
+        """The time of the passes between an iteration's first forward pass and its last backward pass."""
+        return (self.passes - 1) * (self.forward_ms + self.backward_ms)
+
+    @property
     def updated_layers(self) -> tuple[Layer, ...]:
         """The layers as a scheduler meets them, with all of an iteration's compute in one pass each way.
 
@@ -61,8 +66,7 @@ class Workload(Record):
         exchange and before its next use. Only the first forward pass waits for updates, and only the last backward
         pass completes gradients. So the passes between them count as part of the last layer's backward pass.
         """
-        ms_per_byte = self.optimizer_ms / self.bytes
-        between_ms = (self.passes - 1) * (self.forward_ms + self.backward_ms)
+        ms_per_byte, between_ms = self.optimizer_ms / self.bytes, self.accumulating_ms
         if not ms_per_byte and not between_ms:
             return self.layers
         *others, last = (

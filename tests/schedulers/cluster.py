@@ -8,6 +8,7 @@ from collections import defaultdict
 import numpy as np
 
 from testbed.collectives import algorithm_of
+from testbed.collectives.base import cut
 from testbed.core.actions import NUMBERS, Update
 from testbed.runtime.buffers import Buffers
 from testbed.schedulers.driver import Driver
@@ -44,10 +45,10 @@ class Cluster:
             return
         arrays = [arrived[member][0] for member in transfer.members]
         algorithm, count = algorithm_of(transfer.kind), len(arrays)
-        before = [np.split(own.copy(), algorithm.parts(count)) for own in arrays]
+        before = [cut(own.copy(), algorithm.parts(count)) for own in arrays]
         for position, own in enumerate(arrays):
             for part, terms in algorithm.result(position, count).items():
-                np.split(own, algorithm.parts(count))[part][:] = sum(before[member][at] for member, at in terms)
+                cut(own, algorithm.parts(count))[part][:] = sum(before[member][at] for member, at in terms)
         for member, (_, finish) in self._arrived.pop(transfer.name).items():
             self.later(self.ranks[member], finish)
 
