@@ -32,8 +32,10 @@ def _terms_caption(summary: ParallelSummary) -> str:
     text += ", which have no overlap, like serial."
     if "pp" in summary.traffic:
         text += " PP is for a stage with two neighbours: the first and the last send half of that."
-    if "fsdp" in summary.strategy or "ep" in summary.traffic:
+    if "fsdp" in summary.strategy or "zero" in summary.strategy or "ep" in summary.traffic:
         text += " The terms for sharding and for experts are not theirs."
+    if "hsdp" in summary.traffic:
+        text += " DP is among the shards of one copy of the model, and HSDP among the replicas of each shard."
     return text + " Experts count as equally popular." * ("ep" in summary.traffic)
 
 
@@ -49,6 +51,7 @@ def _terms(summary: ParallelSummary) -> Table:
         row("compute", summary.compute_ms),
         *(row(traffic.upper(), term.ms, term) for traffic, term in summary.traffic.items()),
         row("bubble", summary.bubble_ms),
+        *[row("norm", summary.norm_ms)] * bool(summary.norm_ms),
         row("iteration", summary.iteration_ms),
     ]
     return Table(["Term", "Time (ms)", "Share", "Sent by a rank", "Bandwidth", "From"], rows, numeric=range(1, 5))

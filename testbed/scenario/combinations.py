@@ -84,6 +84,11 @@ def _schedulers(able: Callable[[type[Scheduler]], object]) -> str:
     return f"{', '.join(others)} or {last}"
 
 
+def _in_stages(scheduler: type[Scheduler]) -> bool:
+    """A scheduler that halves its all-reduces can serve a stage too, which widens its norm to all ranks."""
+    return scheduler.in_stages or scheduler.clips
+
+
 # The uses of a scenario.
 BENCH, EXEC, HOSTS, ON_VIRTUAL_CLOCK = _use("bench"), _use("exec"), _use("hosts"), _use("virtual clock")
 
@@ -105,7 +110,7 @@ JITTER = Feature(lambda case: case.job.compute_jitter, "compute_jitter")
 STRAGGLER = Feature(lambda case: case.job.straggler != 1, "straggler")
 UNEVEN_RANKS = (SERVERS, JITTER, STRAGGLER)
 SPLIT = Feature(lambda case: case.draft.split, "parallel", "workload")
-SHARDED = Feature(lambda case: case.draft.split and case.draft.split.size("fsdp") > 1, "parallel")
+SHARDED = Feature(lambda case: case.draft.split and case.draft.split.sharded, "parallel")
 SEVERAL_LINKS = Feature(lambda case: any(len(case.topology.ports_of(h)) > 1 for h in case.draft.hosts), "topology")
 
 # Features of the scenario. For a split model --costs gives bandwidths, which combine with anything.
@@ -134,7 +139,7 @@ COUNTS_SET = (_run_key("iterations"), _run_key("warmup"), _run_key("repeats", ha
 
 # Features of the policy.
 NO_SERVERS = Feature(lambda case: not case.scheduler.with_servers, "policies")
-NO_STAGES = Feature(lambda case: not case.scheduler.in_stages, "policies")
+NO_STAGES = Feature(lambda case: not _in_stages(case.scheduler), "policies")
 NO_SHARDING = Feature(lambda case: not case.scheduler.sharding, "policies")
 HALVES = Feature(lambda case: case.scheduler.clips, "policies")
 TRAINED_BY_DDP = Feature(lambda case: TRAINING.present(case) and case.scheduler.stock_ddp, "policies")
@@ -170,7 +175,7 @@ CONFLICTS = (
     Conflict(CHANGING_LINKS, [COSTS], "measured costs describe one job on links that do not change: drop them"),
     # Algorithms and the host model.
     Conflict(SERVERS, [ALGORITHM], "parameter servers take the place of the all-reduce: give --algorithm ring"),
-    Conflict(SHARDED, [ALGORITHM], "sharded gradients are never all-reduced: give --algorithm ring"),
+    Conflict(SHARDED, [ALGORITHM], "sharded gradients go round rings of their own: give --algorithm ring"),
     Conflict(CUDA, [ALGORITHM], "gloo carries CUDA tensors only in its own collectives: use ring, or --device cpu"),
     Conflict(FREE_TRAINING, [HOST_COSTS], "a host's costs need paced compute: leave out --slow 1"),
     Conflict(
@@ -224,7 +229,7 @@ CONFLICTS = (
     Conflict(CUDA, [HALVES], "gloo carries CUDA tensors only in its own collectives: leave out {policy}"),
     Conflict(SERVERS, [NO_SERVERS], "the policy {policy} does not work with parameter servers: leave one out"),
     Conflict(SHARDED, [NO_SHARDING], _UNABLE % _schedulers(lambda scheduler: scheduler.sharding)),
-    Conflict(SPLIT, [NO_STAGES], _UNABLE % _schedulers(lambda scheduler: scheduler.in_stages)),
+    Conflict(SPLIT, [NO_STAGES], _UNABLE % _schedulers(_in_stages)),
     Conflict(SPLIT, [TUNED], "the policy {policy} cannot apply to {split}, as its tuning times a single ring"),
 )
 

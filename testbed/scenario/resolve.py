@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise, starmap
 from math import isclose
@@ -21,6 +22,7 @@ from testbed.scenario.request import Draft, Request, keep_description
 from testbed.scenario.source import locate
 from testbed.scenario.topology import load_topology
 from testbed.schedulers import SCHEDULERS
+from testbed.schedulers.buckets import boundaries
 from testbed.schema.costs import Costs
 from testbed.schema.host import HostModel
 from testbed.schema.parallel import HALF_BYTES
@@ -32,7 +34,7 @@ from testbed.topology.placement import place
 from testbed.workloads import workload_of
 from testbed.workloads.load import choose_model, load_workload, retimed, retyped
 from testbed.workloads.split.bandwidths import with_bandwidths
-from testbed.workloads.split.sizing import transformer_workload
+from testbed.workloads.split.sizing import check_work, on_machines, transformer_workload
 
 Profiler = Callable[[ModelChoice, int], Profiled]
 """Profiles a model that is really trained, given the number of its workers."""
@@ -54,9 +56,9 @@ def resolve(
     if file.sweep is not None and command != "sweep":
         raise request.error("this is a sweep: run it with `testbed sweep`", "sweep")
     topology = _topology(request, request.flags.get("rate"))
-    drafts = request.draft_jobs(topology)
+    drafts = _on_machines(request, topology).draft_jobs(topology)
     controls = _needs_controls(request, command, topology, drafts)
-    policies = admit(request, command, topology, drafts, _policies(request, controls))
+    policies = admit(request, command, topology, drafts, _policies(request, controls, drafts))
     jobs = tuple(_job(request, index, draft, profiler) for index, draft in enumerate(drafts))
     topology, description = _settle_rate(request, jobs[0], topology)
     for index, job in enumerate(jobs):
@@ -90,6 +92,23 @@ def _topology(request: Request, rate_bps: float | None) -> Topology:
     return with_hosts(topology, _host_model(file.host))
 
 
+def _on_machines(request: Request, topology: Topology) -> Request:
+    """The request with the sizes that its strategies leave to the machines."""
+    tables = [*request.file.jobs]
+    if not any(table.parallel for table in tables):
+        return request
+    with request.blame("placement"):
+        placed = place(topology, [(table.ranks, table.placement, table.rail) for table in tables])
+    machines = set(topology.machines)
+    for index, (table, hosts) in enumerate(zip(tables, placed, strict=True)):
+        if table.parallel:
+            peers = (topology.ports_of(host)[table.rail].peer for host in hosts)
+            with request.blame("parallel", job=index):
+                strategy = on_machines(table.parallel, [peer if peer in machines else None for peer in peers])
+            tables[index] = table.model_copy(update={"parallel": strategy})
+    return replace(request, file=request.file.model_copy(update={"jobs": tables}))
+
+
 def _host_model(table: HostTable) -> HostModel:
     return HostModel(
         flow_limit_bps=table.flow_limit,
@@ -112,7 +131,7 @@ def _needs_controls(request: Request, command: Command, topology: Topology, draf
     return command == "sweep" or any(starmap(topology.flow_limit_bps, pairs))
 
 
-def _policies(request: Request, controls: bool) -> list[Policy]:
+def _policies(request: Request, controls: bool, drafts: Sequence[Draft]) -> list[Policy]:
     """The policies that a request names, with its top-k ratio in those that have one."""
     policies: dict[str, Policy] = {}
     names = [*request.file.policies]
@@ -122,6 +141,8 @@ def _policies(request: Request, controls: bool) -> list[Policy]:
     if request.usual_policies and any(job.clipped_to for job in request.file.jobs):
         names.insert(names.index("app-priority"), "net-split")
         names.append("app-split")
+    if request.usual_policies and any(draft.split and draft.split.sharded for draft in drafts):
+        names.append("app-shards")
     with request.blame("policies"):
         for name in names:
             policy = load_policy(locate("policy", name, request.folder("policies")))
@@ -152,19 +173,25 @@ def _job(request: Request, index: int, draft: Draft, profiler: Profiler | None) 
         workload, training = _work(request, draft, profiler)
     with request.blame("compute_time", job=index):
         workload = retimed(workload, table.compute_time, table.optimizer_time, draft.split)
+    parameter_bytes, split = workload.bytes, draft.split
     with request.blame("dtype", job=index):
         workload = retyped(workload, table.dtype, _value_bytes(draft, training))
     if "accumulate" in table.model_fields_set:
         workload = workload.model_copy(update={"passes": table.accumulate})
     if training and table.dtype:
         training = training.model_copy(update={"value_bytes": DTYPE_BYTES[table.dtype]})
+    if split:
+        with request.blame("parallel", job=index):
+            check_work(split, workload, len(boundaries(workload.layers, table.buckets)) - 1, table.given)
+        if split.sharded:  # the parameters keep their own type
+            split = split.model_copy(update={"parameter_share": parameter_bytes / workload.bytes})
     roles = ["worker"] * (len(draft.hosts) - table.servers) + ["server"] * table.servers
     return Job(
         name=draft.name,
         workload=workload,
         ranks=tuple(Rank(host=host, role=role) for host, role in zip(draft.hosts, roles, strict=True)),
         training=training,
-        parallel=draft.split,
+        parallel=split,
         clip=table.clipped_to,
         **to_store(table, Job),
     )

@@ -12,6 +12,7 @@ from testbed.schedulers.fusion import AscWfbp, FusionOptimal, MgWfbp, Wfbp
 from testbed.schedulers.halves import SplitLanes, SplitPriority
 from testbed.schedulers.measuring import BENCH, Bench
 from testbed.schedulers.priority import Priority, UsByte
+from testbed.schedulers.sharded import NeededFirst, ShardedContext
 from testbed.schedulers.striping import Striped, rivals_plans
 from testbed.schedulers.topk.base import Topk, TopkBuckets
 from testbed.schedulers.topk.switching import Adaptive, Flexible
@@ -29,6 +30,7 @@ SCHEDULERS: dict[str, type[Scheduler]] = {
     "us-byte": UsByte,
     "split-priority": SplitPriority,
     "split-lanes": SplitLanes,
+    "needed-first": NeededFirst,
     "wfbp": Wfbp,
     "mg-wfbp": MgWfbp,
     "asc-wfbp": AscWfbp,
@@ -62,6 +64,8 @@ def links_to_probe(choice: Choice) -> int:
 def candidate_plans(choice: Choice, context: PlanContext) -> list[Plan]:
     """A scheduler's candidates. Where connections are limited, a rival gets as many as a network policy does."""
     scheduler, settings = scheduler_of(choice), settings_of(choice)
-    if scheduler.knows and scheduler.lossless and context.route and context.route.connection_limited:
+    limited = context.route and context.route.connection_limited
+    # The rival of a sharded job stripes by itself, since the job's program makes its transfers.
+    if scheduler.knows and scheduler.lossless and limited and not isinstance(context, ShardedContext):
         return list(rivals_plans(scheduler, context, settings))
     return list(scheduler.candidates(context, settings))

@@ -8,8 +8,8 @@ from pydantic import Field
 from testbed.core.record import Record
 
 Dimension = Literal["tp", "pp", "dp", "fsdp", "ep"]
-Traffic = Literal["tp", "pp", "dp", "ep"]
-"""The purpose of a message. Sharded parameters and all gradients count as dp."""
+Traffic = Literal["tp", "pp", "dp", "hsdp", "ep"]
+"""The purpose of a message. Parameters and gradients count as dp, but for the sum among a shard's replicas."""
 Group = tuple[int, ...]
 """The ranks that take part in a transfer."""
 
@@ -48,6 +48,12 @@ class Parallel(Record):
     """The model's sizes. Without them the workload is a plain list of layers, which can only be sharded."""
     prefetch: int = 2
     """The number of buckets whose parameters FSDP gathers ahead of the one that computes."""
+    zero: Literal[0, 1, 2] = Field(default=0, exclude_if=lambda stage: not stage)
+    """The stage of ZeRO among the dp replicas: 1 shards the optimizer's state, and 2 the gradients as well."""
+    defer_scatter: bool = Field(default=False, exclude_if=lambda deferred: not deferred)
+    """Whether FSDP keeps whole gradients until the last micro-batch, and reduce-scatters only then."""
+    parameter_share: float = Field(default=1.0, gt=0, exclude_if=lambda share: share == 1)
+    """The size of a parameter for each byte of its gradient, which may travel in another type."""
     skew: float = 1.0
     """The spread of the experts' popularity. At 0 all get as many tokens."""
     drift: float = 0.5
@@ -66,15 +72,37 @@ class Parallel(Record):
 
     @property
     def micro_batches(self) -> int:
+        """The number of micro-batches in each of the workload's `passes`."""
         return self.transformer.micro_batches if self.transformer else 1
 
     @property
     def text(self) -> str:
-        return "-".join(f"{dimension}{size}" for dimension, size in self.sizes)
+        words = [f"{dimension}{size}" for dimension, size in self.sizes]
+        return "-".join(words + [f"zero{self.zero}"] * bool(self.zero))
+
+    @property
+    def shard_dimension(self) -> Dimension:
+        return "dp" if self.zero else "fsdp"
 
     @property
     def sharded(self) -> bool:
-        return self.size("fsdp") > 1
+        """Whether gradients are reduce-scattered and parameters all-gathered, under FSDP or ZeRO."""
+        return self.size(self.shard_dimension) > 1
+
+    @property
+    def hybrid(self) -> bool:
+        """Whether there are several replicas of each shard."""
+        return self.size("fsdp") > 1 and self.size("dp") > 1
+
+    @property
+    def scatters_always(self) -> bool:
+        """Whether every micro-batch's gradients are reduce-scattered, and not only their sum."""
+        return self.sharded and self.zero != 1 and not self.defer_scatter
+
+    @property
+    def one_group(self) -> bool:
+        """Whether all ranks do the same, and every collective is among them all."""
+        return [dimension for dimension, _ in self.sizes] in (["dp"], ["fsdp"])
 
     @property
     def steady(self) -> bool:
@@ -89,11 +117,11 @@ class Parallel(Record):
     @property
     def optimizer_shards(self) -> int:
         """The number of ranks that share the optimizer's work on one copy of the model."""
-        return self.compute_shards * self.size("fsdp")
+        return self.compute_shards * self.size(self.shard_dimension)
 
     def rank_bytes(self, model_bytes: int) -> float:
         """The size of the gradients and the messages that one rank holds, for a model of this size."""
-        copies = 3 if self.sharded else 1
+        copies = 2 + max(1, self.parameter_share) if self.sharded else 1
         message_bytes = self.transformer.activation_bytes if self.transformer else 0
         return (
             copies * model_bytes / (self.size("tp") * self.size("pp")) + (3 + 2 * self.size("ep")) * message_bytes
@@ -149,5 +177,7 @@ class ParallelSummary(Record):
     iteration_ms: float = Field(gt=0)
     compute_ms: float
     bubble_ms: float
+    norm_ms: float = Field(default=0.0, exclude_if=lambda ms: not ms)
+    """The all-reduce of the gradients' norm among the ranks that hold different parts, if the job clips."""
     traffic: dict[Traffic, TrafficTerm] = Field(min_length=1)
     matrix: tuple[PairBytes, ...]

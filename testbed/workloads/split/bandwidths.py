@@ -15,7 +15,7 @@ from testbed.schema.topology import Topology
 from testbed.workloads.base import Exchange
 from testbed.workloads.split.layout import exchanges
 
-_NAMED = re.compile(r"(?:^|,)\s*(tp|pp|dp|ep)=")
+_NAMED = re.compile(r"(?:^|,)\s*(tp|pp|dp|hsdp|ep)=")
 
 
 def with_bandwidths(job: Job, split: Parallel, text: str, topology: Topology) -> Job:
@@ -54,10 +54,11 @@ def _of_bench(
         rows = {row["traffic"]: (row["trusted"] is True, float(row["busbw_gbit"])) for row in document["rows"]}
         benched = document["scenario"]["jobs"][0]
         sizes, hosts = tuple(map(tuple, benched["parallel"]["sizes"])), [rank["host"] for rank in benched["ranks"]]
+        zero = bool(benched["parallel"].get("zero"))
         network, rail = Topology.model_validate(document["scenario"]["topology"]), benched["rail"]
-    except (OSError, ValueError, LookupError, TypeError, RecursionError, OverflowError):
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
         raise InputError(f"{path} is no bench of a parallel job. {advice}") from None
-    if (sizes, tuple(hosts)) != (split.sizes, job.hosts):
+    if (sizes, zero, tuple(hosts)) != (split.sizes, bool(split.zero), job.hosts):
         raise InputError(f"{path} was measured with other parallel sizes or another placement. {advice}")
     if (network.links, network.schedule, rail) != (topology.links, topology.schedule, job.rail):
         raise InputError(f"{path} was measured on other links. {advice}")

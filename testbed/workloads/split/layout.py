@@ -11,6 +11,7 @@ from testbed.core.actions import Slice, Transfer
 from testbed.core.program import OWN
 from testbed.core.record import Record
 from testbed.schedulers.base import Plan
+from testbed.schedulers.sharded import Work
 from testbed.schema.parallel import Group, Parallel, Traffic
 from testbed.schema.workload import Layer, Workload
 from testbed.workloads.base import Exchange
@@ -20,8 +21,8 @@ ATTENTION_SHARE = 1 / 3
 RETURN = "return"
 """The last part of the name of an all-to-all that brings tokens back from their experts."""
 
-Purpose = Traffic | Literal["experts"]
-"""The traffic that a lane carries. "experts" is the experts' gradients."""
+Purpose = Traffic | Literal["experts", "norm"]
+"""The traffic that a lane carries. "experts" is the experts' gradients, and "norm" the number for clipping."""
 
 
 class Layout(Record):
@@ -36,31 +37,53 @@ class Layout(Record):
     """The only traffic that is sent, if the job is run just to time it."""
     update_s_per_byte: float = 0.0
     """A rank's time in the optimizer, for each byte of its buckets."""
+    micro_batches: int = 1
+    """The number of micro-batches in an iteration, with all accumulation."""
+    clip: bool = False
 
     @classmethod
-    def of(cls, parallel: Parallel, workload: Workload, stages: Sequence[Plan], bench: Traffic | None) -> Self:
+    def of(
+        cls, parallel: Parallel, workload: Workload, stages: Sequence[Plan], bench: Traffic | None, *, clip: bool
+    ) -> Self:
         """Each group gets one lane, and a stage's replicas as many as its plan asks for."""
         lanes: list[tuple[Purpose, Group]] = [("tp", group) for group in parallel.groups("tp")]
         lanes += [("pp", pair) for pair in boundaries(parallel)]
         lanes += [("ep", group) for group in parallel.groups("ep")]
         lanes += [("experts", group) for group in parallel.groups("dp") if parallel.size("ep") > 1]
-        for group in replicas(parallel):
-            lanes += [("dp", group)] * len(stages[parallel.position(group[0], "pp")].lanes)
+        gradients: dict[Purpose, list[Group]] = {"dp": replicas(parallel), "hsdp": shard_replicas(parallel)}
+        for purpose, groups in gradients.items():
+            for group in groups:
+                lanes += [(purpose, group)] * len(stages[parallel.position(group[0], "pp")].lanes)
+        parts = norm_groups(parallel) if clip else []
+        if parts and _finds_norm(parallel, stages):  # after a reduce-scatter, the replicas too hold different parts
+            parts = [tuple(range(parallel.ranks))]
+        lanes += [("norm", group) for group in parts]
         used = tuple(lane for lane in lanes if bench in (None, lane[0]))
-        held_bytes = workload.bytes * replicated_share(parallel) / parallel.size("pp")
         return cls(
             parallel=parallel,
             layers=workload.layers,
             stages=tuple(stages),
             lanes=used,
             bench=bench,
-            update_s_per_byte=workload.optimizer_ms / 1000 / held_bytes,
+            update_s_per_byte=update_s_per_byte(parallel, workload),
+            micro_batches=parallel.micro_batches * workload.passes,
+            clip=clip and not bench,
         )
 
     @property
     def scheduled(self) -> bool:
         """Whether there are gradients for the stages' schedulers to all-reduce."""
-        return not self.bench and self.parallel.size("dp") * self.parallel.size("ep") > 1
+        parallel = self.parallel
+        return not self.bench and not parallel.sharded and parallel.size("dp") * parallel.size("ep") > 1
+
+    @property
+    def waits_to_clip(self) -> bool:
+        """Whether the program waits for all gradients and finds their norm, because no scheduler does."""
+        return self.clip and not _finds_norm(self.parallel, self.stages)
+
+
+def _finds_norm(parallel: Parallel, stages: Sequence[Plan]) -> bool:
+    return not parallel.sharded and stages[0].scheduler_class.clips
 
 
 class RankLayout:
@@ -84,6 +107,17 @@ class RankLayout:
         """A transfer among a lane's members. Its name gets the lane's number, as other groups make the same one."""
         return Transfer(f"{name}@{lane}", kind, self.layout.lanes[lane][1], lane, (Slice(0, 0, size),), after, OWN)
 
+    def experts_sum(self, iteration: int) -> tuple[Transfer, ...]:
+        """The all-reduce of the gradients of the rank's experts, if they have replicas."""
+        parallel, layers = self.layout.parallel, self.layout.layers
+        held = parallel.stage_layers(self.stage, len(layers))
+        return tuple(
+            self.transfer(
+                lane, f"{iteration}/experts", "all-reduce", expert_bytes(parallel, layers[held.start : held.stop])
+            )
+            for lane in self.lanes.get("experts", ())
+        )
+
     def all_to_all(self, name: str) -> Transfer:
         """Tokens on their way to their experts, or back. The name, iteration/block/.../way, decides the sizes."""
         parallel = self.layout.parallel
@@ -104,7 +138,10 @@ def exchanges(parallel: Parallel, layers: Sequence[Layer], dense: str = "all-red
     found: dict[Traffic, Exchange] = {
         "tp": Exchange("all-reduce", parallel.groups("tp"), activation),
         "pp": Exchange("pull", boundaries(parallel), activation),
-        "dp": Exchange("all-gather" if parallel.size("fsdp") > 1 else dense, replicas(parallel), gradient),
+        "dp": Exchange(shard_kind(parallel, "gather") if parallel.sharded else dense, replicas(parallel), gradient),
+        "hsdp": Exchange(
+            shard_kind(parallel, "sum"), shard_replicas(parallel), shard_bytes(parallel, "sum", gradient)
+        ),
         "ep": Exchange("all-to-all", parallel.groups("ep"), activation // parallel.size("tp")),
     }
     return {traffic: exchange for traffic, exchange in found.items() if exchange.groups}
@@ -116,8 +153,39 @@ def boundaries(parallel: Parallel) -> list[Group]:
 
 
 def replicas(parallel: Parallel) -> list[Group]:
-    """The groups of ranks that train the same parameters, experts apart, on different data."""
-    return parallel.groups("dp", "fsdp", "ep")
+    """The groups of ranks that train the same parameters, experts apart, on different data.
+
+    Under hybrid sharding, a group is the ranks that share one copy of them.
+    """
+    return parallel.groups("fsdp") or parallel.groups("dp", "ep")
+
+
+def shard_replicas(parallel: Parallel) -> list[Group]:
+    """The groups of ranks that hold the same shard."""
+    return parallel.groups("dp") if parallel.hybrid else []
+
+
+def norm_groups(parallel: Parallel) -> list[Group]:
+    """The groups of ranks that hold different parts of the summed gradients, and together all of them."""
+    return parallel.groups("tp", "pp", "ep", parallel.shard_dimension)
+
+
+def shard_kind(parallel: Parallel, work: Work) -> str:
+    """The kind of transfer for this work. ZeRO's two are the halves of one all-reduce."""
+    if work == "sum":
+        return "all-reduce"
+    return "pipelined-" * bool(parallel.zero) + ("all-gather" if work == "gather" else "reduce-scatter")
+
+
+def shard_bytes(parallel: Parallel, work: Work, gradient_bytes: int) -> int:
+    """The size of this work's transfer, for a bucket with gradients of this size."""
+    share = {"gather": parallel.parameter_share, "scatter": 1, "sum": 1 / parallel.size("fsdp")}[work]
+    return max(1, round(gradient_bytes * share))
+
+
+def update_s_per_byte(parallel: Parallel, workload: Workload) -> float:
+    """A rank's time in the optimizer, for each byte of its buckets."""
+    return workload.optimizer_ms / 1000 / (workload.bytes * replicated_share(parallel) / parallel.size("pp"))
 
 
 def replicated_share(parallel: Parallel) -> float:

@@ -1,7 +1,7 @@
 """The plan of a split model, and what each rank does under it.
 
 A rank's program runs micro-batches in 1F1B order, with the transfers that each pass waits for. An ordinary
-scheduler is in charge of each stage's gradients.
+scheduler is in charge of each stage's gradients, unless they are sharded: `shards` has those transfers.
 """
 
 import itertools
@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, Self
 
 from testbed.collectives import algorithm_of
-from testbed.core.actions import GRADIENT, Action, Dependent, Transfer, Update
+from testbed.core.actions import GRADIENT, NUMBERS, Action, Dependent, Hold, Transfer, Update
 from testbed.core.program import (
     EVEN,
     NO_BUCKET,
     OWN,
     Announce,
     Await,
+    Barrier,
     Compute,
     Issue,
     Mark,
@@ -26,16 +27,18 @@ from testbed.core.program import (
 )
 from testbed.core.timeline import TransferSpan
 from testbed.schedulers.base import Plan, Scheduler, reference_to
+from testbed.schedulers.sharded import ShardPlan
+from testbed.schema.scaling import VALUE_BYTES
 from testbed.workloads.split.layout import (
     ATTENTION_SHARE,
     RETURN,
     Layout,
     RankLayout,
     exchanges,
-    expert_bytes,
     stage_of,
     token_shares,
 )
+from testbed.workloads.split.shards import Pass, shards_of
 
 
 class SplitPlan(Plan):
@@ -53,8 +56,8 @@ class SplitPlan(Plan):
             lanes=tuple(members for _, members in layout.lanes),
             algorithm=first.algorithm,
             chosen=first.chosen,
-            # A stage sends its next message while the later ones still receive the last.
-            lead_in=int(layout.bench == "pp") or max(stage.lead_in for stage in layout.stages),
+            least_s=min(stage.least_s for stage in layout.stages) if layout.parallel.sharded else 0.0,
+            lead_in=max(int(_first_is_untypical(layout)), *(stage.lead_in for stage in layout.stages)),
             layout=layout,
         )
 
@@ -86,7 +89,7 @@ class SplitPlan(Plan):
         while len(marks) < len(self.lanes):
             purpose, members = layout.lanes[len(marks)]
             stage = layout.stages[layout.parallel.position(members[0], "pp")]
-            marks += stage.marks(hint, levels) if purpose == "dp" else [0]
+            marks += stage.marks(hint, levels) if purpose in ("dp", "hsdp") else [0]
         return tuple(marks)
 
     def messages(self, rank: int, spans: Sequence[TransferSpan]) -> Iterator[TransferSpan]:
@@ -103,6 +106,18 @@ class SplitPlan(Plan):
         return (own.stage_plan, own.replica) if self.layout.scheduled else None
 
 
+def _first_is_untypical(layout: Layout) -> bool:
+    """Whether the first forward pass of all ends in another state than those of the later iterations."""
+    parallel = layout.parallel
+    if layout.bench:
+        return layout.bench == "pp"  # a stage sends its next message while the later ones still receive the last
+    if not parallel.zero and any(isinstance(stage, ShardPlan) for stage in layout.stages):
+        return True  # the next pass's all-gathers are under way
+    return parallel.size("pp") > 1 and (
+        layout.clip or bool(parallel.zero) or parallel.hybrid or parallel.defer_scatter
+    )
+
+
 class Staged(Scheduler):
     """This runs a stage's scheduler among a rank's replicas, and gives its transfers the job's ranks and lanes."""
 
@@ -113,8 +128,10 @@ class Staged(Scheduler):
         self.pieces = own.stage_plan.pieces
         self._prefix = f"dp{own.replicas[0]}/"
         self._sent: dict[str, Transfer] = {}
+        self._iteration = 0
 
     def on_iteration(self, iteration: int) -> Iterable[Action]:
+        self._iteration = iteration
         return self._placed(self._inner.on_iteration(iteration))
 
     def on_phase_start(self, iteration: int, phase: Phase) -> Iterable[Action]:
@@ -138,7 +155,11 @@ class Staged(Scheduler):
         for action in actions:
             assert isinstance(action, Dependent)  # a scheduler that is `in_stages` emits no others
             name, after = self._prefix + action.name, tuple(self._prefix + each for each in action.after)
-            if isinstance(action, Transfer):
+            if isinstance(action, Transfer) and action.buffer == NUMBERS and "norm" in self._own.lanes:
+                experts = tuple(each.name for each in self._own.experts_sum(self._iteration))
+                norm = _norm(self._own, self._iteration, after + experts)
+                yield from (*norm, Hold(name, (), tuple(each.name for each in norm)))
+            elif isinstance(action, Transfer):
                 self._sent[name] = action
                 lane = self._own.lanes["dp"][action.lane]
                 yield action._replace(name=name, after=after, lane=lane, members=self._own.replicas)
@@ -158,8 +179,8 @@ class Stage:
         self._layers = dict(zip(self._blocks, stage_of(parallel, own.layout.layers, own.stage), strict=True))
         edges = [0, *itertools.accumulate(bucket.layers for bucket in own.stage_plan.buckets)]
         self._buckets = [self._blocks[start:stop] for start, stop in itertools.pairwise(edges)]
-        self._order = one_forward_one_backward(own.stage, parallel.size("pp"), parallel.micro_batches)
-        self._shards = _Shards(own) if parallel.sharded else None
+        self._order = one_forward_one_backward(own.stage, parallel.size("pp"), own.layout.micro_batches)
+        self._shards = shards_of(own)
         self._outbox: tuple[Transfer, ...] = ()
         """The last pass's result, which is sent when the next pass begins."""
 
@@ -182,13 +203,11 @@ class Stage:
 
     def _drain(self, iteration: int) -> Iterator[Step]:
         """Wait for the last iteration's gradients."""
-        yield Await(tuple(self._shards.scattered.values()) if self._shards else ())
+        yield Await(self._shards.issued())
         for bucket in range(len(self._buckets)):
             yield Compute(iteration, "forward", bucket, 0.0)
 
     def _first_pass(self, iteration: int) -> Iterator[Step]:
-        if self._shards:
-            self._shards.begin_iteration()
         yield Announce("iteration", iteration)
         yield from self._pass(iteration, *self._order[0])
 
@@ -198,48 +217,64 @@ class Stage:
         yield from self._exchange(())
 
     def _update(self, iteration: int) -> Iterator[Step]:
-        """Sum the experts' gradients, and update the parameters unless the stage's scheduler does."""
+        """Sum the experts' gradients. Then find the norm and update, unless the stage's scheduler does."""
         layout = self._own.layout
-        for lane in self._own.lanes.get("experts", ()):
-            size = expert_bytes(self._parallel, [layout.layers[block] for block in self._blocks])
-            yield from _together(self._own.transfer(lane, f"{iteration}/experts", "all-reduce", size))
+        yield from _together(*self._own.experts_sum(iteration))
+        if layout.waits_to_clip:
+            yield Barrier() if layout.scheduled else Await(self._shards.sums(range(len(self._buckets))))
+            yield from _together(*_norm(self._own, iteration))
         if not layout.scheduled:
-            after = (self._shards.scattered[0],) if self._shards and self._shards.scattered else ()
-            yield Issue((Update(f"{iteration}/update", (0,), (iteration,), after, OWN),))
+            yield Issue((Update(f"{iteration}/update", (0,), (iteration,), self._shards.sums([0]), OWN),))
 
     def _pass(self, iteration: int, phase: Phase, micro: int) -> Iterator[Step]:
         """One micro-batch's pass. As in Megatron-LM, a stage receives its input while it sends the last result."""
-        forward, name = phase == "forward", f"{iteration}/{micro}/{phase}"
+        forward, current = phase == "forward", Pass(iteration, phase, micro)
         # The scheduler sees one pass each way: the first needs its updates, and the last completes its gradients.
-        seen = micro == (0 if forward else self._parallel.micro_batches - 1)
+        seen = micro == (0 if forward else self._own.layout.micro_batches - 1)
         stretch = self._pace.factor(self._own.rank, self._parallel.ranks, iteration, phase)
         buckets = range(len(self._buckets))[:: 1 if forward else -1]
         updates = self._updates(iteration, stretch) if seen and forward else {}
+        if seen and forward:
+            yield from self._shards.begin_iteration(iteration, [*updates.values()])
+            updates = {} if self._shards.updates_first else updates
         if early := bool(updates and self._own.stage):  # or the stages' optimizers would run one after another
             yield Announce("phase-start", iteration, phase)
             yield from updates.values()
-        yield from self._exchange(self._messages(name, forward, receiving=True))
+        yield from self._exchange(self._messages(current.name, forward, receiving=True))
         if seen and not early:
             yield Announce("phase-start", iteration, phase)
         for position, bucket in enumerate(buckets):
-            if self._shards:
-                yield from self._shards.gather(name, buckets[position:])
+            yield from self._shards.before(current, buckets[position:])
             if updates and not early:
                 yield updates[bucket]
-            for block in self._buckets[bucket][:: 1 if forward else -1]:
-                yield from self._block(iteration, phase, micro, block, bucket if forward else NO_BUCKET, stretch)
-            if not forward and (seen or self._shards):
+            yield from self._bucket(current, bucket, stretch)
+            if not forward and (seen or self._parallel.scatters_always):
                 yield Compute(iteration, phase, bucket, 0.0)
-                yield from self._shards.scatter(name, bucket) if self._shards else ()
+            yield from self._shards.after(current, bucket)
         if seen:
             yield Announce("phase-end", iteration, phase)
-        self._outbox = self._messages(name, forward, receiving=False)
+        self._outbox = self._messages(current.name, forward, receiving=False)
 
     def _updates(self, iteration: int, stretch: float) -> dict[int, Compute]:
         """The optimizer's work on each bucket, if it takes any time."""
         s_per_byte = self._own.layout.update_s_per_byte * stretch
         buckets = enumerate(self._own.stage_plan.buckets if s_per_byte else ())
         return {at: Compute(iteration, "forward", at, s_per_byte * bucket.bytes) for at, bucket in buckets}
+
+    def _bucket(self, current: Pass, bucket: int, stretch: float) -> Iterator[Step]:
+        """A bucket's compute: block by block, or in one step if its layers are a plain workload's many tensors."""
+        iteration, phase, micro = current
+        blocks, waiting = (
+            (self._buckets[bucket], bucket) if phase == "forward" else (self._buckets[bucket][::-1], NO_BUCKET)
+        )
+        if self._parallel.transformer:
+            for block in blocks:
+                yield from self._block(iteration, phase, micro, block, waiting, stretch)
+        else:
+            own = self._own.stage_plan.buckets[bucket]
+            yield Compute(
+                iteration, phase, waiting, stretch * (own.forward_s if phase == "forward" else own.backward_s)
+            )
 
     def _block(
         self, iteration: int, phase: Phase, micro: int, block: int, bucket: int, stretch: float
@@ -297,52 +332,6 @@ class TimedTraffic(Stage):
         return _together(*(own.transfer(lane, str(iteration), kind, size) for lane in own.lanes[traffic]))
 
 
-class _Shards:
-    """FSDP: gather each bucket's parameters before both of its passes, and reduce-scatter its gradients.
-
-    The stage's scheduler says how. "blocking" waits for every transfer. "in-order" prefetches, one transfer at a
-    time. "concurrent" prefetches as far, with all that it has issued in flight, and lets the network order it.
-    """
-
-    def __init__(self, own: RankLayout) -> None:
-        scheduler = own.stage_plan.start(0)
-        self._own = own
-        self._sharding = scheduler.sharding
-        self._lane_of = scheduler.lane_of
-        self._ahead = 0 if self._sharding == "blocking" else own.layout.parallel.prefetch
-        self._previous: tuple[str, ...] = ()
-        self._gathers: dict[int, str] = {}
-        self._updated_by: dict[int, str] = {}
-        self.scattered: dict[int, str] = {}
-        """The name of the latest reduce-scatter of each bucket."""
-
-    def begin_iteration(self) -> None:
-        self._updated_by = dict(self.scattered)
-
-    def gather(self, name: str, coming: Sequence[int]) -> Iterator[Step]:
-        """Wait for the first of these buckets, and ask for the next few."""
-        for bucket in coming[: 1 + self._ahead]:
-            if bucket not in self._gathers:
-                update = (self._updated_by.pop(bucket),) if bucket in self._updated_by else ()
-                yield self._issue(f"{name}/{bucket}/gather", "all-gather", bucket, update)
-                (self._gathers[bucket],) = self._previous
-        yield Await((self._gathers.pop(coming[0]),))
-
-    def scatter(self, name: str, bucket: int) -> Iterator[Step]:
-        earlier = (self.scattered[bucket],) if bucket in self.scattered else ()
-        yield self._issue(f"{name}/{bucket}/scatter", "reduce-scatter", bucket, earlier)
-        (self.scattered[bucket],) = self._previous
-        if self._sharding == "blocking":
-            yield Await(self._previous)
-
-    def _issue(self, name: str, kind: str, bucket: int, needs: tuple[str, ...]) -> Issue:
-        own = self._own
-        lane, size = own.lanes["dp"][self._lane_of(bucket)], own.stage_plan.buckets[bucket].bytes
-        transfer = own.transfer(lane, name, kind, size, needs if self._sharding == "concurrent" else self._previous)
-        self._previous = (transfer.name,)
-        return Issue((transfer,))
-
-
 def one_forward_one_backward(stage: int, stages: int, micro_batches: int) -> list[tuple[Phase, int]]:
     """The order of a stage's passes, each with its micro-batch."""
     ahead = min(stages - 1 - stage, micro_batches)
@@ -352,6 +341,12 @@ def one_forward_one_backward(stage: int, stages: int, micro_batches: int) -> lis
             order.append(("forward", micro + ahead))
         order.append(("backward", micro))
     return order
+
+
+def _norm(own: RankLayout, iteration: int, after: tuple[str, ...] = ()) -> tuple[Transfer, ...]:
+    """The all-reduce of one number, if other ranks hold other parts of the gradients."""
+    lanes = own.lanes.get("norm", ())
+    return tuple(own.transfer(lane, f"{iteration}/norm", "all-reduce", VALUE_BYTES, after) for lane in lanes)
 
 
 def _together(*transfers: Transfer) -> Iterator[Step]:

@@ -3,22 +3,35 @@
 `keys` are the job's options that are set, by name. What cannot be built is refused with the option at fault.
 """
 
+import itertools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, cast, get_args
+from typing import Any, Literal, cast, get_args
 
 from testbed.core.errors import OptionError, suggest
-from testbed.core.limits import MAX_LAYER_MS, MAX_PARALLEL_STEPS, MAX_WORKERS, MAX_WORKLOAD_BYTES
+from testbed.core.limits import (
+    MAX_LAYER_MS,
+    MAX_PARALLEL_STEPS,
+    MAX_PREDICTED_WORKERS,
+    MAX_WORKERS,
+    MAX_WORKLOAD_BYTES,
+)
 from testbed.core.units import format_flops, format_size
 from testbed.schema.parallel import HALF_BYTES, Dimension, Parallel, Transformer
 from testbed.schema.workload import Layer, Workload
 from testbed.workloads.builtin import DEFAULT_FLOPS_PER_S
 
-Strategy = tuple[tuple[Dimension, int | None], ...]
-"""The dimensions as they were written. One without a size takes the workers that the others leave."""
+Strategy = tuple[tuple[Dimension | Literal["zero1", "zero2"], int | None], ...]
+"""The dimensions as they were written. One without a size takes the workers that the others leave.
 
+hsdp has become fsdp and dp. A stage of ZeRO says how dp is run, and so has the size 1.
+"""
+
+_ZERO_STAGES: Mapping[str, Literal[1, 2]] = {"zero1": 1, "zero2": 2}
+_A_MACHINE = 0
+"""The size of the fsdp that a bare hsdp stands for, until the machines are known."""
 _OPEN_SIZE = 4
 """The size of a dimension that has none, if the number of workers is not given either."""
 
@@ -38,22 +51,31 @@ TRANSFORMERS: Mapping[str, Mapping[str, int]] = {
 }
 SIZES = ("blocks", "hidden", "sequence", "micro_batches", "parameters", "recompute")
 """The options that change one of TRANSFORMERS."""
-NEEDS: Mapping[str, Dimension] = {"prefetch": "fsdp", "skew": "ep", "drift": "ep"}
+NEEDS: Mapping[str, Dimension] = {"prefetch": "fsdp", "defer_scatter": "fsdp", "skew": "ep", "drift": "ep"}
 """The options that mean something only with one dimension."""
 
 
 def size_split(keys: Mapping[str, Any], seed: int) -> Parallel | None:
     """The way the job is split, or None for plain data parallelism over a workload's layers."""
-    sizes = _sized(keys.get("parallel", (("dp", None),)), keys["workers"])
-    parallel = Parallel(sizes=sizes, seed=seed, **{key: keys[key] for key in NEEDS if key in keys})
+    strategy = keys.get("parallel", (("dp", None),))
+    sizes, zero = (
+        _sized(strategy, keys["workers"]),
+        [_ZERO_STAGES[word] for word, _ in strategy if word in _ZERO_STAGES],
+    )
+    given = {key: keys[key] for key in NEEDS if keys.get(key, False) is not False}
+    parallel = Parallel(sizes=sizes, seed=seed, zero=max(zero, default=0), **given)
+    if parallel.zero and not parallel.sharded:
+        raise OptionError(
+            "parallel", f"zero{parallel.zero} shards over replicas, and there is only one: add workers"
+        )
     for key, dimension in NEEDS.items():
-        if key in keys and parallel.size(dimension) == 1:
+        if key in given and parallel.size(dimension) == 1:
             raise OptionError(
                 key, f"it would be ignored without {dimension}: add that to --parallel, or leave it out"
             )
     if _name(keys) in TRANSFORMERS and "train" not in keys:
         model = size_transformer(_name(keys), {key: keys[key] for key in (*SIZES, "batch") if key in keys})
-        _check_fit(model, parallel, keys)
+        _check_fit(model, parallel)
         return parallel.model_copy(update={"transformer": model})
     dimensions, known = dict(sizes).keys(), ", ".join(TRANSFORMERS)
     if stray := _first_size(keys):
@@ -62,7 +84,31 @@ def size_split(keys: Mapping[str, Any], seed: int) -> Parallel | None:
         raise OptionError(
             "parallel", f"tp, pp and ep need a Transformer's sizes: give --workload as one of {known}"
         )
-    return None if dimensions == {"dp"} else parallel
+    return None if dimensions == {"dp"} and not parallel.zero else parallel
+
+
+def check_work(parallel: Parallel, workload: Workload, buckets: int, keys: Mapping[str, Any]) -> None:
+    """Refuse a job whose programs would be too long. Where one rank stands for all, only its own counts."""
+    alike = parallel.one_group and keys["straggler"] == 1 and not keys["compute_jitter"]
+    if parallel.ranks > MAX_WORKERS and not alike:
+        raise OptionError(
+            "workers" if parallel.one_group else "parallel",
+            f"{parallel.text} has {parallel.ranks:,} workers, beyond the limit of {MAX_WORKERS} where each is "
+            "simulated. More are possible under dp, fsdp, zero1 or zero2 alone, without jitter or a straggler",
+        )
+    ranks, count = 1 if alike else parallel.ranks, parallel.micro_batches * workload.passes
+    if model := parallel.transformer:
+        sent = (parallel.size("tp") > 1) + (parallel.size("ep") - 1)
+        steps = ranks // parallel.size("pp") * count * model.blocks * 2 * model.passes * max(1, sent)
+    else:
+        steps = ranks * count * buckets * 2
+    if steps > MAX_PARALLEL_STEPS:
+        causes = ("accumulate",) * (keys["accumulate"] > 1) + ("micro_batches", "parallel", "workload")
+        raise OptionError(
+            next(key for key in causes if key in keys),
+            f"an iteration would have {steps:,} steps on all ranks, and the limit is {MAX_PARALLEL_STEPS:,}: "
+            f"use fewer micro-batches, {'blocks' if model else 'buckets'} or workers",
+        )
 
 
 def transformer_workload(keys: Mapping[str, Any], parallel: Parallel) -> Workload:
@@ -86,9 +132,9 @@ def transformer_workload(keys: Mapping[str, Any], parallel: Parallel) -> Workloa
     return Workload(name=_name(keys) if same else "gpt", source=source, estimated=True, layers=layers)
 
 
-def _check_fit(model: Transformer, parallel: Parallel, keys: Mapping[str, Any]) -> None:
-    """Refuse a model that does not divide as asked, or whose programs would be too long."""
-    tensor, stages, experts = (parallel.size(dimension) for dimension in ("tp", "pp", "ep"))
+def _check_fit(model: Transformer, parallel: Parallel) -> None:
+    """Refuse a model that does not divide as asked."""
+    tensor, stages = parallel.size("tp"), parallel.size("pp")
     if stages > model.blocks:
         raise OptionError(
             "parallel", f"{stages} stages need a block each, and the model has {model.blocks}: lower pp"
@@ -96,14 +142,6 @@ def _check_fit(model: Transformer, parallel: Parallel, keys: Mapping[str, Any]) 
     if model.hidden % tensor:
         raise OptionError(
             "parallel", f"tp{tensor} does not divide the hidden size, {model.hidden}: change one of them"
-        )
-    sent = (tensor > 1) + (experts - 1)
-    steps = parallel.ranks // stages * model.micro_batches * model.blocks * 2 * model.passes * max(1, sent)
-    if steps > MAX_PARALLEL_STEPS:
-        raise OptionError(
-            next(key for key in ("micro_batches", "parallel", "workload") if key in keys),
-            f"an iteration would have {steps:,} steps on all ranks, and the limit is {MAX_PARALLEL_STEPS:,}: "
-            "use fewer micro-batches, blocks or workers",
         )
 
 
@@ -138,25 +176,63 @@ def describe_transformer(model: Transformer) -> str:
 
 
 def parse_strategy(text: str) -> Strategy:
-    sizes: dict[Dimension, int | None] = {}
-    for word in re.split(r"[-\s]+", text.strip().lower()):
-        if not (match := re.fullmatch(r"([a-z]+)([0-9]{0,6})", word)):
-            raise ValueError(f"{text!r:.60} is no strategy. Write dimensions and sizes, as in tp2-pp2-dp4 or fsdp.")
-        if match[1] not in get_args(Dimension):
-            raise ValueError(f"unknown dimension {match[1]!r:.40}. {suggest(match[1], get_args(Dimension))}")
-        if match[1] in sizes:
-            raise ValueError(f"{text!r:.60} names {match[1]} twice")
-        if match[2] and not int(match[2]):
-            raise ValueError(f"the size of {match[1]} must be at least 1")
-        sizes[cast(Dimension, match[1])] = int(match[2]) if match[2] else None
+    sizes: dict[str, int | None] = {}
+    words = re.split(r"[-\s]+", text.strip().lower())
+    hybrid = any(word.startswith("hsdp") for word in words)
+    for word in words:
+        name, size = _parse_word(word, text)
+        if name in sizes:
+            raise ValueError(f"{text!r:.60} names {'hsdp or fsdp' if hybrid and name == 'fsdp' else name} twice")
+        if name in _ZERO_STAGES and not any(re.fullmatch(r"dp[0-9]*", each) for each in words):
+            sizes["dp"] = None
+        sizes[name] = size
+    if hybrid:
+        sizes.setdefault("dp", None)
+    if len(sizes.keys() & {*_ZERO_STAGES, "fsdp", "ep"}) > 1:
+        first, second, *_ = (name for name in sizes if name in (*_ZERO_STAGES, "fsdp", "ep"))
+        raise ValueError(f"{first} does not combine with {second}, as each has its own way with the gradients")
     if sum(size is None for size in sizes.values()) > 1:
         raise ValueError(f"{text!r:.60} leaves several sizes open, and the workers can settle only one")
-    if "fsdp" in sizes and sizes.keys() & {"dp", "ep"}:
-        raise ValueError("fsdp shards over all data-parallel ranks, so it does not combine with dp or ep")
-    strategy = tuple(sizes.items())
-    if (workers := _fixed(strategy)) > MAX_WORKERS:
-        raise ValueError(f"{text!r:.60} needs {workers} workers, beyond the limit of {MAX_WORKERS}")
+    strategy = cast(Strategy, tuple(sizes.items()))
+    limit = MAX_PREDICTED_WORKERS if sizes.keys() - _ZERO_STAGES.keys() in ({"dp"}, {"fsdp"}) else MAX_WORKERS
+    if (workers := _fixed(strategy)) > limit:
+        raise ValueError(f"{text!r:.60} needs {workers} workers, beyond the limit of {limit}")
     return strategy
+
+
+def _parse_word(word: str, text: str) -> tuple[str, int | None]:
+    if word in _ZERO_STAGES:
+        return word, 1
+    if not (match := re.fullmatch(r"([a-z]+)([0-9]{0,6})", word)):
+        raise ValueError(f"{text!r:.60} is no strategy. Write dimensions and sizes, as in tp2-pp2-dp4 or fsdp.")
+    name, size = match[1], int(match[2]) if match[2] else None
+    if name == "zero":
+        raise ValueError("write zero1 or zero2, with any size as in dp8-zero1. The third stage of ZeRO is fsdp")
+    if name not in (known := (*get_args(Dimension), "hsdp")):
+        raise ValueError(f"unknown dimension {name!r:.40}. {suggest(name, (*known, *_ZERO_STAGES))}")
+    if size == 0:
+        raise ValueError(f"the size of {name} must be at least 1")
+    return ("fsdp", size or _A_MACHINE) if name == "hsdp" else (name, size)
+
+
+def on_machines(strategy: Strategy, machines: Sequence[str | None]) -> Strategy:
+    """Let a bare hsdp shard within each machine. `machines` has each worker's, or None where it has none."""
+    if ("fsdp", _A_MACHINE) not in strategy:
+        return strategy
+    at = strategy.index(("fsdp", _A_MACHINE))
+    runs = [len(list(run)) for _, run in itertools.groupby(machines)]
+    advice = "or give the number of shards, as in hsdp8"
+    if None in machines:
+        raise OptionError("parallel", f"hsdp shards within a machine: give --gpus-per-machine, {advice}")
+    before = strategy[:at]
+    size, left = divmod(runs[0], _fixed(before))
+    if len(set(runs)) > 1 or len(runs) > len(set(machines)) or left or size < 2 or None in dict(before).values():
+        raise OptionError(
+            "parallel",
+            "hsdp shards within a machine, so each machine must hold equally many neighbouring workers, and two "
+            f"shards or more: change the workers or their placement, {advice}",
+        )
+    return (*before, ("fsdp", size), *strategy[at + 1 :])
 
 
 def usual_workers(strategy: Strategy) -> int:
@@ -168,7 +244,7 @@ def usual_workers(strategy: Strategy) -> int:
 def fits(strategy: Strategy, workers: int) -> bool:
     """Whether a strategy can use exactly this many workers."""
     sizes = dict(strategy)
-    closed = None not in sizes.values() and sizes.keys() & {"dp", "fsdp"}
+    closed = all(sizes.values()) and sizes.keys() & {"dp", "fsdp"}
     return workers == _fixed(strategy) if closed else workers % _fixed(strategy) == 0
 
 
@@ -181,7 +257,7 @@ def _sized(strategy: Strategy, workers: int) -> tuple[tuple[Dimension, int], ...
             "parallel", f"these sizes need {fixed} worker{'s' * (fixed > 1)}{multiple}, not {workers}"
         )
     whole: Strategy = strategy if None in dict(strategy).values() else (*strategy, ("dp", None))
-    sizes = ((dimension, size or workers // fixed) for dimension, size in whole)
+    sizes = ((cast(Dimension, dimension), size or workers // fixed) for dimension, size in whole)
     return tuple(pair for pair in sizes if pair[1] > 1)
 
 

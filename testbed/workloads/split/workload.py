@@ -1,31 +1,32 @@
-"""A job whose model is split over its ranks: its plans, and its traffic without simulation."""
+"""A job whose model is split over its ranks: its plans, and what the other stages ask of it."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 from testbed.collectives import algorithm_of
 from testbed.collectives.routes import Route, Routes
-from testbed.core.errors import InputError
 from testbed.core.timeline import Silence
+from testbed.queues.base import Queue
 from testbed.schedulers import candidate_plans, scheduler_of
 from testbed.schedulers.base import Plan, PlanContext
 from testbed.schedulers.measuring import Bench
-from testbed.schema.parallel import Group, PairBytes, Parallel, ParallelSummary, Traffic, TrafficTerm
+from testbed.schedulers.sharded import ShardedContext
+from testbed.schema.parallel import Parallel, Traffic
 from testbed.schema.result import ClosedForms, Prediction, WorkloadSummary
 from testbed.schema.scenario import Choice, Job
 from testbed.schema.topology import Topology
-from testbed.schema.workload import Workload
-from testbed.workloads.base import Demands, Exchange, JobWorkload, Sender
-from testbed.workloads.split.layout import Layout, exchanges, expert_bytes, replicas, stage_of
-from testbed.workloads.split.plan import SplitPlan
+from testbed.workloads.base import Demands, JobWorkload, Sender
+from testbed.workloads.split.formulas import Formulas, dense_kind
+from testbed.workloads.split.layout import Layout, exchanges, replicas, stage_of, update_s_per_byte
+from testbed.workloads.split.plan import SplitPlan, one_forward_one_backward
+from testbed.workloads.split.shards import round_of
 
 
 class SplitWorkload(JobWorkload):
     """A job with tensor, pipeline, expert or sharded parallelism, or any Transformer described by its sizes."""
 
-    ranks_alike = False
     most_gain_over_serial = None
     like_ddp = False
     """A split model does not use DDP, and the layers of a sized Transformer are whole blocks."""
@@ -33,13 +34,14 @@ class SplitWorkload(JobWorkload):
     def __init__(self, job: Job, parallel: Parallel) -> None:
         super().__init__(job)
         self.parallel = parallel
-        self.replicated = dict(parallel.sizes).keys() == {"dp"}
+        self.replicated = dict(parallel.sizes).keys() == {"dp"} and not parallel.sharded
         self.stages = parallel.size("pp")
         self.micro_batches = parallel.micro_batches
+        self._all_micro_batches = parallel.micro_batches * job.workload.passes
         self.exchanges = exchanges(parallel, job.workload.layers)
 
-    def formulas(self, routes: Routes) -> "Formulas":
-        return Formulas(self.parallel, self.job.workload, routes)
+    def formulas(self, routes: Routes) -> Formulas:
+        return Formulas(self.parallel, self.job.workload, routes, clip=bool(self.job.clip))
 
     def plans(self, scheduler: Choice, context: PlanContext, routes: Routes) -> list[Plan]:
         """The scheduler plans for each stage, and in one candidate all stages follow the same one of its plans."""
@@ -50,8 +52,16 @@ class SplitWorkload(JobWorkload):
         contexts = (self._stage_context(stage, formulas, routes) for stage in range(self.stages))
         stages = [candidate_plans(scheduler, own) for own in contexts]
         candidates = ([own[min(at, len(own) - 1)] for own in stages] for at in range(max(map(len, stages))))
-        layouts = (Layout.of(self.parallel, self.job.workload, plans, bench) for plans in candidates)
-        return [*map(SplitPlan.following, layouts)]
+        layout_of = partial(Layout.of, self.parallel, self.job.workload, bench=bench, clip=bool(self.job.clip))
+        return [SplitPlan.following(layout_of(plans)) for plans in candidates]
+
+    @property
+    def ranks_alike(self) -> bool:
+        return super().ranks_alike and self.parallel.one_group
+
+    def drifts(self, queue: Queue) -> bool:
+        """A queue must also learn FSDP's flows in a warm-up: each lane has two, so they cannot be foreseen."""
+        return super().drifts(queue) or (self.ranks_alike and self.parallel.size("fsdp") > 1 and queue.watches)
 
     def sender(self, topology: Topology) -> Sender:
         """The traffic that crowds a switch most, with enough connections to send as fast as any traffic does."""
@@ -89,7 +99,8 @@ class SplitWorkload(JobWorkload):
         """The formulas stand for serial. The only bound on the other schedules is the pipeline's compute."""
         stages = (stage_of(self.parallel, self.job.workload.layers, stage) for stage in range(self.stages))
         times_s = [sum(layer.forward_ms + layer.backward_ms for layer in stage) / 1000 for stage in stages]
-        least_ms = 1000 * max(sum(times_s[:stage]) + self.micro_batches * own for stage, own in enumerate(times_s))
+        count = self._all_micro_batches
+        least_ms = 1000 * max(sum(times_s[:stage]) + count * own for stage, own in enumerate(times_s))
         if self.stages == 1:  # the stages of a pipeline can update while they wait
             least_ms += self.job.workload.optimizer_ms
         all_ms = 1000 * self.formulas(routes).iteration_s
@@ -97,7 +108,7 @@ class SplitWorkload(JobWorkload):
 
     @property
     def demands(self) -> Demands:
-        return super().demands._replace(gathers_parameters=self.parallel.sharded)
+        return super().demands._replace(gathers_parameters=self.parallel.size("fsdp") > 1)
 
     def summary(self, routes: Routes) -> WorkloadSummary:
         parallel = self.formulas(routes).summary(self.job.hosts)
@@ -107,7 +118,7 @@ class SplitWorkload(JobWorkload):
         return ""
 
     def _algorithm(self, routes: Routes) -> str:
-        return _all_reduce(self.parallel, routes)
+        return dense_kind(self.parallel, routes)
 
     def _route(self, routes: Routes) -> Route:
         """A stand-in, on which the workload's bytes take as long as all traffic does by the formulas."""
@@ -115,7 +126,7 @@ class SplitWorkload(JobWorkload):
         seconds_per_byte = sum(formulas.traffic_s.values()) / self.job.workload.bytes
         return replace(next(iter(formulas.routes.values())), seconds_per_byte=seconds_per_byte)
 
-    def _stage_context(self, stage: int, formulas: "Formulas", all_routes: Routes) -> PlanContext:
+    def _stage_context(self, stage: int, formulas: Formulas, all_routes: Routes) -> PlanContext:
         """To a stage's scheduler, the transfers that a block waits for are part of its compute."""
         model, routes = self.parallel.transformer, formulas.routes
         inside = [traffic for traffic in self.exchanges if traffic in ("tp", "ep")]
@@ -123,7 +134,7 @@ class SplitWorkload(JobWorkload):
         waits_ms = 2000 * sum(routes[traffic].alone_s(self.exchanges[traffic].bytes) for traffic in inside)
         again_ms = waits_ms * (model.passes - 1 if model else 0)
         route = routes.get("dp") or next(iter(routes.values()))
-        return PlanContext(
+        context = PlanContext(
             layers=tuple(
                 layer.model_copy(
                     update={"forward_ms": layer.forward_ms + waits_ms, "backward_ms": layer.backward_ms + again_ms}
@@ -136,120 +147,19 @@ class SplitWorkload(JobWorkload):
             alone_s=route.alone_s,
             route=route,
             algorithm=self._algorithm(all_routes),
+            clip=self.job.clip,
             piece_s=all_routes.host_model.piece_s,
             slowest=self.job.straggler,
         )
-
-
-class Formulas:
-    """The formulas of Li et al. (APNet 2024) give the times of the mean stage if nothing overlaps."""
-
-    def __init__(self, parallel: Parallel, workload: Workload, routes: Routes) -> None:
-        self._parallel = parallel
-        self._layers = workload.layers
-        self._exchanges = exchanges(parallel, workload.layers, _all_reduce(parallel, routes))
-        self.routes = {traffic: _side_by_side(exchange, routes) for traffic, exchange in self._exchanges.items()}
-        """The route of each kind of traffic, when all of its groups send at once."""
-        self.compute_s = (workload.forward_ms + workload.backward_ms) / 1000
-        update_s = workload.optimizer_ms / 1000
-        self.traffic_s = {each: size / self.bytes_per_s(each) for each, size in self.volumes_bytes().items()}
-        waits_s = sum(seconds for traffic, seconds in self.traffic_s.items() if self._in_every_pass(traffic))
-        self.bubble_s = (parallel.size("pp") - 1) * (self.compute_s + waits_s) / parallel.micro_batches
-        """The time for which a stage idles while the pipeline fills and drains."""
-        self.iteration_s = self.compute_s + sum(self.traffic_s.values()) + self.bubble_s + update_s
-        self.compute_s += update_s
-
-    def bytes_per_s(self, traffic: Traffic) -> float:
-        """The bus bandwidth: as measured, or else what the links allow the traffic's typical message."""
-        exchange = self._exchanges[traffic]
-        allowed = exchange.bytes * exchange.bus_factor / self.routes[traffic].alone_s(exchange.bytes)
-        return self._parallel.measured_bytes_per_s.get(traffic, allowed)
-
-    def volumes_bytes(self) -> dict[Traffic, float]:
-        """The bytes that a rank sends in one iteration. The terms for fsdp and ep are not the paper's."""
-        parallel, stages = self._parallel, self._parallel.size("pp")
-        blocks = len(self._layers) / stages
-        in_blocks = blocks * 2 * (parallel.transformer.passes if parallel.transformer else 0)
-        counts = {"tp": in_blocks, "ep": in_blocks, "pp": 2, "dp": 3 * blocks}
-        volumes = {}
-        for traffic, exchange in self._exchanges.items():
-            count = parallel.micro_batches * counts[traffic] if self._in_every_pass(traffic) else blocks
-            volumes[traffic] = count * exchange.bytes * exchange.bus_factor
-        if parallel.size("ep") > 1:
-            volumes["dp"] += expert_bytes(parallel, self._layers) / stages * 2 * (1 - 1 / parallel.size("dp"))
-        return volumes
-
-    def matrix_bytes(self) -> dict[tuple[int, int, Traffic], float]:
-        """The TCP payload of one iteration, by sender, receiver and traffic. Experts count as equally popular."""
-        matrix: defaultdict[tuple[int, int, Traffic], float] = defaultdict(float)
-        for traffic, kind, group, size in self._iteration():
-            for source, target, payload in algorithm_of(kind).edges(group):
-                matrix[source, target, traffic] += size * payload
-        return dict(sorted(matrix.items()))
-
-    def summary(self, hosts: Sequence[str]) -> ParallelSummary:
-        """All of these figures as they are stored, given the host of each rank."""
-        return ParallelSummary(
-            strategy=self._parallel.text,
-            iteration_ms=1000 * self.iteration_s,
-            compute_ms=1000 * self.compute_s,
-            bubble_ms=1000 * self.bubble_s,
-            traffic={
-                traffic: TrafficTerm(
-                    ms=1000 * self.traffic_s[traffic],
-                    bytes=round(size),
-                    busbw_gbit=8 * self.bytes_per_s(traffic) / 1e9,
-                    measured=traffic in self._parallel.measured_bytes_per_s,
-                )
-                for traffic, size in self.volumes_bytes().items()
-            },
-            matrix=tuple(
-                PairBytes(source=hosts[source], target=hosts[target], traffic=traffic, bytes=round(size))
-                for (source, target, traffic), size in self.matrix_bytes().items()
-            ),
+        if not self.parallel.sharded:
+            return context
+        work = partial(
+            round_of,
+            self.parallel,
+            one_forward_one_backward(stage, self.stages, self._all_micro_batches),
+            clip=bool(self.job.clip),
+            update_s_per_byte=update_s_per_byte(self.parallel, self.job.workload),
         )
-
-    def _in_every_pass(self, traffic: Traffic) -> bool:
-        return traffic != "dp" or self._parallel.sharded
-
-    def _iteration(self) -> Iterator[tuple[Traffic, str, Group, float]]:
-        """The bytes of each group's transfers in one iteration. Stages may differ by a block."""
-        parallel, micro_batches = self._parallel, self._parallel.micro_batches
-        for traffic, (kind, groups, size) in self._exchanges.items():
-            for group in groups:
-                layers = stage_of(parallel, self._layers, parallel.position(group[0], "pp"))
-                if traffic == "pp":
-                    yield from ((traffic, kind, way, micro_batches * size) for way in (group, group[::-1]))
-                elif traffic == "dp":  # a reduce-scatter takes the way of an all-gather
-                    times = 3 * micro_batches if self._in_every_pass(traffic) else 1
-                    yield traffic, kind, group, times * sum(layer.bytes for layer in layers)
-                elif parallel.transformer:
-                    yield traffic, kind, group, micro_batches * len(layers) * 2 * parallel.transformer.passes * size
-        for group in parallel.groups("dp") if "ep" in self._exchanges else ():
-            blocks = parallel.stage_layers(parallel.position(group[0], "pp"), len(self._layers))
-            yield "dp", "all-reduce", group, expert_bytes(parallel, self._layers[blocks.start : blocks.stop])
-
-
-def _all_reduce(parallel: Parallel, routes: Routes) -> str:
-    """The kind of transfer that carries the gradients of every stage's replicas."""
-    kind, *others = {routes.all_reduce(group) for group in replicas(parallel)} or {"all-reduce"}
-    if others:
-        raise InputError("it needs the replicas of every stage to be spread alike over the machines or switches")
-    return kind
-
-
-def _side_by_side(exchange: Exchange, routes: Routes) -> Route:
-    """The routes of all groups added up, as they meet on the links between machines."""
-    if (algorithm := algorithm_of(exchange.kind)).uneven:
-        edges = (edge for group in exchange.groups for edge in algorithm.edges(group))
-        parts = [(routes.of("pull", (source, target)), share) for source, target, share in edges]
-    else:
-        parts = [(routes.of(exchange.kind, group), 1.0) for group in exchange.groups]
-    load: defaultdict[str, float] = defaultdict(float)
-    for route, share in parts:
-        for port, seconds in route.port_s_per_byte.items():
-            load[port] += seconds * share
-    longest = max((route for route, _ in parts), key=lambda route: route.round_trip_s)
-    return replace(
-        longest, payload=exchange.bus_factor, port_s_per_byte=dict(load), seconds_per_byte=max(load.values())
-    )
+        return ShardedContext(
+            **vars(context), round_of=work, any_buckets=bool(self.parallel.zero), sum_route=routes.get("hsdp")
+        )
