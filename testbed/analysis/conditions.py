@@ -1,4 +1,4 @@
-"""The conditions under which a verdict holds, in words: the hosts that were assumed, and their TCP."""
+"""The conditions under which a verdict holds, in words: clipping, the hosts that were assumed, and their TCP."""
 
 import re
 from collections.abc import Iterator
@@ -29,6 +29,18 @@ def conditions(scenario: Scenario, *, measured: bool) -> Iterator[str]:
         yield "Only schedulers that cut and order tensors pay for pieces. The waits of lanes were taken to be free."
     if measured and scenario.tcp.congestion_control != "reno" and (window := open_window(scenario)):
         yield f"{window}."
+
+
+def describe_clipping(scenario: Scenario) -> Iterator[str]:
+    """Tell which policies lose their gain to clipping, if the first job clips."""
+    if scenario.jobs[0].clip:
+        text = "Clipping needs the norm of all gradients before any update, so every policy has a barrier"
+        if halving := [each.name for each in scenario.policies if scheduler_named(each.scheduler.name).clips]:
+            text += (
+                f", except {listed(halving)}. There the application also sends each all-reduce in two halves, and "
+                "the norm waits only for the first"
+            )
+        yield f"{text}."
 
 
 def open_window(scenario: Scenario) -> str | None:

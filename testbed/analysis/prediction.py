@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 
+from testbed.analysis.advice import OVERLAP, with_advice
 from testbed.analysis.statistics import Estimate, fairness
 from testbed.analysis.verdict import judge
 from testbed.core import progress
@@ -12,14 +13,15 @@ from testbed.queues import make_queue
 from testbed.queues.base import Fifo
 from testbed.schedulers.buckets import DDP_BUCKETS
 from testbed.schema.result import JobPrediction, PolicyPrediction, Prediction
-from testbed.schema.scenario import Choice, Policy, Scenario
+from testbed.schema.scenario import Policy, Scenario
 from testbed.simulator.predict import Forecast, Simulator, waits_at_switch
 
-_OVERLAP = Policy(name="overlap", role="baseline", scheduler=Choice(name="overlap"), queue=Choice(name="fifo"))
 
+def predict(scenario: Scenario, *, advise: bool = True) -> Prediction:
+    """Simulate every policy, with the scenario's buckets and with DDP's, and judge the predicted times.
 
-def predict(scenario: Scenario) -> Prediction:
-    """Simulate every policy, with the scenario's buckets and with DDP's, and judge the predicted times."""
+    The advice takes further simulations, which a caller that needs only the times can do without.
+    """
     simulator = Simulator(scenario)
     ddp_jobs = tuple(job.model_copy(update={"buckets": DDP_BUCKETS}) for job in scenario.jobs)
     with_ddp_buckets = Simulator(scenario.model_copy(update={"jobs": ddp_jobs}))
@@ -28,7 +30,7 @@ def predict(scenario: Scenario) -> Prediction:
     # One yardstick for all policies, or a policy that is slow alone would seem to share well.
     shared = len(scenario.jobs) > 1 or scenario.background
     alone_ms = [
-        1000 * simulator.alone(number).forecast(_OVERLAP)[0].iteration_s if shared else None
+        1000 * simulator.alone(number).forecast(OVERLAP)[0].iteration_s if shared else None
         for number in range(len(scenario.jobs))
     ]
     policies = tuple(_policy(policy, simulator, with_ddp_buckets, alone_ms) for policy in scenario.policies)
@@ -40,7 +42,7 @@ def predict(scenario: Scenario) -> Prediction:
         workload=summary,
         closed_forms=simulator.closed_forms(),
         policies=policies,
-        verdict=verdict,
+        verdict=with_advice(verdict, simulator, policies) if advise else verdict,
         scenario=scenario,
     )
 
@@ -55,7 +57,9 @@ def _policy(
     )
     plan = forecasts[0].plan
     with progress.doing("DDP's buckets"):
-        ddp_s = with_ddp_buckets.forecast(policy)[0].iteration_s
+        # A rival cuts buckets of its own. Under a schedule, the other policies still decide how long it is timed.
+        same = not scenario.topology.schedule and with_ddp_buckets.plans_of(policy) == simulator.plans_of(policy)
+        ddp_s = (forecasts if same else with_ddp_buckets.forecast(policy))[0].iteration_s
     return PolicyPrediction(
         name=policy.name,
         role=policy.role,

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Mapping, Sequence
 
+from testbed.analysis.advice import with_advice
 from testbed.analysis.statistics import RESOLUTION, Estimate, estimate, fairness, interval, repeats_needed
 from testbed.analysis.training import convergence, numerics
 from testbed.analysis.verdict import PolicyRoles, judge
@@ -20,6 +21,7 @@ from testbed.schema.result import (
     Verdict,
 )
 from testbed.schema.scenario import Clock, Scenario
+from testbed.simulator.predict import Simulator
 
 
 def summary_ms(run: JobRun, steady: bool) -> float:
@@ -28,25 +30,37 @@ def summary_ms(run: JobRun, steady: bool) -> float:
 
 
 def summarise(
-    prediction: Prediction, runs: Sequence[Run], clock: Clock = "real", kernel: str | None = None
+    prediction: Prediction,
+    runs: Sequence[Run],
+    clock: Clock = "real",
+    kernel: str | None = None,
+    *,
+    advise: bool = True,
 ) -> tuple[str, tuple[PolicyResult, ...], Verdict]:
-    """Return the policy that speed-ups are counted from, every policy's figures, and the verdict."""
+    """Return the policy that speed-ups are counted from, every policy's figures, and the verdict.
+
+    The advice takes simulations, so `advise` is for the runs of a comparison that has reached its end.
+    """
     scenario = prediction.scenario
     base = PolicyRoles(scenario.policies).baseline or scenario.policies[0].name
     own = {policy.name: [run for run in runs if run.policy == policy.name] for policy in scenario.policies}
     base_ms = estimate(repeat_times(scenario, own[base])).value if own[base] else None
     policies = tuple(_policy(scenario, clock, policy, own, base_ms) for policy in prediction.policies)
     trusted = [policy for policy in policies if policy.trusted]
+    times = {policy.name: estimate(repeat_times(scenario, policy.runs), RESOLUTION[clock]) for policy in trusted}
+    real_hosts = any(isinstance(run.evidence, HostsEvidence) for run in runs)
     verdict = judge(
         scenario,
         policies,
-        {policy.name: estimate(repeat_times(scenario, policy.runs), RESOLUTION[clock]) for policy in trusted},
+        times,
         {policy.name: _slowdowns(scenario, clock, policy) for policy in trusted},
         buckets=prediction.workload.buckets,
         repeats=scenario.run.repeats,
         kernel=kernel,
-        real_hosts=any(isinstance(run.evidence, HostsEvidence) for run in runs),
+        real_hosts=real_hosts,
     )
+    if advise:
+        verdict = with_advice(verdict, Simulator(scenario), policies, times, real_hosts=real_hosts)
     return base, policies, verdict
 
 

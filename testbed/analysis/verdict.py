@@ -9,7 +9,7 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from testbed.analysis.conditions import conditions, describe_tcp
+from testbed.analysis.conditions import conditions, describe_clipping, describe_tcp
 from testbed.analysis.statistics import TIE, Estimate, Saving, fairness, saving, share, share_interval, ties
 from testbed.core.text import listed
 from testbed.schedulers import scheduler_named
@@ -19,6 +19,11 @@ from testbed.workloads import workload_of
 
 _FIFO = Choice(name="fifo")
 NO_CLAIMS = "The study's four claims are about plain data parallelism, so they are not judged on split models."
+_CLAIM = (
+    "The claim under test is that a queue in the network, which knows nothing of the model, gets most of what the "
+    "best scheduler in the application (the rival) saves against {baseline}. It is supported for a policy that "
+    "gets over half of that saving, even of a small one, and refuted for one that gets less."
+)
 
 
 def judge(
@@ -54,7 +59,10 @@ def judge(
     if times and not real_hosts:
         sentences += tuple(conditions(scenario, measured=repeats is not None))
     rival_gain = case.gain.value if case.gain else None
-    return Verdict(rival=case.rival, rival_gain=rival_gain, policies=case.verdicts, sentences=sentences)
+    claim = _CLAIM.format(baseline=roles.baseline) if case.gain and case.networks else None
+    return Verdict(
+        rival=case.rival, rival_gain=rival_gain, policies=case.verdicts, sentences=sentences, claim=claim
+    )
 
 
 @dataclass(frozen=True)
@@ -254,6 +262,7 @@ def _narrate(case: _Case, buckets: str, kernel: str | None) -> Iterator[str]:
                 f"{_queue_alone(queue_alone)} the application must give each bucket its own connection "
                 "(a lane), and wait layer by layer in place of a barrier."
             )
+    yield from describe_clipping(case.scenario)
     if repeats is None and on_lanes and not gain.negligible:
         yield "Only a measurement can tell how much of a gain is the queue's, and how much TCP's own sharing."
     if case.networks:
@@ -326,7 +335,7 @@ def _outcome(policy: Policy, case: _Case) -> str:
 def _with_ddp_buckets(case: _Case) -> str:
     known = {policy.name: case.verdicts[policy.name].predicted_share_25mib for policy in case.networks}
     shares = [f"{_percent(part)} for {name}" for name, part in known.items() if part is not None]
-    predicted = f"a share of {' and '.join(shares)}" if shares else "nothing to gain"
+    predicted = f"a share of {listed(shares)}" if shares else "nothing to gain"
     return f"With DDP's 25 MiB buckets the model predicts {predicted}."
 
 

@@ -45,7 +45,7 @@ def measure(
         # refuses what no machine could run. The backend then builds the network.
         scaler = platform.scaler(scenario, quickest=quickest)
         backend = held.enter_context(platform.backend([scaler], say))
-        prediction = predict(scenario)
+        prediction = predict(scenario, advise=False)
 
         # 3. Calibrate: time a few all-reduces on unlimited links, to learn what the machine itself costs.
         calibration = calibrate(backend, scenario)
@@ -56,7 +56,7 @@ def measure(
 
         # 5. Run trials: each policy several times, in shuffled order.
         # 6. Check each trial on the evidence that it left. If it is untrusted, retry it or scale further.
-        # 7. Summarise the runs into figures and a verdict.
+        # 7. Summarise the runs into figures and a verdict. After the last run, add the advice.
         # 8. Store that after each run, and when the comparison ends, fails or is interrupted.
         so_far = partial(_result, prediction, runner, platform.real_hosts(scenario, calibration))
         return lifecycle.run(runner.run(), so_far, kept=f"The runs that finished are kept in {folder.path}")
@@ -67,7 +67,9 @@ def _result(prediction: Prediction, runner: TrialRunner, hosts: RealHosts | None
     if not (runner.runs or runner.discarded):
         return None
     scenario = prediction.scenario
-    speedup_over, policies, verdict = summarise(prediction, runner.runs, header["clock"], header["kernel"])
+    speedup_over, policies, verdict = summarise(
+        prediction, runner.runs, header["clock"], header["kernel"], advise=header["status"] == "complete"
+    )
     return Result(
         **header,
         workload=prediction.workload,

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 
+from testbed.analysis.advice import WORTHWHILE
 from testbed.analysis.statistics import TIE
 from testbed.analysis.sweep.gains import is_bounded
 from testbed.analysis.verdict import PolicyRoles
@@ -66,7 +67,7 @@ def comparison_page(stored: Result | Prediction, where: str = ".") -> Page:
 
 
 def verdict(stored: Result | Prediction) -> Blocks:
-    """The answer in words, after anything that limits it."""
+    """The advice, the claim and its answer in words, after anything that limits them."""
     sentences = list(stored.verdict.sentences)
     if isinstance(stored, Result):
         place = measured_on(stored)
@@ -74,12 +75,27 @@ def verdict(stored: Result | Prediction) -> Blocks:
         sentences = [sentence for sentence in sentences if sentence not in place.limits]
     else:
         yield NOT_MEASURED
+    yield from (Paragraph(text, "advice") for text in _advice(stored.verdict))
+    if stored.verdict.claim:
+        yield Paragraph(stored.verdict.claim)
     if text := _answer(stored):
-        yield Paragraph(text, "answer")
+        yield Paragraph(text + _too_small(stored.verdict), "answer")
     elif sentences and 1 in (len(stored.scenario.jobs), len(sentences)):
         yield Paragraph(sentences.pop(0), "answer")
     if sentences:
         yield Bullets(sentences)
+
+
+def _advice(verdict: Verdict) -> list[str]:
+    clipping = [verdict.with_clipping.sentence] if verdict.with_clipping else []
+    return [*verdict.advice.sentences, *clipping] if verdict.advice else []
+
+
+def _too_small(verdict: Verdict) -> str:
+    """A large share of a gain must not pass for a reason to deploy, where the advice is not to."""
+    if verdict.advice and verdict.advice.action == "nothing" and 0 < (verdict.rival_gain or 0) < WORTHWHILE:
+        return f" That gain is only {verdict.rival_gain:.1%} of an iteration, and no reason to deploy anything."
+    return ""
 
 
 def answer(

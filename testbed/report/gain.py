@@ -44,7 +44,7 @@ _SAME = 0.01
 """How far a new prediction may lie from the stored one without a remark."""
 
 _OCTAVES = 3
-"""A comparison's curve reaches so many doublings of the ratio to either side of 1."""
+"""A comparison's curve reaches so many doublings of the ratio to either side of the number of micro-batches."""
 _MOST_STEPS = 4
 """The most predictions in each octave."""
 _HALVINGS = 3
@@ -134,7 +134,8 @@ def curve_around(stored: Result | Prediction, names: Collection[str]) -> Curve:
     steps = min(_MOST_STEPS, max(1, _MOST_WORK // (2 * _OCTAVES * work)))
     if work > _MOST_WORK:
         raise NoCurveError("so many buckets or ranks take long to simulate. Use testbed sweep --predict")
-    grid = [2 ** (step / steps) for step in range(-_OCTAVES * steps, _OCTAVES * steps + 1)]
+    middle = scenario.jobs[0].workload.passes  # the exchange overlaps with one micro-batch's compute only
+    grid = [middle * 2 ** (step / steps) for step in range(-_OCTAVES * steps, _OCTAVES * steps + 1)]
     while own < grid[0]:
         grid.insert(0, grid[0] / 2)
     while own > grid[-1]:
@@ -150,7 +151,7 @@ def _predict_around(scenario: Scenario, own: float, wanted: set[float]) -> dict[
     known: dict[float, Prediction] = {}
     for _ in range(1 + _HALVINGS):
         try:
-            known |= {ratio: predict(_with_compute(scenario, ratio / own)) for ratio in wanted}
+            known |= {ratio: predict(_with_compute(scenario, ratio / own), advise=False) for ratio in wanted}
         except (TestbedError, LookupError, ValueError) as error:  # such as another release's scheduler
             raise NoCurveError(f"this release cannot simulate the stored scenario ({error})") from None
         ratios = sorted(known)

@@ -34,7 +34,7 @@ from testbed.schema.result import (
     Run,
 )
 from testbed.schema.scenario import Choice, Scenario
-from testbed.schema.topology import Topology
+from testbed.schema.topology import Link, Topology
 from testbed.workloads import workload_of
 
 Stored = Result | Prediction | BenchResult
@@ -173,11 +173,14 @@ def introduction(scenario: Scenario, subject: str | None = None) -> str:
 
 def network(topology: Topology) -> str:
     links = topology.links
-    rates = sorted(link.rate_bps for link in links)
-    parts = [f"{topology.name} at {' to '.join(dict.fromkeys(map(format_rate, (rates[0], rates[-1]))))}"]
-    if topology.machines and topology.name != "machines":
+    on_fabric = bool(topology.machines) and topology.name != "machines"
+    hosts = set(topology.hosts)
+    inside = [link for link in links if on_fabric and hosts & {link.a, link.b}]
+    between = [link for link in links if not (on_fabric and hosts & {link.a, link.b})]
+    parts = [f"{topology.name} at {_rates(between or inside)}"]
+    if on_fabric:
         gpus = sum(port.peer in topology.hosts for port in topology.ports_of(topology.machines[0]))
-        parts.append(f"with {words.count(gpus, 'GPU')} in each machine")
+        parts.append(f"with {words.count(gpus, 'GPU')} in each machine and {_rates(inside)} inside it")
     if delay_s := max(link.delay_s for link in links):
         parts.append(f"up to {format_duration(delay_s)} of delay on a link")
     if jitter_s := max(link.jitter_s for link in links):
@@ -189,6 +192,11 @@ def network(topology: Topology) -> str:
     if topology.schedule:
         parts.append("changing on a schedule")
     return ", ".join(parts)
+
+
+def _rates(links: Sequence[Link]) -> str:
+    rates_bps = [link.rate_bps for link in links]
+    return " to ".join(dict.fromkeys(map(format_rate, (min(rates_bps), max(rates_bps)))))
 
 
 def describe_machine(machine: Machine) -> str:
@@ -205,9 +213,15 @@ def _jobs(scenario: Scenario) -> Iterator[Fact]:
     for job in scenario.jobs:
         layers, workload = job.workload, workload_of(job)
         optimizer = f", optimizer {words.ms(layers.optimizer_ms)} ms" if layers.optimizer_ms else ""
+        size = format_size(layers.bytes) + (f" of {layers.dtype} gradients" if layers.dtype else "")
+        passes = f"forward {words.ms(layers.forward_ms)} ms, backward {words.ms(layers.backward_ms)} ms{optimizer}"
+        if layers.passes > 1:
+            passes = (
+                f"{layers.passes} × (forward {words.ms(layers.forward_ms)} ms, backward "
+                f"{words.ms(layers.backward_ms)} ms){optimizer}, so {words.ms(layers.compute_ms)} ms of compute"
+            )
         text = (
-            f"{workload.description}: {words.count(len(layers.layers), 'layer')}, {format_size(layers.bytes)}, "
-            f"forward {words.ms(layers.forward_ms)} ms, backward {words.ms(layers.backward_ms)} ms{optimizer}. "
+            f"{workload.description}: {words.count(len(layers.layers), 'layer')}, {size}, {passes}. "
             f"{workload.origin}"
         )
         yield f"Job {job.name}" if len(scenario.jobs) > 1 else "Workload", text

@@ -153,6 +153,7 @@ def sweep_shares(sweep: SweepResult, points: Sequence[Point]) -> Blocks:
         "baseline's time. A share is (baseline − policy) / (baseline − rival), in iteration time."
         + f" All {len(order)} bucket rules are pooled." * (len(order) > _RULES_APART)
         + " All-reduce and parameter servers are pooled." * (len({each.servers > 0 for each in sweep.series}) > 1)
+        + " Jobs with and without clipping are pooled." * (len({each.clipped for each in sweep.series}) > 1)
     )
     looks = looks_of(policies.values())
     yield Chart("shares", caption, partial(_draw_shares, rows=rows, looks=looks, measured=measured))

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 
 from testbed.analysis.store import within
-from testbed.analysis.sweep.claims import ON_SERVERS, subject_of
+from testbed.analysis.sweep.claims import ON_SERVERS, WITH_CLIPPING, subject_of
 from testbed.analysis.sweep.gains import only_lossy, rival_speedup
 from testbed.analysis.verdict import NO_CLAIMS
 from testbed.core.errors import InputError
@@ -145,8 +145,9 @@ def _by_outcome(study: Study) -> dict[str, list[str]]:
     rules: dict[tuple[str, str], list[str]] = {}
     for each in (finding for claim in study.claims if claim.key == "d" for finding in claim.findings):
         policy, buckets = str(each.numbers.get("policy")), str(each.numbers.get("buckets"))
-        served = each.subject == subject_of(policy, buckets, served=True)
-        rules.setdefault((policy + ON_SERVERS * served, each.outcome), []).append(buckets)
+        clipped = bool(each.numbers.get("clipped"))
+        served = each.subject == subject_of(policy, buckets, served=True, clipped=clipped)
+        rules.setdefault((policy + ON_SERVERS * served + WITH_CLIPPING * clipped, each.outcome), []).append(buckets)
     decisive = len(rules) > len({policy for policy, _ in rules})
     named: dict[str, list[str]] = {}
     for (policy, outcome), own in rules.items():

@@ -95,9 +95,15 @@ def _section(title: str, blocks: Sequence[Block]) -> Iterator[str]:
 
 
 def _stand_apart(first: Block, second: Block) -> bool:
-    """Whether a blank line goes between two blocks. Running text needs none."""
+    """Whether a blank line goes between two blocks. Running text needs none, but the advice stands apart."""
     two_lists = isinstance(first, Bullets) and isinstance(second, Bullets)
+    if _is_advice(first) != _is_advice(second):
+        return True
     return two_lists or isinstance(first, Table | Facts) or isinstance(second, Table | Facts | Judgement)
+
+
+def _is_advice(block: Block) -> bool:
+    return isinstance(block, Paragraph) and block.style == "advice"
 
 
 def _lines(block: Block) -> list[str]:

@@ -14,8 +14,9 @@ from testbed.core.text import listed
 from testbed.report import words
 from testbed.report.page import Blocks, Chart, Paragraph, Table
 from testbed.report.sheet import ALARM, FAINT, INK, MUTED, Sheet, Style, beside, name_rows
+from testbed.schedulers import scheduler_named
 from testbed.schema.result import PolicyResult, Prediction, Result
-from testbed.schema.scenario import Scenario
+from testbed.schema.scenario import Job, Scenario
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -28,6 +29,11 @@ _CAPTION = (
     "for the network. Below are its transfers, a row for each lane and more where a lane holds several at once. "
     "Each runs from its hand-off to its end, so it includes the wait for the link."
 )
+_ACCUMULATED = (
+    " The first step of the backward pass stands for all passes between the first forward pass and the last "
+    "backward one, which send nothing."
+)
+_HALVED = " Under {policies} each all-reduce is two transfers, its reduce-scatter and its all-gather{norm}."
 _LINK_CAPTION = (
     "Which flow held the link out of {host} when, from captured packets, under the compute of its worker. A flow's "
     "height is its share of the link's rate. Flows are numbered by their bytes in this iteration, "
@@ -105,12 +111,22 @@ def timelines(result: Result | Prediction) -> Blocks:
                 gaps.setdefault(str(reason), []).append(policy.name)
         of_job, suffix = (f" of {job.name}", f"-job{number + 1}") if len(jobs) > 1 else ("", "")
         if strips:
-            yield Chart(f"timeline{suffix}", _CAPTION.format(job=of_job), partial(_draw_timelines, strips=strips))
+            caption = _CAPTION.format(job=of_job) + _remarks(result.scenario, job)
+            yield Chart(f"timeline{suffix}", caption, partial(_draw_timelines, strips=strips))
         if gaps:
             reasons = "; ".join(f"{listed(names)}, as {reason}" for reason, names in gaps.items())
             yield Paragraph(f"No timeline{of_job} for {reasons}.", "aside")
     if len(jobs) > _JOBS_DRAWN:
         yield Paragraph(f"These are the first {_JOBS_DRAWN} of {len(jobs)} jobs.", "aside")
+
+
+def _remarks(scenario: Scenario, job: Job) -> str:
+    """What a timeline does not tell by itself under accumulation, and where all-reduces are halved."""
+    text = _ACCUMULATED * (job.workload.passes > 1 and not job.parallel)
+    if halving := [each.name for each in scenario.policies if scheduler_named(each.scheduler.name).clips]:
+        norm = ", and one more transfer carries the norm" * bool(job.clip)
+        text += _HALVED.format(policies=listed(halving), norm=norm)
+    return text
 
 
 def packets(result: Result | Prediction) -> Blocks:

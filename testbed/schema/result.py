@@ -17,10 +17,13 @@ from testbed.schema.queue_tree import TreeState
 from testbed.schema.scaling import Scaling
 from testbed.schema.scenario import Clock, PolicyRole, Scenario
 from testbed.schema.topology import WireReport
+from testbed.schema.workload import Dtype
 
 FORMAT = 1
 
 Outcome = Literal["supported", "refuted", "nothing-to-gain", "inconclusive"]
+AdviceAction = Literal["deploy", "nothing", "undecided", "none"]
+Assumption = Literal["clipping", "device-speed", "accumulation", "hosts"]
 Status = Literal["complete", "unfinished", "interrupted", "failed"]
 
 
@@ -37,6 +40,12 @@ class WorkloadSummary(Record):
     buckets: str
     parallel: ParallelSummary | None = None
     optimizer_ms: float = Field(default=0.0, exclude_if=lambda ms: not ms)
+    passes: int = Field(default=1, exclude_if=lambda passes: passes == 1)
+    """The number of micro-batches that are accumulated. `forward_ms` and `backward_ms` are the times of one."""
+    dtype: Dtype | None = Field(default=None, exclude_if=lambda dtype: not dtype)
+    """The type of the gradients, if one was named."""
+    clip: float | None = Field(default=None, exclude_if=lambda norm: not norm)
+    """The norm to which the gradients are clipped, if they are."""
 
 
 class ClosedForms(Record):
@@ -81,12 +90,51 @@ class PolicyVerdict(Record):
     predicted_share_25mib: float | None = None
 
 
+class WhatIf(Record):
+    """What a policy would save if one assumption were changed. It is always a prediction."""
+
+    assumption: Assumption
+    policy: str
+    predicted_saving: float
+    """The share of the stock behaviour's iteration time, with the same change, that the policy would save."""
+    sentence: str
+
+
+class Advice(Record):
+    """What to deploy. If the action is `none`, the sentence says why, and there are no figures."""
+
+    action: AdviceAction
+    sentences: tuple[str, ...]
+    policy: str | None = None
+    """The policy that the figures are of. It is advised only if the action is `deploy`."""
+    policy_ms: float | None = None
+    stock: str | None = None
+    """The policy that stands for what the job does today."""
+    stock_ms: float | None = None
+    stock_basis: Literal["predicted", "measured", "scaled"] | None = None
+    """A scaled time is that measured for `overlap`, times the predicted ratio of the stock time to it."""
+    saving: float | None = None
+    """The share of the stock iteration time that the policy saves."""
+    saving_low: float | None = None
+    saving_high: float | None = None
+    threshold: float | None = None
+    """The least saving that was taken to be worth a change."""
+    what_if: WhatIf | None = None
+    """The assumption that matters most."""
+
+
 class Verdict(Record):
     rival: str | None
     rival_gain: float | None
     """The share of the baseline's iteration time that the rival saves."""
     policies: dict[str, PolicyVerdict]
     sentences: tuple[str, ...]
+    advice: Advice | None = None
+    """None in a comparison that did not reach its end, and in older results."""
+    with_clipping: WhatIf | None = None
+    """The best predicted saving with clipping, for a job that does not clip."""
+    claim: str | None = None
+    """The claim that the policies' outcomes judge, in words, if `sentences` tell any."""
 
 
 class JobPrediction(Record):

@@ -114,6 +114,8 @@ class Series(Record):
     servers: int = 0
     parallel: str | None = None
     """The strategy, if the model is split or is a Transformer described by its sizes."""
+    clipped: bool = Field(default=False, exclude_if=lambda clipped: not clipped)
+    """Whether the job clips its gradients."""
     buckets: str
     """The bucket rule, such as default or 25MiB."""
     topology: str

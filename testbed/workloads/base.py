@@ -24,6 +24,9 @@ from testbed.schema.topology import Topology
 from testbed.schema.workload import DTYPE_BYTES
 from testbed.workloads import closed_form
 
+_VECTOR_BYTES = 2**20
+"""A layer that is smaller than this is no block of a large model."""
+
 
 class Sender(NamedTuple):
     """A job or a background flow, as a load on the links."""
@@ -109,6 +112,7 @@ class JobWorkload:
             route=route,
             algorithm=self._algorithm(routes),
             clip=job.clip,
+            accumulating_s=job.workload.accumulating_ms / 1000,
             piece_s=routes.host_model.piece_s,
             value_bytes=DTYPE_BYTES[job.workload.dtype or "fp32"],
             slowest=job.straggler,
@@ -191,7 +195,9 @@ class JobWorkload:
     @property
     def description(self) -> str:
         """The job in a few words, such as "resnet50 on 4 workers"."""
-        return f"{self.job.workload.name} on {self.job.cast}"
+        job, passes = self.job, self.job.workload.passes
+        text = f"{job.workload.name} on {job.cast}" + f", accumulating {passes} micro-batches" * (passes > 1)
+        return text + ", with clipping" * bool(job.clip)
 
     @property
     def origin(self) -> str:
@@ -203,9 +209,16 @@ class JobWorkload:
         """Whether buckets filled with its layers are about those that DDP would fill with tensors.
 
         If the typical layer overfills a bucket alone, the layers are most likely whole blocks. A few large ones, as
-        in VGG, are real tensors.
+        in VGG, are real tensors. So are those of a large language model, which has a norm's vector among every few.
         """
-        return statistics.median(layer.bytes for layer in self.job.workload.layers) <= parse_size(DDP_BUCKETS)
+        sizes = [layer.bytes for layer in self.job.workload.layers]
+        vectors = sum(size < _VECTOR_BYTES for size in sizes)
+        return statistics.median(sizes) <= parse_size(DDP_BUCKETS) or vectors > max(2, len(sizes) / 5)
+
+    @property
+    def stock_is_ddp(self) -> bool:
+        """Whether the job would run under DDP today. If not, `overlap` stands for its framework."""
+        return not (self.job.parallel or self.job.servers)
 
     def summary(self, routes: Routes) -> WorkloadSummary:
         workload, rule = self.job.workload, self.job.buckets
@@ -218,6 +231,9 @@ class JobWorkload:
             forward_ms=workload.forward_ms,
             backward_ms=workload.backward_ms,
             optimizer_ms=workload.optimizer_ms,
+            passes=workload.passes,
+            dtype=workload.dtype,
+            clip=self.job.clip,
             transfer_ms=1000 * workload.bytes * self._seconds_per_byte(self._route(routes)),
             buckets=describe(rule, len(cut(workload.layers, rule)), len(workload.layers)),
         )

@@ -27,13 +27,14 @@ def describe(prediction: Prediction, *, exchange: str = "", bound: str = "") -> 
     """A prediction's closed forms in words. `exchange` qualifies the transfer, and `bound` the overlapped times."""
     forms = prediction.closed_forms
     hosts = "" if prediction.scenario.topology.host_model.ideal else " or costs in the hosts"
+    clipping = " The optimal times leave out the wait for clipping's norm, so they are only lower bounds."
     return (
         f"All gradients take {_ms(prediction.workload.transfer_ms)} to exchange{exchange}. "
         f"Closed forms, for one job alone, with even workers and without delay{hosts}: "
         f"serial {_ms(forms.serial_ms)}, "
         f"any order with a barrier {bound}{_ms(forms.barrier_ms)}, optimal {bound}{_ms(forms.optimal_ms)} "
         f"({_ms(forms.optimal_by_layer_ms)} with a bucket per layer)."
-    )
+    ) + clipping * bool(prediction.scenario.jobs[0].clip)
 
 
 def _ms(value: float) -> str:

@@ -45,6 +45,7 @@ LITTLE = 1.10
 FEWEST_RATIOS = 5
 NEAR_THE_PEAK = 1.15
 ON_SERVERS = " on parameter servers"
+WITH_CLIPPING = " under clipping"
 CLOSE = 0.05
 LEAST_NOISE = 0.005
 """The least noise that a time is allowed. An idle port may send 1 ms at once, 0.4% of the shortest iteration."""
@@ -81,16 +82,19 @@ def claims(series: Sequence[Series], points: Sequence[Point], basis: Basis) -> t
     present = [(each, own[each.name]) for each in series if each.name in own and not each.split]
     if not present and any(each.split for each in series):
         return ()
-    blind: defaultdict[tuple[str, str, bool], list[Point]] = defaultdict(list)
+    blind: defaultdict[tuple[str, str, bool, bool], list[Point]] = defaultdict(list)
     for each, its in present:
         for point in its:
             for policy in point.policies:
                 if policy.role == "network" and policy.lossless and not policy.knows:
-                    blind[policy.name, each.buckets, each.servers > 0].append(point)
+                    blind[policy.name, each.buckets, each.servers > 0, each.clipped].append(point)
     bounds = [bound(*pair, basis) for pair in present]
     peaks = [one_peak(*pair, basis) for pair in present]
     left = [little_left(*pair, basis) for pair in present]
-    shares = [most_of_it(*key, its, basis) for key, its in sorted(blind.items())]
+    shares = [
+        most_of_it(policy, buckets, served, its, basis, clipped=clipped)
+        for (policy, buckets, served, clipped), its in sorted(blind.items())
+    ]
     untested = [] if any(each.servers for each, _ in present) else [_NEEDS_SERVERS]
     return (
         _claim("a", basis, bounds, [_tally(bounds), *_highest(bounds, "serial"), *untested]),
@@ -247,7 +251,9 @@ def little_left(series: Series, points: Sequence[Point], basis: Basis) -> Findin
     )
 
 
-def most_of_it(policy: str, buckets: str, served: bool, points: Sequence[Point], basis: Basis) -> Finding:
+def most_of_it(
+    policy: str, buckets: str, served: bool, points: Sequence[Point], basis: Basis, *, clipped: bool = False
+) -> Finding:
     """Judge claim (d). A point without a trusted outcome counts for neither side, so against either majority."""
     outcomes: defaultdict[str, Counter[Outcome]] = defaultdict(Counter)
     shares = []
@@ -273,11 +279,12 @@ def most_of_it(policy: str, buckets: str, served: bool, points: Sequence[Point],
     if failing and len(outcomes) > 1:
         text += f" It fails on {some_names(failing)}."
     return _finding(
-        subject_of(policy, buckets, served),
+        subject_of(policy, buckets, served, clipped),
         _majority(counts),
         text,
         policy=policy,
         buckets=buckets,
+        **({"clipped": True} if clipped else {}),
         supported=counts["supported"],
         refuted=counts["refuted"],
         inconclusive=counts["inconclusive"],
@@ -289,9 +296,9 @@ def most_of_it(policy: str, buckets: str, served: bool, points: Sequence[Point],
     )
 
 
-def subject_of(policy: str, buckets: str, served: bool) -> str:
+def subject_of(policy: str, buckets: str, served: bool, clipped: bool = False) -> str:
     """Name a finding of claim (d). The name is its key in a stored sweep."""
-    return f"{policy} with {buckets} buckets{ON_SERVERS * served}"
+    return f"{policy} with {buckets} buckets{ON_SERVERS * served}{WITH_CLIPPING * clipped}"
 
 
 def some_names(names: Sequence[str], most: int = 8) -> str:

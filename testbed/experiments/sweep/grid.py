@@ -37,6 +37,7 @@ from testbed.topology.machines import with_hosts
 from testbed.topology.mininet_file import Answers, remembering
 from testbed.workloads import closed_form, workload_of
 from testbed.workloads.builtin import BUILTINS
+from testbed.workloads.huggingface import names_hub
 from testbed.workloads.load import by_name
 from testbed.workloads.split.sizing import TRANSFORMERS
 
@@ -47,6 +48,7 @@ MIN_RATIO, MAX_RATIO = 1e-4, 1e4
 SPEEDS = ("rate", "ratio", "ratios")
 """Three ways to set the rate: as it is, by ratios, and by a number of ratios for the simulator to place."""
 _KEYS = (*OPTIONS, "ratio", "ratios")
+_TRUTHS = {"true": True, "false": False}
 _SPAN = 5.0
 """Placed ratios reach this factor below and above the peak."""
 _PROBE_BPS = 1e10
@@ -69,6 +71,8 @@ class Axis:
         return self._from_here(value) if self.key in ("workload", "topology", "costs", "host_model") else value
 
     def _from_here(self, name: str) -> str:
+        if self.key == "workload" and names_hub(name):
+            return name
         known = {
             "workload": {*BUILTINS, *TRANSFORMERS},
             "topology": presets("topology"),
@@ -273,6 +277,8 @@ def _values(key: str, written: Any) -> tuple[str, tuple[Any, ...]]:
     if not _varies(key):
         values = [values]
     key = "ratio" if key == "ratios" else key
+    if key in OPTIONS and OPTIONS[key].given_as is bool:  # a flag gives them as words
+        values = [_TRUTHS.get(value.lower(), value) if isinstance(value, str) else value for value in values]
     seen: dict[str, Any] = {}
     for value in values:
         meaning = repr(_meaning(key, value))
@@ -365,6 +371,8 @@ def _command(scenario: str | os.PathLike[str] | None, axes: Mapping[str, Axis], 
 
 
 def _text(value: Any) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
     return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
@@ -379,8 +387,9 @@ def transfer_ms(simulator: Simulator) -> float:
 def _peak_ratio(scenario: Scenario) -> float:
     """The ratio at which the optimal order gains most over a barrier, or over serial if that is a tie."""
     job, workload = scenario.jobs[0], workload_of(scenario.jobs[0])
-    buckets, layers = (cut(job.workload.updated_layers, rule) for rule in (job.buckets, "layer"))
-    at_one = compute_ms(scenario) / 1000 / job.workload.bytes
+    once = job.workload.model_copy(update={"passes": 1})
+    buckets, layers = (cut(once.updated_layers, rule) for rule in (job.buckets, "layer"))
+    at_one = once.compute_ms / 1000 / once.bytes
     if not at_one or not workload.replicated:  # the closed forms know only data parallelism
         return 1.0
 
@@ -391,7 +400,8 @@ def _peak_ratio(scenario: Scenario) -> float:
     if is_tie(gain(closed_form.barrier_s, best), 1):
         best = _highest(partial(gain, closed_form.serial_s))
     # The exchange overlaps with one micro-batch's compute only, and the slowest worker sets the pace.
-    return _rounded(best * workload.micro_batches / job.straggler, 3)
+    micro_batches = workload.micro_batches * compute_ms(scenario) / once.compute_ms
+    return _rounded(best * micro_batches / job.straggler, 3)
 
 
 def _highest(gain: Callable[[float], float]) -> float:

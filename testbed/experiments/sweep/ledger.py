@@ -242,6 +242,7 @@ def _series(line: Line, curve: Curve | None) -> Series:
         workers=job.workers,
         servers=job.servers,
         parallel=job.parallel.text if job.parallel else None,
+        clipped=bool(job.clip),
         buckets=job.buckets,
         topology=scenario.topology.name,
         fingerprint=fingerprint(scenario),

@@ -1,0 +1,66 @@
+"""What it takes to deploy a policy: the change to the training script, and the queue in the network."""
+
+from testbed.analysis.statistics import is_tie
+from testbed.queues import make_queue
+from testbed.queues.base import Fifo
+from testbed.queues.jobs import ByJob
+from testbed.scenario.policies import load_policy
+from testbed.scenario.source import presets
+from testbed.schedulers import scheduler_of
+from testbed.schema.result import PolicyPrediction
+from testbed.schema.scenario import Job, Policy, Scenario
+from testbed.simulator.predict import waits_at_switch
+from testbed.workloads import workload_of
+
+
+def effort(policy: Policy) -> tuple[bool, ...]:
+    """A key that sorts the simplest policy first. A queue weighs most, since it needs root on every machine."""
+    queue, scheduler = make_queue(policy.queue), scheduler_of(policy.scheduler)
+    return not isinstance(queue, Fifo), scheduler.needs_wrap, scheduler.clips, bool(policy.knows), queue.watches
+
+
+def describe_change(scenario: Scenario, policy: Policy, predicted: PolicyPrediction, *, measured: bool) -> str:
+    """One sentence on what must change in the application and in the network."""
+    job, scheduler, queue = scenario.jobs[0], scheduler_of(policy.scheduler), make_queue(policy.queue)
+    name = policy.name if _is_preset(policy) else "FILE"
+    if isinstance(queue, Fifo):
+        network = "no queue is needed"
+        if scheduler.lane_per_bucket and not measured:
+            network += " if TCP shares a link evenly, which only a measurement can tell"
+        return f"{_in_application(job, policy, name)}; {network}."
+    network = f"put the queue on every machine with `testbed shape --policy {name}`"
+    if queue.at == "switches" or waits_at_switch(scenario, but_for=scenario.topology.machines)[0]:
+        network = "the queue must be on the switches' ports, which `testbed shape` cannot reach"
+    elif isinstance(queue, ByJob):
+        network += ", which tells jobs apart by their addresses"
+    buckets_matter = not is_tie(predicted.predicted_ms, predicted.predicted_25mib_ms)
+    if not scheduler.needs_wrap and not (buckets_matter and workload_of(job).stock_is_ddp):
+        return f"The application stays as it is; {network}."
+    return f"{_in_application(job, policy, name)}; {network}."
+
+
+def _in_application(job: Job, policy: Policy, name: str) -> str:
+    if job.servers or not workload_of(job).replicated:
+        return (
+            f"Your framework must implement the scheduler {policy.scheduler.name}, since `testbed.wrap` covers "
+            "only plain data parallelism"
+        )
+    if job.algorithm != "ring":
+        return (
+            f"Your framework must implement the scheduler {policy.scheduler.name}, since `testbed.wrap` has no "
+            f"{job.algorithm} all-reduce"
+        )
+    arguments = f'model, optimizer, policy="{name}"'
+    arguments += f', buckets="{job.buckets}"' * (job.buckets != "default")
+    arguments += f", clip={job.clip:g}" if job.clip else ""
+    replaced = "DistributedDataParallel" + " and clip_grad_norm_" * bool(job.clip)
+    limit = " and runs this policy only for models on the CPU" * scheduler_of(policy.scheduler).clips
+    return f"In the script, replace {replaced} with `testbed.wrap({arguments})`, which uses gloo{limit}"
+
+
+def _is_preset(policy: Policy) -> bool:
+    """Whether its name is enough to find it. A user's own policy must be given as its file."""
+    if not (path := presets("policy").get(policy.name)):
+        return False
+    preset = load_policy(path)
+    return (preset.scheduler, preset.queue) == (policy.scheduler, policy.queue)
