@@ -58,6 +58,8 @@ def list_presets(as_json: AsJson = False) -> None:
     ]
     notes = (
         "The built-in workloads have exact sizes, and compute times that are estimated from FLOPs.",
+        "A workload can also be a Hugging Face model, as hf:NAME or its config.json, a trace of torch.profiler, "
+        "a table or a graph.txt.",
         "The transformers are workloads too, which --parallel can split in any way.",
         "The models are for --train and for `testbed profile`.",
     )

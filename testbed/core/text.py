@@ -3,10 +3,11 @@
 import difflib
 import os
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
+from typing import BinaryIO
 
 from testbed.core.errors import InputError
 from testbed.core.limits import MAX_FILE_BYTES
@@ -23,9 +24,18 @@ _MAX_NEIGHBOURS = 2000
 
 def read_text(path: Path) -> str:
     """Return a file's text, without a byte order mark or a terminal's colours, and with LF line ends."""
+    with opened(path) as file:
+        # A pipe has no size to ask for, so the read itself is bounded.
+        data = file.read(MAX_FILE_BYTES + 1)
+    return as_text(data, path)
+
+
+def as_text(data: bytes, path: Path) -> str:
+    """Do the same for the bytes that were read from a file."""
     import chardet  # here, so that the ranks and the guest do not load it
 
-    data = _read_bytes(path)
+    if len(data) > MAX_FILE_BYTES:
+        raise InputError(f"{path} is larger than the limit of {format_size(MAX_FILE_BYTES)}. Is it the right file?")
     found = chardet.detect(data.translate(_AS_SPACES), include_encodings=_ENCODINGS, max_bytes=MAX_FILE_BYTES)
     if found["encoding"] is None:
         raise _not_text(path, "it holds binary data")
@@ -72,11 +82,12 @@ def nearest_file(path: Path) -> str | None:
     return names[nearest[0]] if nearest and names[nearest[0]] != path.name else None
 
 
-def _read_bytes(path: Path) -> bytes:
+@contextmanager
+def opened(path: Path) -> Iterator[BinaryIO]:
+    """Open a user's file, and explain a failure to open or to read it."""
     try:
-        with path.open("rb") as file:
-            # A pipe has no size to ask for, so the read itself is bounded.
-            data = file.read(MAX_FILE_BYTES + 1)
+        with _open(path) as file:
+            yield file
     except (FileNotFoundError, NotADirectoryError):
         nearest = nearest_file(path)
         advice = f"Did you mean {str(path.with_name(nearest))!r}?" if nearest else "Check the path."
@@ -87,11 +98,13 @@ def _read_bytes(path: Path) -> bytes:
         raise InputError(f"{path}: permission denied. Make it readable, or give a copy.") from None
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def _open(path: Path) -> BinaryIO:
+    try:
+        return path.open("rb")
     except ValueError:
         raise InputError(f"{str(path)!r} is not a valid path.") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise InputError(f"{path} is larger than the limit of {format_size(MAX_FILE_BYTES)}. Is it the right file?")
-    return data
 
 
 def _not_text(path: Path, why: str) -> InputError:

@@ -28,7 +28,7 @@ class Step(NamedTuple):
 
     name: str
     parameters: int
-    multiply_adds: int
+    multiply_adds: float
 
 
 def vgg16() -> Iterator[Step]:
@@ -219,14 +219,18 @@ def build_builtin(
     return estimate(name, model, flops_per_s, batch)
 
 
+def check_batch(batch: int) -> None:
+    if not 1 <= batch <= MAX_BATCH:
+        raise InputError(f"The batch must be from 1 to {MAX_BATCH:,}, not {batch}.")
+
+
 def estimate(name: str, model: Model, flops_per_s: float | None, batch: int | None) -> Workload:
     """Turn a model's steps into layers, with the times that their multiply-adds take at this speed."""
     flops_per_s = model.flops_per_s if flops_per_s is None else flops_per_s
     batch = model.batch if batch is None else batch
     if not 0 < flops_per_s < math.inf:
         raise InputError(f"The device speed must be above 0 and finite, such as 10tflops, not {flops_per_s:g}.")
-    if not 1 <= batch <= MAX_BATCH:
-        raise InputError(f"The batch must be from 1 to {MAX_BATCH:,}, not {batch}.")
+    check_batch(batch)
     samples = re.sub(r"^(\w+)s\b", r"\1", model.sample) if batch == 1 else model.sample
     setting = f"batch of {batch} {samples} at {format_flops(flops_per_s)}"
     rows = []
@@ -234,7 +238,5 @@ def estimate(name: str, model: Model, flops_per_s: float | None, batch: int | No
         forward_ms = 2 * step.multiply_adds * batch / flops_per_s * 1000
         size = step.parameters * DTYPE_BYTES[model.dtype or "fp32"]
         rows.append(Row(f"{name} with a {setting}", step.name, size, forward_ms, 2 * forward_ms))
-    source = f"times estimated from FLOPs, for a {setting}" + f", with gradients in {model.dtype}" * bool(
-        model.dtype
-    )
+    source = f"times estimated from FLOPs, for a {setting}"
     return Workload(name=name, source=source, estimated=True, layers=fold(rows, name), dtype=model.dtype)

@@ -5,21 +5,28 @@ import hashlib
 import math
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from testbed.core.errors import InputError, suggest
 from testbed.core.limits import MAX_WORKLOAD_BYTES
-from testbed.core.text import nearest_file, quote, read_text
+from testbed.core.text import nearest_file, quote
 from testbed.core.units import format_size
 from testbed.schema.parallel import Parallel
 from testbed.schema.workload import BUILTIN_MODELS, DTYPE_BYTES, Device, Dtype, ModelChoice, Workload
 from testbed.workloads.builtin import BUILTINS, build_builtin
+from testbed.workloads.files import read_file
+from testbed.workloads.huggingface import CONFIG_FILE, HUB_PREFIX, fetch_config, from_config, names_hub
 from testbed.workloads.readers import read_layers
 from testbed.workloads.readers.table import COLUMNS
 from testbed.workloads.split.sizing import TRANSFORMERS
 
 # Letters only, so that llama-3.1-8b.csv keeps its version.
 _EXTENSION = re.compile(r"\.[A-Za-z]+")
+_JSON_OBJECT = re.compile(r'\s*\{\s*["}]')
+_HUB_NAME = re.compile(r"\w[\w-]*/(?!.*\.[A-Za-z]+$)[\w.-]+")
+_OTHER_WORKLOADS = "Or give hf:NAME, or the path of a table, a graph.txt, a config.json or a profiler's trace."
 _LEAST_MS = 1e-9
 _FUNCTION = re.compile(r"(?:.+\.py|\w+(?:\.\w+)*):\w+")
 
@@ -41,31 +48,52 @@ def by_name(value: object) -> object:
 
 
 def load_workload(
-    name_or_path: str, *, base: Path = Path(), flops_per_s: float | None = None, batch: int | None = None
+    name_or_path: str,
+    *,
+    base: Path = Path(),
+    flops_per_s: float | None = None,
+    batch: int | None = None,
+    sequence: int | None = None,
 ) -> Workload:
-    """Load a built-in workload by its name, or else a file at a path relative to `base`."""
+    """Load a workload by a built-in's name or by hf:NAME, or else from a path relative to `base`."""
+    settings: dict[str, Any] = {"flops_per_s": flops_per_s, "batch": batch, "sequence": sequence}
     if isinstance(name_or_path, GivenWorkload):
-        _refuse_estimates("A Workload", flops_per_s, batch)
+        _refuse_estimates("A Workload", **settings)
         if name_or_path.workload.bytes > MAX_WORKLOAD_BYTES:
             raise InputError(f"its layers pass the limit of {format_size(MAX_WORKLOAD_BYTES)}")
         return name_or_path.workload
-    # Unlike Path's, these two functions never raise, whatever the user typed.
+    if names_hub(name_or_path):
+        model = name_or_path.strip()[len(HUB_PREFIX) :].strip()
+        return from_config(fetch_config(model), model.rpartition("/")[2], HUB_PREFIX + model, **settings)
+    # Unlike Path's, these functions never raise, whatever the user typed.
     path = base / os.path.expanduser(name_or_path)  # noqa: PTH111
     exists = os.path.exists(path) and bool(name_or_path)  # noqa: PTH110
     spelling = name_or_path.strip().lower()
     if name_or_path in BUILTINS or (spelling in BUILTINS and not exists):
-        return build_builtin(spelling, flops_per_s=flops_per_s, batch=batch)
+        return build_builtin(spelling, **settings)
     if not exists and not re.search(r"[./\\]", name_or_path):
         nearest = nearest_file(path) if name_or_path else None
-        advice = f"There is a file {nearest!r}." if nearest else "Or give the path of a workload file."
+        advice = f"There is a file {nearest!r}." if nearest else _OTHER_WORKLOADS
         known = suggest(spelling, [*BUILTINS, *TRANSFORMERS])
         raise InputError(f"Unknown workload {quote(name_or_path)}. {known} {advice}")
-    text = read_text(path)
-    _refuse_estimates(str(path), flops_per_s, batch)
-    if not text.strip():
+    if _HUB_NAME.fullmatch(name_or_path) and not os.path.exists(path.parent):  # noqa: PTH110
+        raise InputError(f"{path}: no such file. For a model of Hugging Face, write {HUB_PREFIX}{name_or_path}.")
+    if exists and os.path.exists(path / CONFIG_FILE):  # noqa: PTH110
+        path /= CONFIG_FILE
+    return _load_file(path, _storable(name_or_path), settings)
+
+
+def _load_file(path: Path, source: str, settings: Mapping[str, Any]) -> Workload:
+    name = _storable(path.absolute().parent.name if path.name == CONFIG_FILE else _without_extensions(path))
+    content = read_file(path, name, source)
+    if isinstance(content, str) and _JSON_OBJECT.match(content):
+        return from_config(content, name, str(path), **settings)
+    _refuse_estimates(str(path), **settings)
+    if isinstance(content, Workload):
+        return content
+    if not content.strip():
         raise InputError(f"{path} is empty. A workload table has the header layer,bytes,forward_ms,backward_ms.")
-    layers, optimizer_ms = read_layers(text, str(path))
-    name, source = _storable(_without_extensions(path)), _storable(name_or_path)
+    layers, optimizer_ms = read_layers(content, str(path))
     return Workload(name=name, source=source, layers=layers, optimizer_ms=optimizer_ms)
 
 
@@ -101,16 +129,15 @@ def retyped(workload: Workload, dtype: Dtype | None, usual_bytes: int) -> Worklo
     if factor * workload.bytes > MAX_WORKLOAD_BYTES:
         raise InputError(f"in {dtype} its layers pass the limit of {format_size(MAX_WORKLOAD_BYTES)}")
     layers = tuple(each.model_copy(update={"bytes": math.ceil(factor * each.bytes)}) for each in workload.layers)
-    source = workload.source.replace(f"gradients in {workload.dtype}", f"gradients in {dtype}")
-    return workload.model_copy(update={"layers": layers, "dtype": dtype, "source": source})
+    return workload.model_copy(update={"layers": layers, "dtype": dtype})
 
 
-def _refuse_estimates(what: str, flops_per_s: float | None, batch: int | None) -> None:
-    if flops_per_s is not None or batch is not None:
-        setting = "a device speed" if flops_per_s is not None else "a batch"
+def _refuse_estimates(what: str, flops_per_s: float | None, batch: int | None, sequence: int | None) -> None:
+    given = {"a device speed": flops_per_s, "a batch": batch, "a sequence's length": sequence}
+    if setting := next((words for words, value in given.items() if value is not None), None):
         raise InputError(
             f"{what} holds its own compute times, so {setting} would be ignored. "
-            f"Leave it out, or use a built-in workload: {', '.join(BUILTINS)}."
+            f"Leave it out, or use a Hugging Face model or a built-in workload: {', '.join(BUILTINS)}."
         )
 
 

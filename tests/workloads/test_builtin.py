@@ -66,10 +66,9 @@ def test_refuses_impossible_settings(setting):
 def test_llamas_have_a_layer_for_each_tensor_in_bf16(name, parameters, tensors):
     workload = build_builtin(name)
     assert (workload.bytes, len(workload.layers), workload.dtype) == (2 * parameters, tensors, "bf16")
-    assert "1 sequence of 8,192 tokens at 400 TFLOP/s, with gradients in bf16" in workload.source
+    assert "1 sequence of 8,192 tokens at 400 TFLOP/s" in workload.source
     widened = resolve(None, {"workload": name, "dtype": "fp32"}, command="predict").jobs[0].workload
     assert widened.bytes == 4 * parameters
-    assert widened.source.endswith("gradients in fp32")
 
 
 @pytest.mark.parametrize("tokens", [None, 1024])
