@@ -15,17 +15,15 @@ import fidelity
 import packets
 import parallelism
 import rivals
+import scale
 import study
 import topk
 import training
 import validation
 from harness import Harness
 
-SECTIONS = {
-    function.__name__: function
-    for module in (clocks, comparisons, fidelity, training, study, packets, rivals, topk, parallelism, validation)
-    for function in module.SECTIONS
-}
+_MODULES = (clocks, comparisons, fidelity, training, study, packets, rivals, topk, parallelism, validation, scale)
+SECTIONS = {function.__name__: function for module in _MODULES for function in module.SECTIONS}
 
 
 def main() -> None:

@@ -8,6 +8,9 @@ from typing import Self
 
 from testbed.collectives import ALL_REDUCES, algorithm_of
 from testbed.collectives.base import Place, Timing
+from testbed.collectives.direct import DirectAllGather
+from testbed.core.errors import InputError
+from testbed.core.limits import MAX_HOSTS
 from testbed.schema.costs import FITTED_BYTES, CostCurve, Costs
 from testbed.schema.scenario import Job
 from testbed.schema.topology import Port, Topology
@@ -35,6 +38,11 @@ class Route:
     """The further time for each byte, where stages that use different links follow one another."""
     host_s: float = 0.0
     """The time that a host takes to start it."""
+
+    @property
+    def copies(self) -> tuple["Route", ...]:
+        """The routes that this one stands for. The simulator may carry one transfer for several groups."""
+        return (self,)
 
     def costing(self, costs: Costs) -> Self:
         best_s = costs.best_s_per_byte
@@ -154,8 +162,13 @@ class Routes:
         return kind if variant is None else f"{kind}/{variant}"
 
     def of(self, kind: str, members: tuple[int, ...]) -> Route:
-        if (kind, members) not in self._known:
+        if (known := self._known.get((kind, members))) is None:
             algorithm = algorithm_of(kind)
+            if isinstance(algorithm, DirectAllGather) and len(members) > MAX_HOSTS:
+                raise InputError(
+                    f"a direct all-gather joins every two of its {len(members):,} ranks, and the limit for that is "
+                    f"{MAX_HOSTS} ranks: use fewer workers, or another policy"
+                )
             route = self.carry(kind, len(members), algorithm.edges(members))
             if len(stages := algorithm.stages(members)) > 1:
                 route = _in_stages(route, [self.carry(kind, len(members), edges) for edges in stages])
@@ -163,8 +176,8 @@ class Routes:
                 route = replace(route, host_s=self.host_model.start_s(steps))
             if self._costs and algorithm.all_reduce_share and len(members) == self._costs.workers:
                 route = route.costing(self._costs.scaled(algorithm.all_reduce_share))
-            self._known[kind, members] = route
-        return self._known[kind, members]
+            known = self._known[kind, members] = route
+        return known
 
     def carry(self, kind: str, members: int, edges: Sequence[tuple[int, int, float]]) -> Route:
         """The route of a transfer that uses these edges at once."""

@@ -116,15 +116,26 @@ class Fabric:
         """The timed iterations begin. By now each port's watcher has ranked the connections that it has seen."""
         self._origin_s = self.now_s
         # With servers there are thousands of connections, so a set of them is an integer with a bit for each.
-        through: defaultdict[int, int] = defaultdict(int)
-        loads = [self._ports.of(connection.route()) for connection in self._seen]
-        for number, ports in enumerate(loads):
-            for port in ports:
-                through[port] |= 1 << number
-        for number, (connection, ports) in enumerate(zip(self._seen, loads, strict=True)):
-            met = reduce(operator.or_, (through[port] for port in ports))
-            connection.among = met.bit_count()
-            connection.position = connection.among - (met >> number).bit_count()
+        users: dict[int, tuple[Route, int]] = {}
+        middles, number = [], 0
+        for connection in self._seen:
+            copies = connection.route().copies
+            middles.append((id(copies[len(copies) // 2]), number + len(copies) // 2))
+            for copy in copies:
+                users[id(copy)] = copy, users.get(id(copy), (copy, 0))[1] | 1 << number
+                number += 1
+        through: defaultdict[str, int] = defaultdict(int)
+        for route, bits in users.values():
+            for port in route.port_s_per_byte:
+                through[port] |= bits
+        met = {
+            key: reduce(operator.or_, map(through.__getitem__, users[key][0].port_s_per_byte))
+            for key in {key for key, _ in middles}
+        }
+        # A connection that stands for several is ranked as the middle one of them.
+        for connection, (key, number) in zip(self._seen, middles, strict=True):
+            connection.among = met[key].bit_count()
+            connection.position = connection.among - (met[key] >> number).bit_count()
         self._place_all()
 
     def reroute(self) -> None:
@@ -232,9 +243,14 @@ def share(streams: Sequence[Stream]) -> None:
     """Set every stream's speed."""
     if _share_one_route(streams):
         return
-    free = {port: 1.0 for stream in streams for port in stream.needs}
-    for level in sorted({stream.level for stream in streams}):
-        _fill(_claims([stream for stream in streams if stream.level == level]), free)
+    levels: defaultdict[int, list[Stream]] = defaultdict(list)
+    for stream in streams:
+        stream.bytes_per_s = 0.0
+        levels[stream.level].append(stream)
+    free: dict[Hashable, float] = {}
+    full: set[Hashable] = set()
+    for level in sorted(levels):
+        _fill(_claims(levels[level]), free, full)
 
 
 def _share_one_route(streams: Sequence[Stream]) -> bool:
@@ -264,34 +280,38 @@ def _claims(streams: list[Stream]) -> dict[Stream, float]:
     claims: dict[Stream, float] = {}
     for connections in classes.values():
         # Each channel is a connection of its own: it has a class, or it counts among those that share one.
-        channels = [algorithm_of(siblings[0].route.kind).channels_of_edge for siblings in connections.values()]
+        routes = [siblings[0].route for siblings in connections.values()]
+        channels = [algorithm_of(route.kind).channels_of_edge for route in routes]
+        in_all = sum([own * len(route.copies) for own, route in zip(channels, routes, strict=True)])
         for own, siblings in zip(channels, connections.values(), strict=True):
-            part = own if siblings[0].group is None else own / sum(channels)
-            claims |= {stream: stream.weight * part / len(siblings) / stream.route.payload for stream in siblings}
+            part = own if siblings[0].group is None else own / in_all
+            for stream in siblings:
+                claims[stream] = stream.weight * part / len(siblings) / stream.route.payload
     return claims
 
 
-def _fill(claims: dict[Stream, float], free: dict[Hashable, float]) -> None:
-    """Max-min fairness: speed all streams up together, and stop each at a full port, connection or window."""
-    for stream in claims:
-        stream.bytes_per_s = 0.0
-    while claims:
+def _fill(claims: dict[Stream, float], free: dict[Hashable, float], full: set[Hashable]) -> None:
+    """Max-min fairness: speed all streams up together, and stop each at a full port, connection or window.
+
+    `free` has the share that is left of each port in use, and `full` the ports that have none.
+    """
+    rising = [(stream, claim, stream.needs) for stream, claim in claims.items()]
+    while rising := [
+        (stream, claim, needs)
+        for stream, claim, needs in rising
+        if stream.bytes_per_s < stream.most_bytes_per_s * (1 - 1e-9) and full.isdisjoint(needs)
+    ]:
         demand: dict[Hashable, float] = {}
-        for stream, claim in claims.items():
-            for port, seconds in stream.needs.items():
+        for _, claim, needs in rising:
+            for port, seconds in needs.items():
                 demand[port] = demand.get(port, 0.0) + seconds * claim
         step = min(
-            *(free[port] / seconds for port, seconds in demand.items()),
-            *((stream.most_bytes_per_s - stream.bytes_per_s) / claim for stream, claim in claims.items()),
+            min([free.get(port, 1.0) / seconds for port, seconds in demand.items()]),
+            min([(stream.most_bytes_per_s - stream.bytes_per_s) / claim for stream, claim, _ in rising]),
         )
-        for stream, claim in claims.items():
+        for stream, claim, _ in rising:
             stream.bytes_per_s += step * claim
         for port, seconds in demand.items():
-            left = free[port] - step * seconds
-            free[port] = left if left > 1e-9 else 0.0
-        claims = {
-            stream: claim
-            for stream, claim in claims.items()
-            if stream.bytes_per_s < stream.most_bytes_per_s * (1 - 1e-9)
-            and all(free[port] for port in stream.needs)
-        }
+            free[port] = left = free.get(port, 1.0) - step * seconds
+            if left <= 1e-9:
+                full.add(port)

@@ -13,9 +13,8 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 
 from testbed.collectives.routes import Routes
-from testbed.core import progress
+from testbed.core import limits, progress
 from testbed.core.errors import InputError
-from testbed.core.limits import MAX_ITERATIONS
 from testbed.core.timeline import Timeline, trim_marks
 from testbed.queues import make_queue
 from testbed.queues.base import LEVELS, Fifo, Queue
@@ -26,10 +25,11 @@ from testbed.schema.result import ClosedForms
 from testbed.schema.scenario import Choice, Policy, Scenario
 from testbed.schema.topology import Topology
 from testbed.simulator.simulation import SimulatedJob, Simulation, route_of
+from testbed.simulator.symmetry import Folded, UnevenError, breaks_ties, can_fold, check_followed, distinct_ranks
 from testbed.workloads import workload_of
-from testbed.workloads.base import JobWorkload, Sender
+from testbed.workloads.base import Sender
 
-_MOST_ITERATIONS = 5 * MAX_ITERATIONS
+_MOST_ITERATIONS = 5 * limits.MAX_ITERATIONS
 _TOO_MANY_ITERATIONS = (
     f"a job would run over {_MOST_ITERATIONS:,} iterations before the other jobs, or the schedule, "
     "have ended: use jobs of more similar length, fewer iterations or an earlier schedule"
@@ -54,14 +54,32 @@ class Forecast:
 class Simulator:
     """Plans and forecasts for one scenario. Its lists have one entry for each job."""
 
-    def __init__(self, scenario: Scenario, probed: Mapping[int, tuple[CostCurve, ...]] | None = None) -> None:
-        """`probed` has the costs that were measured for some jobs, for the schedulers that plan from such."""
+    def __init__(
+        self,
+        scenario: Scenario,
+        probed: Mapping[int, tuple[CostCurve, ...]] | None = None,
+        *,
+        every_rank: bool = False,
+    ) -> None:
+        """`probed` has the costs that were measured for some jobs, for the schedulers that plan from such.
+
+        With `every_rank`, no rank stands for another. That is slow, and serves to check the usual way.
+        """
         self.scenario = scenario
+        self._every_rank = every_rank
+        if not every_rank:  # as far as that is known without a plan
+            check_followed(
+                scenario, [job.workers * bool(job.servers or job.compute_jitter) for job in scenario.jobs]
+            )
         self.workloads = [workload_of(job) for job in scenario.jobs]
         self.routes = [Routes.of_job(job, scenario.topology, scenario.costs) for job in scenario.jobs]
         self.contexts = [each.context(routes) for each, routes in zip(self.workloads, self.routes, strict=True)]
         self._probed = probed or {}
         self._plans: dict[str, list[Plan]] = {}
+        parallel = scenario.jobs[0].parallel
+        self._folded = (
+            Folded(parallel, self.routes[0]) if parallel and can_fold(scenario) and not every_rank else None
+        )
 
     def forecast(self, policy: Policy, *, overhead_s: float = 0.0) -> list[Forecast]:
         """Predict all jobs under a policy. `overhead_s` is a further start-up cost for every transfer."""
@@ -92,7 +110,15 @@ class Simulator:
 
     def alone(self, job: int) -> "Simulator":
         """A simulator of one job without any other traffic."""
-        return Simulator(self.scenario.model_copy(update={"jobs": (self.scenario.jobs[job],), "background": ()}))
+        own = self.scenario.model_copy(update={"jobs": (self.scenario.jobs[job],), "background": ()})
+        return Simulator(own, every_rank=self._every_rank)
+
+    def assumptions(self, queue: Queue) -> tuple[str, ...]:
+        """The simplifications that predictions under this queue make for the first job, in words."""
+        own = self.workloads[0].assumptions(queue)
+        if self._folds(queue) and breaks_ties(queue) and not self.workloads[0].ranks_alike:
+            return (*own, "the connections of groups that begin together are all ranked as the middle one's is")
+        return own
 
     def lengths(self, plans: Sequence[Plan]) -> tuple[int, int]:
         """The numbers of iterations that a run with these plans warms up for, and that it times."""
@@ -130,7 +156,8 @@ class Simulator:
             overhead_s = max(0.0, own.alone_s[0] - context.alone_s(own.bytes[0]))  # beyond the simulator's start-up
             context = replace(context, alone_s=own.alone, seconds_per_byte=own.seconds_per_byte, busy_s=None)
             context = replace(context, curves=self._probed[job])
-        alone = cache(partial(self.alone, job))
+        shared = len(self.scenario.jobs) > 1 or self.scenario.background
+        alone = cache(lambda: self.alone(job) if shared else self)
 
         def trial_s(plan: Plan) -> float:
             return alone()._simulate([plan], Fifo(), overhead_s=overhead_s)[0].iteration_s
@@ -145,10 +172,46 @@ class Simulator:
     def _simulate(
         self, plans: Sequence[Plan], queue: Queue, span_s: float = 0.0, overhead_s: float = 0.0, repeat: int = 1
     ) -> list[Forecast]:
-        scenario, length = self.scenario, self._length(plans, queue)
+        """Simulate as few ranks as will do. Whether groups can be folded shows only in the routes that they use."""
+        scenario = self.scenario
+        ranks = [
+            range(len(plan.roles)) if self._every_rank else distinct_ranks(job, plan)
+            for job, plan in zip(scenario.jobs, plans, strict=True)
+        ]
+        run = partial(
+            self._run, plans, queue, self._length(plans, queue, len(ranks[0])), span_s, overhead_s, repeat
+        )
+        if (folded := self._folded) and self._folds(queue) and len(folded.ranks) < len(ranks[0]):
+            check_followed(scenario, [len(folded.ranks)])
+            try:
+                with folded.checked():
+                    return run([folded.ranks], folded)
+            except UnevenError:
+                if scenario.jobs[0].workers <= limits.MAX_WORKERS:  # further tries would most likely be wasted
+                    self._folded = None
+        if not self._every_rank:
+            check_followed(scenario, [*map(len, ranks)])
+        return run(ranks, None)
+
+    def _folds(self, queue: Queue) -> bool:
+        """Folding is not exact under a queue that breaks ties between groups, so there it is the last resort."""
+        return bool(self._folded) and (self.scenario.jobs[0].workers > limits.MAX_WORKERS or not breaks_ties(queue))
+
+    def _run(
+        self,
+        plans: Sequence[Plan],
+        queue: Queue,
+        length: "_Length",
+        span_s: float,
+        overhead_s: float,
+        repeat: int,
+        ranks: Sequence[Sequence[int]],
+        folded: Folded | None,
+    ) -> list[Forecast]:
+        scenario = self.scenario
         ending = _Ending(len(plans), lambda: simulation.fabric.timed_s >= span_s)
         jobs = []
-        for number, (workload, plan, routes) in enumerate(zip(self.workloads, plans, self.routes, strict=True)):
+        for number, (own, plan, routes) in enumerate(zip(ranks, plans, self.routes, strict=True)):
             program = partial(
                 plan.program,
                 warmup=length.warmup,
@@ -156,8 +219,8 @@ class Simulator:
                 pace=scenario.pace(number, repeat),
                 keep_going=partial(ending.keep_going, number),
             )
-            programs = {rank: program(rank) for rank in _distinct_ranks(workload, plan)}
-            jobs.append(SimulatedJob(plan, routes, programs, plan.marks(queue.hint, LEVELS)))
+            programs = {rank: program(rank) for rank in own}
+            jobs.append(SimulatedJob(plan, routes, programs, plan.marks(queue.hint, LEVELS), folded))
         queues = self._deciding(queue)
         simulation: Simulation = Simulation(
             scenario.topology, queues, jobs, scenario.background, overhead_s=overhead_s, foreseen=length.foreseen
@@ -172,15 +235,18 @@ class Simulator:
             for job, timelines in zip(jobs, workers, strict=True)
         ]
 
-    def _length(self, plans: Sequence[Plan], queue: Queue) -> "_Length":
-        """A simulation is as long as a real run, unless all its iterations would be the same."""
+    def _length(self, plans: Sequence[Plan], queue: Queue, distinct: int) -> "_Length":
+        """A simulation is as long as a real run, unless all its iterations would be the same.
+
+        `distinct` is the number of the first job's ranks that are not in step with each other.
+        """
         workload, plan = self.workloads[0], plans[0]
         if not self.scenario.steady or not plan.iterations_alike:
             return _Length(*self.lengths(plans))
         if workload.drifts(queue):
             return _Length(*self.lengths(plans), typical=statistics.median)
         # One iteration will do, after another only if the queue has to learn.
-        foreseen = len(plan.lanes) if len(_distinct_ranks(workload, plan)) == 1 else 0
+        foreseen = len(plan.lanes) if distinct == 1 else 0
         learns = (queue.watches and not foreseen) or bool(queue.thresholds_bytes)
         return _Length(int(learns), 1 + plan.lead_in, foreseen)
 
@@ -224,12 +290,6 @@ class _Ending:
         return self._answers.setdefault((job, iteration), bool(self._untimed) or not self._long_enough())
 
 
-def _distinct_ranks(workload: JobWorkload, plan: Plan) -> Sequence[int]:
-    """The ranks to simulate. Ranks that are alike stay in step if they meet only in collectives of them all."""
-    in_step = workload.ranks_alike and all(lane == plan.workers for lane in plan.lanes)
-    return plan.workers[:1] if in_step else range(len(plan.roles))
-
-
 def jobs_to_probe(scenario: Scenario) -> list[int]:
     """The jobs whose all-reduces are to be measured before they are planned. Costs that the user gave stand."""
     wanted = scenario.costs is None and any(links_to_probe(policy.scheduler) for policy in scenario.policies)
@@ -259,7 +319,8 @@ def waits_at_switch(scenario: Scenario, but_for: Collection[str] = ()) -> list[b
     """
     waits = [workload_of(job).has_incast for job in scenario.jobs] + [False] * len(scenario.background)
     for _, topology in scenario.topology.phases:
-        at_hosts = {port.name for port in topology.ports if port.node in (*topology.hosts, *but_for)}
+        ends = {*topology.hosts, *but_for}
+        at_hosts = {port.name for port in topology.ports if port.node in ends}
         found = senders(scenario, topology)
         crowding: defaultdict[str, float] = defaultdict(float)
         for route, _, most_bytes_per_s in found:

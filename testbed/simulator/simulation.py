@@ -20,6 +20,7 @@ from testbed.schedulers.driver import Driver, match_ends
 from testbed.schema.scenario import Background
 from testbed.schema.topology import Topology
 from testbed.simulator.fabric import Connection, Fabric
+from testbed.simulator.symmetry import Folded
 
 _STEPS_IN_A_TICK = 64
 
@@ -31,6 +32,8 @@ class SimulatedJob:
     programs: Mapping[int, Iterable[Step]]
     """The program of each rank that is simulated. The other ranks are taken to act as these do."""
     marks: tuple[int, ...] = ()
+    folded: Folded | None = None
+    """Routes that carry each transfer for all groups like its own, if only one of those groups is simulated."""
 
 
 class Simulation:
@@ -109,7 +112,8 @@ class _Job:
             rank: Driver(_evenly(program, rank), job.plan.start(rank), _Rank(self, rank), job.routes.host_model)
             for rank, program in job.programs.items()
         }
-        self._number, self._plan, self._marks = number, job.plan, job.marks
+        self._number, self._plan, self._marks, self._folded = number, job.plan, job.marks, job.folded
+        self._present: dict[tuple[int, ...], list[int]] = {}
         self._numbers: defaultdict[str, dict[int, tuple[float, ...]]] = defaultdict(dict)
         self._connections: dict[Hashable, Connection] = {}
         self._arrived: defaultdict[str, int] = defaultdict(int)
@@ -156,7 +160,11 @@ class _Job:
             )
 
     def _simulated(self, transfer: Transfer) -> list[int]:
-        return sorted(self.drivers.keys() & transfer.members)
+        if len(self.drivers) == 1:
+            return [*self.drivers]
+        if (ranks := self._present.get(transfer.members)) is None:
+            ranks = self._present[transfer.members] = sorted(self.drivers.keys() & transfer.members)
+        return ranks
 
     def _fill_lane(self, lane: Hashable, collective: bool) -> None:
         waiting = self._lane_queue[lane]
@@ -177,6 +185,8 @@ class _Job:
         self.simulation.fabric.send(connection, transfer.bytes, done, overhead_s)
 
     def _route(self, lane: int, kind: str, members: tuple[int, ...]) -> Route:
+        if self._folded:
+            return self._folded.of(kind, members)
         rails = self._plan.rails
         return (self.routes.on_rail(rails[lane]) if lane in rails else self.routes).of(kind, members)
 
@@ -211,21 +221,28 @@ def _turn(transfer: Transfer) -> Hashable:
 
 
 def _as_heard(transfer: Transfer, rank: int, said: Mapping[int, tuple[float, ...]]) -> Transfer:
-    """The transfer, with the numbers that it brings this rank. `said` has those of each simulated member."""
+    """The transfer, with the numbers that it brings this rank. `said` has those of each simulated member.
+
+    The first of those speaks for the members that are not simulated.
+    """
     if not said:
         return transfer
-    members, heard = transfer.members, list[float]()
+    members, heard, usual = transfer.members, list[float](), said[min(said)]
     for terms in algorithm_of(transfer.kind).result(members.index(rank), len(members)).values():
-        summed = (said.get(members[member], transfer.numbers) for member, _ in terms)
+        summed = (said.get(members[member], usual) for member, _ in terms)
         heard += map(sum, zip(*summed, strict=True))
     return transfer._replace(numbers=tuple(heard))
+
+
+def _is_uneven(action: Dependent) -> bool:
+    return isinstance(action, Transfer) and algorithm_of(action.kind).uneven
 
 
 def _evenly(program: Iterable[Step], rank: int) -> Iterator[Step]:
     """The program, with single messages in place of each uneven collective: a route serves every size alike."""
     replaced: dict[str, list[str]] = {}
     for step in program:
-        if isinstance(step, Issue):
+        if isinstance(step, Issue) and any(map(_is_uneven, step.actions)):
             actions: list[Dependent] = []
             for action in step.actions:
                 if isinstance(action, Transfer) and (algorithm := algorithm_of(action.kind)).uneven:

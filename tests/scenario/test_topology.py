@@ -80,7 +80,7 @@ def test_a_schedule_is_sorted_and_shared_out():
         ('kind = "star"', "has no rate"),
         ('kind = "star"\npreset = "star"', "drop it or `preset`"),
         ('preset = "fat-tree"\nk = 4\nhosts = 17', "Use k = 6"),
-        ('preset = "leaf-spine"\nhosts = 200\nhosts_per_leaf = 1', "202 switches"),
+        ('preset = "leaf-spine"\nhosts = 4096\nhosts_per_leaf = 1', "4098 switches"),
         ('preset = "dual-rail"\nrate = "1mbit"', "beyond the limits"),
         ('[[links]]\na = "h1"\nb = "s1"', "Did you mean 'h1 to s0'"),
         ('[[schedule]]\nat = "1s"', "changes nothing"),

@@ -81,7 +81,7 @@ def test_a_scenario_s_machines_move_to_another_fabric_unless_it_has_its_own():
     [
         ("", {"inside": 1e9}, "--inside: it belongs to kind machines, or needs --gpus-per-machine"),
         ('inside = "1gbit"', {}, "line 2, topology.inside: it belongs to kind machines, or needs gpus_per_machine"),
-        ("", {"gpus_per_machine": 200}, "--gpus-per-machine: 400 hosts are beyond the limit"),
+        ("", {"gpus_per_machine": 3000}, "--gpus-per-machine: 6000 hosts are beyond the limit"),
         (OWN_LINKS, {"gpus_per_machine": 2, "hosts": 5}, "5 hosts are needed, but it has 4, in 2 machines"),
         (OWN_LINKS, {"gpus_per_machine": 2, "rate_bps": 1e9}, "--rate: it would change nothing"),
     ],
