@@ -174,7 +174,8 @@ def _usual_inside_bps(file: ScenarioFile, source: Source, flags: Mapping[str, An
     """The workloads' own rate inside a machine, if there are machines of several GPUs and nothing names one."""
     names = (job.workload.strip().lower() for job in file.jobs if job.train is None)
     rates_bps = [rate_bps for name in names if name in BUILTINS and (rate_bps := BUILTINS[name].inside_bps)]
-    table, fabric = file.topology, {}
+    table = file.topology
+    fabric: Mapping[str, Any] = {}
     if not rates_bps or "inside" in flags or table.inside:
         return None
     if name := flags.get("topology", table.preset):

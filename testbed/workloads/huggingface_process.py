@@ -96,7 +96,7 @@ def describe(config: Mapping[str, Any], batch: int | None, sequence: int | None)
         raise InputError(
             f"{architecture.__name__} cannot be built and run without its weights ({reason}). {_INSTEAD}"
         ) from None
-    unused = [[name, values, 0] for name, values in counter.unused.values()]
+    unused: list[list[Any]] = [[name, values, 0] for name, values in counter.unused.values()]
     tensors = [*counter.tensors, *unused]  # DDP takes the unused ones to be ready as the backward pass begins.
     total, idle = (sum(values for _, values, _ in group) for group in (tensors, unused))
     if idle > _MOST_UNUSED * total:
@@ -136,8 +136,8 @@ def _architecture(config: Mapping[str, Any]) -> Any:
 
 def _build(architecture: Any, config: Mapping[str, Any]) -> Any:
     settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(dict(config))
-    if (blocks := getattr(settings.get_text_config(), "num_hidden_layers", None) or 0) > MAX_LAYERS:
-        raise InputError(f"its {blocks:,} blocks are beyond the limit of {MAX_LAYERS:,} layers.")
+    if not 0 <= (blocks := getattr(settings.get_text_config(), "num_hidden_layers", None) or 0) <= MAX_LAYERS:
+        raise InputError(f"its {blocks:,} blocks are negative or beyond the limit of {MAX_LAYERS:,} layers.")
     settings.get_text_config().use_cache = False
     with torch.device("meta"):
         # The batched experts have shapes that do not depend on the routing, and each token meets only its own.

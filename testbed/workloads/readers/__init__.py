@@ -23,4 +23,7 @@ def read_layers(text: str, source: str) -> tuple[tuple[Layer, ...], float]:
             rows, optimizer_ms = without_optimizer(reader.read(text, source))
             return fold(rows, source), optimizer_ms
     formats = " nor ".join(reader.description for reader in READERS)
-    raise InputError(f"{source} is neither {formats}. If it is a spreadsheet or a document, save it as CSV.")
+    raise InputError(
+        f"{source} is neither {formats}. If it is a spreadsheet or a document, save it as CSV. "
+        "If it is a trace or a config.json, nothing may precede its JSON."
+    )

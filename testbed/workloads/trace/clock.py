@@ -92,7 +92,7 @@ def _main_stream(recording: Recording) -> Events:
     if lengths[kernels["second"] != device].sum() > _MOST_ON_OTHER_GPUS * lengths.sum():
         raise InputError("it computes on several GPUs. Give the trace of one process that has one GPU.")
     work = recording.of(Kind.KERNEL, Kind.MEMORY)
-    return work[work["thread"] == stream]
+    return np.compress(work["thread"] == stream, work)
 
 
 def _work_of(calls: Events, work: Events) -> tuple[Floats, Floats, float]:

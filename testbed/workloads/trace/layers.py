@@ -88,7 +88,7 @@ def _sizes_of_buckets(recording: Recording, step: Step, all_reduces: Events) -> 
     buckets, closing = all_reduces[chosen], after[chosen]
     if len(gradients) - 1 not in closing:
         raise InputError(f"it has neither the gradients' shapes nor the sizes of DDP's buckets. {SETTINGS}")
-    sizes = _typed(buckets, np.bincount(closing, _bytes(buckets)))
+    sizes = _typed(buckets, np.bincount(closing, _bytes(buckets)).astype(float))
     copied = _copied_bytes(recording, gradients["end"][-1], step.end)
     # DDP orders its buckets' contents as the gradients appear, but not in its first step, which has one bucket, and
     # not if it looks for unused parameters, for which it all-reduces a table of integers.
