@@ -6,6 +6,7 @@ with the ready task whose deadline is nearest, and the plan is what it sent. doc
 """
 
 import heapq
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -27,6 +28,10 @@ _IN_FLIGHT = (1, 2, 4, 8)
 """The numbers of pieces in flight to try, where each has a start-up cost that the others can hide."""
 _LEAST_PIECE = 1 / 10
 """No cut leaves less than this share of a typical task."""
+_SHARING_PIECE = 0.55
+"""Where several pieces are in flight, one candidate has none larger than this share of a typical task."""
+_WORTH_HIDING = 0.005
+"""The share of a typical task's time from which its start-up calls for more than one piece in flight."""
 
 
 class Task(NamedTuple):
@@ -108,43 +113,63 @@ class NeededFirst(SplitPriority):
 
     @classmethod
     def _plans(cls, context: ShardedContext, buckets: tuple[Bucket, ...]) -> Iterator[Plan]:
-        slots_s, tasks, barrier = context.round_of(buckets)
-        slots_s = tuple(context.slowest * seconds for seconds in slots_s)
-        work_of_round = Round(slots_s, tasks, barrier)
-        assert context.route
-        routes: dict[Work, Route] = {"gather": context.route, "scatter": context.route}
-        routes |= {"sum": context.sum_route} if context.sum_route else {}
-        sizes = {work: _mean_bytes(tasks, work) for work in routes}
-        most_lanes, seen = max(network_lanes(context), *_IN_FLIGHT), set()
-        wanted = max(_stripes_to_fill(route, sizes[work]) for work, route in routes.items())
-        for stripes in sorted({1, min(wanted, most_lanes)}):
-            alone = {work: _link(route, sizes[work], stripes) for work, route in routes.items()}
-            idles = any(
-                CLEARLY_FASTER * own.startup_s > 0.005 * sizes[w] * own.s_per_byte for w, own in alone.items()
+        work = context.round_of(buckets)
+        work = work._replace(slots_s=tuple(context.slowest * seconds for seconds in work.slots_s))
+        orders: dict[tuple[tuple[Piece, ...], _Manner], float] = {}
+        for manner, order, round_s in _orders(context, work):
+            # With several in flight, the start-ups may be hidden better than the play assumes.
+            orders.setdefault((order, manner), round_s if manner.in_flight == 1 else sum(work.slots_s))
+        for (order, manner), least_s in orders.items():
+            yield ShardPlan.of(
+                cls,
+                context,
+                buckets=buckets,
+                lanes=(context.workers,) * (manner.stripes * manner.in_flight),
+                pieces=_pieces_in_a_pass(work.tasks, order, len(buckets)),
+                chosen={"pieces": len(order), "in_flight": manner.in_flight, "stripes": manner.stripes},
+                least_s=least_s,
+                tasks=work.tasks,
+                order=order,
+                **manner._asdict(),
             )
-            for in_flight in (count for count in _IN_FLIGHT[: 1 + 3 * idles] if count * stripes <= most_lanes):
-                links = {work: own._replace(startup_s=own.startup_s / in_flight) for work, own in alone.items()}
-                for least in (math.inf, _LEAST_PIECE):
-                    for joint in (False, True) if context.sum_route else (False,):
-                        least_bytes = {work: least * size for work, size in sizes.items()}
-                        order, round_s = earliest_first(work_of_round, links, least_bytes, joint=joint)
-                        if (key := (order, stripes, in_flight, joint)) in seen:
-                            continue
-                        seen.add(key)
-                        yield ShardPlan.of(
-                            cls,
-                            context,
-                            buckets=buckets,
-                            lanes=(context.workers,) * (stripes * in_flight),
-                            pieces=_pieces_in_a_pass(tasks, order, len(buckets)),
-                            chosen={"pieces": len(order), "in_flight": in_flight, "stripes": stripes},
-                            least_s=round_s if in_flight == 1 else sum(slots_s),
-                            tasks=tasks,
-                            order=order,
-                            in_flight=in_flight,
-                            stripes=stripes,
-                            joint=joint,
-                        )
+
+
+class _Manner(NamedTuple):
+    """How pieces are sent, as in `ShardPlan`."""
+
+    in_flight: int
+    stripes: int
+    joint: bool
+
+
+def _orders(context: ShardedContext, work: Round) -> Iterator[tuple[_Manner, tuple[Piece, ...], float]]:
+    """The orders that are worth a simulation, each with its manner and its round's time."""
+    assert context.route
+    routes: dict[Work, Route] = {"gather": context.route, "scatter": context.route}
+    routes |= {"sum": context.sum_route} if context.sum_route else {}
+    sizes = {kind: _mean_bytes(work.tasks, kind) for kind in routes}
+    most_lanes = max(network_lanes(context), *_IN_FLIGHT)
+    wanted = max(_stripes_to_fill(route, sizes[kind]) for kind, route in routes.items())
+    for stripes in sorted({1, min(wanted, most_lanes)}):
+        alone = {kind: _link(route, sizes[kind], stripes) for kind, route in routes.items()}
+        idles = any(own.startup_s > _WORTH_HIDING * sizes[kind] * own.s_per_byte for kind, own in alone.items())
+        counts = [count for count in (_IN_FLIGHT if idles else (1,)) if count * stripes <= most_lanes]
+        joints = (False, True) if context.sum_route else (False,)
+        for in_flight, least, joint in itertools.product(counts, (math.inf, _LEAST_PIECE), joints):
+            manner = _Manner(in_flight, stripes, joint)
+            links = {kind: own._replace(startup_s=own.startup_s / in_flight) for kind, own in alone.items()}
+            least_bytes = {kind: least * size for kind, size in sizes.items()}
+            order, round_s = earliest_first(work, links, least_bytes, joint=joint)
+            yield manner, order, round_s
+            if in_flight > 1 and least < math.inf:  # an urgent piece shares the link with the others in flight
+                yield manner, tuple(_in_parts(order, work.tasks, sizes)), round_s
+
+
+def _in_parts(order: Sequence[Piece], tasks: Sequence[Task], sizes: Mapping[Work, float]) -> Iterator[Piece]:
+    for piece in order:
+        count = min(piece.bytes, math.ceil(piece.bytes / sizes[tasks[piece.task].work] / _SHARING_PIECE))
+        edges = (piece.bytes * part // count for part in range(count + 1))
+        yield from (piece._replace(bytes=stop - start) for start, stop in itertools.pairwise(edges))
 
 
 def _mean_bytes(tasks: Sequence[Task], work: Work) -> float:

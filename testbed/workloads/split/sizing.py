@@ -88,15 +88,13 @@ def size_split(keys: Mapping[str, Any], seed: int) -> Parallel | None:
 
 
 def check_work(parallel: Parallel, workload: Workload, buckets: int, keys: Mapping[str, Any]) -> None:
-    """Refuse a job whose programs would be too long. Where one rank stands for all, only its own counts."""
-    alike = parallel.one_group and keys["straggler"] == 1 and not keys["compute_jitter"]
-    if parallel.ranks > MAX_WORKERS and not alike:
-        raise OptionError(
-            "workers" if parallel.one_group else "parallel",
-            f"{parallel.text} has {parallel.ranks:,} workers, beyond the limit of {MAX_WORKERS} where each is "
-            "simulated. More are possible under dp, fsdp, zero1 or zero2 alone, without jitter or a straggler",
-        )
-    ranks, count = 1 if alike else parallel.ranks, parallel.micro_batches * workload.passes
+    """Refuse a job whose programs would be too long. Where one rank stands for others, only its own counts.
+
+    Beyond MAX_WORKERS, the simulator lets one stand for each stage and expert, or else it refuses the job.
+    """
+    alike = parallel.one_group and not keys["compute_jitter"]
+    ranks = parallel.size("pp") * parallel.size("ep") if alike or parallel.ranks > MAX_WORKERS else parallel.ranks
+    count = parallel.micro_batches * workload.passes
     if model := parallel.transformer:
         sent = (parallel.size("tp") > 1) + (parallel.size("ep") - 1)
         steps = ranks // parallel.size("pp") * count * model.blocks * 2 * model.passes * max(1, sent)
@@ -194,9 +192,8 @@ def parse_strategy(text: str) -> Strategy:
     if sum(size is None for size in sizes.values()) > 1:
         raise ValueError(f"{text!r:.60} leaves several sizes open, and the workers can settle only one")
     strategy = cast(Strategy, tuple(sizes.items()))
-    limit = MAX_PREDICTED_WORKERS if sizes.keys() - _ZERO_STAGES.keys() in ({"dp"}, {"fsdp"}) else MAX_WORKERS
-    if (workers := _fixed(strategy)) > limit:
-        raise ValueError(f"{text!r:.60} needs {workers} workers, beyond the limit of {limit}")
+    if (workers := _fixed(strategy)) > MAX_PREDICTED_WORKERS:
+        raise ValueError(f"{text!r:.60} needs {workers} workers, beyond the limit of {MAX_PREDICTED_WORKERS}")
     return strategy
 
 
@@ -238,7 +235,8 @@ def on_machines(strategy: Strategy, machines: Sequence[str | None]) -> Strategy:
 def usual_workers(strategy: Strategy) -> int:
     """The number of workers for a strategy when the user gives none."""
     left_open = any(size is None for _, size in strategy)
-    return max(2, _fixed(strategy) * (min(_OPEN_SIZE, MAX_WORKERS // _fixed(strategy)) if left_open else 1))
+    open_size = max(1, min(_OPEN_SIZE, MAX_WORKERS // _fixed(strategy)))
+    return max(2, _fixed(strategy) * (open_size if left_open else 1))
 
 
 def fits(strategy: Strategy, workers: int) -> bool:
