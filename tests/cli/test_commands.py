@@ -77,7 +77,16 @@ def test_names_are_printed_as_text(tmp_path):
 
 def test_list_shows_the_presets():
     listed = json.loads(run("list", "--json").stdout)
-    assert {row["name"] for row in listed["workloads"]} == {"vgg16", "resnet50", "bert", "gpt2"}
+    assert {row["name"] for row in listed["workloads"]} == {
+        "vgg16",
+        "resnet50",
+        "bert",
+        "bert-large",
+        "gpt2",
+        "llama-1b",
+        "llama-8b",
+        "llama-70b",
+    }
     output = run("list").stdout
     assert all(row["name"] in output for rows in listed.values() for row in rows)
 
