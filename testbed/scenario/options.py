@@ -80,7 +80,7 @@ class JobTable(Record):
         str,
         Flag(
             "NAME|FILE",
-            "The workload to replay: a built-in, a table or a graph.txt (vgg16).",
+            "The workload to replay: a built-in, hf:NAME, a config.json, a trace, a table or a graph.txt (vgg16).",
             bench="The workload whose traffic is timed, with --parallel.",
         ),
     ] = "vgg16"
@@ -135,12 +135,12 @@ class JobTable(Record):
         ComputeTime | None, Flag("TIME", "The time of the optimizer's step (the workload's own, or none).")
     ] = None
     device_speed: Annotated[
-        Flops | None, Flag("FLOPS", "The speed from which a built-in workload's times follow (10tflops).")
+        Flops | None, Flag("FLOPS", "The speed from which estimated times follow (10tflops; a Llama 400tflops).")
     ] = None
     batch: Annotated[
         int | None,
         whole(1, limits.MAX_BATCH),
-        Flag("N", "Each worker's batch size, for a built-in workload or a trained model (its own)."),
+        Flag("N", "Each worker's batch size, for a built-in, Hugging Face or trained model (its own)."),
     ] = None
     parallel: Annotated[
         Split | None,
@@ -151,7 +151,9 @@ class JobTable(Record):
     ] = None
     hidden: Annotated[int | None, whole(1, 2**20), Flag("N", "A gpt-* workload's hidden size (its own).")] = None
     sequence: Annotated[
-        int | None, whole(1, 2**20), Flag("N", "The tokens in each sequence of a gpt-* workload (its own).")
+        int | None,
+        whole(1, 2**20),
+        Flag("N", "The tokens in each sequence of a gpt-*, llama-* or Hugging Face model (its own)."),
     ] = None
     micro_batches: Annotated[
         int | None, whole(1, 1000), Flag("N", "The micro-batches in each iteration of a gpt-* workload (its own).")
@@ -228,7 +230,13 @@ class TopologyFlags(Record):
     ] = None
     inside: Annotated[
         Rate | None,
-        Flag("RATE", "The rate of each GPU inside a machine (8 times --rate).", bench=True, exec=True, hosts=False),
+        Flag(
+            "RATE",
+            "The rate of each GPU inside a machine (8 times --rate; a Llama 1.6tbit).",
+            bench=True,
+            exec=True,
+            hosts=False,
+        ),
     ] = None
 
 

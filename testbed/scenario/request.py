@@ -104,8 +104,11 @@ class Request:
             name = table.name or ("job" if len(tables) == 1 else f"job{index + 1}")
             if name in drafts:
                 raise self.error(f"two jobs are called {name!r}", "name", job=index)
+            keys = table.given
+            if table.train is None and table.workload.strip().lower() not in TRANSFORMERS:
+                keys.pop("sequence", None)  # The workload takes it or refuses it when it is loaded.
             with self.blame("parallel", job=index):
-                drafts[name] = Draft(name, table, hosts, size_split(table.given, seed + index))
+                drafts[name] = Draft(name, table, hosts, size_split(keys, seed + index))
         return list(drafts.values())
 
     def folder(self, key: str) -> Path:

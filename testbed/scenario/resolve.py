@@ -210,7 +210,8 @@ def _work(request: Request, draft: Draft, profiler: Profiler | None) -> tuple[Wo
         return transformer_workload(table.given, draft.split), None
     if table.train is None:
         base = request.folder("workload")
-        return load_workload(table.workload, base=base, flops_per_s=table.device_speed, batch=table.batch), None
+        sizes = {"batch": table.batch, "sequence": table.sequence}
+        return load_workload(table.workload, base=base, flops_per_s=table.device_speed, **sizes), None
     if profiler is None:
         raise InputError("real training is not possible here: write a workload with `testbed profile`")
     choice = choose_model(

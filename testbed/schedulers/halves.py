@@ -66,7 +66,7 @@ class SplitLanes(InHalves, Lanes):
         return bucket * (len(self.lanes) - bool(self.planned.clip)) // len(self.buckets)
 
     def on_gradient(self, iteration: int, bucket: int) -> Iterator[Action]:
-        piece = f"{iteration}/{bucket}", self.lane_of(bucket), *self.whole(bucket)
+        piece = f"{iteration}/{bucket}", self.lane_of(bucket), self.whole(bucket)[0]
         yield (reduce := self.reduce(*piece))
         yield (gather := self.gather(*piece))
         if bucket == 0 and self.planned.clip:

@@ -97,3 +97,10 @@ def test_a_llama_has_its_own_rate_inside_a_machine_unless_one_is_named(tmp_path,
     (path := tmp_path / "job.toml").write_text(f"[[jobs]]\nworkload = 'llama-1b'\n{text}")
     topology = resolve(path, {"rate": "10gbit", **flags}, command="predict").topology
     assert topology.ports_of("h0")[0].link.rate_bps == inside_bps
+
+
+def test_the_length_of_a_sequence_reaches_a_model_that_has_one():
+    workload = resolve(None, {"workload": "llama-1b", "sequence": 2048}, command="predict").jobs[0].workload
+    assert "1 sequence of 2,048 tokens" in workload.source
+    with pytest.raises(InputError, match="--sequence: vgg16 has only images"):
+        resolve(None, {"workload": "vgg16", "sequence": 2048}, command="predict")

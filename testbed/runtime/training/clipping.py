@@ -47,13 +47,14 @@ class HalvedGradients(Gradients):
 
     def _send_norm(self, transfer: Transfer, done: Heard) -> None:
         """All first halves have ended. The second halves only read the parts that are squared here."""
-        parts, self._own = self._own, []
+        limit, parts, self._own = self._limit, self._own, []
+        assert limit
         wide = torch.promote_types(parts[0].dtype, torch.float32)
         squared = sum(float(torch.linalg.vector_norm(part, dtype=wide)) ** 2 for part in parts)
 
         def heard(error: BaseException | None, numbers: tuple[float, ...] = ()) -> None:
             norm = torch.tensor(numbers[0], dtype=wide, device=self._device).sqrt()
-            self._factor = torch.clamp(self._limit / (norm + _EPSILON), max=1.0)
+            self._factor = torch.clamp(limit / (norm + _EPSILON), max=1.0)
             done(error, numbers)
 
         self._lanes.tell(transfer._replace(numbers=(squared,)), heard)
