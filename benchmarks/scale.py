@@ -1,9 +1,7 @@
 """How long `testbed predict` takes for a large job, and whether one simulated rank can stand for all."""
 
-import os
 import subprocess
 import sys
-import time
 
 from harness import Harness, table
 
@@ -15,6 +13,14 @@ _MOST_S = {128: 10.0, 1024: 60.0}
 """The target for each number of workers."""
 _MOST_BYTES = 1e9
 _MOST_ERROR = 0.01
+_METER = """
+import resource, subprocess, sys, time
+began = time.monotonic()
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(time.monotonic() - began, used.ru_utime + used.ru_stime, used.ru_maxrss * 1024)
+"""
+"""A child's peak memory starts at its parent's, so a small process of its own starts the command."""
 
 
 def prediction_scale(harness: Harness) -> None:
@@ -39,15 +45,10 @@ def prediction_scale(harness: Harness) -> None:
     table(["Policy", "One rank ms", "All 32 ranks ms", "Difference", "Target"], rows)
 
 
-def _cost(*arguments: str) -> tuple[float, float, int]:
+def _cost(*arguments: str) -> list[float]:
     """The wall time, the CPU time and the peak resident memory in bytes of one command."""
-    began, command = time.monotonic(), [sys.executable, "-m", "testbed", *arguments]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, command)
-    return time.monotonic() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
+    command = [sys.executable, "-c", _METER, sys.executable, "-m", "testbed", *arguments]
+    return [*map(float, subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.split())]
 
 
 SECTIONS = (prediction_scale,)
