@@ -89,7 +89,7 @@ class _Adviser:
         predicted = {each.name: Estimate(each.predicted_ms) for each in predictions}
         self._times = predicted if measured is None else measured
         self._stock = DDP if workload_of(scenario.jobs[0]).stock_is_ddp else OVERLAP
-        self.stock_name = "stock DDP" if self._stock is DDP else "the stock behaviour (overlap)"
+        self.stock_name = "stock DDP" if self._stock is DDP else "the stock policy overlap"
         self._stock_as = self._roles.over_fifo(self._stock.scheduler)
         """The name of the stock behaviour among the policies, if it is one of them."""
         self._stock_ms = self._predictions[self._stock_as].predicted_ms if self._stock_as else None
@@ -239,11 +239,11 @@ class _Adviser:
     # The words
 
     def _gain(self, policy: Policy, stock: Estimate) -> str:
-        """What a policy saves, as the predicate of a sentence."""
+        """What a policy saves, as the predicate of a sentence. An interval is shown only if it may be quoted."""
         own = self._times[policy.name]
         saved, decimals = saving(own, stock), max(0, 2 - math.floor(math.log10(stock.value)))
         figures = f"{own.value:,.{decimals}f} ms against {stock.value:,.{decimals}f} ms"
-        if self._measured and math.isfinite(saved.low):
+        if self._measured and self._stock_as and self._scenario.run.repeats > 1 and math.isfinite(saved.low):
             figures += f", 95% interval {saved.low:z.1%} to {saved.high:z.1%}"
         if self._measured and not self._stock_as:
             figures += f"; DDP did not run, so its time is predicted from that measured for {self._roles.baseline}"

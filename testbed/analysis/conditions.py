@@ -8,6 +8,7 @@ from testbed.core.units import format_duration, format_rate, format_size
 from testbed.schedulers import scheduler_named
 from testbed.schema.host import HostModel
 from testbed.schema.scenario import Scenario, Tcp
+from testbed.workloads import workload_of
 
 _BOUNDS_PACED_SOCKETS = (6, 16)
 """Earlier kernels do not apply tcp_limit_output_bytes to a socket that paces itself, as one under BBR does."""
@@ -32,8 +33,8 @@ def conditions(scenario: Scenario, *, measured: bool) -> Iterator[str]:
 
 
 def describe_clipping(scenario: Scenario) -> Iterator[str]:
-    """Tell which policies lose their gain to clipping, if the first job clips."""
-    if scenario.jobs[0].clip:
+    """Tell which policies lose their gain to clipping, if the first job clips and all-reduces whole gradients."""
+    if scenario.jobs[0].clip and workload_of(scenario.jobs[0]).replicated:
         text = "Clipping needs the norm of all gradients before any update, so every policy has a barrier"
         if halving := [each.name for each in scenario.policies if scheduler_named(each.scheduler.name).clips]:
             text += (

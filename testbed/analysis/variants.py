@@ -72,7 +72,7 @@ def other_variants(scenario: Scenario, stock: Policy, *, real_hosts: bool) -> It
     for factor, speed in ((2.0, "half"), (0.5, "twice")):
         changed = _with_job(scenario, workload=job.workload.slowed(factor))
         yield Variant("device-speed", f"the devices computed {speed} as fast", changed, stock)
-    if not job.parallel:  # a split model's micro-batches are a part of its layout
+    if workload_of(job).micro_batches == 1:  # otherwise its layout has several in each step anyway
         passes, once = job.workload.passes, job.workload.passes == 1
         changed = _with_job(scenario, workload=job.workload.model_copy(update={"passes": _PASSES if once else 1}))
         had = f"accumulated {_PASSES} such micro-batches" if once else f"had one micro-batch in place of {passes}"

@@ -17,6 +17,7 @@ from testbed.report.sheet import ALARM, FAINT, INK, MUTED, Sheet, Style, beside,
 from testbed.schedulers import scheduler_named
 from testbed.schema.result import PolicyResult, Prediction, Result
 from testbed.schema.scenario import Job, Scenario
+from testbed.workloads import workload_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -123,7 +124,8 @@ def timelines(result: Result | Prediction) -> Blocks:
 def _remarks(scenario: Scenario, job: Job) -> str:
     """What a timeline does not tell by itself under accumulation, and where all-reduces are halved."""
     text = _ACCUMULATED * (job.workload.passes > 1 and not job.parallel)
-    if halving := [each.name for each in scenario.policies if scheduler_named(each.scheduler.name).clips]:
+    halving = [each.name for each in scenario.policies if scheduler_named(each.scheduler.name).clips]
+    if halving and workload_of(job).replicated:
         norm = ", and one more transfer carries the norm" * bool(job.clip)
         text += _HALVED.format(policies=listed(halving), norm=norm)
     return text

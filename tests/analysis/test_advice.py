@@ -176,6 +176,18 @@ def test_nothing_is_not_advised_for_policies_that_were_not_compared():
     assert "such as app-split" in advice.sentences[0]
 
 
+def test_a_sharded_job_gets_shares_and_advice():
+    verdict = testbed.predict(workload="gpt2", parallel="zero2", accumulate=2, clip=True).verdict
+    assert verdict.policies["net-newest"].share is not None
+    assert (verdict.advice.action, verdict.advice.policy, verdict.advice.stock) == (
+        "deploy",
+        verdict.rival,
+        "overlap",
+    )
+    assert "Your framework must implement" in verdict.advice.sentences[1]
+    assert "two halves" not in " ".join(verdict.sentences)
+
+
 def test_several_jobs_get_no_advice():
     verdict = testbed.predict("take-turns").verdict
     assert (verdict.advice.action, verdict.with_clipping) == ("none", None)

@@ -36,7 +36,8 @@ def test_it_leads_with_the_verdict(trusted):
     ]
     share = result.verdict.policies["net-fair"].share
     lead = f"Without knowing the model, the network gets most of the gain of scheduling with net-fair ({share:.0%})"
-    assert report.sections["Verdict"].strip().startswith(lead)
+    assert report.sections["Verdict"].strip().startswith(result.verdict.advice.sentences[0])
+    assert lead in report.sections["Verdict"]
     assert all(sentence in report.sections["Verdict"] for sentence in result.verdict.sentences)
     assert list(report.figures) == ["times", "timeline", "gain", "shares"]
     assert "untrusted" not in (report.text + str(report.figures)).lower()
