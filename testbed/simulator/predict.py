@@ -30,6 +30,8 @@ from testbed.workloads import workload_of
 from testbed.workloads.base import Sender
 
 _MOST_ITERATIONS = 5 * limits.MAX_ITERATIONS
+_MOST_HYBRID_RANKS = 16
+"""Hybrid sharding has two lanes for each bucket and group, so following all ranks is slow far below the limit."""
 _TOO_MANY_ITERATIONS = (
     f"a job would run over {_MOST_ITERATIONS:,} iterations before the other jobs, or the schedule, "
     "have ended: use jobs of more similar length, fewer iterations or an earlier schedule"
@@ -194,8 +196,10 @@ class Simulator:
         return run(ranks, None)
 
     def _folds(self, queue: Queue) -> bool:
-        """Folding is not exact under a queue that breaks ties between groups, so there it is the last resort."""
-        return bool(self._folded) and (self.scenario.jobs[0].workers > limits.MAX_WORKERS or not breaks_ties(queue))
+        """Folding is not exact under a queue that breaks ties between groups, so there only large jobs fold."""
+        job = self.scenario.jobs[0]
+        most = _MOST_HYBRID_RANKS if job.parallel and job.parallel.hybrid else limits.MAX_WORKERS
+        return bool(self._folded) and (job.workers > most or not breaks_ties(queue))
 
     def _run(
         self,

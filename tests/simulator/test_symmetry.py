@@ -95,6 +95,13 @@ def test_groups_that_differ_are_all_simulated(load, followed, options):
     assert usual == times_s(scenario, every_rank=True)
 
 
+def test_hybrid_sharding_folds_its_ties_sooner(load, followed):
+    scenario = load(parallel="hsdp", workers=20, gpus_per_machine=4, rate="10gbit", policies=["net-newest"])
+    folded = times_s(scenario)
+    assert set(followed) == {1}
+    assert folded == pytest.approx(times_s(scenario, every_rank=True), rel=0.02)
+
+
 def test_beyond_the_limit_ties_are_folded_with_a_remark_and_uneven_groups_are_refused(load, followed, monkeypatch):
     even = load(**SPLIT, parallel="tp2-dp4", gpus_per_machine=2, policies=["net-newest"])
     uneven = load(**SPLIT, parallel="tp2-dp3", topology="dumbbell", policies=["lanes"])
