@@ -12,6 +12,7 @@ from pathlib import Path
 import clocks
 import comparisons
 import fidelity
+import language_models
 import packets
 import parallelism
 import rivals
@@ -22,7 +23,10 @@ import training
 import validation
 from harness import Harness
 
-_MODULES = (clocks, comparisons, fidelity, training, study, packets, rivals, topk, parallelism, validation, scale)
+_MODULES = (
+    clocks, comparisons, fidelity, training, study, packets, rivals, topk, parallelism, validation, scale,
+    language_models,
+)  # fmt: skip
 SECTIONS = {function.__name__: function for module in _MODULES for function in module.SECTIONS}
 
 

@@ -113,6 +113,6 @@ def _assumptions(simulator: Simulator, policy: Policy, lanes: int) -> Iterator[s
         yield "slow start is left out, so a connection that was idle can be much slower where there is delay"
     if lanes > 1 or len(scenario.jobs) > 1 or scenario.background:
         yield queue.idealised
-    yield from simulator.workloads[0].assumptions(queue)
+    yield from simulator.assumptions(queue)
     if isinstance(queue, Fifo) and scenario.background and any(waits_at_switch(scenario)):
         yield "a bulk flow gets no more of a switch's FIFO than a ring does, where really it can take far more"

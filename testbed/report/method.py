@@ -35,6 +35,7 @@ from testbed.schema.result import (
 )
 from testbed.schema.scenario import Choice, Scenario
 from testbed.schema.topology import Link, Topology
+from testbed.topology.shape import describe_shape
 from testbed.workloads import workload_of
 
 Stored = Result | Prediction | BenchResult
@@ -181,6 +182,7 @@ def network(topology: Topology) -> str:
     if on_fabric:
         gpus = sum(port.peer in topology.hosts for port in topology.ports_of(topology.machines[0]))
         parts.append(f"with {words.count(gpus, 'GPU')} in each machine and {_rates(inside)} inside it")
+    parts += filter(None, [describe_shape(topology)])
     if delay_s := max(link.delay_s for link in links):
         parts.append(f"up to {format_duration(delay_s)} of delay on a link")
     if jitter_s := max(link.jitter_s for link in links):
