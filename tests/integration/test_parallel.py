@@ -45,6 +45,18 @@ def test_a_reduce_scatter_sends_no_more_than_an_all_gather(tmp_path):
     assert_payloads(result, first_pass=1 / 6)
 
 
+def test_zero_with_clipping_and_accumulation(tmp_path):
+    options = {"blocks": 2, "micro_batches": 1, "accumulate": 2, "clip": True, "device_speed": "0.25tflops"}
+    result = measure(tmp_path, parallel="dp3-zero2", policies=["app-shards"], **options)
+    assert_as_predicted(result)
+    assert_payloads(result, first_pass=0)
+
+
+def test_hybrid_shards_are_summed_among_their_replicas(tmp_path):
+    result = measure(tmp_path, parallel="fsdp2-dp2", blocks=1, defer_scatter=True, policies=["serial"])
+    assert_payloads(result, first_pass=1 / 6)
+
+
 def test_skewed_experts_load_their_links_unevenly(tmp_path):
     options = {"blocks": 1, "hidden": 64, "batch": 16, "micro_batches": 1, "skew": 3.0}
     (policy,) = measure(tmp_path, parallel="ep3", policies=["app-priority"], **options).policies

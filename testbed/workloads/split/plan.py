@@ -158,7 +158,8 @@ class Staged(Scheduler):
             if isinstance(action, Transfer) and action.buffer == NUMBERS and "norm" in self._own.lanes:
                 experts = tuple(each.name for each in self._own.experts_sum(self._iteration))
                 norm = _norm(self._own, self._iteration, after + experts)
-                yield from (*norm, Hold(name, (), tuple(each.name for each in norm)))
+                yield from norm
+                yield Hold(name, (), tuple(each.name for each in norm))
             elif isinstance(action, Transfer):
                 self._sent[name] = action
                 lane = self._own.lanes["dp"][action.lane]

@@ -81,7 +81,8 @@ class _AsIssued(Shards):
             return
         if self._parallel.scatters_always:
             yield from self._reduce(current, bucket)
-            yield from [Await(self.sums([bucket]))] * self._blocking
+            if self._blocking:
+                yield Await(self.sums([bucket]))
         elif self._is_last(current) and not self._blocking:
             yield from self._reduce(current, bucket)
         elif self._is_last(current) and bucket == 0:  # as with whole gradients, the earlier stages need not wait
@@ -126,7 +127,9 @@ class _Fsdp(_AsIssued):
         self._updated_by = {bucket: self.sums([bucket]) for bucket in self._buckets}
         if self.updates_first:
             self._updated_by[0] = self.sums(self._buckets)
-            yield from (Await(self._updated_by[0]), *updates) if updates else ()
+            if updates:
+                yield Await(self._updated_by[0])
+                yield from updates
 
     def before(self, current: Pass, coming: Sequence[int]) -> Iterator[Step]:
         for bucket in coming[: 1 + self._ahead]:
@@ -142,10 +145,12 @@ class _Zero(_AsIssued):
 
     def begin_iteration(self, iteration: int, updates: Sequence[Compute]) -> Iterator[Step]:
         if self.updates_first:
-            yield from (Await(self.sums(self._buckets)), *updates)
+            yield Await(self.sums(self._buckets))
+            yield from updates
         if iteration and not self._gathers_early:
             yield from (self._issue(str(iteration), "gather", bucket, ()) for bucket in self._buckets)
-            yield from [Await(self.issued())] * self.updates_first
+            if self.updates_first:
+                yield Await(self.issued())
 
     def before(self, current: Pass, coming: Sequence[int]) -> Iterator[Step]:
         """A bucket has room for one micro-batch's whole gradients. Stock ZeRO-2 waits for all at once."""
