@@ -222,7 +222,12 @@ def _narrate(case: _Case, buckets: str, kernel: str | None) -> Iterator[str]:
     on_lanes = any(scheduler_named(policy.scheduler.name).lane_per_bucket for policy in case.networks)
     queue_alone = [case.savings[name] for name in case.roles.queue_alone if name in case.savings]
     rival = f"{'In the model, the' if repeats is None else 'The'} rival, {case.rival},"
-    if gain.negligible:
+    if gain.negligible and (own := _own_savings(case)):
+        yield (
+            f"{rival} saves under {TIE:.0%} of {baseline}'s iteration time ({gain.value:z.1%}), so it has no gain "
+            f"to share. The network gains all the same: {listed(own)}."
+        )
+    elif gain.negligible:
         yield (
             f"Nothing to gain. {rival} saves under {TIE:.0%} of {baseline}'s iteration time "
             f"({gain.value:z.1%}), so there is no gain for the network to share."
@@ -264,6 +269,12 @@ def _narrate(case: _Case, buckets: str, kernel: str | None) -> Iterator[str]:
     yield f"This covers gloo over TCP{tcp if repeats else ''}. RDMA bypasses tc."
 
 
+def _own_savings(case: _Case) -> list[str]:
+    """Tell which network policies clearly beat the baseline. They can where the rival cannot, if pieces cost it."""
+    saved = {policy.name: case.savings[policy.name] for policy in case.networks if policy.name in case.savings}
+    return [f"{name} saves {each.value:.1%}" for name, each in saved.items() if each.low >= TIE]
+
+
 def _more_connections(case: _Case) -> Iterator[str]:
     """Tell how much of the gains is only bandwidth that one lane could not use."""
     roles = case.roles
@@ -287,6 +298,8 @@ def _more_connections(case: _Case) -> Iterator[str]:
     beyond = {policy.name: case.verdicts[policy.name].share_beyond_connections for policy in case.networks}
     if shares := [f"{name} gets {_percent(part)}" for name, part in beyond.items() if part is not None]:
         text += f" With that taken out on both sides, {listed(shares)} of the gain of scheduling."
+        if any((part or 0) > 1 > (case.verdicts[name].share or 0) for name, part in beyond.items()):
+            text += " Each side is counted from its own control, so over 100% does not mean faster than the rival."
     elif len(saved) == len(sides) and any(case.verdicts[name].connections_ms is not None for name in beyond):
         text += " With that taken out, the rival's scheduling gains nothing."
     yield text

@@ -104,7 +104,7 @@ class Lanes(Scheduler):
 
 
 class OverlapLanes(Lanes):
-    """Has the connections of `Lanes` and a barrier. Behind that, order gains nothing, and only bandwidth does."""
+    """Has the connections of `Lanes` and a barrier. Over a FIFO, only their bandwidth gains anything."""
 
     yardstick = "overlap-lanes"
     in_stages = True

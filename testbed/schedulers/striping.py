@@ -12,7 +12,8 @@ from typing import Any, ClassVar, Literal
 from testbed.core.actions import Action, Hold, Slice, Transfer
 from testbed.core.program import Phase
 from testbed.schedulers.base import Plan, PlanContext, Scheduler, Yardstick
-from testbed.schedulers.baselines import Lanes, Overlap
+from testbed.schedulers.baselines import Lanes, Overlap, OverlapLanes
+from testbed.schedulers.priority import has_startup
 
 _LEAST_STRIPE_BYTES = 2**12
 """A smaller all-reduce takes fewer lanes, as its time is that of its messages and not of its bytes."""
@@ -77,6 +78,19 @@ class Striped(Overlap):
     @classmethod
     def plan(cls, context: PlanContext, settings: Any) -> Plan:
         return striped(Plan.of(cls, context), network_lanes(context))
+
+    @classmethod
+    def candidates(cls, context: PlanContext, settings: Any) -> list[Plan]:
+        """A rival also uses its lanes to hide each start-up behind other transfers, which is not scheduling either.
+
+        So the further plans have several buckets in flight, each on fewer of the lanes.
+        """
+        if not has_startup(context):
+            return [cls.plan(context, settings)]
+        most = network_lanes(context)
+        counts = sorted({min(2**power, most) for power in range(most.bit_length() + 1)})
+        wholes = (OverlapLanes.plan(context, Lanes.Settings(max_lanes=count)) for count in counts)
+        return [cls.plan(context, settings), *(striped(whole, most // len(whole.lanes)) for whole in wholes)]
 
 
 class _Striping(Scheduler):

@@ -82,3 +82,27 @@ def test_the_preset_of_a_real_cluster_predicts_its_gain_from_fusion():
     alone = f"{own['MG-WFBP']['one_gpu_ms']}ms"
     times = times_ms(testbed.predict("hkbu-10g", workers=32, compute_time=alone, policies=[*methods]))
     assert times == pytest.approx({name: float(row["iteration_ms"]) for name, row in methods.items()}, rel=0.1)
+
+
+def test_the_rivals_control_hides_start_ups_as_the_rival_does(predict):
+    """Otherwise that would count as scheduling, which can gain no more than the time until the first gradient."""
+    times = times_ms(
+        predict(policies=["overlap-lanes", "striped", "app-priority"], flow_limit="600mbit", delay="5ms")
+    )
+    assert times["striped"] <= times["overlap-lanes"]
+    assert times["striped"] - times["app-priority"] <= 20 + 10
+
+
+def test_a_share_over_the_whole_is_explained_if_the_policy_is_slower_than_the_rival():
+    prediction = testbed.predict("aws-ec2", workers=2)
+    newest = prediction.verdict.policies["net-newest"]
+    assert newest.share < 1 < newest.share_beyond_connections
+    assert "over 100% does not mean faster than the rival" in " ".join(prediction.verdict.sentences)
+
+
+def test_the_verdict_tells_the_networks_gain_where_pieces_cost_the_rival_all_of_its_own(predict):
+    prediction = predict(policies=["overlap", "net-newest", "app-priority"], piece_cost="20ms")
+    times, first = times_ms(prediction), prediction.verdict.sentences[0]
+    assert times["net-newest"] < 0.95 * times["overlap"] < times["app-priority"]
+    assert "Nothing to gain" not in first
+    assert f"net-newest saves {1 - times['net-newest'] / times['overlap']:.1%}" in first
