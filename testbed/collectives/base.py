@@ -156,6 +156,10 @@ class Algorithm(ABC):
         """The edges in groups that are busy one after another. By default, all are busy at once."""
         return [self.edges(members)]
 
+    def converges(self, members: int) -> bool:
+        """Whether several senders meet at one member with nothing but their sockets to hold them back."""
+        return False
+
     def typical_trip_s(self, trips_s: Sequence[float]) -> float:
         """The round trip that `timing` is given, from those of all edges."""
         return max(trips_s)

@@ -39,6 +39,9 @@ class DoubleTree(AllReduce):
     def edges(self, members: Sequence[int]) -> list[Edge]:
         return [edge for stage in self.stages(members) for edge in stage]
 
+    def converges(self, members: int) -> bool:
+        return members > 2
+
     def round_trips(self, members: int) -> int:
         return 2 * _depth(members)
 

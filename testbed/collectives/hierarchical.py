@@ -60,6 +60,9 @@ class Hierarchical(AllReduce):
         inside = [edge._replace(payload=2 * edge.payload) for edge in self._inside(members)]
         return [*itertools.chain(*self._between(members)), *inside]
 
+    def converges(self, members: int) -> bool:
+        return self.between.converges(members // self.group)
+
     def round_trips(self, members: int) -> int:
         return 2 * (self.group - 1) + self.between.round_trips(members // self.group)
 

@@ -13,6 +13,7 @@ from testbed.analysis.store import Out, ResultFolder
 from testbed.analysis.summary import repeat_times
 from testbed.collectives import algorithm_of
 from testbed.collectives.costs import fit
+from testbed.core.errors import OptionError
 from testbed.core.progress import Say
 from testbed.core.units import format_size
 from testbed.experiments.host_probe import write_host_model
@@ -44,9 +45,17 @@ def bench(
     scenario: Scenario, collective: str, sizes: Sequence[int], out: Out, say: Say, platform: Platform | None = None
 ) -> BenchResult:
     """Time a collective among all of the job's ranks, at each of these sizes. Without a `platform`, emulate it."""
+    check_collective(scenario, collective)
     bus_factor = algorithm_of(collective).bus_factor(len(scenario.jobs[0].ranks))
     cases = [_Case(one_collective(scenario, collective, size), collective, size, bus_factor) for size in sizes]
     return _measure(cases, collective, ResultFolder(out, collective), say, platform)
+
+
+def check_collective(scenario: Scenario, collective: str) -> None:
+    """Refuse a collective whose times would be taken for those of the job's algorithm, which it does not use."""
+    if collective != "all-reduce" and (algorithm := scenario.jobs[0].algorithm) != "ring":
+        reason = f"the algorithm {algorithm} is an all-reduce, and cannot carry {collective}"
+        raise OptionError("collective", f"{reason}: leave this out, or give --algorithm ring")
 
 
 def bench_traffic(scenario: Scenario, out: Out, say: Say) -> BenchResult:

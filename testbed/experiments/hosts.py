@@ -19,7 +19,7 @@ from testbed.backends.survey import check_together, survey
 from testbed.core import linux
 from testbed.core.errors import InputError, OptionError, RunError
 from testbed.core.progress import Say
-from testbed.experiments.bench import bench
+from testbed.experiments.bench import bench, check_collective
 from testbed.experiments.compare import measure
 from testbed.experiments.host_probe import write_host_model
 from testbed.experiments.lifecycle import report_beside
@@ -94,7 +94,8 @@ def bench_on_hosts(
     result = None
 
     def prepare(surveys: Sequence[Survey]) -> Scenario:
-        introduce(scenario := for_bench_on_hosts(name, options, surveys, say))
+        check_collective(scenario := for_bench_on_hosts(name, options, surveys, say), collective)
+        introduce(scenario)
         return scenario
 
     def lead(scenario: Scenario, platform: RealHostsPlatform) -> None:

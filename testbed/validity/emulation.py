@@ -86,6 +86,8 @@ class Load:
         elif any(waits_at_switch(scenario)):
             # gloo's window bounds that queue. Even with one lane, the "ready" messages wait in it.
             self.why_not_thin = "packets that wait at a switch"
+        elif any(algorithm_of(plan.algorithm).converges(len(lane)) for plan in plans for lane in plan.lanes):
+            self.why_not_thin = "a tree's branches, which meet at a switch"
 
 
 def _may_fill_window(plan: Plan) -> bool:

@@ -136,6 +136,8 @@ class JobWorkload:
 
     def assumptions(self, queue: Queue) -> tuple[str, ...]:
         """The simplifications that a prediction makes for this kind of job, in words."""
+        if queue.watches and algorithm_of(ALL_REDUCES[self.job.algorithm]).channels > 1:
+            return ("a lane's connections are served alike, where the real queue tells them apart",)
         return ()
 
     def simulation_work(self, run: RunSettings) -> int:

@@ -13,6 +13,8 @@ from testbed.collectives import algorithm_of
 from testbed.collectives.routes import Routes
 from testbed.core.actions import Slice, Transfer
 from testbed.runtime.lanes import Lanes
+from testbed.simulator.predict import Simulator
+from testbed.validity.emulation import Load
 
 RANKS = tuple(range(6))
 KINDS = ["pipelined-ring", "tree", "tree/2", "hierarchical/2", "hierarchical/3"]
@@ -83,3 +85,25 @@ def test_delay_holds_up_gloos_ring_but_not_the_pipelined_one_and_a_tree_least_wh
 def test_two_channels_carry_twice_what_one_connection_may():
     times_s = [route(algorithm=name, flow_limit="2gbit").alone_s(1e9) for name in ("ring", "pipelined-ring")]
     assert times_s == pytest.approx([1.5 * 8 / 2, 1.5 * 8 / 4])
+
+
+@pytest.mark.parametrize(
+    ("options", "thinned"),
+    [({}, False), ({"workers": 2}, True), ({"algorithm": "pipelined-ring"}, True)],
+)
+def test_a_tree_is_thinned_only_if_it_has_no_branches(options, thinned):
+    scenario = testbed.load_scenario(**{"algorithm": "tree", "policies": ["overlap"], **options})
+    load = Load(scenario, Simulator(scenario).plans_of(scenario.policies[0]))
+    assert (load.why_not_thin is None) == thinned
+
+
+def test_a_prediction_says_that_a_real_queue_tells_a_lanes_connections_apart():
+    lanes, newest = testbed.predict(algorithm="tree", policies=["lanes", "net-newest"]).policies
+    assert ["tells them apart" in " ".join(each.idealised) for each in (lanes, newest)] == [False, True]
+
+
+@pytest.mark.parametrize("options", [{"algorithm": "tree"}, {"scenario": "hkbu-10g"}])
+def test_bench_refuses_a_collective_that_the_algorithm_would_not_carry(options, tmp_path):
+    with pytest.raises(testbed.InputError, match=r"cannot carry all-gather.*--algorithm ring"):
+        testbed.bench(collective="all-gather", out=tmp_path / "out", **options)
+    assert not (tmp_path / "out").exists()
