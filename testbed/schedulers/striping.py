@@ -138,7 +138,8 @@ class _Striping(Scheduler):
                 yield action._replace(
                     name=name, lane=action.lane * self._stripes + number, slices=part, after=after
                 )
-            yield Hold(action.name, (), names)
+            # A scheduler may wait only for the last of a chain, whose few stripes say nothing of the other lanes.
+            yield Hold(action.name, (), (*names, *action.after))
 
 
 def _between(slices: Sequence[Slice], first: int, last: int) -> tuple[Slice, ...]:
