@@ -192,6 +192,8 @@ class _Case:
         if connected and striped:
             barrier_ms = min(baseline.value, striped.value)  # the rival stripes only where that pays
             beyond = share(barrier_ms, barrier_ms - (connected.value - own.value), rival.value)
+        if _yardstick_of(policy) in ("overlap-lanes", "striped"):  # these have connections, and no hand-off
+            connected = handoff
         return PolicyVerdict(
             outcome=outcome,
             reason=reason,
@@ -329,7 +331,9 @@ def _outcome(policy: Policy, case: _Case) -> str:
     if verdict.handoff_ms is not None and verdict.queue_ms is not None:
         first = " The"
         if verdict.connections_ms is not None:
-            first = f" Having more connections ({case.roles.connected}) {_saves(verdict.connections_ms)}, the"
+            on_lanes = scheduler_named(policy.scheduler.name).lane_per_bucket
+            control = case.roles.connected if on_lanes else case.roles.over_fifo(policy.scheduler)
+            first = f" Having more connections ({control}) {_saves(verdict.connections_ms)}, the"
         text += f"{first} hand-off ({case.roles.over_fifo(policy.scheduler)}) {_saves(verdict.handoff_ms)}"
         text += f" and the queue {_saves(verdict.queue_ms)}"
         text += ", so the queue adds nothing to TCP's own sharing." if verdict.queue_adds_nothing else "."

@@ -84,7 +84,13 @@ def shares(stored: Result | Prediction) -> Blocks:
             f"The hand-off is the step from {roles.baseline} to the policy's scheduler over FIFO, and the queue is "
             "the step from there to the policy. A negative saving is a cost."
         )
+        if _has_connections(stored):
+            text += " Where a row has a saving from connections, that step comes first and is not in the hand-off."
         yield Paragraph(text, "aside")
+
+
+def _has_connections(stored: Result | Prediction) -> bool:
+    return any(each.connections_ms is not None for each in stored.verdict.policies.values())
 
 
 def _time_ms(policy: PolicyPrediction) -> float:
@@ -108,7 +114,9 @@ def _table(stored: Result | Prediction) -> Table:
     knows = {policy.name: words.knows(policy.knows) for policy in stored.policies}
     measured = isinstance(stored, Result)
     headers = ["Policy", "Knows", "Outcome" if measured else "Predicted outcome"]
-    headers += ["Share", "95% interval", "From serial", "Hand-off saves (ms)", "Queue saves (ms)"] * measured
+    connections = _has_connections(stored)
+    savings = [*["Connections save (ms)"] * connections, "Hand-off saves (ms)", "Queue saves (ms)"]
+    headers += ["Share", "95% interval", "From serial", *savings] * measured
     like_ddp = cuts_like_ddp(stored.scenario)
     headers += ["Predicted share", *["Predicted, 25 MiB buckets"] * like_ddp]
     rows = []
@@ -118,7 +126,7 @@ def _table(stored: Result | Prediction) -> Table:
             ends = each.share_low, each.share_high
             interval = words.NONE if None in ends else " to ".join(map(words.percent, ends))
             row += [words.percent(each.share), interval, words.percent(each.share_from_serial)]
-            row += [_saving(each.handoff_ms), _saving(each.queue_ms)]
+            row += [*[_saving(each.connections_ms)] * connections, _saving(each.handoff_ms), _saving(each.queue_ms)]
         predicted = [each.predicted_share, *[each.predicted_share_25mib] * like_ddp]
         rows.append([*row, *map(words.percent, predicted)])
     return Table(headers, rows, numeric=range(3, len(headers)))

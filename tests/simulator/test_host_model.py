@@ -5,8 +5,12 @@ import csv
 import pytest
 
 import testbed
+from testbed.report.page import Table
+from testbed.report.shares import shares
 from testbed.schedulers import SCHEDULERS
+from testbed.schedulers.driver import Dispatcher
 from testbed.simulator.predict import Simulator
+from tests.report.support import stored_result
 from tests.support import ROOT, named, policy_of, write_workload
 
 WIRE_MS = 1.5 * 8e6 * 8 / 1e9 * 1514 / 1448 * 1000
@@ -106,3 +110,31 @@ def test_the_verdict_tells_the_networks_gain_where_pieces_cost_the_rival_all_of_
     assert times["net-newest"] < 0.95 * times["overlap"] < times["app-priority"]
     assert "Nothing to gain" not in first
     assert f"net-newest saves {1 - times['net-newest'] / times['overlap']:.1%}" in first
+
+
+def test_with_servers_a_barrier_waits_for_every_stripe_though_the_last_bucket_has_only_one(tmp_path):
+    workload = write_workload(tmp_path, [1000, 4_000_000])
+    options = {"workers": 2, "servers": 2, "flow_limit": "100mbit", "policies": ["serial"]}
+    (plan,) = Simulator(testbed.load_scenario(workload=workload, **options)).plans_of(policy_of("striped"))
+    worker, flying, applied = plan.start(0), [], []
+    dispatcher = Dispatcher(flying.append, applied.append)
+    dispatcher.submit([*worker.on_phase_start(0, "backward"), *worker.on_gradient(0, 1), *worker.on_gradient(0, 0)])
+    late = next(each for each in flying if each.kind == "pull" and each.lane == 1)
+    flying.remove(late)
+    while flying:
+        dispatcher.transfer_done(flying.pop(0))
+    assert not applied
+    dispatcher.transfer_done(late)
+    assert applied
+
+
+def test_the_reports_steps_add_up_and_connections_are_no_hand_off(predict, tmp_path):
+    result = stored_result(tmp_path / "out", predict(flow_limit="400mbit").scenario)
+    (table,) = [block for block in shares(result) if isinstance(block, Table)]
+    first = table.headers.index("Connections save (ms)")
+    times = {policy.name: policy.iteration_ms.median for policy in result.policies}
+    steps = {row[0]: row[first : first + 3] for row in table.rows}
+    for name in ("overlap-lanes", "striped", "lanes", "net-newest"):
+        saved_ms = sum(float(cell.replace("\N{MINUS SIGN}", "-")) for cell in steps[name])
+        assert saved_ms == pytest.approx(times["overlap"] - times[name], abs=0.2)
+    assert steps["overlap-lanes"][1] == steps["striped"][1] == "0.0"
