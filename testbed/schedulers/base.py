@@ -163,6 +163,8 @@ class PlanContext:
     """The route of the job's all-reduces, if its network is known."""
     algorithm: str = "all-reduce"
     """The kind of transfer that carries dense gradients."""
+    most_lanes: int | None = None
+    """If its lanes will be striped, a plan with more than this many is of no use."""
     piece_s: float = 0.0
     """The compute that the hosts take for each piece that a scheduler orders."""
     slowest: float = 1.0

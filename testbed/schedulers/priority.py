@@ -162,7 +162,8 @@ class Priority(Ordered):
         """Where each piece has a start-up cost, other sizes and more lanes can hide it."""
         given = settings.partition if settings.partition != OFF else None
         usual = given or min(usual_piece(context), settings.credit or OFF)
-        widths = [LANE_WIDTH * lanes for lanes in ([settings.lanes] if settings.lanes else MORE_LANES)]
+        more = sorted({min(lanes, context.most_lanes or lanes) for lanes in MORE_LANES})
+        widths = [LANE_WIDTH * lanes for lanes in ([settings.lanes] if settings.lanes else more)]
         first = Pieces(usual, widths[0])
         if not (settings.tune or has_startup(context)):
             return [cls._plan(context, settings, first)]

@@ -13,7 +13,7 @@ from testbed.core.actions import Action, Hold, Slice, Transfer
 from testbed.core.program import Phase
 from testbed.schedulers.base import Plan, PlanContext, Scheduler, Yardstick
 from testbed.schedulers.baselines import Lanes, Overlap, OverlapLanes
-from testbed.schedulers.priority import has_startup
+from testbed.schedulers.priority import MORE_LANES, has_startup
 
 _LEAST_STRIPE_BYTES = 2**12
 """A smaller all-reduce takes fewer lanes, as its time is that of its messages and not of its bytes."""
@@ -48,18 +48,19 @@ def rivals_plans(scheduler: type[Scheduler], context: PlanContext, settings: Any
     """A rival's candidates on hosts that limit each connection, with up to as many lanes as the network gets.
 
     It stripes as widely as fills the links, and more widely for the pieces that it does not keep in flight
-    together.
+    together. It also stripes less widely, which leaves it all of its lanes to hide start-ups.
     """
     route, most = context.route, network_lanes(context)
     assert route
     needed = math.ceil(route.connection_s_per_byte / context.seconds_per_byte)
-    for stripes in sorted({1, min(needed, most), min(2 * needed, most), most}):
+    for stripes in sorted({1, most // max(MORE_LANES) or 1, min(needed, most), min(2 * needed, most), most}):
 
         def wrapped(plan: Plan, stripes: int = stripes) -> Plan:
             return striped(plan, stripes) if stripes > 1 else plan
 
         own = replace(
             context,
+            most_lanes=most // stripes if stripes > 1 else None,
             seconds_per_byte=max(context.seconds_per_byte, route.connection_s_per_byte / stripes),
             alone_s=lambda size, stripes=stripes: route.alone_s(size / stripes, stripes),  # type: ignore[misc]
             curves=context.curves if stripes == 1 else (route.curve(0, stripes),),

@@ -138,3 +138,11 @@ def test_the_reports_steps_add_up_and_connections_are_no_hand_off(predict, tmp_p
         saved_ms = sum(float(cell.replace("\N{MINUS SIGN}", "-")) for cell in steps[name])
         assert saved_ms == pytest.approx(times["overlap"] - times[name], abs=0.2)
     assert steps["overlap-lanes"][1] == steps["striped"][1] == "0.0"
+
+
+def test_a_rival_that_needs_both_stripes_and_lanes_is_not_beaten_by_connections_alone():
+    policies = named(
+        testbed.predict("aws-ec2", workers=32, flow_limit="2gbit", policies=["striped", "app-priority"])
+    )
+    assert policies["app-priority"].predicted_ms < policies["striped"].predicted_ms
+    assert policies["app-priority"].plan["lanes"] <= policies["striped"].plan["lanes"]
