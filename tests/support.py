@@ -1,8 +1,11 @@
 """Builders that many tests share."""
 
 import json
+import shlex
 import subprocess
 import sys
+import tempfile
+from contextlib import redirect_stderr
 from pathlib import Path
 
 import pytest
@@ -13,6 +16,7 @@ from testbed.runtime.trial import Trial, TrialJob
 from testbed.schema.scenario import Choice, Policy, Rank
 from testbed.schema.workload import Layer, Workload
 from testbed.simulator.predict import Simulator
+from tests.pinned import support as pinned
 
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "testbed"]
@@ -90,6 +94,14 @@ def named(result):
 def run(*arguments, **options):
     command = [*COMMAND, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, check=False, **options)
+
+
+def run_here(*arguments, cwd="."):
+    """As `run`, but in this process, which has its imports and perhaps a guest already. A traceback is raised."""
+    with tempfile.TemporaryFile("w+") as errors, redirect_stderr(errors):
+        status, output = pinned.run(shlex.join(map(str, arguments)), cwd)
+        errors.seek(0)
+        return subprocess.CompletedProcess(arguments, status, output, errors.read())
 
 
 def run_json(*arguments, **options):

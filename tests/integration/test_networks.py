@@ -6,7 +6,7 @@ import pytest
 
 import testbed
 from tests.integration.support import PAYLOAD, VIRTUAL, assert_as_predicted, measure, trusted
-from tests.support import named, run, run_json, write_scenario
+from tests.support import named, run_here, write_scenario
 from tests.validity.support import failed
 
 JOB = '[[jobs]]\nworkload = "model.csv"\n'
@@ -99,7 +99,7 @@ def test_links_change_while_the_job_runs(tmp_path):
 def test_incast_overflows_the_switch_port_and_is_reported_there(tmp_path):
     flows = "".join(f'[[background]]\nsource = "h{host}"\ntarget = "h5"\n' for host in (2, 3, 4))
     text = f'{JOB}workers = 2\n{flows}[topology]\nhosts = 6\nrate = "100mbit"\nbuffer = "200kB"'
-    done = run(
+    done = run_here(
         "compare",
         write_scenario(tmp_path, text),
         "--policy",
@@ -194,7 +194,9 @@ def test_bench(tmp_path, collective, factor, most_sent):
 
 def test_bench_on_the_command_line_carries_400_gbit(tmp_path):
     flags = ("--clock", "virtual", "--rate", "400gbit", "--size", "64MB", "--repeats", 1, "--out", tmp_path)
-    (row,) = run_json("bench", "--strict", *flags)["rows"]
+    done = run_here("bench", "--strict", "--json", *flags)
+    assert done.returncode == 0, done.stderr
+    (row,) = json.loads(done.stdout)["rows"]
     assert row["ms"] == pytest.approx(1.5 * 64e6 / PAYLOAD * 8 / 400e6, rel=0.005)
 
 

@@ -9,7 +9,7 @@ from testbed.schema.result import Calibration
 from testbed.schema.scaling import Scaling
 from testbed.validity import judge
 from testbed.validity.emulation import EmulatedRun, Load
-from tests.support import layers_of, run, scenario_of, trial_of, write_workload
+from tests.support import layers_of, run_here, scenario_of, trial_of, write_workload
 from tests.validity.support import changed, failed, passed
 
 LAYERS = layers_of([2_000_000] * 4, forward_ms=20, backward_ms=40)
@@ -20,7 +20,7 @@ def test_an_unscaled_run_is_untrusted_gives_no_verdict_and_fails_strict(tmp_path
     workload = write_workload(tmp_path, [2_000_000] * 4, forward_ms=0.02, backward_ms=0.04)
     policies = ["--policy", "overlap", "--policy", "net-fair", "--policy", "app-priority"]
     options = ["--rate", "400gbit", "--slow", 1, "--thin", 1, "--repeats", 1, "--strict", "--out", tmp_path / "out"]
-    done = run("compare", "--workload", workload, "--clock", "virtual", *policies, *options)
+    done = run_here("compare", "--workload", workload, "--clock", "virtual", *policies, *options)
     assert done.returncode == 3
     assert "Untrusted" in done.stdout
     assert "No verdict" in done.stdout

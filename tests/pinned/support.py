@@ -19,14 +19,14 @@ RECORDED = HERE / "recorded"
 RECORDING = os.environ.get("RECORD_PINS") == "1"
 
 
-def run(command):
-    """The exit status and output of `python -m testbed` in inputs/, with its process-wide settings undone."""
+def run(command, folder=HERE / "inputs"):
+    """The exit status and output of `python -m testbed` in the folder, with its process-wide settings undone."""
     with ExitStack() as stack:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             stack.callback(signal.signal, number, signal.getsignal(number))
         stack.callback(gc.set_threshold, *gc.get_threshold())
         stack.enter_context(warnings.catch_warnings())
-        stack.enter_context(chdir(HERE / "inputs"))
+        stack.enter_context(chdir(folder))
         stack.enter_context(mock.patch.object(sys, "argv", ["testbed", *shlex.split(command)]))
         output = stack.enter_context(redirect_stdout(io.StringIO()))
         try:
