@@ -2,33 +2,45 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import suppress
 
 import pytest
 
 from tests.runtime.training.cases import CASES, IN_LOW_PRECISION, ON_MORE_RANKS, STEPS
 from tests.support import ROOT
 
+# The ranks are forked after the imports, which take longer than most cases do.
+RANKS = """
+import multiprocessing, runpy, sys, torch
+if sys.argv[-1] == "cpu":
+    import torch._dynamo  # as every optimizer does
+
+def be(rank):
+    module, sys.argv[1] = sys.argv[1], str(rank)
+    runpy.run_module(module, run_name="__main__", alter_sys=True)
+
+fork = multiprocessing.get_context("fork")
+ranks = [fork.Process(target=be, args=[rank]) for rank in range(int(sys.argv[2]))]
+for rank in ranks:
+    rank.start()
+for rank in ranks:
+    rank.join()
+sys.exit(any(rank.exitcode for rank in ranks))
+"""
+
 
 def run_cases(folder, workers, device, module="cases", interfaces="lo"):
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": interfaces, "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
-    with ExitStack() as cleanup:
-        ranks = []
-        for rank in range(workers):
-            command = [
-                sys.executable,
-                "-m",
-                f"tests.runtime.training.{module}",
-                str(rank),
-                str(workers),
-                folder,
-                device,
-            ]
-            ranks.append(cleanup.enter_context(subprocess.Popen(command, cwd=ROOT, env=environment)))
-            cleanup.callback(ranks[-1].kill)
-        assert [rank.wait(400) for rank in ranks] == [0] * workers
+    command = [sys.executable, "-c", RANKS, f"tests.runtime.training.{module}", str(workers), folder, device]
+    with subprocess.Popen(command, cwd=ROOT, env=environment, start_new_session=True) as ranks:
+        try:
+            assert ranks.wait(400) == 0
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(ranks.pid, signal.SIGKILL)
     return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(workers)]
 
 

@@ -1,10 +1,11 @@
 """`wrap` as scripts use it."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import suppress
 
 import pytest
 import torch
@@ -83,13 +84,22 @@ def test_what_cannot_be_supported_is_refused(monkeypatch, model, message):
 
 
 ENDINGS = """
-import os, sys, time, torch, testbed
+import os, sys, time, torch, torch._dynamo, testbed
 
 class Features(torch.utils.data.Dataset):
     __len__ = lambda self: 2
     __getitem__ = lambda self, index: model.module(torch.ones(256)).detach()
 
-rank, ending = int(os.environ["RANK"]), sys.argv[1]
+ending, ranks = sys.argv[1], []
+for rank in range(2):  # forked after the imports, which take longer than the rest
+    if not (pid := os.fork()):
+        break
+    ranks.append(pid)
+else:
+    print(*(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in ranks), flush=True)
+    os._exit(0)
+os.environ["RANK"] = str(rank)
+os.dup2(os.open(f"errors{rank}", os.O_WRONLY | os.O_CREAT), 2)
 torch.distributed.init_process_group("gloo", init_method=sys.argv[2], rank=rank, world_size=2)
 model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(8)))
 model, optimizer = testbed.wrap(model, torch.optim.AdamW(model.parameters()), policy="net-fair")
@@ -112,13 +122,13 @@ if rank == 0:
 @pytest.mark.slow
 def test_an_exchange_that_cannot_end_is_an_error(tmp_path, ending, message):
     command = [sys.executable, "-c", ENDINGS, ending, (tmp_path / "store").as_uri()]
-    with ExitStack() as cleanup:
-        ranks = []
-        for rank in "01":
-            environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "RANK": rank}
-            process = subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True)
-            ranks.append(cleanup.enter_context(process))
-            cleanup.callback(process.kill)
-        errors = [rank.communicate(timeout=60)[1] for rank in ranks]
-    assert (ranks[0].returncode, ranks[1].returncode in (0, 1)) == (1, True), errors  # neither aborts
+    options = {"cwd": tmp_path, "env": {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}, "text": True}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True, **options) as ranks:
+        try:
+            statuses = ranks.communicate(timeout=60)[0].split()
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(ranks.pid, signal.SIGKILL)
+    errors = [(tmp_path / f"errors{rank}").read_text() for rank in range(2)]
+    assert statuses in (["1", "0"], ["1", "1"]), errors  # neither aborts
     assert message in errors[0]
