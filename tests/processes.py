@@ -7,6 +7,8 @@ from pathlib import Path
 
 from testbed.core import linux
 
+CORES = sorted(os.sched_getaffinity(0))
+
 
 def descendants(root):
     """Process id to name."""
@@ -36,6 +38,11 @@ def wait_for(condition, seconds=30):
         assert time.monotonic() < deadline
         time.sleep(0.05)
     return value
+
+
+def on_all_cores():
+    """Undo any narrowing of this process's cores. A command then boots several guests."""
+    os.sched_setaffinity(0, CORES)
 
 
 def as_ordinary_user(*, user_namespaces=True):

@@ -10,6 +10,8 @@ from testbed.backends.kernel import cache
 from tests.integration.support import measure
 from tests.support import write_workload
 
+pytestmark = pytest.mark.usefixtures("no_report")
+
 
 @pytest.fixture
 def small(tmp_path):

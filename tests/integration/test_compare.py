@@ -7,6 +7,7 @@ import pytest
 
 import testbed
 from tests.integration.support import assert_as_predicted, measure, times_ms, trusted
+from tests.processes import on_all_cores
 from tests.support import named, run, write_workload
 
 ITERATIONS = 3
@@ -18,7 +19,7 @@ WIRE_BYTES = 1.5 * 36e6 / THIN * 1514 / 1448 * (1 + ITERATIONS)
 def compared(tmp_path_factory):
     out = tmp_path_factory.mktemp("compare") / "it's $(a) result"
     arguments = ("--clock", "virtual", "--thin", THIN, "--repeats", 1, "--iterations", ITERATIONS, "--seed", 5)
-    done = run("compare", "equal-layers", *arguments, "--out", out, "--json")
+    done = run("compare", "equal-layers", *arguments, "--out", out, "--json", preexec_fn=on_all_cores)
     assert done.returncode == 0, done.stderr
     return done, out
 

@@ -20,17 +20,17 @@ from testbed.backends.virtual.backend import Pool, guest_bytes
 from testbed.backends.virtual.guest import Guest
 from testbed.experiments import platforms
 from testbed.schema.scaling import Scaling
-from tests.processes import running, wait_for
+from tests.processes import on_all_cores, running, wait_for
 from tests.support import COMMAND, ROOT, layers_of, policy_of, run, scenario_of, trial_of, write_workload
 
-CORE = max(os.sched_getaffinity(0))
 SMALL_BYTES = 2**27
 MAIN = "tests.integration.guest_faults:main"
 CLIENT = f"""
+import os
 from testbed.backends.virtual.guest import Guest
 from testbed.backends.kernel import cache
 print(flush=True)
-guest = Guest(cache.find(), {SMALL_BYTES}, {CORE}, "{MAIN}")
+guest = Guest(cache.find(), {SMALL_BYTES}, max(os.sched_getaffinity(0)), "{MAIN}")
 guest.send("tell_time")
 print(guest.receive()["kind"], flush=True)
 input()
@@ -85,8 +85,12 @@ def resting(kernels):
     return kernels and all(kernel.status() == psutil.STATUS_STOPPED for kernel in kernels)
 
 
+def core():
+    return max(os.sched_getaffinity(0))
+
+
 def small_guest(**changes):
-    return closing(Guest(replace(cache.find(), **changes), SMALL_BYTES, CORE, MAIN))
+    return closing(Guest(replace(cache.find(), **changes), SMALL_BYTES, core(), MAIN))
 
 
 def ask(guest, function, *arguments):
@@ -204,20 +208,20 @@ def test_a_rank_that_spins_or_waits_for_ever_is_named(scheduler, words):
     trial = trial_of(scenario, policy_of("overlap"), scaling=Scaling(thin=100), stall_s=10, work_s=0.5)
     plan = trial.jobs[0].plan.model_copy(update={"scheduler": f"tests.{scheduler}"})
     trial = trial.model_copy(update={"jobs": (trial.jobs[0].model_copy(update={"plan": plan}),)})
-    with closing(Guest(cache.find(), guest_bytes(0), CORE)) as guest:
+    with closing(Guest(cache.find(), guest_bytes(0), core())) as guest:
         guest.build(scenario)
         with pytest.raises(testbed.RunError, match=words):
             guest.run(trial)
 
 
 @contextmanager
-def comparing(tmp_path):
+def comparing(tmp_path, **options):
     """Yields the command when the first of its many runs has been stored."""
     workload = write_workload(tmp_path, [2_000_000] * 2)
     arguments = ["compare", "--clock", "virtual", "--workload", workload, "--workers", 2, "--policy", "overlap"]
     arguments += ["--repeats", 8, "--seed", 1, "--out", tmp_path / "out"]
     pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*COMMAND, *map(str, arguments)], start_new_session=True, **pipes) as process:
+    with subprocess.Popen([*COMMAND, *map(str, arguments)], start_new_session=True, **pipes, **options) as process:
         try:
             wait_for(lambda: (tmp_path / "out" / "result.json").exists() or process.poll() is not None, 300)
             yield process
@@ -240,7 +244,7 @@ def kept(tmp_path, status):
     ],
 )
 def test_ending_the_command_leaves_nothing_but_the_result(tmp_path, ending, status, stored):
-    with comparing(tmp_path) as process:
+    with comparing(tmp_path, preexec_fn=on_all_cores) as process:
         os.killpg(process.pid, ending)
         assert process.wait(20) == status
         assert "Traceback" not in process.stderr.read()
@@ -249,7 +253,7 @@ def test_ending_the_command_leaves_nothing_but_the_result(tmp_path, ending, stat
 
 @pytest.mark.slow
 def test_a_killed_guest_is_named_and_finished_runs_are_kept(tmp_path, scratch):
-    with comparing(tmp_path) as process:
+    with comparing(tmp_path, preexec_fn=on_all_cores) as process:
         wait_for(lambda: [kernel for kernel in kernels_in(scratch) if not resting([kernel])])[0].kill()
         assert process.wait(20) == 1
         assert "Traceback" not in process.stderr.read()

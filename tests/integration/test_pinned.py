@@ -9,6 +9,8 @@ import pytest
 
 from tests.pinned.support import pinned, run_json
 
+pytestmark = pytest.mark.usefixtures("no_report")
+
 SMALL = "compare --workload small.csv --rate 1gbit"
 SPLIT = "compare --workload gpt-25m --blocks 2 --hidden 256 --device-speed 0.1tflops --rate 200mbit"
 CASES = {

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from tests.processes import on_all_cores
 from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
@@ -38,7 +39,8 @@ os._exit(0)
 )
 def test_each_fault_once(clock, faults):
     command = [sys.executable, SOAK, "--clock", clock, "--runs", "5"]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    widen = on_all_cores if clock == "real" else None  # it boots no guests
+    done = subprocess.run(command, capture_output=True, text=True, check=False, preexec_fn=widen)
     assert done.returncode == 0, done.stdout + done.stderr
     assert all(f"| {fault} | 1 |" in done.stdout for fault in faults)
 

@@ -7,7 +7,8 @@ import subprocess
 import pytest
 
 import testbed
-from tests.support import COMMAND, run, write_scenario
+from tests.processes import on_all_cores
+from tests.support import COMMAND, run_here, write_scenario
 
 TEXT = """policies = ["overlap", "app-priority"]
 [[jobs]]
@@ -31,7 +32,8 @@ def test_a_killed_sweep_resumes_and_a_point_that_fails_does_not_end_it(tmp_path)
     out = tmp_path / "out"
     # At the second scaling both points are beyond the limits.
     arguments = ["sweep", write_scenario(tmp_path, TEXT), "--slow", "1,90000", "--thin", "1", "--out", out]
-    with subprocess.Popen([*COMMAND, *map(str, arguments)], stderr=subprocess.PIPE, text=True) as process:
+    command = [*COMMAND, *map(str, arguments)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=on_all_cores) as process:
         heard = next(line for line in process.stderr if any(point.name in line for point in measured(out)))
         process.kill()
     killed = testbed.load_result(out)
@@ -41,7 +43,7 @@ def test_a_killed_sweep_resumes_and_a_point_that_fails_does_not_end_it(tmp_path)
     assert (killed.clock, first.clock) == ("virtual", "virtual")
     kept = (out / first.folder / "result.json").read_bytes()
 
-    done = run(*arguments, "--json")
+    done = run_here(*arguments, "--json")
     assert done.returncode == 1, done.stderr
     assert "3 of 4 points to measure" in done.stderr
     assert "2 of 4 points failed" in done.stderr
@@ -63,7 +65,7 @@ def test_a_killed_sweep_resumes_and_a_point_that_fails_does_not_end_it(tmp_path)
 
 def test_strict_exits_with_3_for_an_untrusted_point(tmp_path):
     path = write_scenario(tmp_path, TEXT)
-    done = run("sweep", path, "--ratio", 1, "--slow", 0.01, "--thin", 1, "--strict", cwd=tmp_path)
+    done = run_here("sweep", path, "--ratio", 1, "--slow", 0.01, "--thin", 1, "--strict", cwd=tmp_path)
     assert done.returncode == 3, done.stderr
     assert "do not quote" in done.stdout
     assert "ran on the virtual clock" in done.stdout

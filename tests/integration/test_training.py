@@ -1,10 +1,14 @@
-"""Real training, paced to a profile that is made outside the guest."""
+"""Real training, paced to a profile that is made outside the guest.
+
+A guest takes long to import the training code, so these tests share a file. The last one ends its guest.
+"""
 
 import pytest
 
 import testbed
-from tests.integration.support import VIRTUAL, trusted
-from tests.support import ROOT
+from tests.integration.support import VIRTUAL, measure, trusted
+from tests.report.support import Report
+from tests.support import ROOT, named
 
 OWN = ROOT / "tests" / "runtime" / "training" / "own_models.py"
 
@@ -33,6 +37,25 @@ def test_training_that_runs_freely_is_refused(tmp_path, scenario):
     with pytest.raises(testbed.InputError, match="with --slow 1 training runs freely"):
         testbed.compare(free, out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_lossy_policies_really_train_and_their_replicas_stay_equal(tmp_path):
+    (adaptive := tmp_path / "adaptive.toml").write_text(
+        'queue = "fifo"\nscheduler = { name = "topk-adaptive", explore_steps = 2 }'
+    )
+    policies = ["overlap", "deft", "topk-var-tree", "topk-lanes", adaptive]
+    options = {"iterations": 22, "workers": 3, "rate": "1gbit", "topk_ratio": 0.1, "target_loss": 2.2}
+    result = measure(train="mlp", policies=policies, out=tmp_path / "out", **options)
+    assert result.scenario.jobs[0].training.statistics.mean > 0
+    for policy in result.policies:
+        assert policy.convergence.last_accuracies[0] > 0.3
+        assert policy.convergence.loss_reached_s[0] > 0
+    (job,) = named(result)["adaptive"].runs[0].jobs
+    explored = [choice.iteration for choice in job.choices if choice.exploring]
+    # Each exploration, and the training after it, starts from the same model and draws the same batch.
+    assert len({job.losses[step] for step in (*explored[::2], explored[-1] + 1)}) == 1
+    assert {"accuracy", "loss", "front5-adaptive"} <= set(Report(tmp_path / "out" / "report.html").figures)
 
 
 @pytest.mark.slow
