@@ -19,11 +19,11 @@ from tests.support import COMMAND, layers_of, policy_of, scenario_of, trial_of, 
 
 
 @contextmanager
-def comparing(tmp_path, *more):
+def comparing(tmp_path, *more, policies=("overlap", "net-fair")):
     workload = write_workload(tmp_path, [500_000] * 4, forward_ms=30, backward_ms=60)
     arguments = ["compare", "--workload", workload, "--rate", "200mbit", "--slow", 1, "--thin", 1, "--repeats", 1]
-    arguments += ["--policy", "overlap", "--policy", "net-fair", "--iterations", 6, "--out", tmp_path / "out"]
-    arguments += ["--clock", "real"]
+    arguments += ["--iterations", 6, "--out", tmp_path / "out", "--clock", "real"]
+    arguments += [f"--policy={policy}" for policy in policies]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([*COMMAND, *map(str, arguments), *more], start_new_session=True, **pipes) as process:
         try:

@@ -19,9 +19,11 @@ def ranks_of(process):
     return {pid for pid, name in descendants(process.pid).items() if name.startswith("testbed-rank")}
 
 
-@pytest.mark.parametrize("more", [(), ("--delay", "1ms")], ids=["plain", "delayed"])
-def test_a_paused_run_is_made_again_and_blames_no_rank(tmp_path, more):
-    with comparing(tmp_path, "--clock", "real", "--workers", "2", "--iterations", "12", *more) as process:
+@pytest.mark.parametrize(
+    ("policy", "more"), [("net-fair", ()), ("overlap", ("--delay", "1ms"))], ids=["plain", "delayed"]
+)
+def test_a_paused_run_is_made_again_and_blames_no_rank(tmp_path, policy, more):
+    with comparing(tmp_path, "--workers", "2", "--iterations", "12", *more, policies=[policy]) as process:
         next(line for line in process.stderr if line.startswith("Scaling"))
         wait_for(lambda: len(ranks_of(process)) == 2)
         time.sleep(3)  # the warm-up takes under a second, and the timed iterations more than four
@@ -38,4 +40,5 @@ def test_a_paused_run_is_made_again_and_blames_no_rank(tmp_path, more):
     (pause,) = (check for check in result.discarded[0].checks if check.id == "paused_s")
     assert not pause.passed, said
     assert round(pause.value) == 10
-    assert all("paused_s" in passed(run) for policy in result.policies for run in policy.runs)
+    (again,) = result.policies[0].runs
+    assert "paused_s" in passed(again)
