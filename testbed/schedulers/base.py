@@ -167,6 +167,8 @@ class PlanContext:
     """The kind of transfer that carries dense gradients."""
     clip: float | None = None
     """The norm to which the job clips its gradients, if it does."""
+    most_lanes: int | None = None
+    """If its lanes will be striped, a plan with more than this many is of no use."""
     piece_s: float = 0.0
     """The compute that the hosts take for each piece that a scheduler orders."""
     accumulating_s: float = 0.0
