@@ -46,6 +46,8 @@ class RingAllReduce(AllReduce):
 
 
 class _OnceRound(InParts):
+    flow = "once round"
+
     def edges(self, members: Sequence[int]) -> list[Edge]:
         payload = self.bus_factor(len(members))
         return [Edge(members[index - 1], members[index], payload) for index in range(len(members))]

@@ -84,11 +84,6 @@ def _schedulers(able: Callable[[type[Scheduler]], object]) -> str:
     return f"{', '.join(others)} or {last}"
 
 
-def _in_stages(scheduler: type[Scheduler]) -> bool:
-    """A scheduler that halves its all-reduces can serve a stage too, which widens its norm to all ranks."""
-    return scheduler.in_stages or scheduler.clips
-
-
 # The uses of a scenario.
 BENCH, EXEC, HOSTS, ON_VIRTUAL_CLOCK = _use("bench"), _use("exec"), _use("hosts"), _use("virtual clock")
 
@@ -139,7 +134,7 @@ COUNTS_SET = (_run_key("iterations"), _run_key("warmup"), _run_key("repeats", ha
 
 # Features of the policy.
 NO_SERVERS = Feature(lambda case: not case.scheduler.with_servers, "policies")
-NO_STAGES = Feature(lambda case: not _in_stages(case.scheduler), "policies")
+NO_STAGES = Feature(lambda case: not case.scheduler.in_stages, "policies")
 NO_SHARDING = Feature(lambda case: not case.scheduler.sharding, "policies")
 HALVES = Feature(lambda case: case.scheduler.clips, "policies")
 TRAINED_BY_DDP = Feature(lambda case: TRAINING.present(case) and case.scheduler.stock_ddp, "policies")
@@ -229,7 +224,7 @@ CONFLICTS = (
     Conflict(CUDA, [HALVES], "gloo carries CUDA tensors only in its own collectives: leave out {policy}"),
     Conflict(SERVERS, [NO_SERVERS], "the policy {policy} does not work with parameter servers: leave one out"),
     Conflict(SHARDED, [NO_SHARDING], _UNABLE % _schedulers(lambda scheduler: scheduler.sharding)),
-    Conflict(SPLIT, [NO_STAGES], _UNABLE % _schedulers(_in_stages)),
+    Conflict(SPLIT, [NO_STAGES], _UNABLE % _schedulers(lambda scheduler: scheduler.in_stages)),
     Conflict(SPLIT, [TUNED], "the policy {policy} cannot apply to {split}, as its tuning times a single ring"),
 )
 

@@ -55,6 +55,7 @@ class SplitLanes(InHalves, Lanes):
     """Each lane runs its bucket's reduce-scatter and then its all-gather. The norm has one more lane."""
 
     lane_per_bucket = True
+    in_stages = True
 
     @classmethod
     def plan(cls, context: PlanContext, settings: Lanes.Settings) -> Plan:
@@ -94,6 +95,7 @@ class SplitPriority(InHalves):
     """After DeAR: reduce-scatters go first. All-gathers fill the gaps, and then follow, input side first."""
 
     knows = ("layer order", "layer times")
+    in_stages = True
     planned: HalvesPlan
 
     @classmethod

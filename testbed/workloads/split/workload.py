@@ -8,7 +8,6 @@ from typing import cast
 from testbed.collectives import algorithm_of
 from testbed.collectives.routes import Route, Routes
 from testbed.core.timeline import Silence
-from testbed.queues.base import Queue
 from testbed.schedulers import candidate_plans, scheduler_of
 from testbed.schedulers.base import Plan, PlanContext
 from testbed.schedulers.measuring import Bench
@@ -58,10 +57,6 @@ class SplitWorkload(JobWorkload):
     @property
     def ranks_alike(self) -> bool:
         return super().ranks_alike and self.parallel.one_group
-
-    def drifts(self, queue: Queue) -> bool:
-        """A queue must also learn FSDP's flows in a warm-up: each lane has two, so they cannot be foreseen."""
-        return super().drifts(queue) or (self.ranks_alike and self.parallel.size("fsdp") > 1 and queue.watches)
 
     def sender(self, topology: Topology) -> Sender:
         """The traffic that crowds a switch most, with enough connections to send as fast as any traffic does."""
