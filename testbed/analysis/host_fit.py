@@ -17,6 +17,8 @@ _SATURATED = 0.75
 """Many lanes have met a limit that they share if each gets less than this share of what each of two lanes got."""
 _MOSTLY_STARTING = 0.5
 """Large all-reduces tell nothing of a rate if starting them takes more than this share of their time."""
+_SLOW_START_TRIPS = 10
+"""Slow start and the ring's own steps may leave a link idle for these round trips and one for each step."""
 _LEAST_S = 1e-6
 _COMMENT_WIDTH = 100
 
@@ -88,7 +90,9 @@ def _limits_bps(scenario: Scenario, times: HostTimes, start_s: float) -> tuple[f
     # The stored links are already held to a limit that the scenario states, and their own rate is unknown.
     held_bps = scenario.topology.host_model.host_limit_bps
     held = held_bps is not None and stated_bps > _CLEARLY_BELOW * held_bps
-    return flow_limit_bps, carried_bps if held or carried_bps < _CLEARLY_BELOW * stated_bps else None
+    idle_share = (_SLOW_START_TRIPS + _steps(len(job.ranks))) * route.round_trip_s / times.many_lanes_s
+    below = carried_bps < (_CLEARLY_BELOW - idle_share) * stated_bps
+    return flow_limit_bps, carried_bps if held or below else None
 
 
 def _rounded_rate(rate_bps: float | None) -> float | None:

@@ -55,6 +55,7 @@ def test_tiny_all_reduces_give_the_costs(tiny_us, pair_us, options, expected_us)
         ((6, 6, 6), {}, None, 6 / PAYLOAD),
         ((0.5, 1, 4), {}, 0.5, None),  # even eight connections are held only by their own limit
         ((1, 1, 4), {}, None, None),  # gloo's window, under a delay that nobody stated
+        ((8, 8, 8), {"delay": "2ms"}, None, None),  # slow start may explain that
         ((6, 6, 6), {"host_limit": "6.3gbit"}, None, 6 / PAYLOAD),  # the stored links hide their own rate
         ((20, 20, 20), {}, None, None),
     ],
