@@ -15,9 +15,10 @@ def small(tmp_path):
 
 @pytest.mark.parametrize("algorithm", ["pipelined-ring", "tree", "hierarchical"])
 def test_each_all_reduce_carries_right_sums_and_the_bytes_that_it_promises(algorithm, small):
-    result = measure(algorithm=algorithm, gpus_per_machine=2, policies=["net-newest"], **small)
-    # A tree's way down has connections of its own, which the real queue ranks apart and the simulator does not.
-    assert_as_predicted(result, within=0.12 if algorithm == "tree" else 0.05)
+    # Newest-first ranks a tree's branches apart, which the simulator does not know. docs/costs.md has that limit.
+    policy = "net-fair" if algorithm == "tree" else "net-newest"
+    result = measure(algorithm=algorithm, gpus_per_machine=2, policies=[policy], **small)
+    assert_as_predicted(result, within=0.05)
     evidence = result.policies[0].runs[0].evidence
     assert evidence.updates_checked == 4 * 2 * 2
     assert evidence.bytes_low == pytest.approx(1, abs=0.02)
