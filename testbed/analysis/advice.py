@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from testbed.analysis.deployment import describe_change, effort
 from testbed.analysis.statistics import TIE, Estimate, is_tie, saving
-from testbed.analysis.variants import Variant, is_slow, other_clipping, other_variants
+from testbed.analysis.variants import Variant, deferred_scatter, is_slow, other_clipping, other_variants
 from testbed.analysis.verdict import PolicyRoles
 from testbed.core.errors import InputError
 from testbed.core.text import listed
@@ -127,6 +127,7 @@ class _Adviser:
         else:
             action, chosen = "nothing", self._fastest(timed)
             sentences = [self._nothing(chosen, stock), _NOT_WORTH_IT]
+        sentences += self._without_scheduler()
         own, saved = self._times[chosen.name], savings[chosen.name]
         subject = max(self._tied(timed), key=self._reach) if action == "nothing" else chosen
         what_if = self._what_if(subject, worthwhile=action != "nothing")
@@ -195,8 +196,9 @@ class _Adviser:
 
     def _reach(self, policy: Policy) -> tuple[bool, bool, bool, float]:
         """A key that sorts last the policy which would gain most from a change of the scenario."""
-        scheduler = scheduler_of(policy.scheduler)
-        keeps_gain = scheduler.clips == bool(self._scenario.jobs[0].clip)
+        job = self._scenario.jobs[0]
+        sharded = bool(job.parallel and job.parallel.sharded)  # then every policy sends two halves
+        keeps_gain = sharded or scheduler_of(policy.scheduler).clips == bool(job.clip)
         return keeps_gain, policy.role == "application", policy.role == "network", -self._times[policy.name].value
 
     # The assumptions
@@ -224,7 +226,7 @@ class _Adviser:
         change = f"if {variant.condition}, the predicted saving of {policy.name} would"
         change += f" stay at {now:z.1%}" if abs(saved - now) < _UNSEEN else f" go from {now:z.1%} to {saved:z.1%}"
         if cut_short:
-            lead = "This job is slow to simulate, so only one assumption was tried"
+            lead = "To keep the simulation short, only one assumption was tried"
         elif abs(saved - now) < TIE:
             lead = "None of the assumptions that were tried moves the saving much"
         else:
@@ -235,6 +237,16 @@ class _Adviser:
     def _variants(self) -> Iterator[Variant]:
         yield self._clipping
         yield from other_variants(self._scenario, self._stock, real_hosts=self._real_hosts)
+
+    def _without_scheduler(self) -> Iterator[str]:
+        """Tell of a setting of the stock framework that is worth more than the threshold on its own."""
+        if deferred := deferred_scatter(self._scenario):
+            stock_ms = 1000 * Simulator(deferred).forecast(self._stock)[0].iteration_s
+            if (saved := 1 - stock_ms / self._predicted_stock_ms()) >= WORTHWHILE:
+                yield (
+                    "With no scheduler, sending gradients only after the last micro-batch (--defer-scatter) is "
+                    f"predicted to save {saved:.1%}, so try that first if whole gradients fit into memory."
+                )
 
     # The words
 
@@ -257,6 +269,14 @@ class _Adviser:
         if baseline and baseline in self._times and (part := saving(self._times[baseline], stock).value) >= TIE:
             alone = "all of that" if policy.name == baseline else f"{part:.1%} ({baseline})"
             text += f"; other buckets alone save {alone}"
+        striped = self._roles.striped
+        if striped and striped != policy.name and striped in self._times:
+            part = saving(self._times[striped], stock).value
+            if (
+                part - (saving(self._times[baseline], stock).value if baseline and baseline in self._times else 0)
+                >= TIE
+            ):
+                text += f"; more connections with no scheduling save {part:.1%} ({striped})"
         text += "; the other traffic may pay for that" * bool(self._scenario.background)
         return text + (f"; {_untrusted(absent)}, and may be better." if absent else ".")
 

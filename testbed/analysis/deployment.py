@@ -1,6 +1,7 @@
 """What it takes to deploy a policy: the change to the training script, and the queue in the network."""
 
 from testbed.analysis.statistics import is_tie
+from testbed.core.text import listed
 from testbed.queues import make_queue
 from testbed.queues.base import Fifo
 from testbed.queues.jobs import ByJob
@@ -27,7 +28,7 @@ def describe_change(scenario: Scenario, policy: Policy, predicted: PolicyPredict
         network = "no queue is needed"
         if scheduler.lane_per_bucket and not measured:
             network += " if TCP shares a link evenly, which only a measurement can tell"
-        return f"{_in_application(job, policy, name)}; {network}."
+        return f"{_in_application(job, policy, predicted, name)}; {network}."
     network = f"put the queue on every machine with `testbed shape --policy {name}`"
     if queue.at == "switches" or waits_at_switch(scenario, but_for=scenario.topology.machines)[0]:
         network = "the queue must be on the switches' ports, which `testbed shape` cannot reach"
@@ -36,26 +37,30 @@ def describe_change(scenario: Scenario, policy: Policy, predicted: PolicyPredict
     buckets_matter = not is_tie(predicted.predicted_ms, predicted.predicted_25mib_ms)
     if not scheduler.needs_wrap and not (buckets_matter and workload_of(job).stock_is_ddp):
         return f"The application stays as it is; {network}."
-    return f"{_in_application(job, policy, name)}; {network}."
+    return f"{_in_application(job, policy, predicted, name)}; {network}."
 
 
-def _in_application(job: Job, policy: Policy, name: str) -> str:
+def _in_application(job: Job, policy: Policy, predicted: PolicyPrediction, name: str) -> str:
+    scheduler = scheduler_of(policy.scheduler)
+    by_hand = f"Your framework must implement the scheduler {policy.scheduler.name}, since `testbed.wrap`"
     if job.servers or not workload_of(job).replicated:
-        return (
-            f"Your framework must implement the scheduler {policy.scheduler.name}, since `testbed.wrap` covers "
-            "only plain data parallelism"
-        )
+        offered = job.parallel and job.parallel.zero == 1
+        hint = " (but Megatron's `overlap_param_gather` may get most of the gain)" if offered else ""
+        return f"{by_hand} covers only plain data parallelism{hint}"
     if job.algorithm != "ring":
-        return (
-            f"Your framework must implement the scheduler {policy.scheduler.name}, since `testbed.wrap` has no "
-            f"{job.algorithm} all-reduce"
-        )
+        return f"{by_hand} has no {job.algorithm} all-reduce"
+    if scheduler.knows and (stripes := predicted.plan.get("stripes", 1)) != 1:  # `wrap` knows of no flow limit
+        return f"{by_hand} would not cut each of its transfers over {stripes} connections"
     arguments = f'model, optimizer, policy="{name}"'
     arguments += f', buckets="{job.buckets}"' * (job.buckets != "default")
     arguments += f", clip={job.clip:g}" if job.clip else ""
     replaced = "DistributedDataParallel" + " and clip_grad_norm_" * bool(job.clip)
-    limit = " and runs this policy only for models on the CPU" * scheduler_of(policy.scheduler).clips
-    return f"In the script, replace {replaced} with `testbed.wrap({arguments})`, which uses gloo{limit}"
+    limits = ["uses gloo"]
+    if (dtype := job.workload.dtype) and dtype != "fp32":
+        limits.append(f"sends {dtype} only if the parameters have that type")
+    if scheduler.clips:
+        limits.append("runs this policy only for models on the CPU")
+    return f"In the script, replace {replaced} with `testbed.wrap({arguments})`, which {listed(limits)}"
 
 
 def _is_preset(policy: Policy) -> bool:

@@ -88,6 +88,16 @@ def other_variants(scenario: Scenario, stock: Policy, *, real_hosts: bool) -> It
         yield Variant("hosts", condition, changed, stock, only_lowers=True)
 
 
+def deferred_scatter(scenario: Scenario) -> Scenario | None:
+    """The job with `defer_scatter`, if it runs FSDP and that would send less."""
+    job = scenario.jobs[0]
+    if not (split := job.parallel) or split.zero or not split.scatters_always:
+        return None
+    if split.micro_batches * job.workload.passes == 1:
+        return None
+    return _with_job(scenario, parallel=split.model_copy(update={"defer_scatter": True}))
+
+
 def is_slow(scenario: Scenario) -> bool:
     """Whether the job takes so long to simulate that one variant must do."""
     return workload_of(scenario.jobs[0]).simulation_work(scenario.run) > _MOST_WORK

@@ -220,3 +220,30 @@ def test_callers_that_need_only_the_times_simulate_no_variant(monkeypatch):
     monkeypatch.setattr(variants.Variant, "saving", None)
     assert predict(prediction.scenario, advise=False).verdict.advice is None
     assert summarise(prediction, [], advise=False)[2].advice is None
+
+
+def test_the_assumptions_of_a_sharded_job_are_tried_on_its_rival():
+    verdict = testbed.predict(workload="llama-1b", parallel="fsdp", rate="100gbit").verdict
+    assert verdict.advice.what_if.policy == verdict.with_clipping.policy == "app-shards"
+
+
+def test_a_setting_of_fsdp_that_beats_any_scheduler_is_told():
+    job = {"workload": "gpt2", "parallel": "fsdp", "accumulate": 4, "rate": "1gbit", "buckets": "4"}
+    usual, deferred = (
+        testbed.predict(policies=["overlap", "lanes"], defer_scatter=each, **job) for each in (False, True)
+    )
+    saved = 1 - deferred.policies[0].predicted_ms / usual.policies[0].predicted_ms
+    assert f"(--defer-scatter) is predicted to save {saved:.1%}" in " ".join(usual.verdict.advice.sentences)
+    assert "--defer-scatter" not in " ".join(deferred.verdict.advice.sentences)
+
+
+def test_wrap_is_not_promised_a_gain_that_needs_stripes():
+    policies = ["overlap", "striped", "app-split"]
+    advice = testbed.predict("equal-layers", clip=True, flow_limit="300mbit", policies=policies).verdict.advice
+    assert "more connections with no scheduling save 61.8% (striped)" in advice.sentences[0]
+    assert "would not cut each of its transfers" in advice.sentences[1]
+
+
+def test_wrap_is_not_promised_a_gain_that_needs_converted_gradients():
+    advice = testbed.predict("equal-layers", dtype="bf16", policies=["overlap"]).verdict.advice
+    assert "sends bf16 only if the parameters have that type" in advice.sentences[1]
