@@ -170,7 +170,7 @@ class GradientExchange:
         self.executor = TrainingExecutor(program, plan.start(self.rank), self._gradients, pacing)
         self.pending = PendingBuckets(self._gradients, self.executor)
         self.backward = BackwardHooks(
-            buckets, self.pending.hand_over, self.pending.before_backward, self.after_backward, self.origin
+            buckets, self.pending.hand_over, self.before_backward, self.after_backward, self.origin
         )
 
     def defer_steps(self) -> bool:
@@ -181,6 +181,10 @@ class GradientExchange:
 
     def before_forward(self) -> None:
         """A forward pass with gradients begins."""
+
+    def before_backward(self) -> set[int]:
+        """A backward pass begins. Return the buckets that still lacked a step."""
+        return self.pending.before_backward()
 
     def after_backward(self) -> None:
         self.pending.after_backward()

@@ -141,6 +141,10 @@ class _SelfPlanning(GradientExchange):
         super().__init__(model, optimizer, dist.get_rank())
         self._policy, self._rule, self._workers = policy, rule, dist.get_world_size()
         self._norm = clip
+        self._clipped = False
+        """Whether gradients have been clipped since the optimizer's last step."""
+        if clip:
+            optimizer.register_step_post_hook(lambda *_: setattr(self, "_clipped", False))
         self._warned: set[str] = set()
         self._sockets: set[int] = set()
         self._process = os.getpid()
@@ -169,7 +173,18 @@ class _SelfPlanning(GradientExchange):
         if self._tracer:
             self._tracer.begin_forward()
 
+    def before_backward(self) -> set[int]:
+        outdated = super().before_backward()
+        if self._clipped and any(each.grad is not None and each.grad.any() for each in self.parameters.values()):
+            raise InputError(
+                "this backward pass would add to gradients that `clip` has already clipped, and only their sum "
+                "should be. Run all micro-batches but the last within model.no_sync()."
+            )
+        self._clipped = False
+        return outdated
+
     def after_backward(self) -> None:
+        self._clipped = bool(self._norm)
         if self._tracer:
             self.pending.after_backward()
             self._trace(self._tracer)

@@ -49,6 +49,20 @@ def train(policy, norm):
     return {"parameters": values, "bitten": bitten, "deferred": deferred}
 
 
+def accumulate_without_no_sync(policy):
+    """Return the refusal, and the passes before it. A step that is skipped leaves nothing to add to."""
+    net = nn.Linear(3, 3)
+    model, optimizer = testbed.wrap(net, torch.optim.SGD(net.parameters()), policy, clip=0.01)
+    afters = [optimizer.step] * 3 + [optimizer.zero_grad, lambda: optimizer.zero_grad(False)] + [lambda: None] * 2
+    for passes, after in enumerate(afters):
+        try:
+            model(torch.ones(3)).sum().backward()
+        except testbed.InputError as error:
+            return str(error), passes
+        after()
+    return "", len(afters)
+
+
 if __name__ == "__main__":
     RANK, workers, folder = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
     torch.set_num_threads(1)
@@ -57,4 +71,5 @@ if __name__ == "__main__":
     found = {
         when: {each or "stock": train(each, norm) for each in (None, *POLICIES)} for when, norm in NORMS.items()
     }
+    found["unsynced"] = [accumulate_without_no_sync(each) for each in ("overlap", "app-split")]
     (folder / f"rank{RANK}.json").write_text(json.dumps(found))

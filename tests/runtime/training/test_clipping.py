@@ -27,6 +27,12 @@ def test_only_the_halving_policies_clip_without_a_barrier(ranks):
     assert deferred == {"ddp": 0, "net-newest": 0, "app-split": STEPS - 2, "net-split": STEPS - 2}
 
 
+def test_gradients_are_never_clipped_before_all_have_been_added(ranks):
+    for refusal, passes in ranks[0]["unsynced"]:
+        assert "model.no_sync()" in refusal
+        assert passes == 6
+
+
 @pytest.mark.parametrize("clip", [0, -1.0, True, "1", float("nan")])
 def test_what_is_no_norm_is_refused(clip):
     model = torch.nn.Linear(2, 2)
