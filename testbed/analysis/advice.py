@@ -16,7 +16,7 @@ from testbed.core.text import listed
 from testbed.scenario.combinations import why_not
 from testbed.schedulers import scheduler_of
 from testbed.schema.result import Advice, AdviceAction, Assumption, PolicyPrediction, Verdict, WhatIf
-from testbed.schema.scenario import Choice, Policy, PolicyRole
+from testbed.schema.scenario import Choice, Policy, PolicyRole, Scenario
 from testbed.simulator.predict import Simulator
 from testbed.workloads import workload_of
 
@@ -66,6 +66,13 @@ def with_advice(
         return verdict.model_copy(update={"advice": adviser.advice(), "with_clipping": adviser.with_clipping()})
     except InputError as error:
         return verdict.model_copy(update={"advice": _none(f"{adviser.stock_name} cannot be predicted ({error})")})
+
+
+def lacks_halves(scenario: Scenario) -> bool:
+    """Whether the job clips, and has no policy that keeps a gain under clipping although one could apply."""
+    if not scenario.jobs[0].clip or any(scheduler_of(each.scheduler).clips for each in scenario.policies):
+        return False
+    return not why_not(scenario.model_copy(update={"policies": IN_HALVES[:1]}), "predict")
 
 
 def _none(reason: str) -> Advice:
@@ -295,10 +302,7 @@ class _Adviser:
 
     def _lacking(self) -> str | None:
         """Name the kind of policy that might gain more than those that were compared, if there is one."""
-        scenario = self._scenario
-        halves = any(scheduler_of(each.scheduler).clips for each in self._candidates)
-        with_halves = scenario.model_copy(update={"policies": IN_HALVES[:1]})
-        if scenario.jobs[0].clip and not halves and not why_not(with_halves, "predict"):
+        if lacks_halves(self._scenario):
             return f"one that keeps a gain under clipping, such as {IN_HALVES[0].name}"
         return None if self._roles.rivals else "a scheduler that knows the model"
 

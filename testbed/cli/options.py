@@ -111,7 +111,7 @@ def with_options(name: Command) -> Callable[[Callable[[Own], None]], Callable[..
 def with_axes(function: Callable[[SweepArguments], None]) -> Callable[..., None]:
     """Give `sweep` every option, as a flag that takes several values."""
     hints = {
-        key: Annotated[list[str] | None, flag(flag_of(key), declared.metavar, declared.help)]
+        key: Annotated[list[str] | None, flag(flag_of(key), declared.metavar or "true|false", declared.help)]
         for key, (_, declared) in _AXES.items()
     }
     return _command("sweep", function, hints, _axis)

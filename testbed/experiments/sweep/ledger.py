@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from testbed.analysis.advice import lacks_halves
 from testbed.analysis.statistics import share
 from testbed.analysis.sweep.claims import some_names, studies
 from testbed.analysis.sweep.gains import curve_through, gaps_to_fill, is_bounded
@@ -179,6 +180,11 @@ class Ledger:
         yield from self.unreadable
         if self._one_repeat:
             yield "With one repeat, the intervals cover only one set of connections, and are too narrow to publish."
+        if any(lacks_halves(line.scenario) for line in self._grid.lines):
+            yield (
+                "Under clipping, none of these policies can overlap the next forward pass, so those series may "
+                "understate what scheduling gains. Add app-split and net-split to the policies."
+            )
         if estimated := sorted({each.workload for each in self.series if each.estimated}):
             yield f"Compute times are estimated from FLOPs for {', '.join(estimated)}."
         if any(scheduler_of(policy.scheduler).lane_per_bucket for policy in self._grid.lines[0].scenario.policies):

@@ -111,3 +111,9 @@ def test_a_point_that_always_kills_its_process_fails_alone(tmp_path, monkeypatch
     (failed,) = [point for point in stored.points if point.status != "predicted"]
     assert (stored.status, len(stored.points), failed.settings["rate"]) == ("failed", 32, "20gbit")
     assert "killed" in failed.error
+
+
+def test_a_sweep_that_clips_says_if_no_policy_could_gain():
+    for rival, told in (("app-priority", True), ("app-split", False)):
+        result = sweep("equal-layers", predict=True, clip=True, rate="1gbit", policies=["overlap", rival])
+        assert any("may understate" in each for each in result.sentences) == told
