@@ -129,7 +129,7 @@ class JobTable(Record):
         Dtype | None, Flag("fp32|bf16|fp16", "The type in which gradients travel (the workload's own, or fp32).")
     ] = None
     compute_time: Annotated[
-        ComputeTime | None, Flag("TIME", "Scale the workload to this iteration time on one GPU (its own).")
+        ComputeTime | None, Flag("TIME", "Scale one micro-batch and update to this time on one GPU (its own).")
     ] = None
     optimizer_time: Annotated[
         ComputeTime | None, Flag("TIME", "The time of the optimizer's step (the workload's own, or none).")
