@@ -20,7 +20,7 @@ def compare(scenario: Scenario, out: Out, say: Say) -> Result:
     """Measure the scenario's policies over emulated links, and store the result and its report in `out`."""
     try:
         # 1. Choose the clock: the virtual one wherever it can serve, and else the real one.
-        result = measure(scenario, running_clock(scenario, say), out, say)
+        result = measure(scenario, running_clock(scenario, say), out, say, may_shorten=True)
     except RunError as error:
         if error.result:
             report_beside(error.result.folder, say)
@@ -31,7 +31,13 @@ def compare(scenario: Scenario, out: Out, say: Say) -> Result:
 
 
 def measure(
-    scenario: Scenario, where: AbstractContextManager[Platform], out: Out, say: Say, *, quickest: bool = False
+    scenario: Scenario,
+    where: AbstractContextManager[Platform],
+    out: Out,
+    say: Say,
+    *,
+    quickest: bool = False,
+    may_shorten: bool = False,
 ) -> Result:
     """Steps 2 to 8, which a sweep's points and real hosts go through too. `quickest` trades accuracy for time."""
     with ExitStack() as held:
@@ -44,6 +50,9 @@ def measure(
         # 2. Plan. The scaler has each policy's scheduler plan the jobs, and simulates the plans. From that it
         # refuses what no machine could run. The backend then builds the network.
         scaler = platform.scaler(scenario, quickest=quickest)
+        if may_shorten and (shorter := scaler.shortened()) is not scaler:
+            say("As this is long, it times one iteration and may thin further. --iterations prevents both.")
+            scaler, scenario = shorter, shorter.scenario
         backend = held.enter_context(platform.backend([scaler], say))
         prediction = predict(scenario, advise=False)
 

@@ -73,7 +73,11 @@ def resolve(
         topology=topology,
         tcp=_tcp(file.tcp, topology),
         policies=policies,
-        run=RunSettings(**to_store(file.run, RunSettings), exact_repeats="repeats" in file.run.model_fields_set),
+        run=RunSettings(
+            **to_store(file.run, RunSettings),
+            exact_repeats="repeats" in file.run.model_fields_set,
+            exact_iterations="iterations" in file.run.model_fields_set,
+        ),
         costs=costs,
     )
 

@@ -145,6 +145,8 @@ class RunSettings(_KeepsOptions):
     """The clock that was asked for. The result says which clock ran."""
     exact_repeats: bool = True
     """Whether the user asked for `repeats`. If not, the virtual clock stops early for a policy whose runs agree."""
+    exact_iterations: bool = Field(default=True, exclude_if=lambda exact: exact)
+    """Whether the user asked for `iterations`. If not, the virtual clock shortens a long comparison."""
 
 
 class Scenario(Record):

@@ -49,6 +49,10 @@ _SMALL_PACKET_BYTES = 30_000
 """At this size ACKs take 0.2% of a link, and smaller packets would not be fewer."""
 _STOCK_AIMS = {"capacity_used": 0.08, "collective_cost": 0.01, "collectives_busy": 0.1}
 """Stock TCP is slowed as little as will do, since the backlog that it allows itself stretches only so far."""
+_LONG_REPEAT_S = 300.0
+"""A comparison is shortened if one repeat of all its policies would take one core longer than this."""
+_COARSE_AIMS = {"packet_grain": 0.035, "headers": 0.014}
+"""A shortened comparison is thinned up to these, which are 70% of the limits beyond which a run is untrusted."""
 _WINDOWS_PER_ITERATION = 10
 # The machine's time, fitted on a 2.6 GHz Xeon with Linux 7.3 in seccomp mode. Only estimates of duration use these.
 _CONNECTION_S, _SEGMENT_S, _PACKET_S, _BYTE_S = 0.001, 4e-4, 7e-5, 6e-10
@@ -92,6 +96,7 @@ class Scaler:
             # With a relay or small packets, the calibration has paid for most timers and wake-ups.
             self._aims[emulation.capacity_used.id] = 0.25
         self._aims |= {key: min(aim, self._aims[key]) for key, aim in (aims or {}).items()}
+        self._free_bytes = free_memory_bytes
         self._memory_limit = limits.MAX_MEMORY_SHARE * free_memory_bytes
         self._longest_s = _SHORTEST_ITERATION_S if quickest else _LONGEST_ITERATION_S
         self._slowest_bps = min(link.rate_bps for link in scenario.topology.link_states)
@@ -115,6 +120,10 @@ class Scaler:
         return scaler
 
     # The choice
+
+    def shortened(self) -> Self:
+        """The scaler for a comparison that its user waits for. It may give up a little accuracy to end sooner."""
+        return self
 
     def choose(self, calibration: Calibration) -> Scaling:
         """The quickest scaling that the machine carries, within what the user fixed."""
@@ -299,6 +308,18 @@ class VirtualScaler(Scaler):
     """
 
     clock = "virtual"
+
+    def shortened(self) -> Self:
+        """Steady iterations are all alike on this clock, so one will do. What the user has fixed stays."""
+        scenario, run, scaling = self.scenario, self.scenario.run, self.choose(IDEAL_MACHINE)
+        steady = all(map(scenario.steady_under, self.forecasts)) and not any(job.training for job in scenario.jobs)
+        repeat_s = sum(self.run_s(policy, scaling, IDEAL_MACHINE) for policy in self.forecasts)
+        if run.exact_iterations or not steady or repeat_s <= _LONG_REPEAT_S:
+            return self
+        brief = scenario.model_copy(update={"run": run.model_copy(update={"iterations": 1})})
+        scaler = type(self)(brief, self._free_bytes)
+        scaler._aims |= _COARSE_AIMS
+        return scaler
 
     def choose(self, calibration: Calibration) -> Scaling:
         if self.scenario.run.slow is None and self.scenario.cannot_be_slowed and self._least_slow() <= 1:

@@ -131,3 +131,17 @@ def test_small_packets_are_slowed_well_within_what_is_trusted(tmp_path):
     scaler = VirtualScaler(testbed.load_scenario(file, buckets=1), 20e9)
     guest = GUEST.model_copy(update={"capacity_bytes_per_s": 1.4e10})
     assert capacity_used.predict(scaler.planned(scaler.choose(guest), guest)[0]) <= 0.05
+
+
+def test_only_a_long_steady_comparison_without_a_number_of_iterations_is_shortened():
+    def scalers(**options):
+        scaler = VirtualScaler(testbed.load_scenario(**options), 20e9)
+        return scaler, scaler.shortened()
+
+    large = {"workload": "llama-8b", "workers": 16, "policies": ["serial", "overlap", "lanes", "net-fair"]}
+    whole, short = scalers(**large)
+    assert (whole.scenario.run.iterations, short.scenario.run.iterations) == (3, 1)
+    assert short.choose(GUEST).thin > 2 * whole.choose(GUEST).thin
+    for options in ({}, {**large, "iterations": 3}):
+        whole, short = scalers(**options)
+        assert short is whole

@@ -225,7 +225,7 @@ def fingerprint(scenario: Scenario) -> str:
         "policies": {"__all__": {"description"}},
         "costs": {"source"},
         "topology": {"machines"},  # which follow from its links
-        "run": {"exact_repeats", "clock"},
+        "run": {"exact_repeats", "exact_iterations", "clock"},
     }
     return hashlib.sha256(scenario.model_dump_json(exclude=prose, exclude_defaults=True).encode()).hexdigest()[:16]
 
