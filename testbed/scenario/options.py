@@ -65,6 +65,12 @@ def _placement(value: Any) -> str | tuple[str, ...]:
     raise ValueError("should be 'packed', 'spread' or a list of hosts")
 
 
+def _no_norm(value: Any) -> Any:
+    if isinstance(value, float):
+        raise ValueError(f"should be true or false: write clip_norm = {value}")
+    return value
+
+
 Placement = Annotated[str | tuple[str, ...], BeforeValidator(_placement)]
 Split = Annotated[Strategy, FromText(parse_strategy)]
 BucketRule = Annotated[str, FromText(check_rule)]
@@ -114,9 +120,12 @@ class JobTable(Record):
     algorithm: Annotated[
         AllReduceName, STORED, Flag("NAME", f"The all-reduce: {', '.join(ALL_REDUCES)} (ring).", bench=True)
     ] = "ring"
-    clip: Annotated[bool, Strict(), Flag(None, "Clip the gradients by their global norm before each update.")] = (
-        False
-    )
+    clip: Annotated[
+        bool,
+        Strict(),
+        BeforeValidator(_no_norm),
+        Flag(None, "Clip the gradients by their global norm before each update."),
+    ] = False
     clip_norm: Annotated[
         float | None,
         Field(gt=0, allow_inf_nan=False, strict=True),

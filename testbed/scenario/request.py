@@ -6,6 +6,7 @@ combine with the rest, because a model that is really trained takes seconds to p
 
 import os
 import random
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -73,6 +74,8 @@ class Request:
     def read(cls, scenario: str | os.PathLike[str] | None, options: Mapping[str, Any]) -> "Request":
         """`scenario` is a preset's name or a path. `options` are flags by their keys, and None is not set."""
         flags = parse_flags(options)
+        if flags.get("clip") and re.fullmatch(r"\d+\.?\d*", str(scenario)):
+            raise OptionError("clip", f"it takes no value: write --clip-norm {scenario}")
         source = read_source(scenario, usual="train" if "train" in flags else "default")
         file = source.parse(ScenarioFile)
         run = _overlay(file.run, flags)

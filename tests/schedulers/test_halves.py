@@ -84,3 +84,9 @@ def test_what_cannot_be_halved_is_refused_or_left_out_of_the_defaults(options, r
     with pytest.raises(testbed.InputError, match=reason):
         testbed.load_scenario(policies=["app-split"], **options)
     assert "app-split" not in [policy.name for policy in testbed.load_scenario(clip=True, **options).policies]
+
+
+@pytest.mark.parametrize(("scenario", "clip"), [("1.0", True), (None, 1.0)])
+def test_a_norm_in_the_place_of_the_switch_gets_the_right_option(scenario, clip):
+    with pytest.raises(testbed.InputError, match=r"clip.norm"):
+        testbed.load_scenario(scenario, clip=clip)
