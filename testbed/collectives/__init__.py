@@ -9,6 +9,7 @@ from functools import cache
 
 from testbed.collectives.base import Algorithm, AllReduce
 from testbed.collectives.direct import AllToAll, DirectAllGather, Pull, Push
+from testbed.collectives.double_tree import TreeSum
 from testbed.collectives.halves import FirstHalf, SecondHalf
 from testbed.collectives.hierarchical import Hierarchical, Tree
 from testbed.collectives.pipelined import PipelinedRing
@@ -30,6 +31,7 @@ ALGORITHMS: dict[str, Algorithm] = {
     "broadcast": Broadcast(),
     "tree-broadcast": TreeBroadcast(),
     "tree-reduce": TreeReduce(),
+    "tree-sum": TreeSum(),
     "push": Push(),
     "pull": Pull(),
 }

@@ -6,7 +6,18 @@ The steps in a row grow only with the logarithm of the number of members.
 
 from collections.abc import Sequence
 
-from testbed.collectives.base import AllReduce, Edge, Tensor, Timing, Transport, Wait, cut, wait_for_all
+from testbed.collectives.base import (
+    Algorithm,
+    AllReduce,
+    Edge,
+    Outcome,
+    Tensor,
+    Timing,
+    Transport,
+    Wait,
+    cut,
+    wait_for_all,
+)
 
 _TREES = (0, 1)
 _SLICES = 16
@@ -28,13 +39,8 @@ class DoubleTree(AllReduce):
         return wait_for_all([leaf.go_up, inner.go_up, inner.go_down, leaf.go_down, leaf.finish, inner.finish])
 
     def stages(self, members: Sequence[int]) -> list[list[Edge]]:
-        up = [
-            Edge(members[position], members[parent], 1 / len(_TREES))
-            for tree in _TREES
-            for position in range(len(members))
-            if (parent := _parent(tree, position, len(members))) is not None
-        ]
-        return [up, [Edge(target, source, payload) for source, target, payload in up]]
+        up = [edge for tree in _TREES for edge in _up(tree, members, 1 / len(_TREES))]
+        return [up, _down(up)]
 
     def edges(self, members: Sequence[int]) -> list[Edge]:
         return [edge for stage in self.stages(members) for edge in stage]
@@ -53,6 +59,33 @@ class DoubleTree(AllReduce):
 
     def least_segments(self, members: int) -> int:
         return 4 * _SLICES
+
+
+class TreeSum(Algorithm):
+    """An all-reduce of a few numbers in one of the trees. It carries the norm for clipping.
+
+    On a busy link every message waits behind whole packets, and gloo's ring has many times as many in a row.
+    """
+
+    at_once = 1
+    all_reduce_share = 1.0
+
+    def result(self, position: int, members: int) -> Outcome:
+        return {0: [(member, 0) for member in range(members)]}
+
+    def run(self, transport: Transport, tensor: Tensor) -> Wait:
+        whole = _Half(transport, range(transport.members), 0, tensor)
+        return wait_for_all([whole.go_up, whole.go_down, whole.finish])
+
+    def edges(self, members: Sequence[int]) -> list[Edge]:
+        up = _up(0, members, 1.0)
+        return [*up, *_down(up)]
+
+    def round_trips(self, members: int) -> int:
+        return 2 * _depth(members)
+
+    def timing(self, members: int, size: float, round_trip_s: float, link_s_per_byte: float) -> Timing:
+        return DoubleTree().timing(members, size, round_trip_s, link_s_per_byte)
 
 
 class _Half:
@@ -94,6 +127,15 @@ class _Half:
 
 def _slices(half: Tensor) -> list[Tensor]:
     return [part for part in cut(half, _SLICES) if len(part)]
+
+
+def _up(tree: int, members: Sequence[int], payload: float) -> list[Edge]:
+    parents = ((own, _parent(tree, position, len(members))) for position, own in enumerate(members))
+    return [Edge(own, members[parent], payload) for own, parent in parents if parent is not None]
+
+
+def _down(up: Sequence[Edge]) -> list[Edge]:
+    return [Edge(target, source, payload) for source, target, payload in up]
 
 
 def _parent(tree: int, position: int, members: int) -> int | None:

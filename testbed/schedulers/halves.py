@@ -40,7 +40,7 @@ class InHalves(Scheduler):
     def norm(self, iteration: int, lane: int, after: Sequence[str]) -> Transfer:
         """Real training puts the squared norm of the rank's own parts in place of this number."""
         [name], number = self.norm_names(iteration), (Slice(0, 0, VALUE_BYTES),)
-        return Transfer(name, "all-reduce", self.lanes[lane], lane, number, tuple(after), NUMBERS, (0.0,))
+        return Transfer(name, "tree-sum", self.lanes[lane], lane, number, tuple(after), NUMBERS, (0.0,))
 
     def norm_names(self, iteration: int) -> tuple[str, ...]:
         """What every update waits for beside its own gradients, which is nothing if the job does not clip."""

@@ -60,7 +60,7 @@ def test_the_norm_follows_every_sum_and_every_update_follows_the_norm(scheduler,
         assert rank.buffers.wrong == []
         timeline = rank.driver.timeline
         first = [span for span in timeline.transfers if span.name.startswith("0/")]
-        [norm] = (span for span in first if span.kind == "all-reduce")
+        [norm] = (span for span in first if span.kind == "tree-sum")
         assert norm.start_s >= max(span.end_s for span in first if "reduce-scatter" in span.kind)
         assert norm.end_s <= min(step.start_s for step in timeline.computes if step.iteration == 1)
 

@@ -31,7 +31,7 @@ class Formulas:
         self.bubble_s = (parallel.size("pp") - 1) * (self.compute_s + waits_s) / self._micro_batches
         """The time for which a stage idles while the pipeline fills and drains."""
         parts = norm_groups(parallel) if clip else []
-        self.norm_s = max((routes.of("all-reduce", group).alone_s(VALUE_BYTES) for group in parts), default=0.0)
+        self.norm_s = max((routes.of("tree-sum", group).alone_s(VALUE_BYTES) for group in parts), default=0.0)
         self.iteration_s = self.compute_s + sum(self.traffic_s.values()) + self.bubble_s + update_s + self.norm_s
         self.compute_s += update_s
 

@@ -347,7 +347,7 @@ def one_forward_one_backward(stage: int, stages: int, micro_batches: int) -> lis
 def _norm(own: RankLayout, iteration: int, after: tuple[str, ...] = ()) -> tuple[Transfer, ...]:
     """The all-reduce of one number, if other ranks hold other parts of the gradients."""
     lanes = own.lanes.get("norm", ())
-    return tuple(own.transfer(lane, f"{iteration}/norm", "all-reduce", VALUE_BYTES, after) for lane in lanes)
+    return tuple(own.transfer(lane, f"{iteration}/norm", "tree-sum", VALUE_BYTES, after) for lane in lanes)
 
 
 def _together(*transfers: Transfer) -> Iterator[Step]:
