@@ -4,6 +4,7 @@ After the first, each member holds the sum of its own part. The second passes th
 sends whose receives are posted ahead, since gloo's own all-gather takes half as long again as its bytes need.
 
 A lane runs them in order, so the second may be started on a tensor whose first half is still under way.
+Each posts nothing until its turn, or their "ready" messages would add up to what a queue takes for bulk data.
 """
 
 import statistics
@@ -50,11 +51,11 @@ class FirstHalf(Half):
         return {position: [(member, position) for member in range(members)]}
 
     def run(self, transport: Transport, tensor: Tensor) -> Wait:
-        size = transport.members
-        return go_round(transport, range(size), tensor, transport.spare(tensor), range(size - 1), self.channels)
+        ring, spare = range(transport.members), transport.spare(tensor)
+        return lambda: go_round(transport, ring, tensor, spare, range(len(ring) - 1), self.channels)()
 
 
 class SecondHalf(Half, AllGather):
     def run(self, transport: Transport, tensor: Tensor) -> Wait:
-        size = transport.members
-        return go_round(transport, range(size), tensor, tensor, range(size - 1, 2 * size - 2), self.channels)
+        ring, steps = range(transport.members), range(transport.members - 1, 2 * transport.members - 2)
+        return lambda: go_round(transport, ring, tensor, tensor, steps, self.channels)()

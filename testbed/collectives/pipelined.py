@@ -1,11 +1,13 @@
 """A ring all-reduce in the pattern of NCCL's sockets, over gloo's connections.
 
-The ring has two channels, each a connection of
-its own. A step's part goes in slices, each passed on as soon as it has arrived, and every receive is posted ahead.
-So no sender waits for a "ready", and a link stays busy for as long as half a step outlasts its delay.
+The ring has two channels, each a connection of its own. A step's part goes in slices, each passed on as soon as it
+has arrived, and receives are posted two steps ahead. So no sender waits for a "ready", and a link stays busy for as
+long as half a step outlasts its delay.
 """
 
+import itertools
 import statistics
+from collections import deque
 from collections.abc import Sequence
 
 from testbed.collectives.base import AllReduce, Edge, Tensor, Timing, Transport, Wait, cut, wait_for_all
@@ -13,6 +15,8 @@ from testbed.collectives.base import AllReduce, Edge, Tensor, Timing, Transport,
 _CHANNELS = 2
 SLICES = 2
 """The slices of each step on each channel."""
+_STEPS_AHEAD = 2
+"""That hides any delay. More "ready" messages at once could fill a frame that a queue takes for bulk data."""
 
 
 class PipelinedRing(AllReduce):
@@ -64,7 +68,7 @@ def go_round(
     steps: range,
     channels: int = _CHANNELS,
 ) -> Wait:
-    """Post the receives of these steps of a ring's all-reduce, and return the rest of their work.
+    """Post the first receives of these steps of a ring's all-reduce, and return the rest of their work.
 
     The first n − 1 steps leave each member with the sum of its own part, and the next n − 1 pass the sums round. A
     sum may arrive straight in its place, since it cannot exist before this member's share of it has left.
@@ -77,23 +81,26 @@ def go_round(
         parts = cut(cut(whole, size)[(at - 2 - step) % size], channels * SLICES)
         return [(number % channels, part) for number, part in enumerate(parts) if len(part)]
 
-    arrivals = [
-        (step, channel, own, room, transport.receive(room, before, channel=channel))
+    posts = (
+        (step, channel, own, room, transport.receive(room, before, step, channel))
         for step in steps
         for (channel, own), (_, room) in zip(
             slices(tensor, step), slices(spare if step < size - 1 else tensor, step), strict=True
         )
-    ]
+    )
+    arrivals = deque(itertools.islice(posts, _STEPS_AHEAD * SLICES * channels))
 
     def pass_on() -> None:
         first = slices(tensor, steps.start - 1) if steps else []
-        sends = [transport.send(own, after, channel=channel) for channel, own in first]
-        for step, channel, own, room, arrive in arrivals:
+        sends = [transport.send(own, after, steps.start, channel) for channel, own in first]
+        while arrivals:
+            step, channel, own, room, arrive = arrivals.popleft()
             arrive()
+            arrivals.extend(itertools.islice(posts, 1))
             if step < size - 1:
                 own.add_(room)
             if step + 1 < steps.stop:
-                sends.append(transport.send(own, after, channel=channel))
+                sends.append(transport.send(own, after, step + 1, channel))
         wait_for_all(sends)()
 
     return pass_on

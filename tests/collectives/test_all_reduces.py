@@ -17,7 +17,7 @@ from testbed.simulator.predict import Simulator
 from testbed.validity.emulation import Load
 
 RANKS = tuple(range(6))
-KINDS = ["pipelined-ring", "tree", "tree/2", "hierarchical/2", "hierarchical/3"]
+KINDS = ["pipelined-ring", "tree", "tree/2", "hierarchical/2", "hierarchical/3", "hierarchical/6", "tree-sum"]
 GOODPUT = 1.25e9 * 1448 / 1514
 
 
