@@ -39,7 +39,9 @@ def llama(harness: Harness) -> None:
 
 def real_workloads(harness: Harness) -> None:
     trace = harness.profile("kineto/resnet50-ddp-a100.json.gz")
-    predicted = harness.testbed("predict", "--workload", trace, "--rate", "400gbit", "--policy", "ddp")
+    predicted = harness.testbed(
+        "predict", "--workload", trace, "--rate", "400gbit", "--workers", 2, *policies("ddp")
+    )
     size, step_ms = predicted["workload"]["bytes"], predicted["policies"][0]["predicted_ms"]
     met = harness.target("trace", size == 102_228_128 and abs(step_ms / 222 - 1) <= 0.03)
     print(f"The trace has {size:,} bytes, and a predicted step of {step_ms:.1f} ms: {met}")
