@@ -111,6 +111,8 @@ class Algorithm(ABC):
     """How many such transfers one lane runs at the same time."""
     spare_share: ClassVar[float] = 0.0
     """The memory that it borrows for what arrives, as a share of its tensor."""
+    few_bytes: ClassVar[bool] = False
+    """It carries only a few numbers, so its load on the ports holds nothing back."""
     all_reduce_share: ClassVar[float] = 0.0
     """The share of an all-reduce's measured time that it takes, or 0 if such times say nothing about it."""
     flow: ClassVar[str] = ""

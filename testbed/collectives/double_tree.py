@@ -68,6 +68,7 @@ class TreeSum(Algorithm):
     """
 
     at_once = 1
+    few_bytes = True
     all_reduce_share = 1.0
 
     def result(self, position: int, members: int) -> Outcome:

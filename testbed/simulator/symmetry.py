@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 
+from testbed.collectives import algorithm_of
 from testbed.collectives.base import Timing
 from testbed.collectives.routes import Route, Routes
 from testbed.core import limits
@@ -133,10 +134,13 @@ class Folded:
 
     def of(self, kind: str, members: Group) -> Route:
         """Raises UnevenError if the groups' transfers differ even on an idle network."""
+        light = algorithm_of(kind).few_bytes
         if (route := self._known.get((kind, members))) is None:
             copies = tuple(self._routes.of(kind, group) for group in self._groups_like(members))
-            route = self._known[kind, members] = _side_by_side(copies)
-        self._used[kind, members] = route
+            route = max(copies, key=lambda copy: copy.round_trip_s) if light else _side_by_side(copies)
+            self._known[kind, members] = route
+        if not light:
+            self._used[kind, members] = route
         return route
 
     def _groups_like(self, members: Group) -> list[Group]:

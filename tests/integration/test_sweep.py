@@ -37,7 +37,9 @@ def test_a_killed_sweep_resumes_and_a_point_that_fails_does_not_end_it(tmp_path)
         heard = next(line for line in process.stderr if any(point.name in line for point in measured(out)))
         process.kill()
     killed = testbed.load_result(out)
-    (first,) = measured(out)
+    first, *_ = measured(out)
+    # The two points run side by side, so the other may have stored its result just before the kill.
+    finished = sum(testbed.load_result(path).status == "complete" for path in out.glob("points/*/*/result.json"))
     assert killed.status == "unfinished"
     assert heard.rstrip().endswith("left")
     assert (killed.clock, first.clock) == ("virtual", "virtual")
@@ -45,7 +47,7 @@ def test_a_killed_sweep_resumes_and_a_point_that_fails_does_not_end_it(tmp_path)
 
     done = run_here(*arguments, "--json")
     assert done.returncode == 1, done.stderr
-    assert "3 of 4 points to measure" in done.stderr
+    assert f"{4 - finished} of 4 points to measure" in done.stderr
     assert "2 of 4 points failed" in done.stderr
     assert json.loads(done.stdout) == json.loads((out / "result.json").read_text())
     result = testbed.load_result(out)

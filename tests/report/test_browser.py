@@ -50,7 +50,9 @@ def test_a_report_shows_on_its_own(browser, request, tmp_path, folder, figures):
 
 def test_the_verdict_is_on_the_first_screen(browser, trusted):
     browser.open(trusted / "report.html")
-    assert browser.evaluate("document.querySelector('.answer').getBoundingClientRect().bottom") < 450
+    bottom = "document.querySelector('%s').getBoundingClientRect().bottom"
+    assert browser.evaluate(bottom % ".advice") < 450
+    assert browser.evaluate(bottom % ".answer") < browser.evaluate("innerHeight")
     screen = imread(io.BytesIO(base64.b64decode(browser.ask("Page.captureScreenshot")["data"])))
     assert 0.005 < (screen[..., :3].mean(axis=2) < 0.5).mean() < 0.2
 
