@@ -5,17 +5,17 @@ rank squares its own parts, and one number is all-reduced. Only that waits for a
 overlap the next forward pass. docs/clipping.md has the user's view.
 """
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from testbed.collectives import algorithm_of
+from testbed.collectives.base import part_of
 from testbed.core.actions import NUMBERS, Action, Slice, Transfer
 from testbed.schedulers.base import Plan, PlanContext, Scheduler
 from testbed.schedulers.baselines import Lanes
 from testbed.schedulers.buckets import Bucket
-from testbed.schedulers.priority import fuse_small, has_startup, pieces_in, usual_piece
+from testbed.schedulers.pieces import fuse_small, has_startup, pieces_in, usual_piece
 from testbed.schema.scaling import VALUE_BYTES
 
 _LANES_AND_SIZES = ((2, 2), (2, 5), (4, 2), (4, 5), (8, 1))
@@ -181,5 +181,5 @@ def plan_gathers(
 def _in_parts(piece: Slice, most_bytes: int) -> Iterator[Slice]:
     bucket, start, stop = piece
     count = math.ceil((stop - start) / most_bytes)
-    edges = (start + (stop - start) * part // count for part in range(count + 1))
-    return (Slice(bucket, *ends) for ends in itertools.pairwise(edges))
+    parts = (part_of(stop - start, number, count) for number in range(count))
+    return (Slice(bucket, start + part.start, start + part.stop) for part in parts)

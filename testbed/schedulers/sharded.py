@@ -18,7 +18,7 @@ from testbed.schedulers.base import CLEARLY_FASTER, Plan, PlanContext
 from testbed.schedulers.baselines import Lanes, Overlap
 from testbed.schedulers.buckets import Bucket, cut
 from testbed.schedulers.halves import SplitPriority
-from testbed.schedulers.priority import fuse_small, usual_piece
+from testbed.schedulers.pieces import fuse_small, usual_piece
 from testbed.schedulers.striping import network_lanes
 
 Work = Literal["gather", "scatter", "sum"]

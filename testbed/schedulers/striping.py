@@ -13,7 +13,8 @@ from testbed.core.actions import Action, Hold, Slice, Transfer
 from testbed.core.program import Phase
 from testbed.schedulers.base import Plan, PlanContext, Scheduler, Yardstick
 from testbed.schedulers.baselines import Lanes, Overlap, OverlapLanes
-from testbed.schedulers.priority import MORE_LANES, has_startup
+from testbed.schedulers.pieces import has_startup
+from testbed.schedulers.priority import MORE_LANES
 
 _LEAST_STRIPE_BYTES = 2**12
 """A smaller all-reduce takes fewer lanes, as its time is that of its messages and not of its bytes."""
