@@ -103,9 +103,9 @@ class Algorithm(ABC):
     """Every member copies the whole result once more, while the links idle."""
     runs_ahead: ClassVar[bool] = False
     """Some members finish early, and can begin the next transfer while the others are still busy with this one."""
-    channels: ClassVar[int] = 1
+    channels: int = 1
     """The number of connections that it needs between each two members of a lane."""
-    channels_of_edge: ClassVar[int] = 1
+    channels_of_edge: int = 1
     """The number of those that share one edge's payload."""
     at_once: ClassVar[int] = LANE_WIDTH
     """How many such transfers one lane runs at the same time."""
@@ -211,13 +211,17 @@ class Algorithm(ABC):
         return max(self.least_segments(members), size * payload / SEGMENT_BYTES)
 
 
-class AllReduce(Algorithm):
-    """Every member ends with the sum. Any such algorithm can exchange gradients."""
+class Sum(Algorithm):
+    """Every member ends with the sum."""
 
     all_reduce_share = 1.0
 
     def result(self, position: int, members: int) -> Outcome:
         return {0: [(member, 0) for member in range(members)]}
+
+
+class AllReduce(Sum):
+    """A sum that can exchange gradients."""
 
     def bus_factor(self, members: int) -> float:
         return 2 * (members - 1) / members
@@ -238,6 +242,13 @@ class AllGather(InParts):
 
     def result(self, position: int, members: int) -> Outcome:
         return {member: [(member, member)] for member in range(members)}
+
+
+class ScatteredSum(InParts):
+    """Every member ends with the sum of its own part."""
+
+    def result(self, position: int, members: int) -> Outcome:
+        return {position: [(member, position) for member in range(members)]}
 
 
 def cut(tensor: Tensor, parts: int) -> list[Tensor]:

@@ -6,18 +6,7 @@ The steps in a row grow only with the logarithm of the number of members.
 
 from collections.abc import Sequence
 
-from testbed.collectives.base import (
-    Algorithm,
-    AllReduce,
-    Edge,
-    Outcome,
-    Tensor,
-    Timing,
-    Transport,
-    Wait,
-    cut,
-    wait_for_all,
-)
+from testbed.collectives.base import AllReduce, Edge, Sum, Tensor, Timing, Transport, Wait, cut, wait_for_all
 
 _TREES = (0, 1)
 _SLICES = 16
@@ -61,7 +50,7 @@ class DoubleTree(AllReduce):
         return 4 * _SLICES
 
 
-class TreeSum(Algorithm):
+class TreeSum(Sum):
     """An all-reduce of a few numbers in one of the trees. It carries the norm for clipping.
 
     On a busy link every message waits behind whole packets, and gloo's ring has many times as many in a row.
@@ -69,10 +58,6 @@ class TreeSum(Algorithm):
 
     at_once = 1
     few_bytes = True
-    all_reduce_share = 1.0
-
-    def result(self, position: int, members: int) -> Outcome:
-        return {0: [(member, 0) for member in range(members)]}
 
     def run(self, transport: Transport, tensor: Tensor) -> Wait:
         whole = _Half(transport, range(transport.members), 0, tensor)

@@ -1,7 +1,7 @@
 """The two halves of a pipelined ring's all-reduce, as collectives of their own.
 
 After the first, each member holds the sum of its own part. The second passes those sums round. Both are made of
-sends whose receives are posted ahead, since gloo's own all-gather takes half as long again as its bytes need.
+sends whose receives are posted ahead, since on two ranks gloo's own all-gather takes 1.5 times the wire time.
 
 A lane runs them in order, so the second may be started on a tensor whose first half is still under way.
 Each posts nothing until its turn, or their "ready" messages would add up to what a queue takes for bulk data.
@@ -11,7 +11,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Self
 
-from testbed.collectives.base import AllGather, Edge, InParts, Outcome, Tensor, Timing, Transport, Wait
+from testbed.collectives.base import AllGather, Edge, InParts, ScatteredSum, Tensor, Timing, Transport, Wait
 from testbed.collectives.pipelined import SLICES, go_round, ring_edges, waits
 
 
@@ -22,11 +22,11 @@ class Half(InParts):
     all_reduce_share = 0.5
     flow = "halves"
 
+    def __init__(self, channels: int = 1) -> None:
+        self.channels = self.channels_of_edge = channels
+
     def varied(self, variant: int) -> Self:
-        wide: type[Self] = type(
-            type(self).__name__, (type(self),), {"channels": variant, "channels_of_edge": variant}
-        )
-        return wide()
+        return type(self)(variant)
 
     def edges(self, members: Sequence[int]) -> list[Edge]:
         return ring_edges(members, self.bus_factor(len(members)))
@@ -44,11 +44,8 @@ class Half(InParts):
         return (members - 1) * self.channels * SLICES
 
 
-class FirstHalf(Half):
+class FirstHalf(Half, ScatteredSum):
     spare_share = 1.0
-
-    def result(self, position: int, members: int) -> Outcome:
-        return {position: [(member, position) for member in range(members)]}
 
     def run(self, transport: Transport, tensor: Tensor) -> Wait:
         ring, spare = range(transport.members), transport.spare(tensor)

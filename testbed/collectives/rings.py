@@ -9,7 +9,7 @@ from testbed.collectives.base import (
     AllReduce,
     Edge,
     InParts,
-    Outcome,
+    ScatteredSum,
     Tensor,
     Timing,
     Transport,
@@ -68,11 +68,8 @@ class RingAllGather(_OnceRound, AllGather):
         return 2 * (members - 1)
 
 
-class ReduceScatter(_OnceRound):
-    """Every member ends with the sum of its own part. gloo's own reduce-scatter is a whole all-reduce."""
-
-    def result(self, position: int, members: int) -> Outcome:
-        return {position: [(member, position) for member in range(members)]}
+class ReduceScatter(_OnceRound, ScatteredSum):
+    """This is made of sends, since gloo's own reduce-scatter is a whole all-reduce."""
 
     def run(self, transport: Transport, tensor: Tensor) -> Wait:
         own, members = transport.position, transport.members

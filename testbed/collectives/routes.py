@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -94,6 +94,15 @@ class Route:
     def window_limited(self) -> bool:
         """True if gloo's window, and not a port, limits a large transfer."""
         return self.timing(2.0**50).most_bytes_per_s * self.seconds_per_byte < 1
+
+
+def joint_load(parts: Iterable[tuple[Route, float]]) -> dict[str, float]:
+    """Each port's time for a byte, if these routes are busy at once and each carries its share of that byte."""
+    load: defaultdict[str, float] = defaultdict(float)
+    for route, share in parts:
+        for port, seconds in route.port_s_per_byte.items():
+            load[port] += seconds * share
+    return dict(load)
 
 
 def payload_share(path: Sequence[Port]) -> float:

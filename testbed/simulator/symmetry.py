@@ -14,7 +14,7 @@ from dataclasses import dataclass, fields
 
 from testbed.collectives import algorithm_of
 from testbed.collectives.base import Timing
-from testbed.collectives.routes import Route, Routes
+from testbed.collectives.routes import Route, Routes, joint_load
 from testbed.core import limits
 from testbed.core.errors import InputError
 from testbed.queues.base import FlowInfo, Queue
@@ -159,12 +159,9 @@ def _side_by_side(copies: tuple[Route, ...]) -> Route:
         return copies[0]
     if len(set(map(_on_its_own, copies))) > 1:
         raise UnevenError
-    load: defaultdict[str, float] = defaultdict(float)
-    for copy in copies:
-        for port, seconds in copy.port_s_per_byte.items():
-            load[port] += seconds
+    load = joint_load((copy, 1.0) for copy in copies)
     values = {field.name: getattr(copies[0], field.name) for field in fields(Route)}
-    values |= {"port_s_per_byte": dict(load), "seconds_per_byte": max(load.values())}
+    values |= {"port_s_per_byte": load, "seconds_per_byte": max(load.values())}
     return _SideBySide(**values, groups=copies)
 
 

@@ -311,10 +311,12 @@ class VirtualScaler(Scaler):
 
     def shortened(self) -> Self:
         """Steady iterations are all alike on this clock, so one will do. What the user has fixed stays."""
-        scenario, run, scaling = self.scenario, self.scenario.run, self.choose(IDEAL_MACHINE)
+        scenario, run = self.scenario, self.scenario.run
         steady = all(map(scenario.steady_under, self.forecasts)) and not any(job.training for job in scenario.jobs)
-        repeat_s = sum(self.run_s(policy, scaling, IDEAL_MACHINE) for policy in self.forecasts)
-        if run.exact_iterations or not steady or repeat_s <= _LONG_REPEAT_S:
+        if run.exact_iterations or not steady:
+            return self
+        scaling = self.choose(IDEAL_MACHINE)
+        if sum(self.run_s(policy, scaling, IDEAL_MACHINE) for policy in self.forecasts) <= _LONG_REPEAT_S:
             return self
         brief = scenario.model_copy(update={"run": run.model_copy(update={"iterations": 1})})
         scaler = type(self)(brief, self._free_bytes)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from testbed.collectives import algorithm_of
-from testbed.collectives.routes import Route, Routes
+from testbed.collectives.routes import Route, Routes, joint_load
 from testbed.core.errors import InputError
 from testbed.schema.parallel import Group, PairBytes, Parallel, ParallelSummary, Traffic, TrafficTerm
 from testbed.schema.scaling import VALUE_BYTES
@@ -143,11 +143,6 @@ def _side_by_side(exchange: Exchange, routes: Routes) -> Route:
         parts = [(routes.of("pull", (source, target)), share) for source, target, share in edges]
     else:
         parts = [(routes.of(exchange.kind, group), 1.0) for group in exchange.groups]
-    load: defaultdict[str, float] = defaultdict(float)
-    for route, share in parts:
-        for port, seconds in route.port_s_per_byte.items():
-            load[port] += seconds * share
+    load = joint_load(parts)
     longest = max((route for route, _ in parts), key=lambda route: route.round_trip_s)
-    return replace(
-        longest, payload=exchange.bus_factor, port_s_per_byte=dict(load), seconds_per_byte=max(load.values())
-    )
+    return replace(longest, payload=exchange.bus_factor, port_s_per_byte=load, seconds_per_byte=max(load.values()))
