@@ -62,8 +62,10 @@ def leaf_class(position: int) -> int:
 class Htb:
     """The tree of one interface, in the network namespace of the thread that made this."""
 
-    def __init__(self, interface: str | Tc) -> None:
+    def __init__(self, interface: str | Tc, parent: int = ROOT) -> None:
+        """The tree hangs from `parent`, which is the interface itself or a class of another qdisc."""
         self._tc = Tc(interface) if isinstance(interface, str) else interface
+        self._parent = parent
         self.qdisc: Qdisc | None = None
         """The qdisc that was put under the shaper, if any."""
         self._filters: dict[Selector, tuple[int, int]] = {}
@@ -74,7 +76,7 @@ class Htb:
     def create(self, shaper: Shaper, qdisc: Qdisc | None = None) -> None:
         """Add the root and the default class, without which traffic would leave unshaped."""
         self.qdisc, self._filters = qdisc, {}
-        self._tc.put("add", Entry("qdisc", "htb", _QDISC, ROOT, options.htb_root(_FIRST_LEAF)))
+        self._tc.put("add", Entry("qdisc", "htb", _QDISC, self._parent, options.htb_root(_FIRST_LEAF)))
         try:
             self._put_shaper("add", shaper)
             if qdisc:
@@ -119,10 +121,11 @@ class Htb:
             self._put_fifo("change", shaper, position)
 
     def delete(self) -> None:
-        self._tc.delete("qdisc", _QDISC, ROOT)
+        self._tc.delete("qdisc", _QDISC, self._parent)
 
-    def backlog_bytes(self) -> int:
-        return self._tc.qdisc(_QDISC).backlog_bytes
+    def backlog_bytes(self, position: int | None = None) -> int:
+        """The bytes that wait in one leaf, or in the whole tree."""
+        return self._tc.qdisc(_QDISC if position is None else self._holder(position)).backlog_bytes
 
     def count(self) -> Counters:
         """Read only the counters, which is much quicker than `read`. The default class counts as unranked."""
@@ -199,7 +202,7 @@ class Htb:
         return (_FIRST_LEAF + position) << 16 if self.has_fifos else _INNER
 
     def _put_shaper(self, verb: Verb, shaper: Shaper) -> None:
-        rate, burst = _rate_and_burst(shaper)
+        rate, burst = rate_and_burst(shaper)
         root = HtbClass(rate, burst, rate, burst, QUANTUM_BYTES, level=0)
         self._tc.put(verb, Entry("class", "htb", _ROOT_CLASS, _QDISC, root.encode()))
         if self.qdisc:
@@ -245,12 +248,12 @@ def quantum(leaf: Leaf) -> int:
 
 
 def _borrower(shaper: Shaper, position: int, leaf: Leaf) -> Entry:
-    rate, burst = _rate_and_burst(shaper)
+    rate, burst = rate_and_burst(shaper)
     own = HtbClass(_LEAF_BYTES_PER_S, 1, rate, 2 * burst, quantum(leaf), leaf.level)
     return Entry("class", "htb", leaf_class(position), _ROOT_CLASS, own.encode())
 
 
-def _rate_and_burst(shaper: Shaper) -> tuple[int, int]:
+def rate_and_burst(shaper: Shaper) -> tuple[int, int]:
     bytes_per_s = max(1, round(shaper.rate_bps / 8))
     return bytes_per_s, round(max(bytes_per_s * shaper.burst_s, shaper.burst_packets * shaper.packet_bytes))
 
