@@ -21,12 +21,12 @@ from testbed.scenario.policies import load_policy
 from testbed.scenario.request import Draft, Request, keep_description
 from testbed.scenario.source import locate
 from testbed.scenario.topology import load_topology
-from testbed.schedulers import SCHEDULERS
+from testbed.schedulers import scheduler_of
 from testbed.schedulers.buckets import boundaries
 from testbed.schema.costs import Costs
 from testbed.schema.host import HostModel
 from testbed.schema.parallel import HALF_BYTES
-from testbed.schema.scenario import Background, Choice, Job, Policy, Rank, RunSettings, Scenario, Tcp
+from testbed.schema.scenario import Background, Job, Policy, Rank, RunSettings, Scenario, Tcp
 from testbed.schema.topology import Topology
 from testbed.schema.workload import DTYPE_BYTES, ModelChoice, Profiled, Training, Workload
 from testbed.topology.machines import with_hosts
@@ -160,14 +160,14 @@ def _policies(request: Request, controls: bool, drafts: Sequence[Draft]) -> list
 
 
 def _has_ratio(policy: Policy) -> bool:
-    scheduler = SCHEDULERS[policy.scheduler.name]
+    scheduler = scheduler_of(policy.scheduler)
     return scheduler.sparsifies and "ratio" in scheduler.Settings.model_fields
 
 
 def _with_ratio(policy: Policy, ratio: float | None) -> Policy:
     if ratio is None or not _has_ratio(policy):
         return policy
-    scheduler = Choice(name=policy.scheduler.name, settings={**policy.scheduler.settings, "ratio": ratio})
+    scheduler = policy.scheduler.model_copy(update={"settings": {**policy.scheduler.settings, "ratio": ratio}})
     return policy.model_copy(update={"scheduler": scheduler})
 
 

@@ -8,6 +8,7 @@ from testbed.core.program import Pace
 from testbed.core.record import Record
 from testbed.schema.costs import Costs
 from testbed.schema.parallel import Parallel
+from testbed.schema.plugin import Plugin
 from testbed.schema.topology import Topology
 from testbed.schema.workload import Training, Workload
 
@@ -25,10 +26,12 @@ class _KeepsOptions(Record):
 
 
 class Choice(Record):
-    """A scheduler or a queue, by its registered name."""
+    """A scheduler, a queue or an algorithm, by its name."""
 
     name: str
     settings: dict[str, JsonValue] = Field(default_factory=dict)
+    plugin: Plugin | None = Field(default=None, exclude_if=lambda plugin: plugin is None)
+    """Where its class is, if that is a user's own."""
 
 
 class Policy(Record):
@@ -39,6 +42,8 @@ class Policy(Record):
     role: PolicyRole
     scheduler: Choice
     queue: Choice
+    algorithm: Choice | None = Field(default=None, exclude_if=lambda algorithm: algorithm is None)
+    """The all-reduce that carries its gradients, if that is not the job's own."""
     knows: tuple[str, ...] = ()
     """The facts about the model that the scheduler and the queue use. A model-blind policy has none."""
     lossless: bool = True
