@@ -16,6 +16,7 @@ from testbed.queues.base import FlowInfo, Queue
 from testbed.queues.tc import options
 from testbed.queues.tc.demotion import Demotion
 from testbed.queues.tc.htb import DEFAULT_LEAF, Htb, quantum
+from testbed.queues.tc.netlink import ROOT
 from testbed.queues.tc.sniffer import Sniffer
 from testbed.schema.queue_tree import Counters, Flow, Leaf, Shaper, TreeState
 from testbed.schema.scaling import Scaling
@@ -31,9 +32,23 @@ class Attachment:
     _htb: Htb
 
     def __init__(
-        self, queue: Queue, shaper: Shaper, interface: str, namespace: str | None, *, scaling: Scaling, jobs: int
+        self,
+        queue: Queue,
+        shaper: Shaper,
+        interface: str,
+        namespace: str | None,
+        *,
+        scaling: Scaling,
+        jobs: int,
+        parent: int = ROOT,
+        sniffs: bool = True,
     ) -> None:
-        """Without a namespace the interface is the caller's own, which takes less privilege."""
+        """Without a namespace the interface is the caller's own, which takes less privilege.
+
+        The tree hangs from `parent`. Unless the attachment `sniffs`, the caller finds the flows and calls `rank`.
+        """
+        self._parent = parent
+        self._sniffs = sniffs
         self._queue = queue
         self._shaper = shaper
         self._interface = interface
@@ -55,7 +70,7 @@ class Attachment:
     def start(self) -> None:
         with ExitStack() as cleanup:
             with in_network(self._namespace) if self._namespace else nullcontext():
-                self._htb = cleanup.enter_context(closing(Htb(self._interface)))
+                self._htb = cleanup.enter_context(closing(Htb(self._interface, self._parent)))
                 self._htb.create(self._shaper, self._queue.qdisc(self._shaper, self._scaling))
                 cleanup.callback(self._remove, self._htb)
                 self._arrange()
@@ -63,7 +78,7 @@ class Attachment:
                     self._demotion = cleanup.enter_context(closing(Demotion(self._interface)))
                     self._demotion.create(self._thresholds_bytes, self._queue.idle_s * self._scaling.slow)
                     cleanup.callback(self._remove, self._demotion)
-                if self._queue.watches:
+                if self._queue.watches and self._sniffs:
                     self._sniffer = cleanup.enter_context(closing(Sniffer(self._interface)))
             if sniffer := self._sniffer:
                 cleanup.enter_context(self._running(lambda stop: self._watch(sniffer, stop)))
@@ -84,6 +99,12 @@ class Attachment:
             with self._lock:
                 sniffer.forget(set(sniffer.flows) if flows is None else flows)
                 self._classify(sniffer)
+
+    def rank(self, flows: Sequence[Flow]) -> None:
+        """Give classes to exactly these flows, which are in the order in which they first carried bulk data."""
+        with self._lock:
+            self._flows = tuple(flows)
+            self._arrange()
 
     def begin(self, at: float) -> None:
         """The timed iterations begin at this `time.monotonic()`. Ports that are told the same rotate together."""
@@ -187,8 +208,7 @@ class Attachment:
 
     def _classify(self, sniffer: Sniffer) -> None:
         with self._lock:
-            self._flows = tuple(sniffer.flows)
-            self._arrange()
+            self.rank(sniffer.flows)
 
     def _rotate(self, began_at: float, period_s: float, stop: int) -> None:
         poll = select.poll()
