@@ -158,8 +158,9 @@ def sweep(
 
 
 def profile(
-    model: str,
+    model: str | None = None,
     *,
+    script: PathLike | Sequence[PathLike] | None = None,
     out: PathLike | None = None,
     device: str = "cpu",
     batch: SupportsIndex | None = None,
@@ -168,16 +169,30 @@ def profile(
     workers: SupportsIndex = 1,
     progress: Progress = None,
 ) -> Workload:
-    """Time a real model's layers in another process. `out` is a new file for its workload table."""
+    """Time a real model's layers in another process. `out` is a new file for its workload table.
+
+    `script` takes the place of `model`: it is a training script's path, or a list of that and its arguments.
+    """
     flags = Source(
         {"device": device, "batch": batch, "steps": steps, "threads": threads, "workers": workers}
     ).parse(_ProfileFlags)
-    if flags.workers > 1 and (flags.threads > 1 or flags.device != "cpu"):
-        raise InputError("--workers runs copies with one CPU thread each, so it takes no --threads or GPU")
-    choice = choose_model(model, base=Path(), device=flags.device, batch=flags.batch)
+    if (model is None) == (not script):
+        raise InputError("give either a model or a --script")
     if path := None if out is None else Path(out).expanduser():
         check_free(path)
-    workload = _profiled(progress, choice, flags.workers, steps=flags.steps, threads=flags.threads).workload
+    if script:
+        from testbed.experiments.profiling import profile_script
+
+        if flags.batch is not None or flags.device != "cpu":
+            raise InputError("a script chooses its own --device and --batch: give it its arguments after --")
+        command = [*map(str, [script] if isinstance(script, str | os.PathLike) else script)]
+        say = progress or (lambda _: None)
+        workload = profile_script(command, say, steps=flags.steps, threads=flags.threads, workers=flags.workers)
+    elif flags.workers > 1 and (flags.threads > 1 or flags.device != "cpu"):
+        raise InputError("--workers runs copies with one CPU thread each, so it takes no --threads or GPU")
+    else:
+        choice = choose_model(model or "", base=Path(), device=flags.device, batch=flags.batch)
+        workload = _profiled(progress, choice, flags.workers, steps=flags.steps, threads=flags.threads).workload
     if path:
         save_table(workload, path)
     return workload

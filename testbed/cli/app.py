@@ -9,6 +9,7 @@ from testbed.cli.deploy import execute, shape
 from testbed.cli.measure import bench, compare, hosts, predict, sweep
 from testbed.cli.prepare import doctor, kernel, list_presets, profile
 from testbed.cli.results import analyze, report
+from testbed.cli.script import WRAP_SETTINGS, wrap
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -25,6 +26,7 @@ app.command()(report)
 app.command()(analyze)
 app.command()(profile)
 app.command("exec")(execute)
+app.command(context_settings=WRAP_SETTINGS)(wrap)
 app.command()(hosts)
 app.command()(shape)
 app.command()(kernel)
