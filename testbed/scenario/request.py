@@ -7,13 +7,14 @@ combine with the rest, because a model that is really trained takes seconds to p
 import os
 import random
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from testbed.core.errors import InputError, OptionError, suggest
+from testbed.scenario.keys import Named, parse_keys, table_of
 from testbed.scenario.options import (
     DEFAULT_POLICIES,
     OPTIONS,
@@ -69,18 +70,23 @@ class Request:
     """The file's keys, with the flags in their places. The seed and each job's workers are settled."""
     named: bool = True
     """Whether the user named the file. Otherwise it is the usual one for these flags."""
+    parts: Named = field(default_factory=Named)
+    """What a sweep sets in single jobs, flows and policies. That of the jobs is in `file` already."""
 
     @classmethod
-    def read(cls, scenario: str | os.PathLike[str] | None, options: Mapping[str, Any]) -> "Request":
+    def read(
+        cls, scenario: str | os.PathLike[str] | None, options: Mapping[str, Any], keys: Mapping[str, Any]
+    ) -> "Request":
         """`scenario` is a preset's name or a path. `options` are flags by their keys, and None is not set."""
-        flags = parse_flags(options)
+        flags, parts = parse_flags(options) | parse_keys(keys), Named.among(keys)
         if flags.get("clip") and re.fullmatch(r"\d+\.?\d*", str(scenario)):
             raise OptionError("clip", f"it takes no value: write --clip-norm {scenario}")
         source = read_source(scenario, usual="train" if "train" in flags else "default")
         file = source.parse(ScenarioFile)
         run = _overlay(file.run, flags)
+        own = (parts.of_table(_job_name(file.jobs, index), JobTable) for index in range(len(file.jobs)))
         tables = {
-            "jobs": [_job_table(table, flags) for table in file.jobs],
+            "jobs": [_job_table(table, flags | values) for table, values in zip(file.jobs, own, strict=True)],
             "host": _overlay(_host_table(flags["host_model"]) if "host_model" in flags else file.host, flags),
             "tcp": _overlay(file.tcp, flags).model_copy(update={"preset": flags.get("tcp", file.tcp.preset)}),
             "run": run.model_copy(update={"seed": random.randrange(2**31)}) if run.seed is None else run,
@@ -91,7 +97,7 @@ class Request:
                 flags["inside"] = inside_bps
             else:
                 file = file.model_copy(update={"topology": file.topology.model_copy(update={"inside": inside_bps})})
-        return cls(source, flags, file, scenario is not None)
+        return cls(source, flags, file, scenario is not None, parts)
 
     @property
     def usual_policies(self) -> bool:
@@ -104,7 +110,7 @@ class Request:
             placed = place(topology, [(table.ranks, table.placement, table.rail) for table in tables])
         drafts: dict[str, Draft] = {}
         for index, (table, hosts) in enumerate(zip(tables, placed, strict=True)):
-            name = table.name or ("job" if len(tables) == 1 else f"job{index + 1}")
+            name = _job_name(tables, index)
             if name in drafts:
                 raise self.error(f"two jobs are called {name!r}", "name", job=index)
             keys = table.given
@@ -173,7 +179,7 @@ def keep_description(flags: Iterable[str]) -> bool:
 
 
 def _overlay(table: Table, flags: Mapping[str, Any]) -> Table:
-    return table.model_copy(update={key: flags[key] for key in flags if OPTIONS[key].table is type(table)})
+    return table.model_copy(update={key: flags[key] for key in flags if table_of(key) is type(table)})
 
 
 def _usual_inside_bps(file: ScenarioFile, source: Source, flags: Mapping[str, Any]) -> float | None:
@@ -215,6 +221,10 @@ def _host_file(name: str) -> Path:
     except InputError:
         models = [IDEAL, *(each for each, path in known.items() if "host" in Source.read(path).data)]
         raise InputError(f"{name!r} is neither a preset with hosts nor a file. {suggest(name, models)}") from None
+
+
+def _job_name(tables: Sequence[JobTable], index: int) -> str:
+    return tables[index].name or ("job" if len(tables) == 1 else f"job{index + 1}")
 
 
 def _job_table(written: JobTable, flags: Mapping[str, Any]) -> JobTable:

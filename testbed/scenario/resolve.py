@@ -46,12 +46,14 @@ def resolve(
     *,
     command: Command = "compare",
     profiler: Profiler | None = None,
+    keys: Mapping[str, Any] | None = None,
 ) -> Scenario:
     """Resolve a preset's name, a path, or None for the default scenario. `options` are the flags by their keys.
 
-    What `command` cannot do is refused. Without a `profiler`, so is real training.
+    What `command` cannot do is refused. Without a `profiler`, so is real training. `keys` are a sweep's values
+    for what has no flag, as `keys.py` describes them.
     """
-    request = Request.read(scenario, options)
+    request = Request.read(scenario, options, keys or {})
     file = request.file
     if file.sweep is not None and command != "sweep":
         raise request.error("this is a sweep: run it with `testbed sweep`", "sweep")
@@ -65,11 +67,13 @@ def resolve(
         with request.blame("algorithm", job=index):
             workload_of(job).check_algorithm(Routes.of_job(job, topology))
     jobs, costs = _measured(request, jobs, topology)
+    background = _background(request, topology)
+    request.parts.check_names([each.name for parts in (jobs, background, policies) for each in parts])
     return Scenario(
         name=request.source.name,
         description=description,
         jobs=jobs,
-        background=_background(request, topology),
+        background=background,
         topology=topology,
         tcp=_tcp(file.tcp, topology),
         policies=policies,
@@ -156,7 +160,7 @@ def _policies(request: Request, controls: bool, drafts: Sequence[Draft]) -> list
     if "topk_ratio" in request.flags and not any(map(_has_ratio, policies.values())):
         reason = "no policy here keeps a fixed share of the values: add one, such as --policy topk-star"
         raise request.error(reason, "topk_ratio")
-    return [_with_ratio(policy, request.file.topk_ratio) for policy in policies.values()]
+    return [request.parts.in_policy(_with_ratio(each, request.file.topk_ratio)) for each in policies.values()]
 
 
 def _has_ratio(policy: Policy) -> bool:
@@ -266,6 +270,7 @@ def _background(request: Request, topology: Topology) -> tuple[Background, ...]:
     flows: dict[str, Background] = {}
     for index, table in enumerate(request.file.background):
         name = table.name or f"{table.kind}{index + 1}"
+        table = table.model_copy(update=request.parts.of_table(name, type(table)))
         with request.source.blame("background", index):
             if name in flows:
                 raise InputError(f"two flows are called {name!r}")
