@@ -30,6 +30,8 @@ def conditions(scenario: Scenario, *, measured: bool) -> Iterator[str]:
         yield "Only schedulers that cut and order tensors pay for pieces. The waits of lanes were taken to be free."
     if measured and scenario.tcp.congestion_control != "reno" and (window := open_window(scenario)):
         yield f"{window}."
+    if measured and scenario.tcp.congestion_control == "bbr" and scenario.topology.marks:
+        yield "Linux's BBR does not heed ECN, so the marks did not slow its senders."
 
 
 def describe_clipping(scenario: Scenario) -> Iterator[str]:
@@ -46,7 +48,7 @@ def describe_clipping(scenario: Scenario) -> Iterator[str]:
 
 def open_window(scenario: Scenario) -> str | None:
     """Say so if the congestion control never comes into play."""
-    if scenario.tcp.stock or scenario.topology.may_drop:
+    if scenario.tcp.stock or scenario.topology.signals_congestion:
         return None
     return (
         "No link can drop a packet, so each connection starts with a window of 100,000 segments, and this says "

@@ -270,6 +270,7 @@ class Links:
             packet_bytes=self._tcp.packet_bytes,
             burst_s=self._trial.burst_s,
             burst_packets=0 if waits else BURST_PACKETS,
+            ecn_bytes=math.ceil(self._topology.ecn_bytes(port) / self._trial.scaling.thin),
         )
 
     def _impair(self, phase: Topology) -> None:

@@ -180,7 +180,7 @@ def calibrate(backend: Backend, scenario: Scenario) -> Calibration:
     job = max(scenario.jobs, key=lambda job: len(job.ranks))
     ranks = len(job.ranks)
     # Where packets are small, each byte takes many times as long.
-    large = max(_LARGE_BYTES_IN_ALL // ranks, 2**22) // (8 if scenario.topology.may_drop else 1)
+    large = max(_LARGE_BYTES_IN_ALL // ranks, 2**22) // (8 if scenario.topology.signals_congestion else 1)
     count, iterations = max(1, 64 // ranks), 4 if ranks <= 16 else 2
     if backend.clock == "virtual":  # which has no noise to average out
         large, count, iterations = large // 8, 1, 1

@@ -257,6 +257,7 @@ class TrialRunner:
             ports={
                 name: PortLoad(
                     drops=port.final.drops,
+                    ecn_marks=port.final.ecn_marks,
                     peak_backlog_bytes=round(port.peak_backlog_bytes * thin),
                     mean_backlog_bytes=round(port.mean_backlog_bytes * thin),
                 )

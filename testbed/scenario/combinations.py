@@ -112,6 +112,9 @@ SEVERAL_LINKS = Feature(lambda case: any(len(case.topology.ports_of(h)) > 1 for 
 SEVERAL_JOBS = Feature(lambda case: case.index > 0, "jobs")
 BACKGROUND = Feature(lambda case: case.scenario.background, "background")
 CHANGING_LINKS = Feature(lambda case: case.topology.schedule, "topology")
+MARKING = Feature(lambda case: case.topology.marks, "ecn", "topology")
+EMULATED_WITHOUT_MARKING = Feature(lambda case: case.use != "hosts" and not case.topology.marks)
+DCTCP = Feature(lambda case: case.scenario.tcp.congestion_control == "dctcp", "congestion_control")
 COSTS = Feature(lambda case: "costs" in case.flags and not case.drafts[0].split, "costs")
 FLOW_LIMIT = Feature(lambda case: case.topology.host_model.flow_limit_bps, "flow_limit", "host_model")
 HOST_COSTS = Feature(
@@ -168,6 +171,11 @@ CONFLICTS = (
     Conflict(SEVERAL_JOBS, [COSTS], "measured costs describe one job: keep one, or leave them out"),
     Conflict(SERVERS, [COSTS], "measured costs describe one job without servers: leave one of them out"),
     Conflict(CHANGING_LINKS, [COSTS], "measured costs describe one job on links that do not change: drop them"),
+    Conflict(
+        EMULATED_WITHOUT_MARKING,
+        [DCTCP],
+        "dctcp is only Reno where no port marks packets: give a threshold, such as --ecn 100kB",
+    ),
     # Algorithms and the host model.
     Conflict(SERVERS, [ALGORITHM], "parameter servers take the place of the all-reduce: give --algorithm ring"),
     Conflict(SHARDED, [ALGORITHM], "sharded gradients go round rings of their own: give --algorithm ring"),
@@ -211,6 +219,7 @@ CONFLICTS = (
     Conflict(HOSTS, [SPLIT], _EMULATED % "a split model"),
     Conflict(HOSTS, [BACKGROUND], _EMULATED % "background flows"),
     Conflict(HOSTS, [CHANGING_LINKS], _EMULATED % "links that change on a schedule"),
+    Conflict(HOSTS, [MARKING], _EMULATED % "a threshold for ECN, as their switches decide that"),
     Conflict(HOSTS, [SEVERAL_LINKS], _EMULATED % "hosts with several links"),
     Conflict(HOSTS, [SLOWED, THINNED], _EMULATED % "--slow or --thin other than 1"),
     Conflict(HOSTS, [VIRTUAL_CLOCK], _EMULATED % "a virtual clock"),

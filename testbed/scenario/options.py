@@ -23,8 +23,9 @@ from testbed.core.fields import ComputeTime, Delay, Flops, FromText, Rate, Ratio
 from testbed.core.record import Record
 from testbed.schedulers.buckets import check_rule
 from testbed.schema.scenario import ClockChoice, Job, RunSettings, Scenario, Tcp
+from testbed.schema.topology import Sides
 from testbed.schema.workload import Device, Dtype
-from testbed.topology.file import TopologyTable
+from testbed.topology.file import Threshold, TopologyTable
 from testbed.workloads.split.sizing import Strategy, parse_strategy
 
 Command = Literal["compare", "predict", "sweep", "bench", "exec", "hosts"]
@@ -247,6 +248,20 @@ class TopologyFlags(Record):
             hosts=False,
         ),
     ] = None
+    buffer: Annotated[
+        Size | None,
+        Flag("SIZE", "The buffer of each class of a switch's port (deep).", bench=True, exec=True, hosts=False),
+    ] = None
+    ecn: Annotated[
+        Threshold | None,
+        Flag(
+            "SIZE", "The backlog from which ports mark packets with ECN (off).", bench=True, exec=True, hosts=False
+        ),
+    ] = None
+    ecn_at: Annotated[
+        Sides | None,
+        Flag("SIDE", "Whose ports mark: switches, hosts or both (switches).", bench=True, exec=True, hosts=False),
+    ] = None
 
 
 class HostFlags(Record):
@@ -289,9 +304,9 @@ class TcpTable(Record):
 
     preset: TcpPreset = "tuned"
     congestion_control: Annotated[
-        Literal["reno", "cubic", "bbr"],
+        Literal["reno", "cubic", "bbr", "dctcp"],
         STORED,
-        Flag("NAME", "TCP's congestion control: reno, cubic or bbr (reno).", bench=True, exec=True),
+        Flag("NAME", "TCP's congestion control: reno, cubic, bbr or dctcp (reno).", bench=True, exec=True),
     ] = "reno"
     backlog: Annotated[Size, Field(ge=2**16, le=2**24)] | None = None
 

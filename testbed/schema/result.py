@@ -261,6 +261,8 @@ class PortLoad(Record):
     peak_backlog_bytes: int
     """The largest of samples taken ten times a second, or on the virtual clock at least ten an iteration."""
     mean_backlog_bytes: int
+    ecn_marks: int = Field(default=0, exclude_if=lambda marks: not marks)
+    """The packets that got ECN's mark, warm-up included."""
 
 
 class Run(Record):

@@ -174,12 +174,13 @@ class Scenario(Record):
         alone = len(self.jobs) == 1 and not self.background
         job = self.jobs[0]
         even = not job.compute_jitter and (job.parallel is None or job.parallel.steady)
-        return alone and even and not self.topology.schedule and not self.topology.may_drop
+        return alone and even and not self.topology.schedule and not self.topology.signals_congestion
 
     @property
     def cannot_be_slowed(self) -> bool:
         """Whether `slow` would change the result: CUBIC and BBR open their windows by clocks of their own."""
-        return self.tcp.congestion_control != "reno" and (self.topology.may_drop or self.tcp.stock)
+        has_clock = self.tcp.congestion_control not in ("reno", "dctcp")
+        return has_clock and (self.topology.signals_congestion or self.tcp.stock)
 
     def steady_under(self, policy: str) -> bool:
         """Whether the iterations are steady under this policy. Those of a lossy one differ by design."""

@@ -203,7 +203,7 @@ def _usual_calibration(scenario: Scenario, clock: Clock) -> Calibration:
     collective_s = four_ranks_s * ranks * (ranks - 1) / 12
     if impaired_links(scenario.topology) and clock == "real":  # a guest needs no relay
         collective_s, capacity = 2 * collective_s, capacity / 6
-    if scenario.topology.may_drop:
+    if scenario.topology.signals_congestion:
         capacity /= 4
     return Calibration(
         collective_s=collective_s, capacity_bytes_per_s=capacity, round_trip_s=collective_s / (2 * ranks - 2)

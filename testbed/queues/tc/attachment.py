@@ -153,6 +153,7 @@ class Attachment:
             return (
                 _outline(state.leaves) in map(_outline, asked)
                 and all(leaf.buffer_bytes == buffer_bytes for leaf in state.leaves)
+                and all(leaf.ecn_bytes == self._shaper.ecn_bytes for leaf in state.leaves)
                 and abs(state.rate_bps - self._shaper.rate_bps) <= 8
                 and options.same(self._htb.qdisc, state.qdisc)
                 and state.thresholds_bytes == self._thresholds_bytes

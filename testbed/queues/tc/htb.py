@@ -17,6 +17,7 @@ from typing import NamedTuple
 from testbed.core.errors import RunError
 from testbed.queues.base import LEVELS, FlowInfo, Queue, tos_of
 from testbed.queues.tc import options
+from testbed.queues.tc.marking import Markers
 from testbed.queues.tc.netlink import ROOT, Entry, Tc, Verb, attribute, attributes
 from testbed.queues.tc.options import HtbClass
 from testbed.schema.queue_tree import QUANTUM_BYTES, Counters, Flow, Leaf, LeafState, Qdisc, Shaper, TreeState
@@ -69,18 +70,19 @@ class Htb:
         self.qdisc: Qdisc | None = None
         """The qdisc that was put under the shaper, if any."""
         self._filters: dict[Selector, tuple[int, int]] = {}
+        self._markers = Markers(self._tc)
 
     def close(self) -> None:
         self._tc.close()
 
     def create(self, shaper: Shaper, qdisc: Qdisc | None = None) -> None:
         """Add the root and the default class, without which traffic would leave unshaped."""
-        self.qdisc, self._filters = qdisc, {}
+        self.qdisc, self._filters, self._markers = qdisc, {}, Markers(self._tc)
         self._tc.put("add", Entry("qdisc", "htb", _QDISC, self._parent, options.htb_root(_FIRST_LEAF)))
         try:
             self._put_shaper("add", shaper)
             if qdisc:
-                self._put_qdisc("add", qdisc, _INNER, leaf_class(0))
+                self._put_qdisc("add", shaper, qdisc, _INNER, leaf_class(0))
             self.update(shaper, (), (DEFAULT_LEAF,))
             if self._kind == "drr":  # it has no default class, and drops what no filter takes
                 self._put_filter("add", _EVERYTHING, _LAST_FILTER, self._class(0))
@@ -108,13 +110,14 @@ class Htb:
                     self._put_filter("change" if target else "add", selector, number, self._class(position))
                     self._filters[selector] = number, self._class(position)
         for position in range(len(new), len(old)):
+            self._markers.retire(self._holder(position))
             self._tc.delete("class", self._class(position), 0)
 
     def reshape(self, shaper: Shaper, qdisc: Qdisc | None, leaves: Sequence[Leaf]) -> None:
         """Change the rate and the buffers in place, which keeps the packets and the counters."""
         self._put_shaper("change", shaper)
         if qdisc and qdisc != self.qdisc and qdisc.kind != "sfq":  # the kernel cannot change an sfq
-            self._put_qdisc("change", qdisc, _INNER, leaf_class(0))
+            self._put_qdisc("change", shaper, qdisc, _INNER, leaf_class(0))
             self.qdisc = qdisc
         for position, leaf in enumerate(leaves):
             self._put_class("change", shaper, position, leaf)
@@ -153,6 +156,7 @@ class Htb:
             sent_packets=root.sent_packets,
             # The root hears of an inner qdisc's drops too, but may do so late.
             drops=max(root.drops, inner.drops if inner else 0),
+            ecn_marks=self._markers.retired_marks + sum(leaf.ecn_marks for leaf in leaves),
             leaves=leaves,
             unranked_bytes=leaves[0].sent_bytes,
             qdisc=options.decode(inner.kind, inner.options) if inner else None,
@@ -166,6 +170,7 @@ class Htb:
         for position, (level, quantum_bytes) in enumerate(turns):
             takes, holder = selected(selectors[self._class(position)]), self._tc.qdisc(self._holder(position))
             limit = options.decode("bfifo", holder.options).options["limit"] if holder.kind == "bfifo" else 0
+            marking = self._markers.read(self._holder(position), holder)
             yield LeafState(
                 flow=takes.flow,
                 mark=takes.mark,
@@ -175,6 +180,8 @@ class Htb:
                 buffer_bytes=limit,
                 sent_bytes=holder.sent_bytes,
                 drops=holder.drops,
+                ecn_bytes=marking.threshold_bytes,
+                ecn_marks=marking.marks,
             )
 
     @property
@@ -218,9 +225,11 @@ class Htb:
     def _put_fifo(self, verb: Verb, shaper: Shaper, position: int) -> None:
         if self.has_fifos:
             fifo = Qdisc(kind="bfifo", options={"limit": shaper.buffer_bytes})
-            self._put_qdisc(verb, fifo, self._holder(position), self._class(position))
+            self._put_qdisc(verb, shaper, fifo, self._holder(position), self._class(position))
 
-    def _put_qdisc(self, verb: Verb, qdisc: Qdisc, handle: int, parent: int) -> None:
+    def _put_qdisc(self, verb: Verb, shaper: Shaper, qdisc: Qdisc, handle: int, parent: int) -> None:
+        if qdisc.kind not in _CLASSFUL:
+            parent = self._markers.put(verb, shaper.ecn_bytes, handle, parent)
         self._tc.put(verb, Entry("qdisc", qdisc.kind, handle, parent, options.encode(qdisc)))
 
     def _put_filter(self, verb: Verb, selector: Selector, number: int, target: int) -> None:

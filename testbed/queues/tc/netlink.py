@@ -29,6 +29,7 @@ _DELETE, _GET = 1, 2
 _FLAGS = {"add": CREATE | EXCLUSIVE, "change": 0, "replace": CREATE | REPLACE}
 _TCMSG = struct.Struct("4xiIII")
 _KIND, _OPTIONS, _STATS = 1, 2, 3
+_MORE_STATS, _OWN_STATS = 7, 4
 _SETTINGS = (8, 11, 14)  # a size table, a filter's chain, and a block that is shared with other interfaces
 _STATS_LAYOUT = struct.Struct("QII16xI")
 
@@ -114,6 +115,8 @@ class QdiscState(NamedTuple):
     sent_packets: int
     drops: int
     backlog_bytes: int
+    own_statistics: bytes
+    """The counters that only this kind of qdisc has, encoded."""
 
 
 class Entry(NamedTuple):
@@ -166,7 +169,8 @@ class Tc(Netlink):
                 raise RunError("something removed the HTB tree of a port") from error
             raise
         counters = _STATS_LAYOUT.unpack_from(found.get(_STATS, bytes(_STATS_LAYOUT.size)))
-        return QdiscState(text(found[_KIND]), found.get(_OPTIONS, b""), *counters)
+        own = attributes(found.get(_MORE_STATS, b"")).get(_OWN_STATS, b"")
+        return QdiscState._make((text(found[_KIND]), found.get(_OPTIONS, b""), *counters, own))
 
     def _do(self, action: str, request: Message) -> list[bytes]:
         try:
