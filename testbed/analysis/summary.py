@@ -127,6 +127,7 @@ def _flow(repeats: Sequence[FlowRun]) -> FlowRun:
 def _port(repeats: Sequence[PortLoad]) -> PortLoad:
     return PortLoad(
         drops=sum(port.drops for port in repeats),
+        ecn_marks=sum(port.ecn_marks for port in repeats),
         peak_backlog_bytes=max(port.peak_backlog_bytes for port in repeats),
         mean_backlog_bytes=round(statistics.mean(port.mean_backlog_bytes for port in repeats)),
     )

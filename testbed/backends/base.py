@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from testbed.backends.channel import Message
+from testbed.backends.machine import DCTCP, FOR_ECN, MARKING
 from testbed.queues import QUEUES
 from testbed.runtime.trial import Trial, TrialReport
 from testbed.schema.scenario import Clock, Scenario
@@ -59,13 +60,15 @@ class Client(ABC):
 
 def network_of(scenario: Scenario) -> Message:
     """Return all that the server needs to build a scenario's network."""
+    for_ecn = {MARKING: scenario.topology.marks, DCTCP: scenario.tcp.congestion_control == "dctcp"}
     return {
         "topology": scenario.topology.model_dump(mode="json"),
         "jobs": len(scenario.jobs) + len(scenario.background),
-        # The optional kernel features that its policies need, each with what to say if it is missing.
+        # The optional kernel features that it needs, each with what to say if it is missing.
         "needs": {
             queue.needs: f"{policy.name} needs it. The nearest policy that runs here is {queue.nearest}."
             for policy in scenario.policies
             if (queue := QUEUES[policy.queue.name]).needs
-        },
+        }
+        | {feature: f"{FOR_ECN[feature]} The virtual clock has it." for feature in FOR_ECN if for_ecn[feature]},
     }

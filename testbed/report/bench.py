@@ -80,6 +80,10 @@ def _times(result: BenchResult, by_traffic: bool) -> Blocks:
         if drops := sum(by_run, Counter[str]()):
             ports = ", ".join(f"{count} at {name}" for name, count in drops.most_common(_PORTS_SHOWN))
             yield Paragraph(f"Packets dropped at {_name(row)}: {ports}.")
+        by_run = (Counter({name: port.ecn_marks for name, port in run.ports.items()}) for run in row.runs)
+        if marks := sum(by_run, Counter[str]()):
+            ports = ", ".join(f"{count} at {name}" for name, count in marks.most_common(_PORTS_SHOWN))
+            yield Paragraph(f"Packets marked with ECN at {_name(row)}: {ports}.")
 
 
 def _name(row: BenchRow) -> str:

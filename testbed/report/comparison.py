@@ -8,12 +8,12 @@ from testbed.analysis.statistics import TIE
 from testbed.analysis.sweep.gains import is_bounded
 from testbed.analysis.verdict import PolicyRoles
 from testbed.core.text import listed
-from testbed.core.units import format_size
 from testbed.report import words
 from testbed.report.gain import gain
 from testbed.report.lossy import lossy
 from testbed.report.method import NOT_MEASURED, measured_on, network, repeat_in_python, setup
 from testbed.report.page import Blocks, Brief, Bullets, Cell, Chart, Full, Page, Paragraph, Section, Table, marked
+from testbed.report.ports import crowded_ports
 from testbed.report.shares import shares
 from testbed.report.sheet import ALARM, INK, MUTED, PREDICTED, Sheet, Style, beside, name_rows
 from testbed.report.split import split_model
@@ -23,7 +23,6 @@ from testbed.report.trust import caveats, trust
 from testbed.schema.result import FlowRun, PolicyPrediction, PolicyResult, Prediction, Result, Verdict
 from testbed.workloads import workload_of
 
-_PORTS_SHOWN = 3
 _INTERVALS = (
     "Intervals are over independent repeats. They cover noise from run to run, and not a bias of the set-up."
 )
@@ -262,7 +261,7 @@ def sharing(stored: Result | Prediction) -> Blocks:
         yield Full(Paragraph(text, "aside"))
     if isinstance(stored, Result):
         yield from _background(stored)
-        yield from _crowded_ports(stored)
+        yield from crowded_ports(stored)
 
 
 def _jobs(result: Result) -> Table:
@@ -314,23 +313,3 @@ def _outcome(flow: FlowRun, kind: str) -> str:
     if flow.round_trip_ms is None:
         return "no answer"
     return f"{flow.round_trip_ms:.4g} ms, at most {flow.longest_round_trip_ms or flow.round_trip_ms:.4g} ms"
-
-
-def _crowded_ports(result: Result) -> Blocks:
-    """The ports that dropped packets, and those of switches that held more than a sender's own backlog."""
-    topology = result.scenario.topology
-    peers = {port.name: port.peer for port in topology.ports if port.node in topology.switches}
-    rows: list[list[Cell]] = []
-    for policy in result.policies:
-        crowded = [
-            (port.drops, port.peak_backlog_bytes, port.mean_backlog_bytes, name)
-            for name, port in policy.ports.items()
-            if port.drops or (name in peers and port.mean_backlog_bytes > result.scenario.tcp.backlog_bytes)
-        ]
-        for drops, peak, mean, name in sorted(crowded, reverse=True)[:_PORTS_SHOWN]:
-            figures = [marked(text, policy.trusted) for text in (f"{drops:,}", *map(format_size, (mean, peak)))]
-            rows.append([policy.name, f"{name} to {peers[name]}" if name in peers else name, *figures])
-    if rows:
-        table = Table(["Policy", "Crowded port", "Drops", "Mean backlog", "Peak"], rows, numeric=(2, 3, 4))
-        dropped = any(port.drops for policy in result.policies for port in policy.ports.values())
-        yield table if dropped else Brief(table)
