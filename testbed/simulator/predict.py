@@ -247,7 +247,7 @@ class Simulator:
         workload, plan = self.workloads[0], plans[0]
         if not self.scenario.steady or not plan.iterations_alike:
             return _Length(*self.lengths(plans))
-        if workload.drifts(queue):
+        if workload.drifts(queue) or queue.remembers:
             return _Length(*self.lengths(plans), typical=statistics.median)
         # One iteration will do, after another only if the queue has to learn.
         foreseen = len(plan.lanes) if distinct == 1 else 0

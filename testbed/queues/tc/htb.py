@@ -18,7 +18,7 @@ from testbed.core.errors import RunError
 from testbed.queues.base import LEVELS, FlowInfo, Queue, tos_of
 from testbed.queues.tc import options
 from testbed.queues.tc.marking import Markers
-from testbed.queues.tc.netlink import ROOT, Entry, Tc, Verb, attribute, attributes
+from testbed.queues.tc.netlink import ROOT, Entry, Tc, Traffic, Verb, attribute, attributes
 from testbed.queues.tc.options import HtbClass
 from testbed.schema.queue_tree import QUANTUM_BYTES, Counters, Flow, Leaf, LeafState, Qdisc, Shaper, TreeState
 from testbed.schema.scaling import Scaling
@@ -129,6 +129,14 @@ class Htb:
     def backlog_bytes(self, position: int | None = None) -> int:
         """The bytes that wait in one leaf, or in the whole tree."""
         return self._tc.qdisc(_QDISC if position is None else self._holder(position)).backlog_bytes
+
+    def traffic(self, leaves: int) -> list[Traffic]:
+        """The counters of so many of HTB's own leaves, all read at once."""
+        found = self._tc.traffic(_QDISC)
+        try:
+            return [found[leaf_class(position)] for position in range(leaves)]
+        except KeyError:
+            raise RunError("something removed the HTB tree of a port") from None
 
     def count(self) -> Counters:
         """Read only the counters, which is much quicker than `read`. The default class counts as unranked."""
@@ -337,6 +345,8 @@ def is_on(queue: Queue, interface: str, *, learnt: bool) -> bool:
     if queue.watches and not learnt:
         return True
     flows = [leaf.flow for leaf in state.leaves if leaf.flow]
+    if queue.remembers:  # its levels follow from a history that only its watcher knows
+        return bool(flows)
     port = FlowInfo(jobs=max(1, sum(leaf.job is not None for leaf in state.leaves)))
     return bool(flows) == queue.watches and _outline(queue.leaves(flows, port)) == _outline(state.leaves)
 

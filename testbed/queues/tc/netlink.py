@@ -119,6 +119,14 @@ class QdiscState(NamedTuple):
     """The counters that only this kind of qdisc has, encoded."""
 
 
+class Traffic(NamedTuple):
+    """The counters of one class. Each segment of a GSO packet counts as a packet, with its own headers."""
+
+    sent_bytes: int = 0
+    sent_packets: int = 0
+    backlog_bytes: int = 0
+
+
 class Entry(NamedTuple):
     """All that is needed to make a qdisc, a class or a filter again."""
 
@@ -158,6 +166,15 @@ class Tc(Netlink):
                 kind, options = text(found[_KIND]), found.get(_OPTIONS, b"")
                 settings = b"".join(attribute(each, found[each]) for each in _SETTINGS if each in found)
                 yield Entry(thing, kind, handle, above, options, info * (thing == "filter"), settings)
+
+    def traffic(self, qdisc: int) -> dict[int, Traffic]:
+        """The counters of all classes of a qdisc, by their handles."""
+        request = Message(_NEW["class"] + _GET, DUMP, _TCMSG.pack(self._index, 0, qdisc, 0))
+        found = {}
+        for reply in self._do("list each class", request):
+            sent, packets, _, backlog = _STATS_LAYOUT.unpack_from(attributes(reply[_TCMSG.size :])[_STATS])
+            found[_TCMSG.unpack_from(reply)[1]] = Traffic(sent, packets, backlog)
+        return found
 
     def qdisc(self, handle: int) -> QdiscState:
         # A dump would list the qdiscs of every port of a switch.
