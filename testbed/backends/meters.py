@@ -89,6 +89,7 @@ class Ports:
                 final=final,
                 as_asked=queue.matches(final),
                 watcher_failure=queue.failure,
+                tracker_late=queue.late,
                 peak_backlog_bytes=max(backlogs),
                 mean_backlog_bytes=sum(backlogs) / len(backlogs),
             )

@@ -164,6 +164,8 @@ class PortReport(Record):
     watcher_failure: str | None
     peak_backlog_bytes: int
     mean_backlog_bytes: float
+    tracker_late: float = 0.0
+    """The share of its busy time in which a queue that remembers was late to look at its flows."""
 
 
 class TrialReport(Record):

@@ -17,9 +17,11 @@ from testbed.core.timeline import Timeline
 from testbed.queues.base import Queue
 from testbed.schedulers.base import Plan
 from testbed.schedulers.driver import Driver, match_ends
+from testbed.schedulers.guard import ScheduleError, answerable
 from testbed.schema.scenario import Background
 from testbed.schema.topology import Topology
-from testbed.simulator.fabric import Connection, Fabric
+from testbed.simulator.fabric import Connection
+from testbed.simulator.history import fabric_for
 from testbed.simulator.symmetry import Folded
 
 _STEPS_IN_A_TICK = 64
@@ -48,15 +50,20 @@ class Simulation:
         foreseen: int = 0,
     ) -> None:
         """`queues` has one for each job and flow. `overhead_s` is a further start-up cost for every collective."""
-        self.fabric = Fabric(queues, foreseen)
+        self.fabric = fabric_for(queues, foreseen)
         self.overhead_s = overhead_s
         self._topology = topology
         self._jobs = [_Job(self, number, job) for number, job in enumerate(jobs)]
+        self._schedulers = [job.plan.scheduler_class for job in jobs]
         self._background = background
         self._paused: list[Driver] = []
 
     def run(self) -> list[dict[int, Timeline]]:
         """Give, for each job, the timeline of each rank that has a program."""
+        with answerable(self._schedulers):
+            return self._run()
+
+    def _run(self) -> list[dict[int, Timeline]]:
         for number, flow in enumerate(self._background):
             if flow.kind == "bulk":
                 connection = Connection(len(self._jobs) + number, partial(self._background_route, flow))
@@ -73,8 +80,7 @@ class Simulation:
                 progress.tick(f"iteration {len(timed)}" if timed else "warming up")
         for job in self._jobs:
             for rank, driver in job.drivers.items():
-                if not driver.finished:
-                    raise RunError(f"the scheduler deadlocks: rank {rank} waits for {driver.unfinished[:5]}")
+                driver.check_finished(rank)
             match_ends([driver.timeline for driver in job.drivers.values()])
         return [{rank: driver.timeline for rank, driver in job.drivers.items()} for job in self._jobs]
 
@@ -155,8 +161,9 @@ class _Job:
         if position == len(order):
             order.append(transfer.name)
         elif order[position] != transfer.name:
-            raise RunError(
-                f"the ranks disagree on the order of lane {transfer.lane}: {order[position]!r} or {transfer.name!r}"
+            raise ScheduleError(
+                f"the ranks disagree on the order of lane {transfer.lane}: {order[position]!r} or {transfer.name!r}",
+                [transfer.name],
             )
 
     def _simulated(self, transfer: Transfer) -> list[int]:

@@ -237,6 +237,16 @@ def watcher_failed(run: AnyRun) -> Iterator[str]:
         yield from _at(names, f"the flow watcher failed ({failure})")
 
 
+@check("Time in which a queue was late to look at its flows", 0.05, Remedy.SLOW)
+def tracker_late(run: AnyRun) -> Finding | None:
+    if not (run.ports and run.queue.remembers):
+        return None
+    late = max(port.tracker_late for port in run.ports.values())
+    return Finding(
+        late, f"a queue was late to look at its flows for {late:.0%} of the time: give it a longer period"
+    )
+
+
 @fault_check("Queues that read back differently", where=lambda run: run.ports)
 def other_queue(run: AnyRun) -> Iterator[str]:
     names = [name for name, port in run.ports.items() if not port.as_asked]
