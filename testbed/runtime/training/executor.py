@@ -108,9 +108,21 @@ class TrainingExecutor:
     def wait_for_update(self, bucket: int) -> None:
         """Wait until a bucket's buffers hold all that the scheduler applies before the next forward pass."""
         if os.getpid() == self._process:
-            self._wait(lambda: not self._driver.is_held(bucket))
+            self.wait_until(lambda: not self._driver.is_held(bucket))
         elif self._driver.is_held(bucket):  # gloo's threads did not come along
             raise RunError("this process was forked during an exchange: call model.synchronize() before the fork")
+
+    def has_update(self, bucket: int) -> bool:
+        """Whether `wait_for_update` would return at once."""
+        with self._changed:
+            return not self._driver.is_held(bucket)
+
+    def wait_until(self, over: Callable[[], bool]) -> None:
+        """Wait for a condition that the end of a transfer brings about. Raises RunError if one has failed."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._failure or over())
+            if self._failure:
+                raise RunError(f"the exchange of gradients failed: {self._failure}") from self._failure
 
     def flush(self) -> None:
         """Between two steps, exchange what the scheduler holds back. At the program's end that has begun."""
@@ -165,7 +177,7 @@ class TrainingExecutor:
             self.has_barrier = len(action.buckets) == len(self.buckets)
 
     def _next_step(self) -> Compute | Compress | None:
-        self._wait(lambda: bool(self._step) or self._paused or self._driver.finished)
+        self.wait_until(lambda: bool(self._step) or self._paused or self._driver.finished)
         if self._paused:
             self._paused = False
             self._pause()
@@ -185,12 +197,6 @@ class TrainingExecutor:
         with self._changed:
             self._step, self._kept_waiting = None, False
             self._drive(partial(self._driver.step_done, found))
-
-    def _wait(self, over: Callable[[], bool]) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._failure or over())
-            if self._failure:
-                raise RunError(f"the exchange of gradients failed: {self._failure}") from self._failure
 
     def _transfer_ended(
         self, transfer: Transfer, error: BaseException | None, numbers: tuple[float, ...] = ()
