@@ -16,6 +16,11 @@ _BOUNDS_PACED_SOCKETS = (6, 16)
 
 def conditions(scenario: Scenario, *, measured: bool) -> Iterator[str]:
     """The sentences that end the verdict of a prediction or an emulation."""
+    for number, job in enumerate(scenario.jobs):
+        if late_s := scenario.late_s(number):
+            yield f"The job {job.name} starts {format_duration(late_s)} after the earliest one."
+        if job.scheduler:
+            yield f"The job {job.name} runs its own scheduler, {job.scheduler.name}, under every policy."
     host = scenario.topology.host_model
     if host.ideal and scenario.costs and not measured:
         yield "The hosts were assumed to cost nothing but what the measured all-reduces include."

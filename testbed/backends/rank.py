@@ -41,7 +41,7 @@ def run(member: Member, *, job: int, rank: int, namespace: str, address: str, **
     )
     host.limit(each for _, each in connections())
     member.progress = lambda: replay.progress
-    resuming = threading.Thread(target=lambda: replay.resume(channel.receive()["at"]), daemon=True)
+    resuming = threading.Thread(target=lambda: replay.resume(resumes_at(member, job)), daemon=True)
     channel.send("ready")
     timeline = replay.run(channel.receive()["at"])
     channel.send("done")
@@ -100,6 +100,12 @@ def program_of(member: Member, job: int, rank: int, timed_s: Callable[[], float]
     return own.plan.program(
         rank, warmup=trial.warmup, iterations=trial.iterations, pace=own.pace, keep_going=keep_going
     )
+
+
+def resumes_at(member: Member, job: int) -> float:
+    """Wait until all ranks have paused, and return the time of the monotonic clock at which this job goes on."""
+    trial = member.trial
+    return float(member.channel.receive()["at"]) + trial.jobs[job].late_s * trial.scaling.slow
 
 
 def report(member: Member, *, tensor_bytes: int = 0, **fields: Any) -> None:

@@ -13,7 +13,6 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
@@ -29,9 +28,10 @@ from testbed.core.program import Step
 from testbed.core.timeline import ComputeSpan, Timeline
 from testbed.runtime.lanes import Gloo, Heard, Lanes, connections, gloo_options
 from testbed.runtime.training.executor import Carrier, Pacing, TrainingExecutor
+from testbed.runtime.training.module_buffers import ModuleBuffers
 from testbed.runtime.training.parameters import TORCH_TYPES, exchanged_type, in_buckets, pack, trainable, unpack
 from testbed.runtime.training.profiler import DeviceClock, Stamp
-from testbed.runtime.training.replica import BackwardHooks, GradientExchange, ModuleBuffers, Replica
+from testbed.runtime.training.replica import BackwardHooks, GradientExchange, Replica
 from testbed.runtime.training.task import Evaluation, Task, device_for, users_code
 from testbed.runtime.trial import Owner, TrainingJob, TrainingReport
 from testbed.schema.workload import Dtype
@@ -50,7 +50,7 @@ def run(member: Member, *, job: int, rank: int, namespace: str, address: str, **
     own = member.trial.jobs[job]
     assert isinstance(own, TrainingJob)
     training = own.training
-    reserve_heap(training.memory_bytes - psutil.Process().memory_info().rss)
+    reserve_heap(training.memory_bytes - _resident_bytes())
     with users_code(training.model):
         kind = _DdpObserver if own.plan.scheduler_class.stock_ddp else _Scheduled
         trainer = kind(member, own, job, rank, address, EmulatedHost(**emulated))
@@ -160,7 +160,7 @@ class _Trainer:
 
     def _pause(self) -> None:
         self._member.channel.send("paused")
-        time.sleep(max(0.0, self._member.channel.receive()["at"] - time.monotonic()))
+        time.sleep(max(0.0, ranks.resumes_at(self._member, self._job) - time.monotonic()))
 
     def _after_compute(self) -> None:
         if self._slow > 1:
@@ -278,6 +278,11 @@ def _in_type(model: torch.nn.Module, dtype: Dtype | None, **options: Any) -> Dis
 
 def _forward_ends_s(computes: Iterable[ComputeSpan]) -> list[float]:
     return list({step.iteration: step.end_s for step in computes if step.phase == "forward"}.values())
+
+
+def _resident_bytes() -> int:
+    """psutil is compiled, and scripts/test-gpu must run this module without it."""
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 def _run_as(owner: Owner, folder: Path) -> None:

@@ -38,14 +38,13 @@ from testbed.runtime.trial import (
     TrialReport,
     trim,
 )
-from testbed.schedulers import links_to_probe
 from testbed.schedulers.driver import match_ends
 from testbed.schedulers.measuring import PASSES, Probe, fit_curves
 from testbed.schema.costs import CostCurve, probe_sizes
 from testbed.schema.result import Calibration, Evidence, FlowRun, HostsEvidence, JobRun, PortLoad, Run
 from testbed.schema.scaling import Scaling
 from testbed.schema.scenario import Choice, Policy
-from testbed.simulator.predict import Simulator, iteration_times_s, jobs_to_probe
+from testbed.simulator.predict import Simulator, iteration_times_s, jobs_to_probe, links_wanted
 from testbed.validity import Judgement, judge
 from testbed.validity.scaling import Scaler
 
@@ -160,9 +159,8 @@ class TrialRunner:
 
     def _probe(self, number: int) -> tuple[CostCurve, ...]:
         """Probe one job alone, on the links as they begin: all passes are warm-up, which no schedule reaches."""
-        links = max(links_to_probe(policy.scheduler) for policy in self._scenario.policies)
         job, context = self._scenario.jobs[number], self.scaler.simulator.contexts[number]
-        predicted, sizes = context.curves[:links], probe_sizes(job.workload.bytes)
+        predicted, sizes = context.curves[: links_wanted(self._scenario, job)], probe_sizes(job.workload.bytes)
         plan = Probe.of(job.workers, sizes, [curve.rail for curve in predicted], context.algorithm)
         trial = Trial(
             jobs=(TrialJob(plan=plan, hosts=job.hosts, rail=job.rail),),
@@ -196,7 +194,9 @@ class TrialRunner:
         jobs = []
         for number, (job, plan) in enumerate(zip(scenario.jobs, plans, strict=True)):
             marks, pace = plan.marks(queue.hint, LEVELS), scenario.pace(number, repeat)
-            own = TrialJob(plan=plan, hosts=job.hosts, rail=job.rail, marks=marks, pace=pace)
+            own = TrialJob(
+                plan=plan, hosts=job.hosts, rail=job.rail, marks=marks, pace=pace, late_s=scenario.late_s(number)
+            )
             if job.training:
                 seed = scenario.run.seed + 1000 * repeat
                 own = TrainingJob(**dict(own), training=job.training, seed=seed, passes=job.workload.passes)

@@ -38,6 +38,8 @@ class TrialJob(Record):
     marks: tuple[int, ...] = ()
     """The level that each lane's packets are marked with, if the queue takes hints."""
     pace: Pace = EVEN
+    late_s: float = 0.0
+    """How long after the earliest job it resumes from the pause, in scenario time."""
 
     main: ClassVar[Literal["rank", "trainer"]] = "rank"
     """The program that the fork server starts for each rank."""

@@ -18,7 +18,7 @@ from testbed.scenario.options import Command, JobTable, ScenarioFile
 from testbed.scenario.request import Draft, Request
 from testbed.schedulers import SCHEDULERS, links_to_probe, scheduler_of
 from testbed.schedulers.base import Scheduler
-from testbed.schema.scenario import Policy, Scenario
+from testbed.schema.scenario import Choice, Policy, Scenario
 from testbed.schema.topology import Topology
 
 Use = Command | Literal["virtual clock"]
@@ -46,8 +46,13 @@ class Case:
         return self.draft.table
 
     @property
+    def choice(self) -> Choice:
+        """The scheduler that the job runs."""
+        return self.draft.scheduler or self.policy.scheduler
+
+    @property
     def scheduler(self) -> type[Scheduler]:
-        return scheduler_of(self.policy.scheduler)
+        return scheduler_of(self.choice)
 
 
 class Feature:
@@ -107,8 +112,12 @@ UNEVEN_RANKS = (SERVERS, JITTER, STRAGGLER)
 SPLIT = Feature(lambda case: case.draft.split, "parallel", "workload")
 SHARDED = Feature(lambda case: case.draft.split and case.draft.split.sharded, "parallel")
 SEVERAL_LINKS = Feature(lambda case: any(len(case.topology.ports_of(h)) > 1 for h in case.draft.hosts), "topology")
+LATE = Feature(lambda case: case.job.start, "start")
+OWN_SCHEDULER = Feature(lambda case: case.draft.scheduler, "scheduler")
+FIRST_WITH_OWN_SCHEDULER = Feature(lambda case: case.draft.scheduler and not case.index, "scheduler")
 
 # Features of the scenario. For a split model --costs gives bandwidths, which combine with anything.
+ONE_JOB = Feature(lambda case: len(case.drafts) == 1)
 SEVERAL_JOBS = Feature(lambda case: case.index > 0, "jobs")
 BACKGROUND = Feature(lambda case: case.scenario.background, "background")
 CHANGING_LINKS = Feature(lambda case: case.topology.schedule, "topology")
@@ -136,12 +145,14 @@ SCALING_SET = (_run_key("slow", harmless=1), _run_key("thin", harmless=1))
 COUNTS_SET = (_run_key("iterations"), _run_key("warmup"), _run_key("repeats", harmless=1))
 
 # Features of the policy.
+RIVAL = Feature(lambda case: case.policy.role == "application")
+LOSSY = Feature(lambda case: not case.scheduler.lossless)
 NO_SERVERS = Feature(lambda case: not case.scheduler.with_servers, "policies")
 NO_STAGES = Feature(lambda case: not case.scheduler.in_stages, "policies")
 NO_SHARDING = Feature(lambda case: not case.scheduler.sharding, "policies")
 HALVES = Feature(lambda case: case.scheduler.clips, "policies")
 TRAINED_BY_DDP = Feature(lambda case: TRAINING.present(case) and case.scheduler.stock_ddp, "policies")
-TUNED = Feature(lambda case: links_to_probe(case.policy.scheduler), "policies")
+TUNED = Feature(lambda case: links_to_probe(case.choice), "policies")
 SWITCH_QUEUE = Feature(lambda case: make_queue(case.policy.queue).at == "switches", "policies")
 JOB_QUEUE = Feature(lambda case: isinstance(make_queue(case.policy.queue), ByJob), "policies")
 
@@ -168,6 +179,10 @@ CONFLICTS = (
     Conflict(COMPUTE_TIME, [ANOTHER_BATCH], "the scenario's compute time is for its own batch: add --compute-time"),
     Conflict(PLAIN_REPLAY, [CUDA], "replay computes nothing, so a device needs --train"),
     Conflict(SPLIT, [SERVERS], "parameter servers need a workload with plain data parallelism"),
+    Conflict(ONE_JOB, [LATE], "a start is relative to other jobs, and there is only one: leave it out"),
+    Conflict(ONE_JOB, [OWN_SCHEDULER], "a job that is alone gets its scheduler from each policy: name it in one"),
+    Conflict(CHANGING_LINKS, [LATE], "a late start would leave the first of the links' changes untimed: drop one"),
+    Conflict(LOSSY, [OWN_SCHEDULER], "{scheduler} changes the update, which only a policy's scheduler may do"),
     Conflict(SEVERAL_JOBS, [COSTS], "measured costs describe one job: keep one, or leave them out"),
     Conflict(SERVERS, [COSTS], "measured costs describe one job without servers: leave one of them out"),
     Conflict(CHANGING_LINKS, [COSTS], "measured costs describe one job on links that do not change: drop them"),
@@ -225,6 +240,11 @@ CONFLICTS = (
     Conflict(HOSTS, [VIRTUAL_CLOCK], _EMULATED % "a virtual clock"),
     Conflict(HOSTS, [CAPTURE], _EMULATED % "--capture (use tcpdump)"),
     # Policies come last: the first row that fits is reported, and another policy would not mend the rows above.
+    Conflict(
+        RIVAL,
+        [FIRST_WITH_OWN_SCHEDULER],
+        "shares are those of the first job, which would not run the rival {policy}: put another job first",
+    ),
     Conflict(HOSTS, [SWITCH_QUEUE], _QUEUE % "the ports of switches"),
     Conflict(HOSTS, [JOB_QUEUE], _QUEUE % "several jobs"),
     Conflict(ALGORITHM, [TRAINED_BY_DDP], "the policy {policy} trains with gloo's own ring: leave it out"),
@@ -268,4 +288,4 @@ def _conflicts(cases: Sequence[Case]) -> Iterator[tuple[str, Feature, Case]]:
         for blamed, case in product(excludes, cases):
             if feature.present(case) and blamed.present(case):
                 policy, split = case.policy, case.draft.split and case.draft.split.text
-                yield reason.format(policy=policy.name, scheduler=policy.scheduler.name, split=split), blamed, case
+                yield reason.format(policy=policy.name, scheduler=case.choice.name, split=split), blamed, case

@@ -21,6 +21,7 @@ from testbed.core import limits
 from testbed.core.errors import InputError
 from testbed.core.fields import ComputeTime, Delay, Flops, FromText, Rate, Ratio, Size, Spread, short_for, whole
 from testbed.core.record import Record
+from testbed.scenario.policies import ChoiceTable
 from testbed.schedulers.buckets import check_rule
 from testbed.schema.scenario import ClockChoice, Job, RunSettings, Scenario, Tcp
 from testbed.schema.topology import Sides
@@ -191,6 +192,8 @@ class JobTable(Record):
         ),
     ] = "packed"
     rail: Annotated[int, whole(0), STORED] = 0
+    start: ComputeTime = 0.0
+    scheduler: Annotated[ChoiceTable, short_for("name")] | None = None
 
     @property
     def ranks(self) -> int:

@@ -1,21 +1,18 @@
 """Read a policy file, and check it against the schedulers and queues that exist."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any
 
 from pydantic import ConfigDict
 
-from testbed.core.errors import suggest
 from testbed.core.fields import short_for
 from testbed.core.record import Record
-from testbed.queues import QUEUES
+from testbed.plugins import Family
+from testbed.queues import QUEUE_FAMILY, queue_of
 from testbed.queues.base import Fifo
 from testbed.scenario.source import Source
-from testbed.schedulers import SCHEDULERS
+from testbed.schedulers import SCHEDULER_FAMILY, scheduler_of
 from testbed.schema.scenario import Choice, Policy, PolicyRole
-
-Registered = TypeVar("Registered")
 
 
 class ChoiceTable(Record):
@@ -35,9 +32,9 @@ class PolicyFile(Record):
 def load_policy(path: Path) -> Policy:
     source = Source.read(path)
     file = source.parse(PolicyFile)
-    scheduler = _registered(SCHEDULERS, file.scheduler, source, "scheduler")
-    queue = _registered(QUEUES, file.queue, source, "queue")
-    source.parse(scheduler.Settings, file.scheduler.model_extra, "scheduler")
+    scheduler_choice = choose_scheduler(file.scheduler, source)
+    queue_choice = _choose(QUEUE_FAMILY, file.queue, source)
+    scheduler, queue = scheduler_of(scheduler_choice), queue_of(queue_choice)
     source.parse(queue, file.queue.model_extra, "queue")
     if scheduler.knows and file.role == "network":
         knows = " and ".join(scheduler.knows)
@@ -52,14 +49,20 @@ def load_policy(path: Path) -> Policy:
         name=path.stem,
         description=file.description,
         role=file.role or usual,
-        scheduler=Choice(name=file.scheduler.name, settings=file.scheduler.model_extra or {}),
-        queue=Choice(name=file.queue.name, settings=file.queue.model_extra or {}),
+        scheduler=scheduler_choice,
+        queue=queue_choice,
         knows=tuple(dict.fromkeys(scheduler.knows + queue.knows)),
         lossless=scheduler.lossless,
     )
 
 
-def _registered(registry: Mapping[str, Registered], table: ChoiceTable, source: Source, key: str) -> Registered:
-    if table.name not in registry:
-        raise source.error(f"unknown {key} {table.name!r}. {suggest(table.name, registry)}", key, "name")
-    return registry[table.name]
+def choose_scheduler(table: ChoiceTable, source: Source, *within: str | int) -> Choice:
+    """Check the scheduler of a policy, or that of the job which is `within` this place of a scenario."""
+    choice = _choose(SCHEDULER_FAMILY, table, source, *within)
+    source.parse(scheduler_of(choice).Settings, table.model_extra, *within, "scheduler")
+    return choice
+
+
+def _choose(family: Family[Any], table: ChoiceTable, source: Source, *within: str | int) -> Choice:
+    with source.blame(*within, family.noun, "name"):
+        return family.choose(table.name, source.folder).model_copy(update={"settings": table.model_extra or {}})

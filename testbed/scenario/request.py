@@ -26,9 +26,10 @@ from testbed.scenario.options import (
     Table,
     read_back,
 )
+from testbed.scenario.policies import choose_scheduler
 from testbed.scenario.source import Place, Source, locate, presets
 from testbed.schema.parallel import Parallel
-from testbed.schema.scenario import Job
+from testbed.schema.scenario import Choice, Job
 from testbed.schema.topology import Topology
 from testbed.schema.workload import Workload
 from testbed.topology.placement import place
@@ -51,6 +52,7 @@ class Draft:
     table: JobTable
     hosts: tuple[str, ...]
     split: Parallel | None
+    scheduler: Choice | None
 
     @classmethod
     def of(cls, job: Job) -> "Draft":
@@ -58,7 +60,7 @@ class Draft:
         keys = {**vars(read_back(JobTable, job)), "workers": job.workers, "servers": job.servers}
         if job.training:
             keys |= {"train": job.training.model.reference, "device": job.training.model.device}
-        return cls(job.name, JobTable.model_construct(**keys), job.hosts, job.parallel)
+        return cls(job.name, JobTable.model_construct(**keys), job.hosts, job.parallel, job.scheduler)
 
 
 @dataclass(frozen=True)
@@ -116,8 +118,9 @@ class Request:
             keys = table.given
             if table.train is None and table.workload.strip().lower() not in TRANSFORMERS:
                 keys.pop("sequence", None)  # The workload takes it or refuses it when it is loaded.
+            scheduler = table.scheduler and choose_scheduler(table.scheduler, self.source, "jobs", index)
             with self.blame("parallel", job=index):
-                drafts[name] = Draft(name, table, hosts, size_split(keys, seed + index))
+                drafts[name] = Draft(name, table, hosts, size_split(keys, seed + index), scheduler)
         return list(drafts.values())
 
     def folder(self, key: str) -> Path:

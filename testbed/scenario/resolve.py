@@ -14,7 +14,7 @@ from typing import Any
 from testbed.collectives.costs import load_costs
 from testbed.collectives.routes import Routes
 from testbed.core.errors import InputError
-from testbed.core.limits import MAX_RATE_BPS, MIN_RATE_BPS
+from testbed.core.limits import MAX_ITERATIONS, MAX_RATE_BPS, MIN_RATE_BPS
 from testbed.scenario.combinations import admit
 from testbed.scenario.options import Command, HostTable, TcpTable, to_store
 from testbed.scenario.policies import load_policy
@@ -69,7 +69,7 @@ def resolve(
     jobs, costs = _measured(request, jobs, topology)
     background = _background(request, topology)
     request.parts.check_names([each.name for parts in (jobs, background, policies) for each in parts])
-    return Scenario(
+    resolved = Scenario(
         name=request.source.name,
         description=description,
         jobs=jobs,
@@ -84,6 +84,16 @@ def resolve(
         ),
         costs=costs,
     )
+    _check_starts(request, resolved)
+    return resolved
+
+
+def _check_starts(request: Request, scenario: Scenario) -> None:
+    last = max(range(len(scenario.jobs)), key=scenario.late_s)
+    for number, job in enumerate(scenario.jobs):
+        if scenario.head_start(number) > MAX_ITERATIONS:
+            reason = f"{job.name} could run over {MAX_ITERATIONS:,} untimed iterations before this start"
+            raise request.error(reason, "start", job=last)
 
 
 def _topology(request: Request, rate_bps: float | None) -> Topology:
@@ -201,6 +211,8 @@ def _job(request: Request, index: int, draft: Draft, profiler: Profiler | None) 
         training=training,
         parallel=split,
         clip=table.clipped_to,
+        start_s=table.start,
+        scheduler=draft.scheduler,
         **to_store(table, Job),
     )
 

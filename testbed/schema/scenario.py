@@ -1,5 +1,6 @@
 """A resolved scenario: everything that a run needs, with no reference left to a file or a preset."""
 
+import math
 from typing import Literal
 
 from pydantic import Field, JsonValue
@@ -77,6 +78,13 @@ class Job(_KeepsOptions):
     """The all-reduce that carries its dense gradients."""
     clip: float | None = Field(default=None, gt=0, exclude_if=lambda norm: not norm)
     """The norm to which all gradients together are clipped, if they are. Only real training uses its size."""
+    start_s: float = Field(default=0.0, ge=0, exclude_if=lambda seconds: not seconds)
+    """When it starts after the warm-up. Only the differences between jobs matter."""
+    scheduler: Choice | None = Field(default=None, exclude_if=lambda choice: choice is None)
+    """The scheduler that it runs under every policy, if it has one of its own."""
+
+    def scheduler_under(self, policy: Policy) -> Choice:
+        return self.scheduler or policy.scheduler
 
     @property
     def rank_bytes(self) -> float:
@@ -185,6 +193,15 @@ class Scenario(Record):
     def steady_under(self, policy: str) -> bool:
         """Whether the iterations are steady under this policy. Those of a lossy one differ by design."""
         return self.steady and all(each.lossless for each in self.policies if each.name == policy)
+
+    def late_s(self, job: int) -> float:
+        """How long after the earliest job this one starts."""
+        return self.jobs[job].start_s - min(each.start_s for each in self.jobs)
+
+    def head_start(self, job: int) -> int:
+        """The most iterations that a job can begin before the last job starts. Those are not timed."""
+        ahead_s = max(each.start_s for each in self.jobs) - self.jobs[job].start_s
+        return math.ceil(1000 * ahead_s / max(self.jobs[job].workload.compute_ms, 1e-3))
 
     def pace(self, job: int, repeat: int) -> Pace:
         """How fast a job's workers compute in one repeat. Every policy meets the same draws."""

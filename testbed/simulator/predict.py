@@ -22,7 +22,7 @@ from testbed.schedulers import links_to_probe
 from testbed.schedulers.base import CLEARLY_FASTER, Plan
 from testbed.schema.costs import CostCurve
 from testbed.schema.result import ClosedForms
-from testbed.schema.scenario import Choice, Policy, Scenario
+from testbed.schema.scenario import Choice, Job, Policy, Scenario
 from testbed.schema.topology import Topology
 from testbed.simulator.simulation import SimulatedJob, Simulation, route_of
 from testbed.simulator.symmetry import Folded, UnevenError, breaks_ties, can_fold, check_followed, distinct_ranks
@@ -103,7 +103,7 @@ class Simulator:
         key = policy.scheduler.model_dump_json()
         if key not in self._plans:
             with progress.doing(f"plans for {self._title(policy)}"):
-                self._plans[key] = [self._best_plan(policy.scheduler, job) for job in range(len(self.workloads))]
+                self._plans[key] = [self._plan(policy, job) for job in range(len(self.workloads))]
         return self._plans[key]
 
     def closed_forms(self) -> ClosedForms:
@@ -111,9 +111,10 @@ class Simulator:
         return self.workloads[0].closed_forms(self.routes[0])
 
     def alone(self, job: int) -> "Simulator":
-        """A simulator of one job without any other traffic."""
-        own = self.scenario.model_copy(update={"jobs": (self.scenario.jobs[job],), "background": ()})
-        return Simulator(own, every_rank=self._every_rank)
+        """A simulator of one job without any other traffic, in which it runs the scheduler of each policy."""
+        own = self.scenario.jobs[job].model_copy(update={"scheduler": None})
+        scenario = self.scenario.model_copy(update={"jobs": (own,), "background": ()})
+        return Simulator(scenario, every_rank=self._every_rank)
 
     def assumptions(self, queue: Queue) -> tuple[str, ...]:
         """The simplifications that predictions under this queue make for the first job, in words."""
@@ -149,6 +150,10 @@ class Simulator:
                 raise InputError(_TOO_MANY_ITERATIONS)
             own_s += (each.timed_s for each in forecasts)
         return max(2 * times_s[-1] - times_s[-2], *own_s) * (1 - 1e-9)
+
+    def _plan(self, policy: Policy, job: int) -> Plan:
+        plan = self._best_plan(self.scenario.jobs[job].scheduler_under(policy), job)
+        return plan.model_copy(update={"lead_in": max(plan.lead_in, self.scenario.head_start(job))})
 
     def _best_plan(self, scheduler: Choice, job: int) -> Plan:
         """Try the candidates alone and over FIFO. A later one must be clearly faster to win."""
@@ -224,7 +229,8 @@ class Simulator:
                 keep_going=partial(ending.keep_going, number),
             )
             programs = {rank: program(rank) for rank in own}
-            jobs.append(SimulatedJob(plan, routes, programs, plan.marks(queue.hint, LEVELS), folded))
+            marks = plan.marks(queue.hint, LEVELS)
+            jobs.append(SimulatedJob(plan, routes, programs, marks, folded, scenario.late_s(number)))
         queues = self._deciding(queue)
         simulation: Simulation = Simulation(
             scenario.topology, queues, jobs, scenario.background, overhead_s=overhead_s, foreseen=length.foreseen
@@ -296,8 +302,13 @@ class _Ending:
 
 def jobs_to_probe(scenario: Scenario) -> list[int]:
     """The jobs whose all-reduces are to be measured before they are planned. Costs that the user gave stand."""
-    wanted = scenario.costs is None and any(links_to_probe(policy.scheduler) for policy in scenario.policies)
-    return [number for number, job in enumerate(scenario.jobs) if wanted and workload_of(job).can_be_probed]
+    jobs = enumerate(scenario.jobs if scenario.costs is None else ())
+    return [number for number, job in jobs if links_wanted(scenario, job) and workload_of(job).can_be_probed]
+
+
+def links_wanted(scenario: Scenario, job: Job) -> int:
+    """The most links whose measured costs one of the job's schedulers plans from."""
+    return max(links_to_probe(job.scheduler_under(policy)) for policy in scenario.policies)
 
 
 def iteration_times_s(workers: Sequence[Timeline]) -> list[float]:

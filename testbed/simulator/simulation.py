@@ -36,6 +36,8 @@ class SimulatedJob:
     marks: tuple[int, ...] = ()
     folded: Folded | None = None
     """Routes that carry each transfer for all groups like its own, if only one of those groups is simulated."""
+    late_s: float = 0.0
+    """How long after the earliest job it resumes from the pause."""
 
 
 class Simulation:
@@ -56,7 +58,7 @@ class Simulation:
         self._jobs = [_Job(self, number, job) for number, job in enumerate(jobs)]
         self._schedulers = [job.plan.scheduler_class for job in jobs]
         self._background = background
-        self._paused: list[Driver] = []
+        self._paused: list[tuple[Driver, float]] = []
 
     def run(self) -> list[dict[int, Timeline]]:
         """Give, for each job, the timeline of each rank that has a program."""
@@ -84,15 +86,15 @@ class Simulation:
             match_ends([driver.timeline for driver in job.drivers.values()])
         return [{rank: driver.timeline for rank, driver in job.drivers.items()} for job in self._jobs]
 
-    def pause(self, driver: Driver) -> None:
-        """All ranks of all jobs resume together, and the links' schedule starts."""
-        self._paused.append(driver)
+    def pause(self, driver: Driver, late_s: float) -> None:
+        """Once all ranks of all jobs have paused, the links' schedule starts, and each resumes at its job's start."""
+        self._paused.append((driver, late_s))
         if len(self._paused) == sum(len(job.drivers) for job in self._jobs):
             self.fabric.begin()
             for at_s, topology in self._topology.phases[1:]:
                 self.fabric.after(at_s, partial(self._change, topology))
-            for paused in self._paused:
-                self.fabric.after(0.0, paused.step_done)
+            for paused, wait_s in self._paused:
+                self.fabric.after(wait_s, paused.step_done)
 
     def _change(self, topology: Topology) -> None:
         for job in self._jobs:
@@ -114,6 +116,7 @@ class _Job:
     def __init__(self, simulation: Simulation, number: int, job: SimulatedJob) -> None:
         self.simulation = simulation
         self.routes = job.routes
+        self.late_s = job.late_s
         self.drivers = {
             rank: Driver(_evenly(program, rank), job.plan.start(rank), _Rank(self, rank), job.routes.host_model)
             for rank, program in job.programs.items()
@@ -284,7 +287,7 @@ class _Rank:
         self._fabric.after(seconds, callback)
 
     def start_pause(self) -> None:
-        self._job.simulation.pause(self._job.drivers[self._rank])
+        self._job.simulation.pause(self._job.drivers[self._rank], self._job.late_s)
 
     def start_transfer(self, transfer: Transfer) -> None:
         self._job.arrive(self._rank, transfer)

@@ -47,8 +47,8 @@ _HIDDEN_DELAY = 0.01
 """The share of an iteration that bursts may hide in the links' delay. Unbounded, they made a time 7% too short."""
 _SMALL_PACKET_BYTES = 30_000
 """At this size ACKs take 0.2% of a link, and smaller packets would not be fewer."""
-_STOCK_AIMS = {"capacity_used": 0.08, "collective_cost": 0.01, "collectives_busy": 0.1}
-"""Stock TCP is slowed as little as will do, since the backlog that it allows itself stretches only so far."""
+_SPARING_AIMS = {"capacity_used": 0.08, "collective_cost": 0.01, "collectives_busy": 0.1}
+"""Stock TCP and marked TCP are slowed as little as will do, since their backlogs in a host stretch only so far."""
 _LONG_REPEAT_S = 300.0
 """A comparison is shortened if one repeat of all its policies would take one core longer than this."""
 _COARSE_AIMS = {"packet_grain": 0.035, "headers": 0.014}
@@ -87,12 +87,13 @@ class Scaler:
         checks = sorted(checks_in(emulation), key=lambda check: check is emulation.collective_cost)
         self._overheads = [check for check in checks if isinstance(check, Overhead) and self.clock in check.aims]
         self._aims = {check.id: check.aims[self.clock] for check in self._overheads}
-        if scenario.tcp.stock and self.clock == "virtual":
-            self._aims |= _STOCK_AIMS
+        self._slowed_sparingly = self.clock == "virtual" and (scenario.tcp.stock or scenario.topology.marks)
+        if self._slowed_sparingly:
+            self._aims |= _SPARING_AIMS
         if any(each.gathers_parameters for each in self.load.demands):
             # torch copies each result while the links idle, for about the share that they use.
             self._aims[emulation.capacity_used.id] = 0.02
-        elif self.clock == "real" and (scenario.topology.may_drop or impaired_links(scenario.topology)):
+        elif self.clock == "real" and (scenario.topology.signals_congestion or impaired_links(scenario.topology)):
             # With a relay or small packets, the calibration has paid for most timers and wake-ups.
             self._aims[emulation.capacity_used.id] = 0.25
         self._aims |= {key: min(aim, self._aims[key]) for key, aim in (aims or {}).items()}
@@ -132,7 +133,7 @@ class Scaler:
         # TCP's own timers cannot be shortened with an iteration, so that is only for networks that never wake them.
         shortened = 1.0 if self.load.why_not_thin else min(1.0, self._longest_s / self._fastest_s)
         stretched = min(_SHORTEST_ITERATION_S / self._fastest_s, self._slowest_bps / _SLOWEST_BPS)
-        if self.scenario.tcp.stock and self.clock == "virtual":  # whose timers need no stretching
+        if self._slowed_sparingly:  # the virtual clock's timers need no stretching
             stretched = 1.0
         if self._can_run_freely(calibration):
             return Scaling()
@@ -288,7 +289,7 @@ class Scaler:
 
     def _iterations(self, policy: str) -> int:
         plans = [forecast.plan for forecast in self.forecasts[policy]]
-        return plans[0].lead_in + sum(self.simulator.lengths(plans))
+        return max(plan.lead_in for plan in plans) + sum(self.simulator.lengths(plans))
 
     def _ranks(self) -> int:
         return sum(len(job.ranks) for job in self.scenario.jobs)
