@@ -5,7 +5,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from testbed.queues.base import LEVELS, Duration, FlowInfo, Placement, Queue
+from testbed.core.errors import InputError
+from testbed.queues.base import LEVELS, Duration, FlowInfo, Placement, Queue, in_quanta
 from testbed.schema.queue_tree import Flow, Leaf
 
 
@@ -14,15 +15,27 @@ class ByJob(Queue):
 
     watches = False
 
+    @property
+    def sees(self) -> tuple[str, ...]:
+        return ("job", "jobs", "now_s") if self.period_s else ("job", "jobs")
+
     def leaves(self, flows: Sequence[Flow], port: FlowInfo) -> list[Leaf]:
-        places = {job: self.place(port._replace(job=job)) for job in range(port.jobs)}
-        lightest = min(place.weight for place in places.values())
         # HTB changes a class's level only once it is empty, so classes keep their levels and jobs move.
-        by_level = sorted(places.items(), key=lambda item: item[1].level)
-        return [
-            *super().leaves(flows, port),
-            *(Leaf(flow=None, job=job, level=at.level, weight=at.weight / lightest) for job, at in by_level),
-        ]
+        own, at_first = self._by_level(port), self._by_level(port._replace(now_s=0.0))
+        if [leaf.level for leaf in own] != [leaf.level for leaf in at_first]:
+            raise InputError(
+                f"{type(self).__name__} must use the same levels in every period, and only let the jobs swap them. "
+                "Derive it from ByHistory to use others."
+            )
+        return [*super().leaves(flows, port), *own]
+
+    def _by_level(self, port: FlowInfo) -> list[Leaf]:
+        places = in_quanta([self.placed(port._replace(job=job)) for job in range(port.jobs)])
+        leaves = (Leaf(flow=None, job=job, level=at.level, weight=at.weight) for job, at in enumerate(places))
+        return sorted(leaves, key=lambda leaf: leaf.level)
+
+    def _class_of(self, flow: FlowInfo) -> int:
+        return flow.job
 
 
 class Jobs(ByJob):

@@ -8,7 +8,7 @@ from typing import ClassVar, Literal
 from pydantic import field_validator
 
 from testbed.core.fields import Size
-from testbed.queues.base import LEVELS, UNRANKED, Duration, FlowInfo, Placement, Queue
+from testbed.queues.base import LEVELS, UNRANKED, Duration, FlowInfo, Placement, Queue, in_quanta
 from testbed.schema.queue_tree import Flow, Leaf, Qdisc, Shaper
 from testbed.schema.scaling import Scaling
 
@@ -53,12 +53,19 @@ class LeastSent(Queue):
     def idle_s(self) -> float:
         return self.idle
 
+    @property
+    def sees(self) -> tuple[str, ...]:
+        return ("sent_bytes",)
+
     def place(self, flow: FlowInfo) -> Placement:
-        return Placement(level=bisect.bisect_right(self.thresholds, flow.sent_bytes), group=0)
+        return Placement(level=bisect.bisect_right(self.thresholds, flow.sent_bytes))
 
     def leaves(self, flows: Sequence[Flow], port: FlowInfo) -> list[Leaf]:
-        places = (self.place(FlowInfo(sent_bytes=sent)) for sent in (0, *self.thresholds))
-        return [Leaf(flow=None, level=place.level) for place in places]
+        places = in_quanta([self.placed(FlowInfo(sent_bytes=sent)) for sent in (0, *self.thresholds)])
+        return [Leaf(flow=None, level=place.level, weight=place.weight) for place in places]
+
+    def _class_of(self, flow: FlowInfo) -> int:
+        return bisect.bisect_right(self.thresholds, flow.sent_bytes)
 
 
 class Marked(Queue):
@@ -69,13 +76,25 @@ class Marked(Queue):
     hint: ClassVar[Literal["layer", "size"]] = "layer"
     idealised = "a more urgent mark preempts at once, and equal marks share equally"
 
+    @property
+    def sees(self) -> tuple[str, ...]:
+        return ("mark",)
+
     def place(self, flow: FlowInfo) -> Placement:
-        return Placement(level=LEVELS - 1 if flow.mark is None else flow.mark, group=0)
+        return Placement(level=LEVELS - 1 if flow.mark is None else flow.mark)
+
+    def placed(self, flow: FlowInfo) -> Placement:
+        """Unmarked IP packets carry the last level's mark."""
+        return super().placed(flow._replace(mark=LEVELS - 1) if flow.mark is None else flow)
 
     def leaves(self, flows: Sequence[Flow], port: FlowInfo) -> list[Leaf]:
-        # Unmarked IP packets carry the last level's mark, so the default class is left with ARP.
-        marked = [Leaf(flow=None, mark=mark, level=self.place(FlowInfo(mark=mark)).level) for mark in range(LEVELS)]
+        # Every IP packet has one of these marks, so the default class is left with ARP.
+        places = in_quanta([self.placed(FlowInfo(mark=mark)) for mark in range(LEVELS)])
+        marked = (Leaf(flow=None, mark=mark, level=at.level, weight=at.weight) for mark, at in enumerate(places))
         return [*super().leaves(flows, port), *marked]
+
+    def _class_of(self, flow: FlowInfo) -> int | None:
+        return flow.mark
 
 
 class Smallest(Marked):

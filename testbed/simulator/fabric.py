@@ -115,6 +115,11 @@ class Fabric:
     def begin(self) -> None:
         """The timed iterations begin. By now each port's watcher has ranked the connections that it has seen."""
         self._origin_s = self.now_s
+        self._rank()
+        self._place_all()
+
+    def _rank(self) -> None:
+        """Give each connection its position among those that it meets on some port."""
         # With servers there are thousands of connections, so a set of them is an integer with a bit for each.
         users: dict[int, tuple[Route, int]] = {}
         middles, number = [], 0
@@ -136,7 +141,6 @@ class Fabric:
         for connection, (key, number) in zip(self._seen, middles, strict=True):
             connection.among = met[key].bit_count()
             connection.position = connection.among - (met[key] >> number).bit_count()
-        self._place_all()
 
     def reroute(self) -> None:
         """The links have changed."""
@@ -226,17 +230,22 @@ class Fabric:
             self._place(stream, connection)
 
     def _place(self, stream: Stream, connection: Connection) -> None:
-        flow = FlowInfo(
+        stream.level, stream.group, stream.weight = self._queues[connection.job].placed(self._seen_as(connection))
+        self._changed = True
+
+    def _seen_as(self, connection: Connection) -> FlowInfo:
+        """The kernel tells bytes only by the last threshold that they passed, and time only by its period."""
+        passed = bisect.bisect_right(self._thresholds, connection.sent_bytes)
+        period_s = self._period_s
+        return FlowInfo(
             connection.position,
             connection.among,
             connection.job,
             len(self._queues),
             connection.mark,
-            connection.sent_bytes,
-            self.timed_s,
+            self._thresholds[passed - 1] if passed else 0.0,
+            int(self.timed_s / period_s + 1e-9) * period_s if period_s else 0.0,
         )
-        stream.level, stream.group, stream.weight = self._queues[connection.job].place(flow)
-        self._changed = True
 
 
 def share(streams: Sequence[Stream]) -> None:

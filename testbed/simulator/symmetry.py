@@ -47,9 +47,12 @@ def can_fold(scenario: Scenario) -> bool:
 
 
 def breaks_ties(queue: Queue) -> bool:
-    """Whether the queue ranks connections by their order, and so sets groups apart that began together."""
+    """Whether the queue ranks connections by their order, and so sets groups apart that began together.
+
+    One that remembers may do so after any history, which no trial can rule out.
+    """
     flows = 64
-    return len({queue.place(FlowInfo(position, flows)) for position in range(flows)}) > 1
+    return queue.remembers or len({queue.placed(FlowInfo(position, flows)) for position in range(flows)}) > 1
 
 
 def check_followed(scenario: Scenario, followed: Sequence[int]) -> None:

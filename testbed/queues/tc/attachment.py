@@ -9,15 +9,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 
-from testbed.core.errors import RunError
+from testbed.core.errors import TestbedError
 from testbed.core.linux import in_network
 from testbed.queues import QUEUES
 from testbed.queues.base import FlowInfo, Queue
+from testbed.queues.history import ByHistory
 from testbed.queues.tc import options
 from testbed.queues.tc.demotion import Demotion
 from testbed.queues.tc.htb import DEFAULT_LEAF, Htb, quantum
 from testbed.queues.tc.netlink import ROOT
 from testbed.queues.tc.sniffer import Sniffer
+from testbed.queues.tc.tracker import Tracker
 from testbed.schema.queue_tree import Counters, Flow, Leaf, Shaper, TreeState
 from testbed.schema.scaling import Scaling
 
@@ -57,7 +59,8 @@ class Attachment:
         self._port = FlowInfo(jobs=jobs)
         self._thresholds_bytes = tuple(max(1, round(size / scaling.thin)) for size in queue.thresholds_bytes)
         self._flows: Sequence[Flow] = ()
-        self._leaves = [DEFAULT_LEAF]
+        self._leaves = self._leaves_when_read = [DEFAULT_LEAF]
+        self._tracker = Tracker(queue, scaling, jobs) if isinstance(queue, ByHistory) else None
         self._sniffer: Sniffer | None = None
         self._demotion: Demotion | None = None
         self._leaving = False
@@ -82,6 +85,8 @@ class Attachment:
                     self._sniffer = cleanup.enter_context(closing(Sniffer(self._interface)))
             if sniffer := self._sniffer:
                 cleanup.enter_context(self._running(lambda stop: self._watch(sniffer, stop)))
+            if tracker := self._tracker:
+                cleanup.enter_context(self._running(lambda stop: self._track(tracker.period_s, stop)))
             cleanup.callback(self._rotation.close)
             self._cleanup = cleanup.pop_all()
 
@@ -108,7 +113,11 @@ class Attachment:
 
     def begin(self, at: float) -> None:
         """The timed iterations begin at this `time.monotonic()`. Ports that are told the same rotate together."""
-        if period_s := self._queue.period_s:
+        if self._tracker:
+            with self._lock:
+                self._arrange()
+                self._tracker.begin(at)
+        elif period_s := self._queue.period_s:
             self._rotation.close()
             self._rotation.enter_context(self._running(lambda stop: self._rotate(at, period_s, stop)))
 
@@ -126,6 +135,11 @@ class Attachment:
         with self._lock:
             return len(self._flows) == len(self._sniffer.flows)
 
+    @property
+    def late(self) -> float:
+        """The share of its busy time in which a queue that remembers was late to look at its flows."""
+        return self._tracker.late if self._tracker else 0.0
+
     def backlog_bytes(self) -> int:
         with self._lock:
             return self._htb.backlog_bytes()
@@ -137,21 +151,17 @@ class Attachment:
 
     def read(self) -> TreeState:
         with self._lock:
-            state = self._htb.read()
+            state, self._leaves_when_read = self._htb.read(), self._leaves
             thresholds_bytes = self._demotion.read() if self._demotion else ()
         unranked_bytes = state.unranked_bytes if self._ranks_all else 0
         return state.model_copy(update={"unranked_bytes": unranked_bytes, "thresholds_bytes": thresholds_bytes})
 
     def matches(self, state: TreeState) -> bool:
-        """Tell whether the tree that was read back is the one that was asked for."""
+        """Tell whether the tree that `read` gave last is the one that was asked for. Flows may have moved since."""
         with self._lock:
             buffer_bytes = min(self._shaper.buffer_bytes, options.MAX_U32) if self._htb.has_fifos else 0
-            # The jobs may have moved on since the tree was read.
-            turns = range(self._port.jobs if self._queue.period_s else 0)
-            ports = [self._port._replace(now_s=turn * (self._queue.period_s or 0)) for turn in turns]
-            asked = [self._leaves, *(self._queue.leaves(self._flows, port) for port in ports)]
             return (
-                _outline(state.leaves) in map(_outline, asked)
+                _outline(state.leaves) == _outline(self._leaves_when_read)
                 and all(leaf.buffer_bytes == buffer_bytes for leaf in state.leaves)
                 and all(leaf.ecn_bytes == self._shaper.ecn_bytes for leaf in state.leaves)
                 and abs(state.rate_bps - self._shaper.rate_bps) <= 8
@@ -170,9 +180,14 @@ class Attachment:
 
     def _arrange(self) -> None:
         with self._lock:
-            leaves = self._queue.leaves(self._flows, self._port)
-            self._htb.update(self._shaper, self._leaves, leaves)
-            self._leaves = leaves
+            if self._tracker:
+                counters = self._htb.traffic(len(self._leaves))
+                leaves = self._tracker.look(time.monotonic(), self._flows, counters, self._shaper.rate_bps)
+            else:
+                leaves = self._queue.leaves(self._flows, self._port)
+            if leaves != self._leaves:
+                self._htb.update(self._shaper, self._leaves, leaves)
+                self._leaves = leaves
 
     @contextmanager
     def _running(self, work: Callable[[int], None]) -> Iterator[None]:
@@ -182,7 +197,7 @@ class Attachment:
             try:
                 work(stop)
             except Exception as error:  # noqa: BLE001 - a dead watcher still gives plausible times
-                self.failure = str(error) if isinstance(error, RunError) else repr(error)
+                self.failure = str(error) if isinstance(error, TestbedError) else repr(error)
 
         with ExitStack() as cleanup:
             stop = os.eventfd(0)
@@ -204,12 +219,20 @@ class Attachment:
             if ready:
                 with self._lock:
                     sniffer.read()
+                    if self._tracker:  # a flow's bytes are counted only in a class of its own
+                        self._classify(sniffer)
             else:
                 self._classify(sniffer)
 
     def _classify(self, sniffer: Sniffer) -> None:
         with self._lock:
             self.rank(sniffer.flows)
+
+    def _track(self, period_s: float, stop: int) -> None:
+        poll = select.poll()
+        poll.register(stop, select.POLLIN)
+        while not poll.poll(1000 * min(period_s - time.monotonic() % period_s, 3600)):
+            self._arrange()
 
     def _rotate(self, began_at: float, period_s: float, stop: int) -> None:
         poll = select.poll()

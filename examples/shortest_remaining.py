@@ -1,0 +1,25 @@
+"""Shortest remaining first, with no hints from the application.
+
+A lane carries the same bucket in every iteration, so a flow's last burst tells how long its present one will be.
+
+    testbed compare --workload vgg16 --policy net-fair --policy examples/shortest-remaining.toml
+"""
+
+import math
+
+from testbed.extend import LEVELS, ByHistory, FlowInfo, Placement, Size
+
+
+class ShortestRemaining(ByHistory):
+    """The fewer bytes a flow has left of its burst, the sooner it is served."""
+
+    smallest: Size = 2_000_000
+    """Flows with less than this left share the top level. Each further level takes flows with 2.5 times as much."""
+
+    def place(self, flow: FlowInfo) -> Placement:
+        expected = flow.bursts[-1].bytes if flow.bursts else 0
+        # A flow that has no history, or outlasts it, is taken to go on for as long again.
+        left = abs(expected - flow.sent_bytes)
+        if left < self.smallest:
+            return Placement(level=0)
+        return Placement(level=min(1 + int(math.log(left / self.smallest, 2.5)), LEVELS - 1))

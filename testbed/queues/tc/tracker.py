@@ -1,0 +1,172 @@
+"""Follows the flows of one port from the counters of their classes, and moves each to where its history puts it.
+
+HTB changes a class's level only once the class is empty, which that of a busy flow never is. So classes keep their
+levels, and a flow's filter moves. A class belongs to one flow until that has left and its packets have too, so every
+byte is counted for the right flow. It is then free for another.
+
+The packets that wait stay behind when a flow moves. If it moves up while their class is starved, TCP sends no more
+until they have left. So until then, the flows that it should now precede, or equal, take turns with that class.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from testbed.queues.base import LEVELS, FlowInfo, Placement, in_quanta, job_of
+from testbed.queues.history import ByHistory, History, restart
+from testbed.queues.tc.htb import DEFAULT_LEAF
+from testbed.queues.tc.netlink import Traffic
+from testbed.queues.tc.sniffer import BULK_BYTES
+from testbed.schema.queue_tree import Flow, Leaf
+from testbed.schema.scaling import Scaling
+
+_HEADER_BYTES = 66
+"""Ethernet, IPv4, and TCP with timestamps."""
+
+
+@dataclass(eq=False)
+class _Class:
+    leaf: Leaf
+    counters: Traffic = field(default_factory=Traffic)
+    sent_bytes: int = 0
+    """The bytes on the wire since the look before. `packets` is their number of segments."""
+    packets: int = 0
+    starved: bool = False
+    """Whether it has sent nothing for a whole look, and has not been empty since."""
+
+    def count(self, counters: Traffic) -> None:
+        self.sent_bytes = counters.sent_bytes - self.counters.sent_bytes
+        self.packets = (counters.sent_packets - self.counters.sent_packets) % 2**32
+        waited = self.counters.backlog_bytes > BULK_BYTES
+        self.starved = waited and counters.backlog_bytes > BULK_BYTES and (self.starved or not self.sent_bytes)
+        self.counters = counters
+
+    @property
+    def payload_bytes(self) -> int:
+        return max(0, self.sent_bytes - _HEADER_BYTES * self.packets)
+
+    @property
+    def has_data(self) -> bool:
+        """Whether more than ACKs and gloo's "ready" messages left the class, or wait in it."""
+        return self.sent_bytes > BULK_BYTES * self.packets or self.counters.backlog_bytes > BULK_BYTES
+
+    def give(self, flow: Flow | None, weight: float = 1.0) -> None:
+        if (self.leaf.flow, self.leaf.weight) != (flow, weight):
+            self.leaf = Leaf(flow=flow, level=self.leaf.level, weight=weight)
+
+
+@dataclass(eq=False)
+class _Followed:
+    id: int
+    job: int
+    history: History = field(default_factory=History)
+    classes: list[_Class] = field(default_factory=list)
+    """The classes that may hold its packets. New ones go to the last."""
+    busy: bool = True
+
+
+class Tracker:
+    """The histories and the classes of one port. It is told the counters and the time, and touches no kernel."""
+
+    def __init__(self, queue: ByHistory, scaling: Scaling, jobs: int) -> None:
+        self.period_s = queue.period * scaling.slow
+        """The real time between two looks."""
+        self._queue, self._scaling, self._jobs = queue, scaling, jobs
+        self._classes = [_Class(DEFAULT_LEAF)]
+        self._followed: dict[Flow, _Followed] = {}
+        self._ids = itertools.count()
+        self._origin: float | None = None
+        self._looked_at: float | None = None
+        self._busy_s = self._late_s = 0.0
+
+    @property
+    def late(self) -> float:
+        """The share of the port's busy time in which a look was overdue by more than a period."""
+        return self._late_s / self._busy_s if self._busy_s else 0.0
+
+    def begin(self, at: float) -> None:
+        """The timed iterations begin at this `time.monotonic()`."""
+        restart([followed.history for followed in self._followed.values()])
+        self._origin, self._busy_s, self._late_s = at, 0.0, 0.0
+
+    def look(self, at: float, flows: Sequence[Flow], counters: Sequence[Traffic], rate_bps: float) -> list[Leaf]:
+        """Take the counters of the leaves that the last look gave, and return the leaves for these flows."""
+        passed_s, self._looked_at = 0.0 if self._looked_at is None else at - self._looked_at, at
+        if flows and self._origin is None:
+            self._origin = at
+        now_s = max(0.0, at - (at if self._origin is None else self._origin)) / self._scaling.slow
+        default = self._classes[0]
+        waited_bytes = default.counters.backlog_bytes
+        for each, counted in zip(self._classes, counters, strict=True):
+            each.count(counted)
+        self._record(now_s, passed_s, rate_bps)
+        self._follow(flows, now_s, default.payload_bytes + default.counters.backlog_bytes - waited_bytes)
+        self._move(self._places(now_s))
+        return [each.leaf for each in self._classes]
+
+    def _record(self, now_s: float, passed_s: float, rate_bps: float) -> None:
+        slow, thin = self._scaling.slow, self._scaling.thin
+        used_s = [0.0] * LEVELS
+        for each in self._classes:
+            used_s[each.leaf.level] += each.sent_bytes * 8 / rate_bps
+        for followed in self._followed.values():
+            followed.busy = any(each.has_data for each in followed.classes)
+            if followed.busy:
+                sent_bytes = thin * sum(each.payload_bytes for each in followed.classes)
+                followed.history.busy(sent_bytes, max(0.0, now_s - passed_s / slow), now_s)
+            else:
+                # A look sees whole packets, so the spare time of one can be negative. That evens out.
+                spare_s = passed_s - sum(used_s[: followed.classes[-1].leaf.level])
+                followed.history.silent(spare_s / slow, self._queue.idle)
+        if any(followed.busy for followed in self._followed.values()):
+            self._busy_s += passed_s
+            self._late_s += max(0.0, passed_s - 2 * self.period_s)
+
+    def _follow(self, flows: Sequence[Flow], now_s: float, unranked_bytes: int) -> None:
+        """Follow exactly these flows. What has just entered the default class is the start of the new ones."""
+        new = [flow for flow in flows if flow not in self._followed]
+        for flow in new:
+            followed = self._followed[flow] = _Followed(next(self._ids), job_of(flow, self._jobs))
+            followed.history.busy(self._scaling.thin * max(0, unranked_bytes) / len(new), now_s, now_s)
+        self._followed = {flow: self._followed[flow] for flow in flows}
+
+    def _places(self, now_s: float) -> list[Placement]:
+        """Each flow's level and weight. The busy flows of a group split its weight."""
+        flows, asked = self._followed.values(), []
+        for position, followed in enumerate(flows):
+            flow = FlowInfo(position, len(flows), followed.job, self._jobs, now_s=now_s, id=followed.id)
+            asked.append(self._queue.placed(followed.history.shown(flow)))
+        pairs = list(zip(flows, asked, strict=True))
+        members = Counter(place[:2] for followed, place in pairs if followed.busy and place.group is not None)
+        stuck = [
+            (followed, range(place.level, each.leaf.level))
+            for followed, place in pairs
+            for each in followed.classes
+            if each.starved
+        ]
+        places = []
+        for followed, (level, group, weight) in pairs:
+            behind = [
+                span.stop for other, span in stuck if followed.busy and other is not followed and level in span
+            ]
+            sharing = members[level, group] + (not followed.busy) if group is not None else 1
+            places.append(Placement(max(behind, default=level), None, weight / sharing))
+        return in_quanta(places)
+
+    def _move(self, places: Sequence[Placement]) -> None:
+        for followed in self._followed.values():
+            followed.classes[:-1] = [each for each in followed.classes[:-1] if each.counters.backlog_bytes]
+        taken = {each for followed in self._followed.values() for each in followed.classes}
+        free = [each for each in self._classes[1:] if each not in taken and not each.counters.backlog_bytes]
+        given: dict[_Class, tuple[Flow, float]] = {}
+        for (flow, followed), (level, _, weight) in zip(self._followed.items(), places, strict=True):
+            target = next((each for each in (*followed.classes, *free) if each.leaf.level == level), None)
+            if target is None:
+                self._classes.append(target := _Class(Leaf(flow=None, level=level)))
+            elif target in free:
+                free.remove(target)
+            followed.classes = [*(each for each in followed.classes if each is not target), target]
+            given[target] = flow, weight
+        for each in self._classes:
+            each.give(*given.get(each, (None, 1.0)))

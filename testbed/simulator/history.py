@@ -1,0 +1,96 @@
+"""The simulated network under a queue that sees each connection's bursts."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+
+from testbed.core.errors import InputError
+from testbed.core.units import format_duration
+from testbed.queues.base import FlowInfo, Queue
+from testbed.queues.history import ByHistory, History, restart
+from testbed.simulator.fabric import Connection, Fabric
+
+
+def fabric_for(queues: Sequence[Queue], foreseen: int = 0) -> Fabric:
+    """A network that keeps histories only if its queue reads them."""
+    queue = next((queue for queue in queues if isinstance(queue, ByHistory)), None)
+    return HistoryFabric(queues, queue) if queue else Fabric(queues, foreseen)
+
+
+class HistoryFabric(Fabric):
+    """Keeps a history for each connection, and places every stream again after each period, as the tracker does."""
+
+    def __init__(self, queues: Sequence[Queue], queue: ByHistory) -> None:
+        super().__init__(queues)
+        self._queue = queue
+        self._period_s = queue.period
+        self._histories: dict[Connection, tuple[int, History]] = {}
+        self._in_bursts: dict[Connection, History] = {}
+        self._ranked = 0
+
+    def begin(self) -> None:
+        restart([history for _, history in self._histories.values()])
+        super().begin()
+
+    def _flow(
+        self, connection: Connection, size: float, done: Callable[[], None], most_bytes_per_s: float | None = None
+    ) -> None:
+        if (number := len(self._histories)) == 0 and self._origin_s == math.inf:
+            self._origin_s = self.now_s  # a warm-up's time counts from its first data
+        if connection not in self._histories:
+            self._check_idle(connection)
+            self._histories[connection] = number, History()
+            connection.position, connection.among = number, number + 1  # until the next period ranks it
+        history = self._in_bursts[connection] = self._histories[connection][1]
+        history.busy(0.0, self.timed_s, self.timed_s)
+        super()._flow(connection, size, done, most_bytes_per_s)
+
+    def _check_idle(self, connection: Connection) -> None:
+        round_trip_s = connection.route().round_trip_s
+        if self._queues[connection.job].remembers and round_trip_s >= self._queue.idle:
+            raise InputError(
+                f"the queue ends a burst after a silence of {format_duration(self._queue.idle)}, but a transfer can "
+                f"pause for a round trip of {format_duration(round_trip_s)}. Set `idle` under [queue] above that."
+            )
+
+    def _next_turn_s(self) -> float:
+        period_s = self._queue.period
+        return period_s * (1 + 1e-6) - self.timed_s % period_s if self._streams else math.inf
+
+    def _advance(self, seconds: float) -> None:
+        if seconds <= 0:
+            return
+        sent_bytes: defaultdict[Connection, float] = defaultdict(float)
+        for stream, (connection, _, _) in self._streams.items():
+            sent_bytes[connection] += stream.bytes_per_s * stream.payload * seconds
+        from_s = self.timed_s
+        for connection, history in list(self._in_bursts.items()):
+            if connection in sent_bytes:
+                history.busy(sent_bytes[connection], from_s, from_s + seconds)
+                continue
+            history.silent(seconds * self._spare(connection), self._queue.idle)
+            if history.started_s is None:
+                del self._in_bursts[connection]
+        super()._advance(seconds)
+
+    def _spare(self, connection: Connection) -> float:
+        """The share of its busiest port's time that more urgent streams leave to a silent connection."""
+        level = self._queues[connection.job].placed(self._seen_as(connection)).level
+        used: dict[Hashable, float] = dict.fromkeys(self._ports.of(connection.route()), 0.0)
+        for stream in self._streams:
+            if stream.level < level and stream.bytes_per_s:
+                for port, seconds in stream.needs.items():
+                    if port in used:
+                        used[port] += seconds * stream.bytes_per_s
+        return max(0.0, 1 - max(used.values(), default=0.0))
+
+    def _place_all(self) -> None:
+        if self._ranked < len(self._seen):
+            self._ranked = len(self._seen)
+            self._rank()
+        super()._place_all()
+
+    def _seen_as(self, connection: Connection) -> FlowInfo:
+        number, history = self._histories[connection]
+        ranks = connection.position, connection.among, connection.job, len(self._queues)
+        return history.shown(FlowInfo(*ranks, now_s=self.timed_s, id=number))
