@@ -16,7 +16,7 @@ from typer import Argument, Option
 from testbed import api
 from testbed.backends.kernel.cache import check_machine, folder
 from testbed.cli.options import AsJson, flag
-from testbed.core.errors import MachineError
+from testbed.core.errors import InputError, MachineError
 from testbed.core.units import format_size
 from testbed.report import words
 from testbed.report.page import Page, Paragraph, Table, full_if
@@ -73,20 +73,46 @@ def _described(kind: Kind) -> list[dict[str, str]]:
 
 
 def profile(
-    model: Annotated[str, Argument(metavar="MODEL", help="A built-in model, module:function or file.py:function.")],
+    model: Annotated[
+        str | None,
+        Argument(
+            metavar="[MODEL]", help="A built-in model, module:function or file.py:function.", show_default=False
+        ),
+    ] = None,
+    arguments: Annotated[
+        list[str] | None, Argument(metavar="[-- ARGS]", help="The script's own.", show_default=False)
+    ] = None,
+    script: Annotated[str | None, flag("--script", "FILE", "A training script, in place of a model.")] = None,
     out: Annotated[str | None, flag("--out", "FILE", "The table to write; never over another (MODEL.csv).")] = None,
-    device: Annotated[str, flag("--device", "cpu|cuda", "Where it computes (cpu).")] = "cpu",
+    device: Annotated[
+        str, flag("--device", "cpu|cuda", "Where it computes (cpu). cuda has never run on a GPU.")
+    ] = "cpu",
     batch: Annotated[int | None, flag("--batch", "N", "Passed to the model's function.")] = None,
     steps: Annotated[int, flag("--steps", "N", "Timed steps, after three of warm-up (10).")] = 10,
     threads: Annotated[int, flag("--threads", "N", "On the CPU. A rank of --train has one (1).")] = 1,
     workers: Annotated[int, flag("--workers", "N", "Time it while N train on this machine's CPUs (1).")] = 1,
     as_json: AsJson = False,
 ) -> None:
-    """Measure a torch model's layers, in the order in which they run, and write a workload table."""
+    """Measure a torch model's layers, in the order in which they run, and write a workload table.
+
+    For example: testbed profile --script train.py -- --batch-size 32
+    """
+    given = [*([] if model is None else [model]), *(arguments or [])]
+    if script is None and len(given) > 1:
+        raise InputError(f"{given[1]!r} is one word too many: only a --script takes arguments")
     if out is None:
-        out = re.sub(r"\W+", "-", model.rpartition("/")[2].replace(".py:", ":")) + ".csv"
+        name = (model or "").rpartition("/")[2].replace(".py:", ":") if script is None else Path(script).stem
+        out = re.sub(r"\W+", "-", name) + ".csv"
     workload = api.profile(
-        model, out=out, device=device, batch=batch, steps=steps, threads=threads, workers=workers, progress=say
+        model if script is None else None,
+        script=None if script is None else [script, *given],
+        out=out,
+        device=device,
+        batch=batch,
+        steps=steps,
+        threads=threads,
+        workers=workers,
+        progress=say,
     )
     if as_json:
         print(workload.model_dump_json(indent=1))
@@ -103,6 +129,8 @@ def profile(
     )
     show_page(Page.plain([full_if(len(rows) > _MOST_LAYERS, table), total]))
     show(f"Stored in {out}. Study it with: testbed compare --workload {shlex.quote(out)}")
+    if script is not None:
+        show("Add --clip if the script clips its gradients.")
 
 
 def doctor(as_json: AsJson = False) -> None:

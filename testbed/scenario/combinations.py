@@ -194,7 +194,6 @@ CONFLICTS = (
     # Algorithms and the host model.
     Conflict(SERVERS, [ALGORITHM], "parameter servers take the place of the all-reduce: give --algorithm ring"),
     Conflict(SHARDED, [ALGORITHM], "sharded gradients go round rings of their own: give --algorithm ring"),
-    Conflict(CUDA, [ALGORITHM], "gloo carries CUDA tensors only in its own collectives: use ring, or --device cpu"),
     Conflict(FREE_TRAINING, [HOST_COSTS], "a host's costs need paced compute: leave out --slow 1"),
     Conflict(
         COSTS,
@@ -250,7 +249,6 @@ CONFLICTS = (
     Conflict(ALGORITHM, [TRAINED_BY_DDP], "the policy {policy} trains with gloo's own ring: leave it out"),
     Conflict(HOST_COSTS, [TRAINED_BY_DDP], "a host's costs cannot be added to DDP itself: leave out {policy}"),
     Conflict(NO_RING, [HALVES], "the policy {policy} halves a ring: give --algorithm ring or pipelined-ring"),
-    Conflict(CUDA, [HALVES], "gloo carries CUDA tensors only in its own collectives: leave out {policy}"),
     Conflict(SERVERS, [NO_SERVERS], "the policy {policy} does not work with parameter servers: leave one out"),
     Conflict(SHARDED, [NO_SHARDING], _UNABLE % _schedulers(lambda scheduler: scheduler.sharding)),
     Conflict(SPLIT, [NO_STAGES], _UNABLE % _schedulers(lambda scheduler: scheduler.in_stages)),

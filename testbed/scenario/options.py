@@ -93,7 +93,9 @@ class JobTable(Record):
         ),
     ] = "vgg16"
     train: Annotated[str | None, Flag("MODEL", "Really train a built-in model or module:function (replay).")] = None
-    device: Annotated[Device | None, Flag("cpu|cuda", "The device on which a trained model computes (cpu).")] = None
+    device: Annotated[
+        Device | None, Flag("cpu|cuda", "Where a trained model computes (cpu). cuda has never run on a GPU.")
+    ] = None
     workers: Annotated[
         int | None,
         whole(2, limits.MAX_PREDICTED_WORKERS),

@@ -46,7 +46,6 @@ REFUSED = [
     ("compare", TIMED, {"batch": 8}, "--batch: the scenario's compute time is for its own batch"),
     ("compare", TREE, {"servers": 1}, "line 2, jobs.algorithm: parameter servers take the place"),
     ("compare", TREE, {"parallel": "fsdp"}, "line 2, jobs.algorithm: sharded gradients"),
-    ("compare", TREE, TRAINED | {"device": "cuda"}, "line 2, jobs.algorithm: gloo carries CUDA tensors"),
     ("compare", TREE, TRAINED | {"policies": ["ddp"]}, "--policy: the policy ddp trains with gloo's own ring"),
     ("compare", "", TRAINED | {"slow": 1, "piece_cost": "1ms"}, "--piece-cost: a host's costs need paced compute"),
     ("compare", STEP_COST, TRAINED | {"policies": ["ddp"]}, "--policy: a host's costs cannot be added to DDP"),

@@ -69,10 +69,10 @@ def exchanged_type(parameters: Iterable[torch.Tensor]) -> torch.dtype:
     return functools.reduce(torch.promote_types, {parameter.dtype for parameter in parameters})
 
 
-def pack(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    """The bytes of these tensors, in one tensor on the CPU."""
+def pack(tensors: Sequence[torch.Tensor], device: torch.device | str = "cpu") -> torch.Tensor:
+    """The bytes of these tensors, in one tensor on the device."""
     parts = [tensor.detach().reshape(-1).contiguous().view(torch.uint8) for tensor in tensors]
-    return torch.cat([part.to(parts[0].device) for part in parts]).cpu()
+    return torch.cat([part.to(parts[0].device) for part in parts]).to(device)
 
 
 def unpack(values: torch.Tensor, tensors: Sequence[torch.Tensor]) -> None:

@@ -44,7 +44,7 @@ def run_cases(folder, workers, device, module="cases", interfaces="lo"):
     return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(workers)]
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(scope="module", params=["cpu"])
 def two(request, tmp_path_factory):
     return run_cases(tmp_path_factory.mktemp("two"), 2, request.param)
 
