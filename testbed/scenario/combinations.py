@@ -51,6 +51,10 @@ class Case:
         return self.draft.scheduler or self.policy.scheduler
 
     @property
+    def algorithm(self) -> str:
+        return self.policy.algorithm.name if self.policy.algorithm else self.job.algorithm
+
+    @property
     def scheduler(self) -> type[Scheduler]:
         return scheduler_of(self.choice)
 
@@ -104,7 +108,7 @@ RETIMED = Feature(
     lambda case: (case.job.compute_time, case.job.optimizer_time) != (None, None), "compute_time", "optimizer_time"
 )
 ALGORITHM = Feature(lambda case: case.job.algorithm != "ring", "algorithm")
-NO_RING = Feature(lambda case: case.job.algorithm not in ("ring", "pipelined-ring"), "algorithm")
+NO_RING = Feature(lambda case: case.algorithm not in ("ring", "pipelined-ring"), "algorithm")
 SERVERS = Feature(lambda case: case.job.servers, "servers")
 JITTER = Feature(lambda case: case.job.compute_jitter, "compute_jitter")
 STRAGGLER = Feature(lambda case: case.job.straggler != 1, "straggler")
@@ -153,6 +157,8 @@ NO_SHARDING = Feature(lambda case: not case.scheduler.sharding, "policies")
 HALVES = Feature(lambda case: case.scheduler.clips, "policies")
 TRAINED_BY_DDP = Feature(lambda case: TRAINING.present(case) and case.scheduler.stock_ddp, "policies")
 TUNED = Feature(lambda case: links_to_probe(case.choice), "policies")
+OWN_ALL_REDUCE = Feature(lambda case: case.policy.algorithm, "policies")
+PLUGIN_IN_DEV = Feature(lambda case: any(own.source.startswith("/dev/") for own in case.policy.plugins), "policies")
 SWITCH_QUEUE = Feature(lambda case: make_queue(case.policy.queue).at == "switches", "policies")
 JOB_QUEUE = Feature(lambda case: isinstance(make_queue(case.policy.queue), ByJob), "policies")
 
@@ -243,6 +249,20 @@ CONFLICTS = (
         RIVAL,
         [FIRST_WITH_OWN_SCHEDULER],
         "shares are those of the first job, which would not run the rival {policy}: put another job first",
+    ),
+    *(
+        Conflict(use, [PLUGIN_IN_DEV], "the emulated hosts have a /dev of their own: move the plug-in of {policy}")
+        for use in (_use("compare"), _use("sweep"), EXEC)
+    ),
+    *(
+        Conflict(feature, [OWN_ALL_REDUCE], f"the policy {{policy}} has an all-reduce of its own, and {reason}")
+        for feature, reason in (
+            (SERVERS, "parameter servers take its place"),
+            (SPLIT, "a split model's is set by --algorithm"),
+            (COSTS, "the measured costs are those of another"),
+            (TUNED, "its scheduler would be tuned on another"),
+            (TRAINED_BY_DDP, "DDP trains with gloo's own ring"),
+        )
     ),
     Conflict(HOSTS, [SWITCH_QUEUE], _QUEUE % "the ports of switches"),
     Conflict(HOSTS, [JOB_QUEUE], _QUEUE % "several jobs"),

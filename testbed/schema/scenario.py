@@ -50,6 +50,10 @@ class Policy(Record):
     lossless: bool = True
     """Whether the policy computes the same update as plain synchronous training."""
 
+    @property
+    def plugins(self) -> tuple[Plugin, ...]:
+        return tuple(each.plugin for each in (self.scheduler, self.queue, self.algorithm) if each and each.plugin)
+
 
 class Rank(Record):
     """One process of a job: a worker, or a parameter server."""

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 
+from testbed.collectives import all_reduce_named
 from testbed.collectives.routes import Routes
 from testbed.core import limits, progress
 from testbed.core.errors import InputError
@@ -77,6 +78,7 @@ class Simulator:
         self.routes = [Routes.of_job(job, scenario.topology, scenario.costs) for job in scenario.jobs]
         self.contexts = [each.context(routes) for each, routes in zip(self.workloads, self.routes, strict=True)]
         self._probed = probed or {}
+        self._planners: dict[str, Simulator] = {}
         self._plans: dict[str, list[Plan]] = {}
         parallel = scenario.jobs[0].parallel
         self._folded = (
@@ -100,6 +102,10 @@ class Simulator:
 
     def plans_of(self, policy: Policy) -> list[Plan]:
         """The plan that each job follows under a policy. It does not depend on the queue."""
+        if policy.algorithm:
+            return self._with_all_reduce(all_reduce_named(policy.algorithm)).plans_of(
+                policy.model_copy(update={"algorithm": None})
+            )
         key = policy.scheduler.model_dump_json()
         if key not in self._plans:
             with progress.doing(f"plans for {self._title(policy)}"):
@@ -154,6 +160,13 @@ class Simulator:
     def _plan(self, policy: Policy, job: int) -> Plan:
         plan = self._best_plan(self.scenario.jobs[job].scheduler_under(policy), job)
         return plan.model_copy(update={"lead_in": max(plan.lead_in, self.scenario.head_start(job))})
+
+    def _with_all_reduce(self, name: str) -> "Simulator":
+        """The simulator that plans for a policy with an all-reduce of its own. Its plans name that, and run here."""
+        if name not in self._planners:
+            jobs = tuple(job.model_copy(update={"algorithm": name}) for job in self.scenario.jobs)
+            self._planners[name] = Simulator(self.scenario.model_copy(update={"jobs": jobs}))
+        return self._planners[name]
 
     def _best_plan(self, scheduler: Choice, job: int) -> Plan:
         """Try the candidates alone and over FIFO. A later one must be clearly faster to win."""
