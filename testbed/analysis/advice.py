@@ -159,7 +159,7 @@ class _Adviser:
         if self._scenario.jobs[0].clip or not self._candidates:
             return None
         found = {policy.name: saved for policy, saved in self._if_clipped}
-        known = [(policy.scheduler, policy.queue) for policy, _ in self._if_clipped]
+        known = [(policy.scheduler, policy.queue) for policy, _ in self._if_clipped if not policy.algorithm]
         for policy in (each for each in IN_HALVES if (each.scheduler, each.queue) not in known):
             if (saved := self._clipping.saving(policy)) is not None:
                 found[policy.name] = saved

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from testbed.core.text import listed
 from testbed.core.units import format_duration, format_rate, format_size
-from testbed.schedulers import scheduler_named
+from testbed.schedulers import traits_of
 from testbed.schema.host import HostModel
 from testbed.schema.scenario import Scenario, Tcp
 from testbed.workloads import workload_of
@@ -31,7 +31,7 @@ def conditions(scenario: Scenario, *, measured: bool) -> Iterator[str]:
         )
     else:
         yield f"The hosts were modelled with {describe_hosts(host)}."
-    if host.piece_s and any(scheduler_named(each.scheduler.name).lane_per_bucket for each in scenario.policies):
+    if host.piece_s and any(traits_of(each.scheduler).lane_per_bucket for each in scenario.policies):
         yield "Only schedulers that cut and order tensors pay for pieces. The waits of lanes were taken to be free."
     if measured and scenario.tcp.congestion_control != "reno" and (window := open_window(scenario)):
         yield f"{window}."
@@ -43,7 +43,7 @@ def describe_clipping(scenario: Scenario) -> Iterator[str]:
     """Tell which policies lose their gain to clipping, if the first job clips and all-reduces whole gradients."""
     if scenario.jobs[0].clip and workload_of(scenario.jobs[0]).replicated:
         text = "Clipping needs the norm of all gradients before any update, so every policy has a barrier"
-        if halving := [each.name for each in scenario.policies if scheduler_named(each.scheduler.name).clips]:
+        if halving := [each.name for each in scenario.policies if traits_of(each.scheduler).clips]:
             text += (
                 f", except {listed(halving)}. There the application also sends each all-reduce in two halves, and "
                 "the norm waits only for the first"

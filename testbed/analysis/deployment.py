@@ -5,8 +5,7 @@ from testbed.core.text import listed
 from testbed.queues import make_queue
 from testbed.queues.base import Fifo
 from testbed.queues.jobs import ByJob
-from testbed.scenario.policies import load_policy
-from testbed.scenario.source import presets
+from testbed.scenario.policies import is_preset
 from testbed.schedulers import scheduler_of
 from testbed.schema.result import PolicyPrediction
 from testbed.schema.scenario import Job, Policy, Scenario
@@ -17,13 +16,13 @@ from testbed.workloads import workload_of
 def effort(policy: Policy) -> tuple[bool, ...]:
     """A key that sorts the simplest policy first. A queue weighs most, since it needs root on every machine."""
     queue, scheduler = make_queue(policy.queue), scheduler_of(policy.scheduler)
-    return not isinstance(queue, Fifo), scheduler.needs_wrap, scheduler.clips, bool(policy.knows), queue.watches
+    return not isinstance(queue, Fifo), _needs_wrap(policy), scheduler.clips, bool(policy.knows), queue.watches
 
 
 def describe_change(scenario: Scenario, policy: Policy, predicted: PolicyPrediction, *, measured: bool) -> str:
     """One sentence on what must change in the application and in the network."""
     job, scheduler, queue = scenario.jobs[0], scheduler_of(policy.scheduler), make_queue(policy.queue)
-    name = policy.name if _is_preset(policy) else "FILE"
+    name = policy.name if is_preset(policy) else "FILE"
     if isinstance(queue, Fifo):
         network = "no queue is needed"
         if scheduler.lane_per_bucket and not measured:
@@ -35,9 +34,13 @@ def describe_change(scenario: Scenario, policy: Policy, predicted: PolicyPredict
     elif isinstance(queue, ByJob):
         network += ", which tells jobs apart by their addresses"
     buckets_matter = not is_tie(predicted.predicted_ms, predicted.predicted_25mib_ms)
-    if not scheduler.needs_wrap and not (buckets_matter and workload_of(job).stock_is_ddp):
+    if not _needs_wrap(policy) and not (buckets_matter and workload_of(job).stock_is_ddp):
         return f"The application stays as it is; {network}."
     return f"{_in_application(job, policy, predicted, name)}; {network}."
+
+
+def _needs_wrap(policy: Policy) -> bool:
+    return scheduler_of(policy.scheduler).needs_wrap or bool(policy.algorithm)
 
 
 def _in_application(job: Job, policy: Policy, predicted: PolicyPrediction, name: str) -> str:
@@ -47,7 +50,7 @@ def _in_application(job: Job, policy: Policy, predicted: PolicyPrediction, name:
         offered = job.parallel and job.parallel.zero == 1
         hint = " (but Megatron's `overlap_param_gather` may get most of the gain)" if offered else ""
         return f"{by_hand} covers only plain data parallelism{hint}"
-    if job.algorithm != "ring":
+    if job.algorithm != "ring" and not policy.algorithm:
         return f"{by_hand} has no {job.algorithm} all-reduce"
     if scheduler.knows and (stripes := predicted.plan.get("stripes", 1)) != 1:  # `wrap` knows of no flow limit
         return f"{by_hand} would not cut each of its transfers over {stripes} connections"
@@ -61,11 +64,3 @@ def _in_application(job: Job, policy: Policy, predicted: PolicyPrediction, name:
     if scheduler.clips:
         limits.append("runs this policy only for models on the CPU")
     return f"In the script, replace {replaced} with `testbed.wrap({arguments})`, which {listed(limits)}"
-
-
-def _is_preset(policy: Policy) -> bool:
-    """Whether its name is enough to find it. A user's own policy must be given as its file."""
-    if not (path := presets("policy").get(policy.name)):
-        return False
-    preset = load_policy(path)
-    return (preset.scheduler, preset.queue) == (policy.scheduler, policy.queue)

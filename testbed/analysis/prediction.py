@@ -11,6 +11,7 @@ from testbed.core import progress
 from testbed.core.units import format_duration, format_size
 from testbed.queues import make_queue
 from testbed.queues.base import Fifo
+from testbed.runtime.rehearsal import rehearse_plugins
 from testbed.schedulers.buckets import DDP_BUCKETS
 from testbed.schema.result import JobPrediction, PolicyPrediction, Prediction
 from testbed.schema.scenario import Policy, Scenario
@@ -27,6 +28,7 @@ def predict(scenario: Scenario, *, advise: bool = True) -> Prediction:
     with_ddp_buckets = Simulator(scenario.model_copy(update={"jobs": ddp_jobs}))
     for policy in scenario.policies:  # a scheduler that refuses the job should not wait for the others' simulations
         simulator.plans_of(policy)
+    rehearse_plugins(simulator)
     # One yardstick for all policies, or a policy that is slow alone would seem to share well.
     shared = len(scenario.jobs) > 1 or scenario.background
     alone_ms = [

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from testbed.schedulers import scheduler_named
+from testbed.schedulers import traits_of
 from testbed.schema.result import Convergence, JobRun, Numerics, Run
 from testbed.schema.scenario import Scenario
 
@@ -15,7 +15,7 @@ ACCURACY_MARGIN = 0.015
 
 def reference_policy(scenario: Scenario) -> str:
     """Name the policy that the others are compared with: stock DDP, or else the first that is lossless."""
-    stock = [policy for policy in scenario.policies if scheduler_named(policy.scheduler.name).stock_ddp]
+    stock = [policy for policy in scenario.policies if traits_of(policy.scheduler).stock_ddp]
     return min(stock or scenario.policies, key=lambda policy: not policy.lossless).name
 
 

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from testbed.analysis.conditions import conditions, describe_clipping, describe_tcp
 from testbed.analysis.statistics import TIE, Estimate, Saving, fairness, saving, share, share_interval, ties
 from testbed.core.text import listed
-from testbed.schedulers import scheduler_named
+from testbed.scenario.source import presets
+from testbed.schedulers import traits_of
 from testbed.schema.result import Outcome, PolicyPrediction, PolicyVerdict, Verdict
 from testbed.schema.scenario import Choice, Policy, Scenario
 from testbed.workloads import workload_of
@@ -45,7 +46,7 @@ def judge(
     sentences, roles = tuple(_narrate(case, buckets, kernel)), case.roles
     if workload_of(scenario.jobs[0]).exchanges:  # no rival orders those
         direct = tuple(_narrate_split(case))
-        sentences = (*direct, *sentences) if roles.rivals or not direct else direct
+        sentences = (*direct, *sentences) if roles.rivals or not direct else (*direct, *_users_policies(case))
     if len(scenario.jobs) > 1:
         about_jobs = tuple(narrate_jobs(slowdowns, roles.baseline))
         if roles.rivals:
@@ -55,7 +56,8 @@ def judge(
                 *sentences,
             )
         else:
-            sentences = about_jobs or ("No verdict: no policy is trusted.",)
+            untimed = (_users_policy(policy, case) for policy in case.users if policy.name not in times)
+            sentences = (*(about_jobs or ("No verdict: no policy is trusted.",)), *untimed)
     if times and not real_hosts:
         sentences += tuple(conditions(scenario, measured=repeats is not None))
     rival_gain = case.gain.value if case.gain else None
@@ -72,8 +74,8 @@ class PolicyRoles:
     policies: Sequence[Policy]
 
     def over_fifo(self, scheduler: Choice) -> str | None:
-        plain = (policy.name for policy in self.policies if (policy.scheduler, policy.queue) == (scheduler, _FIFO))
-        return next(plain, None)
+        plain = (each for each in self.policies if each.queue == _FIFO and not each.algorithm)
+        return next((policy.name for policy in plain if policy.scheduler == scheduler), None)
 
     @property
     def baseline(self) -> str | None:
@@ -112,7 +114,7 @@ class PolicyRoles:
 
 
 def _yardstick_of(policy: Policy) -> str | None:
-    return scheduler_named(policy.scheduler.name).yardstick
+    return None if policy.algorithm else traits_of(policy.scheduler).yardstick
 
 
 def cuts_like_ddp(scenario: Scenario) -> bool:
@@ -146,6 +148,8 @@ class _Case:
         self.verdicts = {policy.name: self._verdict(policy) for policy in roles.judged}
         self.networks = [policy for policy in roles.judged if self.verdicts[policy.name].outcome]
         """The policies that have an outcome, which controls do not."""
+        self.users = [each for each in scenario.policies if each.plugins or each.name not in presets("policy")]
+        """The policies that come from a user's own files."""
 
     def _find_gap(self) -> str | None:
         """Name what keeps every policy from an outcome, if anything does."""
@@ -194,8 +198,10 @@ class _Case:
         elif low <= 0.5 <= high:
             outcome, reason = "inconclusive", "its interval spans one half"
         serial = times.get(roles.serial or "")
-        handoff = times.get(roles.over_fifo(policy.scheduler) or "")
-        on_lanes, striped = scheduler_named(policy.scheduler.name).lane_per_bucket, times.get(roles.striped or "")
+        # With an all-reduce of its own, the controls cannot tell which part of its gain is whose.
+        handoff = None if policy.algorithm else times.get(roles.over_fifo(policy.scheduler) or "")
+        on_lanes = traits_of(policy.scheduler).lane_per_bucket and not policy.algorithm
+        striped = times.get(roles.striped or "")
         connected, beyond = times.get(roles.connected or "") if on_lanes else None, None
         if connected and striped:
             barrier_ms = min(baseline.value, striped.value)  # the rival stripes only where that pays
@@ -227,9 +233,10 @@ class _Case:
 def _narrate(case: _Case, buckets: str, kernel: str | None) -> Iterator[str]:
     if (gain := case.gain) is None:
         yield f"No verdict: {case.gap}."
+        yield from _users_policies(case)
         return
     baseline, repeats = case.roles.baseline, case.repeats
-    on_lanes = any(scheduler_named(policy.scheduler.name).lane_per_bucket for policy in case.networks)
+    on_lanes = any(traits_of(policy.scheduler).lane_per_bucket for policy in case.networks)
     queue_alone = [case.savings[name] for name in case.roles.queue_alone if name in case.savings]
     rival = f"{'In the model, the' if repeats is None else 'The'} rival, {case.rival},"
     if gain.negligible and (own := _own_savings(case)):
@@ -269,6 +276,7 @@ def _narrate(case: _Case, buckets: str, kernel: str | None) -> Iterator[str]:
                 f"{_queue_alone(queue_alone)} the application must give each bucket its own connection "
                 "(a lane), and wait layer by layer in place of a barrier."
             )
+    yield from _users_policies(case)
     yield from describe_clipping(case.scenario)
     if repeats is None and on_lanes and not gain.negligible:
         yield "Only a measurement can tell how much of a gain is the queue's, and how much TCP's own sharing."
@@ -278,6 +286,32 @@ def _narrate(case: _Case, buckets: str, kernel: str | None) -> Iterator[str]:
         yield "With one repeat, the intervals cover only one set of connections, and are too narrow to publish."
     tcp = f" ({describe_tcp(case.scenario.tcp, kernel)})"
     yield f"This covers gloo over TCP{tcp if repeats else ''}. RDMA bypasses tc."
+
+
+def _users_policies(case: _Case) -> Iterator[str]:
+    """A sentence for each policy from a user's own file that has no outcome to tell, and is no yardstick."""
+    told = {case.roles.baseline, case.roles.serial}
+    if case.gain and case.gain.negligible is False:
+        told |= {case.rival, *(policy.name for policy in case.networks)}
+    return (_users_policy(policy, case) for policy in case.users if policy.name not in told)
+
+
+def _users_policy(policy: Policy, case: _Case) -> str:
+    name, times, baseline = policy.name, case.times, case.roles.baseline or ""
+    if name not in times:
+        return f"{name} is untrusted or missing."
+    text, own = f"{'In the model, ' * (case.repeats is None)}{name}", f"{times[name].value:,.1f} ms an iteration"
+    text += (
+        f" {_against(times[name], baseline, times[baseline])}, at {own}" if baseline in times else f" takes {own}"
+    )
+    if not policy.lossless:
+        return f"{text}. It changes the update, so it gets no share of a lossless gain."
+    if case.gain and case.gain.negligible is False and case.rival:
+        part = share(times[baseline].value, times[name].value, times[case.rival].value)
+        text += f". That is {_percent(part)} of the rival's gain" if part is not None else ""
+    if policy.role == "control":
+        text += ". It counts as a control, so it has no outcome"
+    return f"{text}."
 
 
 def _own_savings(case: _Case) -> list[str]:
@@ -340,7 +374,7 @@ def _outcome(policy: Policy, case: _Case) -> str:
     if verdict.handoff_ms is not None and verdict.queue_ms is not None:
         first = " The"
         if verdict.connections_ms is not None:
-            on_lanes = scheduler_named(policy.scheduler.name).lane_per_bucket
+            on_lanes = traits_of(policy.scheduler).lane_per_bucket
             control = case.roles.connected if on_lanes else case.roles.over_fifo(policy.scheduler)
             first = f" Having more connections ({control}) {_saves(verdict.connections_ms)}, the"
         text += f"{first} hand-off ({case.roles.over_fifo(policy.scheduler)}) {_saves(verdict.handoff_ms)}"

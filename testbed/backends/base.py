@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from testbed.backends.channel import Message
 from testbed.backends.machine import DCTCP, FOR_ECN, MARKING
-from testbed.queues import QUEUES
+from testbed.queues import queue_of
 from testbed.runtime.trial import Trial, TrialReport
 from testbed.schema.scenario import Clock, Scenario
 
@@ -68,7 +68,7 @@ def network_of(scenario: Scenario) -> Message:
         "needs": {
             queue.needs: f"{policy.name} needs it. The nearest policy that runs here is {queue.nearest}."
             for policy in scenario.policies
-            if (queue := QUEUES[policy.queue.name]).needs
+            if (queue := queue_of(policy.queue)).needs
         }
         | {feature: f"{FOR_ECN[feature]} The virtual clock has it." for feature in FOR_ECN if for_ecn[feature]},
     }

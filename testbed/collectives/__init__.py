@@ -1,8 +1,8 @@
 """The ways to run a collective, and what each asks of the network.
 
 A transfer names its algorithm by its `kind`. The simulator, replay, the checks and `testbed bench` know nothing of
-that kind but what its `Algorithm` tells them, so a new one is a file here and a line in `ALGORITHMS`. `routes` lays
-an algorithm's edges on a topology, and `costs` sums up measured times. Nothing here imports torch.
+that kind but what its `Algorithm` tells them, so a new one is a file here and a line in `ALGORITHMS`, or a plug-in.
+`routes` lays an algorithm's edges on a topology, and `costs` sums up measured times. Nothing here imports torch.
 """
 
 from functools import cache
@@ -13,9 +13,13 @@ from testbed.collectives.double_tree import TreeSum
 from testbed.collectives.halves import FirstHalf, SecondHalf
 from testbed.collectives.hierarchical import Hierarchical, Tree
 from testbed.collectives.pipelined import PipelinedRing
+from testbed.collectives.plugin import guarded
 from testbed.collectives.rings import ReduceScatter, RingAllGather, RingAllReduce
 from testbed.collectives.tree import Broadcast, TreeBroadcast, TreeReduce
 from testbed.core.errors import InputError, suggest
+from testbed.plugins import Family, version_of
+from testbed.schema.plugin import Plugin
+from testbed.schema.scenario import Choice
 
 ALGORITHMS: dict[str, Algorithm] = {
     "all-reduce": RingAllReduce(),
@@ -42,11 +46,35 @@ ALL_REDUCES = {
     if isinstance(each, AllReduce)
 }
 """The kinds that can carry dense gradients, by the names that --algorithm has for them."""
+ALGORITHM_FAMILY = Family("algorithm", AllReduce, ALL_REDUCES)  # type: ignore[type-abstract]
+_OWN: dict[str, tuple[Plugin, Algorithm]] = {}
+"""The users' all-reduces that this process has loaded, by their kinds."""
 
 
 def algorithm_of(kind: str) -> Algorithm:
-    """A kind is a key of `ALGORITHMS`. One whose edges depend on where its members are ends in its `variant`."""
-    return ALGORITHMS.get(kind) or _varied(kind)
+    """A kind is a key of `ALGORITHMS`, or comes from `adopt`. This never loads a plug-in.
+
+    One whose edges depend on where its members are ends in its `variant`.
+    """
+    return ALGORITHMS.get(kind) or _other(kind)
+
+
+def adopt(plugin: Plugin) -> str:
+    """Load a user's all-reduce, and return the kind under which transfers can name it."""
+    kind = f"{plugin.attribute}@{version_of(plugin)}"
+    if kind not in _OWN:
+        _OWN[kind] = plugin, guarded(ALGORITHM_FAMILY.load(plugin))
+    return kind
+
+
+def plugin_behind(kind: str) -> Plugin | None:
+    own = _OWN.get(kind.partition("/")[0])
+    return own[0] if own else None
+
+
+def all_reduce_named(choice: Choice) -> str:
+    """What a job's `algorithm` would be for the all-reduce that a policy has chosen."""
+    return adopt(choice.plugin) if choice.plugin else choice.name
 
 
 def check_all_reduce(name: str) -> str:
@@ -56,8 +84,9 @@ def check_all_reduce(name: str) -> str:
 
 
 @cache
-def _varied(kind: str) -> Algorithm:
-    name, _, variant = kind.partition("/")
-    if name not in ALGORITHMS or not variant.isdecimal():
+def _other(kind: str) -> Algorithm:
+    name, varies, variant = kind.partition("/")
+    algorithm = _OWN[name][1] if name in _OWN else ALGORITHMS.get(name)
+    if algorithm is None or (varies and not variant.isdecimal()):
         raise InputError(f"unknown kind of transfer {kind!r}. {suggest(kind, ALGORITHMS)}")
-    return ALGORITHMS[name].varied(int(variant))
+    return algorithm.varied(int(variant)) if varies else algorithm

@@ -164,7 +164,7 @@ class Routes:
 
     def all_reduce(self, members: Sequence[int]) -> str:
         """The kind of transfer that runs the job's algorithm among these ranks. Raises InputError if none can."""
-        kind = ALL_REDUCES[self._algorithm]
+        kind = ALL_REDUCES.get(self._algorithm, self._algorithm)
         switches = [self._topology.ports_of(self._hosts[rank])[self._rail].peer for rank in members]
         machines = set(self._topology.machines)
         variant = algorithm_of(kind).variant([Place(switch, switch in machines) for switch in switches])

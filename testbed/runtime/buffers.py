@@ -7,6 +7,7 @@ message, such as an activation or a compressed gradient. It has the right size, 
 import bisect
 import itertools
 import mmap
+import sys
 import threading
 import zlib
 from collections.abc import Callable, Sequence
@@ -224,6 +225,8 @@ def _zeros(count: int) -> Values:
     In a guest kernel that is also ten times as quick, and the pages lie together. Each scattered one would be a
     mapping of its own on the machine, which allows only so many.
     """
+    if sys.platform != "linux":  # only a rehearsal runs there
+        return np.zeros(count, np.float32)
     flags = mmap.MAP_PRIVATE | mmap.MAP_POPULATE
     return np.frombuffer(mmap.mmap(-1, max(1, count) * VALUE_BYTES, flags=flags), np.float32, count)
 

@@ -13,13 +13,17 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, JsonValue, ValidatorFunctionWrapHandler, model_serializer, model_validator
 
+from testbed.collectives import adopt, plugin_behind
 from testbed.collectives.routes import Route
 from testbed.core.actions import GRADIENT, Action, Compress, Compressed, Slice, Transfer, Update
 from testbed.core.program import EVEN, Announce, Barrier, Compute, Mark, Pace, Pause, Phase, Step
 from testbed.core.record import Record
 from testbed.core.timeline import TransferSpan
+from testbed.plugins import is_shipped, load, plugin_of
 from testbed.schedulers.buckets import Bucket, cut
+from testbed.schedulers.guard import guarded
 from testbed.schema.costs import CostCurve
+from testbed.schema.plugin import Plugin
 from testbed.schema.workload import CompressionTime, Dtype, GradientStatistics, Layer
 
 Sharding = Literal["blocking", "in-order", "concurrent"]
@@ -192,6 +196,11 @@ class PlanContext:
         return workers_of(self.roles)
 
     @property
+    def buckets(self) -> tuple[Bucket, ...]:
+        """The buckets that the scenario's rule gives, from the input side on."""
+        return cut(self.layers, self.bucket_rule)
+
+    @property
     def bytes(self) -> int:
         """The size of all gradients."""
         return sum(layer.bytes for layer in self.layers)
@@ -201,6 +210,7 @@ class Plan(Record):
     """All that a rank needs in order to follow a scheduler. Every rank gets the same.
 
     A plan's JSON names its class. So a field of the type `Plan` may hold any subclass, and gets that subclass back.
+    It also names the plug-ins that it needs, and reading it loads them. So a plan goes to ranks, and is never stored.
     """
 
     scheduler: str
@@ -244,7 +254,7 @@ class Plan(Record):
     def of(cls, scheduler: type[Scheduler], context: PlanContext, /, **fields: Any) -> Self:
         """A plan with the scenario's buckets and one lane of all workers, unless `fields` differ."""
         if "buckets" not in fields:
-            fields["buckets"] = cut(context.layers, context.bucket_rule)
+            fields["buckets"] = context.buckets
         fields.setdefault("lanes", (context.workers,))
         of_job = {key: getattr(context, key) for key in ("roles", "algorithm", "clip", "dtype")}
         return cls(scheduler=reference_to(scheduler), **of_job, **fields)
@@ -252,13 +262,17 @@ class Plan(Record):
     @model_serializer
     def _with_class(self) -> dict[str, Any]:
         fields = {name: getattr(self, name) for name in type(self).model_fields}
-        return {"class": reference_to(type(self)), **fields}
+        plugins = {"own_scheduler": plugin_of(self.scheduler_class), "own_algorithm": plugin_behind(self.algorithm)}
+        return {"class": reference_to(type(self)), **{key: own for key, own in plugins.items() if own}, **fields}
 
     @model_validator(mode="wrap")
     @classmethod
     def _as_its_class(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
         if isinstance(value, dict) and "class" in value:
             fields = dict(value)
+            for key, make_known in (("own_scheduler", load), ("own_algorithm", adopt)):
+                if key in fields:
+                    make_known(Plugin.model_validate(fields.pop(key)))
             value = pkgutil.resolve_name(fields.pop("class"))(**fields)
         return validate(value)
 
@@ -304,7 +318,8 @@ class Plan(Record):
         return False
 
     def start(self, rank: int) -> Scheduler:
-        return self.scheduler_class(self, rank)
+        kind = self.scheduler_class
+        return (kind if is_shipped(kind) else guarded(kind))(self, rank)
 
     def program(
         self,

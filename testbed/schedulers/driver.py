@@ -12,10 +12,10 @@ from typing import Protocol
 
 from testbed.collectives import algorithm_of
 from testbed.core.actions import Action, Checkpoint, Compress, Compressed, Dependent, Hold, Move, Transfer, Update
-from testbed.core.errors import RunError
 from testbed.core.program import NO_BUCKET, Announce, Await, Barrier, Compute, Issue, Mark, Step
 from testbed.core.timeline import ComputeSpan, Front, StepChoice, Timeline, TransferSpan
 from testbed.schedulers.base import Scheduler
+from testbed.schedulers.guard import ScheduleError
 from testbed.schema.host import IDEAL_HOST, HostModel
 
 REMEMBERED_ITERATIONS = 64
@@ -72,6 +72,12 @@ class Driver:
 
     def start(self) -> None:
         self._advance()
+
+    def check_finished(self, rank: int) -> None:
+        """Nothing more will happen, so whatever still waits is in a deadlock."""
+        if not self.finished:
+            waiting = self.unfinished
+            raise ScheduleError(f"the scheduler deadlocks: rank {rank} waits for {waiting[:5]}", waiting)
 
     def is_held(self, bucket: int) -> bool:
         return self._dispatcher.is_held(bucket)
@@ -215,7 +221,7 @@ class Dispatcher:
     def submit(self, actions: Iterable[Dependent]) -> None:
         for action in actions:
             if action.name in self.unfinished or action.name in self._done:
-                raise RunError(f"the scheduler used the name {action.name!r} twice")
+                raise ScheduleError(f"the scheduler used the name {action.name!r} twice", [action.name])
             if not isinstance(action, Transfer):
                 for bucket in action.buckets:
                     self._holds[bucket] += 1
