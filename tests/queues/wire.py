@@ -93,7 +93,7 @@ class Connection:
 class Wire:
     def __init__(self):
         with ThreadPoolExecutor(1) as thread:
-            far = thread.submit(_new_namespace).result()
+            far = self._far = thread.submit(_new_namespace).result()
             with IPRoute(groups=0) as netlink:
                 netlink.link("add", ifname="port", kind="veth", peer={"ifname": "far", "net_ns_fd": far})
             _bring_up("port", host=0)
@@ -112,7 +112,7 @@ class Wire:
         finally:
             attachment.stop()
 
-    def connect(self, *, mark=None, job=0, accepted=False, segment_bytes=None):
+    def connect(self, *, mark=None, job=0, accepted=False, segment_bytes=None, port=0):
         """An accepted connection has its job's address at this end, and otherwise at the far one."""
         near = socket.socket()
         near.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
@@ -122,9 +122,17 @@ class Wire:
         if segment_bytes:
             near.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, segment_bytes)
         ends = (job_byte(job), HOST_ITSELF) if accepted else (HOST_ITSELF, job_byte(job))
-        near.bind((address(0, 0, ends[0]), 0))
+        near.bind((address(0, 0, ends[0]), port))
         near.connect((address(0, 1, ends[1]), 5000))
         return Connection(near, self._listener.accept()[0])
+
+    def set_link(self, end, state):
+        """Set the end "port" or "far" "up" or "down"."""
+        with (
+            linux.in_network(HERE if end == "port" else f"/proc/self/fd/{self._far}"),
+            IPRoute(groups=0) as netlink,
+        ):
+            netlink.link("set", index=socket.if_nametoindex(end), state=state)
 
     def burst(self, packets):
         """Datagrams that are forwarded, as on a switch, so that no sender waits for room in the queue."""

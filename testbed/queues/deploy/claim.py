@@ -1,7 +1,6 @@
-"""Takes over an interface's root qdisc, keeps a queue at work there, and gives the interface back.
+"""Takes over an interface's root qdisc, puts a queue there, and gives the interface back.
 
-Giving back also works from another process and after a crash. A queue may outlive any one job, and a port has room
-for only so many flows, so `watch` forgets those that have fallen silent.
+Giving back also works from another process and after a crash.
 """
 
 import fcntl
@@ -9,8 +8,8 @@ import os
 import re
 import shlex
 import time
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
@@ -20,14 +19,14 @@ from testbed.core.errors import InputError, MachineError, RunError
 from testbed.core.record import Record
 from testbed.core.text import write_whole
 from testbed.queues.base import Queue
-from testbed.queues.deploy import snapshot
+from testbed.queues.deploy import snapshot, split
 from testbed.queues.deploy.interface import Interface, namespace_id
+from testbed.queues.deploy.split import Sharing, Split
 from testbed.queues.tc import htb
 from testbed.queues.tc.attachment import Attachment
 from testbed.queues.tc.demotion import Demotion
-from testbed.queues.tc.netlink import Entry
-from testbed.queues.tc.sniffer import MAX_FLOWS
-from testbed.schema.queue_tree import Flow, Shaper
+from testbed.queues.tc.netlink import ROOT, Entry, Tc
+from testbed.schema.queue_tree import Qdisc, Shaper
 from testbed.schema.scaling import MAX_PACKET_BYTES, Scaling
 
 RECORDS = Path("/run/allreduce-testbed")
@@ -37,8 +36,6 @@ BUFFER_BYTES = 2**27
 
 _CAP_NET_ADMIN = 12
 _STOP_S = 10.0
-_STEP_S = 0.1
-_LOOK_S = 1.0
 
 
 class _Saved(Record):
@@ -46,6 +43,18 @@ class _Saved(Record):
 
     interface: str
     before: tuple[Entry, ...]
+
+
+class Notice(Record):
+    """What `testbed shape` has put on an interface, as far as the kernel cannot tell."""
+
+    policy: str
+    queue: str
+    qdisc: Qdisc | None
+    sharing: Sharing | None
+    needs_watcher: bool
+    waiting: int = 0
+    """The number of flows that the watcher has no room to rank."""
 
 
 class Claim:
@@ -58,6 +67,7 @@ class Claim:
         self._evict = evict
         stem = RECORDS / f"net{namespace_id()}-if{interface.number}"
         self._record, self._lock, self._stop = (stem.with_suffix(end) for end in (".json", ".lock", ".stop"))
+        self._notice, self._watching = stem.with_suffix(".notice"), stem.with_suffix(".watching")
         self.evicted = False
         self.undo_command = shlex.join(["testbed", "shape", interface.name, "--undo"])
 
@@ -90,6 +100,36 @@ class Claim:
     def asked_to_stop(self) -> bool:
         return self._stop.exists()
 
+    def post(self, notice: Notice) -> None:
+        write_whole(self._notice, notice.model_dump_json().encode())
+
+    def notice(self) -> Notice | None:
+        """Return what was last posted, unless it has been undone. This works without entering."""
+        try:
+            return Notice.model_validate_json(self._notice.read_bytes())
+        except FileNotFoundError:
+            return None
+        except PermissionError:
+            raise MachineError(f"reading {RECORDS} needs root: run it with sudo") from None
+        except ValidationError:
+            raise InputError(f"{self._notice} is damaged. `{self.undo_command}` removes it") from None
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Show that a watcher lives, by a lock of its own. Trying the claim's lock could turn a watcher away."""
+        with self._watching.open("a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield
+
+    @property
+    def is_watched(self) -> bool:
+        with self._watching.open("a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
+
     def check(self) -> None:
         """Raise InputError if the interface must be left alone."""
         name, now = self.interface.name, snapshot.take(self.interface.name)
@@ -98,7 +138,7 @@ class Claim:
                 f"{name} carries this host's default route, so a queue there also limits your login and all other "
                 "traffic. Nothing was changed. Name another interface, or give --force"
             )
-        if snapshot.is_default(now) or (self.is_shaped and htb.is_ours(now)):
+        if snapshot.is_default(now) or (self.is_shaped and _is_ours(now)):
             return
         theirs = f"{name} has a qdisc that somebody else set up ({', '.join(snapshot.kinds(now))})"
         if not self._force:
@@ -113,7 +153,7 @@ class Claim:
         """Save what is there, unless that is an earlier queue of the testbed's, and remove it."""
         self.check()
         now = snapshot.take(self.interface.name)
-        if not (self.is_shaped and (htb.is_ours(now) or snapshot.is_default(now))):
+        if not (self.is_shaped and (_is_ours(now) or snapshot.is_default(now))):
             saved = _Saved(interface=self.interface.name, before=tuple(now))
             try:
                 write_whole(self._record, saved.model_dump_json().encode())
@@ -122,12 +162,27 @@ class Claim:
         self._clear()
 
     def attach(
-        self, queue: Queue, rate_bps: float, *, buffer_bytes: int = BUFFER_BYTES, jobs: int = 1
+        self,
+        queue: Queue,
+        rate_bps: float,
+        *,
+        buffer_bytes: int = BUFFER_BYTES,
+        jobs: int = 1,
+        sharing: Sharing | None = None,
     ) -> Attachment:
-        """Start a queue on the interface, once it is taken."""
+        """Start a queue on the interface, once it is taken. With `sharing`, only a `Watcher` ranks flows."""
+        name, parent = self.interface.name, split.TRAINING if sharing else ROOT
         shaper = Shaper(rate_bps=rate_bps, buffer_bytes=buffer_bytes, packet_bytes=MAX_PACKET_BYTES)
-        attachment = Attachment(queue, shaper, self.interface.name, None, scaling=Scaling(), jobs=jobs)
         try:
+            if sharing:
+                with closing(Tc(name)) as tc:
+                    upper = Split(tc, sharing.selection)
+                    shaper = upper.create(
+                        shaper, sharing.others_share, watches=queue.watches
+                    )
+            attachment = Attachment(
+                queue, shaper, name, None, scaling=Scaling(), jobs=jobs, parent=parent, sniffs=not sharing
+            )
             attachment.start()
         except (RunError, OSError) as error:
             needs = f" It needs {queue.needs}, and the nearest policy is {queue.nearest}." if queue.needs else ""
@@ -144,7 +199,7 @@ class Claim:
                 f"{self._record} is damaged, so what {name} had before is unknown. Nothing was changed. "
                 f"Delete that file, and remove the queue with `tc qdisc del dev {shlex.quote(name)} root`"
             ) from None
-        if not (force or htb.is_ours(now) or snapshot.is_default(now) or snapshot.same(now, before)):
+        if not (force or _is_ours(now) or snapshot.is_default(now) or snapshot.same(now, before)):
             raise InputError(
                 f"somebody has put another qdisc on {name} since ({', '.join(snapshot.kinds(now))}), and it is "
                 f"left there. `{self.undo_command} --force` replaces it with what was there at first"
@@ -158,6 +213,7 @@ class Claim:
         return snapshot.kinds(snapshot.take(name))
 
     def _clear(self) -> None:
+        self._notice.unlink(missing_ok=True)
         snapshot.clear(self.interface.name)
         with suppress(RunError, OSError), closing(Demotion(self.interface.name)) as demotion:
             demotion.delete()  # most queues have no table
@@ -190,23 +246,5 @@ def needs_watcher(queue: Queue) -> bool:
     return queue.watches or queue.period_s is not None
 
 
-def watch(attachment: Attachment, queue: Queue, *, jobs: int, forget_s: float, stop: Callable[[], bool]) -> None:
-    """Tend a queue until `stop()` is true. Raise RunError if the queue no longer works."""
-    if queue.period_s:  # by the wall clock, so that all hosts rotate together
-        attachment.begin(time.monotonic() - time.time() % (queue.period_s * jobs))
-    look_s, looked_at = min(_LOOK_S, forget_s), time.monotonic()
-    first_seen: dict[tuple[Flow, int], float] = {}  # when each flow's class reached its present count of bytes
-    while not stop():
-        time.sleep(_STEP_S)
-        if attachment.failure:
-            raise RunError(f"the watcher failed: {attachment.failure}")
-        if time.monotonic() - looked_at >= look_s:
-            looked_at = time.monotonic()
-            try:
-                counts = [(leaf.flow, leaf.sent_bytes) for leaf in attachment.read().leaves if leaf.flow]
-            except (LookupError, ValueError):
-                raise RunError("something changed the queue's tree") from None
-            first_seen = {count: first_seen.get(count, looked_at) for count in counts}
-            limit_s = forget_s if len(counts) < MAX_FLOWS / 2 else look_s
-            if gone := {flow for (flow, _), since in first_seen.items() if looked_at - since >= limit_s}:
-                attachment.forget(gone)
+def _is_ours(tree: snapshot.Snapshot) -> bool:
+    return htb.is_ours(tree) or split.is_ours(tree)

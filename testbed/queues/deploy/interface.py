@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-from testbed.core.errors import InputError, suggest
+from testbed.core.errors import InputError, RunError, suggest
 from testbed.queues.tc import netlink
 from testbed.queues.tc.netlink import Message, Netlink, attributes
 
@@ -20,6 +20,8 @@ _LOWER, _MASTER, _OTHER_NAMESPACE, _GSO_BYTES = 5, 10, 37, 41
 _LOCAL = 2
 _OUTPUT, _MULTIPATH, _UNICAST = 4, 9, 1
 _SO_NETNS_COOKIE = 71
+_LINK_FLAGS, _LOWER_UP = struct.Struct("8xI"), 0x10000
+_VLAN = "vlan"
 _ETHERNET_TYPES = (1, 772)  # of linux/if_arp.h. Loopback has Ethernet's header too
 
 
@@ -42,15 +44,24 @@ class Interface(NamedTuple):
         links = map(_LINK_TYPE.unpack_from, _dump(_GET_LINK, LINK))
         return any(number == self.number and kind in _ETHERNET_TYPES for kind, number in links)
 
+    def has_carrier(self) -> bool:
+        """Whether it is up and has a link. Raise RunError if the interface is gone."""
+        with closing(Netlink(socket.NETLINK_ROUTE)) as kernel:
+            try:
+                (reply,) = kernel.ask(Message(_GET_LINK, netlink.ACK, LINK.pack(self.number)))
+            except OSError as error:
+                raise RunError(f"{self.name} is gone: {error.strerror}") from None
+        return bool(_LINK_FLAGS.unpack_from(reply)[0] & _LOWER_UP)
+
+    def vlans(self) -> list[str]:
+        """Name this namespace's VLANs whose tagged packets leave through it, also by way of a bond or a bridge."""
+        links = _links()
+        tagging = (number for number, link in links.items() if _kind(link) == _VLAN and number != self.number)
+        return [netlink.text(links[each][NAME]) for each in tagging if self.number in _beneath(links, {each})]
+
     def carries_default_route(self) -> bool:
         """Tell whether a default route of any table or family uses it, also through a bond, a bridge or a VLAN."""
-        links, carrying = _links(), set(_default_outputs())
-        while True:
-            beneath = {number for number, link in links.items() if _number(link, _MASTER) in carrying}
-            beneath |= {_lower(links[number]) for number in carrying & links.keys()} - {0}
-            if beneath <= carrying:
-                return self.number in carrying
-            carrying |= beneath
+        return self.number in _beneath(_links(), set(_default_outputs()))
 
 
 def find(name: str) -> Interface:
@@ -85,10 +96,20 @@ def _default_outputs() -> Iterator[int]:
                 hops = hops[size:]
 
 
+def _beneath(links: dict[int, dict[int, bytes]], carrying: set[int]) -> set[int]:
+    """Return these interfaces, and all through which their packets leave."""
+    beneath = {number for number, link in links.items() if _number(link, _MASTER) in carrying}
+    beneath |= {_lower(links[number]) for number in carrying & links.keys()} - {0}
+    return carrying if beneath <= carrying else _beneath(links, carrying | beneath)
+
+
+def _kind(link: dict[int, bytes]) -> str:
+    return netlink.text(attributes(link.get(LINK_INFO, b"")).get(1, b""))
+
+
 def _lower(link: dict[int, bytes]) -> int:
     """Return the number of the interface beneath a link. A veth names its peer in the same attribute."""
-    is_veth = attributes(link.get(LINK_INFO, b"")).get(1) == b"veth\0"
-    return 0 if is_veth or _OTHER_NAMESPACE in link else _number(link, _LOWER)
+    return 0 if _kind(link) == "veth" or _OTHER_NAMESPACE in link else _number(link, _LOWER)
 
 
 def _links() -> dict[int, dict[int, bytes]]:

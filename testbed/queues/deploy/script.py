@@ -5,6 +5,7 @@ import socket
 import struct
 
 from testbed.queues.base import FlowInfo, Queue
+from testbed.queues.deploy.split import TRAINING, Sharing, Split
 from testbed.queues.tc import htb, options
 from testbed.queues.tc.htb import DEFAULT_LEAF, Htb
 from testbed.queues.tc.netlink import ROOT, Entry, Tc, Verb, attributes
@@ -23,13 +24,15 @@ _WORDS = {
 }
 
 
-def commands(queue: Queue, shaper: Shaper, interface: str, jobs: int) -> list[str]:
+def commands(queue: Queue, shaper: Shaper, interface: str, jobs: int, sharing: Sharing | None = None) -> list[str]:
     """Write the commands for a queue that needs no watcher and no nftables.
 
     The first command fails if the interface has somebody else's qdisc.
     """
     transcript = _Transcript(interface)
-    tree = Htb(transcript)
+    if sharing:
+        shaper = Split(transcript, sharing.selection).create(shaper, sharing.others_share, watches=False)
+    tree = Htb(transcript, TRAINING if sharing else ROOT)
     tree.create(shaper, queue.qdisc(shaper, Scaling()))
     tree.update(shaper, [DEFAULT_LEAF], queue.leaves((), FlowInfo(jobs=jobs)))
     return transcript.lines
