@@ -1,4 +1,4 @@
-"""The gain of scheduling against the ratio of compute to communication.
+"""The gain of scheduling against the ratio of compute to communication, or against the axis that a sweep varies.
 
 A sweep brings its own curves. For a single comparison, the simulator is asked how it would go with faster or slower
 compute. `speedups` draws both.
@@ -10,18 +10,20 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Literal
 
+from pydantic import JsonValue
+
 from testbed.analysis.prediction import predict
+from testbed.analysis.sweep.axes import Against, settings_of, varied, written
 from testbed.analysis.sweep.gains import curve_through, gaps_to_fill, is_bounded
 from testbed.analysis.verdict import PolicyRoles
 from testbed.core.errors import TestbedError
 from testbed.core.text import listed
-from testbed.report import words
+from testbed.report.looks import AnyPolicy, Look, describe, looks_of
 from testbed.report.page import Blocks, Chart, Paragraph
-from testbed.report.sheet import AnyPolicy, Look, looks_of
-from testbed.report.speedups import Trend, draw_gain, draw_listed, draw_pooled
+from testbed.report.speedups import Trend, draw_pooled, draw_trends, drawn
 from testbed.schema.result import Prediction, Result
 from testbed.schema.scenario import Scenario
-from testbed.schema.sweep import Curve, Point, Series, SweepResult
+from testbed.schema.sweep import Curve, Point, SweepResult
 from testbed.workloads import workload_of
 from testbed.workloads.base import JobWorkload
 from testbed.workloads.servers import ServedWorkload
@@ -34,7 +36,9 @@ _BOUNDS = (
     "The bounds are closed forms, which leave out delay."
 )
 _NO_BASE = Paragraph("There is no gain to draw, which needs serial or overlap and another policy.", "aside")
-_MEASURED = "Points are measured, with bars from the opposite ends of both times' intervals. Lines are predicted."
+_MEASURED = "Points are measured, with bars from {ends}. Lines and dashes are predicted."
+_ENDS = "the opposite ends of both times' intervals", "one end of the 95% interval to the other"
+_BETWEEN = " Nothing was predicted between the values that were swept."
 _APART = " Predictions that lie far apart are not joined by lines, since a peak may lie between them."
 _CHARTS: dict[str, Base] = {"gain": "serial", "gain-over-overlap": "baseline"}
 _COUNTED = ("buckets", "workers", "servers")
@@ -65,24 +69,31 @@ def gain(stored: Result | Prediction) -> Blocks:
     if (most_gain := workload_of(scenario.jobs[0]).most_gain_over_serial) is None:
         return  # the curves and the bounds are those of data parallelism
     roles, looks = PolicyRoles(scenario.policies), _without_controls(stored.policies)
-    drawn = {name: look for name, look in looks.items() if name != roles.serial}
-    if not (bases := [base for base in (roles.serial, roles.baseline) if base and drawn.keys() - {base}]):
+    others = {name: look for name, look in looks.items() if name != roles.serial}
+    if not (bases := [base for base in (roles.serial, roles.baseline) if base and others.keys() - {base}]):
         yield _NO_BASE
         return
+    # A report never runs a plug-in, so such a policy has only its stored point.
+    plugged = [policy.name for policy in scenario.policies if policy.plugins and policy.name in {*looks, *bases}]
     try:
-        curve = curve_around(stored, {*looks, *bases})
+        if set(plugged) & set(bases):
+            raise NoCurveError("a report runs no plug-in. Use testbed sweep --predict")
+        curve = curve_around(stored, {*looks, *bases} - {*plugged})
     except NoCurveError as reason:
         yield Paragraph(f"There are no predicted curves: {reason}.", "aside")
         return
     samples = [(ratio, stored.policies)] if isinstance(stored, Result) else []
+    then_ms = {policy.name: policy.predicted_ms for policy in stored.policies}
+    lone_ms = {name: [then_ms[name] if each == ratio else math.nan for each in curve.ratios] for name in plugged}
     trends = [
         Trend(
-            curve=curve,
+            places=curve.ratios,
+            predicted_ms={**curve.predicted_ms, **lone_ms},
+            bound_ms=curve.optimal_by_layer_ms if is_bounded(scenario) else (),
             samples=samples,
-            looks=drawn,
+            looks=others,
             over=base,
             limit=most_gain if base == roles.serial else None,
-            bounded=is_bounded(scenario),
             own_ratio=ratio,
         )
         for base in bases
@@ -91,13 +102,14 @@ def gain(stored: Result | Prediction) -> Blocks:
         f"This scenario's ratio is {ratio:.3g}. The curves join {len(curve.ratios)} predictions for the same "
         "model and network, with faster or slower compute."
         + " Only the points were measured." * bool(samples)
+        + (f" A report runs no plug-in, so only a sweep gives a curve for {listed(plugged)}." if plugged else "")
         + f" {_BOUNDS}" * is_bounded(scenario)
         + " Controls are left out." * (len(looks) < len(stored.policies))
+        + describe(drawn(trends))
     )
-    yield Chart("gain", caption, partial(draw_gain, trends=trends, columns=len(trends), alike=False))
+    yield Chart("gain", caption, partial(draw_trends, trends=trends, columns=len(trends), alike=False))
     at = curve.ratios.index(ratio)
     now_ms = {name: times_ms[at] for name, times_ms in curve.predicted_ms.items()}
-    then_ms = {policy.name: policy.predicted_ms for policy in stored.policies}
     if changed := [name for name in now_ms if abs(now_ms[name] / then_ms[name] - 1) > _SAME]:
         text = "The curves are from this release's simulator, which differs from the stored prediction for"
         yield Paragraph(f"{text} {listed(changed)}.", "notice")
@@ -167,69 +179,103 @@ def _with_compute(scenario: Scenario, factor: float) -> Scenario:
     return scenario.model_copy(update={"jobs": (job,)})
 
 
-def sweep_gain(sweep: SweepResult, points: Sequence[Point]) -> Blocks:
-    """A sweep's speed-ups over serial and over the baseline, with a panel or a row for each series."""
-    named = {policy.name: policy for point in points for policy in point.policies}
-    controls = " Controls are left out." * (len(_without_controls(named.values())) < len(named))
-    found = {name: trends_of(sweep, points, over) for name, over in _CHARTS.items()}
-    if not any(found.values()) and any(point.policies and point.ratio for point in points):
+def sweep_gain(sweep: SweepResult, points: Sequence[Point], against: Against) -> Blocks:
+    """A sweep's speed-ups over serial and over the baseline, and its times, along one of its axes."""
+    charts = {name: over for name, over in _CHARTS.items() if trends_of(sweep, points, over, against)}
+    if not charts and any(point.policies and point.ratio for point in points):
         yield _NO_BASE
-    for name, trends in found.items():
-        if not trends:
-            continue
-        measured = any(trend.samples for trend in trends)
-        lone = all(len(trend.curve.ratios) == 1 for trend in trends)
-        if len(trends) > _MOST_PANELS:
-            kind = "measured" if measured else "predicted"
-            caption = f"The {kind} speed-up over {trends[0].over} at every point of all {len(trends):,} series."
-            pooled = trends_of(sweep, points, _CHARTS[name], curves=False)
-            yield Chart(f"{name}-all", caption + controls, partial(draw_pooled, trends=pooled))
-        elif lone:
-            kind = "Measured" if measured else "Predicted"
-            caption = f"{kind} speed-up over {trends[0].over}, with a row for each series.{controls}"
-            yield Chart(name, caption, partial(draw_listed, trends=trends))
-        if not lone:
-            panels, columns = _arranged(trends[:: math.ceil(len(trends) / _MOST_PANELS)])
-            caption = f"Speed-up over {trends[0].over}. {_MEASURED if measured else 'All of it is predicted.'}"
-            caption += f" {_BOUNDS}" * any(panel.bounded and panel.joined for panel in panels) + controls
-            caption += _APART * any(not panel.joined for panel in panels)
-            if len(trends) > _MOST_PANELS:
-                caption += f" These are {len(panels)} of the {len(trends):,} series, at even steps."
-            yield Chart(name, caption, partial(draw_gain, trends=panels, columns=columns, alike=True))
-    if idle := sum(not point.ratio for point in points):
+    for name, over in charts.items():
+        yield from _along(name, sweep, points, over, against)
+    if against.key != "ratio" or not charts:
+        yield from _along("iteration", sweep, points, None, against)
+    if against.key == "ratio" and (idle := sum(not point.ratio for point in points)):
         yield Paragraph(f"Points without any compute have no place on this axis: {idle:,}.", "aside")
 
 
-def trends_of(sweep: SweepResult, points: Sequence[Point], over: Base, *, curves: bool = True) -> list[Trend]:
-    """A trend for each series that has this policy and another. Without `curves`, only its points are predicted."""
-    own: defaultdict[str, list[Point]] = defaultdict(list)
-    for point in sorted(points, key=lambda point: point.ratio):
-        if point.policies and point.ratio > 0:
-            own[point.series].append(point)
-    looks = _without_controls(policy for point in points for policy in point.policies)
+def _along(name: str, sweep: SweepResult, points: Sequence[Point], over: Base | None, against: Against) -> Blocks:
+    if not (trends := trends_of(sweep, points, over, against)):
+        return
+    measured = any(trend.samples for trend in trends)
+    what = f"speed-up over {trends[0].over}" if over else "iteration time"
+    controls = {policy.name for point in points for policy in point.policies if policy.role == "control"}
+    left_out = " Controls are left out." * bool(controls - drawn(trends).keys())
+    if len(trends) > _MOST_PANELS:
+        caption = f"The {'measured' if measured else 'predicted'} {what} at every point of the sweep.{left_out}"
+        pooled = trends_of(sweep, points, over, against, curves=False)
+        yield Chart(f"{name}-all", caption, partial(draw_pooled, trends=pooled))
+    panels, columns = _arranged(trends[:: math.ceil(len(trends) / _MOST_PANELS)])
+    caption = f"The {what} against {against.name}. "
+    caption += _MEASURED.format(ends=_ENDS[over is None]) if measured else "All of it is predicted."
+    caption += f" {_BOUNDS}" * any(bool(panel.bound) and panel.joined for panel in panels) + left_out
+    if against.sets_rate:
+        caption += _APART * any(not panel.joined for panel in panels)
+    else:
+        caption += _BETWEEN * any(panel.joined for panel in panels)
+    if len(trends) > _MOST_PANELS:
+        caption += f" These are {len(panels)} of {len(trends):,} panels, at even steps."
+    caption += describe(drawn(panels))
+    yield Chart(name, caption, partial(draw_trends, trends=panels, columns=columns, alike=True))
+
+
+def trends_of(
+    sweep: SweepResult, points: Sequence[Point], over: Base | None, against: Against, *, curves: bool = True
+) -> list[Trend]:
+    """A trend for each set of points that differ only on this axis, if it has the policy `over` and another.
+
+    Without `over` they are of times. Without `curves`, only the points themselves are predicted.
+    """
+    series = {each.name: each for each in sweep.series}
+    others = varied(points).keys() - ({"ratio", "rate"} if against.sets_rate else {against.key})
+    groups: defaultdict[tuple[str, str], list[Point]] = defaultdict(list)
+    for point in points:
+        if point.policies and (point.ratio > 0 or against.key != "ratio"):
+            title = "" if against.key == "workload" else series[point.series].workload
+            groups[title, variant_of(settings_of(point), others)].append(point)
+    looks = looks_of(policy for point in sweep.points for policy in point.policies)
+    shown = _without_controls(policy for point in sweep.points for policy in point.policies) if over else looks
     trends = []
-    for series in (series for series in sweep.series if own[series.name]):
-        first, curve = own[series.name][0], series.curve if curves else None
-        kind = ServedWorkload if series.servers else JobWorkload  # a stored series has no job to ask
-        if base := first.serial if over == "serial" else first.baseline:
+    for (title, variant), own in groups.items():
+        own.sort(key=against.place)
+        first, kinds = own[0], [series[point.series] for point in own]
+        if (base := {"serial": first.serial, "baseline": first.baseline, None: None}[over]) or not over:
+            places, predicted_ms, bound_ms = _predictions(own, kinds[0].curve if curves else None, against)
+            kind = ServedWorkload if any(each.servers for each in kinds) else JobWorkload  # there is no job to ask
             trend = Trend(
-                title=series.workload,
-                variant=variant_of(sweep, series),
-                curve=curve or curve_through([(point.ratio, point) for point in own[series.name]]),
-                samples=[(point.ratio, point.policies) for point in own[series.name] if point.status == "measured"],
-                looks={name: look for name, look in looks.items() if name != first.serial},
+                title=title,
+                variant=variant,
+                against=against,
+                places=places,
+                predicted_ms=predicted_ms,
+                bound_ms=bound_ms if all(each.bounded for each in kinds) else (),
+                samples=[(against.place(point), point.policies) for point in own if point.status == "measured"],
+                looks={name: look for name, look in shown.items() if not (over and name == first.serial)},
                 over=base,
-                limit=kind.most_gain_over_serial if base == first.serial else None,
-                bounded=series.bounded,
+                limit=kind.most_gain_over_serial if over == "serial" else None,
             )
             trends.append(trend)
     return [trend for trend in trends if trend.policies]
 
 
-def variant_of(sweep: SweepResult, series: Series, without: str = "") -> str:
-    """A series' value on each axis that varies, other than the workload and the axis `without`."""
-    varied = {axis for axis, values in sweep.axes.items() if values[1:]} - {"workload", without}
-    own = {key.replace("_", " "): words.setting(value) for key, value in series.settings.items() if key in varied}
+def _predictions(
+    points: Sequence[Point], curve: Curve | None, against: Against
+) -> tuple[Sequence[float], Mapping[str, Sequence[float]], Sequence[float]]:
+    """The places of a panel's predictions, each policy's times there, and the bound.
+
+    A series' curve is stored by ratio. That tells its rates only if the two are in proportion at all its points.
+    """
+    if curve and against.sets_rate:
+        factors = [against.place(point) / point.ratio for point in points]
+        if math.isclose(min(factors), max(factors), rel_tol=1e-4):
+            return [factors[0] * ratio for ratio in curve.ratios], curve.predicted_ms, curve.optimal_by_layer_ms
+    times = [{policy.name: policy.predicted_ms for policy in point.policies} for point in points]
+    predicted_ms = {name: [each.get(name, math.nan) for each in times] for own in times for name in own}
+    return list(map(against.place, points)), predicted_ms, [point.bounds.optimal_by_layer_ms for point in points]
+
+
+def variant_of(settings: Mapping[str, JsonValue], axes: Collection[str]) -> str:
+    """The values on these axes, other than the workload."""
+    own = {key.replace("_", " "): written(value) for key, value in settings.items() if key in axes}
+    own.pop("workload", None)
     return ", ".join(f"{value} {axis}" if axis in _COUNTED else f"{axis} {value}" for axis, value in own.items())
 
 

@@ -33,7 +33,7 @@ from testbed.schema.result import (
     Result,
     Run,
 )
-from testbed.schema.scenario import Choice, Scenario
+from testbed.schema.scenario import Choice, Policy, Scenario
 from testbed.schema.topology import Link, Topology
 from testbed.topology.shape import describe_shape
 from testbed.workloads import workload_of
@@ -191,6 +191,10 @@ def network(topology: Topology) -> str:
         parts.append(f"up to {100 * loss:g}% loss")
     if buffers := [link.buffer_bytes for link in links if link.buffer_bytes]:
         parts.append(f"buffers down to {format_size(min(buffers))}")
+    if thresholds := [link.ecn_bytes for link in links if link.ecn_bytes]:
+        sides = {topology.side(port) for port in topology.ports if topology.ecn_bytes(port)}
+        sizes = " to ".join(dict.fromkeys(map(format_size, (min(thresholds), max(thresholds)))))
+        parts.append(f"ECN marks from {sizes} at {' and '.join(sorted(sides))}")
     if topology.schedule:
         parts.append("changing on a schedule")
     return ", ".join(parts)
@@ -263,14 +267,19 @@ def _measurement(place: MeasuredOn) -> Iterator[InForms[Fact]]:
 
 
 def _choice(choice: Choice) -> str:
-    settings = ", ".join(f"{key} = {value}" for key, value in choice.settings.items())
+    source = [f"SHA-256 {choice.plugin.sha256[:12]}"] if choice.plugin else []
+    settings = ", ".join([*(f"{key} = {value}" for key, value in choice.settings.items()), *source])
     return f"{choice.name} ({settings})" if settings else choice.name
+
+
+def _scheduler(policy: Policy) -> str:
+    return _choice(policy.scheduler) + (f", over {_choice(policy.algorithm)}" if policy.algorithm else "")
 
 
 def _policies(stored: Result | Prediction) -> Iterator[Block]:
     """The policies, what their schedulers planned, and the costs that were measured for them before the runs."""
     rows = [
-        [each.name, _choice(each.scheduler), _choice(each.queue), words.knows(each.knows), each.description]
+        [each.name, _scheduler(each), _choice(each.queue), words.knows(each.knows), each.description]
         for each in stored.scenario.policies
     ]
     yield Table(["Policy", "Scheduler", "Queue", "Knows", "Description"], rows)

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,9 +12,10 @@ from testbed.analysis.summary import summary_ms
 from testbed.core.errors import InputError
 from testbed.core.text import listed
 from testbed.report import words
+from testbed.report.looks import Look, Style, looks_of
 from testbed.report.page import Blocks, Chart, Paragraph, Table
-from testbed.report.sheet import ALARM, FAINT, INK, MUTED, Sheet, Style, beside, name_rows
-from testbed.schedulers import scheduler_named
+from testbed.report.sheet import ALARM, FAINT, INK, MUTED, Sheet, beside, name_rows
+from testbed.schedulers import traits_of
 from testbed.schema.result import PolicyResult, Prediction, Result
 from testbed.schema.scenario import Job, Scenario
 from testbed.workloads import workload_of
@@ -101,7 +102,7 @@ class Strip(NamedTuple):
 def timelines(result: Result | Prediction) -> Blocks:
     if not isinstance(result, Result):
         return
-    jobs = result.scenario.jobs
+    jobs, looks = result.scenario.jobs, looks_of(result.policies)
     for number, job in enumerate(jobs[:_JOBS_DRAWN]):
         strips, gaps = [], dict[str, list[str]]()
         for policy in result.policies:
@@ -113,7 +114,7 @@ def timelines(result: Result | Prediction) -> Blocks:
         of_job, suffix = (f" of {job.name}", f"-job{number + 1}") if len(jobs) > 1 else ("", "")
         if strips:
             caption = _CAPTION.format(job=of_job) + _remarks(result.scenario, job)
-            yield Chart(f"timeline{suffix}", caption, partial(_draw_timelines, strips=strips))
+            yield Chart(f"timeline{suffix}", caption, partial(_draw_timelines, strips=strips, looks=looks))
         if gaps:
             reasons = "; ".join(f"{listed(names)}, as {reason}" for reason, names in gaps.items())
             yield Paragraph(f"No timeline{of_job} for {reasons}.", "aside")
@@ -124,7 +125,7 @@ def timelines(result: Result | Prediction) -> Blocks:
 def _remarks(scenario: Scenario, job: Job) -> str:
     """What a timeline does not tell by itself under accumulation, and where all-reduces are halved."""
     text = _ACCUMULATED * (job.workload.passes > 1 and not job.parallel)
-    halving = [each.name for each in scenario.policies if scheduler_named(each.scheduler.name).clips]
+    halving = [each.name for each in scenario.policies if traits_of(each.scheduler).clips]
     if halving and workload_of(job).replicated:
         norm = ", and one more transfer carries the norm" * bool(job.clip)
         text += _HALVED.format(policies=listed(halving), norm=norm)
@@ -146,7 +147,8 @@ def packets(result: Result | Prediction) -> Blocks:
         except InputError as reason:
             gaps.append(Paragraph(f"No picture of {policy.name}: {reason}.", "aside"))
     if strips:
-        yield Chart("link", _LINK_CAPTION.format(host=host), partial(_draw_link, strips=strips))
+        draw = partial(_draw_link, strips=strips, looks=looks_of(result.policies))
+        yield Chart("link", _LINK_CAPTION.format(host=host), draw)
     yield from gaps
     rows = [
         [
@@ -229,7 +231,7 @@ def _nearest(events: list[dict[str, Any]], wanted_ms: float) -> Iteration:
     return Iteration(chosen["dur"] / 1000, dict(computes), rows, chosen["ts"] / 1000)
 
 
-def _draw_timelines(sheet: Sheet, strips: Sequence[Strip]) -> None:
+def _draw_timelines(sheet: Sheet, strips: Sequence[Strip], looks: Mapping[str, Look]) -> None:
     """Each policy's compute above, and its transfers below."""
     (axes,) = sheet.panels(0.5 + 0.56 * len(strips), grid="x")
     longest_ms = max(strip.iteration.length_ms for strip in strips)
@@ -248,7 +250,7 @@ def _draw_timelines(sheet: Sheet, strips: Sequence[Strip]) -> None:
         if not trusted:
             axes.axhspan(top - 0.06, top + 0.88, facecolor="none", edgecolor=ALARM, linestyle="--", linewidth=0.8)
     axes.set_ylim(len(strips) - 0.05, -0.12)
-    _finish(sheet, axes, strips, 0.13)
+    _finish(sheet, axes, strips, looks, 0.13)
 
 
 def _compute(axes: "Axes", iteration: Iteration, top: float, height: float, longest_ms: float) -> None:
@@ -270,7 +272,7 @@ def _joined(spans: Iterable[Span], shortest_ms: float) -> list[Span]:
     return joined
 
 
-def _draw_link(sheet: Sheet, strips: Sequence[Strip]) -> None:
+def _draw_link(sheet: Sheet, strips: Sequence[Strip], looks: Mapping[str, Look]) -> None:
     """Each policy's compute above, and below it the flows that held the link."""
     import numpy as np
 
@@ -287,7 +289,7 @@ def _draw_link(sheet: Sheet, strips: Sequence[Strip]) -> None:
             low, high = bottom - _LINK_HEIGHT * below, bottom - _LINK_HEIGHT * (below + share)
             label = f"flow {number}" if number <= named else "smaller flows"
             axes.stairs(high, edges, baseline=low, fill=True, color=colour, linewidth=0, label=label)
-            if number <= named and share.mean() > _LABELLED_SHARE:
+            if number <= named and share.mean() > _LABELLED_SHARE * (1 + 3 * sheet.narrow):
                 at = int(np.argmax(np.convolve(share, np.hanning(15), "same")))
                 if share[at] > 0.3:
                     where = edges[at] + edges[1] / 2, (low[at] + high[at]) / 2
@@ -296,7 +298,7 @@ def _draw_link(sheet: Sheet, strips: Sequence[Strip]) -> None:
         if not trusted:
             beside(axes, top + 0.45, "UNTRUSTED", ALARM, size=7.5)
     axes.set_ylim(len(strips) - 0.08, -0.08)
-    _finish(sheet, axes, strips, 0.45)
+    _finish(sheet, axes, strips, looks, 0.45)
 
 
 def _bars(axes: "Axes", spans: Iterable[Span], top: float, height: float, kind: str) -> None:
@@ -304,8 +306,10 @@ def _bars(axes: "Axes", spans: Iterable[Span], top: float, height: float, kind: 
         axes.broken_barh(widths, (top, height), label=kind, **_STYLES[kind])
 
 
-def _finish(sheet: Sheet, axes: "Axes", strips: Sequence[Strip], name_at: float) -> None:
-    name_rows(axes, {top + name_at: sheet.label(strip.name) for top, strip in enumerate(strips)})
-    longest_ms = max(strip.iteration.length_ms for strip in strips)
-    axes.set(xlim=(0, 1.005 * longest_ms), xlabel="Time since the end of a forward pass (ms)")
+def _finish(sheet: Sheet, axes: "Axes", strips: Sequence[Strip], looks: Mapping[str, Look], name_at: float) -> None:
+    rows = {top + name_at: strip.name for top, strip in enumerate(strips)}
+    markers = {row: looks[name].point() for row, name in rows.items()}
+    name_rows(axes, {row: sheet.label(name) for row, name in rows.items()}, markers)
+    axes.set_xlim(0, 1.005 * max(strip.iteration.length_ms for strip in strips))
+    sheet.beneath(axes, "Time since the end of a forward pass (ms)")
     sheet.legend()

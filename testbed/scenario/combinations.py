@@ -158,7 +158,10 @@ HALVES = Feature(lambda case: case.scheduler.clips, "policies")
 TRAINED_BY_DDP = Feature(lambda case: TRAINING.present(case) and case.scheduler.stock_ddp, "policies")
 TUNED = Feature(lambda case: links_to_probe(case.choice), "policies")
 OWN_ALL_REDUCE = Feature(lambda case: case.policy.algorithm, "policies")
-PLUGIN_IN_DEV = Feature(lambda case: any(own.source.startswith("/dev/") for own in case.policy.plugins), "policies")
+PLUGIN_IN_DEV = Feature(
+    lambda case: any(own and own.source.startswith("/dev/") for own in (*case.policy.plugins, case.choice.plugin)),
+    "policies",
+)
 SWITCH_QUEUE = Feature(lambda case: make_queue(case.policy.queue).at == "switches", "policies")
 JOB_QUEUE = Feature(lambda case: isinstance(make_queue(case.policy.queue), ByJob), "policies")
 

@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cached_property, partial
 from typing import Any, ClassVar, Self
 
+from testbed.collectives import algorithm_of
 from testbed.collectives.routes import Routes
 from testbed.core import limits
 from testbed.core.errors import InputError
@@ -299,7 +300,9 @@ class Scaler:
 
     def _tensor_bytes(self) -> float:
         buffers = max(len(job.plan.buffers) for job in self._all)
-        return sum(buffers * each.buffer_bytes + each.inbox_bytes for each in self.load.demands)
+        spare = max(algorithm_of(job.plan.algorithm).spare_share for job in self._all)
+        own = ((each.buffer_bytes, max(each.inbox_bytes, spare * each.buffer_bytes)) for each in self.load.demands)
+        return sum(buffers * buffer_bytes + inbox_bytes for buffer_bytes, inbox_bytes in own)
 
 
 class VirtualScaler(Scaler):

@@ -218,11 +218,12 @@ def read_grid(
 
 def fingerprint(scenario: Scenario) -> str:
     """A digest of all that decides a result on one clock: not where its files lie, nor their descriptions."""
+    place = {"plugin": {"source"}}  # the hash of its source stays
     prose: Any = {
         "name": True,
         "description": True,
-        "jobs": {"__all__": {"workload": {"source"}}},
-        "policies": {"__all__": {"description"}},
+        "jobs": {"__all__": {"workload": {"source"}, "scheduler": place}},
+        "policies": {"__all__": {"description": True, "scheduler": place, "queue": place, "algorithm": place}},
         "costs": {"source"},
         "topology": {"machines"},  # which follow from its links
         "run": {"exact_repeats", "exact_iterations", "clock"},

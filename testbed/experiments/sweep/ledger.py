@@ -21,6 +21,7 @@ from testbed.core.errors import InputError, TestbedError
 from testbed.core.units import parse_rate
 from testbed.experiments.lifecycle import Header
 from testbed.experiments.sweep.grid import Grid, Line, Spot, compute_ms, fingerprint, transfer_ms
+from testbed.runtime.rehearsal import rehearse_plugins
 from testbed.schedulers import scheduler_of
 from testbed.schema.result import Machine, Outcome, Result
 from testbed.schema.scenario import Clock, Policy, Scenario
@@ -266,6 +267,8 @@ def _predict(spot: Spot, error: str | None = None, *, rate_bps: float | None = N
     simulator, roles = Simulator(scenario), PolicyRoles(scenario.policies)
     simulated = () if error else scenario.policies
     try:
+        if not error:
+            rehearse_plugins(simulator)
         times_ms = {policy.name: 1000 * simulator.forecast(policy)[0].iteration_s for policy in simulated}
     except TestbedError as failure:
         times_ms, error = {}, str(failure)

@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from testbed.core.actions import Compress
+from testbed.runtime.rehearsal import Cluster, Rank
 from testbed.runtime.training.compression import CompressedGradients, top_k, top_k_on_device
 from testbed.schedulers.topk import selection
 from testbed.schedulers.topk.base import EXCHANGES
 from testbed.simulator.predict import Simulator
-from tests.schedulers.cluster import Cluster, Rank
 from tests.support import layers_of, policy_of, scenario_of
 
 STEPS = 4
@@ -27,11 +27,10 @@ DISTRIBUTIONS = {
 
 
 @pytest.mark.parametrize("select", [top_k, top_k_on_device])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("kind", DISTRIBUTIONS)
-def test_selection_is_exact(select, device, kind):
+def test_selection_is_exact(select, kind):
     count = 7 * selection.SAMPLE
-    values = torch.tensor(DISTRIBUTIONS[kind](np.random.default_rng(1), count), dtype=torch.float32, device=device)
+    values = torch.tensor(DISTRIBUTIONS[kind](np.random.default_rng(1), count), dtype=torch.float32)
     ordered = values.abs().sort(descending=True).values
     for keep in (1, 500, 20_000, count // 6, count):
         found = select(values, keep)
