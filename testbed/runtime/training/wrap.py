@@ -27,6 +27,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad_norm_
 from torch.optim import Optimizer
 
+from testbed.collectives import algorithm_of
 from testbed.collectives.costs import fit
 from testbed.core.errors import InputError
 from testbed.core.record import Record
@@ -34,6 +35,7 @@ from testbed.queues import make_queue
 from testbed.queues.base import LEVELS, tos_of
 from testbed.runtime.buffers import Buffers
 from testbed.runtime.lanes import Lanes, connections, interfaces
+from testbed.runtime.rehearsal import rehearse_plugins
 from testbed.runtime.replay import Replay
 from testbed.runtime.training.parameters import Layers, check_model, exchanged_type, pack, unpack
 from testbed.runtime.training.profiler import TracedLayers, Tracer, gradient_statistics, sample_gradient
@@ -92,6 +94,10 @@ def wrap(
     ):
         raise InputError(f"clip must be a norm above 0, such as 1.0, not {clip!r:.40}")
     stock_ddp = scheduler_of(chosen.scheduler).stock_ddp
+    if stock_ddp and chosen.algorithm:
+        raise InputError(
+            f"the policy {chosen.name} has an all-reduce of its own, and DDP trains with gloo's own ring"
+        )
     if not stock_ddp:
         check_model(model)
         if any(each in _taken for each in model.parameters()):
@@ -208,7 +214,15 @@ class _SelfPlanning(GradientExchange):
     def _check_alike(self, shared: Mapping[str, torch.Tensor], broadcast_buffers: bool) -> None:
         state = [(name, each.shape, each.dtype) for name, each in shared.items()]
         own = repr(
-            (state, list(self.parameters), self._policy.scheduler, self._rule, broadcast_buffers, self._norm)
+            (
+                state,
+                list(self.parameters),
+                self._policy.scheduler,
+                self._policy.algorithm,
+                self._rule,
+                broadcast_buffers,
+                self._norm,
+            )
         )
         self._store.set(f"model{self.rank}", digest := hashlib.sha256(own.encode()).hexdigest())
         for rank in range(self._workers):
@@ -217,6 +231,7 @@ class _SelfPlanning(GradientExchange):
 
     def _connect(self, name: str, plan: Plan, marks: Sequence[int] = ()) -> Lanes:
         connect = partial(Lanes, store=dist.PrefixStore(name, self._store), tos=[*map(tos_of, marks)])
+        connect = partial(connect, channels=algorithm_of(plan.algorithm).channels)
         with _batch_threads():
             return connect(plan.lanes, self.rank, address=None, seed=0, rails=plan.rails, timeout=_TIMEOUT)
 
@@ -251,6 +266,7 @@ class _SelfPlanning(GradientExchange):
         if traced:
             try:
                 simulator = Simulator(self._scenario(traced, costs, noise), {0: curves} if curves else None)
+                rehearse_plugins(simulator)
                 agreed = _Agreement(plan=simulator.plans_of(self._policy)[0], layers=traced.parameters)
             except InputError as error:
                 agreed = _Agreement(refusal=str(error))
