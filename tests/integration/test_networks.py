@@ -6,6 +6,7 @@ import pytest
 
 import testbed
 from tests.integration.support import PAYLOAD, VIRTUAL, assert_as_predicted, measure, trusted
+from tests.scenario.test_own_jobs import interleaved_with
 from tests.support import named, run_here, write_scenario
 from tests.validity.support import failed
 
@@ -145,6 +146,14 @@ def test_competing_jobs_are_timed_together(tmp_path):
     # The first job is done first, and keeps competing until the second is.
     assert sent(named(result)["job-priority"])["h0/eth0"] > 8e6 / PAYLOAD * 7.5
     assert "Under job-priority" in " ".join(result.verdict.sentences)
+
+
+def test_a_late_start_interleaves_jobs_that_have_their_own_schedulers(tmp_path):
+    scenario, serial = tmp_path / "own.toml", 'scheduler = "serial"'
+    scenario.write_text(interleaved_with(serial, serial, start='start = "150ms"'))
+    (policy,) = measure(scenario, out=tmp_path / "out", iterations=4, policies=["overlap"]).policies
+    alone_ms = 165 + 8 * 8e6 / PAYLOAD / 500e3  # overlap would take 6% less, and jobs in step 45% more
+    assert [job.iteration_ms.median for job in policy.jobs] == [pytest.approx(alone_ms, rel=0.005)] * 2
 
 
 def test_marks_reach_the_switch_and_bytes_sent_demote(tmp_path):
