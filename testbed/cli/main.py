@@ -27,17 +27,14 @@ def main() -> None:
 
 
 def _run() -> None:
-    for ending in (signal.SIGINT, signal.SIGTERM):  # a shell starts background jobs with SIGINT ignored
-        signal.signal(ending, signal.default_int_handler)
-    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-        signal.signal(signal.SIGHUP, signal.default_int_handler)
+    if sys.argv[1:2] != ["wrap"]:  # which becomes the user's script, and must hand on what it has inherited
+        _take_signals()
+        if sys.platform == "linux" and "SUDO_UID" in os.environ:
+            _write_for_caller()
     sys.stdout = sys.stdout or io.StringIO()  # it was closed
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     gc.set_threshold(100_000)  # simulations make many objects and few cycles
-
-    if sys.platform == "linux" and "SUDO_UID" in os.environ:
-        _write_for_caller()
 
     from testbed.cli.app import app
     from testbed.core.progress import reporting
@@ -55,6 +52,13 @@ def _run() -> None:
     except OSError as error:
         say(f"error: {error}")
         os._exit(1)  # a normal exit would try again to write what the failed output still holds
+
+
+def _take_signals() -> None:
+    for ending in (signal.SIGINT, signal.SIGTERM):  # a shell starts background jobs with SIGINT ignored
+        signal.signal(ending, signal.default_int_handler)
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
 
 
 def _write_for_caller() -> None:

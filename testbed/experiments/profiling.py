@@ -1,4 +1,4 @@
-"""Have a model or a script profiled in other processes, so that the caller's never imports torch or the user's code."""
+"""Have a model or a script profiled in other processes, so that the caller's imports neither torch nor it."""
 
 import json
 import os

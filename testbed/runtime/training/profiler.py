@@ -12,7 +12,7 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ from testbed.runtime.training.task import Task, device_for, users_code
 from testbed.schema.workload import GradientStatistics, Layer, ModelChoice, Profiled, Training, Workload
 
 _SAMPLED_VALUES = 2**18
-_WARMUP_STEPS = 3
+WARMUP_STEPS = 3
 _SAMPLED_BATCHES = 4
 
 Stamp = Any
@@ -213,11 +213,9 @@ def profile(choice: ModelChoice, steps: int, threads: int, copies: int) -> Profi
         for _ in range(copies - 1):
             _train_beside(task)
         parameters = trainable(task.model)
-        for parameter in parameters.values():
-            copy = torch.empty_like(parameter)
-            parameter.register_post_accumulate_grad_hook(lambda each, copy=copy: _copy(each.grad, copy))  # type: ignore[no-untyped-call]
+        copy_gradients(parameters.values())
         tracer, passes, updates_s = Tracer(task.model), [], []
-        for _ in range(_WARMUP_STEPS + steps):
+        for _ in range(WARMUP_STEPS + steps):
             tracer.begin_forward()
             loss = task.loss(task.model)
             tracer.begin_backward()
@@ -227,15 +225,14 @@ def profile(choice: ModelChoice, steps: int, threads: int, copies: int) -> Profi
             task.update()
             updates_s.append(tracer.clock.between_s(began, tracer.clock.stamp()))
         seen = _gradient_statistics(task)
-    layers, names = tracer.layers(passes[_WARMUP_STEPS:])
-    optimizer_ms = 1000 * statistics.median(updates_s[_WARMUP_STEPS:])
+    layers, names = tracer.layers(passes[WARMUP_STEPS:])
+    optimizer_ms = 1000 * statistics.median(updates_s[WARMUP_STEPS:])
     update_ms_per_byte = optimizer_ms / sum(layer.bytes for layer in layers)
     layers = tuple(
         layer.model_copy(update={"forward_ms": layer.forward_ms + layer.bytes * update_ms_per_byte})
         for layer in layers
     )
-    on_cpu = f"{threads} CPU thread{'s' * (threads > 1)}"
-    where = torch.cuda.get_device_name(device) if device.type == "cuda" else on_cpu
+    where = describe_device(device, threads)
     where += f", with {copies} copies running" if copies > 1 else ""
     return Profiled(
         workload=Workload(name=choice.name, source=f"profiled on {where}", layers=layers),
@@ -275,9 +272,20 @@ def _train_beside(task: Task) -> None:
             os._exit(0)
 
 
-def _copy(gradient: torch.Tensor | None, target: torch.Tensor) -> None:
-    if gradient is not None:
-        torch.mul(gradient, 0.5, out=target)
+def copy_gradients(parameters: Iterable[torch.Tensor]) -> None:
+    """Copy each gradient when it appears, as a rank does for the exchange."""
+
+    def copy(target: torch.Tensor, parameter: torch.Tensor) -> None:
+        if parameter.grad is not None:
+            torch.mul(parameter.grad, 0.5, out=target)
+
+    for parameter in parameters:
+        parameter.register_post_accumulate_grad_hook(partial(copy, torch.empty_like(parameter)))  # type: ignore[no-untyped-call]
+
+
+def describe_device(device: torch.device, threads: int) -> str:
+    on_cpu = f"{threads} CPU thread{'s' * (threads > 1)}"
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else on_cpu
 
 
 def _peak_bytes() -> int:
