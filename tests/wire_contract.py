@@ -51,6 +51,18 @@ class Contract:
         assert [number for number, _ in arrivals] == list(range(60))
 
     @sandboxed
+    def test_the_ecn_field_crosses_unchanged(self):
+        bench = Bench()
+        with bench.open(self.method) as wire:
+            wire.set(0, Impairment(delay_s=0.001))
+            sender, receiver = bench.datagrams()
+            receiver.setsockopt(socket.IPPROTO_IP, socket.IP_RECVTOS, 1)
+            for codepoint in range(4):
+                sender.setsockopt(socket.IPPROTO_IP, socket.IP_TOS, codepoint)
+                sender.send(b"x")
+                assert receiver.recvmsg(1, 64)[1] == [(socket.IPPROTO_IP, socket.IP_TOS, bytes([codepoint]))]
+
+    @sandboxed
     def test_loss_is_near_its_setting_and_counted(self):
         bench = Bench()
         with bench.open(self.method) as wire:

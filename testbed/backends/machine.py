@@ -38,6 +38,12 @@ FEATURES = {
     "shells for Mininet's nodes": "Install bash, coreutils and grep, and mount /dev/pts.",
 }
 """What the emulation needs of a machine, and the remedy where each is missing."""
+MARKING, DCTCP = "the red qdisc", "DCTCP"
+FOR_ECN = {
+    MARKING: "Only marking with ECN needs it. Load the module: `sudo modprobe sch_red`.",
+    DCTCP: "Only --congestion-control dctcp needs it. Load the module: `sudo modprobe tcp_dctcp`.",
+}
+"""The same for what only ECN needs."""
 
 
 def describe_machine() -> Machine:

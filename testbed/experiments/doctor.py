@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from testbed.backends.kernel import cache
-from testbed.backends.machine import FEATURES, SANDBOX, WITHOUT_LINUX, machine_lock, version
+from testbed.backends.machine import FEATURES, FOR_ECN, SANDBOX, WITHOUT_LINUX, machine_lock, version
 from testbed.backends.sandbox import Sandbox
 from testbed.backends.virtual.backend import POOL, VirtualBackend, guest_bytes
 from testbed.core.errors import TestbedError
@@ -70,7 +70,7 @@ def _kernel(say: Say) -> Iterator[Diagnosis]:
     except TestbedError as error:
         failures = {SANDBOX: str(error.__cause__ or error)}  # the cause comes without its remedy
     for feature, failure in {SANDBOX: None, **failures}.items():
-        remedy = FEATURES.get(feature) or _without(feature)
+        remedy = FEATURES.get(feature) or FOR_ECN.get(feature) or _without(feature)
         yield Diagnosis(feature, not failure, failure or "", remedy if failure else "", feature in FEATURES)
 
 

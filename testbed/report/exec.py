@@ -3,7 +3,7 @@
 from testbed.core.units import format_duration, format_size
 from testbed.report import words
 from testbed.report.page import Blocks, Bullets, Page, Paragraph, Table
-from testbed.schema.exec import ExecResult
+from testbed.schema.exec import ExecPort, ExecResult
 
 _PORTS_SHOWN = 16
 
@@ -14,18 +14,25 @@ def exec_page(result: ExecResult) -> Page:
 
 def _ports(result: ExecResult) -> Blocks:
     used = {name: port for name, port in result.ports.items() if port.sent_bytes or port.drops}
-    busiest = sorted(used, key=lambda name: (used[name].drops, used[name].sent_bytes))[-_PORTS_SHOWN:]
+    busiest = sorted(used, key=lambda name: _load(used[name]))[-_PORTS_SHOWN:]
     topology = result.topology
     in_order = [port.name for node in topology.hosts + topology.switches for port in topology.ports_of(node)]
     rows = [
-        [name, port.peer, format_size(port.sent_bytes), str(port.drops), words.rate(1e9 * port.peak_gbit)]
+        [name, port.peer, format_size(port.sent_bytes), str(port.drops)]
+        + [str(port.queue.ecn_marks)] * topology.marks
+        + [words.rate(1e9 * port.peak_gbit)]
         for name in in_order
         if name in busiest and (port := used[name])
     ]
     if rows:
-        yield Table(["Port", "To", "Sent", "Drops", "Peak rate"], rows, numeric=(2, 3, 4))
+        headers = ["Port", "To", "Sent", "Drops", *["ECN marks"] * topology.marks, "Peak rate"]
+        yield Table(headers, rows, numeric=range(2, len(headers)))
     if len(used) > len(rows):
         yield Paragraph(f"These are the busiest of {len(used)} ports that sent. The result has all.")
+
+
+def _load(port: ExecPort) -> tuple[int, ...]:
+    return port.drops, port.queue.ecn_marks, port.sent_bytes
 
 
 def _outcome(result: ExecResult) -> Blocks:

@@ -60,7 +60,7 @@ def load_topology(table: TopologyTable, source: Source, *, hosts: int, flags: Ma
         _override_links(description, graph)
     graph.share_mtus()
     links = _links(description, graph, hops, shape)
-    return Topology(
+    topology = Topology(
         name=description.name,
         hosts=tuple(graph.hosts),
         switches=tuple(graph.switches),
@@ -68,6 +68,8 @@ def load_topology(table: TopologyTable, source: Source, *, hosts: int, flags: Ma
         schedule=_schedule(description, graph, hops, list(links)),
         machines=tuple(graph.machines),
     )
+    _check_marking(description, topology, shape)
+    return topology
 
 
 @dataclass
@@ -203,7 +205,7 @@ def _override_links(description: Description, graph: Graph) -> None:
 
 def _links(description: Description, graph: Graph, hops: int, shape: str) -> tuple[Link, ...]:
     file = description.file
-    for key, name in (("rate", "rate_bps"), ("delay", "delay_s")):
+    for key, name in (("rate", "rate_bps"), ("delay", "delay_s"), ("ecn", "ecn_bytes")):
         if key in description.overrides and all(name in edge.values for edge in graph.edges if not edge.inside):
             raise description.error(
                 f"it would change nothing: each link of {description.name} has its own {key}", key
@@ -218,6 +220,17 @@ def _links(description: Description, graph: Graph, hops: int, shape: str) -> tup
                     raise description.error(message, "links", index, key)
             raise description.error(message, shape if getattr(file, key) is None else key)
     return links
+
+
+def _check_marking(description: Description, topology: Topology, shape: str) -> None:
+    """Refuse settings of ECN that would leave every port as it is."""
+    file = description.file
+    if any(link.ecn_bytes for link in topology.links):
+        if not topology.marks:
+            message = 'no port would mark, as those links have none of the kind in `ecn_at`: set that to "both"'
+            raise description.error(message, "ecn" if file.ecn else shape)
+    elif file.ecn_at and file.ecn is None:
+        raise description.error("it needs a threshold too, such as --ecn 100kB", "ecn_at")
 
 
 def _schedule(description: Description, graph: Graph, hops: int, links: list[Link]) -> tuple[LinkChange, ...]:

@@ -3,6 +3,8 @@
 import socket
 from typing import NamedTuple
 
+from pydantic import Field
+
 from testbed.core.record import Record
 
 QUANTUM_BYTES = 72 * 1024
@@ -40,6 +42,8 @@ class Shaper(Record):
     """The usual size of a queued packet, for the qdiscs whose limits count packets."""
     burst_s: float = BURST_S
     burst_packets: int = BURST_PACKETS
+    ecn_bytes: int = 0
+    """The backlog of a class from which it marks arriving packets, or 0 if none marks."""
 
     @property
     def buffer_packets(self) -> int:
@@ -69,6 +73,9 @@ class LeafState(Leaf):
     """The size of the class's buffer, or 0 where a qdisc with limits of its own holds the packets."""
     sent_bytes: int
     drops: int
+    ecn_bytes: int = Field(default=0, exclude_if=lambda size: not size)
+    """The backlog from which the class marks arriving packets, or 0 if it has no such threshold."""
+    ecn_marks: int = Field(default=0, exclude_if=lambda marks: not marks)
 
 
 class Counters(Record):
@@ -91,3 +98,5 @@ class TreeState(Record):
     qdisc: Qdisc | None = None
     thresholds_bytes: tuple[int, ...] = ()
     """The real sizes at which the kernel demotes a flow."""
+    ecn_marks: int = Field(default=0, exclude_if=lambda marks: not marks)
+    """The packets that got ECN's mark. A GSO packet counts once, as it does among the drops."""

@@ -17,6 +17,8 @@ from testbed.schema.host import IDEAL_HOST, HostModel
 ETHERNET_HEADER_BYTES = 14
 TCP_IP_HEADER_BYTES = 52  # IPv4, TCP and its timestamp option
 
+Sides = Literal["switches", "hosts", "both"]
+
 
 class Link(Record):
     a: str
@@ -31,6 +33,10 @@ class Link(Record):
     buffer_bytes: int | None = None
     """The buffer of each class at each of the link's ports on a switch. None is deeper than TCP ever fills."""
     mtu: int = 1500
+    ecn_bytes: int | None = Field(default=None, exclude_if=lambda size: size is None)
+    """The backlog from which each class of the link's ports marks arriving packets. With None, none does."""
+    ecn_at: Sides = Field(default="switches", exclude_if=lambda sides: sides == "switches")
+    """Whose ports mark."""
 
     @property
     def payload_share(self) -> float:
@@ -102,6 +108,20 @@ class Topology(Record):
     def may_drop(self) -> bool:
         """True if any link ever has loss or a limited buffer."""
         return any(link.loss or link.buffer_bytes for link in self.link_states)
+
+    @property
+    def marks(self) -> bool:
+        """True if any port marks packets with ECN."""
+        return any(link.ecn_bytes for link in self.links) and any(map(self.ecn_bytes, self.ports))
+
+    @property
+    def signals_congestion(self) -> bool:
+        """True if drops or marks can close TCP's windows, which then take part in the result."""
+        return self.may_drop or self.marks
+
+    def ecn_bytes(self, port: Port) -> int:
+        """Return the backlog from which a port's classes mark, or 0 if they do not."""
+        return (port.link.ecn_bytes or 0) if port.link.ecn_at in ("both", self.side(port)) else 0
 
     @cached_property
     def ports(self) -> tuple[Port, ...]:

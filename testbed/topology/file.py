@@ -6,12 +6,14 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from testbed.core import limits
-from testbed.core.fields import Delay, Rate, Size
+from testbed.core.fields import Delay, FromText, Rate, Size, positive_size
 from testbed.core.record import Record
-from testbed.core.units import format_duration, parse_time
+from testbed.core.units import format_duration, format_size, parse_time
+from testbed.schema.topology import Sides
 
 Kind = Literal["star", "dumbbell", "leaf-spine", "fat-tree", "dual-rail", "machines", "links", "mininet"]
 
+_MOST_THRESHOLD_BYTES = 2**28
 _PERCENT = re.compile(r"((?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)\s*(%?)")
 
 
@@ -34,6 +36,18 @@ def _moment(value: object) -> float:
     return at_s
 
 
+def _threshold(text: str) -> int:
+    if text.strip().lower() == "off":
+        return 0
+    try:
+        size = positive_size(text)
+    except ValueError:
+        raise ValueError(f'{text!r:.40} is no threshold. Write a size such as "100kB", or "off".') from None
+    if size > _MOST_THRESHOLD_BYTES:
+        raise ValueError(f"{text!r} is beyond the limit of {format_size(_MOST_THRESHOLD_BYTES)}")
+    return size
+
+
 def _hosts(value: object) -> int | list[str]:
     if isinstance(value, list) and all(isinstance(name, str) for name in value):
         return value
@@ -51,6 +65,7 @@ def _ends(value: object) -> tuple[str, str]:
 
 
 Loss = Annotated[float, BeforeValidator(_loss)]
+Threshold = Annotated[int, FromText(_threshold)]
 Mtu = Annotated[int, Field(ge=576, le=9000, strict=True)]
 Moment = Annotated[float, BeforeValidator(_moment)]
 Ends = Annotated[tuple[str, str], PlainValidator(_ends)]
@@ -77,7 +92,22 @@ class LinkSettings(Record):
         return {name: value for name, value in values.items() if value is not None}
 
 
-class LinkTable(LinkSettings):
+class InitialSettings(LinkSettings):
+    """A link's settings, with those that no schedule can change."""
+
+    ecn: Threshold | None = None
+    ecn_at: Sides | None = None
+
+    def link_values(self) -> dict[str, Any]:
+        values = super().link_values()
+        if self.ecn is not None:
+            values["ecn_bytes"] = self.ecn or None
+        if self.ecn_at:
+            values["ecn_at"] = self.ecn_at
+        return values
+
+
+class LinkTable(InitialSettings):
     a: str
     b: str
 
@@ -87,7 +117,7 @@ class ChangeTable(LinkSettings):
     links: list[Ends] | None = Field(default=None, min_length=1)
 
 
-class TopologyFile(LinkSettings):
+class TopologyFile(InitialSettings):
     description: str = ""
     kind: Kind | None = None
     hosts: Annotated[int | list[str], PlainValidator(_hosts)] | None = None

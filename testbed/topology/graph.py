@@ -19,12 +19,14 @@ from testbed.core.errors import InputError, suggest
 from testbed.core.routing import routes_of
 from testbed.core.units import format_duration, format_rate, format_size
 from testbed.schema.topology import ETHERNET_HEADER_BYTES, Link, LinkChange
-from testbed.topology.file import ChangeTable, LinkSettings
+from testbed.topology.file import ChangeTable, InitialSettings
 from testbed.topology.generators import Topo
 
 MAX_RAILS = 4
-_UNDERSTOOD = ("bw", "delay", "jitter", "loss", "max_queue_size", "mtu", "rate_share")
+_UNDERSTOOD = ("bw", "delay", "jitter", "loss", "max_queue_size", "enable_ecn", "ecn", "mtu", "rate_share")
 _IGNORED = ("use_htb",)  # the testbed chooses the shaper itself
+_MININET_ECN = {"ecn": "30000B", "ecn_at": "both"}
+"""Mininet's `enable_ecn` begins to mark at this backlog, at both ends of the link."""
 
 
 @dataclass
@@ -166,13 +168,14 @@ def read_edge(a: str, b: str, given: Mapping[str, Any]) -> Edge:
         value = options.get(key, 0)
         if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
             raise refusal(f"{key} should be a number, not {value!r:.40}")
-    written: dict[str, Any] = {key: options[key] for key in ("delay", "jitter", "mtu") if key in options}
+    written: dict[str, Any] = dict(_MININET_ECN if options.get("enable_ecn") else {})
+    written |= {key: options[key] for key in ("delay", "jitter", "mtu", "ecn") if key in options}
     if "bw" in options:
         written["rate"] = f"{options['bw']:.15g}mbit"
     if "loss" in options:
         written["loss"] = f"{options['loss']}%"
     try:
-        values = LinkSettings.model_validate(written).link_values()
+        values = InitialSettings.model_validate(written).link_values()
     except ValidationError as error:
         problem = error.errors()[0]
         raise refusal(f"{problem['loc'][0]}: {problem['msg'].removeprefix('Value error, ')}") from None
@@ -232,6 +235,12 @@ def fault(link: Link) -> tuple[str, str] | None:
     if link.buffer_bytes is not None and link.buffer_bytes < 2 * link.mtu:
         size = format_size(max(link.buffer_bytes, 0))
         return "buffer", f"{subject} a buffer of {size}, which is less than two packets of its MTU, {link.mtu}"
+    if link.ecn_bytes:
+        marking = f"{subject} a threshold of {format_size(link.ecn_bytes)} for ECN"
+        if link.ecn_bytes < link.mtu:
+            return "ecn", f"{marking}, which is less than one packet of its MTU, {link.mtu}"
+        if link.buffer_bytes and link.ecn_bytes >= link.buffer_bytes and link.ecn_at != "hosts":
+            return "ecn", f"{marking}, which its buffer of {format_size(link.buffer_bytes)} never reaches"
     return None
 
 

@@ -17,15 +17,15 @@ _HEADROOM_BYTES = 400  # the kernel keeps this much of a GSO packet's size for h
 def largest_packet_bytes(topology: Topology, scaling: Scaling, iteration_s: float, most: float = math.inf) -> int:
     """Return the largest GSO packet that keeps an emulation true to the links.
 
-    A GSO packet is sent, lost and dropped whole, where a real link would take it segment by segment. So it must be
-    brief beside the fastest iteration, a buffer must hold several, and loss needs single segments. `most` is a
-    further limit, in the scenario's bytes.
+    A GSO packet is sent, lost, dropped and marked whole, where a real link would take it segment by segment. So it
+    must be brief beside the fastest iteration, a buffer and a threshold for marking must hold several, and loss
+    needs single segments. `most` is a further limit, in the scenario's bytes.
     """
     links = topology.link_states
     segment = min(link.mtu for link in links) + _HEADROOM_BYTES
     if any(link.loss for link in links):
         return segment
-    limits = [link.buffer_bytes / _PACKETS_PER_BUFFER for link in links if link.buffer_bytes]
+    limits = [size / _PACKETS_PER_BUFFER for link in links for size in (link.buffer_bytes, link.ecn_bytes) if size]
     limits.append(min(link.rate_bps for link in links) / 8 * iteration_s / _PACKETS_PER_ITERATION)
     return max(segment, round(min(MAX_PACKET_BYTES, min(most, *limits) / scaling.thin)))
 

@@ -79,6 +79,8 @@ class Load:
             self.why_not_thin = "stock TCP's windows"
         elif topology.may_drop:
             self.why_not_thin = "loss and buffers"
+        elif topology.marks:
+            self.why_not_thin = "marking, which acts on TCP's windows"
         elif any(map(_may_fill_window, plans)) and any(
             sender.route.window_limited for found in phases for sender in found
         ):
@@ -386,6 +388,24 @@ def wrong_scaling(run: EmulatedRun) -> Iterator[str]:
             f"beyond --slow {_MOST_STOCK_SLOW}, stock TCP holds less in its host than it really would: "
             'use fewer workers or slower links, or set backlog = "128KiB" in [tcp], which stays true'
         )
+    elif run.scenario.topology.marks and run.trial.scaling.slow > (most := _most_marked_slow(run)):
+        yield (
+            f"beyond --slow {most:.0f}, TCP that heeds marks holds less in its host than it really would: "
+            "use fewer workers or slower links, or let hosts mark too with --ecn-at both"
+        )
+
+
+def _most_marked_slow(run: EmulatedRun) -> float:
+    """The `slow` up to which hosts hold the backlogs that matter. One that marks needs only its threshold."""
+    topology = run.scenario.topology
+    # A server's ACKs wait behind the sums that it sends, and so hold up the pushes.
+    serves = isinstance(run.queue, Fifo) and any(job.servers for job in run.scenario.jobs)
+    if not (serves or _waits_behind_backlogs(run)):
+        return math.inf
+    ports = (port for host in topology.hosts for port in topology.ports_of(host))
+    # 1 ms of a link holds this many thresholds.
+    thresholds = min(port.link.rate_bps / 8000 / (topology.ecn_bytes(port) or math.inf) for port in ports)
+    return _MOST_STOCK_SLOW * max(1.0, thresholds)
 
 
 def _waits_behind_backlogs(run: EmulatedRun) -> bool:

@@ -247,7 +247,7 @@ class HostTcp:
         # In a FIFO, each step of a ring waits behind what the other connections have queued in their host. So
         # that backlog must scale exactly, or `lanes` would not. Linux bounds it twice: in bytes, which can be
         # scaled, and by 1 ms of the pacing rate, which cannot. The second bound is lifted out of the way with
-        # the pacing ratios and, where nothing can be dropped, an open window.
+        # the pacing ratios and, where nothing can be dropped or marked, an open window.
         self._sysctls = {
             "tcp_limit_output_bytes": round((packets - 0.5) * self.packet_bytes),  # one more while within it
             "tcp_pacing_ca_ratio": _MOST_RATIO,
@@ -267,10 +267,14 @@ class HostTcp:
         if topology.host_model.flow_limit_bps or (tcp.stock and scaling.slow != 1):
             # TCP cuts packets to 1 ms of its pacing rate, and that millisecond does not scale.
             self._sysctls["tcp_min_tso_segs"] = min(math.ceil(self.packet_bytes / min(self._mtus)), 255)
+        if topology.marks:
+            # Every congestion control asks for ECN, and still does so when it has to repeat its SYN.
+            self._sysctls |= {"tcp_ecn": 1, "tcp_ecn_fallback": 0}
+        open_window = not (topology.signals_congestion or tcp.stock)
         self._metrics = {
             # A namespace may refuse an algorithm as its default, and still accept it on a route.
             "cc_algo": tcp.congestion_control,
-            "initcwnd": _USUAL_WINDOW_SEGMENTS if topology.may_drop or tcp.stock else _OPEN_WINDOW_SEGMENTS,
+            "initcwnd": _OPEN_WINDOW_SEGMENTS if open_window else _USUAL_WINDOW_SEGMENTS,
             # A flow that a priority queue starves must not time out sooner than it would at full speed.
             "rto_min": min(round(_RTO_MIN_MS * max(1, scaling.slow)), _MAX_RTO_MS),
             "lock": _LOCK_RTO_MIN,

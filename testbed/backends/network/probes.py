@@ -6,9 +6,9 @@ import socket
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-from pyroute2 import IPRoute
+from pyroute2 import IPRoute, NetlinkError
 
-from testbed.backends.machine import FEATURES
+from testbed.backends.machine import DCTCP, FEATURES, MARKING
 from testbed.backends.network.wire import has_netem
 from testbed.core import linux
 from testbed.core.errors import MachineError
@@ -22,13 +22,13 @@ _SHAPER = Shaper(rate_bps=1e9, buffer_bytes=2**20)
 
 def probe_all() -> dict[str, str | None]:
     """Try each feature, and return what went wrong with it, or None. Features that FEATURES lacks are optional."""
-    probes = {**_PROBES, **attachment.PROBES, "netem": _netem}
+    probes = {**_PROBES, **_OPTIONAL, "netem": _netem}
     return {feature: _failure(probe) for feature, probe in probes.items()}
 
 
 def require_features(needs: Mapping[str, str]) -> None:
     """Refuse a machine that lacks a feature. `needs` has the optional ones that are needed, with their remedies."""
-    for feature, probe in {**_PROBES, **{feature: attachment.PROBES[feature] for feature in needs}}.items():
+    for feature, probe in {**_PROBES, **{feature: _OPTIONAL[feature] for feature in needs}}.items():
         if failure := _failure(probe):
             raise MachineError(f"this machine lacks {feature} ({failure}). {({**FEATURES, **needs})[feature]}")
 
@@ -72,6 +72,22 @@ def _reno() -> None:
         setting.write("65536")
 
 
+def _marking() -> None:
+    with open_htb("lo") as htb:
+        htb.create(_SHAPER.model_copy(update={"ecn_bytes": 2**16}))
+
+
+def _dctcp() -> None:
+    """Try it on a route, as the hosts get it."""
+    with IPRoute(groups=0) as netlink:
+        loopback = socket.if_nametoindex("lo")
+        netlink.link("set", index=loopback, state="up")
+        try:
+            netlink.route("add", dst="10.0.0.0/8", oif=loopback, metrics={"cc_algo": "dctcp"})
+        except NetlinkError as error:
+            raise OSError("not in this kernel") from error
+
+
 def _batch() -> None:
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
@@ -92,3 +108,4 @@ _PROBES: dict[str, Callable[[], None]] = {
     "batch scheduling": _batch,
     "shells for Mininet's nodes": _shell,
 }
+_OPTIONAL = {**attachment.PROBES, MARKING: _marking, DCTCP: _dctcp}
