@@ -11,6 +11,7 @@ from pathlib import Path
 
 import clocks
 import comparisons
+import ecn
 import fidelity
 import language_models
 import packets
@@ -25,7 +26,7 @@ from harness import Harness
 
 _MODULES = (
     clocks, comparisons, fidelity, training, study, packets, rivals, topk, parallelism, validation, scale,
-    language_models,
+    language_models, ecn,
 )  # fmt: skip
 SECTIONS = {function.__name__: function for module in _MODULES for function in module.SECTIONS}
 
