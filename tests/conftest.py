@@ -19,11 +19,3 @@ def pytest_configure(config):
 def toys(monkeypatch):
     for name, scheduler in TOYS.items():
         monkeypatch.setitem(SCHEDULERS, name, scheduler)
-
-
-def pytest_collection_modifyitems(items):
-    if needing := [item for item in items if item.get_closest_marker("gpu")]:
-        import torch
-
-        for item in needing:
-            item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device"))

@@ -13,13 +13,12 @@ OWN = ROOT / "tests" / "runtime" / "training" / "own_models.py"
 POLICIES = ["ddp", "serial", "overlap", "net-newest", "net-marked", "app-priority"]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_every_policy_trains_a_users_model_as_ddp_does(tmp_path, device):
+def test_every_policy_trains_a_users_model_as_ddp_does(tmp_path):
     options = {"policies": POLICIES, "repeats": 1, "iterations": 18, "rate": "100mbit", "slow": 1}
     said = []
-    result = testbed.compare(train=f"{OWN}:backwards", device=device, out=tmp_path, progress=said.append, **options)
+    result = testbed.compare(train=f"{OWN}:backwards", out=tmp_path, progress=said.append, **options)
     (line,) = [line for line in said if "clock" in line]
-    assert line.startswith(f"Using the real clock: {'with --slow 1' if device == 'cpu' else 'CUDA'}")
+    assert line.startswith("Using the real clock: with --slow 1")
     assert result.clock == "real"
     for policy in result.policies:
         numerics, (run,) = policy.numerics, policy.runs

@@ -8,6 +8,7 @@ import math
 import time
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 
@@ -15,6 +16,7 @@ from testbed.core import actions
 from testbed.core.actions import Compress, Compressed, Move, Transfer, Update
 from testbed.runtime.lanes import Heard, Lanes
 from testbed.runtime.training.gradients import Gradients
+from testbed.runtime.training.staging import Staging, streams_of
 from testbed.schedulers.base import Plan
 from testbed.schedulers.topk import selection
 from testbed.schema.workload import CompressionTime
@@ -30,7 +32,7 @@ class CompressedGradients(Gradients):
 
     def __init__(self, plan: Plan, buckets: Sequence[Sequence[torch.Tensor]], lanes: Lanes, rank: int) -> None:
         super().__init__(plan, buckets, lanes)
-        self._rank = rank
+        self._rank, self._streams = rank, streams_of(self._device)
         self._dense = [
             part[: -len(bucket)] for part, bucket in zip(self._parts[actions.GRADIENT], buckets, strict=True)
         ]
@@ -39,11 +41,13 @@ class CompressedGradients(Gradients):
         self._arrived: dict[int, str] = {}
 
     def compress(self, asked: Compress) -> Compressed:
-        if self._cuda:  # or the backward pass would be timed with it
-            self._cuda.current_stream(self._device).synchronize()
+        if self._streams:  # or the backward pass would be timed with it
+            self._streams.catch_up()
         began = time.perf_counter()
         with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
             squared_norm, gain = self._codecs[asked.bucket].compress(self._dense[asked.bucket], asked.keep)
+        if self._streams:  # the messages are made on another stream
+            self._streams.catch_up()
         self._messages[asked.bucket].clear()
         return Compressed(time.perf_counter() - began, squared_norm, gain)
 
@@ -56,7 +60,8 @@ class CompressedGradients(Gradients):
             messages = self._messages[transfer.slices[0].bucket]
             gain = None
             if transfer.buffer not in messages:
-                messages[transfer.buffer] = self._message(transfer, messages)
+                with self._streams.aside() if self._streams else nullcontext():
+                    messages[transfer.buffer] = self._message(transfer, messages)
                 if transfer.buffer == actions.VALUES:
                     gain = self._codecs[transfer.slices[0].bucket].gain(messages[actions.VALUES])
             numbers = () if gain is None else (gain,)
@@ -75,6 +80,10 @@ class CompressedGradients(Gradients):
 
     def state(self) -> list[torch.Tensor]:
         return [codec.residual for codec in self._codecs]
+
+    def _stage(self) -> Staging:
+        """The dense gradients never travel, so they need no mirror."""
+        return Staging({}, self._lanes)
 
     def _message(self, transfer: Transfer, earlier: dict[str, torch.Tensor]) -> torch.Tensor:
         codec = self._codecs[transfer.slices[0].bucket]

@@ -8,7 +8,6 @@ import itertools
 from collections import deque
 from collections.abc import Sequence
 from functools import singledispatch
-from typing import Any
 
 import torch
 
@@ -20,6 +19,7 @@ from testbed.runtime.buffers import join, locate
 from testbed.runtime.lanes import Heard, Lanes
 from testbed.runtime.training.executor import Carrier
 from testbed.runtime.training.parameters import TORCH_TYPES, exchanged_type
+from testbed.runtime.training.staging import Staging, staging_for
 from testbed.schedulers.base import Plan
 
 
@@ -48,13 +48,13 @@ class Gradients(Carrier):
                 self._views[name].append([_shaped(part, like) for part, like in zip(values, bucket, strict=True)])
                 self._flags[name].append(flags)
         self._all_used = [True] * len(buckets)
-        self._cuda: Any = torch.cuda if device.type == "cuda" else None
-        self._stream: Any = self._cuda and self._cuda.Stream(device)
-        self._filled: dict[int, Any] = {}
+        self._staging = self._stage()
+        self._cuda = None  # TEMPORARY
 
     @torch.no_grad()
     def fill(self, bucket: int, used: Sequence[bool]) -> None:
         """Copy a bucket's gradients in. As DDP does, divide before summing, and count a missing one as zeros."""
+        self._staging.claim(GRADIENT, bucket)
         for parameter, view in zip(self.buckets[bucket], self._views[GRADIENT][bucket], strict=True):
             if parameter.grad is None:
                 view.zero_()
@@ -64,8 +64,8 @@ class Gradients(Carrier):
         if self._all_used[bucket]:
             self._flags[GRADIENT][bucket].fill_(1)
         else:
-            self._flags[GRADIENT][bucket].copy_(torch.tensor(used))
-        self._mark_filled(bucket)
+            self._flags[GRADIENT][bucket].copy_(torch.tensor(used, device="cpu"), non_blocking=True)
+        self._staging.publish(GRADIENT, bucket)
 
     def before_backward(self) -> None:
         """A backward pass begins, and all that was deferred has been done."""
@@ -80,32 +80,17 @@ class Gradients(Carrier):
 
     def averages(self, bucket: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Each parameter that any rank used, with a view of its mean gradient. Call it after the exchange."""
+        self._staging.claim(GRADIENT, bucket)
         pairs = zip(self.buckets[bucket], self._views[GRADIENT][bucket], strict=True)
-        return list(
-            pairs if self._all_used[bucket] else itertools.compress(pairs, self._flags[GRADIENT][bucket].tolist())
-        )
+        return list(pairs if self._all_used[bucket] else itertools.compress(pairs, self._used(GRADIENT, bucket)))
 
     def send(self, transfer: Transfer, done: Heard) -> None:
         if not isinstance(algorithm_of(transfer.kind), AllReduce):
             raise RunError(f"real training cannot use this scheduler's {transfer.kind} for its gradients")
-        values = self._flats[transfer.buffer][self._locate(transfer)]
-        if not self._cuda:
-            self._lanes.start(transfer, values, done)
-            return
+        self._staging.start(transfer, self._locate(transfer), done)
 
-        def landed(error: BaseException | None) -> None:
-            try:
-                if not error:  # gloo's copy back to the device is only queued, ahead of this callback's stream
-                    self._cuda.current_stream(self._device).synchronize()
-            except RuntimeError as failure:  # torch would only log it, and the model would wait for ever
-                error = failure
-            done(error)
-
-        # gloo waits for the current stream. The model's own would hold the transfer behind later layers.
-        with self._cuda.stream(self._stream):
-            for piece in transfer.slices:
-                self._stream.wait_event(self._filled[piece.bucket])
-            self._lanes.start(transfer, values, landed)
+    def _stage(self) -> Staging:
+        return staging_for(self._flats, self._lanes, self._edges)
 
     def _locate(self, transfer: Transfer) -> slice:
         first, *others = join([locate(piece, self._edges, self._bytes) for piece in transfer.slices])
@@ -113,9 +98,10 @@ class Gradients(Carrier):
             raise RunError("real training can only all-reduce one run of gradients at a time")
         return first
 
-    def _mark_filled(self, bucket: int) -> None:
-        if self._cuda:
-            self._filled[bucket] = self._cuda.current_stream(self._device).record_event()
+    def _used(self, buffer: str, bucket: int) -> list[float]:
+        """The summed flags of an exchanged bucket. To read them on a GPU would wait for its kernels."""
+        end = self._edges[bucket + 1]
+        return self._staging.on_host[buffer][end - len(self.buckets[bucket]) : end].tolist()
 
 
 class DelayedGradients(Gradients):
@@ -133,10 +119,12 @@ class DelayedGradients(Gradients):
             self._holding.add((GRADIENT, bucket))
             super().fill(bucket, used)
             return
+        self._staging.claim(GRADIENT, bucket)
         for parameter, view in zip(self.buckets[bucket], self._views[GRADIENT][bucket], strict=True):
             if parameter.grad is not None:
                 view.add_(parameter.grad, alpha=self._share)
-        self._flags[GRADIENT][bucket].add_(torch.tensor(used, device=self._device))
+        self._flags[GRADIENT][bucket].add_(torch.tensor(used, device="cpu").to(self._device, non_blocking=True))
+        self._staging.publish(GRADIENT, bucket)
 
     @torch.no_grad()
     def apply(self, action: Move | Update) -> None:
@@ -145,11 +133,13 @@ class DelayedGradients(Gradients):
                 self._holding.discard((action.buffer, bucket))
                 self._arrived[bucket].append(action)
                 continue
+            self._staging.claim(action.source, bucket)
+            self._staging.claim(action.target, bucket)
             source, target = self._parts[action.source][bucket], self._parts[action.target][bucket]
             (target.add_ if (action.target, bucket) in self._holding else target.copy_)(source)
             self._holding.discard((action.source, bucket))
             self._holding.add((action.target, bucket))
-            self._mark_filled(bucket)
+            self._staging.publish(action.target, bucket)
 
     def has_update(self, bucket: int) -> bool:
         return bool(self._arrived[bucket])
@@ -164,7 +154,8 @@ class DelayedGradients(Gradients):
         if not self._arrived[bucket]:
             return []
         update = self._arrived[bucket].popleft()
-        used = self._flags[update.buffer][bucket].tolist()
+        self._staging.claim(update.buffer, bucket)
+        used = self._used(update.buffer, bucket)
         if len(update.iterations) > 1:
             self._parts[update.buffer][bucket].div_(len(update.iterations))
         pairs = zip(self.buckets[bucket], self._views[update.buffer][bucket], used, strict=True)

@@ -55,9 +55,18 @@ class Task:
                 f"{choice.name} {_CONTRACT}, but returned {[type(each).__name__ for each in returned]}"
             )
         if isinstance(self.model, nn.Module):
-            self.model.to(device)
+            self._move(device)
         check_model(self.model)
         self._batches = _endless(batches)
+
+    def _move(self, device: torch.device) -> None:
+        """Move the model, and the state that must lie beside it, such as class weights and Adagrad's sums."""
+        self.model.to(device)
+        if isinstance(self._loss, nn.Module):
+            self._loss.to(device)
+        if self.optimizer.state and device.type != "cpu":
+            # Loading puts each tensor beside its parameter, except for the step counts that belong on the CPU.
+            self.optimizer.load_state_dict(self.optimizer.state_dict())
 
     def loss(self, model: nn.Module) -> torch.Tensor:
         """The next batch's loss. A loss module takes outputs and targets, and a function the model and batch."""

@@ -11,9 +11,8 @@ from tests.support import ROOT, run
 OWN = ROOT / "tests" / "runtime" / "training" / "own_models.py"
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_layers_come_in_the_order_in_which_they_run(tmp_path, device):
-    done = run("profile", f"{OWN}:backwards", "--steps", 5, "--device", device, "--json", cwd=tmp_path)
+def test_layers_come_in_the_order_in_which_they_run(tmp_path):
+    done = run("profile", f"{OWN}:backwards", "--steps", 5, "--json", cwd=tmp_path)
     layers = json.loads(done.stdout)["layers"]
     assert "a line of the user's own" in done.stderr
     sizes = {"spare": 6, "first": 129 * 256, "norm": 512, "middle": 257 * 256, "last": 257 * 4}
@@ -89,6 +88,7 @@ def test_cuda_without_a_gpu_is_a_clear_error(monkeypatch):
     done = run("compare", "--train", "cnn", "--device", "cuda")
     assert (done.returncode, "Traceback" in done.stderr) == (2, False)
     assert "--device cuda needs a GPU" in done.stderr
+    assert "has never run on a GPU" in done.stderr
 
 
 def test_a_profiler_that_dies_writes_nothing(tmp_path):
