@@ -1,5 +1,8 @@
-"""Real gradients under a scheduler that halves its all-reduces, and so clips before all of them have arrived."""
+"""Real gradients under a scheduler that halves its all-reduces, and so knows their norms before they have arrived."""
 
+import bisect
+import itertools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -8,7 +11,6 @@ from testbed.collectives import algorithm_of
 from testbed.collectives.base import part_of
 from testbed.collectives.halves import FirstHalf
 from testbed.core.actions import GRADIENT, NUMBERS, Transfer
-from testbed.core.errors import InputError
 from testbed.runtime.lanes import Heard, Lanes
 from testbed.runtime.training.gradients import Gradients
 from testbed.schedulers.base import Plan
@@ -18,43 +20,58 @@ _EPSILON = 1e-6
 
 
 class HalvedGradients(Gradients):
-    """Each value is summed on exactly one rank, which adds its square to the norm. The factor is applied last."""
+    """Each value is summed on exactly one rank, which adds its square to the norm of its parameter's gradient."""
 
     def __init__(self, plan: Plan, buckets: Sequence[Sequence[torch.Tensor]], lanes: Lanes) -> None:
         super().__init__(plan, buckets, lanes)
-        if self._cuda:
-            raise InputError("gloo carries CUDA tensors only in its own collectives: choose another policy")
-        self._limit = plan.clip
-        self._own: list[torch.Tensor] = []
-        self._factor = torch.tensor(1.0, device=self._device)
+        self.finds_norms = bool(plan.clip)
+        self.norms: dict[int, float] = {}
+        """By the id of its parameter, each averaged gradient's norm. It is empty until they have all arrived."""
+        self._ids = [id(parameter) for bucket in buckets for parameter in bucket]
+        self._starts: list[int] = []
+        self._sizes = [parameter.numel() for bucket in buckets for parameter in bucket]
+        for edge, bucket in zip(self._edges, buckets, strict=False):
+            self._starts += itertools.accumulate((parameter.numel() for parameter in bucket[:-1]), initial=edge)
+        self._own: dict[tuple[int, int], list[tuple[int, torch.Tensor]]] = {}
+        """For each piece, the part of each parameter's gradient that this rank sums. Pieces are the same each time."""
+
+    def before_backward(self) -> None:
+        self.norms = {}
 
     def send(self, transfer: Transfer, done: Heard) -> None:
         if transfer.buffer == NUMBERS:
-            self._send_norm(transfer, done)
+            self._send_norms(transfer, done)
             return
-        where = self._locate(transfer)
-        if self._limit and isinstance(algorithm_of(transfer.kind), FirstHalf):
-            bucket, members = transfer.slices[0].bucket, transfer.members
+        where, members = self._locate(transfer), transfer.members
+        if isinstance(algorithm_of(transfer.kind), FirstHalf) and (where.start, where.stop) not in self._own:
             own = part_of(where.stop - where.start, members.index(self._lanes.rank), len(members))
-            flags = self._edges[bucket + 1] - len(self.buckets[bucket])
-            self._own.append(self._flats[GRADIENT][where.start + own.start : min(where.start + own.stop, flags)])
-        self._lanes.start(transfer, self._flats[GRADIENT][where], done)
+            self._own[where.start, where.stop] = self._by_parameter(where.start + own.start, where.start + own.stop)
+        self._staging.start(transfer, where, done)
 
-    def averages(self, bucket: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        if self._factor != 1:
-            self._parts[GRADIENT][bucket][: -len(self.buckets[bucket])].mul_(self._factor)
-        return super().averages(bucket)
+    def clip_factor(self, limit: float) -> torch.Tensor:
+        """What `clip_grad_norm_` would multiply all gradients by. Call it once the norms have arrived."""
+        norm = torch.tensor(math.hypot(*self.norms.values()), dtype=torch.float32, device="cpu")
+        return torch.clamp(limit / (norm + _EPSILON), max=1.0)
 
-    def _send_norm(self, transfer: Transfer, done: Heard) -> None:
+    def _by_parameter(self, start: int, stop: int) -> list[tuple[int, torch.Tensor]]:
+        flat = self._staging.on_host[GRADIENT]
+        reached = range(bisect.bisect_right(self._starts, start) - 1, bisect.bisect_left(self._starts, stop))
+        return [
+            (at, flat[max(start, self._starts[at]) : min(stop, self._starts[at] + self._sizes[at])])
+            for at in reached
+        ]
+
+    def _send_norms(self, transfer: Transfer, done: Heard) -> None:
         """All first halves have ended. The second halves only read the parts that are squared here."""
-        limit, parts, self._own = self._limit, self._own, []
-        assert limit
-        wide = torch.promote_types(parts[0].dtype, torch.float32)
-        squared = sum(float(torch.linalg.vector_norm(part, dtype=wide)) ** 2 for part in parts)
+        squares = [0.0] * len(self._ids)
+        for at, part in itertools.chain(*self._own.values()):
+            squares[at] += (
+                float(torch.linalg.vector_norm(part, dtype=torch.promote_types(part.dtype, torch.float32))) ** 2
+            )
 
         def heard(error: BaseException | None, numbers: tuple[float, ...] = ()) -> None:
-            norm = torch.tensor(numbers[0], dtype=wide, device=self._device).sqrt()
-            self._factor = torch.clamp(limit / (norm + _EPSILON), max=1.0)
-            done(error, numbers)
+            if not error:
+                self.norms = dict(zip(self._ids, map(math.sqrt, numbers), strict=True))
+            done(error)
 
-        self._lanes.tell(transfer._replace(numbers=(squared,)), heard)
+        self._staging.tell(transfer._replace(numbers=tuple(squares)), heard)

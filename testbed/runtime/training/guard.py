@@ -1,39 +1,74 @@
-"""Hear of a parameter's next use, wherever that is.
+"""Hear of a tensor's next use, wherever that is, so that nobody can read values that are out of date.
 
-A guarded parameter has another class for a while, whose every operation first calls back. Hooks on modules would
-miss tied weights, a weight that another module reads, and the user's own code.
+Hooks on modules would miss tied weights, a weight that another module reads, and the user's own code. So the guard
+is on the tensor itself, and has three layers:
 
-Values can still be read past a guard, through another tensor or an older reference. `shares_memory` and
-`kept_gradients` find those cases, in which an update must not be deferred.
+1. A guarded tensor has another class for a while, whose every Python operation first calls back.
+2. A withheld tensor also has another dispatch key, which calls back from any operator: those of TorchScript, of
+   `torch.tensor`, and of compiled extensions too.
+3. And it has no memory. Whatever passes both and asks for its address gets an error from torch.
+
+Only another tensor on the same memory is out of reach. `shares_memory` finds those, and their update is not deferred.
 """
 
-import sys
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+import copy
+import functools
+import importlib
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
 
-_callbacks: dict[int, Callable[[], None]] = {}
+Function = TypeVar("Function", bound=Callable[..., Any])
 
-_ATTRIBUTES = ("shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_leaf", "is_cuda", "is_meta")
-_METHODS = ("size", "dim", "numel", "element_size", "stride", "is_floating_point", "__len__")
+shortcuts: dict[object, Callable[..., Any]] = {}
+"""Functions that may be answered without a use of their guarded tensors. A shortcut may return NotImplemented."""
+
+_guards: dict[int, tuple[torch.Tensor, Callable[[], None]]] = {}
+_withheld: dict[int, torch.Tensor] = {}
+
+# torch keeps this key for a library of its own, and has no kernel for it. It comes before autograd's.
+_KEY = "DeferredInit"
+_KEYS = torch._C.DispatchKeySet(torch._C._parse_dispatch_key(_KEY))
+
+_ATTRIBUTES = (
+    "shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_leaf", "is_cpu", "is_cuda", "is_meta",
+    "is_sparse", "itemsize", "nbytes",
+)  # fmt: skip
+_METHODS = ("size", "dim", "numel", "element_size", "stride", "is_floating_point", "is_complex", "__len__")
 _BLIND_TO_VALUES = frozenset(
     [getattr(torch.Tensor, name).__get__ for name in _ATTRIBUTES]
     + [getattr(torch.Tensor, name) for name in _METHODS]
 )
 
 
-class Guarded(nn.Parameter):
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function not in _BLIND_TO_VALUES:
-            _touch_within((args, kwargs))
-            if any(kind is not Guarded and kind is not torch.Tensor for kind in types):
-                return function(*args, **kwargs or {})  # another subclass has a say, now that these have none
+def uncompiled(function: Function, *, recursive: bool = True) -> Function:
+    """Keep torch.compile out of a function. Unless that is recursive, it still compiles what the function calls."""
+    return cast(Function, torch._disable_dynamo(function, recursive))
+
+
+@uncompiled
+def _hear_function(_: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    kwargs = kwargs or {}
+    if shortcut := shortcuts.get(function):
         with torch._C.DisableTorchFunctionSubclass():
-            return function(*args, **kwargs or {})
+            if (answer := shortcut(*args, **kwargs)) is not NotImplemented:
+                return answer
+    if function not in _BLIND_TO_VALUES:
+        touch_within((args, kwargs))
+        if any(kind not in (Guarded, GuardedTensor, torch.Tensor) for kind in types):
+            # Another subclass has a say, now that these have none.
+            args, kwargs = tree_map_only(GuardedTensor, torch.Tensor.detach, (args, kwargs))
+            return function(*args, **kwargs)
+    with torch._C.DisableTorchFunctionSubclass():
+        return function(*args, **kwargs)
+
+
+class Guarded(nn.Parameter):
+    __torch_function__: Any = classmethod(_hear_function)
 
     # These two would make their copy of this class.
     def __deepcopy__(self, memo: Any) -> Any:
@@ -45,69 +80,116 @@ class Guarded(nn.Parameter):
         return nn.Parameter.__reduce_ex__(self, protocol)  # type: ignore[no-untyped-call]
 
 
-def guard(parameters: Iterable[torch.Tensor], callback: Callable[[], None]) -> None:
-    """Call back before the next use of any of these parameters. The callback must release them, or raise."""
-    for parameter in parameters:
-        _callbacks[id(parameter)] = callback
-        parameter.__class__ = Guarded
+class GuardedTensor(torch.Tensor):
+    """A gradient, or a part of an optimizer's state."""
+
+    __torch_function__: Any = classmethod(_hear_function)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return copy.deepcopy(self.detach(), memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().__reduce_ex__(protocol)
 
 
-def release(parameters: Iterable[torch.Tensor]) -> None:
-    for parameter in parameters:
-        if _callbacks.pop(id(parameter), None):
-            parameter.__class__ = nn.Parameter
+_GUARDED_CLASS: dict[type, type] = {nn.Parameter: Guarded, torch.Tensor: GuardedTensor}
+_PLAIN_CLASS = {guarded: plain for plain, guarded in _GUARDED_CLASS.items()}
+# torch chooses its kernels by exact class, and must choose the same ones as without a guard.
+for _module in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
+    importlib.import_module(_module)._foreach_supported_types.extend(_PLAIN_CLASS)
 
 
-def touch(parameter: object) -> None:
-    if callback := _callbacks.get(id(parameter)):
-        callback()
+def guard(tensors: Iterable[torch.Tensor], callback: Callable[[], None]) -> None:
+    """Call back before each use of these tensors, until they are released."""
+    for tensor in tensors:
+        _guards[id(tensor)] = tensor, callback
+        tensor.__class__ = _GUARDED_CLASS.get(type(tensor), type(tensor))
 
 
-def touch_own(module: nn.Module, inputs: object) -> None:
-    """A forward pre-hook, for modules whose compiled extensions read a parameter without torch's knowledge."""
-    for parameter in module._parameters.values():
-        touch(parameter)
+def withhold(tensors: Iterable[torch.Tensor]) -> None:
+    """Take the values of these guarded tensors away. Their callback must restore or release them, or raise."""
+    with torch._C.DisableTorchFunction(), torch._C._ExcludeDispatchKeyGuard(_KEYS):
+        for tensor in tensors:
+            if id(tensor) not in _withheld:
+                _withheld[id(tensor)] = tensor.data
+                tensor.data = _stand_in(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
 
 
-def _touch_within(value: object) -> None:
-    if isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            _touch_within(item)
-    else:
-        touch(value)
+def restore(tensors: Iterable[torch.Tensor]) -> None:
+    """Give them their values back. Python's operations still call back, as another thread's must."""
+    with torch._C.DisableTorchFunction(), torch._C._ExcludeDispatchKeyGuard(_KEYS):
+        for tensor in tensors:
+            if (values := _withheld.pop(id(tensor), None)) is not None:
+                tensor.data = values
 
 
-def shares_memory(parameter: torch.Tensor) -> bool:
-    """True if a view, a NumPy array or a state_dict of this parameter is alive."""
-    return _storage_users(parameter) > _USUAL_USERS
+def release(tensors: Iterable[torch.Tensor]) -> None:
+    restore(tensors := list(tensors))
+    for tensor in tensors:
+        if _guards.pop(id(tensor), None):
+            tensor.__class__ = _PLAIN_CLASS.get(type(tensor), type(tensor))
 
 
-def kept_gradients(parameters: Sequence[torch.Tensor]) -> set[int]:
-    """The ids of the parameters whose `.grad` someone else holds, or has a view of."""
-    # Gradients may share memory with each other, as when their parameters were concatenated.
-    storages = {id(each): each.grad.untyped_storage()._cdata for each in parameters if each.grad is not None}
-    sharers = Counter(storages.values())
-    return {
-        id(each)
-        for each in parameters
-        if each.grad is not None
-        and (
-            _gradient_references(each) > _USUAL_REFERENCES
-            or _storage_users(each.grad) >= _USUAL_USERS + sharers[storages[id(each)]]
+def touch(tensor: object) -> None:
+    """Act as if it were used."""
+    if found := _guards.get(id(tensor)):
+        found[1]()
+
+
+@uncompiled
+def touch_within(value: object) -> None:
+    within = [value]
+    for each in within:
+        if isinstance(each, list | tuple | dict):
+            within += each.values() if isinstance(each, dict) else each
+        else:
+            touch(each)
+
+
+def touch_all(*_: object) -> None:
+    touch_within([tensor for tensor, _ in _guards.values()])
+
+
+def shares_memory(tensor: torch.Tensor, known: int = 1) -> bool:
+    """True if more than these many tensors are on its memory: a view, a NumPy array or a state_dict."""
+    return _storage_users(_withheld.get(id(tensor), tensor)) >= _USUAL_USERS + known
+
+
+def _storage_users(tensor: torch.Tensor) -> int:
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+# The count includes torch's own references, which differ between its releases.
+_USUAL_USERS = _storage_users(torch.zeros(1, device="cpu"))
+
+
+class _Hollow(torch.Tensor):
+    """Only a subclass with this method can be made without memory. It is never called."""
+
+    __torch_dispatch__: Any = classmethod(lambda *_, **__: NotImplemented)
+
+
+@functools.cache
+def _stand_in(
+    shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """A plain tensor of this kind, with the guard's dispatch key and no memory."""
+    with _disable_current_modes(), torch.inference_mode(False), torch._C._DisableTorchDispatch():
+        plain = torch.empty(0, dtype=dtype, device=device)
+        plain.data = _Hollow._make_wrapper_subclass(
+            _Hollow, shape, strides, dtype=dtype, device=device, _extra_dispatch_keys=_KEYS
         )
-    }
+    torch._C._set_throw_on_mutable_data_ptr(plain)
+    return plain
 
 
-def _storage_users(parameter: torch.Tensor) -> int:
-    return torch._C._storage_Use_Count(parameter.untyped_storage()._cdata)
+@uncompiled
+def _hear_operator(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    touch_within((args, kwargs))
+    # Were a tensor still withheld, torch would now refuse to read it.
+    with torch._C.DisableTorchFunctionSubclass(), torch._C._ExcludeDispatchKeyGuard(_KEYS):
+        return operator(*args, **kwargs)
 
 
-def _gradient_references(parameter: torch.Tensor) -> int:
-    return sys.getrefcount(parameter.grad)
-
-
-# Both counts include torch's own references, which differ between its releases.
-with torch.inference_mode(False):
-    _probe = torch.nn.Parameter(torch.zeros(1, device="cpu"))
-    _probe.grad = torch.zeros(1, device="cpu")
-_USUAL_USERS, _USUAL_REFERENCES = _storage_users(_probe), _gradient_references(_probe)
+_library = torch.library.Library("_", "IMPL")
+_library.fallback(_hear_operator, _KEY)

@@ -18,12 +18,12 @@ Layers = Sequence[Sequence[str]]
 TORCH_TYPES: dict[Dtype, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def check_model(model: object) -> None:
-    """Raise InputError for a model that could not be trained correctly."""
+def check_model(model: object, *, may_be_compiled: bool = False) -> None:
+    """Raise InputError for a model that could not be trained correctly. Only `wrap` takes compiled ones."""
     if not isinstance(model, nn.Module):
         raise InputError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
     for name, module in model.named_modules():
-        if problem := _module_problem(module):
+        if problem := _module_problem(module, may_be_compiled):
             raise InputError(f"{f'the module {name!r}' if name else 'the model'} {problem}")
     parameters = trainable(model)
     if not parameters:
@@ -42,11 +42,12 @@ def check_model(model: object) -> None:
         raise InputError(f"the parameters must all be on the CPU, or all on one CUDA device, and are on {found}")
 
 
-def _module_problem(module: nn.Module) -> str | None:
+def _module_problem(module: nn.Module, may_be_compiled: bool) -> str | None:
     kind = type(module).__name__
-    if isinstance(module, DistributedDataParallel) or kind in ("Replica", "FullyShardedDataParallel"):
+    if isinstance(module, DistributedDataParallel) or kind == "FullyShardedDataParallel":
         return f"is already distributed, as a {kind}: pass the plain model"
-    if isinstance(module, torch.jit.ScriptModule) or kind == "OptimizedModule" or module._compiled_call_impl:
+    compiled = isinstance(module, torch.jit.ScriptModule) or kind == "OptimizedModule" or module._compiled_call_impl
+    if compiled and not may_be_compiled:
         return "is scripted or compiled, which hides when its parameters are used: pass the plain model"
     if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse and module.weight.requires_grad:
         return "has sparse gradients, which are not supported: set sparse=False"
@@ -54,8 +55,15 @@ def _module_problem(module: nn.Module) -> str | None:
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
-    """The parameters that need a gradient, by name. A tied weight comes once."""
-    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    """The parameters that need a gradient, by name, but for those that each rank keeps. A tied weight comes once."""
+    ignored = ignored_names(model)
+    return {name: each for name, each in model.named_parameters() if each.requires_grad and name not in ignored}
+
+
+def ignored_names(model: nn.Module) -> set[str]:
+    """The parameters and buffers that the model asks DDP to leave to each rank."""
+    names = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+    return names | {name.removeprefix(".") for name in names}  # DDP spells the root's own parameters with a dot
 
 
 def in_buckets(plan: Plan, layers: Layers, parameters: Mapping[str, torch.Tensor]) -> list[list[torch.Tensor]]:

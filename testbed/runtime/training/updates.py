@@ -1,18 +1,19 @@
-"""Defer the optimizer's work on each bucket until its exchange has ended, so that a step needs no barrier.
+"""Defer work on each bucket's gradients until its exchange has ended, so that a step needs no barrier.
 
-`PendingBuckets` remembers what the user has asked to be done with gradients that are still in flight. `defer_steps`
-changes one of torch's own optimizers so that its `step` and `zero_grad` go there.
+`PendingBuckets` remembers what the script has asked to be done with gradients that are still in flight. `optimizers`
+and `lazy_gradients` turn the script's calls into such operations, and pass them to `defer`.
 """
 
-import copy
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
+import sys
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch.optim import Optimizer
 from torch.utils._python_dispatch import _disable_current_modes
 
 from testbed.runtime.training import guard
@@ -23,201 +24,269 @@ Parameters = Sequence[torch.Tensor]
 
 
 class Operation(NamedTuple):
-    """Deferred work, such as an optimizer's step. It may be run on any part of the parameters, once for each."""
+    """Deferred work, such as an optimizer's step. It may be run on any part of its parameters, once for each."""
 
     run: Callable[[Parameters], None]
-    changes_values: bool = False
-    drops: frozenset[int] = frozenset()
-    """The ids of the parameters whose `.grad` it sets to None."""
+    drops: bool = False
+    """Whether it sets `.grad` to None."""
+    changes: Callable[[Parameters], Parameters] | None = None
+    """Only a step has this. It gives the tensors that change with these parameters, and that the script holds."""
+
+
+class Place(NamedTuple):
+    pending: "PendingBuckets"
+    bucket: int
+    parameter: torch.Tensor
+
+
+places: dict[int, Place] = {}
+"""By their ids, each parameter that is exchanged, and each gradient that is guarded."""
+
+
+def defer(operation: Operation, parameters: Iterable[torch.Tensor]) -> set["PendingBuckets"]:
+    """Run it now on the parameters that are not pending, and on the others at their next use. Return who waits."""
+    now, own = [], defaultdict[PendingBuckets, dict[int, list[torch.Tensor]]](dict)
+    for parameter in parameters:
+        if place := places.get(id(parameter)):
+            own[place.pending].setdefault(place.bucket, []).append(parameter)
+        else:
+            now.append(parameter)
+    for pending, by_bucket in own.items():
+        now += pending.take(operation, by_bucket)
+    if now:
+        operation.run(now)
+    return set(filter(None, own))
+
+
+def defer_zeroing(parameters: Iterable[torch.Tensor], set_to_none: bool) -> None:
+    defer(Operation(_drop, drops=True) if set_to_none else Operation(_zero), parameters)
+
+
+def _drop(parameters: Parameters) -> None:
+    for parameter in parameters:
+        parameter.grad = None
+
+
+def _zero(parameters: Parameters) -> None:
+    for parameter in parameters:
+        if parameter.grad is not None:
+            parameter.grad.detach().zero_()
 
 
 class PendingBuckets:
     """The buckets whose exchange may be in flight.
 
-    A pending bucket is guarded. Its first use waits for the exchange, and catches up with what was deferred.
+    A pending bucket's parameters and gradients are guarded. Their first use waits for the exchange, and catches up
+    with what was deferred.
     """
 
-    def __init__(self, gradients: Gradients, executor: TrainingExecutor) -> None:
-        self._gradients = gradients
-        self._executor = executor
-        self._deferred: dict[int, list[Operation]] = {}
+    def __init__(self, gradients: Gradients, executor: TrainingExecutor, *, lossless: bool) -> None:
+        self.gradients, self._executor, self.lossless = gradients, executor, lossless
+        self._guarded: dict[int, list[torch.Tensor]] = {}
+        """Each pending bucket, with what is guarded beside its parameters and their gradients."""
+        self._held: dict[int, list[torch.Tensor]] = {}
+        """The gradients that are guarded, by bucket."""
+        self._operations: list[tuple[Operation, dict[int, list[torch.Tensor]]]] = []
+        self._stepped: set[int] = set()
+        self._lock = threading.RLock()
+        self.changed: set[int] = set()
+        self.dropped: set[int] = set()
+        """The ids of the pending parameters that any operation waits for, and of those that will have no `.grad`."""
+        self.averages: dict[int, torch.Tensor] = {}
+        """While gradients are watched, what arrived for each parameter that is no longer pending."""
+        self.watching = self.batching = False
+        """Whether gradients stay guarded until the step, and whether a use settles all that has arrived."""
         self.in_forward = False
-        self.aliased = False
-        """Whether an alias has ever kept an update from being deferred."""
+        self.aliased = self.norm_asked = False
+        """Whether an alias has ever kept an update from being deferred, and whether a gradient's norm was taken."""
+        for bucket, parameters in enumerate(gradients.buckets):
+            places.update({id(each): Place(self, bucket, each) for each in parameters})
 
     def __bool__(self) -> bool:
-        return bool(self._deferred)
+        return bool(self._guarded)
+
+    def __contains__(self, bucket: int) -> bool:
+        return bucket in self._guarded
+
+    @property
+    def holds_step(self) -> bool:
+        return bool(self._stepped)
 
     def before_backward(self) -> set[int]:
         """Settle all, as autograd adds to `.grad` past the guards. Return the buckets that still lacked a step."""
-        outdated = {at for at, deferred in self._deferred.items() if any(op.changes_values for op in deferred)}
+        outdated = set(self._stepped)
         self.settle_all()
-        self._gradients.before_backward()
+        self._let_go(list(self._held))
+        self.averages.clear()
+        self.gradients.before_backward()
         return outdated
 
     def hand_over(self, bucket: int, used: list[bool]) -> None:
-        self._gradients.fill(bucket, used)
+        self.gradients.fill(bucket, used)
         self._executor.hand_over(bucket)
 
     def after_backward(self) -> None:
         """Make all buckets pending, once a backward pass has handed them over."""
-        kept = guard.kept_gradients([parameter for bucket in self._gradients.buckets for parameter in bucket])
-        for bucket, parameters in enumerate(self._gradients.buckets):
-            self._deferred[bucket] = []
-            guard.guard(parameters, partial(self._use, bucket))
-            if not kept.isdisjoint(map(id, parameters)):
-                self.aliased = True
-                self.settle(bucket)
+        own = [[each for each in bucket if each.grad is not None] for bucket in self.gradients.buckets]
+        # Gradients may share memory with each other, as when their parameters were concatenated.
+        sharers = Counter(_memory(each.grad) for bucket in own for each in bucket)
+        shared = [
+            bucket
+            for bucket, some in enumerate(own)
+            if any(_is_exposed(each.grad, sharers[_memory(each.grad)]) for each in some)
+        ]
+        for bucket, parameters in enumerate(self.gradients.buckets):
+            self._guarded[bucket], use = [], partial(self._use, bucket)
+            guard.withhold(self._hold(bucket, use))
+            guard.guard(parameters, use)
+        self._settle_aliased(shared)
 
-    def defer(self, operation: Operation, parameters: Parameters) -> None:
-        """Run it now on the parameters that are not pending, and on the others when they are next used."""
-        if operation.changes_values:
-            with torch._C.DisableTorchFunctionSubclass():
-                shared = [at for at in self._deferred if any(map(guard.shares_memory, self._gradients.buckets[at]))]
-            for bucket in shared:
-                self.aliased = True
-                self.settle(bucket)
-        later = {id(parameter) for bucket in self._deferred for parameter in self._gradients.buckets[bucket]}
-        if now := [parameter for parameter in parameters if id(parameter) not in later]:
-            operation.run(now)
-        for deferred in self._deferred.values():
-            deferred.append(operation)
+    def take(self, operation: Operation, by_bucket: dict[int, list[torch.Tensor]]) -> list[torch.Tensor]:
+        """Keep an operation for the pending ones among these parameters, and return the others."""
+        with self._lock:
+            if operation.changes:
+                self._prepare_step(operation.changes, by_bucket)
+            later = {bucket: some for bucket, some in by_bucket.items() if bucket in self}
+            if later:
+                self._operations.append((operation, later))
+                self.changed.update(ids := [id(each) for some in later.values() for each in some])
+                self.dropped.update(ids if operation.drops else ())
+            return [each for bucket, some in by_bucket.items() if bucket not in later for each in some]
+
+    def wait_until(self, over: Callable[[], bool]) -> None:
+        self._executor.wait_until(over)
 
     def settle_all(self) -> None:
-        for bucket in list(self._deferred):
-            self.settle(bucket)
+        self.settle(list(self._guarded))
 
-    def settle(self, bucket: int) -> None:
-        """Wait for a bucket's exchange, put its averages in `.grad`, and run what was deferred."""
-        self._executor.wait_for_update(bucket)
-        parameters, deferred = self._gradients.buckets[bucket], self._deferred.pop(bucket)
-        guard.release(parameters)
-        # The use that led here may lie in any mode, and none of them is the optimizer's.
-        with (
-            temporarily_clear_interpreter_stack(),
-            _disable_current_modes(),
-            torch.inference_mode(False),
-            torch.no_grad(),
-            torch.autocast(parameters[0].device.type, enabled=False),
-        ):
-            dropped = deferred[-1].drops if deferred else ()
-            for parameter, average in self._gradients.averages(bucket):
-                if id(parameter) in dropped and average.dtype == parameter.dtype:
+    def settle(self, buckets: Sequence[int]) -> None:
+        """Wait for these buckets' exchanges, put their averages in `.grad`, and run what was deferred."""
+        with self._lock:
+            if not (buckets := [bucket for bucket in buckets if bucket in self]):
+                return
+            for bucket in buckets:
+                self._executor.wait_for_update(bucket)
+            parameters = [each for bucket in buckets for each in self.gradients.buckets[bucket]]
+            guarded = [*parameters, *(each for bucket in buckets for each in self._guarded.pop(bucket))]
+            with _in_no_mode(parameters[0].device):
+                self._let_go(buckets)
+                guard.restore(guarded)
+                try:
+                    self._catch_up(buckets)
+                finally:
+                    guard.release(guarded)
+            self._stepped.difference_update(buckets)
+            self.changed.difference_update(map(id, parameters))
+            self.dropped.difference_update(map(id, parameters))
+            if not self:
+                self._operations.clear()
+
+    def _catch_up(self, buckets: Sequence[int]) -> None:
+        watched = [bucket for bucket in buckets if self.watching and bucket not in self._stepped]
+        for bucket in buckets:
+            for parameter, average in self.gradients.averages(bucket):
+                if id(parameter) in self.dropped and average.dtype == parameter.dtype and not _is_kept(parameter):
                     parameter.grad = average  # nobody will see that it is a view of the buffer
-                elif parameter.grad is None:
+                    continue
+                if parameter.grad is None:
                     parameter.grad = average.to(parameter.dtype, copy=True)
                 else:
                     parameter.grad.copy_(average)
-            for operation in deferred:
-                operation.run(parameters)
+                if bucket in watched:
+                    self.averages[id(parameter)] = average
+        for operation, by_bucket in self._operations:
+            if some := [each for bucket in buckets for each in by_bucket.get(bucket, ())]:
+                operation.run(some)
+        for bucket in watched:
+            self._hold(bucket, lambda: None)
 
+    def _prepare_step(
+        self, changes: Callable[[Parameters], Parameters], by_bucket: dict[int, list[torch.Tensor]]
+    ) -> None:
+        """Withhold what the step will make out of date. Where an alias would still show that, settle at once."""
+        with torch._C.DisableTorchFunctionSubclass():
+            others = {bucket: changes(some) for bucket, some in by_bucket.items() if bucket in self}
+            shared = [at for at in others if any(map(_is_exposed, (*by_bucket[at], *others[at])))]
+        self._settle_aliased(shared)
+        self._let_go([bucket for bucket in by_bucket if bucket not in self])
+        for bucket in others.keys() - shared:
+            self._stepped.add(bucket)
+            self._guarded[bucket] += others[bucket]
+            guard.guard(others[bucket], partial(self._use, bucket))
+            guard.withhold((*by_bucket[bucket], *others[bucket]))
+
+    def _settle_aliased(self, buckets: Sequence[int]) -> None:
+        self.aliased |= bool(buckets)
+        self.settle(buckets)
+
+    def _hold(self, bucket: int, use: Callable[[], None]) -> list[torch.Tensor]:
+        """Guard a bucket's gradients."""
+        held = self._held[bucket] = []
+        for parameter in self.gradients.buckets[bucket]:
+            if (gradient := parameter.grad) is not None:
+                held.append(gradient)
+                places[id(gradient)] = places[id(parameter)]
+        guard.guard(held, use)
+        return held
+
+    def _let_go(self, buckets: Iterable[int]) -> None:
+        for bucket in buckets:
+            guard.release(held := self._held.pop(bucket, []))
+            for gradient in held:
+                places.pop(id(gradient), None)
+
+    @guard.uncompiled
     def _use(self, bucket: int) -> None:
-        if self.in_forward:
-            self._executor.reach("forward", bucket)
-        self.settle(bucket)
+        with self._lock:
+            if bucket not in self:
+                return
+            if self.in_forward:
+                self._executor.reach("forward", bucket)
+            if self.batching and bucket in self._stepped:
+                self._executor.wait_for_update(bucket)
+                self.settle([*filter(self._executor.has_update, sorted(self._stepped))])
+            self.settle([bucket])
 
 
-# Each of these updates a parameter from its own gradient and state alone. A subclass may not.
-_BY_PARAMETER = (
-    "ASGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Muon", "NAdam", "RAdam", "RMSprop",
-    "Rprop", "SGD",
-)  # fmt: skip
+@contextmanager
+def _in_no_mode(device: torch.device) -> Iterator[None]:
+    """The use that leads to deferred work may lie in any mode, and none of them is the optimizer's."""
+    with (
+        temporarily_clear_interpreter_stack(),
+        _disable_current_modes(),
+        torch._C.DisableTorchFunctionSubclass(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+    ):
+        yield
 
 
-def can_defer(optimizer: Optimizer) -> bool:
-    """Whether its steps can be deferred. Any other optimizer waits for all gradients when it reads them."""
-    patched = vars(optimizer).get("step")
-    return (
-        any(type(optimizer) is getattr(torch.optim, name, None) for name in _BY_PARAMETER)
-        and (patched is None or hasattr(patched, "_wrapped_by_lr_sched"))
-        and not any(group.get("differentiable") for group in optimizer.param_groups)
-    )
+def _memory(tensor: torch.Tensor | None) -> int:
+    assert tensor is not None
+    return tensor.untyped_storage()._cdata
 
 
-def defer_steps(optimizer: Optimizer, pending: Callable[[], PendingBuckets], on_step: Callable[[], None]) -> None:
-    """Change the optimizer in place, so that schedules and other holders of it go on working."""
-    stock: Any = type(optimizer)
-    bare_step = stock.step.__wrapped__ if getattr(stock.step, "hooked", False) else stock.step
-
-    class Deferring(stock):  # type: ignore[misc]
-        @Optimizer.profile_hook_step
-        def step(self, closure: Callable[[], Any] | None = None) -> Any:
-            self._opt_called = True  # a learning-rate schedule looks for this
-            with torch.enable_grad():
-                loss = closure() if closure else None
-            on_step()
-            part = _Parts(self, stock)
-            pending().defer(Operation(lambda some: bare_step(part(some)), changes_values=True), part.parameters)
-            return loss
-
-        def zero_grad(self, set_to_none: bool = True) -> None:
-            parameters = [parameter for group in self.param_groups for parameter in group["params"]]
-            defer_zeroing(pending(), parameters, set_to_none)
-
-        @property
-        def state(self) -> Any:
-            pending().settle_all()
-            return vars(self)["state"]
-
-        @state.setter
-        def state(self, state: Any) -> None:
-            pending().settle_all()
-            self.__dict__["state"] = state
-
-        def __reduce_ex__(self, protocol: Any) -> Any:
-            return object.__new__, (stock,), self.__getstate__()
-
-        def load_state_dict(self, state_dict: Any) -> None:
-            pending().settle_all()
-            super().load_state_dict(state_dict)
-
-    # With these marks, neither torch nor a schedule wraps the step again.
-    vars(Deferring.step).update(hooked=True, _wrapped_by_lr_sched=True)
-    Deferring.__name__ = Deferring.__qualname__ = stock.__name__
-    vars(optimizer).pop("step", None)
-    optimizer.__class__ = Deferring
+def _is_exposed(tensor: torch.Tensor | None, known: int = 1) -> bool:
+    """Whether its values could be read past a guard: through other tensors than the known, or its own class."""
+    assert tensor is not None
+    return type(tensor) not in _GUARDABLE or guard.shares_memory(tensor, known)
 
 
-def defer_zeroing(pending: PendingBuckets, parameters: Parameters, set_to_none: bool) -> None:
-    chosen = frozenset(map(id, parameters))
-
-    def zero(some: Parameters) -> None:
-        for parameter in some:
-            if id(parameter) in chosen and parameter.grad is not None:
-                if set_to_none:
-                    parameter.grad = None
-                else:
-                    parameter.grad.detach().zero_()
-
-    pending.defer(Operation(zero, drops=chosen if set_to_none else frozenset()), parameters)
+_GUARDABLE = (guard.Guarded, torch.Tensor, guard.GuardedTensor)
 
 
-class _Parts:
-    """Makes stock optimizers for some parameters. They share its state, and keep its settings of this moment."""
-
-    def __init__(self, optimizer: Optimizer, stock: type[Optimizer]) -> None:
-        self._stock = stock
-        self._attributes = {**vars(optimizer), "_optimizer_step_pre_hooks": OrderedDict()}
-        self._attributes["_optimizer_step_post_hooks"] = OrderedDict()
-        groups = optimizer.param_groups
-        self._settings = [
-            {key: _kept(value) for key, value in group.items() if key != "params"} for group in groups
-        ]
-        self.parameters = [parameter for group in groups for parameter in group["params"]]
-        self._group = {id(parameter): at for at, group in enumerate(groups) for parameter in group["params"]}
-
-    def __call__(self, parameters: Parameters) -> Optimizer:
-        groups: dict[int, dict[str, Any]] = {}
-        for parameter in parameters:
-            if (at := self._group.get(id(parameter))) is not None:
-                groups.setdefault(at, {**self._settings[at], "params": []})["params"].append(parameter)
-        part = object.__new__(self._stock)
-        vars(part).update(self._attributes, param_groups=list(groups.values()))
-        return part
+def _references(parameter: torch.Tensor) -> int:
+    return sys.getrefcount(parameter.grad)
 
 
-def _kept(setting: object) -> object:
-    """A copy of a setting. A schedule changes a learning rate in place if it is a tensor."""
-    if isinstance(setting, tuple):
-        return tuple(map(_kept, setting))
-    return setting.clone() if isinstance(setting, torch.Tensor) else copy.copy(setting)
+def _is_kept(parameter: torch.Tensor) -> bool:
+    """Whether the script holds its gradient, and so will see what becomes of that."""
+    return parameter.grad is not None and _references(parameter) > _USUAL_REFERENCES
+
+
+# The count includes torch's own references, which differ between its releases.
+with torch.inference_mode(False):
+    _probe = torch.nn.Parameter(torch.zeros(1, device="cpu"))
+    _probe.grad = torch.zeros(1, device="cpu")
+_USUAL_REFERENCES = _references(_probe)

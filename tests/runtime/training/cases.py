@@ -269,7 +269,7 @@ def restoring(run, step):
 
 
 def asking_for_gradients(run, step):
-    if isinstance(run.model, DistributedDataParallel):
+    if type(run.model) is DistributedDataParallel:
         run.note(*torch.autograd.grad(run.loss(run.net), [run.net.scale]))
     else:
         run.note(*torch.autograd.grad(run.loss(), [run.net.scale]))
