@@ -56,11 +56,9 @@ def _in_application(job: Job, policy: Policy, predicted: PolicyPrediction, name:
         return f"{by_hand} would not cut each of its transfers over {stripes} connections"
     arguments = f'model, optimizer, policy="{name}"'
     arguments += f', buckets="{job.buckets}"' * (job.buckets != "default")
-    arguments += f", clip={job.clip:g}" if job.clip else ""
-    replaced = "DistributedDataParallel" + " and clip_grad_norm_" * bool(job.clip)
     limits = ["uses gloo"]
     if (dtype := job.workload.dtype) and dtype != "fp32":
         limits.append(f"sends {dtype} only if the parameters have that type")
-    if scheduler.clips:
-        limits.append("runs this policy only for models on the CPU")
-    return f"In the script, replace {replaced} with `testbed.wrap({arguments})`, which {listed(limits)}"
+    return (
+        f"In the script, replace DistributedDataParallel with `testbed.wrap({arguments})`, which {listed(limits)}"
+    )

@@ -62,7 +62,7 @@ def test_the_gain_with_clipping_is_that_of_the_clipped_job():
     found, clipped = default().verdict.with_clipping, testbed.predict(clip=True).verdict
     assert (found.policy, found.predicted_saving) == ("app-split", pytest.approx(clipped.advice.saving))
     assert clipped.with_clipping is None
-    assert all(words in clipped.advice.sentences[1] for words in ("clip=1", "only for models on the CPU"))
+    assert "replace DistributedDataParallel with `testbed.wrap(" in clipped.advice.sentences[1]
 
 
 def test_halves_are_not_offered_where_they_cannot_apply():
