@@ -72,8 +72,8 @@ def _view(seen: tuple[str, ...]) -> type[FlowInfo]:
     def refusal(name: str) -> property:
         def refuse(_: FlowInfo) -> None:
             raise InputError(
-                f"the kernel cannot show flow.{name} to this kind of queue, which sees {', '.join(seen) or 'no field'}"
-                f". Derive it from {_SHOWN_BY.get(name, 'ByHistory')}."
+                f"the kernel cannot show flow.{name} to this kind of queue, which sees "
+                f"{', '.join(seen) or 'no field'}. Derive it from {_SHOWN_BY.get(name, 'ByHistory')}."
             )
 
         return property(refuse)

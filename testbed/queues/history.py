@@ -1,9 +1,9 @@
 """Queues that place a flow by what it has sent, and the record of its bursts that they see.
 
-The simulator and the kernel's tracker keep the same `History`, so they agree on what a burst is. One lasts while the
-flow sends or has packets waiting, since a preempted flow is silent but not done. It ends once the port has had room
-for the flow for `idle`, and the flow has not used it. Time in which the port served more urgent flows does not count:
-a ring that is preempted at another port sends nothing here either.
+The simulator and the kernel's tracker keep the same `History`, so they agree on what a burst is. One lasts while
+the flow sends or has packets waiting, since a preempted flow is silent but not done. How long a silence must be to
+end it depends on what the port does meanwhile. Each step of a ring waits behind other flows at every port, so a
+short silence tells much on an idle port, little on a busy one, and nothing on one that serves more urgent flows.
 """
 
 from collections.abc import Collection
@@ -15,6 +15,8 @@ from testbed.core.units import parse_time
 from testbed.queues.base import Burst, FlowInfo, Queue
 
 KEPT_BURSTS = 16
+_IDLE_PACKETS, _SILENCE_PACKETS = 8, 40
+"""No silence shorter than so many packets ends a burst. VGG-16's rings of four paused for up to 7 and 16."""
 
 
 def _interval(value: object) -> float:
@@ -32,7 +34,9 @@ class ByHistory(Queue):
 
     period: _Interval = 0.001
     idle: _Interval = 0.002
-    """The silence that ends a burst. It must be longer than a round trip, and shorter than the gaps to tell."""
+    """The silence that ends a burst while the port is idle. It must be longer than a round trip."""
+    silence: _Interval = 0.03
+    """The silence that ends a burst while the port serves other flows, of the same level or below."""
 
     remembers = True
     idealised = "all ports see the same bursts, and a flow changes its class with the packets that wait"
@@ -51,19 +55,21 @@ class History:
         self.sent_bytes = 0.0
         self.active_s = 0.0
         """The last time at which the flow sent or waited."""
-        self._quiet_s = 0.0
+        self._quiet = 0.0
+        """How much has passed of the silence that ends a burst, from 0 to 1."""
 
     def busy(self, sent_bytes: float, from_s: float, to_s: float) -> None:
         """The flow sent so much in this time, or had packets waiting."""
         if self.started_s is None:
             self.started_s = from_s
         self.sent_bytes += sent_bytes
-        self.active_s, self._quiet_s = to_s, 0.0
+        self.active_s, self._quiet = to_s, 0.0
 
-    def silent(self, spare_s: float, idle_s: float) -> None:
-        """The flow had nothing to send while the port had so much time to spare for it."""
-        self._quiet_s += spare_s
-        if self.started_s is not None and self._quiet_s >= idle_s * (1 - 1e-9):
+    def silent(self, queue: ByHistory, *, idle_s: float, others_s: float, packet_s: float) -> None:
+        """The flow had nothing to send, while the port was idle, and while it served flows no more urgent."""
+        self._quiet += idle_s / max(queue.idle, _IDLE_PACKETS * packet_s)
+        self._quiet += others_s / max(queue.silence, _SILENCE_PACKETS * packet_s)
+        if self.started_s is not None and self._quiet >= 1 - 1e-9:
             self.bursts = (*self.bursts, Burst(self.sent_bytes, self.started_s, self.active_s))[-KEPT_BURSTS:]
             self.started_s, self.sent_bytes = None, 0.0
 
@@ -76,7 +82,7 @@ class History:
         self.bursts = tuple(Burst(size, start - origin_s, end - origin_s) for size, start, end in self.bursts)
         self.started_s = None if self.started_s is None else self.started_s - origin_s
         self.active_s -= origin_s
-        self._quiet_s = float("inf")
+        self._quiet = 1.0
 
 
 def restart(histories: Collection[History]) -> None:

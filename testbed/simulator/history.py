@@ -8,6 +8,7 @@ from testbed.core.errors import InputError
 from testbed.core.units import format_duration
 from testbed.queues.base import FlowInfo, Queue
 from testbed.queues.history import ByHistory, History, restart
+from testbed.schema.scaling import MAX_PACKET_BYTES
 from testbed.simulator.fabric import Connection, Fabric
 
 
@@ -49,8 +50,8 @@ class HistoryFabric(Fabric):
         round_trip_s = connection.route().round_trip_s
         if self._queues[connection.job].remembers and round_trip_s >= self._queue.idle:
             raise InputError(
-                f"the queue ends a burst after a silence of {format_duration(self._queue.idle)}, but a transfer can "
-                f"pause for a round trip of {format_duration(round_trip_s)}. Set `idle` under [queue] above that."
+                f"the queue ends a burst after a silence of {format_duration(self._queue.idle)}, but a transfer "
+                f"can pause for a round trip of {format_duration(round_trip_s)}. Give the queue a longer `idle`."
             )
 
     def _next_turn_s(self) -> float:
@@ -68,21 +69,27 @@ class HistoryFabric(Fabric):
             if connection in sent_bytes:
                 history.busy(sent_bytes[connection], from_s, from_s + seconds)
                 continue
-            history.silent(seconds * self._spare(connection), self._queue.idle)
+            busy, urgent = self._use_of_ports(connection)
+            route = connection.route()
+            packet_s = MAX_PACKET_BYTES * route.seconds_per_byte / route.payload
+            history.silent(
+                self._queue, idle_s=seconds * (1 - busy), others_s=seconds * (busy - urgent), packet_s=packet_s
+            )
             if history.started_s is None:
                 del self._in_bursts[connection]
         super()._advance(seconds)
 
-    def _spare(self, connection: Connection) -> float:
-        """The share of its busiest port's time that more urgent streams leave to a silent connection."""
+    def _use_of_ports(self, connection: Connection) -> tuple[float, float]:
+        """The shares of the time in which a silent connection's ports serve any stream, and more urgent ones."""
         level = self._queues[connection.job].placed(self._seen_as(connection)).level
-        used: dict[Hashable, float] = dict.fromkeys(self._ports.of(connection.route()), 0.0)
+        busy: dict[Hashable, float] = dict.fromkeys(self._ports.of(connection.route()), 0.0)
+        urgent = dict(busy)
         for stream in self._streams:
-            if stream.level < level and stream.bytes_per_s:
-                for port, seconds in stream.needs.items():
-                    if port in used:
-                        used[port] += seconds * stream.bytes_per_s
-        return max(0.0, 1 - max(used.values(), default=0.0))
+            if stream.bytes_per_s:
+                for port in busy.keys() & (needs := stream.needs):
+                    busy[port] += needs[port] * stream.bytes_per_s
+                    urgent[port] += needs[port] * stream.bytes_per_s * (stream.level < level)
+        return min(1.0, max(busy.values(), default=0.0)), min(1.0, max(urgent.values(), default=0.0))
 
     def _place_all(self) -> None:
         if self._ranked < len(self._seen):

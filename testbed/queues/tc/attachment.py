@@ -182,7 +182,7 @@ class Attachment:
         with self._lock:
             if self._tracker:
                 counters = self._htb.traffic(len(self._leaves))
-                leaves = self._tracker.look(time.monotonic(), self._flows, counters, self._shaper.rate_bps)
+                leaves = self._tracker.look(time.monotonic(), self._flows, counters, self._shaper)
             else:
                 leaves = self._queue.leaves(self._flows, self._port)
             if leaves != self._leaves:

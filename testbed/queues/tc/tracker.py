@@ -1,16 +1,18 @@
 """Follows the flows of one port from the counters of their classes, and moves each to where its history puts it.
 
 HTB changes a class's level only once the class is empty, which that of a busy flow never is. So classes keep their
-levels, and a flow's filter moves. A class belongs to one flow until that has left and its packets have too, so every
-byte is counted for the right flow. It is then free for another.
+levels, and a flow's filter moves. A class belongs to one flow until that has left and its packets have too, so
+every byte is counted for the right flow. It is then free for another.
 
-The packets that wait stay behind when a flow moves. If it moves up while their class is starved, TCP sends no more
-until they have left. So until then, the flows that it should now precede, or equal, take turns with that class.
+A flow that moves down stays in order. One that moves up overtakes its own waiting packets, and TCP sends those
+again. So it stays where it is for as long as the others can move beneath it, and HTB's levels keep only the order
+of the queue's. If it must move up and its old class is starved, TCP sends no more until that has emptied. Until
+then, the flows between its two levels take turns with that class.
 """
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from testbed.queues.base import LEVELS, FlowInfo, Placement, in_quanta, job_of
@@ -18,7 +20,7 @@ from testbed.queues.history import ByHistory, History, restart
 from testbed.queues.tc.htb import DEFAULT_LEAF
 from testbed.queues.tc.netlink import Traffic
 from testbed.queues.tc.sniffer import BULK_BYTES
-from testbed.schema.queue_tree import Flow, Leaf
+from testbed.schema.queue_tree import Flow, Leaf, Shaper
 from testbed.schema.scaling import Scaling
 
 _HEADER_BYTES = 66
@@ -75,10 +77,13 @@ class Tracker:
         self._queue, self._scaling, self._jobs = queue, scaling, jobs
         self._classes = [_Class(DEFAULT_LEAF)]
         self._followed: dict[Flow, _Followed] = {}
+        self._newest: list[_Followed] = []
         self._ids = itertools.count()
         self._origin: float | None = None
         self._looked_at: float | None = None
-        self._busy_s = self._late_s = 0.0
+        self._overhang_s = self._busy_s = self._late_s = 0.0
+        self._shares = [0.0] * LEVELS
+        """Each level's part of the bytes that the port sent last."""
 
     @property
     def late(self) -> float:
@@ -90,7 +95,7 @@ class Tracker:
         restart([followed.history for followed in self._followed.values()])
         self._origin, self._busy_s, self._late_s = at, 0.0, 0.0
 
-    def look(self, at: float, flows: Sequence[Flow], counters: Sequence[Traffic], rate_bps: float) -> list[Leaf]:
+    def look(self, at: float, flows: Sequence[Flow], counters: Sequence[Traffic], shaper: Shaper) -> list[Leaf]:
         """Take the counters of the leaves that the last look gave, and return the leaves for these flows."""
         passed_s, self._looked_at = 0.0 if self._looked_at is None else at - self._looked_at, at
         if flows and self._origin is None:
@@ -100,67 +105,93 @@ class Tracker:
         waited_bytes = default.counters.backlog_bytes
         for each, counted in zip(self._classes, counters, strict=True):
             each.count(counted)
-        self._record(now_s, passed_s, rate_bps)
+        self._record(now_s, passed_s, shaper)
         self._follow(flows, now_s, default.payload_bytes + default.counters.backlog_bytes - waited_bytes)
-        self._move(self._places(now_s))
+        places = self._places(now_s)
+        self._move(self._levels([place.level for place in places]), [place.weight for place in places])
         return [each.leaf for each in self._classes]
 
-    def _record(self, now_s: float, passed_s: float, rate_bps: float) -> None:
+    def _record(self, now_s: float, passed_s: float, shaper: Shaper) -> None:
         slow, thin = self._scaling.slow, self._scaling.thin
         used_s = [0.0] * LEVELS
         for each in self._classes:
-            used_s[each.leaf.level] += each.sent_bytes * 8 / rate_bps
+            used_s[each.leaf.level] += each.sent_bytes * 8 / shaper.rate_bps
+        # A packet is counted at once, but keeps the link busy for a time that can reach into the next look.
+        packet_s = shaper.packet_bytes * 8 / shaper.rate_bps
+        busy_s = self._overhang_s + sum(used_s)
+        self._overhang_s, busy_s = min(max(0.0, busy_s - passed_s), packet_s), min(busy_s, passed_s)
+        if any(used_s):
+            self._shares = [used / sum(used_s) for used in used_s]
         for followed in self._followed.values():
             followed.busy = any(each.has_data for each in followed.classes)
             if followed.busy:
                 sent_bytes = thin * sum(each.payload_bytes for each in followed.classes)
                 followed.history.busy(sent_bytes, max(0.0, now_s - passed_s / slow), now_s)
             else:
-                # A look sees whole packets, so the spare time of one can be negative. That evens out.
-                spare_s = passed_s - sum(used_s[: followed.classes[-1].leaf.level])
-                followed.history.silent(spare_s / slow, self._queue.idle)
+                others_s = busy_s * sum(self._shares[followed.classes[-1].leaf.level :])
+                followed.history.silent(
+                    self._queue,
+                    idle_s=(passed_s - busy_s) / slow,
+                    others_s=others_s / slow,
+                    packet_s=packet_s / slow,
+                )
         if any(followed.busy for followed in self._followed.values()):
             self._busy_s += passed_s
             self._late_s += max(0.0, passed_s - 2 * self.period_s)
 
     def _follow(self, flows: Sequence[Flow], now_s: float, unranked_bytes: int) -> None:
-        """Follow exactly these flows. What has just entered the default class is the start of the new ones."""
-        new = [flow for flow in flows if flow not in self._followed]
-        for flow in new:
-            followed = self._followed[flow] = _Followed(next(self._ids), job_of(flow, self._jobs))
-            followed.history.busy(self._scaling.thin * max(0, unranked_bytes) / len(new), now_s, now_s)
-        self._followed = {flow: self._followed[flow] for flow in flows}
+        """Follow exactly these flows. What enters the default class around a flow's arrival is its start."""
+        new = {
+            flow: _Followed(next(self._ids), job_of(flow, self._jobs))
+            for flow in flows
+            if flow not in self._followed
+        }
+        starting, self._newest = [*self._newest, *new.values()], [*new.values()]
+        for followed in starting:
+            followed.history.busy(self._scaling.thin * max(0, unranked_bytes) / len(starting), now_s, now_s)
+        self._followed = {flow: new.get(flow) or self._followed[flow] for flow in flows}
 
     def _places(self, now_s: float) -> list[Placement]:
-        """Each flow's level and weight. The busy flows of a group split its weight."""
+        """Each flow's level and weight, as the queue asks. The busy flows of a group split its weight."""
         flows, asked = self._followed.values(), []
         for position, followed in enumerate(flows):
             flow = FlowInfo(position, len(flows), followed.job, self._jobs, now_s=now_s, id=followed.id)
-            asked.append(self._queue.placed(followed.history.shown(flow)))
-        pairs = list(zip(flows, asked, strict=True))
-        members = Counter(place[:2] for followed, place in pairs if followed.busy and place.group is not None)
+            asked.append((followed.busy, self._queue.placed(followed.history.shown(flow))))
+        members = Counter((level, group) for busy, (level, group, _) in asked if busy)
+        return in_quanta(
+            [
+                Placement(level, None, weight if group is None else weight / (members[level, group] + (not busy)))
+                for busy, (level, group, weight) in asked
+            ]
+        )
+
+    def _levels(self, asked: Sequence[int]) -> list[int]:
+        """Each flow's level in HTB."""
+        flows, least = self._followed.values(), dict[int, int]()
+        for followed, level in zip(flows, asked, strict=True):
+            if followed.busy:
+                waits = any(each.counters.backlog_bytes for each in followed.classes)
+                least[level] = max(least.get(level, 0), followed.classes[-1].leaf.level if waits else level)
+        real = in_order(set(asked), least)
+        levels = [real[level] for level in asked]
         stuck = [
-            (followed, range(place.level, each.leaf.level))
-            for followed, place in pairs
+            (followed, range(level, each.leaf.level))
+            for followed, level in zip(flows, levels, strict=True)
             for each in followed.classes
             if each.starved
         ]
-        places = []
-        for followed, (level, group, weight) in pairs:
-            behind = [
-                span.stop for other, span in stuck if followed.busy and other is not followed and level in span
-            ]
-            sharing = members[level, group] + (not followed.busy) if group is not None else 1
-            places.append(Placement(max(behind, default=level), None, weight / sharing))
-        return in_quanta(places)
+        return [
+            max([level, *(span.stop for other, span in stuck if own.busy and other is not own and level in span)])
+            for own, level in zip(flows, levels, strict=True)
+        ]
 
-    def _move(self, places: Sequence[Placement]) -> None:
+    def _move(self, levels: Sequence[int], weights: Sequence[float]) -> None:
         for followed in self._followed.values():
             followed.classes[:-1] = [each for each in followed.classes[:-1] if each.counters.backlog_bytes]
         taken = {each for followed in self._followed.values() for each in followed.classes}
         free = [each for each in self._classes[1:] if each not in taken and not each.counters.backlog_bytes]
         given: dict[_Class, tuple[Flow, float]] = {}
-        for (flow, followed), (level, _, weight) in zip(self._followed.items(), places, strict=True):
+        for (flow, followed), level, weight in zip(self._followed.items(), levels, weights, strict=True):
             target = next((each for each in (*followed.classes, *free) if each.leaf.level == level), None)
             if target is None:
                 self._classes.append(target := _Class(Leaf(flow=None, level=level)))
@@ -170,3 +201,23 @@ class Tracker:
             given[target] = flow, weight
         for each in self._classes:
             each.give(*given.get(each, (None, 1.0)))
+
+
+def in_order(asked: Collection[int], least: Mapping[int, int]) -> dict[int, int]:
+    """Give each level that is asked for one of HTB's. `least` has those of busy flows, each with its wish.
+
+    Busy levels keep their order against all others, and go above their wish only if there is no room beneath. Idle
+    ones between two of them may share a level, until one of their flows begins to send.
+    """
+    tiers = [
+        list(run) for _, run in itertools.groupby(sorted(asked), lambda level: level if level in least else None)
+    ]
+    floors = list(
+        itertools.accumulate(tiers, lambda above, tier: max(above + 1, least.get(tier[0], 0)), initial=-1)
+    )
+    slots = [min(floor, LEVELS - len(tiers) + number) for number, floor in enumerate(floors[1:])]
+    return {
+        level: slot if level in least else min(max(level, slot), below - 1)
+        for tier, slot, below in zip(tiers, slots, [*slots[1:], LEVELS], strict=False)
+        for level in tier
+    }
