@@ -5,11 +5,12 @@ from typing import Annotated
 
 import typer
 
-from testbed.cli.deploy import execute, shape
+from testbed.cli.deploy import execute
 from testbed.cli.measure import bench, compare, hosts, predict, sweep
 from testbed.cli.prepare import doctor, kernel, list_presets, profile
 from testbed.cli.results import analyze, report
 from testbed.cli.script import WRAP_SETTINGS, wrap
+from testbed.cli.shape import shape
 
 app = typer.Typer(
     no_args_is_help=True,

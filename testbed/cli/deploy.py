@@ -8,7 +8,6 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from testbed.cli.options import ScenarioArguments, exit_if_untrusted, flag, seconds, with_options
-from testbed.cli.shape import shape as shape
 from testbed.core.errors import InputError
 from testbed.report.exec import exec_page
 from testbed.report.method import introduction
