@@ -1,7 +1,7 @@
 """The contract tests that every queue, scheduler and all-reduce passes, whether it is shipped or a user's own.
 
-Each rule is written beside what it is about, since a plug-in also meets it before any run, for the job at hand. This
-file supplies a range of jobs, and of numbers of members.
+Each rule is written beside what it is about, since a plug-in also meets it before any run, for the job at hand.
+This file supplies a range of jobs, and of numbers of members.
 """
 
 import random

@@ -1,7 +1,7 @@
 """All that a queue, a scheduler or a collective algorithm of your own needs. docs/extending.md is the guide."""
 
 from testbed.collectives.base import AllReduce, Edge, Tensor, Timing, Transport, Wait, cut, wait_for_all
-from testbed.core.actions import Action, Hold, Slice, Transfer, Update
+from testbed.core.actions import Action, Hold, Move, Slice, Transfer, Update
 from testbed.core.fields import Size
 from testbed.core.program import Phase
 from testbed.queues.base import LEVELS, UNRANKED, Burst, Duration, FlowInfo, Placement, Queue
@@ -26,6 +26,7 @@ __all__ = [
     "Hold",
     "LeastSent",
     "Marked",
+    "Move",
     "Phase",
     "Placement",
     "Plan",

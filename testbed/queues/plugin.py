@@ -1,4 +1,4 @@
-"""Guard a user's queue, so that a wrong answer is reported with its own line, and reaches no simulator or kernel."""
+"""Guard a user's queue, so that a wrong answer is reported with its own line, and never carried out."""
 
 import math
 import sys
@@ -52,8 +52,8 @@ def _check(queue: Queue) -> None:
     for flow, first in reversed([(flow, queue.placed(flow)) for flow in flows]):
         if (again := queue.placed(flow)) != first:
             raise PluginError(
-                f"{where(type(queue), 'place')}: place({_shown(flow)}) gave {first} and then {again}. It must depend "
-                "on the flow and the settings alone, since the simulator and each port ask it at different times."
+                f"{where(type(queue), 'place')}: place({_shown(flow)}) gave {first} and then {again}. It must "
+                "depend on the flow and the settings alone: the simulator and each port ask at different times."
             )
     found = [Flow("10.0.0.254", 40000 + number, "10.0.1.1", 5000) for number in range(3 * queue.watches)]
     if queue.leaves(found, FlowInfo(jobs=2))[:1] != [Leaf(flow=None, level=UNRANKED.level)]:

@@ -1,7 +1,7 @@
 """Rehearse a plan: its ranks run in one process, each at a random pace, with collectives on replay's real buffers.
 
 The simulator moves no values and keeps the ranks in step. So it would give a fine time to a scheduler that loses
-gradients, or whose ranks disagree once they drift apart. A rehearsal finds those faults, without torch or a network.
+gradients, or whose ranks disagree once they drift apart. A rehearsal finds those faults without a network.
 """
 
 import heapq
@@ -55,7 +55,7 @@ def _rehearse_own(scheduler: Choice, plan: Plan, context: PlanContext) -> None:
         rehearse(plan, seed=0, iterations=2)
 
 
-def rehearse(plan: Plan, seed: int, iterations: int) -> None:
+def rehearse(plan: Plan, seed: int, iterations: int) -> Sequence["Rank"]:
     """Raise ScheduleError unless every rank applies every gradient once, alike, and summed over all ranks."""
     ranks = Cluster(plan, seed, iterations).run()
     due = Counter(itertools.product(range(1 + plan.lead_in + iterations), range(len(plan.buckets))))
@@ -70,6 +70,7 @@ def rehearse(plan: Plan, seed: int, iterations: int) -> None:
             )
         if sorted(rank.updates) != sorted(ranks[0].updates):
             raise ScheduleError(f"ranks {ranks[0].rank} and {rank.rank} make different updates")
+    return ranks
 
 
 class Cluster:
@@ -188,8 +189,8 @@ class ReplayingRank(Rank):
         due = self._lossless and isinstance(step, Compute) and step.phase == "forward" and step.iteration
         if due and (step.iteration - 1, step.bucket) not in self._applied:
             raise ScheduleError(
-                f"the next forward pass reaches bucket {step.bucket} before its update. Give the update, or a Hold, "
-                "as soon as the gradient is ready, or declare lossless = False"
+                f"the next forward pass reaches bucket {step.bucket} before its update. Give the update, or a "
+                "Hold, as soon as the gradient is ready, or declare lossless = False"
             )
         super().start_compute(step)
 

@@ -210,7 +210,7 @@ class Plan(Record):
     """All that a rank needs in order to follow a scheduler. Every rank gets the same.
 
     A plan's JSON names its class. So a field of the type `Plan` may hold any subclass, and gets that subclass back.
-    It also names the plug-ins that it needs, and reading it loads them. So a plan goes to ranks, and is never stored.
+    It also names the plug-ins that it needs, and reading it loads them. So no result may hold a plan.
     """
 
     scheduler: str

@@ -87,7 +87,7 @@ class Simulation:
         return [{rank: driver.timeline for rank, driver in job.drivers.items()} for job in self._jobs]
 
     def pause(self, driver: Driver, late_s: float) -> None:
-        """Once all ranks of all jobs have paused, the links' schedule starts, and each resumes at its job's start."""
+        """Once all ranks have paused, the links' schedule starts, and each resumes at its job's start."""
         self._paused.append((driver, late_s))
         if len(self._paused) == sum(len(job.drivers) for job in self._jobs):
             self.fabric.begin()
@@ -164,10 +164,8 @@ class _Job:
         if position == len(order):
             order.append(transfer.name)
         elif order[position] != transfer.name:
-            raise ScheduleError(
-                f"the ranks disagree on the order of lane {transfer.lane}: {order[position]!r} or {transfer.name!r}",
-                [transfer.name],
-            )
+            both = f"{order[position]!r} or {transfer.name!r}"
+            raise ScheduleError(f"the ranks disagree on the order of lane {transfer.lane}: {both}", [transfer.name])
 
     def _simulated(self, transfer: Transfer) -> list[int]:
         if len(self.drivers) == 1:

@@ -11,8 +11,9 @@ import torch
 import torch.distributed as dist
 
 import testbed
-from testbed.collectives import ALGORITHMS, algorithm_of
+from testbed.collectives import ALGORITHMS, ALL_REDUCES, algorithm_of
 from testbed.core.actions import Slice, Transfer
+from testbed.extend import check
 from testbed.runtime import lanes as transports
 from testbed.runtime.buffers import Buffers, part_values
 from testbed.runtime.lanes import Lanes
@@ -127,8 +128,8 @@ def test_replay_finds_a_message_wrong_unless_it_has_arrived(kind, ends, arrives)
     staged = [rank.stage(transfer) for rank in ranks]
     if arrives:
         carry(ends, transfer, [torch.from_numpy(values) for values, _ in staged])
-    for _, check in staged:
-        check()
+    for _, finish in staged:
+        finish()
     assert any(rank.checked for rank in ranks)
     wrong = set(itertools.chain(*(rank.wrong for rank in ranks)))
     assert wrong == (set() if arrives else {f"the {kind} {kind}"})
@@ -158,10 +159,10 @@ def test_every_member_finds_a_fault_in_any_part_of_its_result(kind, ends, damage
         ranks = [Buffers(plan, rank, 1) for rank in transfer.members]
         staged = [rank.stage(transfer) for rank in ranks]
         carry(ends, transfer, [torch.from_numpy(values) for values, _ in staged])
-        for position, ((values, check), result) in enumerate(zip(staged, results, strict=True)):
+        for position, ((values, finish), result) in enumerate(zip(staged, results, strict=True)):
             if result:
                 damage(list(torch.from_numpy(values).split(part_values(transfer, position, 1))), result[turn])
-            check()
+            finish()
         assert [bool(rank.wrong) for rank in ranks] == [bool(result) for result in results]
 
 
@@ -181,6 +182,11 @@ def test_bench_is_predicted_and_replayed(kind, ends):
     ranks = on_each(range(len(ends)), replay)
     assert ranks[0].checked >= 3
     assert [rank.wrong for rank in ranks] == [[]] * len(ranks)
+
+
+@pytest.mark.parametrize("kind", ALL_REDUCES.values())
+def test_an_all_reduce_passes_the_check_that_plug_ins_get(kind):
+    assert check(type(ALGORITHMS[kind])) is None
 
 
 def test_an_unknown_kind_is_an_error():

@@ -4,8 +4,9 @@ from collections import Counter
 import pytest
 from pydantic import ValidationError
 
+from testbed.extend import check
 from testbed.queues import QUEUES
-from testbed.queues.base import LEVELS, FlowInfo, tos_of
+from testbed.queues.base import FlowInfo, tos_of
 from testbed.queues.jobs import JobRotate, Jobs
 from testbed.queues.priority import LeastSent, Newest
 from testbed.queues.tc import htb, options
@@ -18,13 +19,8 @@ POLICIES = {path.stem: tomllib.loads(path.read_text())["queue"] for path in (ROO
 
 
 @pytest.mark.parametrize("name", QUEUES)
-@pytest.mark.parametrize("count", [1, 7, 8, 9, 32])
-def test_every_connection_gets_a_level_that_htb_has(name, count):
-    for number in range(count):
-        for position, mark in ((None, None), (number, number % LEVELS)):
-            place = QUEUES[name]().place(FlowInfo(position, count, number, count, mark, 4.0**number, number / 3))
-            assert 0 <= place.level < LEVELS
-            assert place.weight > 0
+def test_it_passes_the_check_that_plug_ins_get(name):
+    assert check(QUEUES[name]) is None
 
 
 @pytest.mark.parametrize("name", QUEUES)

@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import testbed
+from testbed.runtime.rehearsal import Cluster
 from testbed.schedulers import candidate_plans
 from testbed.schema.scenario import Choice
 from testbed.simulator.predict import Simulator
-from tests.schedulers.cluster import Cluster
 from tests.support import ROOT, layer_lists, scenario_of
 
 F_MS = 150.57 / 8

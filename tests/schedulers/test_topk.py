@@ -6,12 +6,12 @@ import testbed
 from testbed.analysis.sweep.gains import races
 from testbed.collectives import algorithm_of
 from testbed.core.timeline import Tradeoff, TransferSpan
+from testbed.runtime.rehearsal import Cluster
 from testbed.schedulers.topk.base import EXCHANGES, Network, gloo_s, kept, paper_s
 from testbed.schedulers.topk.sensing import PINGS, Pinger, Sensor, timed_name
 from testbed.schedulers.topk.switching import with_front
 from testbed.simulator.predict import Simulator
 from tests.report.support import Report
-from tests.schedulers.cluster import Cluster
 from tests.support import layers_of, policy_of, scenario_of
 
 RESNET18 = 11_689_512

@@ -12,10 +12,11 @@ import pytest
 
 import testbed
 from tests.namespaces import wait_until
+from tests.own_classes import write_plugins
 from tests.slurm.cluster import NODE, one_node_slurm
 from tests.support import COMMAND, write_scenario
 
-TEXT = """policies = ["overlap", "net-fair"]
+TEXT = """policies = ["overlap", "oldest.toml"]
 [[jobs]]
 workload = "model.csv"
 workers = 2
@@ -43,6 +44,7 @@ def out(tmp_path):
 
 @pytest.fixture
 def command(tmp_path, out):
+    write_plugins(tmp_path)
     return [*COMMAND, "sweep", write_scenario(tmp_path, TEXT), "--slurm", "--out", out]
 
 
@@ -92,7 +94,7 @@ def test_a_sweep_outlives_a_lost_job_and_its_own_death(slurm, command, out):
         full = testbed.load_result(out / point.folder)
         assert full.scenario.run.clock == point.clock  # a job never chooses
         policies = full.policies
-        assert [policy.name for policy in policies] == ["overlap", "net-fair"]
+        assert [policy.name for policy in policies] == ["overlap", "oldest"]
         assert all(tree.sent_bytes > 1_000_000 for policy in policies for tree in policy.runs[0].queues.values())
     with (out / "points.csv").open(newline="") as file:
         assert {row["node"] for row in csv.DictReader(file)} == {NODE}
