@@ -24,9 +24,11 @@ import training
 import validation
 from harness import Harness
 
+import scripts
+
 _MODULES = (
     clocks, comparisons, fidelity, training, study, packets, rivals, topk, parallelism, validation, scale,
-    language_models, ecn,
+    language_models, scripts, ecn,
 )  # fmt: skip
 SECTIONS = {function.__name__: function for module in _MODULES for function in module.SECTIONS}
 

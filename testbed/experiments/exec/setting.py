@@ -71,7 +71,7 @@ def _policy_notes(policy: Policy) -> list[str]:
     if scheduler_of(policy.scheduler).needs_wrap:
         notes.append(
             f"Only the queue of {policy.name} is installed. Its scheduler, {policy.scheduler.name}, runs only if "
-            "the script calls testbed.wrap(model, optimizer)."
+            "the script runs under `testbed wrap`, or calls testbed.wrap(model, optimizer)."
         )
     if make_queue(policy.queue).hint:
         notes.append(f"The queue {policy.queue.name} acts as a FIFO unless the script marks its packets.")
