@@ -27,11 +27,13 @@ from testbed.core.errors import InputError
 from testbed.core.program import Step
 from testbed.core.timeline import ComputeSpan, Timeline
 from testbed.runtime.lanes import Gloo, Heard, Lanes, connections, gloo_options
+from testbed.runtime.training.backward import BackwardHooks
+from testbed.runtime.training.exchange import GradientExchange
 from testbed.runtime.training.executor import Carrier, Pacing, TrainingExecutor
 from testbed.runtime.training.module_buffers import ModuleBuffers
 from testbed.runtime.training.parameters import TORCH_TYPES, exchanged_type, in_buckets, pack, trainable, unpack
 from testbed.runtime.training.profiler import DeviceClock, Stamp
-from testbed.runtime.training.replica import BackwardHooks, GradientExchange, Replica
+from testbed.runtime.training.replica import Replica
 from testbed.runtime.training.task import Evaluation, Task, device_for, users_code
 from testbed.runtime.trial import Owner, TrainingJob, TrainingReport
 from testbed.schema.workload import Dtype

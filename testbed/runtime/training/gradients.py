@@ -49,7 +49,6 @@ class Gradients(Carrier):
                 self._flags[name].append(flags)
         self._all_used = [True] * len(buckets)
         self._staging = self._stage()
-        self._cuda = None  # TEMPORARY
 
     @torch.no_grad()
     def fill(self, bucket: int, used: Sequence[bool]) -> None:
