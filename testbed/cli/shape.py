@@ -215,9 +215,7 @@ def _watch(
     def on_waiting(count: int) -> None:
         nonlocal notice
         if not notice.waiting:
-            say(
-                f"warning: {MAX_FLOWS} flows are ranked, so further ones count as other traffic for now."
-            )
+            say(f"warning: {MAX_FLOWS} flows are ranked, so further ones count as other traffic for now.")
         held.post(notice := notice.model_copy(update={"waiting": count}))
 
     watcher = Watcher(held.interface, attachment, queue, notice.sharing, settings.forget)

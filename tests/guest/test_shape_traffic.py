@@ -21,12 +21,16 @@ from tests.queues.wire import Wire, sandboxed, wait_until
 PEER, STORAGE = (address(0, 1, job_byte(job)) for job in (0, 1))
 PAYLOAD_MBIT = 100 * 1448 / 1514
 AT_ONCE_S = 0.25
-OLDEST_FIRST = """
-from testbed.extend import Placement, Queue
+OWN_QUEUES = """
+from testbed.extend import ByHistory, Placement, Queue
 
 class Oldest(Queue):
     def place(self, flow):
         return Placement(level=0, group=0) if flow.position is None else Placement(level=min(7, 2 + flow.position))
+
+class SmallBursts(ByHistory):
+    def place(self, flow):
+        return Placement(level=3 if flow.bursts and flow.bursts[-1].bytes > 10_000 else 2)
 """
 
 
@@ -70,8 +74,8 @@ def lanes(wire, count):
     return connections
 
 
-def mbit(*connections):
-    time.sleep(0.9)
+def mbit(*connections, after_s=0.2):
+    time.sleep(after_s)
     before = [each.received for each in connections]
     time.sleep(0.5)
     return [(each.received - early) * 16e-6 for each, early in zip(connections, before, strict=True)]
@@ -87,18 +91,17 @@ def reset(end):
     ("flags", "kept"),
     [
         ({"subnet": [PEER]}, 0.5),
-        ({"subnet": [f"192.0.2.0/24,{PEER}/32"], "others": "10%"}, 0.9),
+        ({"subnet": [f"192.0.2.0/24,{PEER}/32"], "policy": "kernel-drr", "others": "10%"}, 0.9),
         ({"subnet": [PEER], "policy": "net-least-sent", "others": "25%"}, 0.75),
-        ({"subnet": [PEER], "policy": "kernel-drr"}, 0.5),
     ],
 )
 @sandboxed
 def test_a_later_upload_gets_its_share_and_no_more(flags, kept):
     with shaped(**flags) as wire:
-        training = wire.connect().flood()
-        assert mbit(training) == pytest.approx([PAYLOAD_MBIT], rel=0.03)
+        (training,) = lanes(wire, 1)
+        assert mbit(training.flood()) == pytest.approx([PAYLOAD_MBIT], rel=0.03)
         uploads = [wire.connect(job=1).flood() for _ in range(3)]
-        trained, *uploaded = mbit(training, *uploads)
+        trained, *uploaded = mbit(training, *uploads, after_s=0.7)
         assert [trained, sum(uploaded)] == pytest.approx([kept * PAYLOAD_MBIT, (1 - kept) * PAYLOAD_MBIT], abs=2)
 
 
@@ -181,7 +184,7 @@ def test_a_connection_is_forgotten_at_once_however_it_ends():
 
 
 @sandboxed
-def test_a_flow_without_a_socket_here_ends_with_its_fin_its_reset_or_its_silence():
+def test_a_flow_without_a_socket_here_ends_with_a_fin_a_reset_a_new_syn_or_silence():
     def send(port, sequence, flags=0x10, size=1000):
         ends = socket.inet_aton("172.17.0.2"), socket.inet_aton(PEER)
         head = struct.pack("!12xHBxH5xB2x4s4sHHI5xB", 0x0800, 0x45, size - 14, 6, *ends, port, 80, sequence, flags)
@@ -192,13 +195,14 @@ def test_a_flow_without_a_socket_here_ends_with_its_fin_its_reset_or_its_silence
 
     with shaped(forget="2s"), socket.socket(socket.AF_PACKET, socket.SOCK_RAW) as raw:
         for turn in range(4):
-            for port in (1, 2, 3):
+            for port in (1, 2, 3, 5):
                 send(port, (turn * 1000 - 1500) % 2**32)
             send(4, 7)  # a request that is stuck, and repeats itself
             time.sleep(0.2)
-        assert ranked() == [1, 2, 3]
+        assert ranked() == [1, 2, 3, 5]
         send(1, 0, flags=0x11, size=60)
         send(2, 0, flags=0x04, size=60)
+        send(5, 0, flags=0x02, size=60)
         time.sleep(AT_ONCE_S)
         assert ranked() == [3]
         time.sleep(4)
@@ -209,7 +213,7 @@ def test_a_flow_without_a_socket_here_ends_with_its_fin_its_reset_or_its_silence
 def test_a_starved_flow_is_not_taken_for_a_silent_one():
     with shaped(forget="300ms") as wire:
         old, new = lanes(wire, 2)
-        assert mbit(new.flood(), old.flood()) == pytest.approx([PAYLOAD_MBIT, 0], abs=3)
+        assert mbit(new.flood(), old.flood(), after_s=0.7) == pytest.approx([PAYLOAD_MBIT, 0], abs=3)
         assert levels(old, new) == [4, 0]
 
 
@@ -251,12 +255,15 @@ def test_flows_keep_their_levels_through_an_outage_longer_than_they_may_be_silen
         assert mbit(newest.flood(), old.flood()) == pytest.approx([PAYLOAD_MBIT, 0], abs=3)
 
 
+@pytest.mark.parametrize("name", ["Oldest", "SmallBursts"])
 @sandboxed
-def test_a_users_own_queue_ranks_the_flows():
+def test_a_users_own_queue_ranks_the_flows(name):
     folder = Path(tempfile.mkdtemp())
-    (folder / "oldest.py").write_text(OLDEST_FIRST)
-    (folder / "own.toml").write_text('scheduler = "lanes"\nqueue = "oldest.py:Oldest"\n')
+    (folder / "own.py").write_text(OWN_QUEUES)
+    (folder / "own.toml").write_text(f'scheduler = "lanes"\nqueue = "own.py:{name}"\n')
     with shaped(str(folder / "own.toml"), subnet=[PEER]) as wire:
         old, new = lanes(wire, 2)
+        new.send(50_000)
+        time.sleep(0.1)
         assert levels(old, new) == [2, 3]
         assert mbit(old.flood(), new.flood()) == pytest.approx([PAYLOAD_MBIT, 0], abs=3)

@@ -2,12 +2,13 @@
 
 import re
 import signal
+import subprocess
 import sys
 
 import pytest
 
 from tests.namespaces import linked_hosts, wait_until
-from tests.support import COMMAND
+from tests.support import COMMAND, ROOT
 
 OTHER_TREE = """
 tc qdisc add dev eth1 root handle 5: htb default 2 r2q 20
@@ -31,6 +32,13 @@ SENDER = """import socket, time
 with socket.create_connection(("10.9.0.2", 5000), source_address=("", {})) as connection:
     while True:
         connection.sendall(bytes(2000))
+        time.sleep(0.01)
+"""
+OTHER_TRAFFIC = """import socket, time
+with socket.create_connection(("fd00::2", 5000)) as connection, socket.socket(type=socket.SOCK_DGRAM) as datagrams:
+    for _ in range(100):
+        connection.sendall(bytes(20_000))
+        datagrams.sendto(bytes(1000), ("10.9.0.2", 5000))
         time.sleep(0.01)
 """
 RATE = ("--rate", "200mbit")
@@ -62,8 +70,12 @@ def watcher(host, *arguments):
 def levels(host):
     """Of each flow's class, by its source port."""
     classes = dict(re.findall(r"class htb (\S+) .* prio (\d)", host.sh("tc class show dev eth1")))
-    filters = re.findall(r"flowid (\S+).*\n.*\n.*\n *match (\w{4})", host.sh("tc filter show dev eth1"))
+    filters = re.findall(r"flowid (\S+).*\n.*\n.*\n *match (\w{4})", host.sh("tc filter show dev eth1 parent 1:"))
     return {int(port, 16): int(classes.get(target, -1)) for target, port in filters}
+
+
+def sent_bytes(host, handle):
+    return int(re.search(rf"qdisc \w+ {handle} .*\n Sent (\d+)", host.sh("tc -s qdisc show dev eth1"))[1])
 
 
 def test_another_tree_is_refused_then_replaced_by_force_and_put_back(host):
@@ -119,19 +131,64 @@ def test_the_default_routes_interface_takes_force(host, route):
 def test_the_watcher_ranks_flows_forgets_them_and_ends_at_undo(hosts):
     host, before = hosts[0], hosts[0].tree()
     hosts[1].start(sys.executable, "-c", SINK).stdout.readline()
-    process = watcher(host, "--policy", "net-newest", "--forget", "500ms")
+    process = watcher(host, "--policy", "net-newest")
     first = host.start(sys.executable, "-c", SENDER.format(4001))
     wait_until(lambda: levels(host) == {4001: 0})
     host.start(sys.executable, "-c", SENDER.format(4002))
     wait_until(lambda: levels(host) == {4001: 4, 4002: 0})
     first.kill()
     wait_until(lambda: levels(host) == {4002: 0})
-    assert host.sh("tc class show dev eth1").count("class htb") == 3
+    assert host.sh("tc class show dev eth1").count("class htb 1:") == 3
     host.start(sys.executable, "-c", SENDER.format(4003))
     wait_until(lambda: levels(host) == {4002: 4, 4003: 0})
+    shown = shape(host, "--status")
+    assert "newest of net-newest, at 200 Mbit/s" in shown
+    assert re.findall(r"10.9.0.1:(\d+) to 10.9.0.2:5000 (\d)", shown) == [("4002", "4"), ("4003", "0")]
     assert "a running testbed has eth1" in shape(host, "--policy", "overlap", *RATE, status=2)
     shape(host, "--undo")
     assert (process.wait(10), host.tree()) == (0, before)
+    assert "has no queue on eth1" in shape(host, "--status", status=1)
+
+
+def test_ipv6_and_udp_count_as_other_traffic(hosts):
+    for number, host in enumerate(hosts, 1):
+        host.sh(f"ip address add fd00::{number}/64 dev eth1 nodad")
+    hosts[1].start(
+        sys.executable, "-c", SINK.replace('("10.9.0.2", 5000)', '("", 5000), family=10')
+    ).stdout.readline()
+    process = watcher(host := hosts[0], "--policy", "net-newest", "--port", "5000")
+    host.python(OTHER_TRAFFIC)
+    # The lower tree has had nothing, and the other class all of it.
+    wait_until(lambda: sent_bytes(host, "7e58:") > 2_100_000)
+    assert (sent_bytes(host, "1:"), levels(host)) == (0, {})
+    host.sh("ip link del eth1")
+    assert (process.wait(60), "Traceback" in process.stderr.read()) == (1, False)
+
+
+def test_a_queue_that_sorts_refuses_an_interface_beneath_a_vlan(host):
+    # Few test kernels have VLANs. To netlink a macvlan lies on its interface in the same way.
+    host.sh(
+        "ip link add lan type bridge; ip link set eth1 master lan; "
+        "ip link add link lan name lan.7 type macvlan; ip link set lan.7 up"
+    )
+    code = "from testbed.queues.deploy import interface; interface._VLAN = 'macvlan'\n"
+    code += "from testbed.cli.main import main; main()"
+
+    def run(interface, *flags):
+        done = host.run(sys.executable, "-c", code, "shape", interface, "--policy", "net-marked", *RATE, *flags)
+        return done.returncode, "eth1 lies beneath the VLAN lan.7" in done.stderr
+
+    before = host.tree()
+    assert (run("eth1"), run("lan.7"), host.tree()) == ((2, True), (0, False), before)
+    assert run("eth1", "--force") == (0, True)
+
+
+def test_training_keeps_its_levels_in_a_short_soak():
+    # Requests of one packet cannot seem to last, however long a busy machine holds them up.
+    soak = [sys.executable, ROOT / "benchmarks" / "soak_shape.py", "--duration", "4s", "--request", "1kB"]
+    done = subprocess.run(soak, capture_output=True, text=True, timeout=600, check=False)
+    assert (done.returncode, done.stdout.count("8 of 8")) == (0, 4), done.stdout + done.stderr
+    assert int(re.search(r"(\d+) answered", done.stdout)[1]) > 256
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
@@ -143,6 +200,7 @@ def test_what_was_there_outlives_the_watcher(host, ending):
     process.wait(10)
     if ending == signal.SIGKILL:
         assert host.tree() != before
+        assert "Watcher gone" in shape(host, "--status", status=1)
         shape(host, "--undo")
     assert host.tree() == before
 
@@ -162,17 +220,20 @@ def test_undo_leaves_a_qdisc_that_came_later(host):
     assert "pfifo 6:" in host.tree()[0]
 
 
-@pytest.mark.parametrize("policy", [("net-marked",), ("job-weighted", "--jobs", 3)])
+@pytest.mark.parametrize(
+    "policy", [("net-marked", "--subnet", "10.9.0.0/24", "--port", "4001-4100"), ("job-weighted", "--jobs", 3)]
+)
 def test_the_printed_commands_make_the_same_tree(hosts, policy):
     untouched = hosts[0].tree()
     script = hosts[0].testbed("shape", "eth1", "--policy", *policy, *RATE, "--print").stdout
     assert hosts[0].tree() == untouched
     hosts[0].sh(script)
     shape(hosts[1], "--policy", *policy, *RATE)
-    # tc rounds a burst to whole microseconds.
-    printed, installed = (
-        [re.sub(r"burst (\d+)\d\db", r"burst \1", line) for line in each.tree()] for each in hosts
-    )
+
+    def in_kib(match):  # tc rounds a burst to whole microseconds
+        return f"burst {round(int(match[1]) * {'': 1, 'K': 2**10, 'M': 2**20}[match[2]] / 1024)}"
+
+    printed, installed = ([re.sub(r"burst (\d+)([KM]?)b", in_kib, line) for line in each.tree()] for each in hosts)
     assert printed == installed
 
 

@@ -177,9 +177,7 @@ class Claim:
             if sharing:
                 with closing(Tc(name)) as tc:
                     upper = Split(tc, sharing.selection)
-                    shaper = upper.create(
-                        shaper, sharing.others_share, watches=queue.watches
-                    )
+                    shaper = upper.create(shaper, sharing.others_share, watches=queue.watches)
             attachment = Attachment(
                 queue, shaper, name, None, scaling=Scaling(), jobs=jobs, parent=parent, sniffs=not sharing
             )

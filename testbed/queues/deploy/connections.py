@@ -15,7 +15,9 @@ from testbed.queues.tc.sniffer import DROP, PASS, HeaderRing, Instruction
 from testbed.schema.queue_tree import Flow
 
 _HEADERS = struct.Struct("!4s4sHHI5xB")
-_FLAGS_AT, _FIN, _RST = 47, 0x1, 0x4
+_FLAGS_AT, _FIN, _SYN, _RST = 47, 0x1, 0x2, 0x4
+_ENDS = _FIN | _SYN | _RST
+"""A SYN shows that an earlier connection between the same ports has ended, even if that went unheard."""
 # The numbers are those of linux/sock_diag.h, linux/inet_diag.h and net/tcp_states.h.
 _NETLINK_SOCK_DIAG, _BY_FAMILY = 4, 20
 _ESTABLISHED, _CLOSE_WAIT, _LISTEN = 1, 8, 10
@@ -38,7 +40,7 @@ class Tap(HeaderRing):
             *(Instruction(bpf.LOAD_WORD, bpf.PACKET_TYPE), Instruction(bpf.IF_EQUAL, bpf.OUTGOING, skip_if_true=4)),
             *(*_pass_if_flagged(_RST), DROP),
             *selection.drop_others(),
-            *_pass_if_flagged(_FIN | _RST),
+            *_pass_if_flagged(_ENDS),
             *bpf.drop_unless(bpf.BULK),
         ]
         super().__init__([*self._head, PASS], interface.name)
@@ -54,7 +56,7 @@ class Tap(HeaderRing):
         for length, headers in self.frames():
             source, target, source_port, target_port, sequence, flags = _HEADERS.unpack(headers)
             flow = Flow.unpacked(source, target, source_port, target_port)
-            yield Packet(flow, None if flags & (_FIN | _RST) else sequence + length)
+            yield Packet(flow, None if flags & _ENDS else sequence + length)
             if flags & _RST:
                 yield Packet(Flow.unpacked(target, source, target_port, source_port), None)
 

@@ -60,8 +60,10 @@ class Selection(Record):
 
     def selectors(self) -> list[Selector]:
         """Return u32 filters, of which a selected packet matches at least one."""
-        subnets = [(Key(_TARGET, int(each.netmask), int(each.network_address)),) for each in self.subnets]
-        ports = [(*_PLAIN_TCP, key) for each in self.ports for key in _port_keys(each)]
+        subnets: list[Selector] = [
+            (Key(_TARGET, int(each.netmask), int(each.network_address)),) for each in self.subnets
+        ]
+        ports: list[Selector] = [(*_PLAIN_TCP, key) for each in self.ports for key in _port_keys(each)]
         return [(*subnet, *port) for subnet, port in itertools.product(subnets or [()], ports or [()])]
 
     def drop_others(self) -> list[Instruction]:

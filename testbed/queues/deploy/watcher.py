@@ -127,8 +127,10 @@ class Watcher:
         self._ranked: list[Flow] = []
 
     def close(self) -> None:
-        for each in filter(None, (self._tap, self._sockets, self._tc)):
-            each.close()
+        self._tc.close()
+        self._sockets.close()
+        if self._tap:
+            self._tap.close()
 
     def run(self, *, jobs: int, stop: Callable[[], bool], on_waiting: Callable[[int], None]) -> None:
         """Work until `stop()` is true, and report each change in the number of flows that find no room.
@@ -140,11 +142,11 @@ class Watcher:
         read_at, waiting = time.monotonic(), 0
         while not stop():
             self._listen()
-            if self._attachment.failure:
-                raise RunError(f"the watcher failed: {self._attachment.failure}")
             now_s = time.monotonic()
             if not self._interface.has_carrier():
                 self._roster.pause(now_s)
+            if self._attachment.failure:
+                raise RunError(f"the watcher failed: {self._attachment.failure}")
             if now_s - read_at >= self._read_back_s:
                 read_at = now_s
                 self._read_back(now_s)

@@ -1,0 +1,214 @@
+"""Run `testbed shape` on a busy host, and check that training's flows keep their levels throughout.
+
+    scripts/soak shape [--duration 600s] [--connections 200] [--request 20kB]
+
+A job of eight TCP lanes is killed and restarted three times, and the link fails twice. All the while, short
+connections go to the job's own peer and port, and an upload goes elsewhere. The levels and counters are read with
+iproute2's tc, and the kernel announces each change of a class or a filter, so none can slip between two readings.
+All of it happens in namespaces of the soak's own.
+"""
+
+import argparse
+import json
+import os
+import re
+import resource
+import socket
+import struct
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+from harness import table
+from soak_traffic import LANE_BYTES, PEER, STORAGE
+
+from testbed.backends.network import namespaces as sandbox
+from testbed.core import linux
+from testbed.core.units import parse_size, parse_time
+
+RATE = "200mbit"
+JOBS = 4
+FLAPS = {0: "eth1", 2: "far"}
+"""During these jobs this end of the link is set down: the host's own, or the peer's, which takes the carrier."""
+PATIENCE_S = 60
+TRAFFIC = (sys.executable, str(Path(__file__).with_name("soak_traffic.py")))
+SHAPE = (sys.executable, "-m", "testbed", "shape", "eth1")
+_TC_GROUP, _CHANGES = 8, {40, 41, 44, 45}  # of linux/rtnetlink.h: a class or a filter is set or deleted
+
+
+class Class(NamedTuple):
+    level: int
+    sent_bytes: int
+
+
+def sh(*command: str) -> str:
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+def start(*command: str) -> "subprocess.Popen[str]":
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
+
+
+def ask(process: "subprocess.Popen[str]") -> Any:
+    print(file=process.stdin)
+    return json.loads(process.stdout.readline())
+
+
+def classes() -> dict[int, Class]:
+    """The class of each ranked flow, by its source port."""
+    shown = sh("tc", "-s", "class", "show", "dev", "eth1")
+    found = {
+        name: Class(int(level), int(sent))
+        for name, level, sent in re.findall(r"class htb (\S+) .* prio (\d).*\n Sent (\d+)", shown)
+    }
+    shown = sh("tc", "filter", "show", "dev", "eth1", "parent", "1:")
+    filters = re.findall(r"flowid (\S+).*\n.*\n.*\n *match (\w{4})", shown)
+    return {int(port, 16): found.get(name, Class(-1, 0)) for name, port in filters}
+
+
+def levels() -> dict[int, int]:
+    return {port: each.level for port, each in classes().items()}
+
+
+def seconds_until(condition: Callable[[], bool], what: str) -> float:
+    began = time.monotonic()
+    while not condition():
+        if time.monotonic() - began > PATIENCE_S:
+            sys.exit(f"FAILED: {what} within {PATIENCE_S} s. The levels by port are {levels()}")
+        time.sleep(0.02)
+    return time.monotonic() - began
+
+
+class Life:
+    """One job, from its start until it is killed."""
+
+    def __init__(self) -> None:
+        self._job = start(*TRAFFIC, "train")
+        self._ports = json.loads(self._job.stdout.readline())
+        self._wanted = {port: len(LANE_BYTES) - 1 - position for position, port in enumerate(self._ports)}
+        self.ranked_s = seconds_until(lambda: levels() == self._wanted, "the lanes did not get their levels")
+        self.readings = self.wrong = self.changes = 0
+        self._first = self._count()
+        self._announcements = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK)
+        self._announcements.bind((0, _TC_GROUP))
+
+    def observe(self, until: float) -> None:
+        while True:
+            self.readings += 1
+            self.wrong += levels() != self._wanted
+            with suppress(BlockingIOError):
+                while True:
+                    self.changes += struct.unpack_from("4xH", self._announcements.recv(2**16))[0] in _CHANGES
+            if time.monotonic() >= until:
+                return
+            time.sleep(0.2)
+
+    def end(self) -> None:
+        """A lane is confirmed if its class counted all that it delivered, and no more than its socket sent."""
+        grown = [
+            [late - early for late, early in zip(last, first, strict=True)]
+            for last, first in zip(self._count(), self._first, strict=True)
+        ]
+        self.observe(until=0)
+        self._announcements.close()
+        self.delivered_bytes = sum(delivered for _, delivered, _ in grown)
+        self.confirmed = sum(0 < delivered < counted <= most for counted, delivered, most in grown)
+        self._job.kill()
+        self._job.wait()
+        self.forgotten_s = seconds_until(lambda: not levels(), "the killed job's lanes were not forgotten")
+
+    def _count(self) -> list[list[int]]:
+        """For each lane, while the job halts: the bytes that its class counted, that it delivered, and sent."""
+        sent, found = ask(self._job), classes()
+        print(file=self._job.stdin)
+        counted = [found.get(port, Class(-1, 0)).sent_bytes for port in self._ports]
+        return [[own, *told] for own, told in zip(counted, sent, strict=True)]
+
+
+def link_to_peer() -> tuple[str, ...]:
+    """Start the peer in a namespace of its own, and return the words that run a command there."""
+    peer = start("unshare", "--net", *TRAFFIC, "serve")
+    peer.stdout.readline()
+    there = ("nsenter", f"--target={peer.pid}", "--net")
+    sh("ip", "link", "add", "eth1", "type", "veth", "peer", "name", "far", "netns", str(peer.pid))
+    for prefix, name, addresses in (((), "eth1", ["10.9.0.1"]), (there, "far", [PEER, STORAGE])):
+        for address in addresses:
+            sh(*prefix, "ip", "address", "add", f"{address}/16", "dev", name)
+        sh(*prefix, "ip", "link", "set", name, "up")
+    return there
+
+
+def soak(duration_s: float, per_second: int, request_bytes: int) -> bool:
+    there = link_to_peer()
+    watcher = start(*SHAPE, "--policy", "net-newest", "--rate", RATE, "--subnet", PEER)
+    if not watcher.stdout.readline():
+        sys.exit("FAILED: the watcher did not start")
+    meter = psutil.Process(watcher.pid)
+    meter.cpu_percent()
+    first_bytes, outage_s = meter.memory_info().rss, min(5, duration_s / 20)
+    requests, _ = start(*TRAFFIC, "request", str(per_second), str(request_bytes)), start(*TRAFFIC, "upload")
+    lives, began = [], time.monotonic()
+    for number in range(JOBS):
+        lives.append(life := Life())
+        if end := FLAPS.get(number):
+            link = (*(there if end == "far" else ()), "ip", "link", "set", end)
+            life.observe(began + duration_s * (number + 0.4) / JOBS)
+            sh(*link, "down")
+            life.observe(time.monotonic() + outage_s)
+            sh(*link, "up")
+        life.observe(began + duration_s * (number + 1) / JOBS)
+        life.end()
+    short, cpu, last_bytes = ask(requests), meter.cpu_percent(), meter.memory_info().rss
+    watcher.terminate()
+    ended_well = watcher.wait() == 0 and "htb" not in sh("tc", "qdisc", "show", "dev", "eth1")
+
+    headers = ["Job", "Link", "Ranked after", "Readings", "Wrong", "Changes", "Delivered", "Lanes confirmed"]
+    rows = [
+        [
+            *(number + 1, f"{FLAPS[number]} down for {outage_s:g} s" if number in FLAPS else "up"),
+            *(f"{life.ranked_s:.2f} s", life.readings, life.wrong, life.changes),
+            *(f"{life.delivered_bytes / 1e6:.0f} MB", f"{life.confirmed} of {len(LANE_BYTES)}"),
+            f"{life.forgotten_s:.2f} s",
+        ]
+        for number, life in enumerate(lives)
+    ]
+    table([*headers, "Forgotten after"], rows)
+    print(
+        f"In {short['seconds']:.0f} s, {short['opened']} short connections were opened, and {short['answered']} "
+        f"answered, which is {short['answered'] / short['seconds']:.0f} a second. The watcher took {cpu:.1f}% of "
+        f"a core, and its memory went from {first_bytes / 1e6:.0f} to {last_bytes / 1e6:.0f} MB."
+    )
+    kept = all((life.wrong, life.changes, life.confirmed) == (0, 0, len(LANE_BYTES)) for life in lives)
+    print("The lanes kept their levels throughout." if kept else "FAILED: a lane did not keep its level.")
+    if not ended_well:
+        print("FAILED: the watcher did not end well and put back what was there.")
+    return kept and ended_well
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--duration", type=parse_time, default="600s", help="default: 600s")
+    parser.add_argument("--connections", type=int, default=200, help="short ones in each second; default: 200")
+    parser.add_argument("--request", type=parse_size, default="20kB", help="what each sends; default: 20kB")
+    arguments = parser.parse_args()
+    if arguments.duration <= 0 or arguments.connections < 1 or arguments.request < 4:
+        parser.error("give a duration above 0, at least one connection, and a request of at least 4 bytes")
+    os.environ["PATH"] += ":/usr/sbin:/sbin"
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # connections pile up while the link is down
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    lifeline, keeper = os.pipe()
+    if child := os.fork():  # this process stays behind, so that Ctrl-C ends the sandbox
+        sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    os.close(keeper)
+    sandbox.enter(lifeline)
+    linux.mount("tmpfs", "/run", "tmpfs", linux.MS_NOSUID_NODEV_NOEXEC)
+    sys.exit(not soak(arguments.duration, arguments.connections, arguments.request))
+
+
+if __name__ == "__main__":
+    main()
