@@ -43,7 +43,7 @@ def check(kind: type, settings: Mapping[str, Any]) -> None:
         _check_scheduler(kind, _settings(kind, kind.Settings, settings))
     elif settings:
         raise InputError("an all-reduce takes no settings")
-    else:
+    elif issubclass(kind, AllReduce):
         for members in _MEMBERS:
             check_algorithm(algorithms.guarded(kind), members)
 

@@ -134,13 +134,12 @@ def verify(plugin: Plugin) -> dict[Path, bytes]:
     return files
 
 
-def plugin_of(kind: type) -> Plugin | None:
-    """The plug-in whose loading has defined a class, if one has."""
-    if is_shipped(kind):
+def plugin_of(module: str) -> Plugin | None:
+    """The plug-in whose loading has brought in a user's module, if one has."""
+    if (package := module.partition(".")[0]) == "testbed":
         return None
-    package = kind.__module__.partition(".")[0]
     beside = (plugin for name, plugin in _LOADED.items() if name.partition(".")[0] == package)
-    return _LOADED.get(kind.__module__) or next(beside, None)
+    return _LOADED.get(module) or next(beside, None)
 
 
 def _import(plugin: Plugin, first_file: Path) -> None:
@@ -226,7 +225,7 @@ def where(kind: type, method: str = "") -> str:
     try:
         return f"{inspect.getfile(kind)}, line {inspect.getsourcelines(kind)[1]}"
     except (OSError, TypeError):  # it was typed at a prompt
-        return kind.__qualname__
+        return str(kind.__qualname__)
 
 
 @contextmanager

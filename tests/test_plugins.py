@@ -4,7 +4,9 @@ import hashlib
 import re
 import subprocess
 import sys
+import tempfile
 import uuid
+from pathlib import Path
 
 import pytest
 
@@ -86,6 +88,14 @@ def test_a_sweep_is_the_same_in_another_folder(tmp_path, own, job):
     (other := tmp_path / "other").mkdir()
     scenarios = (testbed.load_scenario(policies=[each["all-own"]], **job) for each in (own, write_plugins(other)))
     assert len(set(map(fingerprint, scenarios))) == 1
+
+
+def test_a_file_that_the_emulation_would_cover_is_only_predicted(job):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        policy = write_plugins(Path(folder))["oldest"]
+        assert time_ms(policy, job) > 120
+        with pytest.raises(testbed.InputError, match="move the plug-in of oldest"):
+            testbed.compare(policies=[policy], **job)
 
 
 def test_the_public_module_is_small_and_needs_no_torch():

@@ -19,7 +19,7 @@ from testbed.plugins import PluginError, blaming, where
 def check_algorithm(algorithm: Algorithm, members: int) -> None:
     """Raise PluginError if an all-reduce breaks its contract among so many members."""
     kind = type(algorithm)
-    promised = Counter[tuple[int, int]]()
+    promised: defaultdict[tuple[int, int], float] = defaultdict(float)
     for source, target, payload in algorithm.edges(range(members)):
         promised[source, target] += payload
     for length in (1, 37, 840 * members):  # the last can be cut evenly in most ways

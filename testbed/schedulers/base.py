@@ -262,7 +262,8 @@ class Plan(Record):
     @model_serializer
     def _with_class(self) -> dict[str, Any]:
         fields = {name: getattr(self, name) for name in type(self).model_fields}
-        plugins = {"own_scheduler": plugin_of(self.scheduler_class), "own_algorithm": plugin_behind(self.algorithm)}
+        module = self.scheduler.partition(":")[0]
+        plugins = {"own_scheduler": plugin_of(module), "own_algorithm": plugin_behind(self.algorithm)}
         return {"class": reference_to(type(self)), **{key: own for key, own in plugins.items() if own}, **fields}
 
     @model_validator(mode="wrap")
@@ -318,8 +319,9 @@ class Plan(Record):
         return False
 
     def start(self, rank: int) -> Scheduler:
-        kind = self.scheduler_class
-        return (kind if is_shipped(kind) else guarded(kind))(self, rank)
+        kind: type = self.scheduler_class
+        scheduler: Scheduler = (kind if is_shipped(kind) else guarded(kind))(self, rank)
+        return scheduler
 
     def program(
         self,

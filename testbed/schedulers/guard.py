@@ -5,14 +5,12 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 from testbed.collectives import algorithm_of
 from testbed.core.actions import Action, Dependent, Transfer
 from testbed.core.errors import InputError, RunError
 from testbed.plugins import PluginError, blaming, fault, own_files, plugin_of, where
-
-Kind = TypeVar("Kind", bound=type)
 
 _EVENTS = (
     "on_iteration",
@@ -37,14 +35,13 @@ class ScheduleError(RunError):
 
 
 @cache
-def guarded(kind: Kind) -> Kind:
+def guarded(kind: type) -> Any:
     """The same scheduler, with each action checked. It passes for the class itself in a plan."""
     members = {name: value for name, value in vars(kind).items() if name[0] != "_"}  # some are not inherited
     members |= {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__wrapped__": kind}
     members |= {name: blaming(kind, name, getattr(kind, name)) for name in ("__init__", "hear", "lane_of")}
     members |= {name: _event(kind, name) for name in _EVENTS}
-    made: Any = type(kind.__name__, (kind,), members)
-    return made  # type: ignore[no-any-return]
+    return type(kind.__name__, (kind,), members)
 
 
 def check_plans(kind: type, plans: Sequence[Any], usual: Any) -> None:
@@ -71,7 +68,7 @@ def _plan_flaw(plan: Any, usual: Any) -> str | None:
 @contextmanager
 def answerable(kinds: Iterable[type]) -> Iterator[None]:
     """Blame a broken rule on the first of these schedulers that is a user's own, if one is."""
-    own = [kind for kind in kinds if plugin_of(kind)]
+    own = [kind for kind in kinds if plugin_of(kind.__module__)]
     for kind in own:
         _EMITTED[_key(kind)].clear()
     try:
