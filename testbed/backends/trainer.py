@@ -34,6 +34,7 @@ from testbed.runtime.training.module_buffers import ModuleBuffers
 from testbed.runtime.training.parameters import TORCH_TYPES, exchanged_type, in_buckets, pack, trainable, unpack
 from testbed.runtime.training.profiler import DeviceClock, Stamp
 from testbed.runtime.training.replica import Replica
+from testbed.runtime.training.staging import RUNTIMES
 from testbed.runtime.training.task import Evaluation, Task, device_for, users_code
 from testbed.runtime.trial import Owner, TrainingJob, TrainingReport
 from testbed.schema.workload import Dtype
@@ -167,7 +168,7 @@ class _Trainer:
     def _after_compute(self) -> None:
         if self._slow > 1:
             self._clock.catch_up()  # or a late GPU would not show
-        elif self._device.type == "cuda":
+        elif self._device.type in RUNTIMES:
             self._stamps.append(self._clock.stamp())
 
     def _on_device(self, timeline: Timeline) -> Timeline:

@@ -43,9 +43,7 @@ def main():
     parser.add_argument("--rehearse", action="store_true", help="use the CPU, with stand-ins for streams and NCCL")
     parser.add_argument("--loop", action="append", metavar="NAME", help="of the training loops, run only this one")
     options, deadline = parser.parse_args(), time.monotonic() + LIMIT_S
-    if missing := [
-        name for name in NEEDED if not importlib.util.find_spec(name)
-    ]:
+    if missing := [name for name in NEEDED if not importlib.util.find_spec(name)]:
         return f"FAILED: {sys.executable} lacks {' and '.join(missing)}. Name another interpreter in PYTHON."
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", CUBLAS_WORKSPACE_CONFIG=":4096:8")
     if options.rehearse:
