@@ -24,10 +24,9 @@ if TYPE_CHECKING:
         sweep,
         write_report,
     )
+    from testbed.report.notebook import BenchResult, Prediction, Result, SweepResult
     from testbed.runtime.training.wrap import wrap
-    from testbed.schema.result import BenchResult, Prediction, Result
     from testbed.schema.scenario import Scenario
-    from testbed.schema.sweep import SweepResult
     from testbed.schema.workload import Workload
 
 __all__ = [

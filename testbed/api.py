@@ -1,8 +1,8 @@
 """The public Python API. The command line is a thin layer over it."""
 
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, SupportsFloat, SupportsIndex, TypedDict
 
@@ -11,19 +11,19 @@ from pydantic import Field
 from testbed.analysis import prediction as predicted
 from testbed.analysis import store
 from testbed.core import limits
-from testbed.core.errors import InputError
+from testbed.core.errors import InputError, RunError
 from testbed.core.fields import Size, whole
 from testbed.core.progress import reporting
 from testbed.core.record import Record
 from testbed.experiments.size import check_size, check_workers
+from testbed.report.notebook import BenchResult, Prediction, Result, SweepResult, public
 from testbed.scenario import combinations
 from testbed.scenario.options import OPTIONS, Command, check_stored
 from testbed.scenario.resolve import resolve
 from testbed.scenario.source import Source
 from testbed.schedulers.measuring import BenchCollective
-from testbed.schema.result import BenchResult, Prediction, Result
+from testbed.schema.exec import ExecResult
 from testbed.schema.scenario import Scenario
-from testbed.schema.sweep import SweepResult
 from testbed.schema.workload import Device, ModelChoice, Profiled, Workload
 from testbed.workloads import workload_of
 from testbed.workloads.load import check_free, choose_model, save_table
@@ -80,7 +80,7 @@ def predict(
         prediction = predicted.predict(resolved)
         if folder:
             folder.save(prediction)
-    return prediction
+    return Prediction._of(prediction)
 
 
 def compare(
@@ -97,9 +97,9 @@ def compare(
     """
     from testbed.experiments import compare as comparison  # `predict` should not wait for these imports
 
-    with reporting(progress):
+    with reporting(progress), _public_failure():
         resolved = resolve_for("compare", scenario, options, progress)
-        return comparison.compare(resolved, out, progress or (lambda _: None))
+        return Result._of(comparison.compare(resolved, out, progress or (lambda _: None)))
 
 
 def bench(
@@ -120,11 +120,13 @@ def bench(
 
     resolved, say = resolve_for("bench", scenario, options, None), progress or (lambda _: None)
     if workload_of(resolved.jobs[0]).exchanges and collective is None and sizes is None:
-        return runner.bench_traffic(resolved, out, say)
+        with _public_failure():
+            return BenchResult._of(runner.bench_traffic(resolved, out, say))
     collective, sizes = "all-reduce" if collective is None else collective, BENCH_SIZES if sizes is None else sizes
     flags = Source({"collective": collective, "size": [sizes] if isinstance(sizes, str) else list(sizes)})
     chosen = flags.parse(BenchFlags)
-    return runner.bench(resolved, chosen.collective, sorted(set(chosen.size)), out, say)
+    with _public_failure():
+        return BenchResult._of(runner.bench(resolved, chosen.collective, sorted(set(chosen.size)), out, say))
 
 
 def sweep(
@@ -141,7 +143,8 @@ def sweep(
 ) -> SweepResult:
     """Compare the policies at every point of a grid, and judge the study's claims.
 
-    Each of `axes` is an option of `compare`, or `ratio`, with one value or several. `ratios` is a number of
+    Each of `axes` has one value or several. It is an option of `compare`, another key of a scenario file such as
+    `loss`, a key of one job, flow or policy such as "app-priority.credit", or `ratio`. `ratios` is a number of
     ratios to place around the peak. A measured sweep is stored in `out`, where an earlier run of it is resumed,
     or in a new folder of ./results. With `retry` its untrusted points are measured again. With `predict` the
     simulator alone answers, and that is stored only if `out` is given. With `slurm` each point is measured in a
@@ -154,7 +157,9 @@ def sweep(
 
     settings = read_settings(slurm=slurm, sbatch=sbatch, slurm_jobs=slurm_jobs, predict=predict)
     say = progress or (lambda _: None)
-    return run_sweep(scenario, axes, predict=predict, out=out, retry=retry, slurm=settings, say=say)
+    with _public_failure():
+        result = run_sweep(scenario, axes, predict=predict, out=out, retry=retry, slurm=settings, say=say)
+    return SweepResult._of(result)
 
 
 def profile(
@@ -204,16 +209,32 @@ def write_report(
     out: PathLike | None = None,
     figures: PathLike | None = None,
     formats: Sequence[str] = ("svg",),
+    width: str = "page",
+    against: str | None = None,
 ) -> Path:
-    """Write a stored result as one HTML file, by default beside it, and its figures into `figures`."""
+    """Write a stored result as one HTML file, by default beside it, and its figures into `figures`.
+
+    The `width` of those is "page" or "column". `against` is the axis that a sweep is drawn against.
+    """
     from testbed.report import write  # nothing else should wait for matplotlib
 
-    return write.write_report(folder, out=out, figures=figures, formats=formats)
+    return write.write_report(folder, out=out, figures=figures, formats=formats, width=width, against=against)
 
 
-def load_result(path: PathLike) -> store.Stored:
+def load_result(path: PathLike) -> Result | Prediction | BenchResult | SweepResult | ExecResult:
     """Open a result's folder, or its result.json. Raises InputError."""
-    return store.load(path)
+    result: Result | Prediction | BenchResult | SweepResult | ExecResult = public(store.load(path))
+    return result
+
+
+@contextmanager
+def _public_failure() -> Iterator[None]:
+    """Let the partial result of a run that fails be of a public class too."""
+    try:
+        yield
+    except RunError as error:
+        error.result = public(error.result)
+        raise
 
 
 def resolve_for(

@@ -5,6 +5,7 @@ options that scenario/options.py gives to that command.
 """
 
 import inspect
+import json
 import os
 import re
 import typing
@@ -18,10 +19,11 @@ from typer import Argument, Exit, Option
 
 from testbed.analysis.store import Stored, to_json
 from testbed.api import resolve_for
-from testbed.core.errors import InputError, flag_of
+from testbed.core.errors import InputError, flag_of, suggest
 from testbed.core.units import parse_time
 from testbed.report.page import Page
 from testbed.report.terminal import render, say, show
+from testbed.scenario.keys import KEYS, is_named
 from testbed.scenario.options import HIDDEN, OPTIONS, Command, Flag
 from testbed.schema.scenario import Scenario
 
@@ -95,7 +97,11 @@ _AXES = {
     "ratio": (float, Flag("R", "The ratio of compute to communication, reached by setting the rate.")),
     "ratios": (int, Flag("N", "How many such ratios to place around the predicted peak.")),
     **_FLAGS,
+    **{key: (object, option.flag) for key, option in KEYS.items()},
 }
+_VARY = "A key of one job, flow or policy, as in app-priority.credit=8MB,16MB. Repeat it for another."
+_VALUE = re.compile(r'\s*(\[[^][]*\]|"[^"]*"|[^,]*?)\s*(?:,|$)')
+"""One of the values of --vary. A list in brackets and a text in quotes may have commas of their own."""
 
 
 def with_options(name: Command) -> Callable[[Callable[[Own], None]], Callable[..., None]]:
@@ -105,7 +111,7 @@ def with_options(name: Command) -> Callable[[Callable[[Own], None]], Callable[..
         for key, (kind, declared) in _FLAGS.items()
         if (help := declared.help_in(name)) is not None
     }
-    return lambda function: _command(name, function, hints, lambda _, value: value)
+    return lambda function: _command(name, function, hints, lambda given: given)
 
 
 def with_axes(function: Callable[[SweepArguments], None]) -> Callable[..., None]:
@@ -114,19 +120,23 @@ def with_axes(function: Callable[[SweepArguments], None]) -> Callable[..., None]
         key: Annotated[list[str] | None, flag(flag_of(key), declared.metavar or "true|false", declared.help)]
         for key, (_, declared) in _AXES.items()
     }
-    return _command("sweep", function, hints, _axis)
+    hints["vary"] = Annotated[list[str] | None, flag("--vary", "NAME.KEY=VALUES", _VARY)]
+    return _command("sweep", function, hints, _axes)
 
 
 def _command(
-    name: Command, function: Callable[[Own], None], options: Mapping[str, Any], convert: Callable[[str, Any], Any]
+    name: Command,
+    function: Callable[[Own], None],
+    options: Mapping[str, Any],
+    convert: Callable[[dict[str, Any]], dict[str, Any]],
 ) -> Callable[..., None]:
     """Wrap a function of one dataclass in one whose signature has the options and that dataclass's flags."""
     kind = typing.get_type_hints(function)["arguments"]
     own = [each for each in fields(kind) if typing.get_origin(each.type) is Annotated]
 
     def wrapper(**values: Any) -> None:
-        given = {key: convert(key, value) for key in options if (value := values.pop(key)) not in (None, [])}
-        function(kind(**values, options=given, command_name=name))
+        given = {key: value for key in options if (value := values.pop(key)) not in (None, [])}
+        function(kind(**values, options=convert(given), command_name=name))
 
     parameter = partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
     parameters = [parameter(key, default=None, annotation=hint) for key, hint in options.items()]
@@ -137,13 +147,36 @@ def _command(
     return wrapper
 
 
+def _axes(given: dict[str, list[str]]) -> dict[str, Any]:
+    """A sweep's axes, from its flags. --vary also takes the keys that have a flag of their own."""
+    named: dict[str, list[object]] = {}
+    for text in given.pop("vary", ()):
+        key, equals, values = map(str.strip, text.partition("="))
+        if not (key and equals):
+            raise InputError(f"--vary: write a key and its values, as in job2.start=0ms,40ms, not {text!r}")
+        if is_named(key):
+            named.setdefault(key, []).extend(map(_literal, _VALUE.findall(values)[:-1] or [""]))
+        elif (key := key.replace("-", "_")) in _AXES:
+            given.setdefault(key, []).append(values)
+        else:
+            raise InputError(f"--vary: unknown axis {key!r}. {suggest(key, _AXES)}")
+    return {key: _axis(key, texts) for key, texts in given.items()} | named
+
+
+def _literal(word: str) -> object:
+    """A number, true, false, a list or a quoted text, as JSON has them. Any other word is text."""
+    with suppress(ValueError):
+        return json.loads(word)
+    return word
+
+
 def _axis(key: str, texts: list[str]) -> object:
     """The values that a sweep's flag was given, all times together."""
     kind, declared = _AXES[key]
     words = [word for text in texts for word in _words(text, declared.separator)]
     if key == "ratios":  # as in a file, one is a count, and several are the ratios themselves
         return _number(words[0], int) if len(words) == 1 else [_number(word, float) for word in words]
-    return [_number(word, kind) for word in words]
+    return [_literal(word) if kind is object else _number(word, kind) for word in words]
 
 
 def _words(text: str, separator: str | None) -> list[str]:

@@ -12,6 +12,7 @@ from typer import Argument, Exit, Option
 from testbed.cli.options import AsJson, exit_if_untrusted, flag, seconds
 from testbed.core.errors import InputError
 from testbed.report import words
+from testbed.report.sheet import check_width
 from testbed.report.terminal import say, show, show_page
 from testbed.report.traffic import traffic_page
 from testbed.schema.capture import Analyses
@@ -28,14 +29,26 @@ def report(
     formats: Annotated[
         list[str] | None, flag("--format", "svg|pdf|png", "Of those figures. Give it once for each (svg).")
     ] = None,
+    width: Annotated[str | None, flag("--width", "page|column", "Of those figures, for a paper (page).")] = None,
+    against: Annotated[
+        str | None, flag("--against", "AXIS", "The axis to draw a sweep against (that with the most values).")
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the files' names as one JSON document.")] = False,
 ) -> None:
     """Write stored results as one HTML file that needs no network, and export its figures."""
-    if formats and figures is None:
-        raise InputError("--format is that of exported figures: name a folder for them with --figures")
+    if (formats or width is not None) and figures is None:
+        given = "--format" if formats else "--width"
+        raise InputError(f"{given} is that of exported figures: name a folder for them with --figures")
     from testbed.report.write import write_reports
 
-    written = write_reports(folders, out=out, figures=figures, formats=formats or ["svg"])
+    written = write_reports(
+        folders,
+        out=out,
+        figures=figures,
+        formats=formats or ["svg"],
+        width="page" if width is None else width,
+        against=against,
+    )
     if as_json:
         print(json.dumps({name: list(map(str, items)) for name, items in vars(written).items()}, indent=1))
     else:
@@ -64,6 +77,7 @@ def analyze(
     formats: Annotated[
         list[str] | None, flag("--format", "png|svg|pdf", "Of those pictures. Give it once for each (png).")
     ] = None,
+    width: Annotated[str | None, flag("--width", "page|column", "Of those pictures, for a paper (page).")] = None,
     as_json: AsJson = False,
     strict: Annotated[
         bool, Option("--strict", help="Exit with 3 if a capture is incomplete, or its run untrusted.")
@@ -76,8 +90,10 @@ def analyze(
 
     if "" in (*paths, out):
         raise InputError("a path is empty text: name a file or a folder")
-    if formats and out is None:
-        raise InputError("--format is that of the pictures: name a folder for them with --out")
+    if (formats or width is not None) and out is None:
+        given = "--format" if formats else "--width"
+        raise InputError(f"{given} is that of the pictures: name a folder for them with --out")
+    wide = check_width("page" if width is None else width)
     if mtu is not None and mtu not in _MTUS:
         raise InputError(f"--mtu: give {_MTUS[0]} to {_MTUS[-1]} bytes, such as 1500 or 9000")
     reading = Reading(start_s=seconds("--start", start) or 0.0, end_s=seconds("--end", end), mtu=mtu)
@@ -106,7 +122,7 @@ def analyze(
     # The files come first, as printing ends the command if its reader has gone.
     if out and captures:
         with _noting(problems):
-            pictures = write_analysis(Path(out).expanduser(), found, formats or ["png"])
+            pictures = write_analysis(Path(out).expanduser(), found, formats or ["png"], wide)
             wrote = f"Wrote {ANALYSIS} and {len(pictures)} pictures into {out}"
     if as_json and captures:
         print(found.model_dump_json(indent=1))

@@ -44,6 +44,8 @@ class RunError(TestbedError):
 
 def flag_of(key: str) -> str:
     """The command line's flag for an option's key."""
+    if "." in key:  # a key of one job, flow or policy, which only a sweep takes
+        return f"--vary {key}"
     return "--policy" if key == "policies" else "--" + key.replace("_", "-")
 
 

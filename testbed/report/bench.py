@@ -6,9 +6,10 @@ from itertools import chain
 
 from testbed.core.units import format_duration, format_size
 from testbed.report import words
+from testbed.report.looks import Look, Style
 from testbed.report.method import measured_on, setup
 from testbed.report.page import Blocks, Brief, Cell, Chart, Full, Page, Paragraph, Section, Table, marked
-from testbed.report.sheet import CROSS, INK, MUTED, PREDICTED, Look, Sheet, Style
+from testbed.report.sheet import CROSS, INK, MUTED, PREDICTED, Sheet, tick_where_room
 from testbed.report.trust import caveats, trust
 from testbed.schema.result import BenchResult, BenchRow
 from testbed.workloads import workload_of
@@ -16,7 +17,6 @@ from testbed.workloads import workload_of
 _PORTS_SHOWN = 3
 _MEASURED = {**Look("#00508f", "o").point(scale=1.25), "label": "measured"}
 _PREDICTED: Style = {**PREDICTED, "color": MUTED, "mec": MUTED, "linewidth": 0.9, "ls": "--"}
-_MOST_TICKS = 6
 
 
 def bench_page(result: BenchResult, where: str = ".") -> Page:
@@ -32,8 +32,8 @@ def bench_page(result: BenchResult, where: str = ".") -> Page:
         title=f"{f'Traffic of {job.workload.name}' if by_traffic else result.collective} on {job.cast}",
         subtitle=subtitle,
         sections=[
-            Section("Costs", chain(caveats(place, checked), _costs(result, by_traffic), _limits(result))),
-            Section("Times", _times(result, by_traffic)),
+            Section("Costs", chain(caveats(place, checked), _costs(result, by_traffic), _limits(result)), "answer"),
+            Section("Times", _times(result, by_traffic), "tables"),
             Section("Trust", trust(place, "Size", checked, discarded)),
             Full(Section("Reproduce", place.reproduce(where, "" if by_traffic else arguments))),
             Section("Setup", setup(result)),
@@ -104,7 +104,7 @@ def _row(row: BenchRow, scaled: bool) -> list[Cell]:
 
 def _draw_bench(sheet: Sheet, result: BenchResult) -> None:
     """The collective's time and its bus bandwidth, against its size."""
-    times, bandwidths = sheet.panels(2.5, 2, grid="y", sharex=True)
+    times, bandwidths = sheet.pair(2.5, grid="y", sharex=True)
     rows, sizes = result.rows, [row.bytes for row in result.rows]
     times.plot(sizes, [row.predicted_ms for row in rows], **_PREDICTED)
     bandwidths.plot(sizes, [row.busbw_gbit * row.ms / row.predicted_ms for row in rows], **_PREDICTED)
@@ -120,13 +120,12 @@ def _draw_bench(sheet: Sheet, result: BenchResult) -> None:
         between = [min(sizes) * (max(sizes) / min(sizes)) ** (step / 40) for step in range(41)]
         fitted_ms = [1000 * (fit.latency_s + fit.seconds_per_byte * size) for size in between]
         times.plot(between, fitted_ms, color=INK, linewidth=0.8, label="fit")
-    times.set(xscale="log", yscale="log", xlabel="Size", ylabel="Time (ms)")
+    times.set(xscale="log", yscale="log", xlabel="" if sheet.narrow else "Size", ylabel="Time (ms)")
     low_ms, high_ms = times.get_ylim()
     times.set_ylim(low_ms / 1.6, high_ms * 1.6)
     times.locator_params(axis="y", subs=(1, 2, 5) if high_ms < 100 * low_ms else (1,))
     times.yaxis.set_major_formatter("{x:g}")
-    ticks = sizes[:: 1 + (len(sizes) - 1) // _MOST_TICKS]
-    times.set_xticks(ticks, [format_size(size) for size in ticks])
+    tick_where_room(times, {size: format_size(size) for size in sizes}, sheet.letters(1 if sheet.narrow else 2))
     times.minorticks_off()
     bandwidths.set(xlabel="Size", ylabel="Bus bandwidth (Gbit/s)", ylim=(0, 1.08 * bandwidths.get_ylim()[1]))
     sheet.legend()

@@ -10,12 +10,13 @@ from testbed.analysis.verdict import PolicyRoles
 from testbed.core.text import listed
 from testbed.report import words
 from testbed.report.gain import gain
+from testbed.report.looks import Style, looks_of
 from testbed.report.lossy import lossy
 from testbed.report.method import NOT_MEASURED, measured_on, network, repeat_in_python, setup
 from testbed.report.page import Blocks, Brief, Bullets, Cell, Chart, Full, Page, Paragraph, Section, Table, marked
 from testbed.report.ports import crowded_ports
 from testbed.report.shares import shares
-from testbed.report.sheet import ALARM, INK, MUTED, PREDICTED, Sheet, Style, beside, name_rows
+from testbed.report.sheet import ALARM, INK, MUTED, PREDICTED, Sheet, beside, name_rows
 from testbed.report.split import split_model
 from testbed.report.timelines import packets, timelines
 from testbed.report.training import training
@@ -27,9 +28,9 @@ _INTERVALS = (
     "Intervals are over independent repeats. They cover noise from run to run, and not a bias of the set-up."
 )
 _LOWER_BOUND = " The lower bound is a closed form: no policy that computes the same update can be faster."
-_MEASURED: Style = {"label": "measured", "facecolor": "#a9c4de", "edgecolor": "none"}
+_MEASURED: Style = {"edgecolor": "none", "alpha": 0.6}
 _UNTRUSTED: Style = {"label": "untrusted", "facecolor": "white", "edgecolor": ALARM, "hatch": "xxxx", "lw": 0.6}
-_SIMULATED: Style = {"label": "predicted", "facecolor": "white", "edgecolor": MUTED, "ls": "--", "lw": 0.7}
+_SIMULATED: Style = {"facecolor": "white", "ls": "--", "lw": 0.9}
 _INTERVAL: Style = {"color": INK, "linewidth": 1.0, "marker": "|", "markersize": 5, "zorder": 4}
 _BOUND: Style = {"label": "lower bound", "color": INK, "linewidth": 0.8, "linestyle": ":", "zorder": 3}
 
@@ -48,11 +49,11 @@ def comparison_page(stored: Result | Prediction, where: str = ".") -> Page:
         title=f"{len(jobs)} jobs: {listed(names)}" if jobs[1:] else workload_of(jobs[0]).description,
         subtitle=subtitle + " Compute times are estimates." * any(job.workload.estimated for job in jobs),
         sections=[
-            Section("Verdict" if isinstance(stored, Result) else "Predicted verdict", verdict(stored)),
-            Section("Times", times(stored)),
+            Section("Verdict" if isinstance(stored, Result) else "Predicted verdict", verdict(stored), "answer"),
+            Section("Times", times(stored), "tables"),
             Section("Lossy policies", lossy(stored)),
             Section("Parallelism", split_model(stored)),
-            Section("Sharing the network", sharing(stored)),
+            Section("Sharing the network", sharing(stored), "tables"),
             Full(Section("Timelines", timelines(stored))),
             Full(Section("Packets", packets(stored))),
             Section("Training", training(stored)),
@@ -226,27 +227,37 @@ def _draw_times(sheet: Sheet, stored: Result | Prediction, bound_ms: float | Non
     """A bar for each policy, with its interval and its prediction."""
     policies, jobs = stored.policies, stored.scenario.jobs
     (axes,) = sheet.panels(0.55 + 0.27 * len(policies), grid="x")
+    looks, measured = looks_of(policies), isinstance(stored, Result)
+    if measured:
+        axes.fill([], [], label="measured", facecolor=MUTED, **_MEASURED)
+    else:
+        axes.fill([], [], label="predicted", edgecolor=MUTED, **_SIMULATED)
     for row, policy in enumerate(policies):
+        colour = looks[policy.name].colour
         if not isinstance(policy, PolicyResult):
-            axes.barh(row, policy.predicted_ms, 0.56, **_SIMULATED)
-            beside(axes, row, f"{words.ms(policy.predicted_ms)} predicted")
+            axes.barh(row, policy.predicted_ms, 0.56, edgecolor=colour, **_SIMULATED)
+            beside(axes, row, words.ms(policy.predicted_ms) + " predicted" * (not sheet.narrow))
             continue
         axes.plot(policy.predicted_ms, row - 0.34, zorder=5, **PREDICTED)
         if not (own := policy.iteration_ms):
             beside(axes, row, "did not run")
             continue
-        axes.barh(row, own.median, 0.56, **(_MEASURED if policy.trusted else _UNTRUSTED))
+        axes.barh(row, own.median, 0.56, **({"facecolor": colour, **_MEASURED} if policy.trusted else _UNTRUSTED))
         if own.low is not None and own.high is not None:
             label = "95% interval" + " of one repeat" * (own.over == "iterations")
             axes.plot([own.low, own.high], [row, row], label=label, **_INTERVAL)
-        text = words.ms(own.median) + " UNTRUSTED" * (not policy.trusted)
-        beside(axes, row, text, INK if policy.trusted else ALARM)
+        if policy.trusted:
+            beside(axes, row, words.ms(own.median))
+        else:
+            beside(axes, row, sheet.stacked(words.ms(own.median), "UNTRUSTED"), ALARM, size=7)
     if bound_ms:
         axes.axvline(bound_ms, **_BOUND)
-    name_rows(axes, {row: sheet.label(policy.name) for row, policy in enumerate(policies)})
-    what = "Iteration" if isinstance(stored, Result) else "Predicted iteration"
+    names = {float(row): sheet.label(policy.name) for row, policy in enumerate(policies)}
+    name_rows(axes, names, {row: look.point(filled=measured) for row, look in enumerate(looks.values())})
+    what = "Iteration" if measured else "Predicted iteration"
     of_job = f" of {sheet.label(jobs[0].name)}" if jobs[1:] else ""
-    axes.set(xlim=(0, None), ylim=(len(policies) - 0.5, -0.65), xlabel=f"{what} time{of_job} (ms)")
+    axes.set(xlim=(0, None), ylim=(len(policies) - 0.5, -0.65))
+    sheet.beneath(axes, f"{what} time{of_job} (ms)")
     sheet.legend()
 
 

@@ -14,7 +14,7 @@ from pydantic import JsonValue
 
 from testbed.analysis.prediction import predict
 from testbed.analysis.sweep.axes import Against, settings_of, varied, written
-from testbed.analysis.sweep.gains import curve_through, gaps_to_fill, is_bounded
+from testbed.analysis.sweep.gains import curve_through, gaps_to_fill, is_bounded, of_job
 from testbed.analysis.verdict import PolicyRoles
 from testbed.core.errors import TestbedError
 from testbed.core.text import listed
@@ -184,9 +184,12 @@ def sweep_gain(sweep: SweepResult, points: Sequence[Point], against: Against) ->
     charts = {name: over for name, over in _CHARTS.items() if trends_of(sweep, points, over, against)}
     if not charts and any(point.policies and point.ratio for point in points):
         yield _NO_BASE
+    jobs = of_job(points)
+    if len(jobs) > 1:  # one job's gain may be another's loss, so the times of all come first
+        yield from _along("iteration", sweep, points, None, against)
     for name, over in charts.items():
         yield from _along(name, sweep, points, over, against)
-    if against.key != "ratio" or not charts:
+    if len(jobs) == 1 and (against.key != "ratio" or not charts):
         yield from _along("iteration", sweep, points, None, against)
     if against.key == "ratio" and (idle := sum(not point.ratio for point in points)):
         yield Paragraph(f"Points without any compute have no place on this axis: {idle:,}.", "aside")
@@ -197,6 +200,7 @@ def _along(name: str, sweep: SweepResult, points: Sequence[Point], over: Base | 
         return
     measured = any(trend.samples for trend in trends)
     what = f"speed-up over {trends[0].over}" if over else "iteration time"
+    what += " of the first job" * bool(over and len(of_job(points[:1])) > 1)
     controls = {policy.name for point in points for policy in point.policies if policy.role == "control"}
     left_out = " Controls are left out." * bool(controls - drawn(trends).keys())
     if len(trends) > _MOST_PANELS:
@@ -222,15 +226,19 @@ def trends_of(
 ) -> list[Trend]:
     """A trend for each set of points that differ only on this axis, if it has the policy `over` and another.
 
-    Without `over` they are of times. Without `curves`, only the points themselves are predicted.
+    Without `over` they are of times, for each job. Without `curves`, only the points themselves are predicted.
     """
     series = {each.name: each for each in sweep.series}
     others = varied(points).keys() - ({"ratio", "rate"} if against.sets_rate else {against.key})
     groups: defaultdict[tuple[str, str], list[Point]] = defaultdict(list)
-    for point in points:
+    jobs = {"": points} if over else of_job(points)
+    for job, point in ((job, point) for job, own in jobs.items() for point in own):
         if point.policies and (point.ratio > 0 or against.key != "ratio"):
             title = "" if against.key == "workload" else series[point.series].workload
-            groups[title, variant_of(settings_of(point), others)].append(point)
+            variant = variant_of(settings_of(point), others)
+            if job:
+                title, variant = job, ", ".join(filter(None, (title * ("workload" in others), variant)))
+            groups[title, variant].append(point)
     looks = looks_of(policy for point in sweep.points for policy in point.policies)
     shown = _without_controls(policy for point in sweep.points for policy in point.policies) if over else looks
     trends = []
@@ -238,7 +246,9 @@ def trends_of(
         own.sort(key=against.place)
         first, kinds = own[0], [series[point.series] for point in own]
         if (base := {"serial": first.serial, "baseline": first.baseline, None: None}[over]) or not over:
-            places, predicted_ms, bound_ms = _predictions(own, kinds[0].curve if curves else None, against)
+            places, predicted_ms, bound_ms = _predictions(
+                own, kinds[0].curve if curves and "" in jobs else None, against
+            )
             kind = ServedWorkload if any(each.servers for each in kinds) else JobWorkload  # there is no job to ask
             trend = Trend(
                 title=title,

@@ -117,7 +117,7 @@ def _draw_choices(sheet: Sheet, scenario: Scenario, run: JobRun, trusted: bool, 
     """What a compressing scheduler sensed and chose in each step, beside what the links really were."""
     choices, (changes_s, latencies_s, goodputs_bps) = run.choices, zip(*_links(scenario, run), strict=True)
     latency, goodput, exchange, ratio = panels = sheet.panels(4.4, 4, columns=1, grid="y", sharex=True)
-    times_s, own = [choice.at_s for choice in choices], {**look.point(scale=0.6), "label": "sensed or chosen"}
+    times_s, own = [choice.at_s for choice in choices], {**look.point(scale=0.7), "label": "sensed or chosen"}
     for axes, real, field, unit, label in (
         (latency, latencies_s, "latency_s", 1e-3, "Latency (ms)"),
         (goodput, goodputs_bps, "goodput_bps", 1e9, "Goodput (Gbit/s)"),

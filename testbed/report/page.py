@@ -132,6 +132,8 @@ class Section:
     title: str
     source: Iterable[InForms[Block]]
     """The blocks, usually as a generator, which runs only if a form with this section is rendered."""
+    in_notebook: Literal["answer", "tables"] | None = None
+    """What a notebook shows of it: the answer with its warnings, or its tables with their notes."""
 
     @cached_property
     def blocks(self) -> list[InForms[Block]]:
@@ -160,4 +162,11 @@ class Page:
 
     @property
     def charts(self) -> list[Chart]:
-        return [block for _, blocks in self.contents(Full) for block in blocks if isinstance(block, Chart)]
+        return list(self.each_chart())
+
+    def each_chart(self) -> Iterator[Chart]:
+        """The charts in order. A section runs only once those before it are used up."""
+        sections: list[Section] = select(self.sections, Full)
+        for section in sections:
+            blocks: list[Block] = select(section.blocks, Full)
+            yield from (block for block in blocks if isinstance(block, Chart))

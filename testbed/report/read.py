@@ -9,8 +9,11 @@ from testbed.schema.exec import ExecResult
 from testbed.schema.result import BenchResult, PolicyResult, Prediction, Result
 from testbed.schema.sweep import SweepResult
 
+Reported = Result | Prediction | BenchResult | SweepResult
+"""The kinds of result that have a page."""
 
-def read(path: Path) -> Result | Prediction | BenchResult | SweepResult:
+
+def read(path: Path) -> Reported:
     try:
         stored = load(path)
     except OSError as error:
@@ -51,7 +54,10 @@ def _sweep(sweep: SweepResult) -> Iterator[tuple[bool, str]]:
             yield named <= names == held.setdefault(point.series, names), f"point {point.id} lacks a policy"
             times_ms = [policy.iteration_ms.median for policy in point.policies if policy.iteration_ms]
             times_ms += [point.bounds.optimal_by_layer_ms, *(policy.predicted_ms for policy in point.policies)]
+            times_ms += [job.predicted_ms for policy in point.policies for job in policy.jobs]
             yield min(times_ms) > 0, f"a policy of point {point.id} takes no time"
+    jobs = {len(policy.jobs) for point in sweep.points for policy in point.policies}
+    yield len(jobs) < 2, "a policy lacks the times of a job"
     yield held.keys() <= {series.name for series in sweep.series}, "a point belongs to no series"
     machines = {None, *range(len(sweep.machines))}
     used = {*(point.machine for point in sweep.points), *(study.machine for study in sweep.studies)}

@@ -10,21 +10,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from testbed.analysis.statistics import TIE, share
 from testbed.analysis.verdict import PolicyRoles, cuts_like_ddp
 from testbed.report import words
+from testbed.report.looks import Look, Style, looks_of
 from testbed.report.page import Badge, Blocks, Cell, Chart, Paragraph, Table
-from testbed.report.sheet import (
-    ALARM,
-    FAINT,
-    INK,
-    MUTED,
-    PREDICTED,
-    Look,
-    Sheet,
-    Style,
-    beside,
-    explain_points,
-    looks_of,
-    name_rows,
-)
+from testbed.report.sheet import ALARM, FAINT, INK, MUTED, PREDICTED, Sheet, beside, explain_points, name_rows
 from testbed.schema.result import PolicyPrediction, PolicyResult, PolicyVerdict, Prediction, Result
 from testbed.schema.sweep import Point, PointPolicy, SweepResult
 
@@ -36,7 +24,7 @@ _RULES_APART = 4
 _LOWEST, _HIGHEST = -0.5, 1.5
 """The ends of the axis. A share of a small gain can be any number, and would squeeze the others."""
 _MEDIAN: Style = {"label": "median", "marker": "|", "ms": 13, "mew": 1.2, "color": INK, "ls": "", "zorder": 5}
-_BEYOND: Style = {"label": "goes beyond the axis", "ms": 5, "color": INK, "ls": "", "clip_on": False}
+_BEYOND: Style = {"label": "off the axis", "ms": 5, "color": INK, "ls": "", "clip_on": False}
 _GOLDEN = 0.6180339887
 
 
@@ -202,31 +190,44 @@ def _draw_shares(sheet: Sheet, rows: Sequence[_Row], looks: Mapping[str, Look], 
     """A row for each policy, grouped by what it must know of the model."""
     ordered = sorted(rows, key=lambda row: (len(row.knows), row.knows))
     groups = [(knows, list(own)) for knows, own in itertools.groupby(ordered, key=lambda row: row.knows)]
-    (axes,) = sheet.panels(0.7 + 0.25 * (len(rows) + len(groups)))
+    (axes,) = sheet.panels(0.7 + (0.29 if sheet.narrow else 0.25) * (len(rows) + len(groups)))
     values = [value for row in rows for value in row.values]
     limits = max(_LOWEST, min(values)) - 0.05, min(_HIGHEST, max(1.0, *values)) + 0.05
     explain_points(axes, measured)
     at, names = 0, dict[float, str]()
     for knows, own in groups:
-        axes.axhspan(at - 0.4, at + 0.4, color=FAINT, linewidth=0, zorder=2.6)
-        heading = f"Knows {sheet.label(words.knows(knows), 70)}{'' if knows else ' of the model'}"
-        axes.text(0.008, at, heading, transform=axes.get_yaxis_transform(), va="center", weight="bold", size=7.5)
+        heading = f"Knows {sheet.label(words.knows(knows), sheet.letters() - 4)}{'' if knows else ' of the model'}"
+        _heading(sheet, axes, at, heading)
         for row in own:
             at += 1
-            names[at] = sheet.label(row.policy, 26) + (f", {sheet.label(row.variant, 20)}" if row.variant else "")
+            names[at] = sheet.stacked(sheet.label(row.policy) + "," * bool(row.variant), sheet.label(row.variant))
             _draw_row(axes, at, row, looks[row.policy], limits, measured)
-            beside(axes, at, row.note, ALARM if row.untrusted else INK)
+            note = sheet.stacked(*row.note.split(" ", 1)) if row.note[0] in "−0123456789" else row.note
+            beside(axes, at, note, ALARM if row.untrusted else INK, size=7 if sheet.narrow else 8)
         at += 1
-    for part, name, style in ((0, "no gain", "-"), (0.5, "half", "--"), (1, "the rival", "-")):
+    marks = ("none", "half", "all") if sheet.narrow else ("no gain", "half", "the rival")
+    for part, name, style in zip((0, 0.5, 1), marks, ("-", "--", "-"), strict=True):
         axes.axvline(part, color=MUTED, linewidth=0.7, linestyle=style, zorder=1.8)
         axes.text(part, 1.01, name, transform=axes.get_xaxis_transform(), ha="center", va="bottom", color=MUTED)
     name_rows(axes, names)
-    axes.set_xticks([quarters / 4 for quarters in range(round(4 * _LOWEST), round(4 * _HIGHEST) + 1)])
+    quarters = range(round(4 * _LOWEST), round(4 * _HIGHEST) + 1)
+    axes.set_xticks([0, 1] if sheet.narrow else [quarter / 4 for quarter in quarters])
     what = "Share" if measured else "Predicted share"
-    axes.set(xlim=limits, ylim=(at - 0.4, -0.55), xlabel=f"{what} of the rival's gain")
+    axes.set(xlim=limits, ylim=(at - 0.4, -0.55))
+    sheet.beneath(axes, f"{what} of the rival's gain")
     axes.xaxis.set_major_formatter(lambda value, _: words.percent(value))
     axes.spines["left"].set_visible(False)
     sheet.legend()
+
+
+def _heading(sheet: Sheet, axes: "Axes", at: int, text: str) -> None:
+    """A band across the whole figure, since the panel alone may be too narrow for its text."""
+    from matplotlib.transforms import blended_transform_factory
+
+    across = blended_transform_factory(sheet.figure.transFigure, axes.transData)
+    free: Style = {"transform": across, "clip_on": False, "in_layout": False}
+    axes.fill([0, 1, 1, 0], [at - 0.36] * 2 + [at + 0.36] * 2, color=FAINT, linewidth=0, zorder=2.6, **free)
+    axes.text(0.01, at, text, va="center", weight="bold", size=7.5, **free)
 
 
 def _draw_row(axes: "Axes", at: int, row: _Row, look: Look, limits: tuple[float, float], measured: bool) -> None:

@@ -1,4 +1,4 @@
-"""What all figures share: the canvas, the style, each policy's look, and the way into a file.
+"""What all figures share: the sheet, its widths, the style, and the way into a file.
 
 A function that draws gets all that it needs of matplotlib from its `Sheet` and from this module, which imports
 matplotlib only once a figure is rendered. So a section can keep its figure beside it, at no cost to the terminal.
@@ -9,28 +9,26 @@ import itertools
 import math
 import unicodedata
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
+from testbed.core.errors import InputError, suggest
+from testbed.report.looks import Style
 from testbed.report.words import printable
-from testbed.schema.result import PolicyPrediction
-from testbed.schema.scenario import PolicyRole
-from testbed.schema.sweep import PointPolicy
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-Style = dict[str, Any]
-"""Keyword arguments for one of matplotlib's artists. A `label` among them puts the artist into the legend."""
-AnyPolicy = PolicyPrediction | PointPolicy
+    from testbed.report.canvas import StyledFigure
 
-WIDTH_IN = 7.2
-"""The width of every figure, which is that of both columns of a paper."""
+Width = Literal["page", "column"]
+WIDTHS_IN: dict[Width, float] = {"page": 7.2, "column": 3.3}
+"""The widths of a figure, which are those of both columns of a paper and of one. Text has one size in both."""
 INK, MUTED, FAINT, ALARM = "#1b1f24", "#59636e", "#e4e7eb", "#b3261e"
 CROSS: Style = {"label": "untrusted", "marker": "x", "ms": 6.5, "mew": 1.2, "color": ALARM, "ls": "", "zorder": 4}
 """The mark that strikes out an untrusted point."""
@@ -39,7 +37,9 @@ PREDICTED: Style = {"label": "predicted", "marker": "v", "ms": 4.5, "mfc": "whit
 
 _FONT = "DejaVu Sans"
 """The font that ships with matplotlib."""
-_LEGEND_COLUMNS, _LEGEND_LETTERS = 5, 130
+_LEGEND_COLUMNS = 5
+_LETTERS_PER_IN = 16.5
+"""How many letters of a usual text fit into an inch."""
 _STYLE: Style = {
     "font.family": [_FONT, "sans-serif"],
     "font.size": 8,
@@ -88,12 +88,27 @@ class Sheet:
     figure: "Figure"
     label: "Labels"
     """The function that makes a user's name fit to draw. Every such name goes through it."""
+    width: Width
+
+    @property
+    def narrow(self) -> bool:
+        return self.width == "column"
+
+    def letters(self, columns: int = 1) -> int:
+        """How many letters fit across each of so many panels in a row."""
+        return int(_LETTERS_PER_IN * ((WIDTHS_IN[self.width] - 0.5) / columns - 0.2))
+
+    def pair(self, height_in: float, **options: Any) -> list["Axes"]:
+        """Make two panels side by side, or in a paper's column one above the other."""
+        return (
+            self.panels(1.45 * height_in, 2, 1, **options) if self.narrow else self.panels(height_in, 2, **options)
+        )
 
     def panels(
         self, height_in: float, count: int = 1, columns: int = 0, *, grid: Any = None, **shared: Any
     ) -> list["Axes"]:
         """Make panels, in rows of `columns` or else in one row. `grid` names the axis that gets grid lines."""
-        self.figure.set_size_inches(WIDTH_IN, height_in)
+        self.figure.set_size_inches(WIDTHS_IN[self.width], height_in)
         rows = math.ceil(count / (columns or count))
         panels = list(self.figure.subplots(rows, columns or count, squeeze=False, **shared).flat)
         for axes in panels[count:]:
@@ -102,27 +117,42 @@ class Sheet:
             axes.grid(axis=grid)
         return panels[:count]
 
-    def legend(self, keys: Mapping[str, Any] | None = None, notes: Sequence[str] = ()) -> None:
+    def stacked(self, *parts: str) -> str:
+        """These texts in one line, or in a paper's column in a line each."""
+        return ("\n" if self.narrow else " ").join(filter(None, parts))
+
+    def beneath(self, axes: "Axes", label: str) -> None:
+        """Label the horizontal axis of a panel of named rows, which in a column is narrower than its label."""
+        if self.narrow:
+            self.figure.supxlabel(label)
+        else:
+            axes.set_xlabel(label)
+
+    def legend(self, keys: Mapping[str, Any] | None = None) -> None:
         """Put a legend above the panels, to be read row by row.
 
-        It begins with `keys`, which are samples by their texts. On new rows follow the notes, and all that was
-        drawn with a label.
+        It begins with `keys`, which are samples by their texts. On new rows follows all that was drawn with a
+        label. Each entry only names its symbol: what needs a sentence belongs in the caption.
         """
         blank = key({"ls": ""})
-        drawn: dict[str, Any] = dict.fromkeys(notes, blank)
+        drawn: dict[str, Any] = {}
         for axes in self.figure.axes:
             for sample, text in zip(*axes.get_legend_handles_labels(), strict=True):
                 drawn.setdefault(text, sample)
-        labelled = sorted(drawn.items(), key=lambda entry: entry[0] != "measured")
+        labelled = sorted(drawn.items(), key=lambda entry: (entry[0] != "measured", entry[0] != "predicted"))
         groups = [list((keys or {}).items()), labelled]
+        if not any(groups):
+            return
+        handle = 1.9 if self.narrow else 2.5
+        room = _LETTERS_PER_IN * WIDTHS_IN[self.width] + 2
         for columns in range(min(_LEGEND_COLUMNS, max(map(len, groups))), 0, -1):
             entries = [each for group in groups for each in group + [("", blank)] * (-len(group) % columns)]
             by_column = [entries[column::columns] for column in range(columns)]
-            if sum(8 + max(_width(text) for text, _ in own) for own in by_column) <= _LEGEND_LETTERS:
+            if sum(3 + 1.7 * handle + max(_width(text) for text, _ in own) for own in by_column) <= room:
                 break
         self.figure.set_figheight(self.figure.get_figheight() + 0.1 + 0.17 * len(by_column[0]))
         texts, samples = zip(*itertools.chain(*by_column), strict=True)
-        self.figure.legend(samples, texts, loc="outside upper center", ncols=len(by_column), handlelength=2.5)
+        self.figure.legend(samples, texts, loc="outside upper center", ncols=len(by_column), handlelength=handle)
 
 
 def key(*styles: Style) -> "tuple[Artist, ...]":
@@ -138,10 +168,29 @@ def explain_points(axes: "Axes", measured: bool) -> None:
     axes.plot([], [], "o", color=MUTED, markerfacecolor=fill, markersize=4.4, label=label)
 
 
-def name_rows(axes: "Axes", names: Mapping[float, str]) -> None:
-    """Name the rows of a panel, by their positions."""
+def name_rows(axes: "Axes", names: Mapping[float, str], looks: Mapping[float, Style] | None = None) -> None:
+    """Name the rows of a panel, by their positions. `looks` are markers that stand beside the names."""
+    from matplotlib.transforms import offset_copy
+
     axes.set_yticks(list(names), list(names.values()))
-    axes.tick_params(axis="y", length=0)
+    axes.tick_params(axis="y", length=0, pad=13 if looks else 3.5)
+    figure: Any = axes.figure
+    left = offset_copy(axes.get_yaxis_transform(), figure, x=-7, units="points")
+    for row, style in (looks or {}).items():
+        axes.plot(0, row, transform=left, clip_on=False, in_layout=False, scalex=False, **style)
+
+
+def tick_where_room(axes: "Axes", labels: Mapping[float, str], letters: int) -> None:
+    """Tick the horizontal axis, which is so many letters long, at as many of these places as have room."""
+    low, high, *scaled = axes.xaxis.get_transform().transform([*axes.get_xlim(), *sorted(labels)])
+    kept, free_from = [], -math.inf
+    for place, at in zip(sorted(labels), scaled, strict=True):
+        middle, half = letters * (at - low) / (high - low), 0.6 * len(labels[place]) + 0.7
+        if middle - half >= free_from:
+            kept.append(place)
+            free_from = middle + half
+    axes.set_xticks(kept, [labels[place] for place in kept])
+    axes.set_xticks([], minor=True)
 
 
 def beside(axes: "Axes", row: float, text: str, colour: str = INK, size: float = 8) -> None:
@@ -149,117 +198,58 @@ def beside(axes: "Axes", row: float, text: str, colour: str = INK, size: float =
     axes.text(1.01, row, text, transform=axes.get_yaxis_transform(), va="center", color=colour, size=size)
 
 
-def render(draw: Callable[[Sheet], None], format: str, salt: str) -> bytes:
-    """A figure as the bytes of a file. `salt` keeps the ids of the SVGs on one page apart."""
-    import matplotlib.style
-    from matplotlib.figure import Figure
+def check_width(width: str) -> Width:
+    for known in WIDTHS_IN:
+        if width == known:
+            return known
+    raise InputError(f"--width: unknown width {width!r}. {suggest(str(width), WIDTHS_IN)}")
+
+
+def make_figure(draw: Callable[[Sheet], None], width: Width, salt: str, *, glyphs: bool = True) -> "StyledFigure":
+    """Draw a figure. `salt` keeps the ids of the SVGs on one page apart, and `glyphs` is as for `Labels`."""
     from matplotlib.text import Text
 
-    # From matplotlib's defaults, since the user's own settings may send text through TeX.
-    with matplotlib.style.context(["default", {**_STYLE, "svg.hashsalt": salt}]), warnings.catch_warnings():
-        if format == "svg":
-            warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        sheet = Sheet(Figure(layout="constrained"), Labels(embeds_glyphs=format != "svg"))
+    from testbed.report.canvas import StyledFigure, styled
+
+    with styled(settings := {**_STYLE, "svg.hashsalt": salt}):
+        figure = StyledFigure(layout="constrained")
+        figure.settings = settings
+        sheet = Sheet(figure, Labels(embeds_glyphs=glyphs, columns=21 if width == "column" else 30), width)
         draw(sheet)
         if len(sheet.label.fonts) > 1:
-            for text in sheet.figure.findobj(Text):
+            for text in figure.findobj(Text):
                 text.set_fontfamily(sheet.label.fonts)
-        file = io.BytesIO()
-        sheet.figure.savefig(file, format=format, metadata=_METADATA[format])
+    # A name is never mathematics, but what a user later puts in place of a label may be.
+    labels = [text for axes in figure.axes for text in (axes.title, axes.xaxis.label, axes.yaxis.label)]
+    for text in (*labels, *figure.texts, *(text for legend in figure.legends for text in legend.get_texts())):
+        text.set_parse_math("$" not in text.get_text())
+    return figure
+
+
+def render(draw: Callable[[Sheet], None], format: str, salt: str, width: Width = "page") -> bytes:
+    """A figure as the bytes of a file."""
+    with warnings.catch_warnings():
+        if format == "svg":
+            warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure = make_figure(draw, width, salt, glyphs=format != "svg")
+        figure.savefig(file := io.BytesIO(), format=format, metadata=_METADATA[format])
     return file.getvalue()
-
-
-class Look(NamedTuple):
-    """How one policy is drawn. Its marker and its dashes tell it apart, so colour is never needed."""
-
-    colour: str
-    marker: str | tuple[int, int, int]
-    dashes: tuple[float, ...] = ()
-    broad: bool = False
-    """Whether it is drawn wide and beneath the others, as a rival is, on which the policies that tie lie."""
-    remark: str = ""
-    """What follows the policy's name in a legend."""
-
-    @property
-    def line(self) -> Style:
-        style = (0, self.dashes) if self.dashes else "-"
-        width, order = (3.4, 2.0) if self.broad else (1.1, 2.5)
-        return {"color": self.colour, "linestyle": style, "linewidth": width, "zorder": order}
-
-    def point(self, *, filled: bool = True, scale: float = 1.0) -> Style:
-        plain = isinstance(self.marker, str)  # a white edge would swallow a star's thin arms
-        return {
-            "marker": self.marker,
-            "markersize": scale * (8.0 if self.broad else 6.2 if self.marker == "o" else 5.0),  # so that ties nest
-            "markerfacecolor": self.colour if filled else "white",
-            "markeredgecolor": "#2c6b57" if self.broad else "white" if filled and plain else self.colour,
-            "markeredgewidth": 0.3 if filled else 0.8,
-            "linestyle": "",
-            "zorder": 3.0 if self.broad else 3.5,
-        }
-
-
-_LOOKS: dict[PolicyRole, list[Look]] = {
-    "baseline": [Look("#4a525b", "v"), Look("#8c959f", "X", (1, 1))],
-    "control": [Look("#a37a00", "P", (1, 2.5)), Look("#7b5ea7", "d", (6, 1.5, 1, 1.5, 1, 1.5))],
-    "network": [
-        Look("#d55e00", "o", (4, 1.6)),
-        Look("#00508f", "^", (1.2, 1.2)),
-        Look("#b8508a", "D", (5, 1.2, 1, 1.2)),
-        Look("#3a9bd0", "<", (8, 2)),
-        Look("#6b4226", ">", (2.5, 2.5)),
-        Look("#5c6b00", "*", (3, 1, 1, 1, 1, 1)),
-    ],
-    "application": [
-        Look("#9bd8c2", "s", broad=True),
-        Look("#00795a", "p", (7, 1.2, 2.5, 1.2)),
-        Look("#1b1f24", "h", (2, 1)),
-        Look("#4f9a00", "8", (10, 1.5)),
-    ],
-}
-
-
-def looks_of(policies: Iterable[AnyPolicy]) -> dict[str, Look]:
-    """Each policy's look, given out by role and then by order, so that the defaults look alike in all reports."""
-    unused = {role: list(looks) for role, looks in _LOOKS.items()}
-    chosen: dict[str, Look] = {}
-    crowded = []
-    named = {policy.name: policy for policy in policies}
-    baselines = [policy for policy in named.values() if policy.role == "baseline"]
-    slowest = max(baselines, key=lambda policy: policy.predicted_ms, default=None)  # which is seldom drawn
-    for name, policy in sorted(named.items(), key=lambda item: item[1] is slowest):
-        if unused[policy.role]:
-            chosen[name] = unused[policy.role].pop(0)
-        else:
-            crowded.append(name)
-    spare = [look for looks in unused.values() for look in looks]
-    for number, name in enumerate(crowded):
-        star = Look(f"C{number % 10}", (3 + number - len(spare), 1, 45), (1 + number, 2))
-        chosen[name] = spare[number] if number < len(spare) else star
-    return {name: chosen[name]._replace(remark=_remark(policy)) for name, policy in named.items()}
-
-
-def _remark(policy: AnyPolicy) -> str:
-    if not policy.lossless:
-        return " (lossy)"
-    if policy.role == "network":
-        return " (with hints)" if policy.knows else " (model-blind)"
-    return " (knows the model)" if policy.knows else ""
 
 
 class Labels:
     """Users' names inside one figure: short enough to fit, never alike, and never drawn as empty boxes."""
 
-    def __init__(self, *, embeds_glyphs: bool) -> None:
+    def __init__(self, *, embeds_glyphs: bool, columns: int = 30) -> None:
         """An SVG leaves its letters to the viewer's fonts. PDF and PNG need a font on this machine."""
         self._embeds_glyphs = embeds_glyphs
+        self._columns = columns
         self._owners: dict[str, str] = {}
         self.fonts = [_FONT]
 
-    def __call__(self, name: str, columns: int = 30) -> str:
+    def __call__(self, name: str, columns: int | None = None) -> str:
         letters = [self._drawable(letter) for letter in " ".join(printable(name).split())]
         # matplotlib leaves a label that starts with an underscore out of a legend.
-        short = label = " " * name.startswith("_") + _shortened(letters, columns)
+        short = label = " " * name.startswith("_") + _shortened(letters, columns or self._columns)
         number = 1
         while self._owners.setdefault(label, name) != name:
             number += 1

@@ -1,5 +1,6 @@
 """The figures of speed-up or time against an axis: measured points over predicted curves, under the bounds."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from testbed.analysis.sweep.axes import RATIO, Against
 from testbed.analysis.sweep.gains import is_coarse
 from testbed.report.looks import Look, Style, nested
-from testbed.report.sheet import CROSS, MUTED, Sheet, explain_points, key, tick_where_room
+from testbed.report.sheet import CROSS, FAINT, MUTED, Sheet, explain_points, key, tick_where_room
 from testbed.schema.result import PolicyResult
 from testbed.schema.sweep import PointPolicy
 
@@ -22,7 +23,7 @@ _LONE_BOUND: Style = {"label": "the bound", **_BOUND, **_DASH, "markersize": 16,
 _LIMIT: Style = {"color": MUTED, "linewidth": 0.7, "linestyle": (0, (6, 2, 1, 2)), "zorder": 1.8}
 _LIMITS = {2: "all-reduce's bound", 3: "servers' bound"}
 _LOGARITHMIC_FROM = 8
-"""The ratio of an axis's largest value to its smallest from which it is logarithmic, unless its steps are even."""
+"""The ratio of an axis's largest value to its smallest from which it may be logarithmic."""
 _MARKERS_APART, _ALL_MARKED = 0.3, 12
 """How far apart a curve's markers are, as a share of the panel's diagonal, if it has more than so many points."""
 
@@ -71,6 +72,18 @@ class Trend:
         """Whether lines join its predictions. Along the rate they must lie close, or they would hide a peak."""
         coarse = self.against.sets_rate and is_coarse(self.places)
         return len(self.places) > 1 and not (self.against.categories or coarse)
+
+    @property
+    def logarithmic(self) -> bool:
+        """Whether it is of times that lie so far apart that the short ones would be flattened."""
+        least, most = self.extent()
+        return self.over is None and most >= _LOGARITHMIC_FROM * least
+
+    @property
+    def kept_limit(self) -> int | None:
+        """The limit leaves delay out, so it is drawn only where the predictions keep it."""
+        gains = (gain for name in self.policies for gain in self.predicted(name))
+        return self.limit if self.limit and not any(gain > 1.01 * self.limit for gain in gains) else None
 
     @property
     def bound(self) -> list[float]:
@@ -127,7 +140,10 @@ def draw_trends(sheet: Sheet, trends: Sequence[Trend], columns: int, *, alike: b
     bottoms, tops = zip(*(trend.extent() for trend in trends), strict=True)
     for number, (axes, trend) in enumerate(zip(panels, trends, strict=True)):
         bottom, top = (min(bottoms), max(tops)) if shared else (bottoms[number], tops[number])
-        axes.set_ylim(bottom - 0.07 * (top - bottom), top + 0.07 * (top - bottom))
+        if trend.logarithmic:
+            axes.set(yscale="log", ylim=(bottom / 1.2, top * 1.2))
+        else:
+            axes.set_ylim(bottom - 0.07 * (top - bottom), top + 0.07 * (top - bottom))
         _panel(axes, trend, looks, scale=0.75 if small else 0.9 if sheet.narrow else 1.0)
         if not alike or len(trends) == 1:
             axes.set_ylabel(_measure(sheet, [trend], stacked=True))
@@ -173,11 +189,14 @@ def place_axis(
     letters = sheet.letters(columns)
     if against.categories:
         names = [sheet.label(name, 20) for name in against.categories]
-        upright = len(names) * (1.1 * max(map(len, names)) + 1) > letters
+        apart = max((len(one) + len(other) for one, other in itertools.pairwise(names)), default=0) / 2
+        upright = len(names) * (1.05 * apart + 1) > letters
         every = 1 + int(2.2 * len(names) / letters)
         axes.set_xticks(range(0, len(names), every), names[::every], rotation=90 if upright else 0)
         axes.set_xlim(-0.5, len(names) - 0.5)
         axes.tick_params(axis="x", length=0)
+        for between in range(1, len(names)):
+            axes.axvline(between - 0.5, color=FAINT, linewidth=0.6, zorder=0.5)
         if upright and (cell := axes.get_subplotspec()) and cell.is_first_col():
             sheet.figure.set_figheight(sheet.figure.get_figheight() + 0.06 * max(map(len, names)))
     elif against.places:
@@ -215,17 +234,13 @@ def _ratio_axis(axes: "Axes", ratios: Sequence[float], ticks: int, margin: float
     axes.set_xticks([], minor=True)
 
 
-def _curves(trends: Sequence[Trend]) -> dict[str, list[float]]:
-    """What each policy draws in all panels. Measured points count as often as the predictions that they lie on."""
-
-    def values(trend: Trend, name: str) -> Iterator[float]:
-        own = name in trend.policies
-        yield from trend.predicted(name) if own else [math.nan] * len(trend.places)
-        dots = {dot.place: dot.value for dot in trend.measured(name) if own}
-        for place, _ in trend.samples:
-            yield from [dots.get(place, math.nan)] * (len(trend.places) // len(trend.samples))
-
-    return {name: [value for trend in trends for value in values(trend, name)] for name in drawn(trends)}
+def _curves(trends: Sequence[Trend]) -> Iterator[dict[str, list[float]]]:
+    """What the policies draw in each panel: their predictions, and apart from those their measured points."""
+    for trend in trends:
+        scaled = math.log if trend.logarithmic else float
+        yield {name: list(map(scaled, trend.predicted(name))) for name in trend.policies}
+        dots = {name: {dot.place: dot.value for dot in trend.measured(name)} for name in trend.policies}
+        yield {name: [scaled(own.get(place, math.nan)) for place, _ in trend.samples] for name, own in dots.items()}
 
 
 def _plot_dots(axes: "Axes", dots: Sequence[Dot], look: Look, scale: float) -> None:
@@ -262,7 +277,8 @@ def _panel(axes: "Axes", trend: Trend, looks: Mapping[str, Look], scale: float) 
         if trend.joined:
             axes.plot(xs, ys, **look.line)
         if not trend.samples:
-            axes.plot(xs, ys, markevery=every, **look.point(filled=False, scale=scale))
+            mark = look._replace(rim_pt=0.0) if every else look
+            axes.plot(xs, ys, markevery=every, **mark.point(filled=False, scale=scale))
         elif not trend.joined:  # beside measurements, a hollow marker is an untrusted one
             axes.plot(xs, ys, color=look.colour, **{**_DASH, "markersize": 9 + 3 * look.rim_pt})
         _plot_dots(axes, [dot._replace(place=dot.place + shift) for dot in trend.measured(name)], look, scale)
@@ -270,9 +286,14 @@ def _panel(axes: "Axes", trend: Trend, looks: Mapping[str, Look], scale: float) 
 
 
 def _value_axis(axes: "Axes", trends: Sequence[Trend]) -> None:
-    for limit in sorted({trend.limit for trend in trends if trend.limit}):
+    for limit in sorted({limit for trend in trends if (limit := trend.kept_limit)}):
         axes.axhline(limit, label=_LIMITS[limit], **_LIMIT)
-    axes.locator_params(axis="y", nbins=5, steps=[1, 2, 2.5, 5, 10])
+    if axes.get_yscale() == "log":
+        low, high = axes.get_ylim()
+        axes.locator_params(axis="y", subs=(1, 2, 5) if high < 100 * low else (1,))
+        axes.set_yticks([], minor=True)
+    else:
+        axes.locator_params(axis="y", nbins=5, steps=[1, 2, 2.5, 5, 10])
     axes.yaxis.set_major_formatter("{x:g}×" if trends[0].over else "{x:g}")
 
 
@@ -304,7 +325,9 @@ def _legend(sheet: Sheet, trends: Sequence[Trend], looks: Mapping[str, Look]) ->
         explain_points(axes, measured=True)
         axes.plot([], [], color=MUTED, label="predicted", **({"linewidth": 1.1} if joined else _DASH))
     keys = {
-        sheet.label(name) + look.remark: key(*[look.line] * joined, look.point(filled=measured, scale=0.85))
+        sheet.label(name) + look.remark: key(
+            *[look.line] * joined, look.point(filled=measured, scale=1 / (1 + look.rim_pt / 9))
+        )
         for name, look in looks.items()
     }
     sheet.legend(keys)

@@ -8,7 +8,7 @@ from testbed.analysis.verdict import PolicyRoles
 from testbed.core.units import format_size
 from testbed.report import words
 from testbed.report.page import Blocks, Brief, Chart, Paragraph, Table
-from testbed.report.sheet import FAINT, Sheet
+from testbed.report.sheet import FAINT, MUTED, Sheet
 from testbed.schema.parallel import ParallelSummary, TrafficTerm
 from testbed.schema.result import Prediction, Result
 
@@ -86,8 +86,10 @@ def _draw_matrix(sheet: Sheet, summary: ParallelSummary, hosts: Sequence[str]) -
     """A panel for each kind of traffic, since their volumes lie far apart."""
     import numpy as np
 
-    columns = len(summary.traffic)
-    panels = sheet.panels(min(3.4, 0.9 + 6.4 / columns), columns, sharey=True)
+    count = len(summary.traffic)
+    columns = min(count, 2) if sheet.narrow else count
+    height_in = -(-count // columns) * min(3.4, 0.8 + (2.6 if sheet.narrow else 6.4) / columns)
+    panels = sheet.panels(height_in, count, columns, sharey=True)
     ticks = range(0, len(hosts), -(-len(hosts) // _MOST_TICKS))
     labels = [sheet.label(hosts[tick]) for tick in ticks]
     position = {host: index for index, host in enumerate(hosts)}
@@ -103,4 +105,6 @@ def _draw_matrix(sheet: Sheet, summary: ParallelSummary, hosts: Sequence[str]) -
         axes.set_yticks(ticks, labels)
         axes.set(xlim=edges[[0, -1]], ylim=edges[[-1, 0]], aspect="equal", xlabel="To", facecolor=FAINT)
         axes.set_title(f"{traffic.upper()}: up to {format_size(round(most))}")
-    panels[0].set_ylabel("From")
+    for axes in panels[::columns]:
+        axes.set_ylabel("From")
+    sheet.figure.supxlabel("Predicted payload in one iteration", color=MUTED)

@@ -1,14 +1,16 @@
-"""The page of a sweep: its claims, its points, and how far both can be trusted.
+"""The page of a sweep: a summary, its claims, its points, and how far both can be trusted.
 
 Unlike clocks and machines are never pooled, so each gets its own claims and figures.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 
 from testbed.analysis.store import within
+from testbed.analysis.sweep.axes import Against, choose_axis, written
 from testbed.analysis.sweep.claims import ON_SERVERS, WITH_CLIPPING, subject_of
 from testbed.analysis.sweep.gains import only_lossy, rival_speedup
 from testbed.analysis.verdict import NO_CLAIMS
@@ -18,8 +20,10 @@ from testbed.core.units import format_duration, format_rate
 from testbed.report import words
 from testbed.report.comparison import answer, times_chart
 from testbed.report.gain import sweep_gain
+from testbed.report.looks import looks_of, nested
 from testbed.report.lossy import fastest_topk
 from testbed.report.method import FROM_HERE, HOW_CHECKED, NOT_MEASURED, describe_machine
+from testbed.report.overview import overview
 from testbed.report.page import (
     Badge,
     Blocks,
@@ -42,8 +46,8 @@ from testbed.report.page import (
 )
 from testbed.report.read import read
 from testbed.report.shares import sweep_shares
-from testbed.report.sheet import FAINT, MUTED, Sheet, looks_of
-from testbed.report.speedups import RATIO, ratio_axis
+from testbed.report.sheet import FAINT, MUTED, Sheet
+from testbed.report.speedups import place_axis
 from testbed.report.timelines import timelines
 from testbed.report.trust import ending
 from testbed.schema.result import Result
@@ -57,21 +61,24 @@ _CLOSE = 0.05
 """The error of a prediction up to which the figure shades its axis."""
 
 
-def sweep_page(sweep: SweepResult, where: str = ".") -> Page:
-    """All that is said of a sweep. `where` is the path from the report to the sweep."""
+def sweep_page(sweep: SweepResult, where: str = ".", against: str | None = None) -> Page:
+    """All that is said of a sweep. `where` is the path from the report to it, and `against` its figures' axis."""
     measured = sweep.basis == "measured"
-    first = Section("Verdict" if measured else "Predicted verdict", _verdict(sweep))
+    first = Section("Verdict" if measured else "Predicted verdict", _verdict(sweep), "answer")
     if only_lossy(sweep):
         sentences = [*sweep.sentences, "All policies are lossy, so the study's claims are not judged."]
-        first = Section("Summary", map(Paragraph, sentences))
+        first = Section(first.title, map(Paragraph, sentences))
+    summary, machines = Section("Summary", overview(sweep), "tables"), range(max(1, len(sweep.machines)))
     return Page(
         kind="Measured sweep" if measured else "Predicted sweep",
         title=f"{sweep.name}: {words.count(len(sweep.points), 'point')} in {len(sweep.series):,} series",
         subtitle=sweep.description,
         sections=[
+            Full(summary),
             first,
-            *(each for machine in range(max(1, len(sweep.machines))) for each in _of_machine(sweep, machine)),
-            Section("Times", _times(sweep)),
+            Brief(summary),  # the terminal moves the first section to its end
+            *(each for machine in machines for each in _of_machine(sweep, machine, against)),
+            Section("Times", _times(sweep), "tables" if len(sweep.points) <= _POINTS_IN_BRIEF else None),
             Full(Section("Trust", _trust(sweep))),
             Full(Section("Reproduce", _reproduce(sweep, where))),
             full_if(len(sweep.machines) < 2, Section("Setup", [Facts([*_facts(sweep)])])),
@@ -79,8 +86,9 @@ def sweep_page(sweep: SweepResult, where: str = ".") -> Page:
     )
 
 
-def _of_machine(sweep: SweepResult, machine: int) -> list[InForms[Section]]:
+def _of_machine(sweep: SweepResult, machine: int, axis: str | None) -> list[InForms[Section]]:
     points = [point for point in sweep.points if point.machine in (machine, None)]
+    against = choose_axis(sweep, points, axis)
 
     def section(title: str, blocks: Blocks) -> Section:
         if len(sweep.machines) < 2:
@@ -93,11 +101,11 @@ def _of_machine(sweep: SweepResult, machine: int) -> list[InForms[Section]]:
 
     fastest = section("The fastest top-k policy", fastest_topk(sweep, points))
     return [
-        Full(section("Gain against ratio", sweep_gain(sweep, points))),
+        Full(section(f"Gain against {against.name}", sweep_gain(sweep, points, against))),
         Full(section("Share against knowledge", sweep_shares(sweep, points))),
         Full(section("Where scheduling gains most", _closer_look(sweep, points))),
         full_if(len(sweep.points) > _POINTS_IN_BRIEF, fastest),
-        section("Measured against predicted", _accuracy(sweep, points, machine)),
+        section("Measured against predicted", _accuracy(sweep, points, machine, against)),
     ]
 
 
@@ -206,6 +214,7 @@ def _times(sweep: SweepResult) -> Blocks:
     unit = "Predicted iteration times in ms."
     if measured:
         unit = "Median iteration times in ms, ± half of the 95% interval."
+    unit += " They are the first job's." * any(policy.jobs for point in sweep.points for policy in point.policies)
     yield full_if(many or not split, Paragraph(unit + " points.csv has every figure." * bool(sweep.folder)))
     yield full_if(many or not split, _by_point(sweep, names, cells))
 
@@ -259,26 +268,29 @@ def _state(point: Point) -> Cell:
     return Badge("failed") if point.status == "failed" else point.status
 
 
-def _accuracy(sweep: SweepResult, points: Sequence[Point], machine: int) -> Blocks:
+def _accuracy(sweep: SweepResult, points: Sequence[Point], machine: int, against: Against) -> Blocks:
     for study in sweep.studies:
         if study.machine == machine and study.accuracy:
             yield Bullets(study.accuracy.sentences)
-    errors: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
-    for point in points:
+    placed = [point for point in points if point.ratio > 0 or against.key != "ratio"]
+    errors: defaultdict[str, list[float]] = defaultdict(lambda: [math.nan] * len(placed))
+    for at, point in enumerate(placed):
         for policy in point.policies:
-            if policy.trusted and policy.iteration_ms and point.ratio > 0:
-                errors[policy.name].append((point.ratio, policy.iteration_ms.median / policy.predicted_ms - 1))
-    looks = looks_of(policy for point in points for policy in point.policies)
+            if policy.trusted and policy.iteration_ms:
+                errors[policy.name][at] = policy.iteration_ms.median / policy.predicted_ms - 1
 
     def draw(sheet: Sheet) -> None:
         (axes,) = sheet.panels(2.4)
         axes.axhline(0, color=MUTED, linewidth=0.7)
-        for name, own in errors.items():
-            axes.plot(*zip(*own, strict=True), label=sheet.label(name), **looks[name].point(scale=0.9))
+        places = list(map(against.place, placed))
+        looks = looks_of(policy for point in sweep.points for policy in point.policies)
+        looks = nested(looks, [errors], least_range=2 * _CLOSE)
+        for name in (name for name in looks if name in errors):
+            axes.plot(places, errors[name], label=sheet.label(name), **looks[name].point(scale=0.9))
         axes.axhspan(-_CLOSE, _CLOSE, color=FAINT, alpha=0.6, linewidth=0, label=f"within {_CLOSE:.0%}")
-        ratio_axis(axes, [ratio for own in errors.values() for ratio, _ in own], ticks=9)
+        place_axis(sheet, axes, against, places, margin=0.06)
         axes.yaxis.set_major_formatter(lambda value, _: words.error(value))
-        axes.set(xlabel=RATIO, ylabel="Measured against predicted time")
+        axes.set(xlabel=sheet.label(against.title, sheet.letters()), ylabel="Measured against predicted time")
         sheet.legend()
 
     if errors:
@@ -318,7 +330,7 @@ def _reproduce(sweep: SweepResult, where: str) -> Blocks:
 
 def _facts(sweep: SweepResult) -> Iterator[InForms[Fact]]:
     for axis, values in sweep.axes.items():
-        texts = [words.setting(value, ", ") for value in values]
+        texts = [written(value, ", ") for value in values]
         rest = f"; and {len(texts) - _VALUES_SHOWN:,} more" * (len(texts) > _VALUES_SHOWN)
         yield Full((f"Axis {axis}", "; ".join(texts[:_VALUES_SHOWN]) + rest))
     for name, field in (("Workers", "workers"), ("Topology", "topology"), ("Buckets", "buckets")):

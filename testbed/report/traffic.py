@@ -115,25 +115,33 @@ def _draw_matrix(sheet: Sheet, seen: Analysis) -> None:
     for pair in seen.matrix:
         if pair.source in hosts and pair.target in hosts:
             sizes[hosts.index(pair.source), hosts.index(pair.target)] = pair.payload_bytes
-    (axes,) = sheet.panels(min(6.5, 3 + 0.2 * len(hosts)))
-    sheet.figure.set_figwidth(sheet.figure.get_figheight() + 0.8)
+    (axes,) = sheet.panels(2.9 if sheet.narrow else min(6.5, 3 + 0.2 * len(hosts)))
+    if not sheet.narrow:
+        sheet.figure.set_figwidth(sheet.figure.get_figheight() + 0.8)
     sheet.figure.colorbar(axes.imshow(sizes / 1e6, cmap="Blues", vmin=0), label="TCP payload (MB)")
-    if len(hosts) <= _MOST_LABELLED:
+    if len(hosts) <= (3 if sheet.narrow else _MOST_LABELLED):
         for (row, column), size in np.ndenumerate(sizes):
             text, colour = format_size(size) if size else "", "white" if size > 0.6 * sizes.max() else INK
             axes.text(column, row, text, ha="center", va="center", color=colour, size=7)
-    names, font = list(map(sheet.label, hosts)), 7.5 if len(hosts) <= 32 else 5
-    axes.set_xticks(range(len(hosts)), names, rotation=90 if max(map(len, names), default=0) > 4 else 0, size=font)
-    axes.set_yticks(range(len(hosts)), names, size=font)
+    ticks = range(0, len(hosts), 1 + len(hosts) // (13 if sheet.narrow else 33))
+    names = [sheet.label(hosts[tick], 15 if sheet.narrow else None) for tick in ticks]
+    longest = max(map(len, names), default=0)
+    axes.set_xticks(
+        ticks, names, rotation=90 if longest > 4 or len(names) * (longest + 2) > sheet.letters() / 1.6 else 0
+    )
+    axes.set_yticks(ticks, names)
     axes.set(xlabel="To", ylabel="From")
     _title(sheet, seen, f"The {_MOST_HOSTS} busiest hosts" if busiest[_MOST_HOSTS:] else "Traffic matrix")
 
 
 def _draw_flows(sheet: Sheet, seen: Analysis) -> None:
     flows = seen.flows[:_MOST_FLOWS]
-    (axes,) = sheet.panels(0.9 + 0.17 * len(flows), grid="x")
+    (axes,) = sheet.panels(0.9 + (0.28 if sheet.narrow else 0.17) * len(flows), grid="x")
     axes.barh(range(len(flows)), [flow.payload_bytes / 1e6 for flow in flows], color=_BLUE)
-    names = [f"{sheet.label(f.source)}:{f.source_port} → {sheet.label(f.target)}:{f.target_port}" for f in flows]
+    ends = (
+        (f"{sheet.label(f.source)}:{f.source_port}", f"→ {sheet.label(f.target)}:{f.target_port}") for f in flows
+    )
+    names = [sheet.stacked(*pair) for pair in ends]
     axes.set_yticks(range(len(flows)), names)
     axes.set(xlabel="TCP payload (MB)", ylim=(len(flows) - 0.4, -0.6))
     _title(sheet, seen, f"The largest {len(flows)} of {len(seen.flows):,} flows")
@@ -157,7 +165,7 @@ def _draw_throughput(sheet: Sheet, seen: Analysis) -> None:
 
 def _title(sheet: Sheet, seen: Analysis, text: str) -> None:
     flaws = ["INCOMPLETE"] * (not seen.complete) + ["UNTRUSTED"] * (seen.trusted is False)
-    axes = sheet.figure.axes[0]
-    axes.set_title(f"{sheet.label(seen.policy)}: {text[0].lower()}{text[1:]}" if seen.policy else text)
+    title = sheet.stacked(f"{sheet.label(seen.policy)}:", text[0].lower() + text[1:]) if seen.policy else text
     if flaws:
-        sheet.figure.suptitle(", ".join(flaws), x=0.99, ha="right", color=ALARM, size=7.5)
+        sheet.figure.axes[0].set_title(", ".join(flaws), color=ALARM, size=7.5)
+    sheet.figure.suptitle(title, x=0.02, ha="left", size=8)

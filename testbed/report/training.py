@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from testbed.analysis.training import Point, accuracies, losses, typical_s
 from testbed.report import words
+from testbed.report.looks import Look, describe, looks_of, nested
 from testbed.report.page import Blocks, Brief, Cell, Chart, Full, Paragraph, Table, full_if, marked
-from testbed.report.sheet import CROSS, Look, Sheet, key, looks_of
+from testbed.report.sheet import CROSS, Sheet, key
 from testbed.schema.result import JobRun, Numerics, Prediction, Result
 
 _MARKERS = 6
@@ -38,7 +39,11 @@ def training(stored: Result | Prediction) -> Blocks:
 def _curves(result: Result, job: int) -> Blocks:
     if not (trainings := _trainings(result, job, losses)):
         return
-    jobs, draw = result.scenario.jobs, partial(_draw_training, looks=looks_of(result.policies))
+    jobs, looks = result.scenario.jobs, looks_of(result.policies)
+    draw, legend = (
+        partial(_draw_training, looks=looks),
+        describe({each.policy: looks[each.policy] for each in trainings}),
+    )
     of_job, suffix = (f" of {jobs[job].name}", f"-job{job + 1}") if len(jobs) > 1 else ("", "")
     caption = f"Training loss{of_job}. Step 0 is before any update."
     if any(each.repeats[1:] for each in trainings):
@@ -50,12 +55,14 @@ def _curves(result: Result, job: int) -> Blocks:
     drawn = [point.value for each in trainings for points in each.repeats for point in points]
     drawn = [value for value in drawn if not math.isnan(value)]
     scale = "log" if drawn and 0 < _LOGARITHMIC_FROM * min(drawn) < max(drawn) else "linear"
-    yield Chart(f"loss{suffix}", caption, partial(draw, trainings=trainings, label="Training loss", scale=scale))
+    yield Chart(
+        f"loss{suffix}", caption + legend, partial(draw, trainings=trainings, label="Training loss", scale=scale)
+    )
     headers = ["Policy", "Steps", "First loss", "Last loss", "Reached at (s)"]
     yield Full(Table(headers, [_row(each) for each in trainings], numeric=range(1, 5)))
     if judged := _trainings(result, job, accuracies):
         caption = f"Accuracy{of_job}, judged on copies of the model after the timing had ended."
-        yield Chart(f"accuracy{suffix}", caption, partial(draw, trainings=judged, label="Accuracy"))
+        yield Chart(f"accuracy{suffix}", caption + legend, partial(draw, trainings=judged, label="Accuracy"))
 
 
 def _trainings(result: Result, job: int, curve: Callable[[JobRun], list[Point]]) -> list[_Training]:
@@ -138,14 +145,16 @@ def _draw_training(
     sheet: Sheet, trainings: Sequence[_Training], looks: Mapping[str, Look], label: str, scale: str = "linear"
 ) -> None:
     """A curve against steps and against time. The first repeat is drawn in full, and the others faintly."""
-    by_step, by_time = sheet.panels(2.6, 2, grid="y", sharey=True)
+    by_step, by_time = sheet.pair(2.6, grid="y", sharey=True)
+    wide = nested(looks, [{name: [point.value for point in repeats[0]] for name, repeats, _ in trainings}])
     keys = {}
     for number, (name, repeats, trusted) in enumerate(trainings):
         # Lossless policies have the same loss at each step, so their markers take turns along that one line.
         every = max(1, len(repeats[0]) // _MARKERS)
         turns = slice(number * every // len(trainings), None, every)
-        line = {**looks[name].line, "linewidth": 1.1} if len(repeats[0]) > 30 else looks[name].line
-        marks = [looks[name].point()] if trusted else [looks[name].point(filled=False), CROSS]
+        # A long curve is noisy, and a wide line would blur it. There the markers alone show a tie.
+        look = looks[name] if len(repeats[0]) > 30 else wide[name]
+        line, marks = look.line, [look.point()] if trusted else [look.point(filled=False), CROSS]
         for repeat, points in enumerate(repeats):
             steps, times_s, values = zip(*points, strict=True)
             for axes, xs in ((by_step, steps), (by_time, times_s)):
@@ -158,5 +167,5 @@ def _draw_training(
         by_step.yaxis.set_major_formatter("{x:g}")
         by_step.yaxis.set_minor_formatter("")
     by_step.locator_params(axis="x", nbins=6, steps=None, integer=True)
-    by_time.set_xlabel("Time in the scenario (s)")
+    by_time.set(xlabel="Time in the scenario (s)", ylabel=label * sheet.narrow)
     sheet.legend(keys)

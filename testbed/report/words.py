@@ -1,9 +1,7 @@
 """Numbers and names as a page writes them."""
 
 import re
-from collections.abc import Sequence
-
-from pydantic import JsonValue
+from collections.abc import Callable, Sequence
 
 from testbed.core.units import format_rate
 from testbed.schema.result import Interval
@@ -39,13 +37,13 @@ def interval(times: Interval | None) -> str:
     return f"{ms(times.low)} to {ms(times.high)}"
 
 
+def span(values: Sequence[float], write: Callable[[float], str]) -> str:
+    """From the least to the most, or one figure if they read alike."""
+    return " to ".join(dict.fromkeys((write(min(values)), write(max(values))))) if values else NONE
+
+
 def knows(knowledge: Sequence[str]) -> str:
     return ", ".join(knowledge) or "nothing"
-
-
-def setting(value: JsonValue, separator: str = ",") -> str:
-    """A value on one of a sweep's axes."""
-    return separator.join(map(str, value)) if isinstance(value, list) else str(value)
 
 
 def count(number: int, noun: str) -> str:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from testbed.analysis.store import RESULT
 from testbed.core.errors import InputError, suggest
@@ -21,8 +21,8 @@ from testbed.report import words
 from testbed.report.bench import bench_page
 from testbed.report.comparison import comparison_page
 from testbed.report.page import Chart, Full, Page, select
-from testbed.report.read import read
-from testbed.report.sheet import render
+from testbed.report.read import Reported, read
+from testbed.report.sheet import Width, check_width, render
 from testbed.report.sweep import sweep_page
 from testbed.report.traffic import traffic_charts
 from testbed.schema.capture import Analyses
@@ -61,10 +61,13 @@ def write_reports(
     out: PathLike | None = None,
     figures: PathLike | None = None,
     formats: Sequence[str] = ("svg",),
+    width: str = "page",
+    against: str | None = None,
 ) -> Written:
     """Write one report of all results to `out`, or else one beside each. A bad result does not stop the others.
 
-    If `figures` names a folder, each figure is also written there in each of the formats.
+    If `figures` names a folder, each figure is also written there in each of the formats, at this `width`.
+    `against` is the axis that a sweep is drawn against.
     """
     formats = [formats] if isinstance(formats, str) else list(dict.fromkeys(formats))
     if "" in folders:
@@ -73,6 +76,7 @@ def write_reports(
         if path == "":
             raise InputError(f"{flag} is empty: give a path, or leave it out")
     _check_formats(formats)
+    exported = check_width(width)
     sources = list(dict.fromkeys(Path(folder).expanduser() for folder in folders))
     together = None if out is None else Path(out).expanduser()
     if together:
@@ -82,7 +86,7 @@ def write_reports(
         report = _beside(source)
         prefix = f"{number}-{words.slug(report.absolute().parent.name)}-" if len(sources) > 1 else ""
         try:
-            page = _page(source, together or report)
+            page = _page(source, together or report, against)
             if not together:
                 _check_replaceable(report)
                 _replace(report, document([page]).encode(), "--out")
@@ -96,12 +100,16 @@ def write_reports(
     if figures is not None:
         for prefix, page in pages.items():
             charts = _files(page.charts, Path(figures).expanduser(), prefix, formats)
-            written.figures.extend(_export(charts, "--figures"))
+            written.figures.extend(_export(charts, "--figures", exported))
     return written
 
 
 def document(pages: Sequence[Page], problems: Sequence[str] = ()) -> str:
     """The HTML of these pages, under a warning for each result that was left out."""
+    return from_template("report.html.j2", pages=pages, problems=problems)
+
+
+def from_template(name: str, **values: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("testbed.report"),
         autoescape=True,
@@ -110,8 +118,13 @@ def document(pages: Sequence[Page], problems: Sequence[str] = ()) -> str:
         lstrip_blocks=True,
     )
     environment.globals.update(Full=Full, in_form=select, signature=Markup(SIGNATURE))
-    environment.filters.update(kind=lambda block: type(block).__name__, svg=_inline)
-    return words.printable(environment.get_template("report.html.j2").render(pages=pages, problems=problems))
+    environment.filters.update(kind=lambda block: type(block).__name__, svg=_inline, prose=_prose)
+    return words.printable(environment.get_template(name).render(values))
+
+
+def _prose(text: str) -> Markup:
+    """A sentence in which words between backticks, as the terminal shows them, are set as code."""
+    return Markup(re.sub(r"(?<![\w`])`([^`\s][^`]*)`(?![\w`])", r"<code>\1</code>", str(escape(text))))
 
 
 def _inline(chart: Chart, page: int) -> Markup:
@@ -128,7 +141,7 @@ def check_analysis_folder(folder: Path, formats: Sequence[str]) -> None:
     _check_free([folder / ANALYSIS])
 
 
-def write_analysis(folder: Path, found: Analyses, formats: Sequence[str]) -> list[Path]:
+def write_analysis(folder: Path, found: Analyses, formats: Sequence[str], width: Width = "page") -> list[Path]:
     """Write what `analyze` found as JSON and as figures, and return the figures' paths."""
     charts: dict[Path, Chart] = {}
     for number, seen in enumerate(found.captures, 1):
@@ -136,7 +149,7 @@ def write_analysis(folder: Path, found: Analyses, formats: Sequence[str]) -> lis
         charts |= _files(traffic_charts(seen), folder, prefix, formats)
     _check_free(list(charts))
     _replace(folder / ANALYSIS, f"{found.model_dump_json(indent=1)}\n".encode(), "--out")
-    return _export(charts, "--out")
+    return _export(charts, "--out", width)
 
 
 def _check_formats(formats: Sequence[str]) -> None:
@@ -150,14 +163,19 @@ def _beside(source: Path) -> Path:
     return source.parent / (REPORT if source.name == RESULT else f"{source.stem}.html")
 
 
-def _page(source: Path, report: Path) -> Page:
+def _page(source: Path, report: Path, against: str | None) -> Page:
     stored = read(source)
     try:
         where = Path(os.path.relpath(source.resolve(), report.parent.resolve())).as_posix()
     except ValueError:  # on another drive
         where = str(source.resolve())
+    return page_of(stored, where, against)
+
+
+def page_of(stored: Reported, where: str = ".", against: str | None = None) -> Page:
+    """The page of any kind of result. Only a sweep has a use for `against`."""
     if isinstance(stored, SweepResult):
-        return sweep_page(stored, where)
+        return sweep_page(stored, where, against)
     return bench_page(stored, where) if isinstance(stored, BenchResult) else comparison_page(stored, where)
 
 
@@ -165,9 +183,9 @@ def _files(charts: Sequence[Chart], folder: Path, prefix: str, formats: Sequence
     return {folder / f"{prefix}{chart.name}.{format}": chart for chart in charts for format in formats}
 
 
-def _export(charts: Mapping[Path, Chart], flag: str) -> list[Path]:
+def _export(charts: Mapping[Path, Chart], flag: str, width: Width) -> list[Path]:
     for path, chart in charts.items():
-        _replace(path, render(chart.draw, path.suffix[1:], salt=chart.name), flag)
+        _replace(path, render(chart.draw, path.suffix[1:], chart.name, width), flag)
     return list(charts)
 
 

@@ -1,6 +1,6 @@
 """What a sweep can vary besides the flags: every other key of a scenario file, and the keys of one named part.
 
-A bare key, such as `buffer`, acts as a flag would. `NAME.KEY`, such as `app-priority.credit`, sets a key of the one
+A bare key, such as `loss`, acts as a flag would. `NAME.KEY`, such as `app-priority.credit`, sets a key of the one
 job, background flow or policy of that name. Both follow from the tables' declarations, so a new key needs no entry.
 """
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, get_args, get_origin
 
-from pydantic import create_model
+from pydantic import BaseModel, create_model
 
 from testbed.core.errors import OptionError, suggest
 from testbed.core.record import Record
@@ -93,7 +93,10 @@ class Named:
         """The policy, with the values that are given for the settings of its scheduler and its queue."""
         if not any(key.rpartition(".")[0] == policy.name for key in self.values):
             return policy
-        models = {"scheduler": scheduler_of(policy.scheduler).Settings, "queue": type(make_queue(policy.queue))}
+        models: dict[str, type[BaseModel]] = {
+            "scheduler": scheduler_of(policy.scheduler).Settings,
+            "queue": type(make_queue(policy.queue)),
+        }
         own = self._of(policy.name, [key for model in models.values() for key in model.model_fields])
         for part, model in models.items():
             for key in (key for key in own if key in model.model_fields):

@@ -21,6 +21,14 @@ ClaimOutcome = Literal["supported", "refuted", "inconclusive"]
 Basis = Literal["measured", "predicted"]
 
 
+class PointJob(Record):
+    """One of several jobs under one policy."""
+
+    name: str
+    predicted_ms: float
+    iteration_ms: Interval | None = None
+
+
 class PointPolicy(Record):
     """One policy at one point. Until the point is measured, only the fields called predicted are set."""
 
@@ -41,6 +49,8 @@ class PointPolicy(Record):
     share_high: float | None = None
     outcome: Outcome | None = None
     """The measured outcome, which only network policies have."""
+    jobs: tuple[PointJob, ...] = Field(default=(), exclude_if=lambda jobs: not jobs)
+    """Every job's times, if there are several. The other fields describe the first job."""
 
 
 class Point(Record):

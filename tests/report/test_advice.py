@@ -9,7 +9,7 @@ def test_the_advice_comes_first_and_the_claim_before_its_outcomes(trusted):
     verdict = result.verdict
     wanted = [*verdict.advice.sentences, verdict.with_clipping.sentence, verdict.claim, "net-newest: supported"]
     for text in (Report(trusted / "report.html").sections["Verdict"], shown(comparison_page(result))):
-        places = [text.index(each) for each in wanted]
+        places = [text.replace("`", "").index(each.replace("`", "")) for each in wanted]
         assert places == sorted(places)
 
 

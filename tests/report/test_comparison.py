@@ -36,7 +36,9 @@ def test_it_leads_with_the_verdict(trusted):
     ]
     share = result.verdict.policies["net-fair"].share
     lead = f"Without knowing the model, the network gets most of the gain of scheduling with net-fair ({share:.0%})"
-    assert report.sections["Verdict"].strip().startswith(result.verdict.advice.sentences[0])
+    assert report.sections["Verdict"].strip().startswith(result.verdict.advice.sentences[0].replace("`", ""))
+    assert "`" not in report.text
+    assert report.code[0].startswith("testbed")
     assert lead in report.sections["Verdict"]
     assert all(sentence in report.sections["Verdict"] for sentence in result.verdict.sentences)
     assert list(report.figures) == ["times", "timeline", "gain", "shares"]
@@ -135,7 +137,7 @@ def test_the_curves_pass_through_the_stored_prediction_and_keep_the_bound(truste
     assert (over_serial.limit, over_overlap.limit, notes) == (2, None, [])
     assert 1.9 < max(over_serial.bound) <= 2
     (dot,) = over_overlap.measured("net-fair")
-    assert dot.low < dot.speedup == named(result)["net-fair"].speedup < dot.high
+    assert dot.low < dot.value == named(result)["net-fair"].speedup < dot.high
 
 
 def test_a_simulator_that_has_changed_since_is_pointed_out():

@@ -120,7 +120,7 @@ def test_the_fastest_topk_policy_in_both_forms(tmp_path):
     policies = ["topk-allgather", "topk-flexible"]
     sweep = stored_sweep(tmp_path, predict=True, policies=policies, delay=["1ms", "9ms"], rate="1gbit", buckets="1")
     page = sweep_page(sweep)
-    (chart,) = page.charts
+    (chart,) = (chart for chart in page.charts if chart.name == "winners")
     assert b">topk-allgather<" in render(chart.draw, "svg", "")
     assert shown(page).count("1 Gbit/s topk-allgather") == 2
     assert "claims are not judged" in shown(page)

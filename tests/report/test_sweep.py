@@ -7,10 +7,11 @@ import time
 import pytest
 
 import testbed
+from testbed.analysis.sweep.axes import RATIO
 from testbed.report.gain import trends_of
 from testbed.report.sweep import sweep_page
 from testbed.report.write import write_report
-from tests.report.support import FIXTURES, Report, edit, stored_result, stored_sweep
+from tests.report.support import FIXTURES, Report, edit, shown, stored_result, stored_sweep
 from tests.support import write_workload
 
 
@@ -21,8 +22,28 @@ def test_it_leads_with_the_claims_and_what_limits_them(swept):
     assert "with net-newest, but not with net-fair." in verdict
     assert all(sentence in verdict for claim in sweep.studies[0].claims for sentence in claim.sentences)
     assert list(report.figures) == ["gain", "gain-over-overlap", "shares", "times", "timeline", "accuracy"]
-    assert {"vgg16", "gpt2", "untrusted", "Lines are predicted"} <= set(report.figures["gain"])
+    assert {"vgg16", "gpt2", "untrusted", "predicted"} <= set(report.figures["gain"])
     assert report.code[0] == sweep.command
+
+
+def test_it_opens_with_a_summary_of_itself(swept):
+    report, sweep = Report(swept / "report.html"), testbed.load_result(swept)
+    assert list(report.sections)[1:3] == ["Summary", "Verdict"]
+    text = (
+        "This sweep varies workload (vgg16, gpt2) and ratio (0.5, 0.7, 1). "
+        "Points: 4 measured and trusted; 1 measured with untrusted times; 1 failed."
+    )
+    assert report.sections["Summary"].strip().startswith(text)
+    assert shown(sweep_page(sweep)).startswith(f"Measured sweep: default: 6 points in 2 series Summary {text}")
+    times_ms = [point.policies[2].iteration_ms.median for point in sweep.points[2:]]
+    row = report.row("Gains most at", "net-fair")
+    assert (row["Trusted points"], row["Gains most at"]) == ("4", "vgg16, ratio 1")
+    assert row["Time (ms)"] == f"{min(times_ms):.1f} to {max(times_ms):.1f}"
+
+
+def test_the_summary_names_an_axis_that_the_simulator_ignores():
+    sweep = testbed.sweep(predict=True, buffer=["1MB", "2MB"], workers=[2, 3], buckets="2", policies=["overlap"])
+    assert "No prediction changes with buffer. The" in shown(sweep_page(sweep))
 
 
 def test_every_point_is_listed_with_its_state(swept):
@@ -49,15 +70,15 @@ def test_shares_are_of_trusted_points_only(swept):
 
 def test_the_dots_are_the_measurements(swept):
     sweep = testbed.load_result(swept)
-    vgg16, gpt2 = trends_of(sweep, sweep.points, "serial")
-    assert [(dot.ratio, dot.trusted) for dot in vgg16.measured("net-fair")] == [
+    vgg16, gpt2 = trends_of(sweep, sweep.points, "serial", RATIO)
+    assert [(dot.place, dot.trusted) for dot in vgg16.measured("net-fair")] == [
         (pytest.approx(0.5), False),
         (pytest.approx(1), True),
     ]
     expected = [
         each.policies[0].iteration_ms.median / each.policies[3].iteration_ms.median for each in sweep.points[3:]
     ]
-    assert [dot.speedup for dot in gpt2.measured("net-newest")] == expected
+    assert [dot.value for dot in gpt2.measured("net-newest")] == expected
     assert all(
         own <= bound * (1 + 1e-9) for own, bound in zip(gpt2.predicted("app-priority"), gpt2.bound, strict=True)
     )
@@ -73,7 +94,7 @@ def test_unlike_machines_are_never_pooled(tmp_path):
     charts = {chart.name: chart for chart in sweep_page(sweep, ".").charts}
     for number, ratio in ((1, 0.5), (2, 1)):
         (trend,) = charts[f"gain-machine{number}"].draw.keywords["trends"]
-        assert [dot.ratio for dot in trend.measured("overlap")] == [pytest.approx(ratio)]
+        assert [dot.place for dot in trend.measured("overlap")] == [pytest.approx(ratio)]
 
 
 def test_a_sweep_that_was_stopped_before_its_first_point(tmp_path):
@@ -88,13 +109,13 @@ def test_a_sweep_that_was_stopped_before_its_first_point(tmp_path):
     assert "Predicted speed-up over overlap" in report.figures["gain-over-overlap"]
 
 
-def test_series_of_one_point_are_listed_by_name(tmp_path):
+def test_series_of_one_point_share_a_panel(tmp_path):
     def measure(scenario, out):
         return stored_result(out, scenario, doubted=["net-fair"] * (len(scenario.jobs[0].ranks) == 2))
 
     stored_sweep(tmp_path, measure, workers=[2, 8], policies=["overlap", "net-fair"])
     texts = set(Report(write_report(tmp_path)).figures["gain-over-overlap"])
-    assert {"vgg16, 2 workers", "vgg16, 8 workers", "untrusted", "predicted"} <= texts
+    assert {"vgg16", "Workers", "2", "8", "untrusted", "predicted"} <= texts
 
 
 def test_a_thousand_predicted_points(tmp_path):

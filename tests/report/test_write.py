@@ -12,7 +12,7 @@ from matplotlib.image import imread
 
 import testbed
 from testbed.report.comparison import times_chart
-from testbed.report.sheet import Labels, looks_of, render
+from testbed.report.sheet import Labels, render
 from testbed.report.write import write_report, write_reports
 from tests.report.support import AWKWARD, FIXTURES, Report, edit
 from tests.support import run
@@ -120,13 +120,6 @@ def test_the_users_own_matplotlib_settings_change_nothing(trusted):
 def test_a_letter_that_no_font_has_is_spelt_out():
     assert Labels(embeds_glyphs=True)("é\u0378") == "é\\u0378"
     assert Labels(embeds_glyphs=False)("é\u0378") == "é\u0378"
-
-
-def test_policies_differ_without_colour():
-    (network,) = testbed.predict(policies=["net-fair"]).policies
-    policies = [network.model_copy(update={"name": f"policy{number}"}) for number in range(20)]
-    looks = looks_of(policies).values()
-    assert len({look.marker for look in looks}) == len({(look.dashes, look.broad) for look in looks}) == 20
 
 
 def test_imports(tmp_path):

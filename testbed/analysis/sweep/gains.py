@@ -50,6 +50,29 @@ def speedup(point: Point, policy: str | None, over: str | None, basis: Basis) ->
     return Gain(point.ratio, base[0] / own[0], base[1] / own[2], base[2] / own[1] if own[1] else math.inf, policy)
 
 
+def of_job(points: Sequence[Point]) -> dict[str, list[Point]]:
+    """The points with each job's times in place of the first job's, by its name. A lone job's name is empty."""
+
+    def seen_by(policy: PointPolicy, number: int) -> PointPolicy:
+        if not number:
+            return policy
+        job = policy.jobs[number]
+        times = {"predicted_ms": job.predicted_ms, "iteration_ms": job.iteration_ms}
+        unjudged = dict.fromkeys(
+            ("share", "share_low", "share_high", "outcome", "predicted_share", "predicted_outcome")
+        )
+        return policy.model_copy(update=times | unjudged)
+
+    jobs = next((policy.jobs for point in points for policy in point.policies), ())
+    return {
+        job.name: [
+            point.model_copy(update={"policies": tuple(seen_by(policy, number) for policy in point.policies)})
+            for point in points
+        ]
+        for number, job in enumerate(jobs)
+    } or {"": list(points)}
+
+
 def rivals_at(point: Point) -> list[PointPolicy]:
     return [policy for policy in point.policies if policy.role == "application" and policy.lossless]
 

@@ -1,12 +1,13 @@
 """The grid of a sweep: its axes, and the resolved scenario at each of its points.
 
-The axes come from a scenario's [sweep] table and from flags. Any option that has a flag can be one, and so can the
-*ratio* of compute to communication, (F + B) / C, for which a rate is then found. Each combination of the axes other
-than the rate is a `Line`, and each rate on a line is a `Spot`.
+The axes come from a scenario's [sweep] table and from flags. Any option can be one, with or without a flag of its
+own, and so can the *ratio* of compute to communication, (F + B) / C, for which a rate is then found.
+Each combination of the axes other than the rate is a `Line`, and each rate on a line is a `Spot`.
 """
 
 import hashlib
 import itertools
+import json
 import math
 import os
 import re
@@ -19,11 +20,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from testbed.analysis.statistics import is_tie
+from testbed.analysis.sweep.axes import NAMES, written
 from testbed.core.concurrency import spread
 from testbed.core.errors import InputError, OptionError, flag_of, suggest
 from testbed.core.limits import MAX_RATE_BPS, MIN_RATE_BPS
 from testbed.core.units import format_rate, parse_rate
 from testbed.experiments.size import check_size, check_workers
+from testbed.scenario.keys import KEYS, is_named, parse_keys
 from testbed.scenario.options import OPTIONS, ScenarioFile
 from testbed.scenario.request import IDEAL, keep_description, parse_flags, read_source
 from testbed.scenario.resolve import resolve
@@ -47,7 +50,7 @@ MIN_RATIO, MAX_RATIO = 1e-4, 1e4
 
 SPEEDS = ("rate", "ratio", "ratios")
 """Three ways to set the rate: as it is, by ratios, and by a number of ratios for the simulator to place."""
-_KEYS = (*OPTIONS, "ratio", "ratios")
+_KEYS = (*OPTIONS, *KEYS, "ratio", "ratios")
 _TRUTHS = {"true": True, "false": False}
 _SPAN = 5.0
 """Placed ratios reach this factor below and above the peak."""
@@ -68,7 +71,7 @@ class Axis:
         """One value as a flag would give it. A file's paths start at its folder, and a flag's here."""
         if self.key == "policies":
             return [self._from_here(name) for name in value]
-        return self._from_here(value) if self.key in ("workload", "topology", "costs", "host_model") else value
+        return self._from_here(value) if self.key in NAMES else value
 
     def _from_here(self, name: str) -> str:
         if self.key == "workload" and names_hub(name):
@@ -234,12 +237,18 @@ def fingerprint(scenario: Scenario) -> str:
 def _read_axes(source: Source, table: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Axis]:
     """The axes by key. A flag replaces the file's axis of the same name, or any other that sets the rate."""
     given = {key: _by_name(plain(value)) for key, value in flags.items() if value is not None}
-    from_file, from_flags = _read(source, table, "sweep"), _read(Source(given), given)
+    from_file, from_flags = _read(source, dict(_flat(table)), "sweep"), _read(Source(given), given)
     if from_flags.keys() & SPEEDS:
         from_file = {key: axis for key, axis in from_file.items() if key not in SPEEDS}
     axes = from_file | from_flags
     # In a fixed order, so that the same grid is the same sweep however it was written.
-    return {key: axes[key] for key in _KEYS if key in axes}
+    return {key: axes[key] for key in (*_KEYS, *sorted(axes)) if key in axes}
+
+
+def _flat(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The table's keys as NAME.KEY, which TOML reads as a table within a table unless it is in quotes."""
+    for key, value in table.items():
+        yield from _flat(value, f"{prefix}{key}.") if value and isinstance(value, dict) else [(prefix + key, value)]
 
 
 def _check_size(axes: Mapping[str, Axis], *, predicted: bool) -> None:
@@ -253,24 +262,24 @@ def _check_size(axes: Mapping[str, Axis], *, predicted: bool) -> None:
 
 def _read(source: Source, table: Mapping[str, Any], *place: str) -> dict[str, Axis]:
     axes = {}
-    for key, written in table.items():
+    for key, given in table.items():
         with source.blame(*place, key):
-            name, values = _values(key, written)
+            name, values = _values(key, given)
         if name in SPEEDS and (other := next((each for each in SPEEDS if each in axes), None)):
             raise source.error(f"this and `{other}` both set the rate: keep one", *place, key)
         axes[name] = Axis(name, values, source, (*place, key))
     return axes
 
 
-def _values(key: str, written: Any) -> tuple[str, tuple[Any, ...]]:
+def _values(key: str, given: Any) -> tuple[str, tuple[Any, ...]]:
     """An axis's own key and its checked values. A list of `ratios` is the axis `ratio`."""
-    if key not in _KEYS:
+    if key not in _KEYS and not is_named(key):
         raise InputError(f"unknown axis {key!r}. {suggest(key, _KEYS)}")
-    if key == "ratios" and not isinstance(written, list):
-        if type(written) is not int or written < 1:
-            raise InputError(f"should be how many ratios to place, such as 7, not {written!r:.60}")
-        return key, (written,)
-    values = written if isinstance(written, list) else [written]
+    if key == "ratios" and not isinstance(given, list):
+        if type(given) is not int or given < 1:
+            raise InputError(f"should be how many ratios to place, such as 7, not {given!r:.60}")
+        return key, (given,)
+    values = given if isinstance(given, list) else [given]
     if not values:
         raise InputError("it is empty: give a value, or leave it out")
     if len(values) > MAX_PREDICTED_POINTS:
@@ -304,8 +313,12 @@ def _meaning(key: str, value: Any) -> Any:
         )
     if value is None:
         raise InputError("None is no value")
+    if is_named(key):  # only the resolved scenario tells whose key it is
+        if not all(isinstance(each, str | int | float) for each in (value if isinstance(value, list) else [value])):
+            raise InputError(f"should be a number, a text, true or false, not {value!r:.60}")
+        return value
     try:
-        return parse_flags({key: value})[key]
+        return (parse_keys if key in KEYS else parse_flags)({key: value})[key]
     except OptionError as error:
         raise InputError(error.reason) from None
 
@@ -338,8 +351,11 @@ def _line(path: Path, axes: Mapping[str, Axis], seed: int, settings: dict[str, A
 
 def _resolve(path: Path, axes: Mapping[str, Axis], options: Mapping[str, Any]) -> Scenario:
     """A point's settings reach `resolve` as flags, so point its errors back at where they were written."""
+    flags = {key: value for key, value in options.items() if key in OPTIONS}
     try:
-        return resolve(path, options, command="sweep")
+        return resolve(
+            path, flags, command="sweep", keys={key: options[key] for key in options if key not in flags}
+        )
     except OptionError as error:
         for key, axis in axes.items():
             if error.key == ("rate" if key in SPEEDS else key):
@@ -351,12 +367,12 @@ def _named(lines: Sequence[Line], varied: Sequence[str]) -> Iterator[Line]:
     """Name the lines after their workloads. Two of one name get their folders, or else their paths as written."""
     own = {line.settings.get("workload", ""): line.scenario.jobs[0].workload.name for line in lines}
     names = own
-    for longer in ({written: str(Path(Path(written).parent.name, own[written])) for written in own}, {}):
+    for longer in ({path: str(Path(Path(path).parent.name, own[path])) for path in own}, {}):
         counts = Counter(names.values())
         names = {key: longer.get(key, key) if counts[name] > 1 else name for key, name in names.items()}
     for line in lines:
         workload = names[line.settings.get("workload", "")]
-        others = (f"{key.replace('_', ' ')} {_text(line.settings[key])}" for key in varied)
+        others = (f"{key.replace('_', ' ')} {written(line.settings[key])}" for key in varied)
         yield replace(line, name=", ".join([workload, *others]), workload_name=workload)
 
 
@@ -365,16 +381,18 @@ def _command(scenario: str | os.PathLike[str] | None, axes: Mapping[str, Axis], 
     words = ["testbed", "sweep", *([] if scenario is None else [os.fspath(scenario)])]
     for key, axis in axes.items():
         if axis.source.path is None:
-            texts = [_text(value) for value in (axis.values if _varies(key) else axis.values[0])]
+            texts = [written(value) for value in (axis.values if _varies(key) else axis.values[0])]
+            if is_named(key):
+                words += ["--vary", f"{key}={','.join(map(_literal, axis.values))}"]
+                continue
             for text in texts if key in ("workload", "placement") or "," in "".join(texts) else [",".join(texts)]:
                 words += [flag_of(key), text]
     return shlex.join(words + ["--seed", str(seed)] * ("seed" not in axes) + ["--predict"] * predicted)
 
 
-def _text(value: Any) -> str:
-    if isinstance(value, bool):
-        return str(value).lower()
-    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+def _literal(value: Any) -> str:
+    """A value as --vary reads it."""
+    return json.dumps(value) if isinstance(value, list) or "," in str(value) else written(value)
 
 
 def compute_ms(scenario: Scenario) -> float:

@@ -25,7 +25,7 @@ from testbed.runtime.rehearsal import rehearse_plugins
 from testbed.schedulers import scheduler_of
 from testbed.schema.result import Machine, Outcome, Result
 from testbed.schema.scenario import Clock, Policy, Scenario
-from testbed.schema.sweep import Basis, Curve, Point, PointPolicy, Series, SweepResult
+from testbed.schema.sweep import Basis, Curve, Point, PointJob, PointPolicy, Series, SweepResult
 from testbed.simulator.predict import Simulator
 from testbed.workloads import workload_of
 from testbed.workloads.base import JobWorkload
@@ -82,7 +82,15 @@ class Ledger:
         predicted_ms = {policy.name: policy.predicted_ms for policy in result.policies}
         rows, policies = _predicted_policies(result.scenario.policies, predicted_ms), []
         for own, row in zip(result.policies, rows, strict=True):
-            found = {"iteration_ms": own.iteration_ms, "trusted": own.trusted, "doubts": own.doubts}
+            found: dict[str, object] = {
+                "iteration_ms": own.iteration_ms,
+                "trusted": own.trusted,
+                "doubts": own.doubts,
+            }
+            if own.jobs[1:]:
+                found["jobs"] = tuple(
+                    PointJob(**job.model_dump(include={*PointJob.model_fields})) for job in own.jobs
+                )
             if verdict := result.verdict.policies.get(own.name):
                 found |= verdict.model_dump(include={"share", "share_low", "share_high", "outcome"})
             policies.append(row.model_copy(update=found))
@@ -269,9 +277,13 @@ def _predict(spot: Spot, error: str | None = None, *, rate_bps: float | None = N
     try:
         if not error:
             rehearse_plugins(simulator)
-        times_ms = {policy.name: 1000 * simulator.forecast(policy)[0].iteration_s for policy in simulated}
+        jobs = {policy.name: _predicted_jobs(simulator, policy) for policy in simulated}
     except TestbedError as failure:
-        times_ms, error = {}, str(failure)
+        jobs, error = {}, str(failure)
+    times_ms = {name: own[0].predicted_ms for name, own in jobs.items()}
+    policies = () if error else _predicted_policies(scenario.policies, times_ms)
+    if scenario.jobs[1:]:
+        policies = tuple(policy.model_copy(update={"jobs": jobs[policy.name]}) for policy in policies)
     ratio = compute_ms(scenario) / transfer_ms(simulator)
     return Point(
         id=spot.id,
@@ -288,8 +300,13 @@ def _predict(spot: Spot, error: str | None = None, *, rate_bps: float | None = N
         serial=roles.serial,
         baseline=roles.baseline,
         rival=min(roles.rivals, key=lambda name: times_ms.get(name, 0.0), default=None),
-        policies=() if error else _predicted_policies(scenario.policies, times_ms),
+        policies=policies,
     )
+
+
+def _predicted_jobs(simulator: Simulator, policy: Policy) -> tuple[PointJob, ...]:
+    pairs = zip(simulator.scenario.jobs, simulator.forecast(policy), strict=True)
+    return tuple(PointJob(name=job.name, predicted_ms=1000 * forecast.iteration_s) for job, forecast in pairs)
 
 
 def _predicted_policies(policies: Sequence[Policy], predicted_ms: Mapping[str, float]) -> tuple[PointPolicy, ...]:
