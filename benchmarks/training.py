@@ -75,7 +75,8 @@ def wrap_overhead(harness: Harness) -> None:
     torchrun = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     rows = []
     for model in ("cnn", "transformer"):
-        found = _against_first(_blocks(torchrun, model, "18", "ddp", "net-fair", "app-priority"))
+        variants = ("ddp", "net-fair", "net-fair:auto", "app-priority", "app-priority:auto")
+        found = _against_first(_blocks(torchrun, model, "18", *variants))
         for name, (time_ms, slower, half) in found.items():
             judged = [f"{slower:+.1%} {half}", harness.target(f"wrap of {model}, {name}", slower <= 0.03)]
             rows.append([model, name, time_ms, *(["", ""] if name == "ddp" else judged)])

@@ -1,6 +1,6 @@
 """A torchrun script that times a built-in model under several policies, in shuffled blocks of steps.
 
-wrapped.py MODEL ROUNDS POLICY[+clipping]...
+wrapped.py MODEL ROUNDS POLICY[:BUCKETS][+clipping]...
 """
 
 import json
@@ -43,7 +43,8 @@ def main() -> None:
     runs = {}
     for variant in variants:
         model, *task = setup(dist.get_rank(), dist.get_world_size())[:4]
-        runs[variant] = testbed.wrap(model, task[0], policy=variant.partition("+")[0])[0], tuple(task)
+        policy, _, buckets = variant.partition("+")[0].partition(":")
+        runs[variant] = testbed.wrap(model, task[0], policy, buckets=buckets or "default")[0], tuple(task)
     times: dict[str, list[float]] = {variant: [] for variant in variants}
     dice = random.Random(0)
     for _ in range(int(rounds) + 1):

@@ -25,6 +25,10 @@ _LEAST_FILLING = 1 / 50
 _NORM_PASSES = ("the messages of the gradients' norm wait behind no gradients",)
 
 
+class InHalvesPlan(Plan):
+    """The plan of a scheduler that halves its all-reduces. Real training has tensor code for this type."""
+
+
 class InHalves(Scheduler):
     """The transfers of a scheduler that halves its all-reduces. Both halves of a piece must use the same lane."""
 
@@ -60,8 +64,8 @@ class SplitLanes(InHalves, Lanes):
     @classmethod
     def plan(cls, context: PlanContext, settings: Lanes.Settings) -> Plan:
         plan = super().plan(context, settings)
-        with_norm = {"lanes": (*plan.lanes, context.workers), "assumes": _NORM_PASSES}
-        return plan.model_copy(update=with_norm) if context.clip else plan
+        with_norm = {"lanes": (*plan.lanes, context.workers), "assumes": _NORM_PASSES} if context.clip else {}
+        return InHalvesPlan(**dict(plan) | with_norm)
 
     def lane_of(self, bucket: int) -> int:
         return bucket * (len(self.lanes) - bool(self.planned.clip)) // len(self.buckets)
@@ -84,7 +88,7 @@ class Gather(NamedTuple):
     """It follows the reduce-scatter of this bucket."""
 
 
-class HalvesPlan(Plan):
+class HalvesPlan(InHalvesPlan):
     gathers: tuple[Gather, ...]
     """All pieces, in the order of their all-gathers. The lanes take them in turn."""
     width: int

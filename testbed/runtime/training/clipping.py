@@ -1,4 +1,4 @@
-"""Real gradients under a scheduler that halves its all-reduces, and so knows their norms before they have arrived."""
+"""Real gradients under a scheduler that halves its all-reduces, and so finds their norms before they arrive."""
 
 import bisect
 import itertools
@@ -22,8 +22,9 @@ _EPSILON = 1e-6
 class HalvedGradients(Gradients):
     """Each value is summed on exactly one rank, which adds its square to the norm of its parameter's gradient."""
 
-    def __init__(self, plan: Plan, buckets: Sequence[Sequence[torch.Tensor]], lanes: Lanes) -> None:
+    def __init__(self, plan: Plan, buckets: Sequence[Sequence[torch.Tensor]], lanes: Lanes, rank: int) -> None:
         super().__init__(plan, buckets, lanes)
+        self._rank = rank
         self.finds_norms = bool(plan.clip)
         self.norms: dict[int, float] = {}
         """By the id of its parameter, each averaged gradient's norm. It is empty until they have all arrived."""
@@ -33,7 +34,7 @@ class HalvedGradients(Gradients):
         for edge, bucket in zip(self._edges, buckets, strict=False):
             self._starts += itertools.accumulate((parameter.numel() for parameter in bucket[:-1]), initial=edge)
         self._own: dict[tuple[int, int], list[tuple[int, torch.Tensor]]] = {}
-        """For each piece, the part of each parameter's gradient that this rank sums. Pieces are the same each time."""
+        """For each piece, which is the same in every step, the part of each gradient that this rank sums."""
 
     def before_backward(self) -> None:
         self.norms = {}
@@ -44,7 +45,7 @@ class HalvedGradients(Gradients):
             return
         where, members = self._locate(transfer), transfer.members
         if isinstance(algorithm_of(transfer.kind), FirstHalf) and (where.start, where.stop) not in self._own:
-            own = part_of(where.stop - where.start, members.index(self._lanes.rank), len(members))
+            own = part_of(where.stop - where.start, members.index(self._rank), len(members))
             self._own[where.start, where.stop] = self._by_parameter(where.start + own.start, where.start + own.stop)
         self._staging.start(transfer, where, done)
 

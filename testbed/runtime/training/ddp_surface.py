@@ -34,7 +34,7 @@ class Wrapper(DistributedDataParallel):
         """Wait for the exchanges in flight, and apply the updates that waited for them."""
 
     def flush(self, max_norm: float | None = None) -> None:
-        """Apply what a lossy policy still holds back, clipped if given a norm. Every rank must call it, after a step."""
+        """Apply what a lossy policy holds back, clipped to this norm. Every rank must call it, after a step."""
 
     def report_loss(self, loss: torch.Tensor | float) -> None:
         """Call it before `loss.backward()`, for the guard of `deft`, which needs to know the size of the loss."""
@@ -50,7 +50,8 @@ class Wrapper(DistributedDataParallel):
 
     def take_signature(self) -> None:
         """Give `forward` the model's own signature, from which a Trainer learns its inputs and labels."""
-        kind, inherited = type(self), type(self).forward
+        kind = type(self)
+        inherited: Callable[..., Any] = kind.forward
 
         def forward(self: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
             return inherited(self, *args, **kwargs)

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from testbed.core.program import Step
 from testbed.runtime.lanes import Lanes
-from testbed.runtime.training import lazy_gradients
+from testbed.runtime.training import guard, lazy_gradients
 from testbed.runtime.training.backward import BackwardHooks, Origin
 from testbed.runtime.training.checkpoints import Checkpoints
 from testbed.runtime.training.clipping import HalvedGradients
@@ -23,9 +23,11 @@ from testbed.runtime.training.optimizers import defer_steps
 from testbed.runtime.training.parameters import Layers, in_buckets, trainable
 from testbed.runtime.training.updates import Operation, Parameters, PendingBuckets, defer
 from testbed.schedulers.base import Plan
+from testbed.schedulers.halves import InHalvesPlan
 from testbed.schedulers.topk.base import TopkPlan
 
 gradients_for.register(TopkPlan, CompressedGradients)
+gradients_for.register(InHalvesPlan, HalvedGradients)
 lazy_gradients.install()
 
 
@@ -41,7 +43,7 @@ class GradientExchange:
         self.buffers: ModuleBuffers | None = None
         self.loss: torch.Tensor | float = math.nan
         """The latest loss that the script has reported."""
-        self.steps = 0
+        self.steps = self.deferred_steps = 0
         self.last_barrier = ""
         """Why a step last waited for the whole exchange, though the plan has no barrier."""
         self._checkpoints = Checkpoints(model, self.optimizers, schedule)
@@ -52,11 +54,7 @@ class GradientExchange:
         """Exchange by this plan, once the new `executor` has been started."""
         buckets = in_buckets(plan, layers, self.parameters)
         self._plan = plan
-        self._gradients = (
-            HalvedGradients(plan, buckets, lanes)
-            if plan.scheduler_class.clips
-            else gradients_for(plan, buckets, lanes, self.rank)
-        )
+        self._gradients = gradients_for(plan, buckets, lanes, self.rank)
         self.executor = TrainingExecutor(program, plan.start(self.rank), self._gradients, pacing)
         self.pending = PendingBuckets(self._gradients, self.executor, lossless=len(plan.buffers) == 1)
         self.backward = BackwardHooks(
@@ -68,11 +66,9 @@ class GradientExchange:
         for optimizer in self.optimizers:
             defer_steps(optimizer)
 
-    def before_forward(self) -> None:
-        """A forward pass with gradients begins."""
-
-    def needed_at_once(self, parameters: Sequence[torch.Tensor]) -> None:
-        """A compiled graph has made this forward pass wait for these parameters before it could begin."""
+    def before_forward(self, at_once: Sequence[torch.Tensor]) -> None:
+        """A forward pass with gradients begins, in which a compiled graph needs these parameters from the start."""
+        guard.touch_within(at_once)
 
     def after_backward(self) -> None:
         """Make the buckets pending, and clip them if the plan's job does."""

@@ -8,7 +8,8 @@ is on the tensor itself, and has three layers:
    `torch.tensor`, and of compiled extensions too.
 3. And it has no memory. Whatever passes both and asks for its address gets an error from torch.
 
-Only another tensor on the same memory is out of reach. `shares_memory` finds those, and their update is not deferred.
+Only another tensor on the same memory is out of reach. `is_shared` tells of those, which must
+be guarded too, or else the update is not deferred.
 """
 
 import copy
@@ -32,11 +33,11 @@ _withheld: dict[int, torch.Tensor] = {}
 
 # torch keeps this key for a library of its own, and has no kernel for it. It comes before autograd's.
 _KEY = "DeferredInit"
-_KEYS = torch._C.DispatchKeySet(torch._C._parse_dispatch_key(_KEY))
+_KEYS = torch._C.DispatchKeySet(cast(Any, torch._C._parse_dispatch_key(_KEY)))
 
 _ATTRIBUTES = (
     "shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_leaf", "is_cpu", "is_cuda", "is_meta",
-    "is_sparse", "itemsize", "nbytes",
+    "is_sparse", "grad_fn", "itemsize", "nbytes",
 )  # fmt: skip
 _METHODS = ("size", "dim", "numel", "element_size", "stride", "is_floating_point", "is_complex", "__len__")
 _BLIND_TO_VALUES = frozenset(
@@ -61,7 +62,7 @@ def _hear_function(_: type, function: Any, types: Any, args: Any = (), kwargs: A
         touch_within((args, kwargs))
         if any(kind not in (Guarded, GuardedTensor, torch.Tensor) for kind in types):
             # Another subclass has a say, now that these have none.
-            args, kwargs = tree_map_only(GuardedTensor, torch.Tensor.detach, (args, kwargs))
+            args, kwargs = tree_map_only(GuardedTensor, _plain, (args, kwargs))
             return function(*args, **kwargs)
     with torch._C.DisableTorchFunctionSubclass():
         return function(*args, **kwargs)
@@ -86,14 +87,21 @@ class GuardedTensor(torch.Tensor):
     __torch_function__: Any = classmethod(_hear_function)
 
     def __deepcopy__(self, memo: Any) -> Any:
-        return copy.deepcopy(self.detach(), memo)
+        return copy.deepcopy(_plain(self), memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().__reduce_ex__(protocol)
+        return _plain(self).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    touch(tensor)
+    return alias_of(tensor)
 
 
 _GUARDED_CLASS: dict[type, type] = {nn.Parameter: Guarded, torch.Tensor: GuardedTensor}
 _PLAIN_CLASS = {guarded: plain for plain, guarded in _GUARDED_CLASS.items()}
+CLASSES = frozenset((*_GUARDED_CLASS, *_PLAIN_CLASS))
+"""The classes of the tensors that can be guarded."""
 # torch chooses its kernels by exact class, and must choose the same ones as without a guard.
 for _module in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
     importlib.import_module(_module)._foreach_supported_types.extend(_PLAIN_CLASS)
@@ -150,17 +158,25 @@ def touch_all(*_: object) -> None:
     touch_within([tensor for tensor, _ in _guards.values()])
 
 
-def shares_memory(tensor: torch.Tensor, known: int = 1) -> bool:
-    """True if more than these many tensors are on its memory: a view, a NumPy array or a state_dict."""
-    return _storage_users(_withheld.get(id(tensor), tensor)) >= _USUAL_USERS + known
+def is_shared(memory: int, known: int = 1) -> bool:
+    """True if more than these many tensors are on this memory, such as a view or a NumPy array."""
+    return torch._C._storage_Use_Count(memory) >= _USUAL_USERS + known
 
 
-def _storage_users(tensor: torch.Tensor) -> int:
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+def memory_of(tensor: torch.Tensor) -> int:
+    """The identity of the storage that holds its values."""
+    return cast(int, _withheld.get(id(tensor), tensor).untyped_storage()._cdata)
+
+
+def alias_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Another tensor on its values as they are now, without a guard."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return _withheld.get(id(tensor), tensor).detach()
 
 
 # The count includes torch's own references, which differ between its releases.
-_USUAL_USERS = _storage_users(torch.zeros(1, device="cpu"))
+_probe = torch.zeros(1, device="cpu")
+_USUAL_USERS = torch._C._storage_Use_Count(memory_of(_probe))
 
 
 class _Hollow(torch.Tensor):
@@ -191,5 +207,5 @@ def _hear_operator(operator: Any, *args: Any, **kwargs: Any) -> Any:
         return operator(*args, **kwargs)
 
 
-_library = torch.library.Library("_", "IMPL")
+_library: Any = torch.library.Library("_", "IMPL")  # type: ignore[no-untyped-call]
 _library.fallback(_hear_operator, _KEY)

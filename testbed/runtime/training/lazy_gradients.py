@@ -1,8 +1,8 @@
 """What a script can do with gradients in flight without waiting for them.
 
-It can fetch `.grad`, drop it, and multiply it by a number. Under a policy that exchanges the norms first, it can also
-take its 2-norm. That is all that clipping needs, be it torch's `clip_grad_norm_`, the pair of functions beneath that,
-or the script's own. Any other use waits, and sees the averaged gradient.
+It can fetch `.grad`, zero or drop it, and multiply it by a number. Under a policy that exchanges the norms first,
+it can also take its 2-norm. That is all that clipping needs, be it torch's `clip_grad_norm_`, the pair of functions
+beneath that, or the script's own. Any other use waits, and sees the averaged gradient.
 """
 
 from collections.abc import Sequence
@@ -20,8 +20,11 @@ _USUAL = {"ord": (2,), "p": (2, "fro"), "dim": (None,), "keepdim": (False,), "dt
 
 def install() -> None:
     attribute: Any = torch.Tensor.grad
+    data: Any = torch.Tensor.data
     norms = (torch.linalg.vector_norm, torch.norm, torch.Tensor.norm)
     guard.shortcuts.update(dict.fromkeys(norms, _norm))
+    guard.shortcuts.update(dict.fromkeys((torch.Tensor.detach, data.__get__), _alias))
+    guard.shortcuts.update({torch.Tensor.zero_: _zero, torch.Tensor.requires_grad_: _keep_without_gradient})
     guard.shortcuts.update(dict.fromkeys((torch.Tensor.mul_, torch.Tensor.__imul__), _scale_one))
     guard.shortcuts.update(
         {
@@ -48,6 +51,24 @@ def _drop(parameter: torch.Tensor, gradient: object) -> Any:
     return defer_zeroing([parameter], set_to_none=True)
 
 
+def _zero(gradient: torch.Tensor) -> Any:
+    if not (place := _of_gradient(gradient)) or not _in_flight(gradient):
+        return NotImplemented
+    defer_zeroing([place.parameter], set_to_none=False)
+    return gradient
+
+
+def _keep_without_gradient(gradient: torch.Tensor, requires_grad: bool = True) -> Any:
+    """A module's `zero_grad` says this of each gradient, of which it is true already."""
+    return gradient if _of_gradient(gradient) and not (requires_grad or gradient.requires_grad) else NotImplemented
+
+
+def _alias(gradient: torch.Tensor) -> Any:
+    """Scripts often take the norm of `.grad.data` or `.grad.detach()`."""
+    place = _of_gradient(gradient)
+    return place.pending.alias(place.bucket, gradient) if place and place.pending.watching else NotImplemented
+
+
 def _scale(*args: Any, **kwargs: Any) -> Any:
     if kwargs or len(args) != 2:
         return NotImplemented
@@ -58,7 +79,7 @@ def _scale(*args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     later = {id(each): place.parameter for each in gradients if (place := _of_gradient(each)) and _in_flight(each)}
     now = [each for each in gradients if id(each) not in later]
-    if not later or len(later) + len(now) != len(gradients):  # one of them comes twice
+    if not later or len({*map(id, later.values())}) + len(now) != len(gradients):  # one of them comes twice
         return NotImplemented
     if now:
         guard.touch_within(now)
@@ -129,10 +150,7 @@ def _in_flight(tensor: torch.Tensor) -> Place | None:
 
 
 def _of_gradient(tensor: torch.Tensor) -> Place | None:
-    """The place of the parameter that has this as its `.grad`, and will keep it."""
-    place = places.get(id(tensor))
-    return (
-        place
-        if place and place.parameter.grad is tensor and id(place.parameter) not in place.pending.dropped
-        else None
-    )
+    """The place of the parameter whose `.grad` this is, or is an alias of, and that will keep it."""
+    if not (place := places.get(id(tensor))) or id(place.parameter) in place.pending.dropped:
+        return None
+    return place if place.parameter.grad is place.pending.original(place.bucket, tensor) else None

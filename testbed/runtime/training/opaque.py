@@ -19,24 +19,28 @@ _IN_A_GRAPH = "_dynamo_static_input_type"
 
 
 class OpaqueCalls:
-    """From its making until `close`, it hears of such calls within a model."""
+    """Finds such calls within a model, and hears of them from `open` until `close`."""
 
     def __init__(self, model: nn.Module) -> None:
         from torch._dynamo import callback_handler  # it is slow to import
 
         if guard.touch_all not in callback_handler.start_callbacks:  # a graph that is being made may read anything
             callback_handler.register_start_callback(guard.touch_all)
-        self._replaced: list[tuple[nn.Module, object]] = []
+        self._found: list[tuple[nn.Module, Any, list[nn.Parameter]]] = []
         self.at_once: list[torch.Tensor] = []
         """The parameters that are needed from the start."""
         if _is_compiled(model):
             self.at_once += model.parameters()
         else:
             self._visit(model, set())
-        guard.touch_within(self.at_once)
+
+    def open(self) -> None:
+        """torch calls this attribute in a module's place. A hook would be compiled along with the module."""
+        for module, call, parameters in self._found:
+            vars(module)["_compiled_call_impl"] = partial(_enter, parameters, call or module._call_impl)
 
     def close(self) -> None:
-        for module, call in self._replaced:
+        for module, call, _ in self._found:
             if call:
                 vars(module)["_compiled_call_impl"] = call
             else:
@@ -45,22 +49,16 @@ class OpaqueCalls:
     def _visit(self, module: nn.Module, seen: set[int]) -> None:
         seen.add(id(module))
         if _is_compiled(module):
-            self._hear(module, list(module.parameters()))
+            self._found.append((module, module._compiled_call_impl, list(module.parameters())))
             return
-        own = [each for _, each in module._parameters.items() if each is not None]  # noqa: PERF102 - a scripted one's
+        own = [each for _, each in module._parameters.items() if each is not None]  # a scripted one has no values()
         if any(_IN_A_GRAPH in vars(each) for each in own):
             self.at_once += own
         elif own and not type(module).__module__.startswith("torch."):  # it may hand them to an extension
-            self._hear(module, own)
-        for _, child in module._modules.items():  # noqa: PERF102
+            self._found.append((module, None, own))
+        for _, child in module._modules.items():
             if child is not None and id(child) not in seen:
                 self._visit(child, seen)
-
-    def _hear(self, module: nn.Module, parameters: list[nn.Parameter]) -> None:
-        """torch calls this attribute in a module's place. A hook would be compiled along with the module."""
-        call = module._compiled_call_impl
-        self._replaced.append((module, call))
-        vars(module)["_compiled_call_impl"] = partial(_enter, parameters, call or module._call_impl)
 
 
 @partial(guard.uncompiled, recursive=False)

@@ -37,11 +37,7 @@ def defer_steps(optimizer: Optimizer) -> bool:
 
 def _deferring(stock: Any) -> type[Optimizer]:
     """A class for one optimizer."""
-    owing: set[PendingBuckets] = set()
-
-    def settle() -> None:
-        while owing:
-            owing.pop().settle_all()
+    steps = _Steps(stock)
 
     class Deferring(stock):  # type: ignore[misc]
         _defers_steps = True
@@ -51,7 +47,7 @@ def _deferring(stock: Any) -> type[Optimizer]:
             self._opt_called = True  # a learning-rate schedule looks for this
             with torch.enable_grad():
                 loss = closure() if closure else None
-            owing.update(_defer_step(self, stock))
+            steps.defer(self)
             return loss
 
         @guard.uncompiled
@@ -60,19 +56,19 @@ def _deferring(stock: Any) -> type[Optimizer]:
 
         @property
         def state(self) -> Any:
-            settle()
+            steps.lend_state()
             return vars(self)["state"]
 
         @state.setter
         def state(self, state: Any) -> None:
-            settle()
+            steps.lend_state()
             self.__dict__["state"] = state
 
         def __reduce_ex__(self, protocol: Any) -> Any:
             return object.__new__, (stock,), self.__getstate__()
 
         def load_state_dict(self, state_dict: Any) -> None:
-            settle()
+            steps.lend_state()
             super().load_state_dict(state_dict)
 
     # With these marks, neither torch nor a schedule wraps the step again.
@@ -85,10 +81,32 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-@guard.uncompiled
-def _defer_step(optimizer: Optimizer, stock: type[Optimizer]) -> set[PendingBuckets]:
-    step = _Step(optimizer, stock)
-    return defer(Operation(step.run, changes=step.held_state), parameters_of(optimizer))
+class _Steps:
+    """The deferred steps of one optimizer."""
+
+    def __init__(self, stock: type[Optimizer]) -> None:
+        self._stock = stock
+        self._owing: set[PendingBuckets] = set()
+        self._lent = True
+        """Whether the script may hold any of the state. To look for that in every step would be slow."""
+
+    @guard.uncompiled
+    def defer(self, optimizer: Optimizer) -> None:
+        held = _held_state(optimizer) if self._lent else {}
+        self._lent = bool(held)
+
+        def changes(some: Parameters) -> Parameters:
+            return [tensor for each in some for tensor in held.get(id(each), ())]
+
+        self._owing |= defer(
+            Operation(_Step(optimizer, self._stock).run, changes=changes), parameters_of(optimizer)
+        )
+
+    def lend_state(self) -> None:
+        """Bring the state up to date, for the script is about to get it."""
+        self._lent = True
+        while self._owing:
+            self._owing.pop().settle_all()
 
 
 class _Step:
@@ -97,7 +115,11 @@ class _Step:
     def __init__(self, optimizer: Optimizer, stock: Any) -> None:
         self._optimizer, self._stock = optimizer, stock
         self._bare_step = stock.step.__wrapped__ if getattr(stock.step, "hooked", False) else stock.step
-        self._attributes = {**vars(optimizer), "state": None, "_optimizer_step_pre_hooks": OrderedDict()}
+        self._attributes: dict[str, Any] = {
+            **vars(optimizer),
+            "state": None,
+            "_optimizer_step_pre_hooks": OrderedDict(),
+        }
         self._attributes["_optimizer_step_post_hooks"] = OrderedDict()
         groups = optimizer.param_groups
         self._settings = [
@@ -113,20 +135,23 @@ class _Step:
         vars(part).update(self._attributes, param_groups=own, state=vars(self._optimizer)["state"])
         self._bare_step(part)
 
-    def held_state(self, parameters: Parameters) -> list[torch.Tensor]:
-        """The state of those parameters where the script could read it without asking the optimizer again."""
-        attributes, held = vars(self._optimizer), list[torch.Tensor]()
-        whole, state = _is_held(attributes, "state"), attributes["state"]
-        for parameter in filter(state.__contains__, parameters):
-            all_own = whole or _is_held(state, parameter)
-            own = state[parameter]
-            held += [
-                own[key]
-                for key in own
-                if isinstance(own[key], torch.Tensor)
-                and (all_own or _is_held(own, key) or guard.shares_memory(own[key]))
+
+def _held_state(optimizer: Optimizer) -> dict[int, list[torch.Tensor]]:
+    """By the id of its parameter, the state that the script could read without asking the optimizer again."""
+    attributes, held = vars(optimizer), {}
+    whole = _is_held(attributes, "state")
+    state = attributes["state"]
+    with torch._C.DisableTorchFunctionSubclass():
+        for parameter in parameters_of(optimizer):
+            all_own = whole or (parameter in state and _is_held(state, parameter))
+            own = state.get(parameter, {})
+            keys = [key for key in own if isinstance(own[key], torch.Tensor)]
+            keys = [
+                key for key in keys if all_own or _is_held(own, key) or guard.is_shared(guard.memory_of(own[key]))
             ]
-        return held
+            if keys or all_own:
+                held[id(parameter)] = [own[key] for key in keys]
+    return held
 
 
 def _references(holder: Any, key: object) -> int:

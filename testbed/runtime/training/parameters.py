@@ -55,7 +55,7 @@ def _module_problem(module: nn.Module, may_be_compiled: bool) -> str | None:
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
-    """The parameters that need a gradient, by name, but for those that each rank keeps. A tied weight comes once."""
+    """The parameters that need a gradient, by name, but for the ignored ones. A tied weight comes once."""
     ignored = ignored_names(model)
     return {name: each for name, each in model.named_parameters() if each.requires_grad and name not in ignored}
 

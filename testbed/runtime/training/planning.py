@@ -4,7 +4,6 @@ The first steps have a barrier, while the model is traced. All ranks then measur
 plan, and follow it. It installs no queue, but it warns if the policy's is not on the interface of its lanes.
 """
 
-import atexit
 import functools
 import hashlib
 import os
@@ -17,6 +16,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
+from multiprocessing.util import Finalize
 from typing import NamedTuple
 
 import torch
@@ -41,6 +41,7 @@ from testbed.runtime.training.parameters import Layers, exchanged_type, ignored_
 from testbed.runtime.training.probing import AUTO, fastest_plan, measure_bucket_s, measure_costs, measure_curves
 from testbed.runtime.training.profiler import TracedLayers, Tracer, gradient_statistics, sample_gradient
 from testbed.runtime.training.queue_check import QueueCheck, open_sockets
+from testbed.runtime.training.state_views import note_state_dicts
 from testbed.runtime.training.transport import lane_address
 from testbed.schedulers import links_to_probe, scheduler_of, settings_of
 from testbed.schedulers.base import Plan, reference_to
@@ -57,6 +58,7 @@ from testbed.simulator.predict import Simulator
 TRACED_STEPS = 2
 """The first steps have a barrier. The last of them gives the order and the times of the layers."""
 _MOST_TRACED = 64
+_HABIT = 3
 _TIMEOUT = timedelta(minutes=30)
 _PATIENCE_AT_EXIT_S = 60
 _LAST_CALLBACK_S = 0.1
@@ -99,9 +101,12 @@ class SelfPlanning(GradientExchange):
         self._policy, self._rule, self._workers = policy, rule, dist.get_world_size(group)
         self._warned: set[str] = set()
         self._sockets: set[int] = set()
-        self._process = os.getpid()
         self._exchanged = False
         """Whether gradients have been exchanged since the last step."""
+        self._deferred = False
+        """Whether a step has been deferred since the last forward pass."""
+        self._caught_up = 0
+        """The number of deferred steps in a row that were applied before the next forward pass all the same."""
         ranks = _digest(dist.get_process_group_ranks(group or dist.group.WORLD))
         _wrapped[ranks] += 1
         self._store = dist.PrefixStore(
@@ -113,6 +118,7 @@ class SelfPlanning(GradientExchange):
         self._check_alike(parameters | (buffers if sharing.first_buffers or sharing.later_buffers else {}), sharing)
         exchange_of.update(dict.fromkeys(map(id, self.parameters.values()), self))
         _hear_of_steps()
+        note_state_dicts(model)
         self._address = lane_address(group, next(iter(self.parameters.values())).device, self._store)
         older, plan = open_sockets(), _tracing_plan(self._workers)
         lanes = self._connect("first", plan)
@@ -126,20 +132,27 @@ class SelfPlanning(GradientExchange):
                 unpack(values, [tensor])
         self._tracer: Tracer | None = Tracer(model)
         self._start(plan, [tuple(self.parameters)], lanes)
-        atexit.register(self._drain)
+        Finalize(None, self._drain, exitpriority=1)  # unlike atexit, also in a rank that multiprocessing forked
         if sharing.later_buffers and buffers:
             self._buffer_lanes = self._connect("buffers", plan)
             self.buffers = ModuleBuffers(model, self._buffer_lanes.group(0), ignored)
             self.buffers.after_forward()  # they may change before the first pass too
 
-    def before_forward(self) -> None:
+    def before_forward(self, at_once: Sequence[torch.Tensor]) -> None:
+        deferred, self._deferred = self._deferred, False
         if self._tracer and self.executor.iteration:  # the first pass is not typical, and may compile the model
             self._tracer.begin_forward()
             guard.withhold(self.parameters.values())
-
-    def needed_at_once(self, parameters: Sequence[torch.Tensor]) -> None:
-        if self._overlaps and {*map(id, self.parameters.values())} <= {*map(id, parameters)}:
-            self._warn("the model is compiled as a whole (compile each of its blocks in place of that)")
+        if {*map(id, at_once)}.issuperset(map(id, self.parameters.values())):
+            self.pending.settle_all()
+            if self._overlaps:
+                self._warn("the model is compiled as a whole, and not block by block")
+        elif deferred:
+            self.deferred_steps += self.pending.holds_step
+            self._caught_up = 0 if self.pending.holds_step else self._caught_up + 1
+            if self._caught_up >= _HABIT and self._overlaps:
+                self._warn("all parameters are read after every step, as a moving average does")
+        super().before_forward(at_once)
 
     def after_backward(self) -> None:
         self._exchanged = True
@@ -155,6 +168,7 @@ class SelfPlanning(GradientExchange):
         """Adopt the optimizer. Warn if the script has made this step wait, though the plan has no barrier."""
         self.steps += self._exchanged
         exchanged, self._exchanged = self._exchanged, False
+        self._deferred |= self.pending.holds_step
         if optimizer not in self.optimizers:
             self.optimizers.append(optimizer)
         if not defer_steps(optimizer):
@@ -164,11 +178,11 @@ class SelfPlanning(GradientExchange):
         elif not exchanged or not self._overlaps:
             return
         elif self.pending.aliased:
-            self._warn("a view, an array or a state_dict shares a parameter's or a gradient's memory")
+            self._warn("a view or an array shares a parameter's or a gradient's memory")
         elif not self.pending and self.pending.norm_asked and not scheduler_of(self._policy.scheduler).clips:
             self._warn("unlike app-split and net-split, this policy needs all gradients in order to clip them")
         elif not self.pending:
-            self._warn("all gradients were read before the step had ended, as a GradScaler does")
+            self._warn("all gradients were read before the step had ended, as a GradScaler does and a logger may")
 
     @property
     def _overlaps(self) -> bool:
@@ -316,9 +330,8 @@ class SelfPlanning(GradientExchange):
 
     def _drain(self) -> None:
         """Finish the last exchange at exit. The other ranks need it, and gloo must not call back afterwards."""
-        if os.getpid() != self._process:
-            return
-        if not self.executor.drain(1 if hasattr(sys, "last_value") else _PATIENCE_AT_EXIT_S) and self._sockets:
+        failed = hasattr(sys, "last_value") or isinstance(sys.exc_info()[1], Exception | KeyboardInterrupt)
+        if not self.executor.drain(1 if failed else _PATIENCE_AT_EXIT_S) and self._sockets:
             for descriptor, connection in connections():
                 if descriptor in self._sockets:
                     with suppress(OSError):

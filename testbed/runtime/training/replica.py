@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from typing import Any, NoReturn, Self
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.join import Joinable
 from torch.distributed.utils import _to_kwargs
 
 from testbed.core.errors import InputError
-from testbed.runtime.training.backward import BackwardHooks, Origin  # noqa: F401 TEMPORARY
+from testbed.runtime.training.backward import Origin
 from testbed.runtime.training.ddp_surface import Wrapper, refuse_inherited
 from testbed.runtime.training.exchange import GradientExchange
 from testbed.runtime.training.guard import uncompiled
@@ -22,7 +21,6 @@ from testbed.runtime.training.updates import defer_zeroing
 class Replica(Wrapper):
     """One rank's model. As with DDP, the plain one is its `module`. It runs none of DDP's own exchange."""
 
-    process_group: dist.ProcessGroup | None = None
     device_ids: list[int] | None = None
     output_device: int | None = None
     dim = 0
@@ -41,17 +39,20 @@ class Replica(Wrapper):
         self.device = next(iter(trainable(module).values())).device
         self.device_type = self.device.type
         self.broadcast_buffers = bool(exchange and exchange.buffers)
-        self.deferred_steps = 0
-        """The number of steps whose exchange was left to the next forward pass."""
+        self.reducer: Any = _Reducer(exchange)
         self._exchange = exchange
         self._fingerprint = set(_fingerprint(module))
         self._origin = exchange.origin if exchange else Origin()
-        self._last_deferred = 0
 
     @property
     def steps(self) -> int:
         """The number of steps that its optimizers have made with exchanged gradients."""
         return self._exchange.steps if self._exchange else 0
+
+    @property
+    def deferred_steps(self) -> int:
+        """The number of those steps whose exchange was left to the next forward pass."""
+        return self._exchange.deferred_steps if self._exchange else 0
 
     @property
     def last_barrier(self) -> str:
@@ -66,10 +67,6 @@ class Replica(Wrapper):
     @require_backward_grad_sync.setter
     def require_backward_grad_sync(self, required: bool) -> None:
         self._origin.in_no_sync = not required
-
-    @property
-    def reducer(self) -> "_Reducer":
-        return _Reducer(self._exchange)
 
     def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.device_ids:
@@ -101,13 +98,10 @@ class Replica(Wrapper):
             self.synchronize()
             return None
         self._check(exchange)
-        exchange.before_forward()
         exchange.backward.exchanging = self.require_backward_grad_sync
         calls = OpaqueCalls(self.module)
-        if calls.at_once:
-            exchange.needed_at_once(calls.at_once)
-        if exchange.pending.holds_step and self._last_deferred < exchange.steps:
-            self.deferred_steps, self._last_deferred = self.deferred_steps + 1, exchange.steps
+        exchange.before_forward(calls.at_once)
+        calls.open()
         exchange.pending.in_forward = True
         return calls
 

@@ -1,9 +1,10 @@
 """Defer work on each bucket's gradients until its exchange has ended, so that a step needs no barrier.
 
-`PendingBuckets` remembers what the script has asked to be done with gradients that are still in flight. `optimizers`
-and `lazy_gradients` turn the script's calls into such operations, and pass them to `defer`.
+`PendingBuckets` remembers what the script has asked to be done with gradients that are still in flight.
+`optimizers` and `lazy_gradients` turn the script's calls into such operations, and pass them to `defer`.
 """
 
+import itertools
 import sys
 import threading
 from collections import Counter, defaultdict
@@ -19,6 +20,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from testbed.runtime.training import guard
 from testbed.runtime.training.executor import TrainingExecutor
 from testbed.runtime.training.gradients import Gradients
+from testbed.runtime.training.state_views import views_of
 
 Parameters = Sequence[torch.Tensor]
 
@@ -70,7 +72,7 @@ def _drop(parameters: Parameters) -> None:
 def _zero(parameters: Parameters) -> None:
     for parameter in parameters:
         if parameter.grad is not None:
-            parameter.grad.detach().zero_()
+            guard.alias_of(parameter.grad).zero_()
 
 
 class PendingBuckets:
@@ -86,16 +88,18 @@ class PendingBuckets:
         """Each pending bucket, with what is guarded beside its parameters and their gradients."""
         self._held: dict[int, list[torch.Tensor]] = {}
         """The gradients that are guarded, by bucket."""
+        self._aliases = defaultdict[int, dict[int, tuple[torch.Tensor, torch.Tensor]]](dict)
+        """By bucket and id, each tensor that `alias` has made, with its gradient."""
         self._operations: list[tuple[Operation, dict[int, list[torch.Tensor]]]] = []
         self._stepped: set[int] = set()
         self._lock = threading.RLock()
         self.changed: set[int] = set()
         self.dropped: set[int] = set()
-        """The ids of the pending parameters that any operation waits for, and of those that will have no `.grad`."""
+        """The ids of the pending parameters that an operation waits for, and of those that will lose `.grad`."""
         self.averages: dict[int, torch.Tensor] = {}
         """While gradients are watched, what arrived for each parameter that is no longer pending."""
         self.watching = self.batching = False
-        """Whether gradients stay guarded until the step, and whether a use settles all that has arrived."""
+        """Whether gradients stay guarded until the step, and whether a layer settles all that has arrived."""
         self.in_forward = False
         self.aliased = self.norm_asked = False
         """Whether an alias has ever kept an update from being deferred, and whether a gradient's norm was taken."""
@@ -118,6 +122,7 @@ class PendingBuckets:
         self.settle_all()
         self._let_go(list(self._held))
         self.averages.clear()
+        self._aliases.clear()
         self.gradients.before_backward()
         return outdated
 
@@ -127,18 +132,14 @@ class PendingBuckets:
 
     def after_backward(self) -> None:
         """Make all buckets pending, once a backward pass has handed them over."""
-        own = [[each for each in bucket if each.grad is not None] for bucket in self.gradients.buckets]
-        # Gradients may share memory with each other, as when their parameters were concatenated.
-        sharers = Counter(_memory(each.grad) for bucket in own for each in bucket)
-        shared = [
-            bucket
-            for bucket, some in enumerate(own)
-            if any(_is_exposed(each.grad, sharers[_memory(each.grad)]) for each in some)
-        ]
+        own = [[grad for each in bucket if (grad := each.grad) is not None] for bucket in self.gradients.buckets]
+        known = _sharers(itertools.chain(*own))
+        shared = [bucket for bucket, gradients in enumerate(own) if _exposed(gradients, known)]
+        del own  # or they would seem to be kept
         for bucket, parameters in enumerate(self.gradients.buckets):
-            self._guarded[bucket], use = [], partial(self._use, bucket)
-            guard.withhold(self._hold(bucket, use))
-            guard.guard(parameters, use)
+            self._guarded[bucket] = []
+            guard.withhold(self._hold(bucket))
+            guard.guard(parameters, partial(self._use, bucket))
         self._settle_aliased(shared)
 
     def take(self, operation: Operation, by_bucket: dict[int, list[torch.Tensor]]) -> list[torch.Tensor]:
@@ -152,6 +153,20 @@ class PendingBuckets:
                 self.changed.update(ids := [id(each) for some in later.values() for each in some])
                 self.dropped.update(ids if operation.drops else ())
             return [each for bucket, some in by_bucket.items() if bucket not in later for each in some]
+
+    def alias(self, bucket: int, gradient: torch.Tensor) -> torch.Tensor:
+        """Another tensor on the memory of a guarded gradient, which is guarded along with it."""
+        with self._lock:
+            self._held[bucket].append(alias := guard.alias_of(gradient))
+            self._aliases[bucket][id(alias)] = alias, self.original(bucket, gradient)
+            places[id(alias)] = places[id(gradient)]
+            guard.guard([alias], partial(self._use, bucket))
+            guard.withhold([alias] * (bucket in self))
+            return alias
+
+    def original(self, bucket: int, gradient: torch.Tensor) -> torch.Tensor:
+        """The gradient itself, or that of which it is an alias."""
+        return self._aliases[bucket].get(id(gradient), (gradient, gradient))[1]
 
     def wait_until(self, over: Callable[[], bool]) -> None:
         self._executor.wait_until(over)
@@ -197,36 +212,50 @@ class PendingBuckets:
         for operation, by_bucket in self._operations:
             if some := [each for bucket in buckets for each in by_bucket.get(bucket, ())]:
                 operation.run(some)
-        for bucket in watched:
-            self._hold(bucket, lambda: None)
+        for bucket in buckets:
+            if bucket in watched:
+                self._hold(bucket)
+            else:
+                self._aliases.pop(bucket, None)
 
     def _prepare_step(
         self, changes: Callable[[Parameters], Parameters], by_bucket: dict[int, list[torch.Tensor]]
     ) -> None:
         """Withhold what the step will make out of date. Where an alias would still show that, settle at once."""
         with torch._C.DisableTorchFunctionSubclass():
-            others = {bucket: changes(some) for bucket, some in by_bucket.items() if bucket in self}
-            shared = [at for at in others if any(map(_is_exposed, (*by_bucket[at], *others[at])))]
+            others = {
+                bucket: [*changes(some), *(view for each in some for view in views_of(each))]
+                for bucket, some in by_bucket.items()
+                if bucket in self
+            }
+            whole = {bucket: [*by_bucket[bucket], *more] for bucket, more in others.items()}
+            shared = [bucket for bucket, tensors in whole.items() if _exposed(tensors, _sharers(tensors))]
         self._settle_aliased(shared)
-        self._let_go([bucket for bucket in by_bucket if bucket not in self])
+        self._let_go(settled := [bucket for bucket in by_bucket if bucket not in self])
+        for bucket in settled:
+            self._aliases.pop(bucket, None)
         for bucket in others.keys() - shared:
             self._stepped.add(bucket)
             self._guarded[bucket] += others[bucket]
             guard.guard(others[bucket], partial(self._use, bucket))
-            guard.withhold((*by_bucket[bucket], *others[bucket]))
+            guard.withhold(whole[bucket])
 
     def _settle_aliased(self, buckets: Sequence[int]) -> None:
         self.aliased |= bool(buckets)
         self.settle(buckets)
 
-    def _hold(self, bucket: int, use: Callable[[], None]) -> list[torch.Tensor]:
+    def _hold(self, bucket: int) -> list[torch.Tensor]:
         """Guard a bucket's gradients."""
         held = self._held[bucket] = []
         for parameter in self.gradients.buckets[bucket]:
             if (gradient := parameter.grad) is not None:
                 held.append(gradient)
                 places[id(gradient)] = places[id(parameter)]
-        guard.guard(held, use)
+        for alias, gradient in self._aliases[bucket].values():
+            if place := places.get(id(gradient)):
+                held.append(alias)
+                places[id(alias)] = place
+        guard.guard(held, partial(self._use, bucket))
         return held
 
     def _let_go(self, buckets: Iterable[int]) -> None:
@@ -242,7 +271,7 @@ class PendingBuckets:
                 return
             if self.in_forward:
                 self._executor.reach("forward", bucket)
-            if self.batching and bucket in self._stepped:
+            if self.in_forward and self.batching and bucket in self._stepped:
                 self._executor.wait_for_update(bucket)
                 self.settle([*filter(self._executor.has_update, sorted(self._stepped))])
             self.settle([bucket])
@@ -262,18 +291,17 @@ def _in_no_mode(device: torch.device) -> Iterator[None]:
         yield
 
 
-def _memory(tensor: torch.Tensor | None) -> int:
-    assert tensor is not None
-    return tensor.untyped_storage()._cdata
+def _exposed(tensors: Sequence[torch.Tensor], known: Counter[int]) -> bool:
+    """Whether they could be read past their guards: by their class, or through more tensors than are known."""
+    return any(
+        type(each) not in guard.CLASSES or guard.is_shared(memory := guard.memory_of(each), known[memory])
+        for each in tensors
+    )
 
 
-def _is_exposed(tensor: torch.Tensor | None, known: int = 1) -> bool:
-    """Whether its values could be read past a guard: through other tensors than the known, or its own class."""
-    assert tensor is not None
-    return type(tensor) not in _GUARDABLE or guard.shares_memory(tensor, known)
-
-
-_GUARDABLE = (guard.Guarded, torch.Tensor, guard.GuardedTensor)
+def _sharers(tensors: Iterable[torch.Tensor]) -> Counter[int]:
+    """How many of these are on each memory. Gradients share theirs if their parameters were concatenated."""
+    return Counter(map(guard.memory_of, {id(each): each for each in tensors}.values()))
 
 
 def _references(parameter: torch.Tensor) -> int:

@@ -1,5 +1,6 @@
 """`testbed.wrap`: a policy's scheduler in an ordinary torchrun script, in DistributedDataParallel's place."""
 
+import math
 import os
 from typing import Any, ClassVar, TypeVar
 
@@ -102,7 +103,9 @@ class _Scheduled(Replica):
             raise InputError(
                 f"device_ids may name only the model's own GPU, but is {named} for a model on {device}"
             )
-        if (cap_mb := given["bucket_cap_mb"]) is not None and rule == "default":
+        if (cap_mb := given["bucket_cap_mb"]) is not None and not 0 < cap_mb < math.inf:
+            raise InputError(f"bucket_cap_mb must be above 0, not {cap_mb}")
+        if cap_mb and rule == "default":
             rule = f"{max(1, round(cap_mb * 2**20))}B"
         if (links := links_to_probe(self._policy.scheduler)) > 1:
             interfaces(links)

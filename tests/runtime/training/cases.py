@@ -8,6 +8,7 @@ import io
 import json
 import pickle
 import sys
+import threading
 import time
 import warnings
 from contextlib import nullcontext
@@ -252,9 +253,87 @@ def evaluate(run, model, mode):
 
 def averaging_through_aliases(run, step):
     if step == 0:
-        run.aliases = list(run.net.state_dict().values())
+        run.aliases = [each.detach() for each in run.net.parameters()]
     plain(run, step)
     run.note(*run.aliases)
+
+
+def averaging(run, step):
+    plain(run, step)
+    run.note(*run.net.parameters())
+
+
+def keeping_a_checkpoint(run, step):
+    """Its tensors go on showing the model's and the optimizer's values. Each look comes straight after a step."""
+    plain(run, step)
+    if step == 0:
+        run.checkpoint = {"model": run.net.state_dict(), "optimizer": run.optimizer.state_dict()}
+    seen = run.checkpoint
+    if step % 3 == 0:
+        torch.save(seen, file := io.BytesIO())
+        seen = torch.load(io.BytesIO(file.getvalue()))
+    run.note(seen["model"]["head.weight"] if step % 2 else seen["optimizer"]["state"][0]["exp_avg"])
+
+
+def keeping_the_state(run, step):
+    plain(run, step)
+    if step % 5 == 0:
+        state, scale = run.optimizer.state, run.net.scale
+        run.look = [
+            lambda: state[scale]["exp_avg"],
+            partial(state[scale].get, "exp_avg"),
+            partial(torch.clone, state[scale]["exp_avg"]),
+            partial(lambda own: own.tolist(), state[scale]["exp_avg"]),
+        ][step // 5]
+        state = state if step == 0 else None  # so that each look holds only its own part
+    run.note(run.look())
+
+
+def add(hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return hidden + weight
+
+
+def gradient_of(weight: torch.Tensor) -> torch.Tensor:
+    gradient = weight.grad
+    assert gradient is not None
+    return gradient + 0
+
+
+def in_a_thread(function):
+    found = []
+    (thread := threading.Thread(target=lambda: found.append(function()))).start()
+    thread.join()
+    return found[0]
+
+
+def reading_past_python(run, step):
+    """torch tells a subclass of none of these reads."""
+    run.optimizer.zero_grad()
+    run.backward(run.loss())
+    bias, other = run.net.borrowed.bias, torch.zeros(16, device=DEVICE)
+    if step % 7 == 6:
+        run.note(torch.jit.script(gradient_of)(bias))
+    run.step()
+    reads = [
+        lambda: torch.tensor(bias),
+        lambda: torch.asarray(bias, copy=True),
+        lambda: torch.as_tensor(bias, dtype=torch.float64),
+        lambda: other.new_tensor(bias),
+        lambda: setattr(other, "data", bias) or other,
+        lambda: in_a_thread(lambda: torch.jit.script(add)(other, bias)),
+        lambda: in_a_thread(bias.clone),
+    ]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch would rather have `detach` and `clone`
+        run.note(reads[step % 7]())
+
+
+def zeroing_the_plain_model(run, step):
+    run.backward(run.loss())
+    run.kept = run.net.scale.grad
+    run.step()
+    run.net.zero_grad(set_to_none=step < 10)
+    run.note(run.net.head.weight.grad is None, *[run.kept] * (step % 2))
 
 
 def restoring(run, step):
@@ -371,6 +450,18 @@ class Residual(nn.Linear):
         return (super().forward(hidden) + hidden).sin()
 
 
+class Scripted(nn.Module):
+    """A scripted function reads another module's weight, before anything else does."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(16, 16)
+        self.block = torch.jit.script(nn.Linear(16, 16))
+
+    def forward(self, hidden):
+        return self.block(self.linear(torch.jit.script(add)(hidden, self.linear.bias)))
+
+
 def with_block(kind):
     return {"prepare": lambda net: net.blocks.append(kind().to(DEVICE))}
 
@@ -423,6 +514,12 @@ CASES = {
             "a closure": (with_closure, {}, False),
             "looking while in flight": (looking, {"optimizer": "adam", "norm": True}, True),
             "aliases": (averaging_through_aliases, {}, False),
+            "a moving average": (averaging, {}, True),
+            "a kept checkpoint": (keeping_a_checkpoint, {"optimizer": "adam"}, True),
+            "kept state": (keeping_the_state, {"optimizer": "adam"}, True),
+            "reads past Python": (reading_past_python, {}, True),
+            "scripted functions and modules": (plain, with_block(Scripted), True),
+            "zeroing the plain model": (zeroing_the_plain_model, {}, True),
             "restoring a checkpoint": (restoring, {"optimizer": "adam", "norm": True}, True),
             "autograd.grad": (asking_for_gradients, {}, True),
             "checkpoints": (plain, {"checkpoints": {"use_reentrant": False}}, True),
@@ -460,6 +557,7 @@ def compare(name):
     for policy in (None, *policies):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
+            warnings.simplefilter("ignore", DeprecationWarning)  # of TorchScript
             run = Run(policy, **options)
             for step in range(STEPS):
                 loop(run, step)
@@ -493,7 +591,17 @@ def stale_graph(run):
     loss.backward()
 
 
+def taking_an_address(run):
+    """As a compiled extension does, which neither Python nor the dispatcher sees."""
+    try:
+        with torch._C.DisableTorchFunction():
+            run.net.scale.data_ptr()
+    except RuntimeError as error:
+        raise testbed.InputError(str(error)) from None
+
+
 MISTAKES = {
+    "an address": taking_an_address,
     "unfrozen": lambda run: (run.net.frozen.requires_grad_(), plain(run, 0)),
     "converted": lambda run: (run.model.double(), plain(run, 0)),
     "twice": lambda run: testbed.wrap(run.net, run.optimizer),

@@ -70,15 +70,18 @@ def test_three_ranks_match_within_rounding(three, case):
 def test_updates_outlast_the_step(two, case):
     found = two[0][case]["net-fair"]
     assert found["deferred"] >= STEPS - 2
-    assert all("needs the queue" in text for text in found["warnings"]), found["warnings"]
+    others = [text for text in found["warnings"] if "needs the queue" not in text]
+    assert not others or case in ("a moving average", "looking while in flight", "a backward pass on one rank")
 
 
 @pytest.mark.parametrize(
     ("case", "reason"),
     [
-        ("clipping", "as global clipping does"),
+        ("clipping", "unlike app-split and net-split"),
+        ("loss scaling", "as a GradScaler does"),
+        ("a moving average", "read after every step"),
         ("aliases", "shares a parameter's"),
-        ("clipping kept gradients", "shares a parameter's"),
+        ("clipping kept gradients", "all gradients were read"),
         ("clipping flat gradients", "shares a parameter's"),
         ("an optimizer of one's own", "Normalised is not known"),
     ],
@@ -95,6 +98,7 @@ def test_an_absent_queue_is_announced(two):
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
+        ("an address", "Cannot access data pointer"),
         ("unfrozen", "unfrozen"),
         ("converted", "converted"),
         ("twice", "wrapped before"),

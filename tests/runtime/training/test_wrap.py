@@ -73,7 +73,6 @@ def test_it_tells_its_own_queue_from_another_on_emulated_links(tmp_path):
         (lambda: nn.Linear(2, 2, dtype=torch.complex64), "complex"),
         (lambda: nn.Linear(2, 2).requires_grad_(False), "no parameter that needs a gradient"),
         (lambda: nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2, device="meta")), "are on cpu, meta"),
-        (lambda: torch.compile(nn.Linear(2, 2), backend="eager"), "scripted or compiled"),
         (lambda: nn.Linear(2, 2), "start the script with torchrun"),
     ],
 )
@@ -81,6 +80,25 @@ def test_what_cannot_be_supported_is_refused(monkeypatch, model, message):
     monkeypatch.delenv("RANK", raising=False)
     with pytest.raises(testbed.InputError, match=message):
         testbed.wrap(model(), torch.optim.SGD([nn.Parameter(torch.zeros(1))]))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"mixed_precision": object()}, "option mixed_precision is supported only under the policy ddp"),
+        ({"device_mesh": object()}, "option device_mesh is supported only"),
+        ({"delay_all_reduce_named_params": []}, "option delay_all_reduce_named_params is supported only"),
+        ({"device_ids": [0]}, "device_ids may name only the model's own GPU"),
+        ({"bucket_cap_mb": 0}, "bucket_cap_mb must be above 0"),
+        ({"clip": 1.0}, "unexpected keyword argument 'clip'"),
+        ({"clip": 1.0, "policy": "ddp"}, "unexpected keyword argument 'clip'"),
+        ({"buckets": "many"}, "'many' is no bucket rule.*'auto'"),
+    ],
+)
+def test_options_are_refused_by_name(options, message):
+    model = nn.Linear(2, 2)
+    with pytest.raises(testbed.InputError, match=message):
+        testbed.wrap(model, torch.optim.SGD(model.parameters()), **options)
 
 
 ENDINGS = """
