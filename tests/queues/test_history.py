@@ -24,7 +24,7 @@ def queue_of(place, base=ByHistory, **settings):
 
 
 class Port:
-    """A tracker over counters that the test moves. It has seen the flows, and their first bursts have ended."""
+    """A tracker over counters that the test moves. It knows the flows, which have sent nothing yet."""
 
     def __init__(self, place, flows=(A, B), slow=1, thin=1):
         self.seen, self.flows, self.now = {}, flows, 100.0
@@ -34,12 +34,13 @@ class Port:
         self.leaves, self.counters = [None], {}
         self.look(times=5)
 
-    def look(self, sending=(), waiting=(), times=1, size=1514):
+    def look(self, sending=(), waiting=(), times=1, size=1514, stuck=()):
         for _ in range(times):
             for position, leaf in enumerate(self.leaves):
                 flow, (sent, packets, _) = leaf and leaf.flow, self.counters.get(position, Traffic())
                 count = SEGMENTS // len(sending) if flow in sending else 0
-                self.counters[position] = Traffic(sent + count * size, packets + count, 3000 * (flow in waiting))
+                backlog = dict(stuck).get(position, 3000 * (flow in waiting))
+                self.counters[position] = Traffic(sent + count * size, packets + count, backlog)
             self.now += self.tracker.period_s
             self.leaves = self.tracker.look(self.now, self.flows, [*self.counters.values()], self.shaper)
 
@@ -71,7 +72,7 @@ def test_what_the_port_does_meanwhile_decides_whether_a_silence_ends_a_burst(oth
 def test_acknowledgements_begin_no_burst():
     port = Port(lambda _: Placement(1))
     port.look([A], size=66, times=5)
-    assert port.seen[0].started_s is None
+    assert (port.seen[0].started_s, port.seen[0].bursts) == (None, ())
 
 
 def test_the_pause_after_the_warm_up_ends_a_burst_and_shows_in_no_time():
@@ -99,6 +100,19 @@ def test_a_flow_with_waiting_packets_rises_by_the_others_going_beneath_it():
     assert (port.leaf(A).level, port.leaf(B).level) == (5, 3)
     port.look([A], [A])
     assert (port.leaf(A).level, port.leaf(B).level) == (5, 6)
+
+
+def test_a_short_message_that_a_flow_leaves_behind_is_not_starved():
+    levels = {0: 7, 1: 3}
+    port = Port(lambda flow: Placement(levels[flow.id]))
+    behind = port.leaves.index(port.leaf(A))
+    levels[0] = 1
+    port.look([B])
+    for _ in range(2):
+        port.look([B], stuck={behind: 114})
+    assert port.leaf(B).level == 7
+    port.look([B])
+    assert port.leaf(A).level < port.leaf(B).level < 7
 
 
 def test_busy_levels_keep_their_order_against_all_others():

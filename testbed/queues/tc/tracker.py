@@ -40,8 +40,8 @@ class _Class:
     def count(self, counters: Traffic) -> None:
         self.sent_bytes = counters.sent_bytes - self.counters.sent_bytes
         self.packets = (counters.sent_packets - self.counters.sent_packets) % 2**32
-        waited = self.counters.backlog_bytes > BULK_BYTES
-        self.starved = waited and counters.backlog_bytes > BULK_BYTES and (self.starved or not self.sent_bytes)
+        waited = bool(self.counters.backlog_bytes and counters.backlog_bytes)
+        self.starved = waited and (self.starved or not self.sent_bytes)
         self.counters = counters
 
     @property
@@ -65,7 +65,12 @@ class _Followed:
     history: History = field(default_factory=History)
     classes: list[_Class] = field(default_factory=list)
     """The classes that may hold its packets. New ones go to the last."""
-    busy: bool = True
+    busy: bool = False
+    """Whether it has just sent data, or has anything waiting. One short message holds up all that follows it."""
+
+    @property
+    def waits(self) -> bool:
+        return any(each.counters.backlog_bytes for each in self.classes)
 
 
 class Tracker:
@@ -123,8 +128,9 @@ class Tracker:
         if any(used_s):
             self._shares = [used / sum(used_s) for used in used_s]
         for followed in self._followed.values():
-            followed.busy = any(each.has_data for each in followed.classes)
-            if followed.busy:
+            has_data = any(each.has_data for each in followed.classes)
+            followed.busy = has_data or followed.waits
+            if has_data or (followed.busy and followed.history.started_s is not None):
                 sent_bytes = thin * sum(each.payload_bytes for each in followed.classes)
                 followed.history.busy(sent_bytes, max(0.0, now_s - passed_s / slow), now_s)
             else:
@@ -147,8 +153,9 @@ class Tracker:
             if flow not in self._followed
         }
         starting, self._newest = [*self._newest, *new.values()], [*new.values()]
-        for followed in starting:
-            followed.history.busy(self._scaling.thin * max(0, unranked_bytes) / len(starting), now_s, now_s)
+        if unranked_bytes > BULK_BYTES:
+            for followed in starting:
+                followed.history.busy(self._scaling.thin * unranked_bytes / len(starting), now_s, now_s)
         self._followed = {flow: new.get(flow) or self._followed[flow] for flow in flows}
 
     def _places(self, now_s: float) -> list[Placement]:
@@ -170,9 +177,11 @@ class Tracker:
         flows, least = self._followed.values(), dict[int, int]()
         for followed, level in zip(flows, asked, strict=True):
             if followed.busy:
-                waits = any(each.counters.backlog_bytes for each in followed.classes)
-                least[level] = max(least.get(level, 0), followed.classes[-1].leaf.level if waits else level)
+                wish = followed.classes[-1].leaf.level if followed.waits else level
+                least[level] = max(least.get(level, 0), wish)
         real = in_order(set(asked), least)
+        # A flow that must move up anyway goes all the way, which leaves room beneath it for the next time.
+        real = in_order(real, {level: level if real[level] < wish else wish for level, wish in least.items()})
         levels = [real[level] for level in asked]
         stuck = [
             (followed, range(level, each.leaf.level))
