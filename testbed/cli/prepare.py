@@ -76,11 +76,11 @@ def profile(
     model: Annotated[
         str | None,
         Argument(
-            metavar="[MODEL]", help="A built-in model, module:function or file.py:function.", show_default=False
+            metavar="MODEL", help="A built-in model, module:function or file.py:function.", show_default=False
         ),
     ] = None,
     arguments: Annotated[
-        list[str] | None, Argument(metavar="[-- ARGS]", help="The script's own.", show_default=False)
+        list[str] | None, Argument(metavar="-- ARGS", help="The script's own.", show_default=False)
     ] = None,
     script: Annotated[str | None, flag("--script", "FILE", "A training script, in place of a model.")] = None,
     out: Annotated[str | None, flag("--out", "FILE", "The table to write; never over another (MODEL.csv).")] = None,

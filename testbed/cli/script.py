@@ -24,7 +24,7 @@ WRAP_SETTINGS = {"allow_interspersed_args": False}
 def wrap(
     script: Annotated[str, Argument(metavar="SCRIPT", help="A script that builds DDP.", show_default=False)],
     arguments: Annotated[
-        list[str] | None, Argument(metavar="[ARGS]", help="The script's own.", show_default=False)
+        list[str] | None, Argument(metavar="ARGS", help="The script's own.", show_default=False)
     ] = None,
     policy: Annotated[
         str | None, flag("--policy", "NAME|FILE", "Whose scheduler to use (that of exec, or net-fair).")
@@ -39,9 +39,9 @@ def wrap(
     policy = policy or os.environ.get("TESTBED_POLICY") or "net-fair"
     name = load_policy(path := locate("policy", policy)).name
     try:
-        rule = check_rule(buckets)
+        rule = "auto" if buckets.strip().lower() == "auto" else check_rule(buckets)
     except ValueError as error:
-        raise InputError(f"--buckets: {error}") from None
+        raise InputError(f"--buckets: {error}. Or let 'auto' choose") from None
     if not module:
         check_script(script)
     order = Order(

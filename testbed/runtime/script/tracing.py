@@ -125,13 +125,15 @@ class Steps:
     def __init__(self, model: nn.Module) -> None:
         """Make it at the end of the script's first step."""
         self.compiled = any("_orig_mod" in each._modules or each._compiled_call_impl for each in model.modules())
-        self.plain, self._distributed = model, []
+        self.plain = model
+        self._distributed = [each for each in model.modules() if isinstance(each, DistributedDataParallel)]
         while isinstance(self.plain, DistributedDataParallel) or "_orig_mod" in self.plain._modules:
-            self._distributed += [self.plain] * isinstance(self.plain, DistributedDataParallel)
             self.plain = next(self.plain.children())
         if any(type(each).__name__.startswith(("FullySharded", "FSDP")) for each in self.plain.modules()):
             raise InputError("its model is sharded. Profile the plain model, and study that with --parallel fsdp")
-        check_model(self.plain)
+        if any(isinstance(each, torch.jit.ScriptModule) for each in self.plain.modules()):
+            raise InputError("its model has TorchScript modules, which hide their layers. Profile it without those")
+        check_model(self.plain, may_be_compiled=True)
         parameters = trainable(self.plain).values()
         self._device = next(iter(parameters)).device
         copy_gradients(parameters)

@@ -79,6 +79,7 @@ import os, sys
 os.environ["OMP_NUM_THREADS"] = "1"
 import torch, torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
 
 
 class Parallel(DistributedDataParallel):
@@ -92,11 +93,12 @@ def train(rank):
     model = Parallel(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for _ in range(2):  # so workers are also forked while an exchange is in flight
-        for batch in torch.utils.data.DataLoader(torch.randn(10, 8) + rank, 2, num_workers=1):
+        for batch in DataLoader(torch.randn(10, 8) + rank, 2, num_workers=1, multiprocessing_context="fork"):
             optimizer.zero_grad()
             model.loss(batch).backward()
             optimizer.step()
-    print("sum", sum(each.sum().item() for each in model.parameters()), torch.get_num_threads(), flush=True)
+    total = sum(each.sum().item() for each in model.parameters())
+    os.write(1, f"sum {total} with {torch.get_num_threads()} thread\\n".encode())  # at once, as both ranks write
     dist.destroy_process_group()
 
 
@@ -109,13 +111,14 @@ if __name__ == "__main__":
 @pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_ranks_that_the_script_starts_with_its_own_subclass_and_loaders(tmp_path, method):
     (tmp_path / "train.py").write_text(OWN_RANKS)
-    (tmp_path / "mine.toml").write_text(locate("policy", "overlap").read_text().replace('"overlap"', '"mine"', 1))
+    (tmp_path / "mine.toml").write_text(locate("policy", "lanes").read_text())
     (scratch := tmp_path / "scratch").mkdir()
     variables = LOOPBACK | {"OMP_NUM_THREADS": "2", "TMPDIR": str(scratch)}
     done = python(*WRAP, "--policy", "mine.toml", "train.py", free_port(), method, cwd=tmp_path, env=variables)
     assert done.returncode == 0, done.stderr
-    first, second = re.findall(r"sum (\S+) 1", done.stdout)
+    first, second = re.findall(r"sum .*", done.stdout)
     assert first == second
+    assert first.endswith("with 1 thread")
     [(policy, steps, overlapped)] = summaries(done.stderr)
     assert (policy, steps, overlapped >= 6) == ("mine", 10, True)
     assert re.search(r"After the first 4, the median step took [\d.]+ ms", done.stderr)

@@ -34,6 +34,7 @@ def fit(model, folder, clip, checkpoint=None):
     trainer = lightning.Trainer(
         accelerator="cpu",
         devices=int(os.environ.get("LOCAL_WORLD_SIZE", "2")),
+        num_nodes=int(os.environ.get("GROUP_WORLD_SIZE", "1")),
         strategy="ddp",
         max_epochs=STEPS // SAVED_STEP,
         accumulate_grad_batches=ACCUMULATE,
