@@ -13,7 +13,7 @@ from typing import Literal
 from pydantic import JsonValue
 
 from testbed.analysis.prediction import predict
-from testbed.analysis.sweep.axes import Against, settings_of, varied, written
+from testbed.analysis.sweep.axes import RATIO, Against, settings_of, varied, written
 from testbed.analysis.sweep.gains import curve_through, gaps_to_fill, is_bounded, of_job
 from testbed.analysis.verdict import PolicyRoles
 from testbed.core.errors import TestbedError
@@ -222,7 +222,7 @@ def _along(name: str, sweep: SweepResult, points: Sequence[Point], over: Base | 
 
 
 def trends_of(
-    sweep: SweepResult, points: Sequence[Point], over: Base | None, against: Against, *, curves: bool = True
+    sweep: SweepResult, points: Sequence[Point], over: Base | None, against: Against = RATIO, *, curves: bool = True
 ) -> list[Trend]:
     """A trend for each set of points that differ only on this axis, if it has the policy `over` and another.
 

@@ -81,8 +81,8 @@ def _polygon(*corners: tuple[float, float]) -> Marker:
 
 
 _COLOURS = (
-    *("#e7298a", "#12a5b8", "#e6a800", "#7a1fa2", "#2ca02c", "#9e0142", "#5b7fff"),
-    *("#b5794a", "#006d77", "#e31a1c", "#9aa800", "#b06fe0", "#62c93a"),
+    *("#12a5b8", "#e7298a", "#e6a800", "#7a1fa2", "#2ca02c", "#9e0142", "#5b7fff"),
+    *("#b5794a", "#006d77", "#e31a1c", "#9aa800", "#b06fe0", "#d24fd6"),
 )
 _MARKERS: tuple[Marker, ...] = (
     _polygon((-1, -0.8), (1, 0.8), (1, -0.8), (-1, 0.8)),  # a bow tie

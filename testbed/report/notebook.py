@@ -67,8 +67,8 @@ class _Shown(Record):
         """For Jupyter: the answer with all that limits it, and the tables of times."""
         from testbed.report.write import from_template
 
-        page = self._page()
-        return from_template("notebook.html.j2", page=page, blocks=list(_in_brief(page)))
+        page, folder = self._page(), getattr(self, "folder", "")
+        return from_template("notebook.html.j2", page=page, blocks=_in_brief(page), stored=folder and repr(folder))
 
     def _facts(self) -> list[str]:
         raise NotImplementedError

@@ -214,8 +214,11 @@ def _times(sweep: SweepResult) -> Blocks:
     unit = "Predicted iteration times in ms."
     if measured:
         unit = "Median iteration times in ms, ± half of the 95% interval."
-    unit += " They are the first job's." * any(policy.jobs for point in sweep.points for policy in point.policies)
-    yield full_if(many or not split, Paragraph(unit + " points.csv has every figure." * bool(sweep.folder)))
+    if any(policy.jobs for point in sweep.points for policy in point.policies):
+        unit += " They are the first job's."
+    elif sweep.folder:
+        unit += " points.csv has every figure."
+    yield full_if(many or not split, Paragraph(unit))
     yield full_if(many or not split, _by_point(sweep, names, cells))
 
 

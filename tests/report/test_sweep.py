@@ -46,6 +46,14 @@ def test_the_summary_names_an_axis_that_the_simulator_ignores():
     assert "No prediction changes with buffer. The" in shown(sweep_page(sweep))
 
 
+def test_a_measured_point_keeps_the_times_of_every_job(tmp_path):
+    sweep = stored_sweep(tmp_path, scenario="take-turns", policies=["overlap"], **{"job2.straggler": 2})
+    (policy,) = testbed.load_result(tmp_path / sweep.points[0].folder).policies
+    frame = testbed.load_result(tmp_path).to_dataframe()
+    assert list(frame.measured_ms) == [job.iteration_ms.median for job in policy.jobs]
+    assert frame.measured_ms[0] < frame.measured_ms[1]
+
+
 def test_every_point_is_listed_with_its_state(swept):
     report, sweep = Report(swept / "report.html"), testbed.load_result(swept)
     assert [report.row("Rate", point.id)["State"] for point in sweep.points] == [

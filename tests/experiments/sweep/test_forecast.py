@@ -7,6 +7,7 @@ import pytest
 
 import testbed
 from testbed import sweep
+from testbed.analysis.sweep.axes import RATIO
 from testbed.analysis.verdict import NO_CLAIMS
 from testbed.core.concurrency import spread
 from testbed.core.errors import RunError
@@ -48,13 +49,13 @@ def test_the_curve_is_the_simulators():
 def test_predictions_that_lie_far_apart_are_not_joined():
     result = sweep(predict=True, rate=["200mbit", "100gbit"], parallel="pp2", **SMALL_GPT)
     assert not trends_of(result, result.points, "baseline")[0].joined
-    assert all("not joined by lines" in chart.caption for chart in sweep_gain(result, result.points))
+    assert all("not joined by lines" in chart.caption for chart in sweep_gain(result, result.points, RATIO))
 
 
 def test_gradient_accumulation_moves_the_peak():
     result = sweep(predict=True, ratio=[0.5, 8], **SMALL_GPT)
     (trend,) = trends_of(result, result.points, "baseline")
-    _, ratio = max(zip(trend.predicted("app-priority"), trend.curve.ratios, strict=True))
+    _, ratio = max(zip(trend.predicted("app-priority"), trend.places, strict=True))
     assert result.series[0].peak_ratio == pytest.approx(ratio, rel=0.1)
     assert ratio > 1.5
 
