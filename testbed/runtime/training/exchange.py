@@ -24,10 +24,12 @@ from testbed.runtime.training.parameters import Layers, in_buckets, trainable
 from testbed.runtime.training.updates import Operation, Parameters, PendingBuckets, defer
 from testbed.schedulers.base import Plan
 from testbed.schedulers.halves import InHalvesPlan
+from testbed.schedulers.striping import StripedPlan
 from testbed.schedulers.topk.base import TopkPlan
 
 gradients_for.register(TopkPlan, CompressedGradients)
 gradients_for.register(InHalvesPlan, HalvedGradients)
+gradients_for.register(StripedPlan, lambda plan, *more: gradients_for.dispatch(type(plan.whole))(plan, *more))
 lazy_gradients.install()
 
 
