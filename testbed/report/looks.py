@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import math
+import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -99,8 +100,8 @@ _MARKERS: tuple[Marker, ...] = (
     _polygon((-1, 0), (0, 0.55), (1, 0), (0, -0.55)),
 )
 _DASHES = ((6, 1.5), (2, 1.5), (4, 1, 1, 1), (9, 1.5, 2, 1.5), (3, 3), (1, 1, 1, 3), (7, 3))
-_SLOTS = len(_COLOURS) * len(_MARKERS)
-"""Each slot is another pair of a colour and a marker, since their numbers have no common factor."""
+_SHADES = ((0, 0.0), (0, 0.45), (255, 0.3))
+"""Each colour as it is, darker and lighter: the level of grey that it is mixed with, and how much of that."""
 _SHIPPED = """
     job-fair job-priority job-rotate job-weighted kernel-cake kernel-drr kernel-fq kernel-fq-codel kernel-prio
     kernel-sfq overlap-lanes striped split-lanes app-no-credit app-no-crossing app-no-partition app-no-priority
@@ -108,27 +109,31 @@ _SHIPPED = """
     fused-newest topk-lanes topk-net-fair topk-net-newest topk-overlap topk-allgather topk-allgather-direct
     topk-star topk-star-tree topk-var topk-var-tree topk-flexible topk-adaptive
 """.split()  # noqa: SIM905
-"""The policies of the first slots. Those of one family are neighbours, which differ in both colour and marker."""
+"""These take the colours and the markers in turn, so those of one family differ in both, and no pair repeats."""
 
 
-def _in_slot(slot: int) -> Look:
-    return Look(_COLOURS[slot % len(_COLOURS)], _MARKERS[slot % len(_MARKERS)], _DASHES[slot % len(_DASHES)])
+def _look(colour: int, marker: int, dashes: int) -> Look:
+    """The look with these numbers, each of which wraps around."""
+    shade, hue = divmod(colour, len(_COLOURS))
+    grey, part = _SHADES[shade % len(_SHADES)]
+    mixed = bytes(round(level + part * (grey - level)) for level in bytes.fromhex(_COLOURS[hue][1:]))
+    return Look(f"#{mixed.hex()}", _MARKERS[marker % len(_MARKERS)], _DASHES[dashes % len(_DASHES)])
 
 
 def looks_of(policies: Iterable[AnyPolicy]) -> dict[str, Look]:
     """Each policy's look. Give all the policies of a result, also those that a figure leaves out.
 
-    A policy that is not listed here gets a slot by a hash of its name. Only if two of these policies get the same
-    one does the later name move on to the next.
+    A policy that is not listed here gets its look by a hash of its name. Only if another of these policies has
+    its very colour does it move on to the next.
     """
     named = {policy.name: policy for policy in policies}
-    looks = _USUAL | {name: _in_slot(slot) for slot, name in enumerate(_SHIPPED)}
-    free, taken = range(len(_SHIPPED), _SLOTS), set[int]()
-    for name in sorted(named.keys() - looks.keys()):
-        own = int.from_bytes(hashlib.sha256(name.encode(errors="replace")).digest()) % len(free)
-        slot = next((slot for slot in itertools.chain(free[own:], free) if slot not in taken), free[own])
-        taken.add(slot)
-        looks[name] = _in_slot(slot)
+    known = _USUAL | {name: _look(at % len(_COLOURS), at, at) for at, name in enumerate(_SHIPPED)}
+    looks = {name: known[name] for name in named if name in known}
+    for name in sorted(named.keys() - known.keys()):
+        colour, marker, dashes = struct.unpack_from("<3I", hashlib.sha256(name.encode(errors="replace")).digest())
+        choices = [_look(colour + step, marker, dashes) for step in range(len(_COLOURS) * len(_SHADES))]
+        colours, pairs = {look.colour for look in looks.values()}, {look[:2] for look in looks.values()}
+        looks[name] = min(choices, key=lambda look: (look[:2] in pairs, look.colour in colours))
     return {name: looks[name]._replace(kind=_kind(policy)) for name, policy in named.items()}
 
 

@@ -71,6 +71,7 @@ def test_no_two_policies_look_alike():
     shipped, own = list(presets("policy")), [f"mine{number}" for number in range(40)]
     looks = looks_named(*shipped, *own)
     assert len({(look.colour, look.marker) for look in looks.values()}) == len(looks)
+    assert len({look.colour for look in looks_named(*own[:30]).values()}) == 30
     assert looks == looks_named(*reversed(own), *shipped)
     usual = looks_named(
         "serial", "overlap", "overlap-fair", "lanes", "net-fair", "net-newest", "app-priority", "mine"
