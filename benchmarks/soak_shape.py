@@ -9,6 +9,7 @@ All of it happens in namespaces of the soak's own.
 """
 
 import argparse
+import array
 import json
 import os
 import re
@@ -38,7 +39,7 @@ FLAPS = {0: "eth1", 2: "far"}
 PATIENCE_S = 60
 TRAFFIC = (sys.executable, str(Path(__file__).with_name("soak_traffic.py")))
 SHAPE = (sys.executable, "-m", "testbed", "shape", "eth1")
-_TC_GROUP, _CHANGES = 8, {40, 41, 44, 45}  # of linux/rtnetlink.h: a class or a filter is set or deleted
+_TC_GROUP, _NEW_CLASS, _SO_ATTACH_FILTER = 8, 40, 26
 
 
 class Class(NamedTuple):
@@ -75,6 +76,18 @@ def levels() -> dict[int, int]:
     return {port: each.level for port, each in classes().items()}
 
 
+def announcements() -> socket.socket:
+    """A socket that gets a message whenever a class or a filter is set or deleted."""
+    # Each qdisc that the watcher reads is announced too, with a lower type, and would fill the socket.
+    load_type, if_at_least = (0x30, 0, 0, 4 + (sys.byteorder == "big")), (0x35, 0, 1, _NEW_CLASS)
+    steps = [load_type, if_at_least, (0x06, 0, 0, 2**16), (0x06, 0, 0, 0)]
+    program = array.array("B", b"".join(struct.pack("HBBI", *step) for step in steps))
+    made = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK)
+    made.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(steps), program.buffer_info()[0]))
+    made.bind((0, _TC_GROUP))
+    return made
+
+
 def seconds_until(condition: Callable[[], bool], what: str) -> float:
     began = time.monotonic()
     while not condition():
@@ -94,16 +107,15 @@ class Life:
         self.ranked_s = seconds_until(lambda: levels() == self._wanted, "the lanes did not get their levels")
         self.readings = self.wrong = self.changes = 0
         self._first = self._count()
-        self._announcements = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK)
-        self._announcements.bind((0, _TC_GROUP))
+        self._announcements = announcements()
 
     def observe(self, until: float) -> None:
         while True:
             self.readings += 1
             self.wrong += levels() != self._wanted
             with suppress(BlockingIOError):
-                while True:
-                    self.changes += struct.unpack_from("4xH", self._announcements.recv(2**16))[0] in _CHANGES
+                while self._announcements.recv(2**16):
+                    self.changes += 1
             if time.monotonic() >= until:
                 return
             time.sleep(0.2)

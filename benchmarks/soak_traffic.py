@@ -72,6 +72,8 @@ def upload() -> None:
 def train() -> None:
     """Use the lanes in turn, again and again. When asked, halt after an iteration to tell what each has sent."""
     lanes = [socket.create_connection((PEER, PORT)) for _ in LANE_BYTES][::-1]
+    for lane in lanes:  # after an outage BBR may pause for longer than --forget, with nothing in any queue
+        lane.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
     print(json.dumps([lane.getsockname()[1] for lane in lanes]), flush=True)
     for iterations in itertools.count(1):
         for lane, size in zip(lanes, LANE_BYTES, strict=True):

@@ -210,6 +210,16 @@ def test_a_flow_without_a_socket_here_ends_with_a_fin_a_reset_a_new_syn_or_silen
 
 
 @sandboxed
+def test_silent_flows_lose_their_ranks_and_return_in_their_old_order():
+    with shaped(forget="500ms") as wire:
+        old, new = lanes(wire, 2)
+        time.sleep(3)
+        assert levels(old, new) == [None, None]
+        iterate([new, old])
+        assert levels(old, new) == [4, 0]
+
+
+@sandboxed
 def test_a_starved_flow_is_not_taken_for_a_silent_one():
     with shaped(forget="300ms") as wire:
         old, new = lanes(wire, 2)
@@ -243,12 +253,17 @@ def test_beyond_the_flow_limit_the_ranked_keep_their_levels_and_the_others_wait_
 def test_flows_keep_their_levels_through_an_outage_longer_than_they_may_be_silent(end):
     with shaped(forget="1s") as wire:
         old, new = lanes(wire, 2)
+        request = wire.connect()
+        request.send(2000)
         wire.set_link(end, "down")
-        time.sleep(4)
+        time.sleep(2)
         assert not now().has_carrier
         wire.set_link(end, "up")
-        iterate([new, old], times=1)
+        time.sleep(1.5)
+        iterate([request, new, old])  # the request that was held up is slow to finish
         assert levels(old, new) == [4, 0]
+        request.near.close()
+        iterate([new, old], times=9)
         newest = wire.connect()
         iterate([newest, new, old])
         assert levels(old, new, newest) == [5, 2, 0]

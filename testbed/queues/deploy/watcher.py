@@ -30,6 +30,9 @@ _STEP_S = 0.1
 _GATHER_S = 0.005
 _READ_BACK_S = 1.0
 _MAX_OPTIONS_BYTES = 40
+_MAX_BACKOFF_S = 30.0
+_RECOVERY_S = 2.0
+"""The time for the requests that an outage held up to finish, once they resume."""
 
 
 @dataclass(slots=True)
@@ -37,9 +40,10 @@ class _History:
     order: int
     first_s: float
     active_s: float
-    reach: int
+    reach: int | None = None
     proved_s: float | None = None
     has_socket: bool = False
+    was_ranked: bool = False
     sent_bytes: int = -1
 
 
@@ -52,6 +56,8 @@ class Roster:
         self._order = itertools.count()
         self._ranked: dict[Flow, _History] = {}
         self._unranked: dict[Flow, _History] = {}  # the one that has been silent longest comes first
+        self._up_s: float | None = None
+        self._recovered_s = 0.0
         self.waiting = 0
         """The number of flows that last, but for which there is no room."""
 
@@ -65,10 +71,10 @@ class Roster:
                 self._ranked.pop(flow, None)
                 self._unranked.pop(flow, None)
             elif flow not in self._ranked:
-                record = self._unranked.pop(flow, None) or _History(next(self._order), now_s, now_s, reach)
+                record = self._unranked.pop(flow, None) or _History(next(self._order), now_s, now_s)
                 self._unranked[flow], record.active_s = record, now_s
                 # A request that is stuck only repeats its data, if with longer headers.
-                if _MAX_OPTIONS_BYTES < (reach - record.reach) % 2**32 < 2**31:
+                if record.reach is None or _MAX_OPTIONS_BYTES < (reach - record.reach) % 2**32 < 2**31:
                     record.reach = reach
                     if record.proved_s is None and now_s - record.first_s >= PROOF_S:
                         record.proved_s = now_s
@@ -76,18 +82,29 @@ class Roster:
                     del self._unranked[next(iter(self._unranked))]
 
     def count(self, flow: Flow, sent_bytes: int, is_starved: bool, now_s: float) -> None:
-        """Note what a ranked flow's class has sent, and forget the flow if it has been silent for too long."""
+        """Note what a ranked flow's class has sent, and take its rank if it has been silent for too long."""
         if record := self._ranked.get(flow):
             if sent_bytes != record.sent_bytes or is_starved:
                 record.sent_bytes, record.active_s = sent_bytes, now_s
             elif now_s - record.active_s >= self._forget_s:
-                del self._ranked[flow]
+                # It keeps its place in the order, as a stalled job resumes in the middle of an iteration.
+                self._unranked[flow] = self._ranked.pop(flow)
+                record.was_ranked, record.reach, record.proved_s = True, None, None
 
-    def pause(self, now_s: float) -> None:
-        """The link is down. No flow is silent by choice then, and none shows that it lasts."""
-        for record in (*self._ranked.values(), *self._unranked.values()):
-            record.first_s = record.active_s = now_s
-            record.proved_s = None
+    def note_link(self, is_up: bool, now_s: float) -> None:
+        """During an outage no flow is silent by choice, and none shows that it lasts.
+
+        That holds for as long again afterwards, since TCP doubles its wait each time that it gets no answer.
+        """
+        if is_up:
+            self._up_s = now_s
+        else:
+            outage_s = 0 if self._up_s is None else now_s - self._up_s
+            self._recovered_s = max(self._recovered_s, now_s + min(outage_s, _MAX_BACKOFF_S) + _RECOVERY_S)
+        if now_s < self._recovered_s:
+            for record in (*self._ranked.values(), *self._unranked.values()):
+                record.first_s = record.active_s = now_s
+                record.proved_s = None
 
     def review(self, now_s: float) -> None:
         """Forget the flows whose sockets have closed, and rank those that last, as far as there is room."""
@@ -97,7 +114,7 @@ class Roster:
                 del self._ranked[flow]
         lasting = []
         for flow, record in list(self._unranked.items()):
-            if now_s - record.active_s >= self._forget_s + 2 * PROOF_S:
+            if not record.was_ranked and now_s - record.active_s >= self._forget_s + 2 * PROOF_S:
                 del self._unranked[flow]
             elif record.proved_s is not None and now_s - record.proved_s >= PROOF_S:
                 lasting.append((record.order, flow))
@@ -143,8 +160,7 @@ class Watcher:
         while not stop():
             self._listen()
             now_s = time.monotonic()
-            if not self._interface.has_carrier():
-                self._roster.pause(now_s)
+            self._roster.note_link(self._interface.has_carrier(), now_s)
             if self._attachment.failure:
                 raise RunError(f"the watcher failed: {self._attachment.failure}")
             if now_s - read_at >= self._read_back_s:
