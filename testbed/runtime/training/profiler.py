@@ -120,6 +120,7 @@ class Tracer:
         self._used[name] = self.clock.stamp()
         guard.release([self._parameters[name]])
 
+    @guard.uncompiled
     def _arrive(self, name: str, _: object) -> None:
         self.begin_backward()
         self._ready[name] = self.clock.stamp()
