@@ -114,7 +114,7 @@ class _Scheduled(Replica):
             raise InputError(f"rank {dist.get_rank()} is not in the process_group that it passed")
         alone = dist.get_world_size(group) == 1
         super().__init__(model, None if alone else SelfPlanning(model, group, self._policy, rule, _sharing(given)))
-        self.process_group = group or dist.group.WORLD
+        self.process_group = group or dist.distributed_c10d._get_default_group()
         if named:
             self.device_ids, self.output_device = [device.index], device.index
         if cap_mb is not None:
