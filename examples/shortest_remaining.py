@@ -1,8 +1,8 @@
 """Shortest remaining first, with no hints from the application.
 
-A lane carries the same bucket in every iteration, so a flow's last burst tells how long its present one will be.
+A lane carries the same bucket in every iteration, so a flow's last bursts tell how long its present one will be.
 
-    testbed compare --workload vgg16 --policy net-fair --policy examples/shortest-remaining.toml
+    testbed compare --workload resnet50 --rate 3gbit --policy net-fair --policy examples/shortest-remaining.toml
 """
 
 import math
@@ -17,7 +17,8 @@ class ShortestRemaining(ByHistory):
     """Flows with less than this left share the top level. Each further level takes flows with 2.5 times as much."""
 
     def place(self, flow: FlowInfo) -> Placement:
-        expected = flow.bursts[-1].bytes if flow.bursts else 0
+        # A long stall can cut a burst in two, so the largest of the last few is the safer guess.
+        expected = max((burst.bytes for burst in flow.bursts[-4:]), default=0)
         # A flow that has no history, or outlasts it, is taken to go on for as long again.
         left = abs(expected - flow.sent_bytes)
         if left < self.smallest:

@@ -39,7 +39,7 @@ class ByHistory(Queue):
     """The silence that ends a burst while the port serves other flows, of the same level or below."""
 
     remembers = True
-    idealised = "all ports see the same bursts, and a flow changes its class with the packets that wait"
+    idealised = "no stall cuts a burst in two, though one can where jobs compete, and no packet is overtaken"
 
     @property
     def sees(self) -> tuple[str, ...]:
