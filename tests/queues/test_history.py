@@ -115,14 +115,19 @@ def test_a_short_message_that_a_flow_leaves_behind_is_not_starved():
     assert port.leaf(A).level < port.leaf(B).level < 7
 
 
-def test_busy_levels_keep_their_order_against_all_others():
+def test_no_idle_flow_makes_a_busy_one_move_up():
+    assert in_order([1, 2, 5], {2: 7}) == {1: 1, 2: 7, 5: 7}
+    assert in_order([1, 2, 5], {2: 7, 5: 7}) == {1: 1, 2: 2, 5: 7}
+
+
+def test_levels_keep_their_order_and_busy_ones_stay_apart():
     for states in itertools.product((None, "idle", 0, LEVELS - 1), repeat=6):
         asked = [level for level, state in zip((0, 1, 3, 4, 6, 7), states, strict=True) if state is not None]
         least = {level: state for level, state in zip((0, 1, 3, 4, 6, 7), states, strict=True) if state in (0, 7)}
         real = in_order(asked, least)
         assert set(real.values()) <= set(range(LEVELS))
         for above, below in itertools.pairwise(asked):
-            assert real[above] + bool({above, below} & least.keys()) <= real[below]
+            assert real[above] + ({above, below} <= least.keys()) <= real[below]
         assert in_order(asked, {level: level for level in least}) == {level: level for level in asked}
 
 

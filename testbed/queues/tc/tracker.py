@@ -180,8 +180,6 @@ class Tracker:
                 wish = followed.classes[-1].leaf.level if followed.waits else level
                 least[level] = max(least.get(level, 0), wish)
         real = in_order(set(asked), least)
-        # A flow that must move up anyway goes all the way, which leaves room beneath it for the next time.
-        real = in_order(real, {level: level if real[level] < wish else wish for level, wish in least.items()})
         levels = [real[level] for level in asked]
         stuck = [
             (followed, range(level, each.leaf.level))
@@ -212,21 +210,30 @@ class Tracker:
             each.give(*given.get(each, (None, 1.0)))
 
 
-def in_order(asked: Collection[int], least: Mapping[int, int]) -> dict[int, int]:
-    """Give each level that is asked for one of HTB's. `least` has those of busy flows, each with its wish.
+def in_order(asked: Collection[int], wishes: Mapping[int, int]) -> dict[int, int]:
+    """Give each level that is asked for one of HTB's. `wishes` has the busy ones, with where each would stay.
 
-    Busy levels keep their order against all others, and go above their wish only if there is no room beneath. Idle
-    ones between two of them may share a level, until one of their flows begins to send.
+    Busy levels keep their order, and go above their wish only if the other busy ones have no room beneath. Idle
+    levels get the room that is left between them, and else share one until their flows begin to send.
     """
-    tiers = [
-        list(run) for _, run in itertools.groupby(sorted(asked), lambda level: level if level in least else None)
-    ]
-    floors = list(
-        itertools.accumulate(tiers, lambda above, tier: max(above + 1, least.get(tier[0], 0)), initial=-1)
-    )
-    slots = [min(floor, LEVELS - len(tiers) + number) for number, floor in enumerate(floors[1:])]
-    return {
-        level: slot if level in least else min(max(level, slot), below - 1)
-        for tier, slot, below in zip(tiers, slots, [*slots[1:], LEVELS], strict=False)
-        for level in tier
-    }
+    # Each run of idle levels stands for one, with no wish.
+    tiers = [next(run) for _, run in itertools.groupby(sorted(asked), lambda level: level in wishes and level + 1)]
+    real = _stacked(tiers, wishes)
+    if any(real[level] < wish for level, wish in wishes.items()):
+        real = _stacked(sorted(wishes), wishes)
+        # A flow that must move up anyway goes all the way, which leaves room beneath it for the next time.
+        real = _stacked(real, {level: level if real[level] < wish else wish for level, wish in wishes.items()})
+    for level in set(asked) - wishes.keys():
+        above = max((real[busy] for busy in wishes if busy < level), default=-1)
+        below = min((real[busy] for busy in wishes if busy > level), default=LEVELS)
+        real[level] = max(0, min(max(level, above + 1), below - 1))
+    return real
+
+
+def _stacked(tiers: Collection[int], wishes: Mapping[int, int]) -> dict[int, int]:
+    """Give these tiers one level each, in order: the wish, or lower to make room, or higher where the levels end."""
+    real, floor = {}, -1
+    for number, tier in enumerate(tiers):
+        floor = max(floor + 1, wishes.get(tier, 0))
+        real[tier] = min(floor, LEVELS - len(tiers) + number)
+    return real
