@@ -71,7 +71,7 @@ def _policy(
         predicted_25mib_ms=1000 * ddp_s,
         idealised=(
             *_costs(scenario, forecasts[0]),
-            *_assumptions(simulator, policy, len(plan.lanes)),
+            *_assumptions(simulator.under(policy), policy, len(plan.lanes)),
             *plan.assumes,
         ),
         plan=plan.summary,

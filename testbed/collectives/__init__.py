@@ -77,7 +77,14 @@ def all_reduce_named(choice: Choice) -> str:
     return adopt(choice.plugin) if choice.plugin else choice.name
 
 
+def all_reduce_of(name: str) -> Algorithm:
+    """The all-reduce that a job's `algorithm` names."""
+    return algorithm_of(ALL_REDUCES.get(name, name))
+
+
 def check_all_reduce(name: str) -> str:
+    if ":" in name:
+        raise ValueError(f"a class of your own goes in a policy file, as algorithm = {name!r}")
     if name not in ALL_REDUCES:
         raise ValueError(f"unknown name {name!r}. {suggest(name, ALL_REDUCES)}")
     return name

@@ -1,9 +1,10 @@
 """Guard a user's all-reduce, so that what it raises or wrongly answers is reported with its own line."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
-from testbed.collectives.base import Algorithm, Edge, Tensor, Transport, Wait
+from testbed.collectives.base import Algorithm, Edge, Tensor, Timing, Transport, Wait
 from testbed.plugins import PluginError, blaming, where
 
 
@@ -28,6 +29,27 @@ def guarded(kind: type[Algorithm]) -> Algorithm:
         # One of gloo's own collectives is passed on as it is, since the lanes then need no thread to wait for it.
         return rest if hasattr(rest, "work") else blaming(kind, "run", rest)
 
-    members = {**methods, "edges": edges, "run": run, "__module__": kind.__module__, "__wrapped__": kind}
+    def timing(self: Algorithm, *arguments: Any) -> Timing:
+        found = methods["timing"](self, *arguments)
+        if not (isinstance(found, Timing) and 0 <= found.startup_s < math.inf and found.most_bytes_per_s > 0):
+            raise PluginError(
+                f"{where(kind, 'timing')}: it returned {found!r:.80}, and not a Timing of 0 s or more"
+            )
+        return found
+
+    def converges(self: Algorithm, members: int) -> bool:
+        """Unless the class knows better, senders meet wherever one stage has two edges into the same member."""
+        return any(len({edge[1] for edge in stage}) < len(stage) for stage in self.stages(range(members)))
+
+    if kind.converges is Algorithm.converges:
+        methods["converges"] = converges
+    members = {
+        **methods,
+        "edges": edges,
+        "run": run,
+        "timing": timing,
+        "__module__": kind.__module__,
+        "__wrapped__": kind,
+    }
     made: Algorithm = blaming(kind, "__init__", type(kind.__name__, (kind,), members))()
     return made

@@ -78,7 +78,7 @@ class Simulator:
         self.routes = [Routes.of_job(job, scenario.topology, scenario.costs) for job in scenario.jobs]
         self.contexts = [each.context(routes) for each, routes in zip(self.workloads, self.routes, strict=True)]
         self._probed = probed or {}
-        self._planners: dict[str, Simulator] = {}
+        self._by_all_reduce: dict[str, Simulator] = {}
         self._plans: dict[str, list[Plan]] = {}
         parallel = scenario.jobs[0].parallel
         self._folded = (
@@ -87,7 +87,8 @@ class Simulator:
 
     def forecast(self, policy: Policy, *, overhead_s: float = 0.0) -> list[Forecast]:
         """Predict all jobs under a policy. `overhead_s` is a further start-up cost for every transfer."""
-        simulate = partial(self._simulate, self.plans_of(policy), make_queue(policy.queue), self.span_s, overhead_s)
+        plans, queue = self.plans_of(policy), make_queue(policy.queue)
+        simulate = partial(self.under(policy)._simulate, plans, queue, self.span_s, overhead_s)
         # With the draws that the repeats will meet, and summed up as they will be.
         repeats = self.scenario.run.repeats if any(job.compute_jitter for job in self.scenario.jobs) else 1
         with progress.doing(self._title(policy)):
@@ -103,14 +104,20 @@ class Simulator:
     def plans_of(self, policy: Policy) -> list[Plan]:
         """The plan that each job follows under a policy. It does not depend on the queue."""
         if policy.algorithm:
-            return self._with_all_reduce(all_reduce_named(policy.algorithm)).plans_of(
-                policy.model_copy(update={"algorithm": None})
-            )
+            return self.under(policy).plans_of(policy.model_copy(update={"algorithm": None}))
         key = policy.scheduler.model_dump_json()
         if key not in self._plans:
             with progress.doing(f"plans for {self._title(policy)}"):
                 self._plans[key] = [self._plan(policy, job) for job in range(len(self.workloads))]
         return self._plans[key]
+
+    def under(self, policy: Policy) -> "Simulator":
+        """The simulator whose jobs use this policy's all-reduce."""
+        if not policy.algorithm:
+            return self
+        if (name := all_reduce_named(policy.algorithm)) not in self._by_all_reduce:
+            self._by_all_reduce[name] = Simulator(as_under(self.scenario, policy), every_rank=self._every_rank)
+        return self._by_all_reduce[name]
 
     def closed_forms(self) -> ClosedForms:
         """The iteration times of ideal schedules for the first job."""
@@ -149,7 +156,7 @@ class Simulator:
         for policy in self.scenario.policies:
             plans = self.plans_of(policy)
             with progress.doing(f"the length of a run of {self._title(policy)}"):
-                forecasts = self._simulate(plans, make_queue(policy.queue))
+                forecasts = self.under(policy)._simulate(plans, make_queue(policy.queue))
             # If these iterations came before the first change, many more like them will. They vary a little.
             before = [each.iteration_s for each in forecasts if each.timed_s < times_s[1]]
             if times_s[1] > 1.25 * _MOST_ITERATIONS * min(before, default=math.inf):
@@ -160,13 +167,6 @@ class Simulator:
     def _plan(self, policy: Policy, job: int) -> Plan:
         plan = self._best_plan(self.scenario.jobs[job].scheduler_under(policy), job)
         return plan.model_copy(update={"lead_in": max(plan.lead_in, self.scenario.head_start(job))})
-
-    def _with_all_reduce(self, name: str) -> "Simulator":
-        """The simulator that plans for a policy with an all-reduce of its own. Its plans name that, and run here."""
-        if name not in self._planners:
-            jobs = tuple(job.model_copy(update={"algorithm": name}) for job in self.scenario.jobs)
-            self._planners[name] = Simulator(self.scenario.model_copy(update={"jobs": jobs}))
-        return self._planners[name]
 
     def _best_plan(self, scheduler: Choice, job: int) -> Plan:
         """Try the candidates alone and over FIFO. A later one must be clearly faster to win."""
@@ -328,6 +328,14 @@ def iteration_times_s(workers: Sequence[Timeline]) -> list[float]:
     """The length of each timed iteration, which ends when its slowest worker's does."""
     marks_s = [max(marks) for marks in zip(*(worker.marks_s for worker in workers), strict=True)]
     return [end - start for start, end in itertools.pairwise(marks_s)]
+
+
+def as_under(scenario: Scenario, policy: Policy) -> Scenario:
+    """The scenario with the policy's own all-reduce in every job, which decides where their packets go and wait."""
+    if not policy.algorithm:
+        return scenario
+    own = {"algorithm": all_reduce_named(policy.algorithm)}
+    return scenario.model_copy(update={"jobs": tuple(job.model_copy(update=own) for job in scenario.jobs)})
 
 
 def senders(scenario: Scenario, topology: Topology) -> list[Sender]:

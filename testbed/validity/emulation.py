@@ -22,7 +22,7 @@ from testbed.schema.result import Calibration, Evidence
 from testbed.schema.scaling import MAX_PACKET_BYTES, Scaling
 from testbed.schema.scenario import Clock, Scenario
 from testbed.schema.topology import Topology
-from testbed.simulator.predict import senders, waits_at_switch
+from testbed.simulator.predict import as_under, senders, waits_at_switch
 from testbed.validity.check import Check, Finding, Remedy, check, fault_check
 from testbed.validity.common import TrialRun
 from testbed.workloads import workload_of
@@ -48,7 +48,8 @@ class Load:
         self.computing_ranks = sum(each.computing_ranks for each in self.demands)
         self.least_slow = max(workload.least_slow for workload in self.workloads)
 
-        phases = [senders(scenario, phase) for _, phase in topology.phases]
+        variants = [scenario, *(as_under(scenario, policy) for policy in scenario.policies if policy.algorithm)]
+        phases = [senders(each, phase) for each in variants for _, phase in topology.phases]
         self.bytes_per_s = max(
             sum(count * route.payload * min(1 / route.seconds_per_byte, most) for route, count, most in found)
             for found in phases
@@ -85,11 +86,11 @@ class Load:
             sender.route.window_limited for found in phases for sender in found
         ):
             self.why_not_thin = "a delay at which gloo's window is the limit"
-        elif any(waits_at_switch(scenario)):
+        elif any(any(waits_at_switch(each)) for each in variants):
             # gloo's window bounds that queue. Even with one lane, the "ready" messages wait in it.
             self.why_not_thin = "packets that wait at a switch"
         elif any(algorithm_of(plan.algorithm).converges(len(lane)) for plan in plans for lane in plan.lanes):
-            self.why_not_thin = "a tree's branches, which meet at a switch"
+            self.why_not_thin = "an all-reduce whose senders meet at a switch"
 
 
 def _may_fill_window(plan: Plan) -> bool:

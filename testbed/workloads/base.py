@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Iterable, Mapping
 from typing import ClassVar, NamedTuple
 
-from testbed.collectives import ALL_REDUCES, algorithm_of
+from testbed.collectives import algorithm_of, all_reduce_of
 from testbed.collectives.halves import FirstHalf
 from testbed.collectives.routes import Route, Routes
 from testbed.core.timeline import Silence
@@ -144,7 +144,7 @@ class JobWorkload:
 
     def assumptions(self, queue: Queue) -> tuple[str, ...]:
         """The simplifications that a prediction makes for this kind of job, in words."""
-        if queue.watches and algorithm_of(ALL_REDUCES[self.job.algorithm]).channels > 1:
+        if queue.watches and all_reduce_of(self.job.algorithm).channels > 1:
             return ("a lane's connections are served alike, where the real queue tells them apart",)
         return ()
 
@@ -188,7 +188,7 @@ class JobWorkload:
     @property
     def demands(self) -> Demands:
         job = self.job
-        buffer_bytes, spare = len(job.ranks) * job.rank_bytes, algorithm_of(ALL_REDUCES[job.algorithm]).spare_share
+        buffer_bytes, spare = len(job.ranks) * job.rank_bytes, all_reduce_of(job.algorithm).spare_share
         spare = max(spare, FirstHalf.spare_share) if job.clip else spare
         return Demands(buffer_bytes, 2 * (job.workers - 1) * job.workload.bytes, inbox_bytes=spare * buffer_bytes)
 
