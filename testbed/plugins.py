@@ -209,8 +209,9 @@ def is_shipped(kind: type) -> bool:
 
 
 def own_files(kind: type) -> list[Path]:
-    """The files that define a class, and those of its bases that are not shipped."""
-    modules = (each.__module__ for each in kind.__mro__ if each is kind or not is_shipped(each))
+    """The files that define a class, and those of its bases, other than shipped ones and what those derive from."""
+    ours = {base for each in kind.__mro__ if is_shipped(each) for base in each.__mro__}
+    modules = (each.__module__ for each in kind.__mro__ if each is kind or each not in ours)
     return [Path(getattr(sys.modules.get(module), "__file__", None) or module) for module in modules]
 
 

@@ -13,6 +13,8 @@ import pytest
 import testbed
 from testbed import extend
 from testbed.experiments.sweep.grid import fingerprint
+from testbed.simulator.predict import Simulator
+from testbed.validity.emulation import Load
 from tests.own_classes import SOURCES, write_plugins
 from tests.support import ROOT, named, run_here, write_workload
 
@@ -180,6 +182,31 @@ def test_a_policy_with_its_own_all_reduce_is_no_baseline_and_leaves_the_others_a
         testbed.predict(policies=[own["star"]], servers=1)
 
 
+def test_an_all_reduce_whose_senders_meet_is_not_thinned(own, job):
+    def why_not_thin(workers):
+        scenario = testbed.load_scenario(policies=[own["star"]], **job | {"workers": workers})
+        return Load(scenario, Simulator(scenario).plans_of(scenario.policies[0])).why_not_thin
+
+    assert why_not_thin(2) is None
+    assert "meet at a switch" in why_not_thin(3)
+
+
+def test_a_policys_all_reduce_decides_where_its_packets_wait(tmp_path, job):
+    """A ring crosses this bottleneck once, which it does not fill. A tree crosses it more often."""
+    text = 'scheduler = "lanes"\nqueue = { name = "newest", at = "switches" }\n'
+    (plain := tmp_path / "plain.toml").write_text(text)
+    (tree := tmp_path / "tree.toml").write_text(text + 'algorithm = "tree"')
+    job |= {"topology": "dumbbell", "workers": 8}
+    ring, by_policy = (testbed.load_scenario(policies=[each], **job) for each in (plain, tree))
+    assert [Load(each, []).why_not_thin for each in (ring, by_policy)] == [None, "packets that wait at a switch"]
+    assert time_ms(tree, job) == time_ms(plain, job | {"algorithm": "tree"})
+
+
+def test_the_flag_for_an_all_reduce_points_to_the_policy_file():
+    with pytest.raises(testbed.InputError, match="goes in a policy file"):
+        testbed.load_scenario(algorithm="star.py:Star")
+
+
 # Faults. Each source marks the line that is to be named.
 
 QUEUE = "class Mine(Queue):\n    def place(self, flow):\n        "
@@ -217,6 +244,9 @@ FAULTS = [
         "N = itertools.count()\n" + QUEUE.replace("flow):", "flow):  # here") + "return Placement(next(N) % 7)",
         "and then",
     ),
+    ("queue", QUEUE + "self.asked = True  # here", "Instance is frozen"),
+    ("queue", QUEUE + "return UNRANKED\n    def __init__(self):  # here\n        self.seen = {}", "no __init__"),
+    ("scheduler", EVENT + SEND + UPDATE + "\n    def on_finished(self): pass  # here", "Did you mean on_finish?"),
     ("scheduler", "class Mine(Scheduler):  # here\n    knows = 'layer order'", "knows should be a valid tuple"),
     ("scheduler", "class Mine(Scheduler):  # here\n    class Settings: pass", "subclass of Scheduler.Settings"),
     ("scheduler", "class Mine(Scheduler): pass  # here", "reaches bucket 0 before its update"),
@@ -244,6 +274,13 @@ FAULTS = [
         STAR.replace("members):\n        root", "members):  # here\n        root").replace("t, 1.0", "t, 0.5"),
         "edges say 0.5",
     ),
+    ("algorithm", STAR.replace("at_once = 1", "").replace("(AllReduce):", "(AllReduce):  # here"), "at_once = 1"),
+    ("algorithm", STAR.replace("Timing(2", "(2").replace("per_byte):", "per_byte):  # here"), "not a Timing"),
+    (
+        "algorithm",
+        STAR + "    def stages(self, members):  # here\n        return [self.edges(members)[1:]]",
+        "all the edges",
+    ),
     ("algorithm", STAR.replace("return 2", "return two  # here"), "NameError"),
     (
         "algorithm",
@@ -270,6 +307,12 @@ def test_a_fault_is_told_with_its_own_line(tmp_path, job, key, source, told):
         time_ms(policy_naming(tmp_path, key, "mine.py:Mine"), job)
     assert told in str(caught.value)
     assert place in str(caught.value)
+
+
+def test_a_plan_cannot_reorder_the_model(tmp_path):
+    _, place = write_fault(tmp_path, PLAN + "return Plan.of(cls, context, buckets=sorted(context.buckets))")
+    with pytest.raises(testbed.InputError, match=f"{re.escape(place)}buckets are runs of layers in the model's"):
+        time_ms(policy_naming(tmp_path, "scheduler", "mine.py:Mine"), {"workload": "vgg16"})
 
 
 @pytest.mark.parametrize("told", ["0 to 7", "does not hold the sum", "does not end with the sum"])

@@ -24,13 +24,20 @@ def check_algorithm(algorithm: Algorithm, members: int) -> None:
         promised[source, target] += payload
     for length in (1, 37, 840 * members):  # the last can be cut evenly in most ways
         starts = [np.random.default_rng(at).integers(1000, size=length).astype(np.float32) for at in range(members)]
-        tensors, network = [_Array(own.copy()) for own in starts], _Network(algorithm, members)
+        tensors, network = [LimitedTensor(own.copy()) for own in starts], _Network(algorithm, members)
         network.run(tensors)
         if wrong := [at for at, own in enumerate(tensors) if not np.array_equal(own.values, sum(starts))]:
             raise PluginError(
                 f"{where(kind, 'run')}: among {members} members with {length} values each, member {wrong[0]} does "
                 "not end with the sum"
             )
+    if algorithm.at_once < 1 or (network.sent and algorithm.at_once > 1):
+        raise PluginError(
+            f"{where(kind)}: it needs at_once = 1, since one thread runs a lane's sends and receives in turn"
+        )
+    staged = {edge[:2] for stage in algorithm.stages(range(members)) for edge in stage}
+    if staged != promised.keys():
+        raise PluginError(f"{where(kind, 'stages')}: among {members} members, the stages must have all the edges")
     for source, target in sorted({*promised, *network.sent}) if not network.used_gloo else ():
         sent = network.sent[source, target] / length
         if not math.isclose(sent, promised[source, target], rel_tol=0.02):
@@ -40,8 +47,8 @@ def check_algorithm(algorithm: Algorithm, members: int) -> None:
             )
 
 
-class _Array:
-    """A `Tensor` without torch."""
+class LimitedTensor:
+    """A `Tensor` without torch. A user who asks more of it meets its name in the error."""
 
     def __init__(self, values: Any) -> None:
         self.values = values
@@ -71,10 +78,12 @@ class _Network:
         self.sent = Counter[tuple[int, int]]()
         self.used_gloo = False
         self._changed = threading.Condition()
-        self._posted: defaultdict[Hashable, dict[int, deque[tuple[_Array, threading.Event]]]] = defaultdict(dict)
+        self._posted: defaultdict[Hashable, dict[int, deque[tuple[LimitedTensor, threading.Event]]]] = defaultdict(
+            dict
+        )
         self._running, self._awaited = members, list[threading.Event]()
 
-    def run(self, tensors: Sequence[_Array]) -> None:
+    def run(self, tensors: Sequence[LimitedTensor]) -> None:
         errors: list[Exception] = []
 
         def member(position: int) -> None:
@@ -93,7 +102,7 @@ class _Network:
         if errors:
             raise errors[0]
 
-    def meet(self, key: Hashable, side: int, sides: int, tensor: _Array, then: Callable[..., None]) -> Wait:
+    def meet(self, key: Hashable, side: int, sides: int, tensor: LimitedTensor, then: Callable[..., None]) -> Wait:
         """Post a tensor. Once each side has one under this key, `then` is given their values."""
         done = threading.Event()
         with self._changed:
@@ -125,29 +134,29 @@ class _End:
     def __init__(self, network: _Network, position: int) -> None:
         self._network, self.position, self.members = network, position, network.members
 
-    def send(self, tensor: _Array, target: int, step: int = 0, channel: int = 0) -> Wait:
+    def send(self, tensor: LimitedTensor, target: int, step: int = 0, channel: int = 0) -> Wait:
         self._network.sent[self.position, target] += len(tensor)
         return self._message(self.position, target, step, channel, tensor)
 
-    def receive(self, tensor: _Array, source: int, step: int = 0, channel: int = 0) -> Wait:
+    def receive(self, tensor: LimitedTensor, source: int, step: int = 0, channel: int = 0) -> Wait:
         return self._message(source, self.position, step, channel, tensor)
 
-    def spare(self, like: _Array) -> _Array:
-        return _Array(np.full_like(like.values, np.nan))
+    def spare(self, like: LimitedTensor) -> LimitedTensor:
+        return LimitedTensor(np.full_like(like.values, np.nan))
 
-    def all_reduce(self, tensor: _Array) -> Wait:
+    def all_reduce(self, tensor: LimitedTensor) -> Wait:
         return self._collective("all-reduce", tensor, sum)
 
-    def all_gather(self, tensor: _Array) -> Wait:
+    def all_gather(self, tensor: LimitedTensor) -> Wait:
         def gathered(arrays: Sequence[Any]) -> Any:
             return np.concatenate([np.split(own, self.members)[at] for at, own in enumerate(arrays)])
 
         return self._collective("all-gather", tensor, gathered)
 
-    def broadcast(self, tensor: _Array) -> Wait:
+    def broadcast(self, tensor: LimitedTensor) -> Wait:
         return self._collective("broadcast", tensor, lambda arrays: arrays[0].copy())
 
-    def _message(self, source: int, target: int, step: int, channel: int, tensor: _Array) -> Wait:
+    def _message(self, source: int, target: int, step: int, channel: int, tensor: LimitedTensor) -> Wait:
         if source == target or not {source, target} <= set(range(self.members)):
             raise ValueError(f"no message can go from member {source} to member {target} of {self.members}")
         if not 0 <= channel < self._network.algorithm.channels:
@@ -160,7 +169,7 @@ class _End:
 
         return self._network.meet((source, target, step, channel), int(target == self.position), 2, tensor, copy)
 
-    def _collective(self, name: str, tensor: _Array, outcome: Callable[[Sequence[Any]], Any]) -> Wait:
+    def _collective(self, name: str, tensor: LimitedTensor, outcome: Callable[[Sequence[Any]], Any]) -> Wait:
         def share(*arrays: Any) -> None:
             result = outcome(arrays)
             for own in arrays:

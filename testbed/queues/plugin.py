@@ -18,6 +18,11 @@ def guarded(kind: type[Queue]) -> type[Queue]:
     """The same queue, with each answer of `place` checked."""
     if kind.place is Queue.place:
         raise PluginError(f"{where(kind)}: {kind.__name__} needs a method place(self, flow)")
+    if kind.__init__ is not Queue.__init__:
+        raise PluginError(
+            f"{where(kind, '__init__')}: a queue has no __init__, and keeps nothing between calls. Declare a "
+            "setting as a field, such as `limit: int = 3`, and derive from ByHistory to see a flow's past"
+        )
 
     def place(self: Queue, flow: FlowInfo) -> Placement:
         try:

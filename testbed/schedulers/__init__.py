@@ -12,7 +12,7 @@ from testbed.schedulers.base import Plan, PlanContext, Scheduler
 from testbed.schedulers.baselines import Ddp, FusedLanes, Lanes, Overlap, OverlapLanes, Serial
 from testbed.schedulers.deft import Deft
 from testbed.schedulers.fusion import AscWfbp, FusionOptimal, MgWfbp, Wfbp
-from testbed.schedulers.guard import check_plans
+from testbed.schedulers.guard import check_events, check_plans
 from testbed.schedulers.halves import SplitLanes, SplitPriority
 from testbed.schedulers.measuring import BENCH, Bench
 from testbed.schedulers.priority import Priority, UsByte
@@ -90,8 +90,9 @@ def candidate_plans(choice: Choice, context: PlanContext) -> list[Plan]:
 
 def checked_plans(scheduler: type[Scheduler], context: PlanContext, settings: Scheduler.Settings) -> list[Plan]:
     """The candidates of a scheduler that may be at fault. Raises PluginError if it is."""
+    check_events(scheduler)
     plans: list[Plan] = blaming(scheduler, "plan", _candidates)(scheduler, context, settings)
-    check_plans(scheduler, plans, Plan.of(scheduler, context))
+    check_plans(scheduler, plans, Plan, context.layers)
     return plans
 
 

@@ -1,5 +1,7 @@
 """Guard a user's scheduler, so that a wrong action or a deadlock is reported with the line that caused it."""
 
+import difflib
+import itertools
 import math
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,6 +13,8 @@ from testbed.collectives import algorithm_of
 from testbed.core.actions import Action, Dependent, Transfer
 from testbed.core.errors import InputError, RunError
 from testbed.plugins import PluginError, blaming, fault, own_files, plugin_of, where
+from testbed.schedulers.buckets import merge
+from testbed.schema.workload import Layer
 
 _EVENTS = (
     "on_iteration",
@@ -44,22 +48,31 @@ def guarded(kind: type) -> Any:
     return type(kind.__name__, (kind,), members)
 
 
-def check_plans(kind: type, plans: Sequence[Any], usual: Any) -> None:
-    """Refuse plans that are not of the job which the `usual` one is of, or that no other process could read."""
+def check_events(kind: type) -> None:
+    """Refuse a method whose name is nearly an event's, since nothing would ever call it."""
+    for name in (name for name in vars(kind) if name.startswith("on_") and name not in _EVENTS):
+        for event in difflib.get_close_matches(name, _EVENTS, n=1, cutoff=0.7):
+            raise PluginError(f"{where(kind, name)}: there is no event {name}. Did you mean {event}?")
+
+
+def check_plans(kind: type, plans: Sequence[Any], base: type, layers: Sequence[Layer]) -> None:
+    """Refuse plans that are not of these layers, or that no other process could read. `base` is their type."""
     for plan in plans or [None]:
-        if problem := _plan_flaw(plan, usual):
+        if problem := _plan_flaw(plan, base, layers):
             raise PluginError(f"{where(kind, 'plan')}: {problem}")
 
 
-def _plan_flaw(plan: Any, usual: Any) -> str | None:
-    if not isinstance(plan, type(usual)):
+def _plan_flaw(plan: Any, base: type[Any], layers: Sequence[Layer]) -> str | None:
+    if not isinstance(plan, base):
         return f"a plan comes from Plan.of(cls, context), and {plan!r:.60} is none"
     if "<locals>" in plan.scheduler + type(plan).__qualname__:
         return "the classes of a plan and its scheduler must be at the top of their file"
-    for key in ("bytes", "forward_s", "backward_s"):
-        own, due = (sum(getattr(bucket, key) for bucket in each.buckets) for each in (plan, usual))
-        if not math.isclose(own, due, rel_tol=1e-6):
-            return f"the plan's buckets must hold all layers, but their {key} add up to {own:g} and not {due:g}"
+    edges = [0, *itertools.accumulate(bucket.layers for bucket in plan.buckets)]
+    if edges[-1] != len(layers):
+        return f"the plan's buckets must hold all layers, but they have {edges[-1]} of {len(layers)}"
+    for at, (own, due) in enumerate(zip(plan.buckets, merge(layers, edges), strict=True)):
+        if not all(math.isclose(*pair, rel_tol=1e-6) for pair in zip(own, due, strict=True)):
+            return f"buckets are runs of layers in the model's order, so bucket {at} must be {due}, and not {own}"
     if not (plan.lanes and all(lane and set(lane) <= set(range(len(plan.roles))) for lane in plan.lanes)):
         return f"a plan needs lanes, each a tuple of ranks such as context.workers, and not {plan.lanes!r:.60}"
     return None
