@@ -129,6 +129,8 @@ def _sweep(sweep: SweepResult) -> Iterator[Row]:
                 yield (
                     shared | _policy(policy) | ({"job": job} if job else {}) | _figures(sweep, each, policy) | last
                 )
+            # A series describes its first job, and of the others only what an axis sets in all of them.
+            shared |= {key: None for key in ("workload", "workers", "buckets") if key not in sweep.axes}
 
 
 def _axis_cells(sweep: SweepResult) -> Mapping[str, Mapping[str, Row]]:

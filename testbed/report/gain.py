@@ -4,6 +4,7 @@ A sweep brings its own curves. For a single comparison, the simulator is asked h
 compute. `speedups` draws both.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -231,10 +232,10 @@ def trends_of(
     series = {each.name: each for each in sweep.series}
     others = varied(points).keys() - ({"ratio", "rate"} if against.sets_rate else {against.key})
     groups: defaultdict[tuple[str, str], list[Point]] = defaultdict(list)
-    jobs = {"": points} if over else of_job(points)
+    jobs = dict(itertools.islice(of_job(points).items(), 1 if over else None))  # speed-ups are the first job's
     for job, point in ((job, point) for job, own in jobs.items() for point in own):
         if point.policies and (point.ratio > 0 or against.key != "ratio"):
-            title = "" if against.key == "workload" else series[point.series].workload
+            title = "" if against.key.endswith("workload") else series[point.series].workload
             variant = variant_of(settings_of(point), others)
             if job:
                 title, variant = job, ", ".join(filter(None, (title * ("workload" in others), variant)))
@@ -247,7 +248,7 @@ def trends_of(
         first, kinds = own[0], [series[point.series] for point in own]
         if (base := {"serial": first.serial, "baseline": first.baseline, None: None}[over]) or not over:
             places, predicted_ms, bound_ms = _predictions(
-                own, kinds[0].curve if curves and "" in jobs else None, against
+                own, kinds[0].curve if curves and (over or "" in jobs) else None, against
             )
             kind = ServedWorkload if any(each.servers for each in kinds) else JobWorkload  # there is no job to ask
             trend = Trend(

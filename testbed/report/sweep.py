@@ -13,6 +13,7 @@ from testbed.analysis.store import within
 from testbed.analysis.sweep.axes import Against, choose_axis, written
 from testbed.analysis.sweep.claims import ON_SERVERS, WITH_CLIPPING, subject_of
 from testbed.analysis.sweep.gains import only_lossy, rival_speedup
+from testbed.analysis.sweep.store import BY_JOB
 from testbed.analysis.verdict import NO_CLAIMS
 from testbed.core.errors import InputError
 from testbed.core.text import listed
@@ -215,7 +216,7 @@ def _times(sweep: SweepResult) -> Blocks:
     if measured:
         unit = "Median iteration times in ms, ± half of the 95% interval."
     if any(policy.jobs for point in sweep.points for policy in point.policies):
-        unit += " They are the first job's."
+        unit += " They are the first job's." + f" {BY_JOB} has those of all jobs." * bool(sweep.folder)
     elif sweep.folder:
         unit += " points.csv has every figure."
     yield full_if(many or not split, Paragraph(unit))

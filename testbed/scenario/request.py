@@ -118,7 +118,7 @@ class Request:
             keys = table.given
             if table.train is None and table.workload.strip().lower() not in TRANSFORMERS:
                 keys.pop("sequence", None)  # The workload takes it or refuses it when it is loaded.
-            scheduler = table.scheduler and choose_scheduler(table.scheduler, self.source, "jobs", index)
+            scheduler = choose_scheduler(table.scheduler, self.source, "jobs", index) if table.scheduler else None
             with self.blame("parallel", job=index):
                 drafts[name] = Draft(name, table, hosts, size_split(keys, seed + index), scheduler)
         return list(drafts.values())

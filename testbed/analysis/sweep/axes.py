@@ -4,6 +4,7 @@ A stored sweep has its values as they were written, such as "25gbit". Their unit
 no entry for a new option, and also serves the settings of a user's own policy.
 """
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -42,6 +43,7 @@ _UNITS = (
     Unit("_flop_per_s", parse_flops, {"GFLOP/s": 1e9, "TFLOP/s": 1e12}),
     Unit("_percent", _percent, {"%": 1}),
 )
+_ABBREVIATED = re.compile(r"\b(ecn|tcp|mtu|gpu)")
 _BINARY = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 
 
@@ -129,7 +131,8 @@ def _along(sweep: SweepResult, key: str) -> Against:
         return RATIO
     values = list(sweep.axes.get(key, [None]))
     texts, (unit, numbers) = list(map(written, values)), quantities(key, values)
-    title = key if "." in key else key.replace("_", " ").capitalize().replace("Ecn", "ECN").replace("Tcp", "TCP")
+    plain = _ABBREVIATED.sub(lambda word: word[0].upper(), key.replace("_", " "))
+    title = key if "." in key else plain[0].upper() + plain[1:]
     known = [number for number in numbers if number is not None]
     if len(known) < len(values) or key == "seed":
         names = {written(each.settings.get(key)): each.workload for each in sweep.series if key == "workload"}

@@ -1,22 +1,24 @@
 """A sweep's folder, with an attempt's own folder for each time that a point was measured.
 
-The points' own results are the record. The sweep's result.json and its table, points.csv, are made from them.
+The points' own results are the record. The sweep's result.json and its tables are made from them.
 """
 
 import csv
 import io
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from testbed.analysis.store import RESULT, ResultFolder, Stored, load
-from testbed.analysis.sweep.gains import speedup
+from testbed.analysis.sweep.gains import of_job, speedup
 from testbed.core.errors import InputError
 from testbed.schema.result import Result
 from testbed.schema.sweep import JobNote, Point, PointPolicy, SweepResult
 
 TABLE = "points.csv"
+BY_JOB = "points-by-job.csv"
+"""The table that a sweep of several jobs has as well."""
 POINTS = "points"
 JOB_NOTE = "slurm/job.json"
 
@@ -39,10 +41,9 @@ class SweepFolder(ResultFolder):
         if not self._chosen:
             return None
         if not os.path.lexists(self.path / RESULT):
-            if os.path.lexists(self.path / TABLE) and not any(self.path.glob(f"{POINTS}/*/attempt-*")):
-                raise InputError(
-                    f"{self.path / TABLE} exists, and a sweep would overwrite it: choose another --out"
-                )
+            for table in (self.path / TABLE, self.path / BY_JOB):
+                if os.path.lexists(table) and not any(self.path.glob(f"{POINTS}/*/attempt-*")):
+                    raise InputError(f"{table} exists, and a sweep would overwrite it: choose another --out")
             return None
         try:
             stored = load(self.path / RESULT)
@@ -58,7 +59,9 @@ class SweepFolder(ResultFolder):
     def save(self, result: Stored) -> None:
         assert isinstance(result, SweepResult)
         super().save(result)
-        self._write(TABLE, _to_csv(result))
+        self._write(TABLE, _by_point(result))
+        if len(jobs := of_job(result.points)) > 1:
+            self._write(BY_JOB, _by_job(result, jobs))
 
     def stored_ids(self) -> list[str]:
         """The ids of the points that have any stored result."""
@@ -100,27 +103,44 @@ _VERDICT = ("share", "share_low", "share_high", "outcome", "doubts")
 _RUN = ("machine", "slow", "thin", "folder", "error", "clock", "kernel")
 
 
-def _to_csv(sweep: SweepResult) -> str:
+def _by_point(sweep: SweepResult) -> str:
     """The sweep as a tidy table, with one row for each point and policy. Most columns are fields of those."""
     own = [key for key in sweep.axes if key not in (*_POINT, "rate", "ratios", "policies")]
     given = {f"given_{key}" if key in _RUN else key: key for key in own}
     columns = ["point", "series", "status", *_POINT, "bound_ms", *given, *_POLICY, *_MEASURED, *_VERDICT, *_RUN]
     columns += ["node"] * any(point.node for point in sweep.points)
-    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-    writer.writerow(columns)
-    series = {each.name: dict(each) for each in sweep.series}
+    series, rows = {each.name: dict(each) for each in sweep.series}, list[dict[str, object]]()
     for point in sweep.points:
         shared = series[point.series] | dict(point) | dict(point.scaling or ())
         shared |= {"point": int(point.id), "rate_bps": round(point.rate_bps)}
         shared |= {"bound_ms": point.bounds.optimal_by_layer_ms}
         shared |= {column: point.settings[key] for column, key in given.items()}
-        for row in [shared | _policy_cells(point, policy) for policy in point.policies] or [shared]:
-            writer.writerow(_cell(row.get(column)) for column in columns)
+        rows += [shared | _policy_cells(point, policy) for policy in point.policies] or [shared]
+    return _to_csv(columns, rows)
+
+
+def _by_job(sweep: SweepResult, jobs: Mapping[str, Sequence[Point]]) -> str:
+    """Each job's times. The other columns of points.csv describe the first job, so they are left out."""
+    axes = [key for key in sweep.points[0].settings if key != "policies"]
+    rows = (
+        {**point.settings, "point": int(point.id), "series": point.series, "job": job}
+        | _policy_cells(point, policy)
+        for points in zip(*jobs.values(), strict=True)
+        for job, point in zip(jobs, points, strict=True)
+        for policy in point.policies
+    )
+    return _to_csv(["point", "series", *axes, "job", "policy", "predicted_ms", *_MEASURED], rows)
+
+
+def _to_csv(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerow(columns)
+    writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
     return text.getvalue().removesuffix("\n")
 
 
 def _policy_cells(point: Point, policy: PointPolicy) -> dict[str, object]:
-    cells = dict(policy) | {
+    cells = {key: value for key, value in policy if key in (*_POLICY, *_MEASURED, *_VERDICT)} | {
         "policy": policy.name,
         "knows": ", ".join(policy.knows) or "nothing",
         "doubts": " | ".join(policy.doubts),

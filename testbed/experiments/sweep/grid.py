@@ -71,11 +71,20 @@ class Axis:
         """One value as a flag would give it. A file's paths start at its folder, and a flag's here."""
         if self.key == "policies":
             return [self._from_here(name) for name in value]
-        return self._from_here(value) if self.key in NAMES else value
+        if self.key in NAMES:
+            return self._from_here(value)
+        # These take the place of a key in the scenario's file, where a relative path would start at that file.
+        key, text = self.key.rpartition(".")[2], str(value)
+        is_file = (key == "scheduler" and ".py:" in text) or (key == "workload" and self._is_file(key, text))
+        return str(self.source.folder.absolute() / os.path.expanduser(text)) if is_file else value  # noqa: PTH111
 
     def _from_here(self, name: str) -> str:
-        if self.key == "workload" and names_hub(name):
-            return name
+        path = self.source.folder / os.path.expanduser(name)  # noqa: PTH111
+        return str(path) if self.source.path and self._is_file(self.key, name) else name
+
+    def _is_file(self, key: str, name: str) -> bool:
+        if key == "workload" and names_hub(name):
+            return False
         known = {
             "workload": {*BUILTINS, *TRANSFORMERS},
             "topology": presets("topology"),
@@ -84,7 +93,7 @@ class Axis:
         }
         path = self.source.folder / os.path.expanduser(name)  # noqa: PTH111
         is_file = re.search(r"[./\\]", name) or (name and os.path.exists(path))  # noqa: PTH110
-        return str(path) if self.source.path and is_file and name not in known.get(self.key, ()) else name
+        return bool(is_file) and name not in known.get(key, ())
 
 
 @dataclass(frozen=True)
@@ -275,6 +284,8 @@ def _values(key: str, given: Any) -> tuple[str, tuple[Any, ...]]:
     """An axis's own key and its checked values. A list of `ratios` is the axis `ratio`."""
     if key not in _KEYS and not is_named(key):
         raise InputError(f"unknown axis {key!r}. {suggest(key, _KEYS)}")
+    if key == "start":
+        raise InputError("only the differences between starts matter: vary that of one job, as job2.start")
     if key == "ratios" and not isinstance(given, list):
         if type(given) is not int or given < 1:
             raise InputError(f"should be how many ratios to place, such as 7, not {given!r:.60}")
@@ -365,13 +376,17 @@ def _resolve(path: Path, axes: Mapping[str, Axis], options: Mapping[str, Any]) -
 
 def _named(lines: Sequence[Line], varied: Sequence[str]) -> Iterator[Line]:
     """Name the lines after their workloads. Two of one name get their folders, or else their paths as written."""
-    own = {line.settings.get("workload", ""): line.scenario.jobs[0].workload.name for line in lines}
+
+    def given(line: Line) -> str:
+        return str(line.settings.get(f"{line.scenario.jobs[0].name}.workload", line.settings.get("workload", "")))
+
+    own = {given(line): line.scenario.jobs[0].workload.name for line in lines}
     names = own
     for longer in ({path: str(Path(Path(path).parent.name, own[path])) for path in own}, {}):
         counts = Counter(names.values())
         names = {key: longer.get(key, key) if counts[name] > 1 else name for key, name in names.items()}
     for line in lines:
-        workload = names[line.settings.get("workload", "")]
+        workload = names[given(line)]
         others = (f"{key.replace('_', ' ')} {written(line.settings[key])}" for key in varied)
         yield replace(line, name=", ".join([workload, *others]), workload_name=workload)
 

@@ -189,6 +189,11 @@ class Ledger:
         yield from self.unreadable
         if self._one_repeat:
             yield "With one repeat, the intervals cover only one set of connections, and are too narrow to publish."
+        jobs = [job for line in self._grid.lines for job in line.scenario.jobs]
+        if len(jobs) > len(self._grid.lines):
+            yield f"The ratios, the shares and the claims are those of the first job, {jobs[0].name}."
+        for name in dict.fromkeys(job.name for job in jobs if job.scheduler):
+            yield f"The job {name} runs its own scheduler under every policy, and gets only the policy's queue."
         if any(lacks_halves(line.scenario) for line in self._grid.lines):
             yield (
                 "Under clipping, none of these policies can overlap the next forward pass, so those series may "

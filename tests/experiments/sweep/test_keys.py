@@ -1,8 +1,11 @@
 """Sweeps of what has no flag: any key of a scenario file, and the keys of one job, flow or policy."""
 
 import json
+import re
 import shlex
+from pathlib import Path
 
+import pandas
 import pytest
 
 import testbed
@@ -10,7 +13,8 @@ from testbed.experiments.sweep.grid import read_grid
 from testbed.scenario.keys import KEYS
 from testbed.scenario.options import OPTIONS, HostTable, JobTable, RunTable, TcpTable
 from testbed.topology.file import TopologyFile
-from tests.support import run
+from tests.own_classes import write_plugins
+from tests.support import run, write_workload
 
 TWO_JOBS = """
 policies = ["overlap", "net-least-sent"]
@@ -59,6 +63,35 @@ def test_a_named_key_changes_only_its_owner(tmp_path):
     assert [policy.queue.settings for policy in first.policies] == [{}, {"idle": "5ms"}]
 
 
+def test_a_file_in_a_flag_is_found_from_here(tmp_path, monkeypatch):
+    (here := tmp_path / "here").mkdir()
+    write_plugins(here)
+    monkeypatch.chdir(here)
+    table = Path(write_workload(here, [4000]))
+    write_workload(tmp_path, [8000])  # of the same name, beside the scenario
+    axes = {"job2.workload": [table.name, "bert"], "job2.scheduler": "express.py:Express"}
+    own, builtin = (each.jobs[1] for each in scenarios(with_axis(tmp_path, ""), **axes))
+    assert (own.workload.bytes, builtin.workload.name) == (4000, "bert")
+    assert own.scheduler.plugin.source == str(here.resolve() / "express.py")
+
+
+def test_a_series_is_named_after_the_workload_that_its_job_was_given():
+    sweep = testbed.sweep(predict=True, buckets="2", policies=["overlap"], **{"job.workload": ["bert", "vgg16"]})
+    assert [series.workload for series in sweep.series] == ["bert", "vgg16"]
+
+
+def test_the_tables_have_each_jobs_own_figures(tmp_path):
+    axes = {"job2.workers": [2, 3], "scheduler": "serial", "buckets": "2"}
+    sweep = testbed.sweep(with_axis(tmp_path, ""), predict=True, out=tmp_path / "out", **axes)
+    first, by_job = (pandas.read_csv(tmp_path / "out" / name) for name in ("points.csv", "points-by-job.csv"))
+    assert {*first.scheduler, *by_job.scheduler} == {"serial"}
+    frame, shared = sweep.to_dataframe(), ["point", "job2.workers", "job", "policy", "predicted_ms"]
+    pandas.testing.assert_frame_equal(frame[shared], by_job[shared], check_dtype=False, rtol=1e-6)
+    assert list(by_job[by_job.job == "job1"].predicted_ms) == list(first.predicted_ms)
+    assert list(frame.workers.isna()) == list(frame.job == "job2")
+    assert re.search("those of the first job, job1.*job2 runs its own scheduler", " ".join(sweep.sentences))
+
+
 def test_the_command_that_is_stored_repeats_the_sweep():
     axes = {
         "loss": ["0%", "1%"],
@@ -83,6 +116,7 @@ def test_the_command_that_is_stored_repeats_the_sweep():
         ("job2.workers = [2, 2]", "given twice"),
         ("job2.workers = [2026-01-01]", "should be a number"),
         ('net-least-sent.idle = ["soon"]', "'soon'"),
+        ('start = ["0s", "1s"]', "vary that of one job"),
         ("overlap.credit = [1]", "overlap has no key 'credit'"),
     ],
 )
