@@ -231,7 +231,7 @@ def in_order(asked: Collection[int], wishes: Mapping[int, int]) -> dict[int, int
 
 
 def _stacked(tiers: Collection[int], wishes: Mapping[int, int]) -> dict[int, int]:
-    """Give these tiers one level each, in order: the wish, or lower to make room, or higher where the levels end."""
+    """Give these tiers one level each, in order: the wish, lower to make room, or higher where the levels end."""
     real, floor = {}, -1
     for number, tier in enumerate(tiers):
         floor = max(floor + 1, wishes.get(tier, 0))
