@@ -113,6 +113,8 @@ def _assumptions(simulator: Simulator, policy: Policy, lanes: int) -> Iterator[s
         yield "loss, jitter and the size of buffers are left out, so the real times can be much longer"
     if scenario.topology.marks:
         yield "ECN is left out: no mark slows a sender, or changes its share of a link"
+    if any(map(scenario.late_s, range(len(scenario.jobs)))):
+        yield "jobs whose exchanges partly overlap can drift far from this, so measure such a case"
     if scenario.tcp.stock:
         yield "slow start is left out, so a connection that was idle can be much slower where there is delay"
     if lanes > 1 or len(scenario.jobs) > 1 or scenario.background:

@@ -53,6 +53,7 @@ def test_a_job_keeps_its_own_scheduler_under_every_policy(load):
     prediction = testbed.predict(scenario)
     first, second = prediction.policies[0].jobs
     assert first.alone_ms == second.alone_ms  # the yardstick is overlap for both
+    assert "partly overlap can drift" in " ".join(prediction.policies[0].idealised)
     assert "job2 runs its own scheduler, serial" in " ".join(prediction.verdict.sentences)
     assert testbed.Scenario.model_validate_json(scenario.model_dump_json()) == scenario
 
