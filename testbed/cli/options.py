@@ -97,7 +97,7 @@ _AXES = {
     "ratio": (float, Flag("R", "The ratio of compute to communication, reached by setting the rate.")),
     "ratios": (int, Flag("N", "How many such ratios to place around the predicted peak.")),
     **_FLAGS,
-    **{key: (object, option.flag) for key, option in KEYS.items()},
+    **{key: (object, option.flag) for key, option in KEYS.items() if key != "start"},  # that is for one job
 }
 _VARY = "A key of one job, flow or policy, as in app-priority.credit=8MB,16MB. Repeat it for another."
 _VALUE = re.compile(r'\s*(\[[^][]*\]|"[^"]*"|[^,]*?)\s*(?:,|$)')
