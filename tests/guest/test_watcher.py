@@ -11,12 +11,12 @@ from pyroute2 import IPRoute
 
 from testbed.core.errors import RunError
 from testbed.queues.fair import Fair
-from testbed.queues.tc import sniffer as flow_filter
-from testbed.queues.tc.sniffer import MAX_FLOWS, Sniffer
+from testbed.queues.tc import bpf
+from testbed.queues.tc.sniffer import BULK_BYTES, MAX_FLOWS, Sniffer
 from testbed.schema.queue_tree import Flow
 from tests.queues.wire import Wire, sandboxed, wait_until
 
-MIXER = flow_filter._MIXERS[0]
+MIXER = bpf._MIXERS[0]
 
 
 def limit_socket_memory():
@@ -108,9 +108,9 @@ def test_a_flow_with_the_key_of_a_known_one_is_new_only_once(other):
 def test_only_bulk_tcp_counts():
     (flow,) = scattered(1)
     with watched() as (_, send):
-        assert not send(flow, size=flow_filter.BULK_BYTES)
+        assert not send(flow, size=BULK_BYTES)
         assert not send(flow, protocol=socket.IPPROTO_UDP)
-        assert send(flow, size=flow_filter.BULK_BYTES + 1)
+        assert send(flow, size=BULK_BYTES + 1)
 
 
 @sandboxed

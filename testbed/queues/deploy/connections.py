@@ -8,10 +8,10 @@ from typing import Literal, NamedTuple
 
 from testbed.queues.deploy.interface import Interface
 from testbed.queues.deploy.selection import Selection
-from testbed.queues.tc import netlink
-from testbed.queues.tc import sniffer as bpf
+from testbed.queues.tc import bpf, netlink
+from testbed.queues.tc.bpf import DROP, PASS, HeaderRing, Instruction
 from testbed.queues.tc.netlink import Message, Netlink
-from testbed.queues.tc.sniffer import DROP, PASS, HeaderRing, Instruction
+from testbed.queues.tc.sniffer import BULK
 from testbed.schema.queue_tree import Flow
 
 _HEADERS = struct.Struct("!4s4sHHI5xB")
@@ -41,7 +41,7 @@ class Tap(HeaderRing):
             *(*_pass_if_flagged(_RST), DROP),
             *selection.drop_others(),
             *_pass_if_flagged(_ENDS),
-            *bpf.drop_unless(bpf.BULK),
+            *bpf.drop_unless(BULK),
         ]
         super().__init__([*self._head, PASS], interface.name)
 

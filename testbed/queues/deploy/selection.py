@@ -10,9 +10,9 @@ from typing import NamedTuple
 from testbed.core.errors import OptionError
 from testbed.core.record import Record
 from testbed.core.text import listed, quote
-from testbed.queues.tc import sniffer as bpf
+from testbed.queues.tc import bpf
+from testbed.queues.tc.bpf import DROP, Instruction
 from testbed.queues.tc.htb import Key, Selector
-from testbed.queues.tc.sniffer import DROP, Instruction
 
 # A classic BPF program jumps over 255 instructions at most, and a u32 table holds 4,095 filters.
 MAX_SUBNETS, MAX_PORT_RANGES, MAX_SELECTORS = 32, 8, 2048
