@@ -6,30 +6,28 @@ A job of eight TCP lanes is killed and restarted three times, and the link fails
 connections go to the job's own peer and port, and an upload goes elsewhere. The levels and counters are read with
 iproute2's tc, and the kernel announces each change of a class or a filter, so none can slip between two readings.
 All of it happens in namespaces of the soak's own.
+
+The exit status is 1 if a lane lost its level, and 3 if none did but the other traffic fell short of what was asked.
 """
 
 import argparse
 import array
 import json
-import os
 import re
-import resource
 import socket
 import struct
-import subprocess
 import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import NamedTuple
 
 import psutil
 from harness import table
+from shape_host import TRAFFIC, ask, enter, link_to_peer, sh, start, start_watcher
 from soak_traffic import LANE_BYTES, PEER, STORAGE
 
-from testbed.backends.network import namespaces as sandbox
-from testbed.core import linux
 from testbed.core.units import parse_size, parse_time
 
 RATE = "200mbit"
@@ -37,8 +35,10 @@ JOBS = 4
 FLAPS = {0: "eth1", 2: "far"}
 """During these jobs this end of the link is set down: the host's own, or the peer's, which takes the carrier."""
 PATIENCE_S = 60
-TRAFFIC = (sys.executable, str(Path(__file__).with_name("soak_traffic.py")))
-SHAPE = (sys.executable, "-m", "testbed", "shape", "eth1")
+LEAST_LOAD = 0.95
+"""The part of the short connections that must be answered, of those due while the link works."""
+RECOVERY_S = 1
+"""After an outage, the time until ARP asks for the peer again."""
 _TC_GROUP, _NEW_CLASS, _SO_ATTACH_FILTER = 8, 40, 26
 
 
@@ -47,29 +47,27 @@ class Class(NamedTuple):
     sent_bytes: int
 
 
-def sh(*command: str) -> str:
-    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-
-
-def start(*command: str) -> "subprocess.Popen[str]":
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
-
-
-def ask(process: "subprocess.Popen[str]") -> Any:
-    print(file=process.stdin)
-    return json.loads(process.stdout.readline())
+NO_CLASS = Class(-1, 0)
 
 
 def classes() -> dict[int, Class]:
-    """The class of each ranked flow, by its source port."""
+    """The class of each ranked flow, by its source port. The level is -1 until the flow's data is led to it."""
     shown = sh("tc", "-s", "class", "show", "dev", "eth1")
     found = {
         name: Class(int(level), int(sent))
         for name, level, sent in re.findall(r"class htb (\S+) .* prio (\d).*\n Sent (\d+)", shown)
     }
-    shown = sh("tc", "filter", "show", "dev", "eth1", "parent", "1:")
-    filters = re.findall(r"flowid (\S+).*\n.*\n.*\n *match (\w{4})", shown)
-    return {int(port, 16): found.get(name, Class(-1, 0)) for name, port in filters}
+    ranked, admitted = filters("1:"), filters("7e57:")
+    return {
+        port: found.get(ranked.get(port), NO_CLASS) if port in admitted else NO_CLASS for port in ranked | admitted
+    }
+
+
+def filters(qdisc: str) -> dict[int, str]:
+    """The class to which one of the two HTBs sends each single flow, by its source port."""
+    shown = sh("tc", "filter", "show", "dev", "eth1", "parent", qdisc)
+    found = re.findall(r"flowid (\S+).*\n.*\n.*\n *match (\w{4})\w{4}/ffffffff at 20", shown)
+    return {int(port, 16): name for name, port in found}
 
 
 def levels() -> dict[int, int]:
@@ -138,33 +136,19 @@ class Life:
         """For each lane, while the job halts: the bytes that its class counted, that it delivered, and sent."""
         sent, found = ask(self._job), classes()
         print(file=self._job.stdin)
-        counted = [found.get(port, Class(-1, 0)).sent_bytes for port in self._ports]
+        counted = [found.get(port, NO_CLASS).sent_bytes for port in self._ports]
         return [[own, *told] for own, told in zip(counted, sent, strict=True)]
 
 
-def link_to_peer() -> tuple[str, ...]:
-    """Start the peer in a namespace of its own, and return the words that run a command there."""
-    peer = start("unshare", "--net", *TRAFFIC, "serve")
-    peer.stdout.readline()
-    there = ("nsenter", f"--target={peer.pid}", "--net")
-    sh("ip", "link", "add", "eth1", "type", "veth", "peer", "name", "far", "netns", str(peer.pid))
-    for prefix, name, addresses in (((), "eth1", ["10.9.0.1"]), (there, "far", [PEER, STORAGE])):
-        for address in addresses:
-            sh(*prefix, "ip", "address", "add", f"{address}/16", "dev", name)
-        sh(*prefix, "ip", "link", "set", name, "up")
-    return there
-
-
-def soak(duration_s: float, per_second: int, request_bytes: int) -> bool:
+def soak(duration_s: float, per_second: int, request_bytes: int) -> int:
     there = link_to_peer()
-    watcher = start(*SHAPE, "--policy", "net-newest", "--rate", RATE, "--subnet", PEER)
-    if not watcher.stdout.readline():
-        sys.exit("FAILED: the watcher did not start")
+    watcher = start_watcher("--rate", RATE, "--subnet", PEER)
     meter = psutil.Process(watcher.pid)
     meter.cpu_percent()
     first_bytes, outage_s = meter.memory_info().rss, min(5, duration_s / 20)
-    requests, _ = start(*TRAFFIC, "request", str(per_second), str(request_bytes)), start(*TRAFFIC, "upload")
-    lives, began = [], time.monotonic()
+    requests = start(*TRAFFIC, "request", str(per_second), str(request_bytes))
+    upload = start(*TRAFFIC, "upload", STORAGE)  # it answers once it has connected, and so before any flap
+    lives, uploaded, began = [], [ask(upload)], time.monotonic()
     for number in range(JOBS):
         lives.append(life := Life())
         if end := FLAPS.get(number):
@@ -175,6 +159,7 @@ def soak(duration_s: float, per_second: int, request_bytes: int) -> bool:
             sh(*link, "up")
         life.observe(began + duration_s * (number + 1) / JOBS)
         life.end()
+        uploaded.append(ask(upload))
     short, cpu, last_bytes = ask(requests), meter.cpu_percent(), meter.memory_info().rss
     watcher.terminate()
     ended_well = watcher.wait() == 0 and "htb" not in sh("tc", "qdisc", "show", "dev", "eth1")
@@ -192,14 +177,19 @@ def soak(duration_s: float, per_second: int, request_bytes: int) -> bool:
     table([*headers, "Forgotten after"], rows)
     print(
         f"In {short['seconds']:.0f} s, {short['opened']} short connections were opened, and {short['answered']} "
-        f"answered, which is {short['answered'] / short['seconds']:.0f} a second. The watcher took {cpu:.1f}% of "
+        f"answered, which is {short['answered'] / short['seconds']:.0f} a second. The upload delivered "
+        f"{uploaded[-1] / 1e6:.0f} MB. The watcher took {cpu:.1f}% of "
         f"a core, and its memory went from {first_bytes / 1e6:.0f} to {last_bytes / 1e6:.0f} MB."
     )
     kept = all((life.wrong, life.changes, life.confirmed) == (0, 0, len(LANE_BYTES)) for life in lives)
     print("The lanes kept their levels throughout." if kept else "FAILED: a lane did not keep its level.")
     if not ended_well:
         print("FAILED: the watcher did not end well and put back what was there.")
-    return kept and ended_well
+    due = per_second * (short["seconds"] - len(FLAPS) * (outage_s + RECOVERY_S))
+    loaded = short["answered"] >= LEAST_LOAD * due and all(early < late for early, late in pairwise(uploaded))
+    if not loaded:
+        print("INCONCLUSIVE: too few short connections were answered, or the upload stood still during a job.")
+    return 1 if not (kept and ended_well) else 0 if loaded else 3
 
 
 def main() -> None:
@@ -210,16 +200,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.duration <= 0 or arguments.connections < 1 or arguments.request < 4:
         parser.error("give a duration above 0, at least one connection, and a request of at least 4 bytes")
-    os.environ["PATH"] += ":/usr/sbin:/sbin"
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # connections pile up while the link is down
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    lifeline, keeper = os.pipe()
-    if child := os.fork():  # this process stays behind, so that Ctrl-C ends the sandbox
-        sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
-    os.close(keeper)
-    sandbox.enter(lifeline)
-    linux.mount("tmpfs", "/run", "tmpfs", linux.MS_NOSUID_NODEV_NOEXEC)
-    sys.exit(not soak(arguments.duration, arguments.connections, arguments.request))
+    enter()
+    sys.exit(soak(arguments.duration, arguments.connections, arguments.request))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The programs whose traffic soak_shape.py sends: `python soak_traffic.py ROLE [ARGUMENT]...`.
+"""The programs whose traffic crosses the link of shape_host.py: `python soak_traffic.py ROLE [ARGUMENT]...`.
 
 Every message is its length and then that many bytes, and the peer answers each with a short one, as gloo does.
 """
@@ -6,10 +6,12 @@ Every message is its length and then that many bytes, and the peer answers each 
 import asyncio
 import itertools
 import json
+import os
 import select
 import socket
 import struct
 import sys
+import threading
 import time
 from contextlib import suppress
 
@@ -18,6 +20,7 @@ LANE_BYTES = [40_000 * number for number in (3, 8, 1, 6, 4, 7, 2, 5)]
 _ANSWER = bytes(48)
 _SEGMENTS_AND_BYTES_SENT = struct.Struct("136xI60xQ")  # of struct tcp_info
 _MAX_HEADER_BYTES = 94
+_UPLOAD_MESSAGE_BYTES = 2**16
 
 
 def _message(size: int) -> bytes:
@@ -62,11 +65,23 @@ async def request(per_second: str, size: str) -> None:
             return
 
 
-def upload() -> None:
-    with socket.create_connection((STORAGE, PORT)) as connection:
+def upload(target: str) -> None:
+    """Send without a pause. When asked, tell how many bytes the peer has confirmed."""
+
+    def send() -> None:
         while True:
-            connection.sendall(_message(2**22))
-            connection.recv(len(_ANSWER), socket.MSG_WAITALL)
+            connection.sendall(_message(_UPLOAD_MESSAGE_BYTES))
+
+    def count() -> None:
+        nonlocal answers_bytes
+        while answers := connection.recv(2**16):
+            answers_bytes += len(answers)
+
+    connection, answers_bytes = socket.create_connection((target, PORT)), 0
+    for work in (send, count):
+        threading.Thread(target=work, daemon=True).start()
+    for _ in sys.stdin:
+        print(answers_bytes // len(_ANSWER) * _UPLOAD_MESSAGE_BYTES, flush=True)
 
 
 def train() -> None:
@@ -83,10 +98,10 @@ def train() -> None:
             lane.recv(len(_ANSWER), socket.MSG_WAITALL)
         time.sleep(0.02)
         if _is_asked():
-            sys.stdin.readline()
+            os.read(0, 1)  # a buffer could swallow the next question, and hide it from select
             sent = [[iterations * size, _most_bytes(lane)] for lane, size in zip(lanes, LANE_BYTES, strict=True)]
             print(json.dumps(sent), flush=True)
-            sys.stdin.readline()
+            os.read(0, 1)
 
 
 def _most_bytes(lane: socket.socket) -> int:

@@ -184,9 +184,9 @@ def _apply(name: str, policy: Policy, settings: _Settings, sharing: "Sharing | N
                 attachment.leave()
         except BaseException:
             with suppress(OSError):  # the interface is gone
-                say(_restored(name, held.give_back()))
+                say(_restored(held, held.give_back()))
             raise
-        show(_restored(name, held.give_back()))
+        show(_restored(held, held.give_back()))
 
 
 def _check_frames(found: "Interface", policy: Policy, queue: Queue, sharing: "Sharing | None", force: bool) -> None:
@@ -243,15 +243,15 @@ def _undo(name: str, force: bool) -> None:
 
     with claim.Claim(interface.find(name), force=force, evict=True) as held:
         if held.is_shaped:
-            show(_restored(name, held.give_back(force=force)))
+            show(_restored(held, held.give_back(force=force)))
         elif held.evicted:
-            show(f"The watcher has ended. {_restored(name, snapshot.kinds(snapshot.take(name)))}")
+            show(f"The watcher has ended. {_restored(held, snapshot.kinds(snapshot.take(name)))}")
         else:
             show(f"Nothing to undo: `testbed shape` has no queue on {name}.")
 
 
-def _restored(name: str, kinds: tuple[str, ...]) -> str:
-    return f"{name} is back as it was, with {', '.join(kinds)}."
+def _restored(held: "Claim", kinds: tuple[str, ...]) -> str:
+    return f"{held.interface.name} is back as it was, with {', '.join(kinds)}."
 
 
 def _remind(policy: Policy, sharing: "Sharing | None") -> None:

@@ -17,6 +17,8 @@ def status_page(status: Status) -> Page:
         facts.append(("Others", f"sure of {100 * notice.sharing.others_share:g}% of the rate"))
     if status.is_abandoned:
         facts.append(("Watcher", "gone, so the classes no longer change. Start it again, or give --undo"))
+    elif notice.needs_watcher and tree.leaves[-1].job is not None:
+        facts.append(("Watcher", "running"))
     elif notice.needs_watcher:
         ranked = sum(leaf.flow is not None for leaf in tree.leaves)
         waiting = f"; flows without room, which count as other traffic: {notice.waiting}" * bool(notice.waiting)

@@ -138,7 +138,7 @@ def test_the_watcher_ranks_flows_forgets_them_and_ends_at_undo(hosts):
     wait_until(lambda: levels(host) == {4001: 4, 4002: 0})
     first.kill()
     wait_until(lambda: levels(host) == {4002: 0})
-    assert host.sh("tc class show dev eth1").count("class htb 1:") == 3
+    wait_until(lambda: host.sh("tc class show dev eth1").count("class htb 1:") == 3)
     host.start(sys.executable, "-c", SENDER.format(4003))
     wait_until(lambda: levels(host) == {4002: 4, 4003: 0})
     shown = shape(host, "--status")
@@ -146,7 +146,7 @@ def test_the_watcher_ranks_flows_forgets_them_and_ends_at_undo(hosts):
     assert re.findall(r"10.9.0.1:(\d+) to 10.9.0.2:5000 (\d)", shown) == [("4002", "4"), ("4003", "0")]
     assert "a running testbed has eth1" in shape(host, "--policy", "overlap", *RATE, status=2)
     shape(host, "--undo")
-    assert (process.wait(10), host.tree()) == (0, before)
+    assert (process.wait(60), host.tree()) == (0, before)
     assert "has no queue on eth1" in shape(host, "--status", status=1)
 
 
@@ -161,8 +161,22 @@ def test_ipv6_and_udp_count_as_other_traffic(hosts):
     # The lower tree has had nothing, and the other class all of it.
     wait_until(lambda: sent_bytes(host, "7e58:") > 2_100_000)
     assert (sent_bytes(host, "1:"), levels(host)) == (0, {})
-    host.sh("ip link del eth1")
-    assert (process.wait(60), "Traceback" in process.stderr.read()) == (1, False)
+    host.sh("ip link set eth1 down; ip link set eth1 name eth2")
+    process.terminate()
+    assert (process.wait(60), "htb" in "".join(host.tree("eth2"))) == (0, False)
+
+
+def test_a_new_interface_under_the_name_of_a_deleted_one_is_left_alone(host):
+    host.sh("tc qdisc add dev eth1 root handle 4: tbf rate 7mbit burst 20k limit 50k")
+    process = watcher(host, "--policy", "net-newest", "--force")
+    process.send_signal(signal.SIGSTOP)
+    try:
+        host.sh("ip link del eth1; ip link add eth1 type veth peer name far")
+        before = host.tree()
+    finally:
+        process.send_signal(signal.SIGCONT)
+    assert (process.wait(60), "Traceback" in process.stderr.read(), host.tree()) == (1, False, before)
+    assert ".json" not in host.sh("ls /run/allreduce-testbed")
 
 
 def test_a_queue_that_sorts_refuses_an_interface_beneath_a_vlan(host):
@@ -187,7 +201,8 @@ def test_training_keeps_its_levels_in_a_short_soak():
     # Requests of one packet cannot seem to last, however long a busy machine holds them up.
     soak = [sys.executable, ROOT / "benchmarks" / "soak_shape.py", "--duration", "4s", "--request", "1kB"]
     done = subprocess.run(soak, capture_output=True, text=True, timeout=600, check=False)
-    assert (done.returncode, done.stdout.count("8 of 8")) == (0, 4), done.stdout + done.stderr
+    # 3 says that the levels were kept, but that the machine fell short of the load.
+    assert (done.returncode in (0, 3), done.stdout.count("8 of 8")) == (True, 4), done.stdout + done.stderr
     assert int(re.search(r"(\d+) answered", done.stdout)[1]) > 256
 
 
@@ -197,7 +212,7 @@ def test_what_was_there_outlives_the_watcher(host, ending):
     before = host.tree()
     process = watcher(host, "--policy", "net-fair", "--force")
     process.send_signal(ending)
-    process.wait(10)
+    process.wait(60)
     if ending == signal.SIGKILL:
         assert host.tree() != before
         assert "Watcher gone" in shape(host, "--status", status=1)

@@ -7,6 +7,7 @@ import fcntl
 import os
 import re
 import shlex
+import socket
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -69,7 +70,6 @@ class Claim:
         self._record, self._lock, self._stop = (stem.with_suffix(end) for end in (".json", ".lock", ".stop"))
         self._notice, self._watching = stem.with_suffix(".notice"), stem.with_suffix(".watching")
         self.evicted = False
-        self.undo_command = shlex.join(["testbed", "shape", interface.name, "--undo"])
 
     def __enter__(self) -> Self:
         capabilities = re.findall(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())[0]
@@ -90,6 +90,10 @@ class Claim:
 
     def __exit__(self, *_: object) -> None:
         os.close(self._descriptor)
+
+    @property
+    def undo_command(self) -> str:
+        return shlex.join(["testbed", "shape", self.interface.name, "--undo"])
 
     @property
     def is_shaped(self) -> bool:
@@ -188,7 +192,16 @@ class Claim:
         return attachment
 
     def give_back(self, *, force: bool = False) -> tuple[str, ...]:
-        """Put back what the interface had before, and return the kinds of qdisc that are then there."""
+        """Put back what the interface had before, and return the kinds of qdisc that are then there.
+
+        Raise OSError if the interface is gone. It is known by its number, since a name can pass to another.
+        """
+        try:
+            self.interface = self.interface._replace(name=socket.if_indextoname(self.interface.number))
+        except OSError:
+            for path in (self._notice, self._record):
+                path.unlink(missing_ok=True)
+            raise
         name, now = self.interface.name, snapshot.take(self.interface.name)
         try:
             before = _Saved.model_validate_json(self._record.read_bytes()).before
