@@ -72,8 +72,8 @@ def test_all_flows_are_found_in_order_and_then_stay_in_the_kernel(kind):
         send(*flows)
         assert sniffer.flows == flows
         assert not send(*flows)
-        sniffer.forget(flows[:1])
-        assert send(*flows)
+        sniffer.forget()
+        assert send(*flows[1:], flows[0])
         assert sniffer.flows == [*flows[1:], flows[0]]
         with pytest.raises(RunError, match="more than 256 flows"):
             send(Flow("10.9.9.9", 1, "10.9.9.8", 2))
@@ -88,10 +88,10 @@ def test_a_flow_that_differs_in_any_one_bit_is_new():
         for bit in range(32)
     ]
     with watched() as (sniffer, send):
-        send(flow_of(*words))
         for flow in near:
+            send(flow_of(*words))
             assert send(flow)
-            sniffer.forget([flow])
+            sniffer.forget()
 
 
 @pytest.mark.parametrize("other", [(11, 20, 30 - MIXER**2), (10, 21, 30 - MIXER)])

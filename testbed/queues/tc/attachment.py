@@ -4,7 +4,7 @@ import os
 import select
 import threading
 import time
-from collections.abc import Callable, Collection, Container, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
@@ -86,7 +86,7 @@ class Attachment:
             if sniffer := self._sniffer:
                 cleanup.enter_context(self._running(lambda stop: self._watch(sniffer, stop)))
             if tracker := self._tracker:
-                cleanup.enter_context(self._running(lambda stop: self._track(tracker.period_s, stop)))
+                cleanup.enter_context(self._running(lambda stop: self._track(tracker, stop)))
             cleanup.callback(self._rotation.close)
             self._cleanup = cleanup.pop_all()
 
@@ -98,11 +98,11 @@ class Attachment:
         self._leaving = True
         self.stop()
 
-    def forget(self, flows: Container[Flow] | None = None) -> None:
-        """Take their classes from these flows, or from all, and rank the others as if those had never been."""
+    def forget(self) -> None:
+        """Take their classes from all flows, so that the ranking starts afresh."""
         if sniffer := self._sniffer:
             with self._lock:
-                sniffer.forget(set(sniffer.flows) if flows is None else flows)
+                sniffer.forget()
                 self._classify(sniffer)
 
     def rank(self, flows: Sequence[Flow]) -> None:
@@ -228,10 +228,10 @@ class Attachment:
         with self._lock:
             self.rank(sniffer.flows)
 
-    def _track(self, period_s: float, stop: int) -> None:
+    def _track(self, tracker: Tracker, stop: int) -> None:
         poll = select.poll()
         poll.register(stop, select.POLLIN)
-        while not poll.poll(1000 * min(period_s - time.monotonic() % period_s, 3600)):
+        while not poll.poll(1000 * min(tracker.until_look_s(time.monotonic()), 3600)):
             self._arrange()
 
     def _rotate(self, began_at: float, period_s: float, stop: int) -> None:

@@ -7,7 +7,7 @@ nothing reaches user space.
 import os
 import socket
 import struct
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 
 from testbed.core.errors import RunError
 from testbed.queues.tc import bpf
@@ -39,9 +39,9 @@ class Sniffer(bpf.HeaderRing):
                 self.flows.append(flow)
                 self.filter(program(self.flows))
 
-    def forget(self, flows: Container[Flow]) -> None:
-        """Forget these flows, so that each counts as new when it next carries data."""
-        self.flows = [flow for flow in self.flows if flow not in flows]
+    def forget(self) -> None:
+        """Forget all flows, so that each counts as new when it next carries data."""
+        self.flows = []
         self.filter(program(self.flows))
 
 
