@@ -5,7 +5,7 @@ from harness import Document, Harness, by_name, measured, policies, table
 THRESHOLD_BYTES = 100_000
 RENO = ("--congestion-control", "reno")
 DCTCP = ("--congestion-control", "dctcp", "--ecn", f"{THRESHOLD_BYTES}B")
-HOSTS_TOO = (*DCTCP, "--ecn-at", "both")
+TCPS = {"Reno": RENO, "DCTCP": DCTCP, "DCTCP, hosts mark too": (*DCTCP, "--ecn-at", "both")}
 _VIRTUAL = ("--clock", "virtual", "--seed", 1)
 _POLICIES = ("overlap", "lanes", "net-fair", "net-newest", "app-priority")
 _RING = ("equal-layers", "--rate", "10gbit", "--delay", "50us", "--buffer", "500kB")
@@ -32,6 +32,10 @@ buffer = "500kB"
 """
 
 
+def _label(*parts: object) -> str:
+    return "-".join(map(str, ("ecn", *parts))).lower().replace(",", "").replace(" ", "-")
+
+
 def _kb(size: float) -> str:
     return f"{size / 1000:.0f}"
 
@@ -51,34 +55,31 @@ def ecn_incast(harness: Harness) -> None:
         )
         for name, tcp in (("Reno", RENO), ("DCTCP", DCTCP)):
             options = (*tcp, *_VIRTUAL, "--slow", 10, "--repeats", 1, "--iterations", 4)
-            (policy,) = harness.stored(f"ecn-{senders}-{name}", "compare", scenario, *options)["policies"]
+            (policy,) = harness.stored(_label(senders, name), "compare", scenario, *options)["policies"]
             port = policy["ports"]["s0/eth0"]
             mean, peak = port["mean_backlog_bytes"], port["peak_backlog_bytes"]
-            near = abs(mean / THRESHOLD_BYTES - 1) <= 0.3 and not port["drops"]
-            met = policy["trusted"] and (near if tcp is DCTCP else port["drops"] > 0)
             goodput = sum(flow["goodput_gbit"] for flow in policy["background"])
             figures = [port["drops"], port.get("ecn_marks", 0), _kb(mean), _kb(peak), f"{goodput:.2f}"]
-            rows.append([senders, name, *figures, harness.target(f"{name} with {senders} senders", met)])
-    table(["Senders", "TCP", "Drops", "Marks", "Mean backlog, kB", "Peak, kB", "Gbit/s", "Target"], rows)
+            rows.append([senders, name, *figures, "yes" if policy["trusted"] else "no"])
+    table(["Senders", "TCP", "Drops", "Marks", "Mean backlog, kB", "Peak, kB", "Gbit/s", "Trusted"], rows)
 
 
 def ecn_slowed(harness: Harness) -> None:
-    """DCTCP has no clock of its own, but the backlog that Linux allows it in its host has one."""
+    """Reno and DCTCP have no clock of their own, but the backlog that Linux allows them in a host has one."""
     rows, factors = [], (4, 10, 100)
-    for name, tcp in (("switches", DCTCP), ("both", HOSTS_TOO)):
+    for name, tcp in TCPS.items():
         options = (*tcp, *_VIRTUAL, *policies("overlap"), "--repeats", 2, "--iterations", 2)
-        results = (harness.stored(f"ecn-{name}-{k}", "compare", "incast", *options, "--slow", k) for k in factors)
+        results = (harness.stored(_label(name, k), "compare", "incast", *options, "--slow", k) for k in factors)
         rows.append([name, *(measured(result["policies"][0]) for result in results)])
-    table(["Ports that mark", *(f"ms at --slow {k}" for k in factors)], rows)
+    table(["TCP", *(f"ms at --slow {k}" for k in factors)], rows)
 
 
 def ecn_verdict(harness: Harness) -> None:
     rows = []
     for network, scenario in NETWORKS.items():
-        for name, tcp in (("Reno", RENO), ("DCTCP", DCTCP), ("DCTCP, hosts mark too", HOSTS_TOO)):
-            label = f"ecn {network} {name}".lower().replace(",", "").replace(" ", "-")
+        for name, tcp in TCPS.items():
             options = (*tcp, *_VIRTUAL, *policies(*_POLICIES), "--slow", 10, "--repeats", 3, "--iterations", 1)
-            result = harness.stored(label, "compare", *scenario, *options)
+            result = harness.stored(_label(network, name), "compare", *scenario, *options)
             times = [measured(by_name(result)[policy]) for policy in _POLICIES]
             outcomes = [_outcome(result["verdict"]["policies"][policy]) for policy in ("net-fair", "net-newest")]
             rows.append([network, name, *times, *outcomes, _total(result, "drops"), _total(result, "ecn_marks")])

@@ -30,10 +30,8 @@ from testbed.workloads.base import JobWorkload
 
 _LANES_AHEAD = 3
 """An estimate of the number of lanes whose backlogs a message finds ahead of it."""
-_MOST_STOCK_SLOW = 10
-"""Stock TCP holds 1 ms of data in its host, and its pacing ratios stretch that time only about this far."""
-_LEAST_BACKLOG_BYTES = 2 * MAX_PACKET_BYTES
-"""TCP allows itself two packets however slow it is."""
+MOST_TRUE_SLOW = 10
+"""Without an open window, TCP holds 1 ms of data in its host. Pacing ratios stretch that only about this far."""
 _MESSAGE_BYTES = 400
 """The bytes on each link for each of gloo's segments: its header, the "ready" message, and their ACKs."""
 
@@ -382,31 +380,32 @@ def wrong_scaling(run: EmulatedRun) -> Iterator[str]:
             f"{run.trial.tcp.congestion_control} opens its window by a clock that --slow does not stretch: "
             "use reno, or rates that run with --slow 1"
         )
-    tcp = run.trial.tcp
-    shrinks = tcp.stock and run.trial.scaling.slow > _MOST_STOCK_SLOW and tcp.backlog_bytes > _LEAST_BACKLOG_BYTES
-    if shrinks and _waits_behind_backlogs(run):
+    if run.trial.scaling.slow > (most := _most_true_slow(run)):
+        way_out = ""
+        if run.trial.tcp.stock:
+            way_out = ', or set backlog = "128KiB" in [tcp], which stays true'
+        elif run.scenario.topology.marks:
+            way_out = ", or let hosts mark too with --ecn-at both"
         yield (
-            f"beyond --slow {_MOST_STOCK_SLOW}, stock TCP holds less in its host than it really would: "
-            'use fewer workers or slower links, or set backlog = "128KiB" in [tcp], which stays true'
-        )
-    elif run.scenario.topology.marks and run.trial.scaling.slow > (most := _most_marked_slow(run)):
-        yield (
-            f"beyond --slow {most:.0f}, TCP that heeds marks holds less in its host than it really would: "
-            "use fewer workers or slower links, or let hosts mark too with --ecn-at both"
+            f"beyond --slow {most:.0f}, TCP holds less in its host than it really would: "
+            f"use less --slow, fewer workers or slower links{way_out}"
         )
 
 
-def _most_marked_slow(run: EmulatedRun) -> float:
+def _most_true_slow(run: EmulatedRun) -> float:
     """The `slow` up to which hosts hold the backlogs that matter. One that marks needs only its threshold."""
-    topology = run.scenario.topology
+    topology, tcp = run.scenario.topology, run.trial.tcp
+    # TCP allows itself two packets however slow it is.
+    least_bytes = 2 * (MAX_PACKET_BYTES if tcp.stock else run.trial.largest_packet_bytes)
     # A server's ACKs wait behind the sums that it sends, and so hold up the pushes.
     serves = isinstance(run.queue, Fifo) and any(job.servers for job in run.scenario.jobs)
-    if not (serves or _waits_behind_backlogs(run)):
+    shrinks = (tcp.stock or topology.signals_congestion) and tcp.backlog_bytes > least_bytes
+    if not (shrinks and (serves or _waits_behind_backlogs(run))):
         return math.inf
     ports = (port for host in topology.hosts for port in topology.ports_of(host))
     # 1 ms of a link holds this many thresholds.
     thresholds = min(port.link.rate_bps / 8000 / (topology.ecn_bytes(port) or math.inf) for port in ports)
-    return _MOST_STOCK_SLOW * max(1.0, thresholds)
+    return MOST_TRUE_SLOW * max(1.0, thresholds)
 
 
 def _waits_behind_backlogs(run: EmulatedRun) -> bool:

@@ -25,7 +25,7 @@ from testbed.simulator.predict import Forecast, Simulator
 from testbed.topology.packets import impaired_links, iteration_at_slowest_s, largest_packet_bytes
 from testbed.validity import emulation
 from testbed.validity.check import Remedy, checks_in
-from testbed.validity.emulation import JobTraffic, Load, Overhead, PlannedEmulation
+from testbed.validity.emulation import MOST_TRUE_SLOW, JobTraffic, Load, Overhead, PlannedEmulation
 
 IDEAL_MACHINE = Calibration(collective_s=0.0, capacity_bytes_per_s=1e30)
 """A machine without overhead. What exceeds a limit even here is refused before the real one is calibrated."""
@@ -49,7 +49,7 @@ _HIDDEN_DELAY = 0.01
 _SMALL_PACKET_BYTES = 30_000
 """At this size ACKs take 0.2% of a link, and smaller packets would not be fewer."""
 _SPARING_AIMS = {"capacity_used": 0.08, "collective_cost": 0.01, "collectives_busy": 0.1}
-"""Stock TCP and marked TCP are slowed as little as will do, since their backlogs in a host stretch only so far."""
+"""With these a run is slowed as little as will do, for TCP whose backlog in its host stretches only so far."""
 _LONG_REPEAT_S = 300.0
 """A comparison is shortened if one repeat of all its policies would take one core longer than this."""
 _COARSE_AIMS = {"packet_grain": 0.035, "headers": 0.014}
@@ -87,17 +87,12 @@ class Scaler:
         # The cost per collective comes last, since predicting it takes a simulation.
         checks = sorted(checks_in(emulation), key=lambda check: check is emulation.collective_cost)
         self._overheads = [check for check in checks if isinstance(check, Overhead) and self.clock in check.aims]
-        self._aims = {check.id: check.aims[self.clock] for check in self._overheads}
-        self._slowed_sparingly = self.clock == "virtual" and (scenario.tcp.stock or scenario.topology.marks)
-        if self._slowed_sparingly:
-            self._aims |= _SPARING_AIMS
-        if any(each.gathers_parameters for each in self.load.demands):
-            # torch copies each result while the links idle, for about the share that they use.
-            self._aims[emulation.capacity_used.id] = 0.02
-        elif self.clock == "real" and (scenario.topology.signals_congestion or impaired_links(scenario.topology)):
-            # With a relay or small packets, the calibration has paid for most timers and wake-ups.
-            self._aims[emulation.capacity_used.id] = 0.25
-        self._aims |= {key: min(aim, self._aims[key]) for key, aim in (aims or {}).items()}
+        self._aims = self._aims_with({}, aims or {})
+        self._sparing_aims = self._aims_with(_SPARING_AIMS, aims or {})
+        self._sparing_from = math.inf
+        """The `slow` from which the sparing aims will do."""
+        if self.clock == "virtual" and (scenario.tcp.stock or scenario.topology.signals_congestion):
+            self._sparing_from = 1.0 if scenario.tcp.stock else MOST_TRUE_SLOW
         self._free_bytes = free_memory_bytes
         self._memory_limit = limits.MAX_MEMORY_SHARE * free_memory_bytes
         self._longest_s = _SHORTEST_ITERATION_S if quickest else _LONGEST_ITERATION_S
@@ -107,6 +102,17 @@ class Scaler:
             iteration_at_slowest_s(scenario.topology, job.timeline.marks_s, job.iteration_s) for job in self._all
         )
         self._packet_limit = min(map(self._largest_burst_packet_bytes, self._all))
+
+    def _aims_with(self, raised: Mapping[str, float], lowered: Mapping[str, float]) -> dict[str, float]:
+        topology = self.scenario.topology
+        aims = {check.id: check.aims[self.clock] for check in self._overheads} | dict(raised)
+        if any(each.gathers_parameters for each in self.load.demands):
+            # torch copies each result while the links idle, for about the share that they use.
+            aims[emulation.capacity_used.id] = 0.02
+        elif self.clock == "real" and (topology.signals_congestion or impaired_links(topology)):
+            # With a relay or small packets, the calibration has paid for most timers and wake-ups.
+            aims[emulation.capacity_used.id] = 0.25
+        return aims | {key: min(aim, aims[key]) for key, aim in lowered.items()}
 
     @classmethod
     def checked(cls, scenario: Scenario, free_memory_bytes: int, **options: Any) -> Self:
@@ -134,8 +140,7 @@ class Scaler:
         # TCP's own timers cannot be shortened with an iteration, so that is only for networks that never wake them.
         shortened = 1.0 if self.load.why_not_thin else min(1.0, self._longest_s / self._fastest_s)
         stretched = min(_SHORTEST_ITERATION_S / self._fastest_s, self._slowest_bps / _SLOWEST_BPS)
-        if self._slowed_sparingly:  # the virtual clock's timers need no stretching
-            stretched = 1.0
+        stretched = min(stretched, self._sparing_from)  # the virtual clock's timers need no stretching
         if self._can_run_freely(calibration):
             return Scaling()
         for slow in _ladder(max(stretched, shortened, self._least_slow(), limits.MIN_SLOW)):
@@ -220,7 +225,9 @@ class Scaler:
     def _meets_aims(self, planned: Collection[PlannedEmulation], *remedies: Remedy) -> bool:
         """Whether every policy is predicted to stay within the aims of the overheads that have these remedies."""
         checks = (each for each in self._overheads if each.remedy in remedies)
-        return all(check.predict(policy) <= self._aims[check.id] for check in checks for policy in planned)
+        sparing = any(policy.scaling.slow >= self._sparing_from for policy in planned)
+        aims = self._sparing_aims if sparing else self._aims
+        return all(check.predict(policy) <= aims[check.id] for check in checks for policy in planned)
 
     def _simulate(self, policy: Policy, overhead_s: float) -> list[JobTraffic]:
         return self._traffic_of(self.simulator.forecast(policy, overhead_s=overhead_s))
@@ -325,6 +332,7 @@ class VirtualScaler(Scaler):
         brief = scenario.model_copy(update={"run": run.model_copy(update={"iterations": 1})})
         scaler = type(self)(brief, self._free_bytes)
         scaler._aims |= _COARSE_AIMS
+        scaler._sparing_aims |= _COARSE_AIMS
         return scaler
 
     def choose(self, calibration: Calibration) -> Scaling:

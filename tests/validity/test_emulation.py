@@ -70,3 +70,30 @@ def test_a_scaling_must_not_change_what_drops_do(tmp_path, options, scaling, wor
     (links := tmp_path / "links.toml").write_text('kind = "star"\nbuffer = "2MB"')
     unscaled, scaled = emulated(topology=links, **options), emulated(topology=links, **options, **scaling)
     assert_only_it_fails("wrong_scaling", words, unscaled, scaled)
+
+
+@pytest.mark.parametrize(
+    ("policy", "options", "most"),
+    [
+        ("lanes", {"buffer": "500kB"}, 10),
+        ("lanes", {"topology": 'loss = "0.01%"'}, 10),
+        ("lanes", {"ecn": "100kB"}, 10),
+        ("lanes", {"tcp": "stock"}, 10),
+        ("overlap", {"buffer": "500kB", "servers": 1}, 10),
+        ("lanes", {"ecn": "100kB", "ecn_at": "both"}, 125),
+        ("lanes", {}, None),
+        ("overlap", {"buffer": "500kB"}, None),
+        ("net-fair", {"buffer": "500kB", "servers": 1}, None),
+    ],
+)
+def test_slowing_must_not_shrink_a_backlog_behind_which_messages_wait(tmp_path, policy, options, most):
+    (links := tmp_path / "links.toml").write_text('kind = "star"\n' + options.get("topology", ""))
+    options = options | {"topology": links, "rate": "10gbit"}
+
+    def doubts(slow):
+        return [text for text in judge(emulated(policy, slow, **options)).doubts if "--slow" in text]
+
+    assert doubts(most or 1000) == []
+    if most:
+        (doubt,) = doubts(1.25 * most)
+        assert f"beyond --slow {most}, TCP holds less" in doubt

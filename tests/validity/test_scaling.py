@@ -133,6 +133,14 @@ def test_small_packets_are_slowed_well_within_what_is_trusted(tmp_path):
     assert capacity_used.predict(scaler.planned(scaler.choose(guest), guest)[0]) <= 0.05
 
 
+@pytest.mark.parametrize("options", [{"buffer": "500kB"}, {"ecn": "100kB"}])
+def test_a_network_that_drops_or_marks_is_slowed_beyond_ten_only_if_it_must_be(options):
+    scenario = testbed.load_scenario("equal-layers", compute_time="45ms", rate="10gbit", **options)
+    scaler = VirtualScaler(scenario, 20e9)
+    guests = (GUEST.model_copy(update={"capacity_bytes_per_s": capacity}) for capacity in (7e9, 2e9))
+    assert [scaler.choose(guest).slow for guest in guests] == [10, 32]
+
+
 def test_only_a_long_steady_comparison_without_a_number_of_iterations_is_shortened():
     def scalers(**options):
         scaler = VirtualScaler(testbed.load_scenario(**options), 20e9)
