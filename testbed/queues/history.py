@@ -39,7 +39,10 @@ class ByHistory(Queue):
     """The silence that ends a burst while the port serves other flows, of the same level or below."""
 
     remembers = True
-    idealised = "no stall cuts a burst in two, though one can where jobs compete, and no packet is overtaken"
+    idealised = (
+        "no stall cuts a burst in two, though one can where jobs compete, and a flow moves up without the wait "
+        "for its own packets, which can last a period or more"
+    )
 
     @property
     def sees(self) -> tuple[str, ...]:

@@ -18,7 +18,7 @@ from typing import Any
 from testbed.collectives import algorithm_of
 from testbed.collectives.routes import Route
 from testbed.core.errors import InputError
-from testbed.queues.base import Fifo, FlowInfo, Queue
+from testbed.queues.base import Fifo, FlowInfo, Placement, Queue
 from testbed.simulator.ports import MergedPorts
 
 _NOTHING_LEFT_S = 1e-12
@@ -230,8 +230,11 @@ class Fabric:
             self._place(stream, connection)
 
     def _place(self, stream: Stream, connection: Connection) -> None:
-        stream.level, stream.group, stream.weight = self._queues[connection.job].placed(self._seen_as(connection))
+        stream.level, stream.group, stream.weight = self._placed(connection)
         self._changed = True
+
+    def _placed(self, connection: Connection) -> Placement:
+        return self._queues[connection.job].placed(self._seen_as(connection))
 
     def _seen_as(self, connection: Connection) -> FlowInfo:
         """The kernel tells bytes only by the last threshold that they passed, and time only by its period."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from testbed.core.errors import InputError
 from testbed.core.units import format_duration
-from testbed.queues.base import FlowInfo, Queue
+from testbed.queues.base import FlowInfo, Placement, Queue
 from testbed.queues.history import ByHistory, History, restart
 from testbed.schema.scaling import MAX_PACKET_BYTES
 from testbed.simulator.fabric import Connection, Fabric
@@ -19,7 +19,7 @@ def fabric_for(queues: Sequence[Queue], foreseen: int = 0) -> Fabric:
 
 
 class HistoryFabric(Fabric):
-    """Keeps a history for each connection, and places every stream again after each period, as the tracker does."""
+    """Keeps a history for each connection, and places that once in each period, as the tracker does."""
 
     def __init__(self, queues: Sequence[Queue], queue: ByHistory) -> None:
         super().__init__(queues)
@@ -28,9 +28,13 @@ class HistoryFabric(Fabric):
         self._histories: dict[Connection, tuple[int, History]] = {}
         self._in_bursts: dict[Connection, History] = {}
         self._ranked = 0
+        self._look = 0
+        self._places: dict[Connection, Placement] = {}
+        """The answers of the present look, which hold until the next."""
 
     def begin(self) -> None:
         restart([history for _, history in self._histories.values()])
+        self._places.clear()
         super().begin()
 
     def _flow(
@@ -42,6 +46,7 @@ class HistoryFabric(Fabric):
             self._check_idle(connection)
             self._histories[connection] = number, History()
             connection.position, connection.among = number, number + 1  # until the next period ranks it
+        self._placed(connection)  # a burst starts in the class that its flow got while it was silent
         history = self._in_bursts[connection] = self._histories[connection][1]
         history.busy(0.0, self.timed_s, self.timed_s)
         super()._flow(connection, size, done, most_bytes_per_s)
@@ -55,8 +60,11 @@ class HistoryFabric(Fabric):
             )
 
     def _next_turn_s(self) -> float:
-        period_s = self._queue.period
-        return period_s * (1 + 1e-6) - self.timed_s % period_s if self._streams else math.inf
+        return (self._last_look() + 1) * self._queue.period - self.timed_s if self._streams else math.inf
+
+    def _last_look(self) -> int:
+        """The number of the latest look. One that ties with the start of a burst comes first."""
+        return int(self.timed_s / self._queue.period + 1e-6)
 
     def _advance(self, seconds: float) -> None:
         if seconds <= 0:
@@ -81,7 +89,7 @@ class HistoryFabric(Fabric):
 
     def _use_of_ports(self, connection: Connection) -> tuple[float, float]:
         """The shares of the time in which a silent connection's ports serve any stream, and more urgent ones."""
-        level = self._queues[connection.job].placed(self._seen_as(connection)).level
+        level = self._placed(connection).level
         busy: dict[Hashable, float] = dict.fromkeys(self._ports.of(connection.route()), 0.0)
         urgent = dict(busy)
         for stream in self._streams:
@@ -95,7 +103,15 @@ class HistoryFabric(Fabric):
         if self._ranked < len(self._seen):
             self._ranked = len(self._seen)
             self._rank()
+            self._places.clear()
         super()._place_all()
+
+    def _placed(self, connection: Connection) -> Placement:
+        if (look := self._last_look()) != self._look:
+            self._look, self._places = look, {}
+        if connection not in self._places:
+            self._places[connection] = super()._placed(connection)
+        return self._places[connection]
 
     def _seen_as(self, connection: Connection) -> FlowInfo:
         number, history = self._histories[connection]

@@ -191,3 +191,9 @@ def test_jobs_may_swap_their_levels_but_take_no_new_ones():
     queue = queue_of(lambda flow: Placement(int(flow.now_s)), JobRotate)
     with pytest.raises(InputError, match="same levels in every period"):
         queue.leaves([], FlowInfo(jobs=2, now_s=1.0))
+
+
+def test_looks_fall_on_whole_periods_of_the_timed_iterations():
+    tracker = Tracker(queue_of(lambda _: UNRANKED, period="10ms"), Scaling(slow=4), jobs=1)
+    tracker.begin(100.013)
+    assert [tracker.until_look_s(at) for at in (100.0, 100.063)] == pytest.approx([0.013, 0.03])

@@ -36,6 +36,24 @@ def test_a_preempted_transfer_is_one_burst_with_the_bytes_of_one_connection():
     assert queue.seen[0].started_s == pytest.approx(1)
 
 
+class SilentLast(ByHistory):
+    def place(self, flow):
+        return Placement(level=7 if flow.started_s is None else flow.id)
+
+
+@pytest.mark.parametrize(("start_s", "look_s"), [(0.12, 0.15), (0.15, 0.2)])
+def test_a_burst_keeps_the_place_of_its_silent_flow_until_the_next_look(start_s, look_s):
+    (routes,) = Simulator(testbed.load_scenario(workers=4, rate="10gbit")).routes
+    long, short = (Connection(0, routes.ring) for _ in range(2))
+    fabric, ended_s = fabric_for([SilentLast(period="50ms")]), []
+    fabric.send(short, 1e6, lambda: None, 0.0)
+    fabric.after(0.01, lambda: fabric.send(long, 1e9, lambda: None, 0.0))
+    fabric.after(start_s, lambda: fabric.send(short, 1e6, lambda: ended_s.append(fabric.now_s), 0.0))
+    while not fabric.idle:
+        fabric.step()
+    assert ended_s == [pytest.approx(look_s + routes.ring().alone_s(1e6))]
+
+
 def test_other_queues_keep_no_history():
     assert type(fabric_for([Fair()])) is Fabric
 

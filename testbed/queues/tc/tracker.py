@@ -95,6 +95,10 @@ class Tracker:
         """The share of the port's busy time in which a look was overdue by more than a period."""
         return self._late_s / self._busy_s if self._busy_s else 0.0
 
+    def until_look_s(self, at: float) -> float:
+        """Looks fall on whole periods of `now_s`, so every run and the simulator have them at the same times."""
+        return self.period_s - (at - (self._origin or 0.0)) % self.period_s
+
     def begin(self, at: float) -> None:
         """The timed iterations begin at this `time.monotonic()`."""
         restart([followed.history for followed in self._followed.values()])
