@@ -72,7 +72,8 @@ def test_dctcp_does_the_same_however_it_is_slowed(incast, dctcp):
 def test_reno_heeds_marks_too(incast):
     port = incast(ecn=DCTCP["ecn"]).policies[0].ports[CROWDED]
     assert (port.drops, port.ecn_marks > 0) == (0, True)
-    assert port.mean_backlog_bytes < THRESHOLD_BYTES
+    # Its backlog is a sawtooth, so the mean of a few samples would depend on where they fall.
+    assert port.peak_backlog_bytes < BUFFER_BYTES / 2
 
 
 def test_the_result_and_the_report_tell_each_ports_marks(dctcp):
