@@ -15,7 +15,7 @@ from testbed.core.errors import InputError
 from testbed.runtime.script.launch import Order, check_script
 from testbed.scenario.policies import load_policy
 from testbed.scenario.source import locate, presets
-from testbed.schedulers.buckets import check_rule
+from testbed.schedulers.buckets import check_wrap_rule
 
 WRAP_SETTINGS = {"allow_interspersed_args": False}
 """All that follows the script's name is the script's."""
@@ -39,9 +39,9 @@ def wrap(
     policy = policy or os.environ.get("TESTBED_POLICY") or "net-fair"
     name = load_policy(path := locate("policy", policy)).name
     try:
-        rule = "auto" if buckets.strip().lower() == "auto" else check_rule(buckets)
+        rule = check_wrap_rule(buckets)
     except ValueError as error:
-        raise InputError(f"--buckets: {error}. Or let 'auto' choose") from None
+        raise InputError(f"--buckets: {error}") from None
     if not module:
         check_script(script)
     order = Order(

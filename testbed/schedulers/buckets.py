@@ -9,6 +9,8 @@ from testbed.schema.workload import Layer
 
 DEFAULT_COUNT = 16
 DDP_BUCKETS = "25MiB"
+AUTO = "auto"
+"""The rule by which `wrap` chooses the number of buckets from the traced times. It is not model-blind."""
 
 
 class Bucket(NamedTuple):
@@ -31,6 +33,14 @@ def check_rule(rule: str) -> str:
     except ValueError:
         pass
     raise ValueError(f"{rule!r} is no bucket rule: give a count (16), a size (25MiB), 'layer' or 'default'")
+
+
+def check_wrap_rule(rule: str) -> str:
+    """The same for `wrap`, which has one more rule."""
+    try:
+        return AUTO if rule.strip().lower() == AUTO else check_rule(rule)
+    except ValueError as error:
+        raise ValueError(f"{error}. Or let '{AUTO}' choose") from None
 
 
 def describe(rule: str, count: int, layers: int) -> str:

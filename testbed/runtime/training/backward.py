@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.parallel.distributed import _find_tensors
 from torch.utils._pytree import tree_leaves
 
 from testbed.core.errors import InputError
@@ -62,14 +63,18 @@ class BackwardHooks:
         for handle in self._handles:
             handle.remove()
 
-    def watch(self, outputs: object) -> None:
-        """Begin at the outputs' gradients, as reentrant checkpoints run further passes within the outermost."""
-        for output in tree_leaves(outputs):
-            if isinstance(output, torch.Tensor) and output.grad_fn is not None:
-                output.register_hook(self._begin_at_output)  # type: ignore[no-untyped-call]
+    def watch(self, outputs: object, *, exchanged: bool = False) -> None:
+        """Begin at the outputs' gradients, as reentrant checkpoints run further passes within the outermost.
+
+        A pass through outputs that are `exchanged` is reported, even if a later forward pass asked to accumulate.
+        """
+        for output in _find_tensors(tree_leaves(outputs)):  # type: ignore[no-untyped-call]
+            if output.grad_fn is not None:
+                output.register_hook(partial(self._begin_at_output, exchanged))
 
     @uncompiled
-    def _begin_at_output(self, gradient: object) -> None:
+    def _begin_at_output(self, exchanged: bool, gradient: object) -> None:
+        self.exchanging |= exchanged
         if self._origin:
             self._origin.wrapped = True
         self._begin(gradient)

@@ -48,6 +48,8 @@ class GradientExchange:
         self.steps = self.deferred_steps = 0
         self.last_barrier = ""
         """Why a step last waited for the whole exchange, though the plan has no barrier."""
+        self.retired = False
+        """Whether another wrapper has taken its parameters over."""
         self._checkpoints = Checkpoints(model, self.optimizers, schedule)
 
     def follow(

@@ -29,7 +29,8 @@ def install() -> None:
     guard.shortcuts.update(
         {
             attribute.__get__: _fetch,
-            attribute.__set__: _drop,
+            attribute.__set__: _assign,
+            data.__set__: _assign_data,
             torch._foreach_norm: _norms,
             torch._foreach_mul_: _scale,
         }
@@ -45,10 +46,19 @@ def _fetch(parameter: torch.Tensor) -> Any:
     return parameter.grad if place.pending.lossless and parameter.grad is not None else NotImplemented
 
 
-def _drop(parameter: torch.Tensor, gradient: object) -> Any:
-    if gradient is not None or not (place := _in_flight(parameter)) or place.parameter is not parameter:
+def _assign(parameter: torch.Tensor, gradient: Any) -> Any:
+    """`p.grad *= factor` ends by assigning the gradient that is there already."""
+    if not (place := _in_flight(parameter)) or place.parameter is not parameter:
         return NotImplemented
-    return defer_zeroing([parameter], set_to_none=True)
+    if gradient is None:
+        return defer_zeroing([parameter], set_to_none=True)
+    return None if _of_gradient(gradient) and gradient is parameter.grad else NotImplemented
+
+
+def _assign_data(gradient: torch.Tensor, values: Any) -> Any:
+    """So does `p.grad.data *= factor`, with an alias."""
+    place = _of_gradient(gradient)
+    return None if place and _in_flight(gradient) and _of_gradient(values) is place else NotImplemented
 
 
 def _zero(gradient: torch.Tensor) -> Any:
@@ -124,14 +134,17 @@ def _exchanged_norm(gradient: torch.Tensor) -> float | None:
     """The norm that the ranks have found together, if the gradient is still the average that they exchanged.
 
     A rank that has already waited for the gradient takes that one too. Its own would be rounded otherwise, and the
-    ranks' models would drift apart. The norms travel in single precision.
+    ranks' models would drift apart. After a step it no longer can, so then no rank does. The norms travel in single
+    precision.
     """
     if not (place := _of_gradient(gradient)):
         return None
     pending, bucket, parameter = place
     pending.norm_asked = True
     halved = pending.gradients
-    if not isinstance(halved, HalvedGradients) or not halved.finds_norms or gradient.dtype == torch.float64:
+    if not isinstance(halved, HalvedGradients) or not halved.finds_norms:
+        return None
+    if pending.step_begun or gradient.dtype == torch.float64:
         return None
     if id(parameter) in pending.changed:
         pending.settle([bucket])

@@ -12,7 +12,7 @@ import sys
 import time
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
@@ -38,7 +38,7 @@ from testbed.runtime.training.exchange import GradientExchange
 from testbed.runtime.training.module_buffers import ModuleBuffers
 from testbed.runtime.training.optimizers import defer_steps, parameters_of
 from testbed.runtime.training.parameters import Layers, exchanged_type, ignored_names, pack, unpack
-from testbed.runtime.training.probing import AUTO, fastest_plan, measure_bucket_s, measure_costs, measure_curves
+from testbed.runtime.training.probing import fastest_plan, measure_bucket_s, measure_costs, measure_curves
 from testbed.runtime.training.profiler import TracedLayers, Tracer, gradient_statistics, sample_gradient
 from testbed.runtime.training.queue_check import QueueCheck, open_sockets
 from testbed.runtime.training.state_views import note_state_dicts
@@ -46,7 +46,7 @@ from testbed.runtime.training.transport import lane_address
 from testbed.schedulers import links_to_probe, scheduler_of, settings_of
 from testbed.schedulers.base import Plan, reference_to
 from testbed.schedulers.baselines import Serial
-from testbed.schedulers.buckets import Bucket
+from testbed.schedulers.buckets import AUTO, Bucket
 from testbed.schedulers.driver import REMEMBERED_ITERATIONS
 from testbed.schedulers.measuring import Probe
 from testbed.schema.costs import CostCurve, Costs, probe_sizes
@@ -64,7 +64,7 @@ _PATIENCE_AT_EXIT_S = 60
 _LAST_CALLBACK_S = 0.1
 _wrapped = Counter[str]()
 """The number of models that each group of ranks has wrapped."""
-exchange_of: dict[int, "SelfPlanning"] = {}
+_exchange_of: dict[int, "SelfPlanning"] = {}
 """By its id, the exchange of each parameter that has been wrapped."""
 
 
@@ -78,9 +78,18 @@ class Sharing(NamedTuple):
 
 @guard.uncompiled
 def _after_any_step(optimizer: Optimizer, *_: object) -> None:
-    for exchange in dict.fromkeys(exchange_of.get(id(each)) for each in parameters_of(optimizer)):
-        if exchange:
-            exchange.after_step(optimizer)
+    for exchange in _exchanges_of(parameters_of(optimizer)):
+        exchange.after_step(optimizer)
+
+
+def retire_exchanges(model: nn.Module) -> None:
+    """Free a model's parameters for a new wrapper, as a second stage of training makes one."""
+    for exchange in _exchanges_of(model.parameters()):
+        exchange.retire()
+
+
+def _exchanges_of(parameters: Iterable[torch.Tensor]) -> Iterable["SelfPlanning"]:
+    return dict.fromkeys(filter(None, (_exchange_of.get(id(each)) for each in parameters)))
 
 
 @functools.cache
@@ -116,7 +125,7 @@ class SelfPlanning(GradientExchange):
         parameters = {name: each for name, each in model.named_parameters() if name not in ignored}
         buffers = {name: each for name, each in model.named_buffers() if name not in ignored}
         self._check_alike(parameters | (buffers if sharing.first_buffers or sharing.later_buffers else {}), sharing)
-        exchange_of.update(dict.fromkeys(map(id, self.parameters.values()), self))
+        _exchange_of.update(dict.fromkeys(map(id, self.parameters.values()), self))
         _hear_of_steps()
         note_state_dicts(model)
         self._address = lane_address(group, next(iter(self.parameters.values())).device, self._store)
@@ -124,9 +133,8 @@ class SelfPlanning(GradientExchange):
         lanes = self._connect("first", plan)
         self._queue_check = QueueCheck(policy, older)
         self._group = lanes.group(0)
-        for tensor in [*parameters.values()] * sharing.first_parameters + [
-            *buffers.values()
-        ] * sharing.first_buffers:
+        shared = (parameters if sharing.first_parameters else {}) | (buffers if sharing.first_buffers else {})
+        for tensor in shared.values():
             if tensor.numel():
                 self._group.broadcast(values := pack([tensor]).clone(), 0).wait()
                 unpack(values, [tensor])
@@ -183,6 +191,16 @@ class SelfPlanning(GradientExchange):
             self._warn("unlike app-split and net-split, this policy needs all gradients in order to clip them")
         elif not self.pending:
             self._warn("all gradients were read before the step had ended, as a GradScaler does and a logger may")
+
+    def retire(self) -> None:
+        """Apply what is in flight, and take all guards and hooks off the parameters."""
+        self.pending.close()
+        self.backward.close()
+        if self._tracer:
+            self._tracer.close()
+        for parameter in self.parameters.values():
+            del _exchange_of[id(parameter)]
+        self.retired, self.buffers = True, None
 
     @property
     def _overlaps(self) -> bool:

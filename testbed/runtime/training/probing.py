@@ -17,8 +17,6 @@ from testbed.schema.costs import CostCurve, Costs
 from testbed.schema.scenario import Policy
 from testbed.simulator.predict import Simulator
 
-AUTO = "auto"
-"""The rule for buckets that chooses their number from the traced times. It is not model-blind."""
 _COUNTS = (1, 2, 4, 8, 16, 32)
 _WORTH_MORE_BUCKETS = 0.99
 _BOOKKEEPING_S = 2e-4

@@ -1,7 +1,7 @@
 """The module that stands in for DistributedDataParallel, and what it does around each forward pass."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -114,7 +114,7 @@ class Replica(Wrapper):
     @uncompiled
     def _end_forward(self, outputs: object) -> None:
         assert self._exchange
-        self._exchange.backward.watch(outputs)
+        self._exchange.backward.watch(outputs, exchanged=self.require_backward_grad_sync)
         if self._exchange.buffers and self.broadcast_buffers and self.require_backward_grad_sync:
             self._exchange.buffers.after_forward()
 
@@ -155,16 +155,18 @@ class Replica(Wrapper):
                 raise
             return getattr(self.module, name)
 
-    def __getstate__(self) -> NoReturn:
-        raise InputError("a wrapped model holds connections: copy or save model.module, or a state_dict")
-
     def _check(self, exchange: GradientExchange) -> None:
+        if exchange.retired:
+            raise InputError(
+                "some of this model's parameters have been wrapped again, and only the later wrapper can train "
+                "them. If two models share a weight, wrap one module that holds both."
+            )
         if exchange.backward.running:
             raise InputError("the last backward pass failed halfway, so the ranks are out of step: start again")
         if not self._fingerprint.issuperset(_fingerprint(self.module)):
             raise InputError(
                 "a parameter was added, unfrozen, moved or converted after the model was wrapped, and would not be "
-                "exchanged. Do that first. To thaw layers later, wrap them unfrozen and then freeze them."
+                "exchanged. Do that first, or wrap model.module again."
             )
 
 

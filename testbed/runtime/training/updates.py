@@ -101,6 +101,8 @@ class PendingBuckets:
         self.watching = self.batching = False
         """Whether gradients stay guarded until the step, and whether a layer settles all that has arrived."""
         self.in_forward = False
+        self.step_begun = False
+        """Whether any optimizer has stepped since the last backward pass, which ends the watching."""
         self.aliased = self.norm_asked = False
         """Whether an alias has ever kept an update from being deferred, and whether a gradient's norm was taken."""
         for bucket, parameters in enumerate(gradients.buckets):
@@ -123,8 +125,15 @@ class PendingBuckets:
         self._let_go(list(self._held))
         self.averages.clear()
         self._aliases.clear()
+        self.step_begun = False
         self.gradients.before_backward()
         return outdated
+
+    def close(self) -> None:
+        self.settle_all()
+        self._let_go(list(self._held))
+        for parameter in itertools.chain(*self.gradients.buckets):
+            del places[id(parameter)]
 
     def hand_over(self, bucket: int, used: list[bool]) -> None:
         self.gradients.fill(bucket, used)
@@ -146,6 +155,7 @@ class PendingBuckets:
         """Keep an operation for the pending ones among these parameters, and return the others."""
         with self._lock:
             if operation.changes:
+                self.step_begun = True
                 self._prepare_step(operation.changes, by_bucket)
             later = {bucket: some for bucket, some in by_bucket.items() if bucket in self}
             if later:

@@ -7,21 +7,21 @@ from typing import Any, ClassVar, TypeVar
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from testbed.core.errors import InputError
 from testbed.runtime.lanes import interfaces
 from testbed.runtime.training.ddp_surface import Wrapper, ddp_arguments, refuse_options
 from testbed.runtime.training.parameters import check_model, trainable
-from testbed.runtime.training.planning import TRACED_STEPS, SelfPlanning, Sharing, exchange_of
-from testbed.runtime.training.probing import AUTO
+from testbed.runtime.training.planning import TRACED_STEPS, SelfPlanning, Sharing, retire_exchanges
 from testbed.runtime.training.queue_check import QueueCheck, open_sockets
 from testbed.runtime.training.replica import Replica
 from testbed.runtime.training.transport import announce_ddp
 from testbed.scenario.policies import load_policy
 from testbed.scenario.source import locate
 from testbed.schedulers import links_to_probe, scheduler_of
-from testbed.schedulers.buckets import check_rule
+from testbed.schedulers.buckets import check_wrap_rule
 from testbed.schema.scenario import Policy
 
 __all__ = ["TRACED_STEPS", "ddp_class", "wrap"]
@@ -56,9 +56,9 @@ def ddp_class(policy: str | os.PathLike[str] | None = None, *, buckets: str | in
     """A class that is constructed as DDP is, and exchanges by this policy. It finds the optimizers by itself."""
     chosen = load_policy(locate("policy", os.fspath(policy or os.environ.get("TESTBED_POLICY") or "net-fair")))
     try:
-        rule = AUTO if str(buckets).strip().lower() == AUTO else check_rule(str(buckets))
+        rule = check_wrap_rule(str(buckets))
     except ValueError as error:
-        raise InputError(f"buckets: {error}. Or let 'auto' choose") from None
+        raise InputError(f"buckets: {error}") from None
     base = _Stock if scheduler_of(chosen.scheduler).stock_ddp else _Scheduled
     if base is _Stock and chosen.algorithm:
         raise InputError(
@@ -73,7 +73,7 @@ class _Stock(Wrapper):
     _policy: ClassVar[Policy]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        ddp_arguments(*args, **kwargs)
+        retire_exchanges(ddp_arguments(*args, **kwargs)["module"])
         older = open_sockets()
         _join()
         QueueCheck(self._policy, older)
@@ -83,7 +83,7 @@ class _Stock(Wrapper):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy is a plain DDP, since this class was made on the spot and could not be found again."""
-        return object.__new__, (Wrapper.__base__,), self.__getstate__()  # type: ignore[no-untyped-call]
+        return _as_plain_ddp(self)
 
 
 class _Scheduled(Replica):
@@ -96,8 +96,6 @@ class _Scheduled(Replica):
         refuse_options(given := ddp_arguments(*args, **kwargs))
         model, group, rule = given["module"], given["process_group"], self._rule
         check_model(model, may_be_compiled=True)
-        if any(id(each) in exchange_of for each in model.parameters()):
-            raise InputError("this model has been wrapped before, and its gradients would be exchanged twice")
         device = next(iter(trainable(model).values())).device
         if (named := given["device_ids"]) and [_device(each) for each in named] != [device]:
             raise InputError(
@@ -112,6 +110,7 @@ class _Scheduled(Replica):
         _join()
         if dist.get_rank(group) < 0:
             raise InputError(f"rank {dist.get_rank()} is not in the process_group that it passed")
+        retire_exchanges(model)
         alone = dist.get_world_size(group) == 1
         super().__init__(model, None if alone else SelfPlanning(model, group, self._policy, rule, _sharing(given)))
         self.process_group = group or dist.distributed_c10d._get_default_group()
@@ -121,7 +120,20 @@ class _Scheduled(Replica):
             self.bucket_bytes_cap = round(cap_mb * 2**20)
         for name in ("dim", "static_graph", "find_unused_parameters", "gradient_as_bucket_view"):
             setattr(self, name, given[name])
+        self._arguments = given
         self.take_signature()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy is a plain DDP, as connections cannot be copied. Making it needs no other rank."""
+        stock = object.__new__(DistributedDataParallel)
+        alone: dict[str, Any] = {"self": stock, "init_sync": False, "gradient_as_bucket_view": False}
+        DistributedDataParallel.__init__(**self._arguments | alone)
+        stock.training = self.training
+        return _as_plain_ddp(stock)
+
+
+def _as_plain_ddp(model: DistributedDataParallel) -> Any:
+    return object.__new__, (DistributedDataParallel,), model.__getstate__()  # type: ignore[no-untyped-call]
 
 
 def _device(named: int | str | torch.device) -> torch.device:

@@ -45,6 +45,16 @@ def by_hand(model):
     return norm
 
 
+def by_assignment(model):
+    parameters = [each for each in model.parameters() if each.grad is not None]
+    norm = get_total_norm([each.grad for each in parameters])
+    for each in parameters[::2]:
+        each.grad *= LIMIT / norm
+    for each in parameters[1::2]:
+        each.grad.data *= LIMIT / norm
+    return norm
+
+
 def through_aliases(model):
     """Only the first rank has waited for some of the gradients."""
     aliases = [each.grad.data.detach() for each in model.parameters() if each.grad is not None]
@@ -72,6 +82,17 @@ def after_a_hidden_change(model):
     return by_name(model)
 
 
+def after_another_optimizers_step(model):
+    """Only the first rank has waited for the gradients."""
+    weights = [each for each in model.parameters() if each.dim() == 2]
+    if RANK == 0:
+        [each.grad.sum() for each in weights if each.grad is not None]
+    if not hasattr(model, "for_biases"):
+        model.for_biases = torch.optim.SGD([each for each in model.parameters() if each.dim() == 1], lr=0.1)
+    model.for_biases.step()
+    return clip_grad_norm_(weights, LIMIT)
+
+
 # Name: the way to clip, further options, and whether all but the traced steps must be deferred.
 CASES = {
     "imported by name": (by_name, {}, True),
@@ -79,6 +100,7 @@ CASES = {
     "the method": (by_method, {}, True),
     "as accelerate does": (as_accelerate_does, {}, True),
     "by hand": (by_hand, {}, True),
+    "by assignment": (by_assignment, {}, True),
     "through aliases": (through_aliases, {}, True),
     "two groups": (in_two_groups, {}, True),
     "an unused layer": (by_name, {"unused": True}, True),
@@ -86,6 +108,7 @@ CASES = {
     "twice": (lambda model: by_name(model, 2 * LIMIT) + by_name(model), {}, False),
     "the largest value": (lambda model: clip_grad_norm_(model.parameters(), LIMIT, torch.inf), {}, False),
     "a look on one rank": (after_a_look_on_one_rank, {}, False),
+    "after another optimizer's step": (after_another_optimizers_step, {}, False),
     "a hidden change": (after_a_hidden_change, {}, False),
     "a GradScaler": (by_name, {"scaled": True}, False),
 }

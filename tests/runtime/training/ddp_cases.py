@@ -17,6 +17,8 @@ from torch._dynamo.utils import counters
 from torch.distributed.algorithms.join import Join
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import parameters_to_vector
+from torch.optim.swa_utils import AveragedModel
 
 import testbed
 from testbed.runtime.training.wrap import ddp_class
@@ -73,6 +75,38 @@ def without_the_context(model, optimizer, step):
     return own
 
 
+def with_no_sync_last(model, optimizer, step):
+    """The first forward pass has asked for an exchange, and the second does not take that back."""
+    first = model(torch.randn(4, 8))
+    with model.no_sync():
+        second = model(torch.randn(4, 8))
+    (first + second).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def copying_the_wrapper(model, optimizer, step):
+    """Only the first rank makes a moving average of it, and saves it whole."""
+    plain(model, optimizer, step)
+    if RANK == 1 or step != 3:
+        return None
+    average = AveragedModel(model)
+    torch.save(model, file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert type(average.module) is type(loaded) is DistributedDataParallel
+    assert b"testbed" not in file.getvalue()
+    return parameters_to_vector([*average.parameters(), *loaded.parameters()])
+
+
+def train_first_stage(kind, net, steps):
+    """With a frozen head, under a wrapper that is then dropped."""
+    net.head.requires_grad_(False)
+    model, optimizer = kind(net), torch.optim.SGD(net.parameters(), lr=0.1)
+    for step in range(steps):
+        plain(model, optimizer, step)
+    net.head.requires_grad_(True)
+
+
 def stepping_within_forward(model, optimizer, step):
     """As Lightning's manual optimization does."""
 
@@ -123,6 +157,10 @@ CASES = {
     "under ddp": ({"policy": "ddp", "options": {"static_graph": True, "bucket_cap_mb": 1}}, False),
     "buckets that are chosen": ({"buckets": "auto"}, True),
     "require_backward_grad_sync": ({"loop": without_the_context}, True),
+    "no_sync for the last of two passes": ({"loop": with_no_sync_last}, True),
+    "copied and saved whole": ({"loop": copying_the_wrapper}, False),
+    "wrapped again while it is traced": ({"first_steps": 1}, True),
+    "wrapped again while in flight": ({"first_steps": 4}, True),
     "ignored parameters and buffers": ({"before": ignoring}, True),
     "harmless options": ({"options": HARMLESS}, True),
     "bucket_cap_mb": ({"options": {"bucket_cap_mb": 0.0005}}, True),
@@ -141,11 +179,13 @@ CASES = {
 }
 
 
-def train(kind, *, loop=plain, options=None, group=lambda: None, before=id, after=id):
+def train(kind, *, loop=plain, options=None, group=lambda: None, before=id, after=id, first_steps=0):
     torch.manual_seed(RANK)
     torch.compiler.reset()
     counters.clear()
     net = _or_itself(before, Net())
+    if first_steps:
+        train_first_stage(kind, net, first_steps)
     wrapper = kind(module=net, process_group=group(), **options or {})
     model = _or_itself(after, wrapper)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
