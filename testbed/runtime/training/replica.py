@@ -1,7 +1,7 @@
 """The module that stands in for DistributedDataParallel, and what it does around each forward pass."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import nn
@@ -16,6 +16,19 @@ from testbed.runtime.training.guard import uncompiled
 from testbed.runtime.training.opaque import OpaqueCalls
 from testbed.runtime.training.parameters import ignored_names, trainable
 from testbed.runtime.training.updates import defer_zeroing
+
+_OWN = (
+    "module", "no_sync", "synchronize", "flush", "report_loss", "require_backward_grad_sync",
+    "broadcast_buffers", "device_ids",
+)  # fmt: skip
+"""The attributes that are the wrapper's even if the model has them too, as its work depends on them."""
+
+
+class _Absent:
+    """Hides an inherited attribute, so that `__getattr__` is asked for it."""
+
+    def __get__(self, *_: object) -> NoReturn:
+        raise AttributeError
 
 
 class Replica(Wrapper):
@@ -154,6 +167,15 @@ class Replica(Wrapper):
             if name == "module" or name.startswith("_"):
                 raise
             return getattr(self.module, name)
+
+    def give_way_to_model(self) -> None:
+        """Where the model has an attribute that DDP has too, such as `dim`, show the model's."""
+        shared = {name for name in dir(self) if not name.startswith("_") and hasattr(self.module, name)}
+        names = shared - {*dir(nn.Module()), *_OWN}
+        for name in names:
+            vars(self).pop(name, None)
+        kind, hidden = type(self), dict.fromkeys(names, _Absent())
+        self.__class__ = type(kind.__name__, (kind,), {"__module__": kind.__module__} | hidden)
 
     def _check(self, exchange: GradientExchange) -> None:
         if exchange.retired:

@@ -49,7 +49,10 @@ def wrap(
         raise InputError(f"the optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}")
     if not broadcast_buffers:  # newer releases of torch warn of the argument, even if it is true
         ddp_options["broadcast_buffers"] = False
-    return kind(model, process_group=process_group, **ddp_options), optimizer
+    wrapper = kind(model, process_group=process_group, **ddp_options)
+    if isinstance(wrapper, Replica):
+        wrapper.give_way_to_model()
+    return wrapper, optimizer
 
 
 def ddp_class(policy: str | os.PathLike[str] | None = None, *, buckets: str | int = "default") -> type[Wrapper]:

@@ -150,3 +150,22 @@ def test_an_exchange_that_cannot_end_is_an_error(tmp_path, ending, message):
     errors = [(tmp_path / f"errors{rank}").read_text() for rank in range(2)]
     assert statuses in (["1", "0"], ["1", "1"]), errors  # neither aborts
     assert message in errors[0]
+
+
+def test_the_models_attributes_come_before_those_that_ddp_has_too():
+    class Model(nn.Linear):
+        dim, steps = 512, 7
+
+        def gather(self):
+            return "the model's"
+
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        plain = Model(2, 2)
+        plain.reducer = nn.Identity()
+        model, _ = testbed.wrap(plain, torch.optim.SGD(plain.parameters()))
+        assert (model.dim, model.steps, model.gather(), model.reducer) == (512, 7, "the model's", plain.reducer)
+        assert (model.module, model.device, model(torch.ones(2)).shape) == (plain, torch.device("cpu"), (2,))
+        assert isinstance(model, nn.parallel.DistributedDataParallel)
+    finally:
+        torch.distributed.destroy_process_group()
