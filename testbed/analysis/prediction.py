@@ -11,7 +11,7 @@ from testbed.core import progress
 from testbed.core.units import format_duration, format_size
 from testbed.queues import make_queue
 from testbed.queues.base import Fifo
-from testbed.runtime.rehearsal import rehearse_plugins
+from testbed.runtime.vetting import rehearse_plugins
 from testbed.schedulers.buckets import DDP_BUCKETS
 from testbed.schema.result import JobPrediction, PolicyPrediction, Prediction
 from testbed.schema.scenario import Policy, Scenario

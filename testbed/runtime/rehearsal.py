@@ -9,50 +9,20 @@ import itertools
 import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from testbed.collectives import algorithm_of
 from testbed.collectives.base import part_of
-from testbed.collectives.contract import check_algorithm
 from testbed.core.actions import NUMBERS, Compress, Compressed, Move, Transfer, Update
-from testbed.core.limits import MAX_WORKERS
 from testbed.core.program import Compute
-from testbed.plugins import verify
 from testbed.runtime.buffers import Buffers, Values
-from testbed.schedulers import candidate_plans
-from testbed.schedulers.base import Plan, PlanContext
+from testbed.schedulers.base import Plan
 from testbed.schedulers.driver import Driver
-from testbed.schedulers.guard import ScheduleError, answerable
-from testbed.schema.scenario import Choice
-from testbed.simulator.predict import Simulator
+from testbed.schedulers.guard import ScheduleError
 
-_MOST_RANKS = 8
 _BUFFER_BYTES = 40_000
-
-
-def rehearse_plugins(simulator: Simulator) -> None:
-    """Raise PluginError if a plug-in has changed since it was chosen, or would compute wrong sums for some job."""
-    for policy, (number, job) in itertools.product(simulator.scenario.policies, enumerate(simulator.scenario.jobs)):
-        scheduler = job.scheduler_under(policy)
-        for plugin in filter(None, {*policy.plugins, scheduler.plugin}):
-            verify(plugin)
-        if policy.algorithm and policy.algorithm.plugin:
-            kind = simulator.plans_of(policy)[number].algorithm
-            check_algorithm(algorithm_of(kind), min(job.workers, MAX_WORKERS))
-        if scheduler.plugin:
-            _rehearse_own(scheduler, simulator.plans_of(policy)[number], simulator.contexts[number])
-
-
-def _rehearse_own(scheduler: Choice, plan: Plan, context: PlanContext) -> None:
-    """A few plain workers stand for a large job, and for one with servers or a split model."""
-    ranks = max(2, min(len(plan.workers), _MOST_RANKS))
-    if len(plan.roles) != ranks or type(plan).program is not Plan.program:
-        plan = candidate_plans(scheduler, replace(context, roles=("worker",) * ranks, algorithm="all-reduce"))[0]
-    with answerable([plan.scheduler_class]):
-        rehearse(plan, seed=0, iterations=2)
 
 
 def rehearse(plan: Plan, seed: int, iterations: int) -> Sequence["Rank"]:

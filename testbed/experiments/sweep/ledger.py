@@ -21,7 +21,7 @@ from testbed.core.errors import InputError, TestbedError
 from testbed.core.units import parse_rate
 from testbed.experiments.lifecycle import Header
 from testbed.experiments.sweep.grid import Grid, Line, Spot, compute_ms, fingerprint, transfer_ms
-from testbed.runtime.rehearsal import rehearse_plugins
+from testbed.runtime.vetting import rehearse_plugins
 from testbed.schedulers import scheduler_of
 from testbed.schema.result import Machine, Outcome, Result
 from testbed.schema.scenario import Clock, Policy, Scenario

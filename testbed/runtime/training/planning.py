@@ -32,7 +32,6 @@ from testbed.core.record import Record
 from testbed.queues import make_queue
 from testbed.queues.base import LEVELS, tos_of
 from testbed.runtime.lanes import Lanes, connections
-from testbed.runtime.rehearsal import rehearse_plugins
 from testbed.runtime.training import guard
 from testbed.runtime.training.exchange import GradientExchange
 from testbed.runtime.training.module_buffers import ModuleBuffers
@@ -43,6 +42,7 @@ from testbed.runtime.training.profiler import TracedLayers, Tracer, gradient_sta
 from testbed.runtime.training.queue_check import QueueCheck, open_sockets
 from testbed.runtime.training.state_views import note_state_dicts
 from testbed.runtime.training.transport import lane_address
+from testbed.runtime.vetting import rehearse_plugins
 from testbed.schedulers import links_to_probe, scheduler_of, settings_of
 from testbed.schedulers.base import Plan, reference_to
 from testbed.schedulers.baselines import Serial
