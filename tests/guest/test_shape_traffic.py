@@ -241,7 +241,7 @@ def test_beyond_the_flow_limit_the_ranked_keep_their_levels_and_the_others_wait_
         assert (levels(*connections), now().notice.waiting) == ([1] * MAX_FLOWS + [None] * 2, 2)
         with redirect_stdout(io.StringIO()) as shown:
             shape("port", status=True)
-        assert "flows without room, which count as other traffic: 2" in shown.getvalue()
+        assert "flows without room, which count as other traffic: 2" in " ".join(shown.getvalue().split())
         assert mbit(connections[1].flood(), connections[-1].flood()) == pytest.approx([PAYLOAD_MBIT / 2] * 2, abs=2)
         connections[0].near.close()
         time.sleep(AT_ONCE_S)
