@@ -231,6 +231,7 @@ _NAMING_S = 3.0
 _PERIOD_S = 0.5
 _STUCK_LOOKS = 4
 _KILLED = "a process of the guest was killed from outside, as happens when this machine runs out of memory"
+_LOST_PROCESS = "failed to wait for stub, pid = -1"
 _NO_MAPPINGS = (
     "a process in the guest {} out of memory mappings on this machine. Use more --thin, a smaller model or "
     "--clock real, or raise vm.max_map_count"
@@ -242,7 +243,7 @@ _CAUSES = {
     r"Out of memory: Killed process|System is deadlocked on memory": (
         "the guest ran out of its {memory} of memory. Use more --thin, a smaller model, or --clock real"
     ),
-    r"failed to wait for stub, pid = -1": _KILLED,
+    _LOST_PROCESS: _KILLED,
 }
 
 
@@ -297,7 +298,9 @@ class Watch:
         before, self._used_s, self._looked_at = self._used_s, self._times(), time.monotonic()
         spent = {process: used_s - before.get(process, 0.0) for process, used_s in self._used_s.items()}
         total_s = sum(spent.values())
-        self._stuck_looks = self._stuck_looks + 1 if not total_s and self._waits_for_the_dead() else 0
+        # The guest may also run on without the process, as when Mininet awaits the prompt of a killed shell.
+        stuck = _LOST_PROCESS in self._read_console() or (not total_s and self._waits_for_the_dead())
+        self._stuck_looks = self._stuck_looks + 1 if stuck else 0
         if self._stuck_looks >= _STUCK_LOOKS:
             raise RunError(_KILLED)
         spent.pop(self._kernel, None)

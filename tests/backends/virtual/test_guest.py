@@ -45,3 +45,18 @@ def test_it_is_named_if_it_awaits_a_process_that_left_no_zombie(tmp_path, monkey
                 wait_until(watcher.check)
         finally:
             process.kill()
+
+
+def test_it_is_named_if_it_stays_busy_after_losing_a_process(tmp_path, monkeypatch):
+    monkeypatch.setattr(guest, "_PERIOD_S", 0)
+    console = tmp_path / "console"
+    watcher = guest.Watch(psutil.Process(), console, 2**30, tmp_path)  # this process is busy whenever it looks
+
+    def look():
+        for _ in range(10):
+            watcher.check()
+
+    look()
+    console.write_text("wait_stub_done_seccomp : failed to wait for stub, pid = -1, errno = 0\n")
+    with pytest.raises(RunError, match="killed from outside"):
+        look()
