@@ -1,6 +1,7 @@
 """Pins of times and scaling on the virtual clock. tests/pinned/__init__.py says how to record them.
 
-The cases have large transfers, since gloo's races give small collectives more than one steady time.
+The cases have large transfers, since gloo's races give small collectives more than one steady time. The case
+with a long delay has one bucket, since two all-reduces on one connection race too, and the loser waits a round trip.
 """
 
 import shlex
@@ -22,7 +23,7 @@ CASES = {
     "split": f"{SPLIT} --parallel pp2-dp2 --micro-batches 2 --policy overlap",
     "two-jobs": "compare two-jobs.toml --policy job-priority",
     "leaf-spine": f"{SMALL} --workers 4 --topology leaf-spine --policy overlap",
-    "delay": f"{SMALL} --workers 3 --delay 2ms --congestion-control cubic --policy overlap",
+    "delay": f"{SMALL} --workers 3 --buckets 1 --delay 2ms --congestion-control cubic --policy overlap",
     "jitter": f"{SMALL} --workers 3 --compute-jitter 5% --straggler 1.2 --policy net-least-sent",
     "fusion": f"{SMALL} --workers 2 --delay 50us --policy mg-wfbp",
     "deft": "compare --workload small.csv --workers 2 --rate 300mbit --policy deft",
