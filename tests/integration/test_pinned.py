@@ -1,7 +1,7 @@
 """Pins of times and scaling on the virtual clock. tests/pinned/__init__.py says how to record them.
 
 The cases have large transfers, since gloo's races give small collectives more than one steady time. The case
-with a long delay has one bucket, since two all-reduces on one connection race too, and the loser waits a round trip.
+with a long delay has one bucket, since two all-reduces on one connection race too, which costs a round trip.
 """
 
 import shlex
