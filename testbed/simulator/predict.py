@@ -63,13 +63,15 @@ class Simulator:
         probed: Mapping[int, tuple[CostCurve, ...]] | None = None,
         *,
         every_rank: bool = False,
+        bucket_s: float = 0.0,
     ) -> None:
         """`probed` has the costs that were measured for some jobs, for the schedulers that plan from such.
 
         With `every_rank`, no rank stands for another. That is slow, and serves to check the usual way.
+        `bucket_s` is processor time that each bucket costs. It counts only in the choice between candidate plans.
         """
         self.scenario = scenario
-        self._every_rank = every_rank
+        self._every_rank, self._bucket_s = every_rank, bucket_s
         if not every_rank:  # as far as that is known without a plan
             check_followed(
                 scenario, [job.workers * bool(job.servers or job.compute_jitter) for job in scenario.jobs]
@@ -180,7 +182,8 @@ class Simulator:
         alone = cache(lambda: self.alone(job) if shared else self)
 
         def trial_s(plan: Plan) -> float:
-            return alone()._simulate([plan], Fifo(), overhead_s=overhead_s)[0].iteration_s
+            (forecast,) = alone()._simulate([plan], Fifo(), overhead_s=overhead_s)
+            return forecast.iteration_s + len(plan.buckets) * self._bucket_s
 
         best, *others = self.workloads[job].plans(scheduler, replace(context, trial_s=trial_s), self.routes[job])
         best_s = trial_s(best) if others else 0.0

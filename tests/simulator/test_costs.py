@@ -99,3 +99,11 @@ def test_the_stored_fit_stays_and_a_scenario_without_a_curve_follows_it(tmp_path
 def test_a_table_is_taken_to_be_of_the_jobs_workers(tmp_path):
     costs_of(tmp_path)
     assert testbed.load_scenario(costs=tmp_path / "costs.csv", workers=6).costs.workers == 6
+
+
+@pytest.mark.parametrize(("bucket_s", "fewer"), [(0.0, False), (0.001, True)])
+def test_the_rival_takes_the_jobs_few_buckets_if_each_costs_processor_time(tmp_path, bucket_s, fewer):
+    costs = costs_of(tmp_path, {16: 0.001, 64 * MIB: 6.4})
+    scenario = scenario_with(costs, [MIB] * 16, buckets="2")
+    (plan,) = Simulator(scenario, bucket_s=bucket_s).plans_of(policy_of("priority"))
+    assert len(plan.buckets) == (2 if fewer else 16)

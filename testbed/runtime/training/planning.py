@@ -259,7 +259,8 @@ class SelfPlanning(GradientExchange):
         if traced:
 
             def simulator(rule: str) -> Simulator:
-                own = Simulator(self._scenario(traced, rule, costs, noise), {0: curves} if curves else None)
+                scenario = self._scenario(traced, rule, costs, noise)
+                own = Simulator(scenario, {0: curves} if curves else None, bucket_s=bucket_s)
                 rehearse_plugins(own)
                 return own
 
