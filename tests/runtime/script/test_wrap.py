@@ -4,6 +4,8 @@ import json
 import os
 import re
 import signal
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -108,11 +110,17 @@ if __name__ == "__main__":
 """
 
 
+@pytest.fixture
+def scratch():
+    """A loader's workers open a socket in it, and pytest's folders can be too deep for a socket's path."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
 @pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
-def test_ranks_that_the_script_starts_with_its_own_subclass_and_loaders(tmp_path, method):
+def test_ranks_that_the_script_starts_with_its_own_subclass_and_loaders(tmp_path, scratch, method):
     (tmp_path / "train.py").write_text(OWN_RANKS)
     (tmp_path / "mine.toml").write_text(locate("policy", "lanes").read_text())
-    (scratch := tmp_path / "scratch").mkdir()
     variables = LOOPBACK | {"OMP_NUM_THREADS": "2", "TMPDIR": str(scratch)}
     done = python(*WRAP, "--policy", "mine.toml", "train.py", free_port(), method, cwd=tmp_path, env=variables)
     assert done.returncode == 0, done.stderr
